@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FOLDERS := api base tracing memory streams kernels scheduler testing
+
+# A strict editable install links each file, so it is repeated when the set of files changes.
+FILES := $(shell (find $(FOLDERS) -type f -not -path '*/__pycache__/*' | sort; cat pyproject.toml) \
+	| cksum | cut -d' ' -f1)
+LINKED := build/linked-$(FILES)
+
+.PHONY: install demo test check bench clean
+
+install: $(LINKED)
+
+demo: $(LINKED)
+	$(BIN)/millstream demo $(ARGS)
+
+test: $(LINKED) .venv/extra-test
+	$(BIN)/pytest $(ARGS)
+
+check: $(LINKED) .venv/extra-test .venv/extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p millstream
+	$(BIN)/lint-imports
+
+bench: $(LINKED) .venv/extra-bench
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+clean:
+	rm -rf .venv build *.egg-info
+
+INSTALL = $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+	rm -f build/linked-*
+
+$(LINKED): $(BIN)/pip
+	$(INSTALL) .
+	rm -f build/linked-*
+	touch $@
+
+.venv/extra-%: pyproject.toml | $(LINKED)
+	$(INSTALL) '.[$*]'
+	touch $@

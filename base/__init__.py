@@ -1,0 +1,1 @@
+"""Error types and source locations."""

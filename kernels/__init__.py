@@ -1,0 +1,1 @@
+"""Kernels: definition, selection, plans, the built-in ops, collectives and graphs."""

@@ -1,0 +1,1 @@
+"""Specs, layouts, buffers, the pool, and who last touched which bytes."""

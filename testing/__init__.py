@@ -1,0 +1,1 @@
+"""Find races, deadlocks and order bugs by exploring schedules."""

@@ -1,0 +1,1 @@
+"""Traces: recording, file formats, analysis and the viewer."""
