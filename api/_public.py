@@ -17,6 +17,7 @@ from millstream.base.errors import (
     TraceError,
     UsageError,
 )
+from millstream.tracing.traces import Trace, trace
 
 __all__ = [
     "ClosedError",
@@ -32,6 +33,8 @@ __all__ = [
     "RaceError",
     "ShapeError",
     "TaskCancelled",
+    "Trace",
     "TraceError",
     "UsageError",
+    "trace",
 ]

@@ -1,0 +1,1 @@
+"""Trace files: our own Chrome JSON, and other profilers' dialects of it."""

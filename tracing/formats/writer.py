@@ -1,0 +1,196 @@
+"""Writes a timeline as Chrome trace JSON that Perfetto opens and that loads back whole.
+
+Events are formatted by hand, one a line: all that tasks share is encoded once, not once a task.
+"""
+
+import itertools
+import json
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from millstream.tracing import layout
+from millstream.tracing.timeline import (
+    NO_INDEX,
+    NO_TIME,
+    Column,
+    Label,
+    Numbering,
+    Reason,
+    State,
+    Timeline,
+)
+
+VERSION = 1
+
+_BATCH = 8192
+_DEPTH_POINTS = 2000
+_STATES = [state.word for state in State]
+_REASONS = [reason.word for reason in Reason]
+
+
+def chrome_json(timeline: Timeline) -> Iterator[bytes]:
+    """The file, in pieces."""
+    yield _header(timeline).encode()
+    events = _Events(timeline).all()
+    separator = ""
+    while batch := list(itertools.islice(events, _BATCH)):
+        yield (separator + ",\n".join(batch)).encode()
+        separator = ",\n"
+    yield b"\n]}\n"
+
+
+def _header(timeline: Timeline) -> str:
+    """All but the events. It comes first, so that a truncated file still has it."""
+    header: dict[str, object] = {
+        "millstream": {
+            "version": VERSION,
+            "epoch_ns": timeline.epoch,
+            "start_ns": timeline.start,
+            "end_ns": timeline.end,
+            "ranks": list(timeline.ranks),
+            "ranked": timeline.ranked,
+            "linked": timeline.linked,
+            "notes": list(timeline.notes),
+            "lanes": [attrs.asdict(lane) for lane in timeline.lanes],
+            "memory": [{"rank": curve.rank, "device": curve.device} for curve in timeline.memory],
+        },
+        "displayTimeUnit": "ns",
+    }
+    if len(timeline.ranks) == 1:
+        header["distributedInfo"] = {"rank": timeline.ranks[0]}
+    return json.dumps(header)[:-1] + ', "traceEvents": [\n'
+
+
+def _metadata(kind: str, pid: int, tid: int, **args: object) -> str:
+    return json.dumps({"ph": "M", "name": kind, "pid": pid, "tid": tid, "ts": 0, "args": args})
+
+
+def _shared_parts(label: Label) -> tuple[str, str]:
+    """How the events of the tasks with this label begin and end."""
+    fields = {name: value for name, value in label._asdict().items() if value}
+    fields.pop("name", None)
+    fields.pop("category", None)
+    args = "".join(f',"{name}":{json.dumps(value)}' for name, value in fields.items())
+    return f'{{"ph":"X","cat":"{label.category.word}","name":{json.dumps(label.name)}', args + "}}"
+
+
+class _Events:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._lanes = list(layout.lanes_in_order(timeline))
+        self._processes = Numbering[tuple[int, str]]()
+        self._pid = np.zeros(len(timeline.tasks), np.int32)
+        self._tid = np.zeros(len(timeline.tasks), np.int32)
+
+    def all(self) -> Iterator[str]:
+        yield from self._tracks()
+        yield from self._slices_and_flows()
+        yield from self._counters()
+
+    def _process(self, rank: int, device: str) -> int:
+        return self._processes[rank, device] + 1
+
+    def _tracks(self) -> Iterator[str]:
+        """Names the tracks, and puts each task on one.
+
+        Perfetto drops a slice that partly overlaps another, so a lane may need several tracks.
+        """
+        timeline, tasks = self._timeline, self._timeline.tasks
+        devices = [(lane.rank, lane.device) for _, lane, _ in self._lanes]
+        devices += [(curve.rank, curve.device) for curve in timeline.memory]
+        for rank, device in dict.fromkeys(devices):
+            pid = self._process(rank, device)
+            name = f"rank {rank}: {device}" if timeline.ranked else device
+            yield _metadata("process_name", pid, 0, name=name)
+            yield _metadata("process_sort_index", pid, 0, sort_index=pid)
+
+        # Perfetto takes a tid of 0, or one equal to a pid, for a process's main thread.
+        first_tid = len(self._processes) + 1
+        for _, lane, rows in self._lanes:
+            arrange = layout.stack if lane.kind == "queue" else layout.nest
+            levels = arrange(tasks.start[rows], tasks.end[rows])
+            pid, count = self._process(lane.rank, lane.device), int(levels.max(initial=0)) + 1
+            self._pid[rows], self._tid[rows] = pid, first_tid + levels
+            for tid in range(first_tid, first_tid + count):
+                yield _metadata("thread_name", pid, tid, name=lane.name)
+                yield _metadata("thread_sort_index", pid, tid, sort_index=tid)
+            first_tid += count
+
+    def _slices_and_flows(self) -> Iterator[str]:
+        """Each slice, followed by the ends of flows that lie in it."""
+        timeline = self._timeline
+        shared = [_shared_parts(label) for label in timeline.labels]
+        meetings = [json.dumps(meeting) for meeting in timeline.meetings]
+        flow_ends = self._flow_ends()
+        for first in range(0, len(timeline.tasks), _BATCH):
+            batch = slice(first, first + _BATCH)
+            columns = (self._pid[batch], self._tid[batch], *_columns(timeline, batch))
+            rows = zip(*(column.tolist() for column in columns), strict=True)
+            for row, (pid, tid, lane, label, state, reason, meeting, *times) in enumerate(
+                rows, first
+            ):
+                submitted, head, ready, start, joined, end = times
+                opening, closing = shared[label]
+                track = f'"pid":{pid},"tid":{tid}'
+                args = f'"id":{row},"stream":{lane},"state":"{_STATES[state]}"'
+                if submitted != NO_TIME:
+                    args += f',"submitted":{submitted / 1000}'
+                if head != NO_TIME:
+                    args += f',"head":{head / 1000}'
+                if ready != NO_TIME:
+                    args += f',"ready":{ready / 1000}'
+                if reason != Reason.UNKNOWN:
+                    args += f',"waited_for":"{_REASONS[reason]}"'
+                if joined != NO_TIME:
+                    args += f',"peers_joined":{joined / 1000}'
+                if meeting != NO_INDEX:
+                    args += f',"meeting":{meetings[meeting]}'
+                when = f'"ts":{start / 1000},"dur":{(end - start) / 1000}'
+                yield f'{opening},{track},{when},"args":{{{args}{closing}'
+                for flow_end in flow_ends.get(row, ()):
+                    yield f"{{{flow_end},{track}}}"
+
+    def _flow_ends(self) -> dict[int, list[str]]:
+        tasks, flows = self._timeline.tasks, self._timeline.flows
+        leaves = tasks.start[flows.source]
+        # A collective has started by the time that its last peer does.
+        arrives = np.clip(leaves, tasks.start[flows.target], tasks.end[flows.target])
+        # A task that was cancelled before its cause started can't be drawn as following it.
+        drawn = leaves <= arrives
+        columns = (flows.source, flows.target, flows.reason, leaves, arrives, drawn)
+        ends: dict[int, list[str]] = {}
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for number, (source, target, reason, left, arrived, is_drawn) in enumerate(rows, 1):
+            both = f'"cat":"dependency","name":"{_REASONS[reason]}","id":{number}'
+            finish = f'{both},"ts":{arrived / 1000},"args":{{"after":{source},"id":{target}}}'
+            if is_drawn:
+                ends.setdefault(source, []).append(f'"ph":"s",{both},"ts":{left / 1000}')
+                ends.setdefault(target, []).append(f'"ph":"f","bp":"e",{finish}')
+        return ends
+
+    def _counters(self) -> Iterator[str]:
+        timeline = self._timeline
+        for curve in timeline.memory:
+            pid, samples = self._process(curve.rank, curve.device), curve.samples
+            columns = (samples.time.tolist(), samples.in_use.tolist(), samples.reserved.tolist())
+            for time, in_use, reserved in zip(*columns, strict=True):
+                yield (
+                    f'{{"ph":"C","name":"memory","pid":{pid},"ts":{time / 1000},'
+                    f'"args":{{"in_use":{in_use},"reserved":{reserved}}}}}'
+                )
+
+        # Depth follows from the tasks' own times, so a thinned curve loses nothing.
+        categories = timeline.categories()
+        for _, lane, rows in self._lanes:
+            pid, name = self._process(lane.rank, lane.device), f"queue depth of {lane.name}"
+            opening = f'{{"ph":"C","name":{json.dumps(name)},"pid":{pid}'
+            times, depths = layout.queue_depth(timeline, rows, categories)
+            kept = layout.thin(depths, _DEPTH_POINTS)
+            for time, depth in zip(times[kept].tolist(), depths[kept].tolist(), strict=True):
+                yield f'{opening},"ts":{time / 1000},"args":{{"tasks":{depth}}}}}'
+
+
+def _columns(timeline: Timeline, rows: slice) -> tuple[Column, ...]:
+    return attrs.astuple(timeline.tasks[rows], recurse=False)
