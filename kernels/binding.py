@@ -1,0 +1,224 @@
+"""The first three steps of a launch, which a cached plan skips: select, infer and plan."""
+
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import attrs
+import numpy as np
+
+from millstream.base.errors import DTypeError, ShapeError, UsageError
+from millstream.base.options import at_least
+from millstream.kernels.plans import Binding, Plan, PlanCache, release_plan
+from millstream.kernels.selection import HOST, Choice, choices
+from millstream.kernels.signature import Form, Signature, snapshot, spec_of
+from millstream.kernels.staging import Staging
+from millstream.memory.spec import Layout, Spec, layout_of
+from millstream.streams.stream import Host
+from millstream.tracing.records import Label
+
+if TYPE_CHECKING:
+    from millstream.kernels.kernel import Kernel
+
+CHEAP_ELEMENTS = 1024
+"""A built-in kernel on arrays no larger takes a few microseconds: less than queueing it would."""
+
+
+class KernelHost(Host, Protocol):
+    """What a kernel asks of its device."""
+
+    kind: str
+    plans: PlanCache
+    _kernel_kinds: tuple[str, ...]  # Whose implementations it runs, the most specific first.
+    _backed_off: set[str]
+
+
+def obtain(
+    kernel: "Kernel", device: KernelHost, signature: Signature, plans: PlanCache | None = None
+) -> Binding:
+    """The binding for this signature, from the cache if it is there."""
+    inferred = None
+    if signature.values and kernel._infer is not None:
+        # A plan is made for the shapes that the values give, and never for the values.
+        inferred = _infer(kernel, signature.operands, signature)
+    key = signature.key(kernel._token, inferred)
+    if plans is None or plans is device.plans:
+        plans, key = device.plans, key if kernel._cache else None
+    return plans._obtain(key, lambda: _bind(kernel, device, signature))
+
+
+def _bind(kernel: "Kernel", device: KernelHost, signature: Signature) -> Binding:
+    signature = attrs.evolve(signature, attributes=snapshot(dict(signature.attributes)))
+    kernel._check_call(len(signature.operands), signature.attributes)
+    kinds = dict.fromkeys([*device._kernel_kinds, HOST])
+    for choice in choices(kernel._implementations, list(kinds), signature):
+        results, several = _infer(kernel, choice.operands, signature)
+        targets = _targets(kernel, results, signature, choice)
+        options = dict(signature.attributes)
+        if targets:
+            specs = tuple(layout.spec for layout, _ in targets)
+            options["out"] = specs if several else specs[0]
+        plan = choice.implementation.plan(*map(spec_of, choice.operands), **options)
+        if plan is NotImplemented:
+            continue
+        if not isinstance(plan, Plan):
+            raise UsageError(f"The plan step of {kernel.name!r} must return an ms.Plan: {plan!r}.")
+        try:
+            binding = _assemble(kernel, device, signature, choice, plan, targets, several)
+        except BaseException:
+            if plan.release is not None:
+                release_plan(plan.release)
+            raise
+        if plan.release is not None:
+            device.plans._release_with(binding, plan.release)
+        return binding
+    given = ", ".join(_describe(form) for form in signature.operands)
+    supported = "".join(f"\n  {each}" for each in kernel._implementations) or " nothing yet."
+    raise DTypeError(
+        f"Kernel {kernel.name!r} has no implementation for ({given}) on {device.kind!r}, even "
+        f"with casts that lose nothing. Convert the operands with astype(). It supports:{supported}"
+    )
+
+
+def _describe(form: Form) -> str:
+    return str(form.dtype) if isinstance(form, Layout) else form.__name__
+
+
+def _infer(
+    kernel: "Kernel", operands: Sequence[Form], signature: Signature
+) -> tuple[tuple[Layout, ...], bool]:
+    """The outputs' layouts, and whether they come as a tuple."""
+    if kernel._infer is None:
+        return (), False
+    given = [signature.values.get(place, spec_of(form)) for place, form in enumerate(operands)]
+    found = kernel._infer(*given, **signature.attributes)
+    several = isinstance(found, tuple | list)
+    specs = found if several else () if found is None else (found,)
+    if not all(isinstance(spec, Spec) for spec in specs):
+        raise UsageError(
+            f"infer= of {kernel.name!r} must return an ms.Spec or a tuple of them, not {found!r}."
+        )
+    return tuple(layout_of(spec.shape, spec.dtype) for spec in specs), several and bool(specs)
+
+
+def check_out(kernel: "Kernel", result: Layout | Spec, out: Layout) -> None:
+    """Raise unless `out` can take this result."""
+    if result.shape != out.shape and not (kernel._elementwise and _broadcasts(result, out)):
+        raise ShapeError(
+            f"{kernel.name!r} gives shape {result.shape}, but its output buffer has {out.shape}."
+        )
+    if not np.can_cast(result.dtype, out.dtype, kernel._casting):
+        raise DTypeError(
+            f"{kernel.name!r} gives {result.dtype}, but its output buffer is {out.dtype}. "
+            "Use a buffer of that dtype, or convert the result with astype()."
+        )
+
+
+def _broadcasts(result: Layout | Spec, out: Layout) -> bool:
+    pairs = zip(reversed(result.shape), reversed(out.shape), strict=False)
+    return len(result.shape) <= len(out.shape) and all(have in (1, want) for have, want in pairs)
+
+
+def _targets(
+    kernel: "Kernel", results: tuple[Layout, ...], signature: Signature, choice: Choice
+) -> list[tuple[Layout, bool]]:
+    """The layout that the plan writes each result in, and whether that is scratch."""
+    if signature.outs is None:
+        return [(result, False) for result in results]
+    if len(signature.outs) != len(results):
+        raise ShapeError(
+            f"{kernel.name!r} has {len(results)} outputs, but was given {len(signature.outs)}."
+        )
+    targets = []
+    for result, out in zip(results, signature.outs, strict=True):
+        check_out(kernel, result, out)
+        if signature.adds and not np.can_cast(out.dtype, result.dtype, "safe"):
+            raise DTypeError(
+                f"{kernel.name!r} sums in {result.dtype}, which would narrow what add_to= holds "
+                f"in {out.dtype}. Convert the operands with astype()."
+            )
+        staged = (
+            signature.aliased
+            or result.dtype != out.dtype
+            or (choice.implementation.contiguous and not out.contiguous)
+        )
+        targets.append((layout_of(out.shape, result.dtype) if staged else out, staged))
+    return targets
+
+
+def _assemble(
+    kernel: "Kernel",
+    device: KernelHost,
+    signature: Signature,
+    choice: Choice,
+    plan: Plan,
+    targets: list[tuple[Layout, bool]],
+    several: bool,
+) -> Binding:
+    outputs = signature.outs or tuple(layout for layout, _ in targets)
+    scratch: list[Layout] = []
+
+    def spare(layout: Any) -> int:
+        scratch.append(layout)
+        return len(scratch) - 1
+
+    pairs = enumerate(zip(signature.operands, choice.operands, strict=True))
+    staged_operands = {place: spare(new) for place, (old, new) in pairs if old is not new}
+    staged_outputs = {place: spare(new) for place, (new, staged) in enumerate(targets) if staged}
+    workspace = None if plan.workspace is None else spare(_workspace_layout(plan.workspace))
+    cleans = [
+        len(outputs) + staged_outputs[place] if place in staged_outputs else place
+        for place in range(len(outputs))
+        if kernel._accumulates_into(place) and not signature.adds
+    ]
+    if workspace is not None and plan.clean_workspace:
+        cleans.append(len(outputs) + workspace)
+
+    on_host = choice.implementation.device == HOST or device._allocator.on_host
+    backed_off = choice.implementation.device not in device._kernel_kinds
+    if backed_off and kernel.name not in device._backed_off:
+        device._backed_off.add(kernel.name)
+        message = f"{device.kind!r} has no {kernel.name!r} for these operands, so the CPU runs it."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    guarded = on_host and not kernel._inline
+    call = plan.run
+    if scratch or backed_off or guarded or kernel._per_worker or not outputs:
+        call = Staging(
+            kernel.name,
+            plan.run,
+            device._allocator,
+            arity=len(signature.operands),
+            written=signature.written,
+            staged_operands=staged_operands,
+            staged_outputs=staged_outputs,
+            adds=signature.adds,
+            workspace=workspace,
+            backed_off=backed_off,
+            guarded=guarded,
+            per_worker=kernel._per_worker,
+            locals=device._core.locals,
+        )
+    layouts = [form for form in (*signature.operands, *outputs) if isinstance(form, Layout)]
+    note = "backed off to the CPU" if backed_off else ""
+    small = all(layout.size <= CHEAP_ELEMENTS for layout in layouts)
+    alone = not (kernel._gates or kernel._per_worker or backed_off)
+    has_scalars = not all(isinstance(form, Layout) for form in signature.operands)
+    return Binding(
+        Label(kernel.name, "kernel", layouts, sum(layout.nbytes for layout in layouts), note),
+        call,
+        outputs,
+        tuple(scratch),
+        tuple(cleans),
+        several,
+        cheap=kernel._inline and small and alone,
+        on_host=on_host,
+        native=not backed_off,
+        gates=kernel._gates,
+        check=plan.check if has_scalars else None,
+    )
+
+
+def _workspace_layout(workspace: int | Spec) -> Layout:
+    if isinstance(workspace, Spec):
+        return layout_of(workspace.shape, workspace.dtype)
+    return layout_of((at_least(0, "A plan's workspace", workspace),), np.dtype("uint8"))

@@ -1,0 +1,231 @@
+"""Launches of dynamic shape, which select, infer, plan and allocate when they become ready."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from millstream.base.errors import DTypeError, ShapeError, UsageError
+from millstream.base.sites import Site
+from millstream.kernels.binding import check_out, obtain
+from millstream.kernels.plans import Binding, PlanCache
+from millstream.kernels.request import Request, pack
+from millstream.kernels.signature import Signature, snapshot, spec_of
+from millstream.memory.allocator import Array
+from millstream.memory.buffer import Buffer
+from millstream.memory.pending import Pending, Placed
+from millstream.memory.spec import Layout, Spec, as_integers, layout_of
+from millstream.streams import ambient
+from millstream.streams.node import Node
+from millstream.streams.results import LateOutput
+from millstream.streams.task import Task
+from millstream.streams.work import Work
+from millstream.tracing.records import Label
+
+
+def launch_late(request: Request, plans: PlanCache | None) -> Task:
+    kernel, stream = request.kernel, request.stream
+    work = LateLaunch(request, plans)
+    if request.outs is not None:
+        outs, several = list(request.outs), len(request.outs) > 1
+    else:
+        dtypes, several = work.foresee()
+        work.outputs = [LateOutput(stream._device._pool, dtype) for dtype in dtypes]
+        outs = [output.buffer() for output in work.outputs]
+    work.count = len(outs)
+    work.reads, work.writes = request.accesses(outs)
+    work.gates = kernel._gates
+    return stream._put(work, request.site, request.after, pack(outs, several))
+
+
+class LateLaunch(Work):
+    count = 0
+    outputs: Sequence[LateOutput] = ()
+
+    def __init__(self, request: Request, plans: PlanCache | None) -> None:
+        kernel = self._kernel = request.kernel
+        known = [buffer._layout for buffer in request.buffers if buffer._layout is not None]
+        self.label = Label(kernel.name, "kernel", known, sum(layout.nbytes for layout in known))
+        self.inputs = request.inputs
+        self._device = request.stream._device
+        self._plans = plans
+        self._operands = [
+            each._place() if type(each) is Buffer else each for each in request.operands
+        ]
+        self._outs = request.outs and [out._place() for out in request.outs]
+        self._value_positions = request.value_positions
+        self._direct = kernel._infer is not None and not kernel._bounded  # It writes `out` itself.
+        self._signature = Signature(
+            (),
+            snapshot(request.attributes),
+            written=request.written,
+            adds=request.adds,
+            aliased=self._direct and request.aliased,
+        )
+        self._signature.key(None)  # Refuses a buffer among the attributes.
+        kernel._check_call(len(self._operands), request.attributes)
+        self._leases: list[Any] = []  # Scratch, held until the task ends.
+        self._binding: Binding | None = None
+        unknown = any(type(each) is Pending for each in (*self._operands, *(self._outs or ())))
+        valued = any(type(self._operands[place]) is Placed for place in self._value_positions)
+        if not (unknown or valued):
+            self._binding = self._bind(self._operands, self._outs)  # So its errors come at submit.
+
+    def foresee(self) -> tuple[list[Any], bool]:
+        """Each output's dtype, or None for one that isn't known, and whether they are a tuple."""
+        if self._binding is not None and self._kernel._infer is not None:
+            return [layout.dtype for layout in self._binding.outputs], self._binding.several
+        declared = self._kernel._outputs
+        if callable(declared):
+            specs = [None if type(each) is Pending else spec_of(_form(each)) for each in self._operands]
+            declared = declared(*specs, **self._signature.attributes)
+        return [None] * (1 if declared is None else declared), bool(declared)
+
+    def _bind(self, operands: list[Any], outs: Sequence[Any] | None) -> Binding:
+        signature = self._signature
+        signature.operands = tuple(map(_form, operands))
+        if outs and self._direct:
+            signature.outs = tuple(out.layout for out in outs)
+        signature.values = {place: self._value(operands[place]) for place in self._value_positions}
+        return obtain(self._kernel, self._device, signature, self._plans)
+
+    def _value(self, operand: Any) -> Any:
+        if type(operand) is not Placed:
+            return operand
+        return np.array(self._device._allocator.to_host(operand.array))[()]
+
+    def run(self, node: Node) -> None:
+        ambient.enter_task(node)
+        operands = [each.resolve() if type(each) is Pending else each for each in self._operands]
+        outs = self._outs and [out.resolve() for out in self._outs]
+        if self._binding is None:
+            self._binding = self._bind(operands, outs)
+        self._run_bound(node, operands, outs)
+
+    def _run_bound(self, node: Node, operands: list[Any], outs: Sequence[Placed] | None) -> None:
+        # No local holds the binding: a failure's traceback would put off the plan's release.
+        assert self._binding is not None
+        layouts, site = self._binding.outputs, node.site
+        arrays = [each.array if type(each) is Placed else each for each in operands]
+        if self._binding.check is not None:
+            self._binding.check(*arrays)
+        if self._kernel._infer is not None:
+            self._check_count(len(layouts))
+        self._relabel(node)
+
+        if outs is None:
+            pairs = zip(self.outputs, layouts, strict=False)
+            targets = [output.allocate(layout, site) for output, layout in pairs]
+        elif self._direct:
+            targets = [out.array for out in outs]
+        else:
+            targets = [self._temporary(layout, site) for layout in layouts]
+        scratch = [self._temporary(layout, site) for layout in self._binding.scratch]
+        for place in self._binding.cleans:
+            self._device._allocator.zero((*targets, *scratch)[place])
+        out = pack(targets, self._binding.several)
+        result = self._binding.call(*arrays, *scratch, out=out)
+
+        if self._kernel._infer is None:
+            self._keep(self._returned(result), outs, site)
+        elif self._kernel._bounded:
+            self._trim(result, layouts, outs)
+        else:
+            for output in self.outputs:
+                output.publish()
+
+    def _temporary(self, layout: Layout, site: Site) -> Array:
+        self._leases.append(self._device._pool.allocate(layout, None, site, wait=False))
+        return self._leases[-1].block.array
+
+    def _relabel(self, node: Node) -> None:
+        assert self._binding is not None
+        label = self._binding.label
+        # The bytes stay as they were counted into the stream's backlog.
+        node.label = Label(label.name, "kernel", label.shapes, node.label.nbytes, label.note)
+
+    def _check_count(self, count: int) -> None:
+        if count != self.count:
+            raise UsageError(
+                f"{self._kernel.name!r} has {count} outputs here, but {self.count} were expected "
+                f"when it was submitted. Declare them with @ms.kernel(outputs={count})."
+            )
+
+    def _returned(self, result: Any) -> list[tuple[Layout, Any]]:
+        """The arrays that a kernel with no `infer` has returned."""
+        if result is None and self.count and not self._signature.written:
+            raise DTypeError(
+                f"Kernel {self._kernel.name!r} returned None. Return its result, give it infer= "
+                "and write into `out`, or declare @ms.kernel(outputs=0)."
+            )
+        if result is None:
+            results = [np.empty(0)] * self.count
+        else:
+            results = list(result) if isinstance(result, tuple) else [result]
+        self._check_count(len(results))
+        assert self._binding is not None
+        if self._binding.on_host:
+            # With several, storing one might overwrite an operand that the next is a view of.
+            results = [np.array(each, copy=len(results) > 1 or None) for each in results]
+            specs = [Spec(each.shape, each.dtype) for each in results]
+        else:
+            specs = [self._device._allocator.adopt(each).layout for each in results]
+        layouts = [layout_of(spec.shape, spec.dtype) for spec in specs]
+        return list(zip(layouts, results, strict=True))
+
+    def _keep(
+        self, results: list[tuple[Layout, Any]], outs: Sequence[Placed] | None, site: Site
+    ) -> None:
+        assert self._binding is not None
+        allocator = self._device._allocator
+        store = allocator.from_host if self._binding.on_host else allocator.copy
+        for position, (layout, values) in enumerate(results):
+            if outs is None:
+                store(self.outputs[position].allocate(layout, site), values)
+            else:
+                check_out(self._kernel, layout, outs[position].layout)
+                store(outs[position].array, values)
+        for output in self.outputs:
+            output.publish()
+
+    def _trim(self, result: Any, bounds: Sequence[Layout], outs: Sequence[Placed] | None) -> None:
+        """Cut each output down to the shape that the run returned for it."""
+        assert self._binding is not None
+        shapes = result if self._binding.several else [result]
+        if result is None or len(shapes) != len(bounds):
+            raise UsageError(
+                f"Bounded kernel {self._kernel.name!r} must return the shape of each output."
+            )
+        layouts = [self._within(*pair) for pair in zip(shapes, bounds, strict=True)]
+        allocator = self._device._allocator
+        for position, layout in enumerate(layouts):
+            if outs is None:
+                self.outputs[position].publish(layout)
+            else:
+                check_out(self._kernel, layout, outs[position].layout)
+                block = self._leases[position].block
+                values = allocator.array(block.segment, block.offset, layout)
+                allocator.copy(outs[position].array, values)
+
+    def _within(self, returned: Any, bound: Layout) -> Layout:
+        """A shape, or a number of rows, as a layout."""
+        shape = as_integers(returned)
+        if not isinstance(returned, tuple | list):
+            shape += bound.shape[1:]
+        if min(shape, default=0) < 0 or math.prod(shape) > bound.size:
+            raise ShapeError(
+                f"{self._kernel.name!r} returned shape {shape}, beyond its bound of {bound.shape}."
+            )
+        return layout_of(shape, bound.dtype)
+
+    def release(self) -> None:
+        self.reads = self.writes = self.inputs = self.outputs = ()
+        self._leases.clear()
+        self._binding = self._outs = self._plans = None
+        self._operands = []
+        self._signature.values = {}
+
+
+def _form(operand: Any) -> Any:
+    return operand.layout if type(operand) is Placed else type(operand)

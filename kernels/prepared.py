@@ -1,0 +1,103 @@
+"""Launches that are planned ahead, and hold their plan."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from millstream.base.errors import ShapeError, UsageError
+from millstream.base.sites import Site, caller
+from millstream.kernels.binding import obtain
+from millstream.kernels.launch import launch
+from millstream.kernels.plans import Binding, PlanCache
+from millstream.kernels.request import stream_for
+from millstream.kernels.signature import SCALARS, Form, Signature, snapshot
+from millstream.memory.buffer import Buffer, Writes
+from millstream.memory.spec import Layout, Spec, as_dtype, layout_of
+from millstream.streams.stream import Launchable, Stream
+from millstream.streams.task import Task
+
+if TYPE_CHECKING:
+    from millstream.kernels.kernel import Kernel
+
+
+class _Held(PlanCache):
+    """A prepared launch's own plans: the first, and any for other kinds of `out=`."""
+
+    def __init__(self, name: str, operands: tuple[Form, ...]) -> None:
+        super().__init__(capacity=8)
+        self._name = name
+        self._operands = operands
+
+    def _obtain(self, key: Hashable, build: Callable[[], Binding]) -> Binding:
+        if isinstance(key, tuple) and key[1:-2] != self._operands:
+            raise ShapeError(
+                f"{self._name!r} was prepared for {_describe(self._operands)}, but given "
+                f"{_describe(key[1:-2])}. Prepare it for these too, or call the kernel itself."
+            )
+        return super()._obtain(key, build)
+
+
+class Prepared(Launchable):
+    """From `kernel.prepare()`. Call or submit it with operands like those it was prepared for."""
+
+    def __init__(
+        self, kernel: "Kernel", stream: Any, args: Sequence[Any], out: Any, attributes: dict[str, Any]
+    ) -> None:
+        self._kernel = kernel
+        add_to = attributes.pop("add_to", None)
+        self._attributes = snapshot(attributes)
+        if kernel._arguments is not None:
+            args, out, attributes = kernel._normalize(args, out, attributes)
+        out = out if add_to is None else add_to
+        self._device = stream_for(stream, *args, out)._device
+        self._device._core.check_open()
+        forms = tuple(self._form(arg) for arg in args)
+        if any(isinstance(forms[place], Layout) for place in kernel._values if place < len(args)):
+            raise UsageError(f"{kernel.name!r} can't be prepared: its shape depends on a buffer.")
+        outs: Any = out if out is None or isinstance(out, tuple | list) else (out,)
+        signature = Signature(
+            forms,
+            attributes,
+            outs and tuple(map(self._form, outs)),  # type: ignore[arg-type]
+            tuple(place for place, arg in enumerate(args) if isinstance(arg, Writes)),
+            adds=add_to is not None,
+            values={place: args[place] for place in kernel._values if place < len(args)},
+        )
+        self._plans = _Held(kernel.name, forms)
+        obtain(kernel, self._device, signature, self._plans)
+
+    def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, add_to: Any = None) -> Any:
+        options = {"out": out} if add_to is None else {"out": out, "add_to": add_to}
+        return self._launch(stream_for(stream, *args, out), args, options, caller()).out
+
+    def _launch(
+        self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+    ) -> Task:
+        if stream._device is not self._device:
+            raise UsageError(f"{self._kernel.name!r} was prepared for {self._device!r} alone.")
+        out = kwargs.pop("out", None)
+        attributes = {**self._attributes, **kwargs}
+        return launch(self._kernel, stream, args, out, attributes, site, self._plans)
+
+    def _form(self, arg: Any) -> Form:
+        if type(arg) in SCALARS:
+            return type(arg)
+        if isinstance(arg, Writes):
+            arg = arg.buffer
+        if not isinstance(arg, Buffer):
+            spec = arg if isinstance(arg, Spec) else np.asarray(arg)
+            return layout_of(spec.shape, as_dtype(spec.dtype))
+        arg._check(self._device)
+        layout = arg._known()
+        if layout is None:
+            raise UsageError("A launch can't be prepared for a shape that is not known yet.")
+        return layout
+
+
+def _describe(forms: Sequence[Any]) -> str:
+    described = (
+        f"{form}{'' if form.contiguous else ' (strided)'}" if isinstance(form, Layout) else form.__name__
+        for form in forms
+    )
+    return f"({', '.join(described)})"

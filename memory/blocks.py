@@ -1,0 +1,107 @@
+"""Suballocation: best fit, splitting and merging, as integer arithmetic."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from millstream.base.sites import Site
+from millstream.memory.history import User
+from millstream.memory.spec import Layout
+
+
+@attrs.define(eq=False, repr=False)
+class Block:
+    """A stretch of a segment."""
+
+    segment: Any
+    offset: int
+    size: int
+    segment_size: int
+    before: "Block | None" = None
+    after: "Block | None" = None
+    idle: bool = False  # Whether it is in the free list.
+    users: Sequence[User] = ()  # Its last owner's tasks that had not ended when it was freed.
+    # Its latest owner's. The array is kept, since the next owner often wants the same.
+    layout: Layout | None = None
+    array: Any = None
+    site: Site | None = None
+
+    @property
+    def whole(self) -> bool:
+        return self.size == self.segment_size
+
+    def split(self, size: int) -> "Block":
+        """Keep the first `size` bytes, and return a block of the rest."""
+        rest = Block(self.segment, self.offset + size, self.size - size, self.segment_size)
+        rest.before, rest.after, rest.users = self, self.after, self.users
+        if self.after is not None:
+            self.after.before = rest
+        self.after, self.size = rest, size
+        return rest
+
+    def absorb(self, following: "Block") -> None:
+        self.size += following.size
+        self.after = following.after
+        if self.after is not None:
+            self.after.before = self
+        following.before = following.after = None
+
+    def unlink(self) -> None:
+        """Leave a hole in the segment."""
+        if self.before is not None:
+            self.before.after = None
+        if self.after is not None:
+            self.after.before = None
+        self.before = self.after = None
+
+
+class FreeList:
+    """Idle blocks, no two of them adjacent."""
+
+    def __init__(self) -> None:
+        self._by_size: dict[int, dict[Block, None]] = {}
+        self._sizes: list[int] = []
+
+    def __iter__(self) -> Iterator[Block]:
+        """Largest first."""
+        return iter([block for size in reversed(self._sizes) for block in self._by_size[size]])
+
+    def add(self, block: Block) -> None:
+        if block.after is not None and block.after.idle:
+            self.remove(block.after)
+            block.absorb(block.after)
+        if (before := block.before) is not None and before.idle:
+            self.remove(before)
+            before.absorb(block)
+            block = before
+        block.idle = True
+        block.users = ()
+        block.layout = block.array = None
+        if block.size not in self._by_size:
+            self._by_size[block.size] = {}
+            bisect.insort(self._sizes, block.size)
+        self._by_size[block.size][block] = None
+
+    def remove(self, block: Block) -> None:
+        block.idle = False
+        peers = self._by_size[block.size]
+        del peers[block]
+        if not peers:
+            del self._by_size[block.size]
+            del self._sizes[bisect.bisect_left(self._sizes, block.size)]
+
+    def take(self, size: int) -> Block | None:
+        """Cut `size` bytes from the smallest block that has them."""
+        position = bisect.bisect_left(self._sizes, size)
+        if position == len(self._sizes):
+            return None
+        peers = self._by_size[self._sizes[position]]
+        # Unlike iteration, popitem doesn't step over the slots of deleted keys again and again.
+        block, _ = peers.popitem()
+        peers[block] = None
+        self.remove(block)
+        if block.size > size:
+            self.add(block.split(size))
+        return block

@@ -1,0 +1,81 @@
+"""Python's operators on buffers, each as the op of the same meaning."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Self, TypeVar
+
+from millstream.base.errors import DTypeError
+
+T = TypeVar("T", bound="Operators")
+
+
+def _unary(name: str) -> Callable[[T], T]:
+    return lambda self: self._apply(name, self)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **options: self._apply(name, self, *args, **options)
+
+
+def _forward(name: str) -> Callable[[T, Any], T]:
+    return lambda self, other: self._apply(name, self, other)
+
+
+def _binary(name: str) -> tuple[Callable[[T, Any], T], ...]:
+    """The forward, reflected and in-place forms."""
+    return (
+        _forward(name),
+        lambda self, other: self._apply(name, other, self),
+        lambda self, other: self._apply(name, self, other, out=self),
+    )
+
+
+class Operators:
+    __slots__ = ()
+
+    # Makes `array + buffer` come to `__radd__`, rather than treat the buffer as an object.
+    __array_ufunc__ = None
+
+    def _apply(self, name: str, /, *args: object, **options: object) -> Self:
+        raise NotImplementedError
+
+    __add__, __radd__, __iadd__ = _binary("add")
+    __sub__, __rsub__, __isub__ = _binary("subtract")
+    __mul__, __rmul__, __imul__ = _binary("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _binary("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floor_divide")
+    __mod__, __rmod__, __imod__ = _binary("remainder")
+    __pow__, __rpow__, __ipow__ = _binary("power")
+    __matmul__, __rmatmul__, __imatmul__ = _binary("matmul")
+    __and__, __rand__, __iand__ = _binary("bitwise_and")
+    __or__, __ror__, __ior__ = _binary("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _binary("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _binary("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _binary("right_shift")
+
+    __lt__ = _forward("less")
+    __le__ = _forward("less_equal")
+    __gt__ = _forward("greater")
+    __ge__ = _forward("greater_equal")
+    __eq__ = _forward("equal")  # type: ignore[assignment]
+    __ne__ = _forward("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    __neg__ = _unary("negative")
+    __pos__ = _unary("positive")
+    __abs__ = _unary("absolute")
+    __invert__ = _unary("invert")
+
+    astype = _method("astype")
+    copy = _method("copy")
+    sum = _method("sum")
+    mean = _method("mean")
+    min = _method("min")
+    max = _method("max")
+
+    def _no_value(self, *args: object, **options: object) -> NoReturn:
+        raise DTypeError(
+            "A buffer's values may not have been computed yet, so it can't be converted. "
+            "Use `await buffer.numpy()`."
+        )
+
+    __array__ = __bool__ = __float__ = __int__ = __complex__ = _no_value

@@ -1,0 +1,53 @@
+"""Buffers that lie side by side in one allocation."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from millstream.base.errors import DTypeError, UsageError
+from millstream.base.sites import Site
+from millstream.memory.buffer import Buffer
+from millstream.memory.pool import Pool
+from millstream.memory.spec import Layout, Spec, layout_of, round_up
+
+
+def allocate_contiguous(
+    pool: Pool, specs: Iterable[Any], site: Site
+) -> tuple[Buffer, list[Buffer]]:
+    layouts = [_layout(spec) for spec in specs]
+    offsets = []
+    end = 0
+    for layout in layouts:
+        offsets.append(round_up(end, layout.dtype.alignment))
+        end = offsets[-1] + layout.nbytes
+    dtypes = {layout.dtype for layout in layouts}
+    dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype("uint8")
+    whole = Buffer._over(pool.allocate(layout_of((end // dtype.itemsize,), dtype), None, site))
+    return whole, [whole._at(*place) for place in zip(layouts, offsets, strict=True)]
+
+
+def _layout(spec: Any) -> Layout:
+    if not isinstance(spec, Spec):
+        if not (isinstance(spec, tuple | list) and len(spec) == 2):
+            raise DTypeError(f"allocate_contiguous() takes (shape, dtype) pairs, not {spec!r}.")
+        spec = Spec(*spec)
+    return layout_of(spec.shape, spec.dtype)
+
+
+def free_parts(pool: Pool, whole: Buffer, keep: list[Buffer]) -> list[Buffer]:
+    lease = whole._lease
+    if whole._known() is None or lease.block is None or not pool.owns(lease.block):
+        raise UsageError("free_parts() needs a buffer of known shape, in the device's own memory.")
+    spans = []
+    for buffer in keep:
+        layout = buffer._known()
+        if buffer._lease is not lease or layout is None:
+            raise UsageError(f"keep= must hold views of the buffer being freed, unlike {buffer!r}.")
+        if layout.size:
+            spans.append((buffer._offset + layout.low, buffer._offset + layout.high))
+        else:
+            spans.append((lease.block.offset - lease.base,) * 2)
+    for buffer, part in zip(keep, pool.carve(lease, spans), strict=True):
+        buffer._lease = part
+    return keep

@@ -1,0 +1,67 @@
+"""Where a buffer's elements are, in a form that a task can hold without keeping them allocated."""
+
+from typing import Any, NamedTuple
+
+import attrs
+
+from millstream.memory.allocator import Allocator, Array
+from millstream.memory.spec import DType, Layout
+from millstream.memory.views import Step
+
+
+class Placed(NamedTuple):
+    """The place of a buffer of known shape."""
+
+    layout: Layout
+    offset: int  # From the start of its storage.
+    array: Array
+
+    def resolve(self) -> "Placed":
+        return self
+
+
+@attrs.define(eq=False)
+class Outcome:
+    """An output of unknown shape. Its producer publishes it, on a worker, just before it ends."""
+
+    allocator: Allocator
+    dtype: DType | None = None  # If that is known ahead.
+    segment: Any = None
+    base: int = 0
+    layout: Layout | None = None  # Set last.
+
+    def publish(self, segment: Any, base: int, layout: Layout) -> None:
+        self.segment, self.base = segment, base
+        self.layout = layout
+
+
+@attrs.define(eq=False, repr=False)
+class Pending:
+    """The place of an output of unknown shape, or of a view of one."""
+
+    outcome: Outcome
+    contiguous: bool = True  # Whether that is certain, whatever the shape turns out to be.
+    _parent: "Pending | None" = None
+    _step: Step | None = None
+    _found: tuple[Layout, int] | None = None
+
+    def view(self, step: Step, *, keeps_order: bool) -> "Pending":
+        return Pending(self.outcome, self.contiguous and keeps_order, self, step)
+
+    def resolve(self) -> Placed:
+        """Apply the views to the published shape. Raises ShapeError if one doesn't fit it."""
+        outcome = self.outcome
+        assert outcome.layout is not None
+        chain = []
+        link = self
+        while link._found is None and link._parent is not None:
+            chain.append(link)
+            link = link._parent
+        layout, offset = link._found or (outcome.layout, 0)
+        for link in reversed(chain):
+            assert link._step is not None
+            layout, moved = link._step(layout)
+            offset += moved
+            link._found = layout, offset
+        array = outcome.allocator.array(outcome.segment, outcome.base + offset, layout)
+        return Placed(layout, offset, array)

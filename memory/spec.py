@@ -1,0 +1,150 @@
+"""What an array is (`Spec`) and how it lies in memory (`Layout`)."""
+
+import functools
+import math
+import operator
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any, SupportsIndex, TypeAlias
+
+import attrs
+import numpy as np
+from numpy.typing import DTypeLike
+
+from millstream.base.errors import DTypeError, ShapeError
+
+Shape: TypeAlias = tuple[int, ...]
+ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+DType: TypeAlias = np.dtype[Any]
+
+ALIGNMENT = 512
+
+
+def as_integers(values: ShapeLike) -> Shape:
+    """An int, or a sequence of them, as a tuple."""
+    try:
+        if isinstance(values, Iterable) and getattr(values, "ndim", 1):
+            return tuple(map(operator.index, values))
+        return (operator.index(values),)  # type: ignore[arg-type]
+    except TypeError:
+        raise DTypeError(f"Expected an int or a sequence of ints, not {values!r}.") from None
+
+
+def as_shape(shape: ShapeLike) -> Shape:
+    lengths = as_integers(shape)
+    if any(length < 0 for length in lengths):
+        raise ShapeError(f"A shape can't hold a negative length, as {lengths} does.")
+    return lengths
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    try:
+        found = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise DTypeError(f"{dtype!r} is not a dtype. Use one like 'float32' or 'int64'.") from None
+    if found.hasobject or not found.itemsize or found.subdtype:
+        raise DTypeError(
+            f"A buffer can't hold dtype {found}: its elements must be plain, fixed-size values. "
+            "Convert the data to a numeric dtype, or pass it to a plain function."
+        )
+    return found
+
+
+@attrs.frozen(repr=False)
+class Spec:
+    """The shape and dtype of an array.
+
+    An operand's spec also has its `strides` in bytes, and is `weak` if the operand is a Python
+    scalar, whose dtype yields to the other operands'.
+    """
+
+    shape: Shape = attrs.field(converter=as_shape)
+    dtype: DType = attrs.field(converter=as_dtype)
+    strides: Shape | None = attrs.field(default=None, kw_only=True, eq=False)
+    weak: bool = attrs.field(default=False, kw_only=True, eq=False)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@attrs.define(eq=False, repr=False)
+class Layout:
+    """A spec with strides. Layouts are interned, so that keys made of them hash by identity."""
+
+    shape: Shape
+    dtype: DType
+    strides: Shape
+    contiguous: bool
+    size: int
+    nbytes: int
+    padded: int  # The size of the pool block that holds it.
+    # The bytes that it spans, relative to its first element. `low` is negative if a stride is.
+    low: int
+    high: int
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype, strides=self.strides)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+_interned: weakref.WeakValueDictionary[tuple[Shape, DType, Shape], Layout]
+_interned = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+def _packed_strides(shape: Shape, itemsize: int) -> Shape:
+    strides = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= length or 1
+    return tuple(reversed(strides))
+
+
+@functools.lru_cache(maxsize=1024)
+def layout_of(shape: Shape, dtype: DType, strides: Shape | None = None) -> Layout:
+    """The layout with these strides, by default C order's."""
+    size = math.prod(shape)
+    packed = _packed_strides(shape, dtype.itemsize)
+    if strides is None or not size:
+        strides = packed
+    else:
+        # The stride of an axis of length 1 means nothing, and must not tell layouts apart.
+        axes = zip(shape, strides, packed, strict=True)
+        strides = tuple(given if length > 1 else usual for length, given, usual in axes)
+    with _interning:
+        layout = _interned.get((shape, dtype, strides))
+        if layout is None:
+            nbytes = size * dtype.itemsize
+            reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+            layout = _interned[shape, dtype, strides] = Layout(
+                shape,
+                dtype,
+                strides,
+                contiguous=strides == packed,
+                size=size,
+                nbytes=nbytes,
+                padded=round_up(nbytes or 1, ALIGNMENT),
+                low=sum(reach for reach in reaches if reach < 0) if size else 0,
+                high=sum(reach for reach in reaches if reach > 0) + dtype.itemsize if size else 0,
+            )
+        return layout
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

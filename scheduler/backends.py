@@ -1,0 +1,53 @@
+"""The kinds of device, and what each is made of."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+import attrs
+
+from millstream.base.errors import DeviceError
+from millstream.memory.allocator import Allocator, HostAllocator
+from millstream.scheduler.options import Options
+from millstream.scheduler.threads import Threads, default_workers
+from millstream.streams.executor import Executor
+
+
+@attrs.frozen
+class Backend:
+    executor: Executor
+    allocator: Allocator
+    kernel_kinds: tuple[str, ...]  # Whose implementations it runs, the most specific first.
+    options: Options
+
+
+def open_backend(options: Options) -> Backend:
+    """The "cpu" kind. Each module in `_MODULES` has a function like this."""
+    executor = Threads(options.workers or default_workers())
+    return Backend(executor, HostAllocator(), ("cpu",), options)
+
+
+# By the kind's part before any colon. They are imported only when used.
+_MODULES = {"cpu": __name__}
+
+_override: ContextVar[Callable[[Options], Backend] | None] = ContextVar("backend", default=None)
+
+
+@contextlib.contextmanager
+def overridden(opener: Callable[[Options], Backend]) -> Iterator[None]:
+    """Within this, every device that is opened gets its back end from `opener`."""
+    token = _override.set(opener)
+    try:
+        yield
+    finally:
+        _override.reset(token)
+
+
+def make_backend(options: Options) -> Backend:
+    family = options.kind.partition(":")[0]
+    if family not in _MODULES or (family == "cpu" and options.kind != family):
+        kinds = ", ".join(map(repr, _MODULES))
+        raise DeviceError(f"There is no device kind {options.kind!r}. The kinds are {kinds}.")
+    opener = _override.get() or importlib.import_module(_MODULES[family]).open_backend
+    return opener(options)

@@ -1,0 +1,266 @@
+"""The device: a core, a pool and a plan cache over one back end."""
+
+import itertools
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, cast
+
+from numpy.typing import DTypeLike
+
+from millstream.base.errors import DTypeError, UsageError
+from millstream.base.options import at_least
+from millstream.base.sites import Site, caller
+from millstream.kernels import ops
+from millstream.kernels.plans import PlanCache
+from millstream.memory import parts
+from millstream.memory.allocator import HostArray
+from millstream.memory.buffer import Buffer
+from millstream.memory.history import User
+from millstream.memory.pool import Pool
+from millstream.memory.spec import ShapeLike, as_dtype, as_shape, layout_of
+from millstream.memory.wrapping import Wrapped
+from millstream.scheduler import copies, statistics
+from millstream.scheduler.backends import Backend
+from millstream.scheduler.statistics import Statistics
+from millstream.streams import ambient, host, threadsafe
+from millstream.streams.bridge import Bridge, uninterrupted
+from millstream.streams.core import Core
+from millstream.streams.failure import Failure
+from millstream.streams.node import Node, next_id
+from millstream.streams.queue import Queue
+from millstream.streams.stream import Stream, current_stream
+from millstream.streams.waiting import until
+from millstream.streams.work import PoolWait
+from millstream.tracing.records import Origin, Track
+
+
+class Device:
+    """Streams, memory and workers. Made by `ms.open_device()`, and bound to its loop's thread."""
+
+    def __init__(self, backend: Backend, bridge: Bridge, rank: int | None) -> None:
+        options = backend.options
+        self.kind = options.kind
+        self.ordering = options.ordering
+        self.plans = PlanCache()
+        self._allocator = backend.allocator
+        self._kernel_kinds = backend.kernel_kinds
+        self._backed_off: set[str] = set()
+        self._core = core = Core(
+            backend.executor,
+            bridge,
+            Origin(self.kind, rank),
+            explicit=options.ordering == "explicit",
+            debug=options.debug,
+            max_tasks=options.max_tasks,
+        )
+        limit = options.memory_limit or backend.allocator.capacity() * 4 // 5
+        self._pool = Pool(
+            self, backend.allocator, limit, after=self._after, origin=core.origin, now=core.now
+        )
+        self._wrapped = Wrapped(self, backend.allocator, after=self._after)
+        self._numbers = itertools.count(1)
+        self._default_stream = self.stream("default")
+        self._closing = False
+        self._closed = bridge.flag()
+        self._on_error = options.on_error
+        if options.on_error is not None:
+            core.on_failure = self._offer
+        ambient.open_devices.append(self)
+
+    @property
+    def default_stream(self) -> Stream:
+        return self._default_stream
+
+    def stream(self, name: str | None = None, *, priority: int = 0) -> Stream:
+        """A new stream. One with a lower priority number gets a worker first."""
+        return Stream(self, self._track(name, "stream"), _priority(priority))
+
+    def queue(self, name: str | None = None, *, concurrency: int, priority: int = 0) -> Queue:
+        """Like a stream, but up to `concurrency` ready tasks run at once, in no order."""
+        concurrency = at_least(1, "concurrency", concurrency)
+        return Queue(self, self._track(name, "queue"), _priority(priority), concurrency)
+
+    def empty(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> Buffer:
+        """A buffer whose values are arbitrary."""
+        self._core.check_open()
+        layout = layout_of(as_shape(shape), as_dtype(dtype))
+        return Buffer._over(self._pool.allocate(layout, None, caller()))
+
+    def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> Buffer:
+        """A buffer zeroed by an atomic clean on the current stream."""
+        self._core.check_open()
+        stream, site = current_stream(self), caller()
+        layout = layout_of(as_shape(shape), as_dtype(dtype))
+        buffer = Buffer._over(self._pool.allocate(layout, stream._reuse_lane, site))
+        stream._clean([buffer], site)
+        return buffer
+
+    def allocate_contiguous(
+        self, specs: Iterable[tuple[ShapeLike, DTypeLike]]
+    ) -> tuple[Buffer, list[Buffer]]:
+        """One flat buffer, and adjacent views of it with these shapes and dtypes."""
+        self._core.check_open()
+        return parts.allocate_contiguous(self._pool, specs, caller())
+
+    def free_parts(self, whole: Buffer, keep: Iterable[Buffer] = ()) -> list[Buffer]:
+        """Free `whole` but for the views in `keep`, which live on in place, and are returned."""
+        self._core.check_open()
+        kept = list(keep)
+        for buffer in (whole, *kept):
+            self._default_stream._require(buffer, "free_parts()")
+        return parts.free_parts(self._pool, whole, kept)
+
+    def wrap(self, array: object) -> Buffer:
+        """A buffer over the memory of a NumPy array or DLPack object, with no copy.
+
+        The memory is the device's until the buffer is freed and its tasks have ended. Until then,
+        touch it only inside `buffer.borrow()`.
+        """
+        self._core.check_open()
+        return self._wrapped.wrap(array, caller())
+
+    def trim(self) -> None:
+        """Return cached memory to the system."""
+        self._core.check_thread()
+        self._pool.trim()
+
+    async def synchronize(self) -> None:
+        """Wait for the tasks submitted so far, and raise the first failure not yet retrieved."""
+        core = self._core
+        core.check_open()
+        before = next_id()
+        foreign = core.races.begin_synchronize() if core.races is not None else {}
+        lasts = [last for lane in list(core.busy) if (last := lane.last()) is not None]
+        for last in sorted(lasts, key=lambda node: -node.id):
+            if not last.done:
+                await until(last)
+        await core.bridge.checkpoint()
+        core.bridge.drain()
+        if core.races is not None:
+            core.races.end_synchronize(before, foreign)
+        core.owner(ambient.current().scope).raise_first(before, None, core.origin)
+
+    def statistics(self) -> Statistics:
+        """A frozen snapshot. From any thread."""
+        return statistics.take(self._core, self._pool, self.plans)
+
+    def describe(self) -> str:
+        """What each stream with unfinished tasks is doing or waiting for."""
+        return statistics.describe(self._core)
+
+    async def aclose(self) -> None:
+        """Wait for all tasks, raise the failures that nobody retrieved, and stop the workers."""
+        self._core.check_thread()
+        await self._close(None)
+
+    def __repr__(self) -> str:
+        rank = self._core.origin.rank
+        state = "" if self._core.thread is not None else ", closed"
+        return f"<Device {self.kind!r}{'' if rank is None else f' of rank {rank}'}{state}>"
+
+    def _track(self, name: str | None, noun: str) -> Track:
+        self._core.check_open()
+        if name is None:
+            name = f"{noun}{next(self._numbers)}"
+        elif not isinstance(name, str):
+            raise DTypeError(f"A {noun}'s name must be a string, not {name!r}.")
+        return Track(self._core.origin, name, concurrent=noun == "queue")
+
+    def _after(self, users: Sequence[User], site: Site, action: Callable[[], None] | None) -> User:
+        core = self._core
+        return core.submit(PoolWait(action), core.lone_lane(), site, cast("list[Node]", users))
+
+    def _offer(self, failure: Failure, node: Node) -> None:
+        """From any thread: have `on_error` told, if no scope or waiter will see to the failure."""
+        core = self._core
+        if failure.settled or failure.excused is node.scope or core.owner(node.scope) is not core.root:
+            return
+        core.bridge.post(self._report, failure, node)
+
+    def _report(self, failure: Failure, node: Node) -> None:
+        assert self._on_error is not None
+        if not (failure.settled or node.awaited):
+            try:
+                self._on_error(failure.retrieve())
+            except BaseException as error:
+                self._core.root.report(Failure.of(error, node, "on_error, for"), node)
+
+    @uninterrupted
+    async def _close(self, error: BaseException | None) -> None:
+        core = self._core
+        if self._closing:
+            if error is None:
+                await self._closed.wait()
+            return
+        running = ambient.current().running
+        if running is not None and running.lane.core is core and not running.done:
+            raise UsageError("A task can't close its own device. Close it from outside.")
+        self._closing = True
+        try:
+            await core.root.leave(error)
+        except GeneratorExit as exit:
+            error = exit
+            raise
+        finally:
+            core.thread = None
+            try:
+                if not isinstance(error, GeneratorExit):
+                    await self._flush()
+            finally:
+                self._shut_down()
+
+    async def _flush(self) -> None:
+        """Let cancelled tasks pass through, so that nothing which waits for them is stranded."""
+        core = self._core
+        if any(node.state == "running" and not node.dropped for node in core.unfinished()):
+            core.root.cancel()  # A second Ctrl-C has ended the wait for them.
+            if any(node.cancel_requested and not node.dropped for node in core.unfinished()):
+                return
+        core.cut_loose()
+        for lane in list(core.busy):
+            if (last := lane.last()) is not None:
+                await until(last, shield=True)
+
+    def _shut_down(self) -> None:
+        core = self._core
+        drained = next(core.unfinished(), None) is None
+        core.executor.close(wait=drained)
+        threadsafe.break_promises(core)
+        core.locals.close()
+        ambient.open_devices.remove(self)
+        if drained:
+            self.plans._close()
+            self._pool.trim()
+        self._closed.set()
+
+    async def _close_with_loop(self) -> None:
+        try:
+            await self._closed.wait()
+        except BaseException as error:
+            await self._close(error)
+            raise
+
+    # What a buffer asks of its device.
+
+    def _check_thread(self) -> None:
+        self._core.check_thread()
+
+    def _apply(self, name: str, args: tuple[object, ...], options: dict[str, object]) -> Any:
+        return getattr(ops, name)(*args, **options)
+
+    def _read(self, buffer: Buffer) -> Coroutine[Any, Any, HostArray]:
+        return host.read(self, buffer, caller())
+
+    def _lend(self, buffer: Buffer, write: bool) -> AbstractAsyncContextManager[HostArray]:
+        return host.Borrowing(self, buffer, write, caller())
+
+    def _copy(self, buffer: Buffer, device: Any, out: Buffer | None) -> Buffer:
+        if not isinstance(device, Device):
+            raise DTypeError(f"to() takes a device from ms.open_device(), not {device!r}.")
+        return copies.copy_to(buffer, device, out, caller())
+
+
+def _priority(priority: object) -> int:
+    if not isinstance(priority, int):
+        raise UsageError(f"priority must be an int, lower being more urgent, not {priority!r}.")
+    return priority

@@ -1,0 +1,92 @@
+"""Opening a device, for a block or until it is closed."""
+
+import contextvars
+import sys
+from collections.abc import Callable, Generator
+from types import TracebackType
+from typing import Any, Literal
+
+from millstream.base.errors import DeviceError, UsageError
+from millstream.scheduler.backends import make_backend
+from millstream.scheduler.device import Device
+from millstream.scheduler.options import MAX_TASKS, Options
+from millstream.streams import ambient
+from millstream.streams.bridge import current_bridge, uninterrupted
+
+
+class Opening:
+    """What `open_device` returns: use it with `async with`, or await it."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._device: Device | None = None
+        self.rank: int | None = None
+
+    def _open(self) -> Device:
+        if self._device is not None:
+            raise UsageError("Each open_device() call opens one device. Call it again.")
+        if not getattr(sys, "_is_gil_enabled", lambda: True)():
+            raise DeviceError("millstream relies on the GIL. Run this Python with -X gil=1.")
+        self._device = Device(make_backend(self._options), current_bridge(), self.rank)
+        self._outer = ambient.current().device
+        ambient.update(device=self._device)
+        return self._device
+
+    @uninterrupted
+    async def __aenter__(self) -> Device:
+        return self._open()
+
+    @uninterrupted
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        assert self._device is not None
+        try:
+            await self._device._close(error)
+        finally:
+            ambient.update(device=self._outer)
+
+    def __await__(self) -> Generator[Any, None, Device]:
+        bridge = current_bridge()
+        yield from bridge.checkpoint().__await__()
+        device = self._open()
+        # No block will close it, so a task stands by, which the loop cancels when it ends.
+        bridge.spawn(device._close_with_loop, contextvars.Context(), lambda *outcome: None)
+        return device
+
+
+def open_device(
+    kind: str = "cpu",
+    *,
+    ordering: Literal["auto", "explicit"] = "auto",
+    memory_limit: int | None = None,
+    workers: int | None = None,
+    max_tasks: int = MAX_TASKS,
+    on_error: Callable[[BaseException], object] | None = None,
+    debug: bool = False,
+) -> Opening:
+    """Open a device: `async with ms.open_device() as dev`, or `dev = await ms.open_device()`.
+
+    Args:
+        ordering: "auto" orders tasks by their data. "explicit" follows CUDA's rules, and raises
+            `RaceError` for a submit that breaks them.
+        memory_limit: The pool's size in bytes. By default, 80% of what the process may use.
+        workers: The most threads that it starts. By default, as many as `ThreadPoolExecutor` would.
+        max_tasks: With this many tasks unfinished, a submit raises `QueueFullError`.
+        on_error: Called on the loop with each failure outside any `ms.scope()` that nobody is
+            awaiting, which it thereby settles.
+        debug: Run each ready task to its end inside `submit`, and raise its error there.
+    """
+    options = Options(
+        kind=kind,
+        ordering=ordering,
+        memory_limit=memory_limit,
+        workers=workers,
+        max_tasks=max_tasks,
+        on_error=on_error,
+        debug=debug,
+    )
+    return Opening(options)

@@ -1,0 +1,211 @@
+"""The bridge to the event loop: the one module that knows trio from asyncio."""
+
+import abc
+import asyncio
+import contextlib
+import contextvars
+import logging
+import weakref
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeAlias
+
+import trio
+
+from millstream.base.errors import UsageError
+
+logger = logging.getLogger("millstream")
+
+uninterrupted = trio.lowlevel.enable_ki_protection
+"""Decorates a function whose bookkeeping Ctrl-C must not cut in two. It costs nothing per call."""
+
+OnExit: TypeAlias = Callable[[object, BaseException | None, bool], None]
+"""Takes an async function's result, its error, and whether it was cancelled."""
+
+
+class Flag(Protocol):
+    def set(self) -> None: ...
+    def is_set(self) -> bool: ...
+    def wait(self) -> Awaitable[object]: ...
+
+
+class Bridge(abc.ABC):
+    """One event loop. Only `post` may be called from other threads."""
+
+    def __init__(self) -> None:
+        self._inbox: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
+        self._woken = False  # Whether a drain is on its way. Two at once would be harmless.
+
+    def post(self, function: Callable[..., object], *args: object) -> None:
+        """Call `function` on the loop, in order, waking the loop once per batch."""
+        self._inbox.append((function, args))
+        if not self._woken:
+            self._woken = True
+            # With the loop gone there is nobody left to tell.
+            with contextlib.suppress(RuntimeError):
+                self._call_soon(self._awake)
+
+    def _awake(self) -> None:
+        self._woken = False
+        self.drain()
+
+    @uninterrupted
+    def drain(self) -> None:
+        """Make the calls posted so far. Those that they post wait, so the loop gets its turn."""
+        inbox = self._inbox
+        for _ in range(len(inbox)):
+            function, args = inbox.popleft()
+            try:
+                function(*args)
+            except Exception:  # One that escaped would end trio's whole run.
+                logger.exception("Internal error in %r", function)
+
+    @abc.abstractmethod
+    def _call_soon(self, function: Callable[[], None]) -> None: ...
+
+    @abc.abstractmethod
+    def flag(self) -> Flag: ...
+
+    @abc.abstractmethod
+    def checkpoint(self) -> Awaitable[None]: ...
+
+    @abc.abstractmethod
+    def sleep(self, seconds: float) -> Awaitable[None]: ...
+
+    @abc.abstractmethod
+    async def wait_shielded(self, flag: Flag) -> None:
+        """Wait for the flag, however often the caller is cancelled meanwhile."""
+
+    @abc.abstractmethod
+    def spawn(
+        self,
+        function: Callable[[], Awaitable[object]],
+        context: contextvars.Context,
+        on_exit: OnExit,
+    ) -> Callable[[], object]:
+        """Run an async function in a task that has no parent. Returns what cancels it."""
+
+    @staticmethod
+    def is_cancellation(error: BaseException) -> bool:
+        return isinstance(error, trio.Cancelled | asyncio.CancelledError)
+
+
+class _TrioBridge(Bridge):
+    def __init__(self) -> None:
+        super().__init__()
+        self._token = trio.lowlevel.current_trio_token()
+
+    def _call_soon(self, function: Callable[[], None]) -> None:
+        self._token.run_sync_soon(function)
+
+    def flag(self) -> Flag:
+        return trio.Event()
+
+    def checkpoint(self) -> Awaitable[None]:
+        return trio.lowlevel.checkpoint()
+
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        return trio.sleep(seconds)
+
+    async def wait_shielded(self, flag: Flag) -> None:
+        with trio.CancelScope(shield=True):
+            await flag.wait()
+
+    def spawn(
+        self,
+        function: Callable[[], Awaitable[object]],
+        context: contextvars.Context,
+        on_exit: OnExit,
+    ) -> Callable[[], object]:
+        scope = trio.CancelScope()
+
+        async def run() -> None:
+            result, error, cancelled = None, None, True
+            try:
+                with scope:
+                    result = await function()
+                    cancelled = False
+            except trio.Cancelled:  # The whole run is ending.
+                raise
+            except BaseException as caught:  # A system task must not raise.
+                error, cancelled = caught, False
+            finally:
+                on_exit(result, error, cancelled)
+
+        try:
+            trio.lowlevel.spawn_system_task(run, name="millstream task", context=context)
+        except RuntimeError:  # The run has all but ended.
+            on_exit(None, None, True)
+        return scope.cancel
+
+
+class _AsyncioBridge(Bridge):
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__()
+        self._loop = weakref.proxy(loop)  # The table of bridges must not keep its keys alive.
+        self._tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
+
+    def _call_soon(self, function: Callable[[], None]) -> None:
+        with contextlib.suppress(ReferenceError):
+            self._loop.call_soon_threadsafe(function)
+
+    def flag(self) -> Flag:
+        return asyncio.Event()
+
+    def checkpoint(self) -> Awaitable[None]:
+        return asyncio.sleep(0)
+
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        return asyncio.sleep(seconds)
+
+    async def wait_shielded(self, flag: Flag) -> None:
+        while not flag.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await flag.wait()
+
+    def spawn(
+        self,
+        function: Callable[[], Awaitable[object]],
+        context: contextvars.Context,
+        on_exit: OnExit,
+    ) -> Callable[[], object]:
+        async def run() -> None:
+            try:
+                result = await function()
+            except (asyncio.CancelledError, GeneratorExit):
+                raise
+            except BaseException as error:  # SystemExit, say, would stop the loop.
+                on_exit(None, error, False)
+            else:
+                on_exit(result, None, False)
+
+        def forget(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if task.cancelled():  # Perhaps before `run` took its first step.
+                on_exit(None, None, True)
+
+        task: asyncio.Task[None] = self._loop.create_task(run(), context=context)
+        self._tasks.add(task)
+        task.add_done_callback(forget)
+        return task.cancel
+
+
+_trio_bridge = trio.lowlevel.RunVar[Bridge]("millstream bridge")
+_asyncio_bridges = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Bridge]()
+
+
+def current_bridge() -> Bridge:
+    """The bridge to the loop that is running this code."""
+    if trio.lowlevel.in_trio_task():
+        bridge = _trio_bridge.get(None)
+        if bridge is None:
+            _trio_bridge.set(bridge := _TrioBridge())
+        return bridge
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        raise UsageError("millstream needs a running trio or asyncio event loop.") from None
+    bridge = _asyncio_bridges.get(loop)
+    if bridge is None:
+        bridge = _asyncio_bridges[loop] = _AsyncioBridge(loop)
+    return bridge

@@ -1,0 +1,525 @@
+"""The ordering core: it alone decides when a task is ready, skipped or over.
+
+The loop's thread submits, and back ends call `begin` and `execute`. They share no lock per task,
+which would make them take turns at the GIL. Each side instead publishes its own change and then
+looks for the other's, and the lock is taken only to hand a lane over. That relies on the GIL, which
+makes single reads, writes and `+=` of an int atomic and ordered.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
+from threading import get_ident
+from typing import Any
+
+from millstream.base.errors import ClosedError, QueueFullError, UsageError
+from millstream.base.sites import Site
+from millstream.memory import marks
+from millstream.memory.history import conflicts, record
+from millstream.streams import ambient
+from millstream.streams.bridge import Bridge, uninterrupted
+from millstream.streams.executor import Executor
+from millstream.streams.failure import Failure, inherited
+from millstream.streams.locals import WorkerLocals
+from millstream.streams.node import Gate, Lane, Node
+from millstream.streams.races import RaceChecker, join
+from millstream.streams.scope import RootScope, Scope
+from millstream.streams.waiting import fire
+from millstream.streams.work import HOLD, PENDING, POOL, Work
+from millstream.tracing import records
+from millstream.tracing.records import Detail, Origin, Reason, State, Track
+
+# One for all devices, since a lane can wait for another device's task.
+lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+_logs = records.active
+_current = ambient.current
+_MOST_STEPS_ON_LOOP = 64
+
+
+class Core:
+    """One device's tasks."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        bridge: Bridge,
+        origin: Origin,
+        *,
+        explicit: bool,
+        debug: bool,
+        max_tasks: int,
+    ) -> None:
+        self.executor = executor
+        self.asynchronous = executor.asynchronous
+        self.now = executor.now
+        self.bridge = bridge
+        self.origin = origin
+        self.host_track = Track(origin, "host", concurrent=True)
+        self.races = RaceChecker() if explicit else None
+        self.root = RootScope(self.unfinished)
+        self.born = self.root.id
+        self.home = get_ident()
+        self.pid = os.getpid()
+        self.thread: int | None = self.home  # None once it takes no more tasks.
+        self.closing = False  # All its tasks are cancelled, and wait for no other device.
+        self.fault: Failure | None = None  # Of the device itself. It fails every later task.
+        self.on_failure: Callable[[Failure, Node], None] | None = None
+        self.debug = debug
+        self.max_tasks = max_tasks
+        self.submitted = self.queued = 0
+        self.endings: dict[State, int] = {"failed": 0, "skipped": 0, "cancelled": 0}
+        self.busy: set[Lane] = set()  # Those with unfinished tasks.
+        self.locals = WorkerLocals()
+        self.promised: set[Future[Any]] = set()  # To other threads, and not yet kept.
+        self._inline = executor.inline and not executor.asynchronous
+        self._troubled = False  # Whether any task has failed. Until then no byte is marked.
+        executor.start(self)
+
+    # Submitting, on the loop's thread.
+
+    def check_thread(self) -> None:
+        if os.getpid() != self.pid:
+            raise UsageError("This device was opened before a fork. Open a new one in the child.")
+        if get_ident() != self.home:
+            raise UsageError(
+                "A device belongs to the thread of its event loop. "
+                "From another thread, use stream.submit_threadsafe()."
+            )
+
+    def check_open(self) -> None:
+        if self.thread != get_ident():
+            self.check_thread()
+            raise ClosedError("The device is closed. Use it inside its `async with` block.")
+
+    def owner(self, scope: Scope | None) -> Scope:
+        """The nearest open scope from `scope` outwards, not looking beyond the device."""
+        while scope is not None and not scope.id:
+            scope = scope.parent
+        return scope if scope is not None and scope.id > self.born else self.root
+
+    def lone_lane(self) -> Lane:
+        """A lane for one task that is on no stream."""
+        return Lane(self, self.host_track)
+
+    def preflight(self, work: Work, lane: Lane, site: Site, after: Sequence[Node]) -> None:
+        """Raise now if `submit` would, for a launch that first submits other tasks."""
+        if self.races is not None:
+            self.races.check(work, lane, site, conflicts(lane, work.reads, work.writes), after)
+        if self.queued + 1 >= self.max_tasks:
+            raise self._full()
+
+    @uninterrupted
+    def submit(self, work: Work, lane: Lane, site: Site, after: Sequence[Node] = ()) -> Node:
+        """Put work on a lane, behind `after` and behind all that it conflicts with."""
+        if self.thread != get_ident():
+            self.check_open()
+        if self.queued >= self.max_tasks and work.is_task and not work.exempt:
+            raise self._full()
+        around = _current()
+        scope = self.root if around.scope is None else self.owner(around.scope)
+        reads, writes = work.reads, work.writes
+        earlier = conflicts(lane, reads, writes)
+        node = Node(work, lane, site, scope)
+        if self.races is not None:
+            node.clock = lane.clock = self.races.check(work, lane, site, earlier, after)
+            self.races.admit(node, work, after)
+        elif after or lane.clock:
+            node.clock = lane.clock = join(lane.clock, after)
+        record(node, reads, writes)
+        if _logs:
+            self._trace(node, around.span, earlier, after)
+        if earlier or after:
+            node.deps = [dep for dep in (*earlier, *after) if not dep.done]
+        is_task = work.is_task
+        self.submitted += is_task
+
+        if work.cheap and lane.idle and self._inline and not (node.deps or lane.queue or lane.gate):
+            # All that could come before it is over, and nothing can wait for it yet.
+            node.started = node.submitted
+            self._perform(node, work)
+            node.ended = self.now()
+            work.release()
+            node.work = None
+            node.done = True
+            if self.races is not None and is_task and scope is not self.root:
+                self._enlist(node)
+        else:
+            self._enqueue(node, work, is_task)
+        if self.debug and node.state == "failed" and work.failure is not None:
+            raise work.failure.retrieve()
+        return node
+
+    def _enqueue(self, node: Node, work: Work, is_task: bool) -> None:
+        lane = node.lane
+        work.context = copy_context()
+        if is_task:
+            self.queued += 1
+            backlog = lane.backlog
+            backlog.tasks += 1
+            backlog.nbytes += node.label.nbytes
+            if node.scope is not self.root:
+                self._enlist(node)
+        lane.queue.append(node)
+        if lane.idle:
+            with lock:
+                mine, lane.idle = lane.idle, False
+                self.busy.add(lane)
+            if mine:
+                self.advance(lane)
+
+    def _enlist(self, node: Node) -> None:
+        scope = node.scope
+        scope.nodes.append(node)
+        if len(scope.nodes) > scope.crowd:
+            scope.sweep()
+
+    def adopt_callback(self, node: Node) -> None:
+        """Have the task's scope wait for a callback, as it may have forgotten the task itself."""
+        scope = node.scope
+        if scope.id and scope is not self.root and (node.done or node.is_marker):
+            scope.nodes.append(node)
+
+    def _trace(
+        self, node: Node, span: str | None, earlier: Sequence[Node], after: Sequence[Node]
+    ) -> None:
+        node.span = span
+        node.causes = ()
+        if earlier or after:
+            causes: dict[int, Reason] = dict.fromkeys((dep.id for dep in after), "event")
+            for dep in earlier:
+                causes[dep.id] = "data"
+            for dep in (*earlier, *after):
+                if dep.label is POOL or node.label is POOL:
+                    causes[dep.id] = "pool"
+            node.causes = tuple(causes.items())
+        node.submitted = self.now()
+        for log in _logs:
+            log.tasks.append(node)
+
+    def _full(self) -> QueueFullError:
+        return QueueFullError(
+            f"The device holds {self.queued:,} unfinished tasks, its limit. Let them drain with "
+            "`await stream.throttle(n)`, or raise open_device(max_tasks=...)."
+        )
+
+    def advance(self, lane: Lane) -> None:
+        """On the loop's thread, which holds the lane: do what needs no worker, then pass it on."""
+        lanes = [lane]
+        for _ in range(_MOST_STEPS_ON_LOOP if self._inline or self.debug else 0):
+            if not lanes:
+                return
+            lane = lanes.pop()
+            if lane.core is not self:
+                lane.core.executor.wake(lane)
+            elif lane.queue and not (self.debug or self.suits_loop(lane.queue[0])):
+                if self._is_ready(lane.queue[0]):
+                    self.executor.wake(lane)
+            elif (node := self.begin(lane)) is not None:
+                woken = self.execute(node)
+                if woken is not None:
+                    lanes += (*woken, lane)
+        for lane in lanes:
+            lane.core.executor.wake(lane)
+
+    def suits_loop(self, node: Node) -> bool:
+        """Whether `advance` would take this task's step itself."""
+        work = node.work
+        assert work is not None
+        return self._inline and (work.cheap or work.light or node.dropped)
+
+    @uninterrupted
+    def cancel(self, node: Node, *, abandon: bool = False) -> bool:
+        """Drop a task that hasn't started, or tell one that has. Returns whether it ends so."""
+        work = node.work
+        if work is None or node.done or node.is_marker:
+            return False
+        if node.dropped:
+            return True
+        failure = Failure.cancellation(node)
+        with lock:
+            # `begin` sets the state and then reads this flag, so one of us sees the other.
+            node.cancel_requested = True
+            if node.state == "queued":
+                work.failure = failure
+                node.dropped = True
+        if not node.dropped:
+            return work.interrupt(node, abandon=abandon)
+        work.forgo(node, failure)
+        if node.callbacks:
+            self.bridge.post(fire, node)
+        return True
+
+    def unfinished(self) -> Iterator[Node]:
+        for lane in list(self.busy):
+            yield from lane.unfinished()
+
+    def cut_loose(self) -> None:
+        """With every task cancelled, stop waiting for what is not this device's to end."""
+        self.closing = True
+        for lane in list(self.busy):
+            with lock:
+                dep = lane.blocker
+                if not (isinstance(dep, Node) and self._is_foreign(dep) and dep.blocked):
+                    continue
+                dep.blocked.remove(lane)
+                lane.blocker = None
+            self.executor.wake(lane)
+
+    def _is_foreign(self, node: Node) -> bool:
+        return node.lane.core is not self or node.label is HOLD
+
+    # Running, on whichever thread holds the lane.
+
+    def begin(self, lane: Lane) -> Node | None:
+        """Start the lane's next task. If there is none that can start, the lane is given up."""
+        queue = lane.queue
+        if not queue and self._rest(lane):
+            return None
+        node = queue[0]
+        work = node.work
+        assert work is not None
+        if (node.deps or lane.flying or work.gates or lane.gate) and not self._is_ready(node):
+            return None
+        node.state = "running"
+        if node.cancel_requested:
+            with lock:  # Let `cancel` finish deciding.
+                pass
+        if node.submitted is not None:
+            node.started = self.now()
+        return node
+
+    def _is_ready(self, node: Node) -> bool:
+        """If not, its lane is left with what it waits for."""
+        lane, work = node.lane, node.work
+        assert work is not None
+        issue = self.asynchronous and work.native
+        for dep in node.deps:
+            if not dep.done and self._block(lane, dep, issued_will_do=issue):
+                return False
+        # A task that won't run has nothing to issue, so it holds its place on the host instead.
+        if issue and (node.dropped or self.fault or inherited(work)):
+            work.native = False
+            return self._is_ready(node)
+        if lane.flying and not issue:
+            for dep in list(lane.flying)[-1:]:
+                if self._block(lane, dep, issued_will_do=False):
+                    return False
+        if (work.gates or lane.gate) and not node.dropped:
+            with lock:
+                for gate in _gates(node, work):
+                    if not gate.enter(node):
+                        lane.blocker = gate
+                        return False
+        return True
+
+    def _block(self, lane: Lane, dep: Node, *, issued_will_do: bool) -> bool:
+        issued_will_do = issued_will_do and dep.lane.core is self
+        with lock:
+            if self.closing and self._is_foreign(dep):
+                return False
+            if dep.blocked is None:
+                dep.blocked = []
+            dep.blocked.append(lane)
+            # Whoever ends `dep` says so and then looks for lanes, so one of us sees the other.
+            if dep.done or (issued_will_do and dep.issued):
+                dep.blocked.pop()
+                return False
+            lane.blocker = dep
+            return True
+
+    def execute(self, node: Node) -> Sequence[Lane] | None:
+        """Run or skip a task that has begun.
+
+        Returns the lanes that this has unblocked, which the caller now holds, along with its own.
+        Returns None if the task goes on without a thread, and has kept the lane.
+        """
+        work = node.work
+        assert work is not None
+        if self._perform(node, work):
+            with lock:
+                work.suspended = True
+                if work.outcome is None:
+                    return None
+            self._conclude(node, work, *work.outcome)
+        elif self.asynchronous and work.native and work.failure is None:
+            return self._issue(node)
+        return self._retire(node, work, pop=True)
+
+    def _perform(self, node: Node, work: Work) -> bool:
+        """Returns whether the work is PENDING."""
+        if node.dropped:
+            assert work.failure is not None
+            self._fail(node, work, work.failure, "cancelled")
+            return False
+        if (self._troubled or work.inputs) and (failure := self.fault or inherited(work)):
+            work.forgo(node, failure)
+            self._fail(node, work, failure, "skipped")
+            return False
+        try:
+            if self.asynchronous:
+                result = self.executor.run(node)
+            elif work.context is None:
+                result = work.run(node)
+            else:
+                result = work.context.run(work.run, node)
+        except BaseException as error:
+            self._conclude(node, work, None, error)
+            return False
+        if result is PENDING:
+            return True
+        if self._troubled:
+            self._conclude(node, work, result, None)
+        else:
+            work.result = result
+            node.state = "ok"
+        return False
+
+    def call(self, node: Node) -> object:
+        """Run the task's work, for `Executor.run`."""
+        work = node.work
+        assert work is not None and work.context is not None
+        return work.context.run(work.run, node)
+
+    def _conclude(self, node: Node, work: Work, result: object, error: BaseException | None) -> None:
+        if error is not None:
+            failure = Failure.of(error, node)
+            self._fail(node, work, failure, "cancelled" if failure.excused else "failed")
+            return
+        for region in work.writes:
+            if region.marks:
+                marks.overwrite(region)
+        work.result = result
+        node.state = "ok"
+
+    def _fail(self, node: Node, work: Work, failure: Failure, state: State) -> None:
+        self._troubled = True
+        for region in work.writes:
+            marks.overwrite(region, failure)
+        work.failure = failure
+        node.state = state
+        if node.is_marker:
+            return
+        self.endings[state] += 1
+        if node.submitted is not None:
+            node.detail = node.detail or Detail()
+            node.detail.error = _summary(failure.error)
+        self.report(failure, node)
+
+    def report(self, failure: Failure, node: Node) -> None:
+        node.scope.report(failure, node)
+        if self.on_failure is not None:
+            self.on_failure(failure, node)
+
+    def resolve(self, node: Node, result: object = None, error: BaseException | None = None) -> bool:
+        """End a PENDING task, from any thread. Only the first call counts, and returns True."""
+        with lock:
+            work = node.work
+            if work is None or work.outcome is not None:
+                return False
+            work.outcome = result, error
+            if not work.suspended:
+                return True  # Its `run` has yet to return, and `execute` will take it from there.
+        self._conclude(node, work, result, error)
+        self.pass_on([*self._retire(node, work, pop=True), node.lane])
+        return True
+
+    def pass_on(self, lanes: Sequence[Lane]) -> None:
+        """Give up lanes that the caller holds but won't run."""
+        for lane in lanes:
+            if lane.queue or not lane.core._rest(lane):
+                lane.core.executor.wake(lane)
+
+    def _rest(self, lane: Lane) -> bool:
+        """Make a lane idle, unless a task has just come."""
+        with lock:
+            lane.idle = True  # Before looking again: a submit appends, and then reads this.
+            if lane.queue:
+                lane.idle = False
+                return False
+            if not lane.flying:
+                self.busy.discard(lane)
+            return True
+
+    def _issue(self, node: Node) -> Sequence[Lane]:
+        lane = node.lane
+        assert lane.flying is not None
+        node.state = "running"
+        lane.flying.append(node)
+        lane.queue.popleft()
+        node.issued = True
+        return _unblock(node) if node.blocked else ()
+
+    def complete(self, node: Node, error: BaseException | None = None) -> None:
+        """An asynchronous device has completed an issued task, or has faulted with `error`."""
+        work, lane = node.work, node.lane
+        assert work is not None and lane.flying
+        if error is not None:
+            self.fault = self.fault or Failure.of(error, node)
+            self._fail(node, work, self.fault, "failed")
+        else:
+            node.state = "ok"
+        woken = self._retire(node, work, pop=False)
+        with lock:
+            lane.flying.popleft()
+            if lane.idle and not lane.flying:
+                self.busy.discard(lane)
+        self.pass_on(woken)
+
+    def _retire(self, node: Node, work: Work, *, pop: bool) -> Sequence[Lane]:
+        lane = node.lane
+        if node.ended is None:  # An asynchronous device may have given its own time.
+            node.ended = self.now()
+        work.release()
+        work.context = node.work = None
+        node.deps = ()
+        backlog = lane.backlog
+        if work.is_task:
+            self.queued -= 1
+            backlog.nbytes -= node.label.nbytes
+            backlog.tasks -= 1
+        node.done = True
+        if node.callbacks:
+            self.bridge.post(fire, node)
+        if pop:  # Only now, so that an empty lane means that its callbacks have been posted.
+            lane.queue.popleft()
+        if backlog.watcher is not None:
+            backlog.watcher()
+        woken = _unblock(node) if node.blocked else ()
+        if work.gates or lane.gate:
+            with lock:
+                successors = [each for gate in _gates(node, work) if (each := gate.leave(node))]
+            for successor in successors:
+                successor.lane.blocker = None
+            woken = [*woken, *(successor.lane for successor in successors)]
+        return woken
+
+    def end_hold(self, hold: Node) -> None:
+        """End a node that is on no lane's queue, and stands only for a use of memory."""
+        hold.work = None
+        hold.done = True
+        if hold.blocked:
+            self.pass_on(_unblock(hold))
+
+
+def _gates(node: Node, work: Work) -> Sequence[Gate]:
+    return work.gates if node.lane.gate is None else (node.lane.gate, *work.gates)
+
+
+def _unblock(node: Node) -> Sequence[Lane]:
+    with lock:
+        lanes, node.blocked = node.blocked or (), None
+        for lane in lanes:
+            lane.blocker = None
+    return lanes
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__

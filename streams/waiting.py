@@ -1,0 +1,69 @@
+"""How the loop learns that a task has ended. All of this runs on the loop's thread."""
+
+from collections.abc import Callable
+
+from millstream.streams import ambient, deadlock
+from millstream.streams.bridge import current_bridge, uninterrupted
+from millstream.streams.node import Node
+
+
+def watch(node: Node, callback: Callable[[], object], *, or_dropped: bool = False) -> None:
+    """Call `callback` once, soon after the task's end. It must not raise."""
+    if node.callbacks is None:
+        node.callbacks = {}
+    node.callbacks[callback] = or_dropped
+    # A worker sets `done` and then looks for callbacks, so at least one of us sees the other.
+    if node.done or (or_dropped and node.dropped):
+        node.lane.core.bridge.post(fire, node)
+
+
+def fire(node: Node) -> None:
+    """Call the callbacks that are due."""
+    callbacks = node.callbacks
+    if not callbacks:
+        return
+    if node.done:
+        node.callbacks = None
+        due = list(callbacks)
+    else:
+        due = [each for each, or_dropped in callbacks.items() if or_dropped and node.dropped]
+        for callback in due:
+            del callbacks[callback]
+    for callback in due:
+        callback()
+
+
+@uninterrupted
+async def until(node: Node, *, or_dropped: bool = False, shield: bool = False) -> None:
+    """Wait for a task's end, and for the callbacks of it and of the tasks before it."""
+    bridge = current_bridge()
+    if node.done or (or_dropped and node.dropped):
+        if not shield:
+            await bridge.checkpoint()
+    else:
+        flag = bridge.flag()
+        wake = flag.set
+        waiter = None if shield else ambient.current().running
+        if waiter is not None:
+            deadlock.begin_wait(waiter, node)
+        watch(node, wake, or_dropped=or_dropped)
+        try:
+            await (bridge.wait_shielded(flag) if shield else flag.wait())
+        finally:
+            if node.callbacks:
+                node.callbacks.pop(wake, None)
+            if waiter is not None:
+                deadlock.end_wait(waiter, node)
+    bridge.drain()
+    fire(node)
+    observe(node)
+
+
+def observe(node: Node) -> None:
+    """The host has seen that the task is over, which orders all that it submits from now on."""
+    races = node.lane.core.races
+    if races is not None:
+        races.observe(node)
+    elif node.clock and node.done:
+        for lane, latest in node.clock.items():
+            lane.observed = max(lane.observed, latest)
