@@ -21,7 +21,7 @@ check: $(LINKED) .venv/extra-test .venv/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p millstream
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 bench: $(LINKED) .venv/extra-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)

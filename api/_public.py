@@ -17,24 +17,59 @@ from millstream.base.errors import (
     TraceError,
     UsageError,
 )
+from millstream.kernels.kernel import Kernel, kernel
+from millstream.kernels.plans import Plan
+from millstream.kernels.prepared import Prepared
+from millstream.kernels.registry import find_kernel
+from millstream.memory.buffer import Buffer, writes
+from millstream.memory.spec import Spec
+from millstream.scheduler.device import Device
+from millstream.scheduler.opening import open_device
+from millstream.scheduler.statistics import Statistics
+from millstream.streams.ambient import cancel_requested, span
+from millstream.streams.functions import deferred
+from millstream.streams.queue import Queue
+from millstream.streams.scope import scope
+from millstream.streams.stream import Stream, current_stream
+from millstream.streams.task import Event, Task
 from millstream.tracing.traces import Trace, trace
 
 __all__ = [
+    "Buffer",
     "ClosedError",
     "CollectiveError",
     "DTypeError",
     "DeadlockError",
+    "Device",
     "DeviceError",
+    "Event",
     "InvalidStateError",
+    "Kernel",
     "KernelError",
     "MillstreamError",
     "OutOfMemoryError",
+    "Plan",
+    "Prepared",
+    "Queue",
     "QueueFullError",
     "RaceError",
     "ShapeError",
+    "Spec",
+    "Statistics",
+    "Stream",
+    "Task",
     "TaskCancelled",
     "Trace",
     "TraceError",
     "UsageError",
+    "cancel_requested",
+    "current_stream",
+    "deferred",
+    "find_kernel",
+    "kernel",
+    "open_device",
+    "scope",
+    "span",
     "trace",
+    "writes",
 ]

@@ -97,7 +97,9 @@ class Kernel(Launchable):
         self._token = object()  # Stands for it in plan keys, until its implementations change.
         registry.remember(self)
 
-    def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, **attributes: Any) -> Any:
+    def __call__(
+        self, /, *args: Any, out: Any = None, stream: Any = None, **attributes: Any
+    ) -> Any:
         return launch(self, stream, args, out, attributes, caller()).out
 
     def implement(
@@ -137,7 +139,9 @@ class Kernel(Launchable):
 
         return add
 
-    def prepare(self, /, *args: Any, out: Any = None, stream: Any = None, **attributes: Any) -> Prepared:
+    def prepare(
+        self, /, *args: Any, out: Any = None, stream: Any = None, **attributes: Any
+    ) -> Prepared:
         """Plan a launch now, and hold the plan. A `Spec` can stand for a contiguous operand."""
         return Prepared(self, stream, args, out, attributes)
 

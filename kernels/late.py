@@ -53,7 +53,7 @@ class LateLaunch(Work):
         self._operands = [
             each._place() if type(each) is Buffer else each for each in request.operands
         ]
-        self._outs = request.outs and [out._place() for out in request.outs]
+        self._outs = None if request.outs is None else [out._place() for out in request.outs]
         self._value_positions = request.value_positions
         self._direct = kernel._infer is not None and not kernel._bounded  # It writes `out` itself.
         self._signature = Signature(
@@ -78,7 +78,9 @@ class LateLaunch(Work):
             return [layout.dtype for layout in self._binding.outputs], self._binding.several
         declared = self._kernel._outputs
         if callable(declared):
-            specs = [None if type(each) is Pending else spec_of(_form(each)) for each in self._operands]
+            specs = [
+                None if type(each) is Pending else spec_of(_form(each)) for each in self._operands
+            ]
             declared = declared(*specs, **self._signature.attributes)
         return [None] * (1 if declared is None else declared), bool(declared)
 
@@ -98,7 +100,7 @@ class LateLaunch(Work):
     def run(self, node: Node) -> None:
         ambient.enter_task(node)
         operands = [each.resolve() if type(each) is Pending else each for each in self._operands]
-        outs = self._outs and [out.resolve() for out in self._outs]
+        outs = None if self._outs is None else [out.resolve() for out in self._outs]
         if self._binding is None:
             self._binding = self._bind(operands, outs)
         self._run_bound(node, operands, outs)

@@ -133,9 +133,9 @@ def _launch_any(request: Request, plans: PlanCache | None) -> Task:
         return launch_late(request, plans)
     stream, site, given = request.stream, request.site, request.outs
     signature = Signature(
-        tuple(each._layout if type(each) is Buffer else type(each) for each in request.operands),
+        tuple(map(_form, request.operands)),
         request.attributes,
-        given and tuple(out._layout for out in given if out._layout is not None),
+        None if given is None else tuple(map(_form, given)),
         request.written,
         request.adds,
         request.aliased,
@@ -160,3 +160,7 @@ def _launch_any(request: Request, plans: PlanCache | None) -> Task:
         clean = stream._clean([memory[place] for place in binding.cleans], site, after)
         after = [*after, clean._node]
     return stream._put(work, site, after, pack(outs, binding.several))
+
+
+def _form(operand: Any) -> Any:
+    return operand._layout if type(operand) is Buffer else type(operand)

@@ -42,7 +42,12 @@ class Prepared(Launchable):
     """From `kernel.prepare()`. Call or submit it with operands like those it was prepared for."""
 
     def __init__(
-        self, kernel: "Kernel", stream: Any, args: Sequence[Any], out: Any, attributes: dict[str, Any]
+        self,
+        kernel: "Kernel",
+        stream: Any,
+        args: Sequence[Any],
+        out: Any,
+        attributes: dict[str, Any],
     ) -> None:
         self._kernel = kernel
         add_to = attributes.pop("add_to", None)
@@ -59,7 +64,7 @@ class Prepared(Launchable):
         signature = Signature(
             forms,
             attributes,
-            outs and tuple(map(self._form, outs)),  # type: ignore[arg-type]
+            outs and tuple(map(self._form, outs)),
             tuple(place for place, arg in enumerate(args) if isinstance(arg, Writes)),
             adds=add_to is not None,
             values={place: args[place] for place in kernel._values if place < len(args)},
@@ -67,7 +72,9 @@ class Prepared(Launchable):
         self._plans = _Held(kernel.name, forms)
         obtain(kernel, self._device, signature, self._plans)
 
-    def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, add_to: Any = None) -> Any:
+    def __call__(
+        self, /, *args: Any, out: Any = None, stream: Any = None, add_to: Any = None
+    ) -> Any:
         options = {"out": out} if add_to is None else {"out": out, "add_to": add_to}
         return self._launch(stream_for(stream, *args, out), args, options, caller()).out
 
@@ -97,7 +104,9 @@ class Prepared(Launchable):
 
 def _describe(forms: Sequence[Any]) -> str:
     described = (
-        f"{form}{'' if form.contiguous else ' (strided)'}" if isinstance(form, Layout) else form.__name__
+        f"{form}{'' if form.contiguous else ' (strided)'}"
+        if isinstance(form, Layout)
+        else form.__name__
         for form in forms
     )
     return f"({', '.join(described)})"

@@ -36,7 +36,8 @@ def find_kernel(name: str) -> "Kernel":
         advice = f"Did you mean {close[0]!r}?" if close else "Import the module that defines it."
         place = f" in the library {library!r}" if library else ""
         raise KernelError(f"There is no kernel named {bare!r}{place}. {advice}")
-    return kernels[bare]
+    found: Kernel = kernels[bare]
+    return found
 
 
 def _kernels_in(module: object) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def attributes_key(attributes: Mapping[str, Any]) -> Hashable:
 
 def _freeze(value: Any) -> Hashable:
     """By type and value: 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN equals itself."""
-    kind = type(value)
+    kind: type = type(value)
     if kind in _PLAIN:
         return kind, value
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:

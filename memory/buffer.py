@@ -70,27 +70,29 @@ class Buffer(Operators):
     def shape(self) -> Shape | None:
         """None until the producer of a dynamic shape has ended."""
         layout = self._known()
-        return layout and layout.shape
+        return layout.shape if layout else None
 
     @property
     def dtype(self) -> DType | None:
         layout = self._known()
-        return layout.dtype if layout else self._pending and self._pending.outcome.dtype
+        if self._pending is not None:
+            return self._pending.outcome.dtype
+        return layout.dtype if layout else None
 
     @property
     def ndim(self) -> int | None:
         layout = self._known()
-        return layout and len(layout.shape)
+        return len(layout.shape) if layout else None
 
     @property
     def size(self) -> int | None:
         layout = self._known()
-        return layout and layout.size
+        return layout.size if layout else None
 
     @property
     def nbytes(self) -> int | None:
         layout = self._known()
-        return layout and layout.nbytes
+        return layout.nbytes if layout else None
 
     def numpy(self) -> Coroutine[Any, Any, HostArray]:
         """Await a copy of the values as they are at this call, in the order of submission."""
@@ -180,7 +182,9 @@ class Buffer(Operators):
         state = "" if self._lease.owner is not None else ", freed"
         try:
             ready = self._pending is None or self._pending.outcome.layout is not None
-            return f"<Buffer {self._place().resolve().layout if ready else 'of unknown shape'}{state}>"
+            return (
+                f"<Buffer {self._place().resolve().layout if ready else 'of unknown shape'}{state}>"
+            )
         except ShapeError:
             return f"<Buffer, a view that doesn't fit its base{state}>"
 

@@ -15,9 +15,7 @@ class Lease:
 
     __slots__ = ("_returns", "base", "block", "owner", "storage", "writable")
 
-    def __init__(
-        self, owner: Any, returns: Returns, block: Block | None, storage: Storage
-    ) -> None:
+    def __init__(self, owner: Any, returns: Returns, block: Block | None, storage: Storage) -> None:
         self.owner = owner  # The device, or None once freed: one test tells that it is usable.
         self.block = block  # None while the size is unknown, and once the pool has it back.
         self.storage = storage

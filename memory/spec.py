@@ -24,7 +24,7 @@ ALIGNMENT = 512
 def as_integers(values: ShapeLike) -> Shape:
     """An int, or a sequence of them, as a tuple."""
     try:
-        if isinstance(values, Iterable) and getattr(values, "ndim", 1):
+        if isinstance(values, Iterable) and getattr(values, "ndim", None) != 0:
             return tuple(map(operator.index, values))
         return (operator.index(values),)  # type: ignore[arg-type]
     except TypeError:

@@ -173,7 +173,11 @@ class Device:
     def _offer(self, failure: Failure, node: Node) -> None:
         """From any thread: have `on_error` told, if no scope or waiter will see to the failure."""
         core = self._core
-        if failure.settled or failure.excused is node.scope or core.owner(node.scope) is not core.root:
+        if (
+            failure.settled
+            or failure.excused is node.scope
+            or core.owner(node.scope) is not core.root
+        ):
             return
         core.bridge.post(self._report, failure, node)
 

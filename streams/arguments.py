@@ -46,7 +46,9 @@ def _rebuild(container: Any, items: list[Any]) -> Any:
     if isinstance(container, tuple):
         return getattr(container, "_make", type(container))(items)
     rebuilt = copy.copy(container)
-    for key, item in zip(container if isinstance(container, dict) else range(len(items)), items, strict=True):
+    for key, item in zip(
+        container if isinstance(container, dict) else range(len(items)), items, strict=True
+    ):
         rebuilt[key] = item
     return rebuilt
 
@@ -77,7 +79,9 @@ class Arguments:
         self._device = device
         self._allocator = allocator
         self._lent: list[tuple[Array, HostArray, bool]] = []
-        self._call = substitute((args, kwargs), self._capture, {}) if args or kwargs else ((), {})
+        self._call: tuple[tuple[Any, ...], dict[str, Any]] = (args, kwargs)
+        if kwargs or not _ATOMS.issuperset(map(type, args)):
+            self._call = substitute(self._call, self._capture, {})
 
     def _capture(self, value: Any) -> Any:
         if isinstance(value, Task):
@@ -147,7 +151,7 @@ def detach(result: object, arrays: Iterable[HostArray]) -> object:
     return substitute(result, replace, seen)
 
 
-def _field_names(value: object) -> list[str]:
+def _field_names(value: Any) -> list[str]:
     if isinstance(value, type):
         return []
     if dataclasses.is_dataclass(value):

@@ -190,14 +190,14 @@ class _AsyncioBridge(Bridge):
         return task.cancel
 
 
-_trio_bridge = trio.lowlevel.RunVar[Bridge]("millstream bridge")
+_trio_bridge = trio.lowlevel.RunVar[Bridge | None]("millstream bridge", default=None)
 _asyncio_bridges = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Bridge]()
 
 
 def current_bridge() -> Bridge:
     """The bridge to the loop that is running this code."""
     if trio.lowlevel.in_trio_task():
-        bridge = _trio_bridge.get(None)
+        bridge = _trio_bridge.get()
         if bridge is None:
             _trio_bridge.set(bridge := _TrioBridge())
         return bridge

@@ -34,7 +34,9 @@ from millstream.tracing.records import Detail, Origin, Reason, State, Track
 # One for all devices, since a lane can wait for another device's task.
 lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
 
 _logs = records.active
 _current = ambient.current
@@ -385,7 +387,9 @@ class Core:
         assert work is not None and work.context is not None
         return work.context.run(work.run, node)
 
-    def _conclude(self, node: Node, work: Work, result: object, error: BaseException | None) -> None:
+    def _conclude(
+        self, node: Node, work: Work, result: object, error: BaseException | None
+    ) -> None:
         if error is not None:
             failure = Failure.of(error, node)
             self._fail(node, work, failure, "cancelled" if failure.excused else "failed")
@@ -415,7 +419,9 @@ class Core:
         if self.on_failure is not None:
             self.on_failure(failure, node)
 
-    def resolve(self, node: Node, result: object = None, error: BaseException | None = None) -> bool:
+    def resolve(
+        self, node: Node, result: object = None, error: BaseException | None = None
+    ) -> bool:
         """End a PENDING task, from any thread. Only the first call counts, and returns True."""
         with lock:
             work = node.work

@@ -120,7 +120,9 @@ def _report(work: Work, lane: Lane, site: Site, other: Node) -> str:
         mend = f"Keep the task from {where(other.site)}, and order them with"
         mend += f" {mine}.wait_event(task) before {where(site)}."
     else:
-        mend = f"Order them with {mine}.wait_event({their_name}.record()) after {where(other.site)}."
+        mend = (
+            f"Order them with {mine}.wait_event({their_name}.record()) after {where(other.site)}."
+        )
     return (
         f"{work.label.name!r} on stream {mine!r} {verb}s {amount} that {other} {their_verb}s, "
         f"and nothing orders them.\n"

@@ -191,7 +191,9 @@ class Stream:
         if isinstance(work, Launchable):
             return work._launch(self, args, kwargs, site)
         self._core.check_open()
-        lowered = function_work(work, Arguments(self._device, args, kwargs, self._device._allocator))
+        lowered = function_work(
+            work, Arguments(self._device, args, kwargs, self._device._allocator)
+        )
         return Task(lowered.submit(self, site), lowered)
 
     @uninterrupted

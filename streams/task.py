@@ -97,7 +97,7 @@ class Task(Event):
         failure = self._work.failure
         if failure is not None and failure.excused:
             raise failure.retrieve()
-        return failure and failure.retrieve()
+        return None if failure is None else failure.retrieve()
 
     def cancel(self) -> bool:
         """Drop the task if it hasn't started, or cancel its async function, and return True.

@@ -57,7 +57,8 @@ class Transfer(Work):
         self.reads = [buffer._region for buffer in buffers if buffer._pending is not None]
 
     def release(self) -> None:
-        self.reads = self.writes = self._places = []
+        self.reads = self.writes = ()
+        self._places.clear()
 
 
 class Upload(Transfer):

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+
+import millstream as ms
+from support import Hold, checkpoint, conformance
+
+
+@conformance
+async def test_an_event_covers_what_came_before_it_and_nothing_after(device):
+    stream = device.stream()
+    before = Hold(stream)
+    event = stream.record()
+    after = Hold(stream)
+    await before.started()
+    assert not event.done()
+
+    before.release()
+    assert await event is None
+    assert event.done()
+    assert not after.task.done()
+    after.release()
+
+
+@pytest.mark.parametrize("how", ["event", "task", "stream"])
+@conformance
+async def test_a_wait_orders_later_tasks_without_blocking(device, how):
+    first, second = device.stream(), device.stream()
+    log = []
+    hold = Hold(first)
+    task = first.submit(log.append, "first")
+    if how == "stream":
+        second.wait_stream(first)
+    else:
+        second.wait_event(task if how == "task" else first.record())
+    waiting = second.submit(log.append, "second")
+    await hold.started()
+    await device.stream().submit(log.append, "unrelated")
+
+    hold.release()
+    await waiting
+    assert log == ["unrelated", "first", "second"]
+
+
+@conformance
+async def test_waits_work_across_devices(device):
+    async with ms.open_device(device.kind) as other:
+        log = []
+        hold = Hold(device.default_stream)
+        device.default_stream.submit(log.append, "here")
+        other.default_stream.wait_stream(device.default_stream)
+        there = other.default_stream.submit(log.append, "there")
+        await hold.started()
+        hold.release()
+        await there
+    assert log == ["here", "there"]
+
+
+@conformance
+async def test_waits_and_events_carry_no_failure(device):
+    first, second = device.stream(), device.stream()
+    broken = first.submit(int, "x")
+    second.wait_event(broken)
+    await first.record()
+    assert await second.submit(abs, -1) == 1
+    assert isinstance(broken.exception(), ValueError)
+
+
+@conformance
+async def test_elapsed_time_needs_both_events_done(device):
+    stream = device.stream()
+    start = stream.record()
+    hold = Hold(stream)
+    stream.upload(np.ones(3))
+    end = stream.record()
+    with pytest.raises(ms.InvalidStateError):
+        start.elapsed_time(end)
+    hold.release()
+    await end
+    assert start.elapsed_time(end) >= start.elapsed_time(hold.task) > 0
+
+
+@conformance
+async def test_an_event_calls_back_once(device):
+    stream = device.stream()
+    hold = Hold(stream)
+    event = stream.record()
+    calls = []
+    event.add_done_callback(calls.append)
+    await checkpoint()
+    assert calls == []
+    hold.release()
+    await event
+    await stream.synchronize()
+    assert calls == [event]
+
+
+@conformance
+async def test_the_wrong_thing_to_wait_for_names_the_right_call(device):
+    stream = device.stream()
+    with pytest.raises(TypeError, match="wait_stream"):
+        stream.wait_event(stream)
+    with pytest.raises(TypeError, match="wait_event"):
+        stream.wait_stream(stream.record())
