@@ -21,11 +21,12 @@ from millstream.memory.spec import ShapeLike, as_dtype, as_shape, layout_of
 from millstream.memory.wrapping import Wrapped
 from millstream.scheduler import copies, statistics
 from millstream.scheduler.backends import Backend
+from millstream.scheduler.error_hook import ErrorHook
+from millstream.scheduler.lifetime import Lifetime
 from millstream.scheduler.statistics import Statistics
-from millstream.streams import ambient, host, threadsafe
-from millstream.streams.bridge import Bridge, uninterrupted
+from millstream.streams import ambient, host
+from millstream.streams.bridge import Bridge
 from millstream.streams.core import Core
-from millstream.streams.failure import Failure
 from millstream.streams.node import Node, next_id
 from millstream.streams.queue import Queue
 from millstream.streams.stream import Stream, current_stream
@@ -60,12 +61,9 @@ class Device:
         self._wrapped = Wrapped(self, backend.allocator, after=self._after)
         self._numbers = itertools.count(1)
         self._default_stream = self.stream("default")
-        self._closing = False
-        self._closed = bridge.flag()
-        self._on_error = options.on_error
         if options.on_error is not None:
-            core.on_failure = self._offer
-        ambient.open_devices.append(self)
+            core.on_failure = ErrorHook(core, options.on_error).offer
+        self._lifetime = Lifetime(self, core, options, self._release)
 
     @property
     def default_stream(self) -> Stream:
@@ -170,79 +168,12 @@ class Device:
         core = self._core
         return core.submit(PoolWait(action), core.lone_lane(), site, cast("list[Node]", users))
 
-    def _offer(self, failure: Failure, node: Node) -> None:
-        """From any thread: have `on_error` told, if no scope or waiter will see to the failure."""
-        core = self._core
-        if (
-            failure.settled
-            or failure.excused is node.scope
-            or core.owner(node.scope) is not core.root
-        ):
-            return
-        core.bridge.post(self._report, failure, node)
-
-    def _report(self, failure: Failure, node: Node) -> None:
-        assert self._on_error is not None
-        if not (failure.settled or node.awaited):
-            try:
-                self._on_error(failure.retrieve())
-            except BaseException as error:
-                self._core.root.report(Failure.of(error, node, "on_error, for"), node)
-
-    @uninterrupted
     async def _close(self, error: BaseException | None) -> None:
-        core = self._core
-        if self._closing:
-            if error is None:
-                await self._closed.wait()
-            return
-        running = ambient.current().running
-        if running is not None and running.lane.core is core and not running.done:
-            raise UsageError("A task can't close its own device. Close it from outside.")
-        self._closing = True
-        try:
-            await core.root.leave(error)
-        except GeneratorExit as exit:
-            error = exit
-            raise
-        finally:
-            core.thread = None
-            try:
-                if not isinstance(error, GeneratorExit):
-                    await self._flush()
-            finally:
-                self._shut_down()
+        await self._lifetime.close(error)
 
-    async def _flush(self) -> None:
-        """Let cancelled tasks pass through, so that nothing which waits for them is stranded."""
-        core = self._core
-        if any(node.state == "running" and not node.dropped for node in core.unfinished()):
-            core.root.cancel()  # A second Ctrl-C has ended the wait for them.
-            if any(node.cancel_requested and not node.dropped for node in core.unfinished()):
-                return
-        core.cut_loose()
-        for lane in list(core.busy):
-            if (last := lane.last()) is not None:
-                await until(last, shield=True)
-
-    def _shut_down(self) -> None:
-        core = self._core
-        drained = next(core.unfinished(), None) is None
-        core.executor.close(wait=drained)
-        threadsafe.break_promises(core)
-        core.locals.close()
-        ambient.open_devices.remove(self)
-        if drained:
-            self.plans._close()
-            self._pool.trim()
-        self._closed.set()
-
-    async def _close_with_loop(self) -> None:
-        try:
-            await self._closed.wait()
-        except BaseException as error:
-            await self._close(error)
-            raise
+    def _release(self) -> None:
+        self.plans._close()
+        self._pool.trim()
 
     # What a buffer asks of its device.
 

@@ -54,7 +54,7 @@ class Opening:
         yield from bridge.checkpoint().__await__()
         device = self._open()
         # No block will close it, so a task stands by, which the loop cancels when it ends.
-        bridge.spawn(device._close_with_loop, contextvars.Context(), lambda *outcome: None)
+        bridge.spawn(device._lifetime.close_with_loop, contextvars.Context(), lambda *outcome: None)
         return device
 
 
