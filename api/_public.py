@@ -15,6 +15,7 @@ from millstream.base.errors import (
     ShapeError,
     TaskCancelled,
     TraceError,
+    TraceWarning,
     UsageError,
 )
 from millstream.kernels.kernel import Kernel, kernel
@@ -32,7 +33,7 @@ from millstream.streams.queue import Queue
 from millstream.streams.scope import scope
 from millstream.streams.stream import Stream, current_stream
 from millstream.streams.task import Event, Task
-from millstream.tracing.traces import Trace, trace
+from millstream.tracing.traces import Trace, load_trace, trace
 
 __all__ = [
     "Buffer",
@@ -61,12 +62,14 @@ __all__ = [
     "TaskCancelled",
     "Trace",
     "TraceError",
+    "TraceWarning",
     "UsageError",
     "cancel_requested",
     "current_stream",
     "deferred",
     "find_kernel",
     "kernel",
+    "load_trace",
     "open_device",
     "scope",
     "span",

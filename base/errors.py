@@ -65,3 +65,7 @@ class CollectiveError(MillstreamError, RuntimeError):
 
 class TraceError(MillstreamError, ValueError):
     """A file can't be read or written as a trace."""
+
+
+class TraceWarning(UserWarning):
+    """Only a part of a trace file could be read."""

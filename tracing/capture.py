@@ -218,19 +218,23 @@ class _Builder:
         if causes and (latest := max(causes)).end > head:
             ready, reason = latest.end, latest.reason
 
-        if record_is_open := state in (State.QUEUED, State.RUNNING):
-            end = _NOT_YET
+        if state == State.QUEUED:
+            start = end = _NOT_YET
+        elif state == State.RUNNING:
+            start, end = _NOT_YET if started is None else started, _NOT_YET
+        elif started is None or ended is None or (started == ended and state > State.QUEUED):
+            # A dropped task keeps its place in the order, so it is drawn where its turn came.
+            start = end = ready if ended is None else max(ready, ended)
         else:
-            end = ready if ended is None else ended
-        start = end if started is None or state == State.QUEUED else min(started, end)
-        if start != _NOT_YET:
-            # A GPU's times are measured apart from the host's, and a dropped task ends early.
+            start, end = min(started, ended), ended
+        if start < ready:
+            # A GPU's times are measured apart from the host's.
             submitted, head, ready = min(submitted, start), min(head, start), min(ready, start)
 
         joined = NO_TIME
         if detail.joined is not None:
             joined = min(max(detail.joined, start), end)
-        elif record.label.category == "collective" and (record_is_open or state != State.OK):
+        elif record.label.category == "collective" and state != State.OK:
             joined = end
 
         row, lane = len(self.rows), stream.lane
@@ -246,10 +250,7 @@ class _Builder:
             label = self._label(part, record, "", Category.PART)
             unknown = (Reason.UNKNOWN, NO_INDEX, NO_TIME, NO_TIME, NO_TIME)
             self.rows.append((lane, label, State.OK, *unknown, part_start, NO_TIME, part_end))
-
-        # A task that was dropped early still keeps its place in the order.
-        released = max(end, stream.last.end) if stream.last and state > State.QUEUED else end
-        return _Cause(released, row, lane, reason)
+        return _Cause(end, row, lane, reason)
 
     def _label(
         self,

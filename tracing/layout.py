@@ -21,7 +21,7 @@ def lanes_in_order(timeline: Timeline) -> Iterator[tuple[int, Lane, Column]]:
 
     def place(index: int) -> tuple[int, bool, int]:
         lane = timeline.lanes[index]
-        return lane.rank, lane.kind == "thread", devices[lane.rank, lane.device]
+        return lane.rank, lane.kind == "other", devices[lane.rank, lane.device]
 
     for index in sorted(range(len(timeline.lanes)), key=place):
         yield index, timeline.lanes[index], order[bounds[index] : bounds[index + 1]]

@@ -3,13 +3,13 @@
 import attrs
 import numpy as np
 
-from millstream.tracing.timeline import NO_INDEX, Column, Flows, Reason, State, Timeline
+from millstream.tracing.timeline import NO_INDEX, Column, Flows, Reason, Timeline
 
 
 def late_arrivals(timeline: Timeline) -> tuple[Column, Column]:
     """Pairs of rows: the last part to reach a collective, and a part that was there before it."""
     tasks = timeline.tasks
-    parts = np.flatnonzero((tasks.meeting != NO_INDEX) & (tasks.state < State.QUEUED))
+    parts = np.flatnonzero((tasks.meeting != NO_INDEX) & ~tasks.never_started())
     parts = parts[np.argsort(tasks.start[parts], kind="stable")]
     position = np.zeros(len(timeline.meetings), np.int64)
     np.maximum.at(position, tasks.meeting[parts], np.arange(len(parts)))

@@ -44,7 +44,7 @@ class State(Named):
     OK = 0
     FAILED = 1
     RUNNING = 2
-    # The rest never started, and are drawn as a point.
+    # A task that never started is drawn as a point.
     QUEUED = 3
     SKIPPED = 4
     CANCELLED = 5
@@ -77,12 +77,12 @@ class Label(NamedTuple):
 
 @attrs.frozen
 class Lane:
-    """A stream, a queue whose tasks may overlap, or a thread of the host."""
+    """A stream, a queue whose tasks may overlap, or another track, such as a host thread's."""
 
     rank: int
     device: str
     name: str
-    kind: Literal["stream", "queue", "thread"]
+    kind: Literal["stream", "queue", "other"]
     foreign: bool = False  # Recorded by another profiler, which says less about waits.
 
 
@@ -118,6 +118,10 @@ class Table:
         names = attrs.fields_dict(cls)
         return cls(**{name: np.concatenate([getattr(t, name) for t in tables]) for name in names})
 
+    def lists(self) -> list[list[int]]:
+        """The columns in order, for a loop in Python."""
+        return [column.tolist() for column in attrs.astuple(self, recurse=False)]
+
     def __getitem__(self, rows: Column | Mask | slice) -> Self:
         names = attrs.fields_dict(type(self))
         return type(self)(**{name: getattr(self, name)[rows] for name in names})
@@ -148,6 +152,10 @@ class Tasks(Table):
     start: Column = attrs.field(metadata=_TIMES)  # Always known.
     joined: Column = attrs.field(metadata=_TIMES)  # The last peer has reached this collective.
     end: Column = attrs.field(metadata=_TIMES)  # Always known: the trace's end, if unfinished.
+
+    def never_started(self) -> Mask:
+        never: Mask = (self.state >= State.QUEUED) & (self.start == self.end)
+        return never
 
     def shifted(self, offset: int) -> "Tasks":
         def shift(times: Column) -> Column:
@@ -207,6 +215,11 @@ class Timeline:
     def categories(self) -> Column:
         """Each task's category."""
         return self.by_label(lambda label: label.category)
+
+    def stream_tasks(self) -> Mask:
+        """Which slices are tasks of a stream or queue, and so count as its work."""
+        on_stream: Mask = self.by_lane(lambda lane: lane.kind != "other") == 1
+        return on_stream & (self.categories() <= Category.COLLECTIVE)
 
     def by_label(self, value: Callable[[Label], int]) -> Column:
         return np.array([value(label) for label in self.labels], np.int32)[self.tasks.label]

@@ -2,15 +2,27 @@
 
 import collections
 import contextlib
+import math
 import os
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from millstream.base.errors import UsageError
+import attrs
+import numpy as np
+
+from millstream.base.errors import TraceWarning, UsageError
 from millstream.tracing import records
+from millstream.tracing.analysis.critical import critical_path
+from millstream.tracing.analysis.results import Summary, TaskInfo
+from millstream.tracing.analysis.summary import describe_tasks, summarise
 from millstream.tracing.capture import capture
+from millstream.tracing.formats.dialects import compile_patterns
 from millstream.tracing.formats.saving import save
+from millstream.tracing.formats.source import DEFAULT_MAX_BYTES
+from millstream.tracing.merging import merge
+from millstream.tracing.page import notebook_frame
 from millstream.tracing.timeline import Timeline
 
 
@@ -30,6 +42,38 @@ class Trace:
         """
         return save(self._read(), path)
 
+    def summary(self) -> Summary:
+        """Busy and idle time, overlap, the top kernels and more. Print it to read it."""
+        timeline = self._read()
+        return summarise(timeline, critical_path(timeline))
+
+    def tasks(self) -> list[TaskInfo]:
+        """Every task of every stream."""
+        timeline = self._read()
+        return list(describe_tasks(timeline, np.flatnonzero(timeline.stream_tasks())))
+
+    def critical_path(self) -> list[TaskInfo] | None:
+        """The chain of tasks that decided when the last one ended, if the trace can tell."""
+        timeline = self._read()
+        path = critical_path(timeline)
+        return list(describe_tasks(timeline, path.rows)) if path else None
+
+    def crop(self, start_us: float | None = None, end_us: float | None = None) -> "Trace":
+        """The tasks that ran or waited in a window, which is all that the figures then cover."""
+        timeline = self._read()
+        start = timeline.start if start_us is None else start_us * 1000
+        end = timeline.end if end_us is None else end_us * 1000
+        if math.isnan(start - end) or start > min(end, timeline.end) or end < timeline.start:
+            raise UsageError(
+                f"can't crop from {start / 1000} to {end / 1000} us: the window must run forwards "
+                f"and meet the trace, which is {timeline.start / 1000} to {timeline.end / 1000} us"
+            )
+        cropped = timeline.cropped(round(max(start, timeline.start)), round(min(end, timeline.end)))
+        return Trace(lambda: cropped)
+
+    def _repr_html_(self) -> str:
+        return notebook_frame(self._read())
+
 
 @contextlib.contextmanager
 def trace(*, last: int | None = None) -> Iterator[Trace]:
@@ -47,3 +91,28 @@ def trace(*, last: int | None = None) -> Iterator[Trace]:
         yield Trace(lambda: capture(log, opened))
     finally:
         records.active.remove(log)
+
+
+def load_trace(
+    *paths: str | os.PathLike[str],
+    communication: str | Iterable[str] = (),
+    max_bytes: int = DEFAULT_MAX_BYTES,
+) -> Trace:
+    """Reads our traces, PyTorch's, MindSpore's, JAX's or plain Chrome ones onto one timeline.
+
+    A kernel whose name matches a regular expression in `communication` counts as communication,
+    besides those known. A gzipped file may unpack to `max_bytes` at most.
+    """
+    from millstream.tracing.formats.loading import load  # A program that only records needs none.
+
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise UsageError("load_trace takes one or more paths, as in load_trace(*paths)")
+    patterns = compile_patterns(communication)
+    timelines = []
+    for path in paths:
+        timeline, problems = load(path, patterns, max_bytes)
+        for problem in problems:
+            warnings.warn(problem, TraceWarning, stacklevel=2)
+        timelines.append(attrs.evolve(timeline, notes=[*timeline.notes, *problems]))
+    merged = merge(timelines)
+    return Trace(lambda: merged)

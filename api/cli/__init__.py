@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from millstream.base.errors import MillstreamError
+from millstream.cli import run, summary, view
 from millstream.tracing.text import printable
 
-COMMANDS: tuple[ModuleType, ...] = ()
+COMMANDS: tuple[ModuleType, ...] = (view, summary, run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

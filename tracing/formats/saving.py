@@ -9,6 +9,7 @@ from pathlib import Path
 
 from millstream.base.errors import TraceError
 from millstream.tracing.formats.writer import chrome_json
+from millstream.tracing.page import page
 from millstream.tracing.timeline import Timeline
 
 _ENDINGS = (".json", ".json.gz", ".html")
@@ -34,8 +35,13 @@ def save(timeline: Timeline, path: str | os.PathLike[str]) -> list[Path]:
 
 
 def _save_one(timeline: Timeline, path: Path) -> Path:
+    name = path.name.lower()
+    if name.endswith(".html"):
+        pieces: Iterable[bytes] = [page(timeline, title=path.stem).encode()]
+    else:
+        pieces = chrome_json(timeline)
     try:
-        _replace(path, chrome_json(timeline), compress=path.name.lower().endswith(".gz"))
+        _replace(path, pieces, compress=name.endswith(".gz"))
     except OSError as error:
         # The temporary file's name would mean nothing to the caller.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None

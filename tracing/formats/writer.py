@@ -14,7 +14,6 @@ from millstream.tracing import layout
 from millstream.tracing.timeline import (
     NO_INDEX,
     NO_TIME,
-    Column,
     Label,
     Numbering,
     Reason,
@@ -46,6 +45,7 @@ def _header(timeline: Timeline) -> str:
     header: dict[str, object] = {
         "millstream": {
             "version": VERSION,
+            "tasks": len(timeline.tasks),
             "epoch_ns": timeline.epoch,
             "start_ns": timeline.start,
             "end_ns": timeline.end,
@@ -126,11 +126,10 @@ class _Events:
         flow_ends = self._flow_ends()
         for first in range(0, len(timeline.tasks), _BATCH):
             batch = slice(first, first + _BATCH)
-            columns = (self._pid[batch], self._tid[batch], *_columns(timeline, batch))
-            rows = zip(*(column.tolist() for column in columns), strict=True)
-            for row, (pid, tid, lane, label, state, reason, meeting, *times) in enumerate(
-                rows, first
-            ):
+            numbers = range(len(timeline.tasks))[batch]
+            tracks = self._pid[batch].tolist(), self._tid[batch].tolist()
+            rows = zip(numbers, *tracks, *timeline.tasks[batch].lists(), strict=True)
+            for row, pid, tid, lane, label, state, reason, meeting, *times in rows:
                 submitted, head, ready, start, joined, end = times
                 opening, closing = shared[label]
                 track = f'"pid":{pid},"tid":{tid}'
@@ -157,7 +156,7 @@ class _Events:
         leaves = tasks.start[flows.source]
         # A collective has started by the time that its last peer does.
         arrives = np.clip(leaves, tasks.start[flows.target], tasks.end[flows.target])
-        # A task that was cancelled before its cause started can't be drawn as following it.
+        # Perfetto rejects a flow that runs backwards, as it might between two devices' clocks.
         drawn = leaves <= arrives
         columns = (flows.source, flows.target, flows.reason, leaves, arrives, drawn)
         ends: dict[int, list[str]] = {}
@@ -172,12 +171,11 @@ class _Events:
 
     def _counters(self) -> Iterator[str]:
         timeline = self._timeline
-        for curve in timeline.memory:
-            pid, samples = self._process(curve.rank, curve.device), curve.samples
-            columns = (samples.time.tolist(), samples.in_use.tolist(), samples.reserved.tolist())
-            for time, in_use, reserved in zip(*columns, strict=True):
+        for index, curve in enumerate(timeline.memory):
+            pid = self._process(curve.rank, curve.device)
+            for time, in_use, reserved in zip(*curve.samples.lists(), strict=True):
                 yield (
-                    f'{{"ph":"C","name":"memory","pid":{pid},"ts":{time / 1000},'
+                    f'{{"ph":"C","name":"memory","id":{index},"pid":{pid},"ts":{time / 1000},'
                     f'"args":{{"in_use":{in_use},"reserved":{reserved}}}}}'
                 )
 
@@ -190,7 +188,3 @@ class _Events:
             kept = layout.thin(depths, _DEPTH_POINTS)
             for time, depth in zip(times[kept].tolist(), depths[kept].tolist(), strict=True):
                 yield f'{opening},"ts":{time / 1000},"args":{{"tasks":{depth}}}}}'
-
-
-def _columns(timeline: Timeline, rows: slice) -> tuple[Column, ...]:
-    return attrs.astuple(timeline.tasks[rows], recurse=False)

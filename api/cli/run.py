@@ -1,0 +1,79 @@
+"""Run a Python script and save a trace of it, also if it fails or is interrupted."""
+
+import argparse
+import os
+import runpy
+import signal
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+from millstream.tracing.text import printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trace",
+        metavar="FILE",
+        help="a .json, .json.gz or .html file (default: trace.json, or trace-{rank}.json with MPI)",
+    )
+    parser.add_argument("--last", type=int, metavar="N", help="keep only the last N tasks")
+    parser.add_argument("script", metavar="SCRIPT")
+    parser.add_argument(
+        "arguments", nargs=argparse.REMAINDER, metavar="ARG", help="passed to the script"
+    ).required = False
+
+
+def run(args: argparse.Namespace) -> int:
+    from millstream.tracing.capture import launcher_rank
+    from millstream.tracing.formats.saving import check_destination
+    from millstream.tracing.traces import trace
+
+    default = "trace.json" if launcher_rank() is None else "trace-{rank}.json"
+    check_destination(args.trace or default)
+    os.stat(args.script)
+    # The script may change directory, or fork.
+    destination, process = os.path.abspath(args.trace or default), os.getpid()
+
+    def save() -> None:
+        if os.getpid() == process:
+            for path in recorded.save(destination):
+                print(f"millstream: saved {printable(str(path))}", file=sys.stderr)
+
+    with trace(last=args.last) as recorded:
+        _before_being_killed(save)
+        try:
+            return _execute(args.script, args.arguments)
+        finally:
+            save()
+
+
+def _before_being_killed(save: Callable[[], None]) -> None:
+    """Saves a program that is stuck as it stands. Ctrl-C is left to the script's event loop."""
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            save()
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    for name in ("SIGTERM", "SIGHUP", "SIGQUIT"):
+        number = getattr(signal, name, None)
+        if number is not None and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, handle)
+
+
+def _execute(script: str, arguments: list[str]) -> int:
+    sys.argv[:] = [script, *arguments]
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    try:
+        # Python gives a script an absolute `__file__`, which stays true if it changes directory.
+        runpy.run_path(os.path.abspath(script), run_name="__main__")
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 1
+    return 0

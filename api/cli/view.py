@@ -1,0 +1,32 @@
+"""Turn traces into one page that opens in any browser, offline."""
+
+import argparse
+import os
+import re
+
+from millstream.base.errors import UsageError
+from millstream.cli import loading
+from millstream.tracing.text import printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    loading.configure(parser)
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="PAGE.html",
+        help="where to write the page (default: in this folder, named after the first trace)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from millstream.tracing.formats.saving import check_destination
+
+    stem = re.sub(r"(\.json)?(\.gz)?$", "", os.path.basename(args.traces[0]), flags=re.IGNORECASE)
+    output = args.output or f"{stem[:200]}.html"
+    check_destination(output)
+    if os.path.exists(output) and any(os.path.samefile(output, each) for each in args.traces):
+        raise UsageError(f"{output}: is one of the traces being read; choose another with -o")
+    for path in loading.load(args).save(output):
+        print(printable(str(path)))
+    return 0
