@@ -1,0 +1,205 @@
+"""The cost of a launch, parallel streams, and the loop's punctuality."""
+
+import statistics
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import dask.threaded
+import mlx.core as mlx
+import numpy as np
+import trio
+from harness import Row, cost, speedup
+from threadpoolctl import threadpool_limits
+
+import millstream as ms
+from millstream import ops
+
+CALLS = 1000
+
+
+def hold(stream):
+    """Keep the stream busy, so that what follows is queued for a worker. Returns the release."""
+    gate = threading.Event()
+    stream.submit(gate.wait)
+    return gate.set
+
+
+async def rows():
+    for suite in (small_adds, punctuality, deep_queue, matmuls):
+        async with ms.open_device() as device:
+            async for row in suite(device):
+                yield row
+
+
+class Ours:
+    def __init__(self, device):
+        self.first, self.second = device.stream(), device.stream()
+        self.x = self.first.upload(np.zeros(16, "float32"))
+        self.y = self.first.upload(np.ones(16, "float32"))
+
+    async def in_place(self, release=None):
+        x, y = self.x, self.y
+        with self.first:
+            for _ in range(CALLS):
+                ops.add(x, y, out=x)
+        await self.finish(release)
+
+    async def allocating(self, release=None):
+        total, y = self.x, self.y
+        with self.first:
+            for _ in range(CALLS):
+                total = ops.add(total, y)
+        await self.finish(release)
+
+    async def alternating(self, release=None):
+        x, y = self.x, self.y
+        for _ in range(CALLS // 2):
+            ops.add(x, y, out=x, stream=self.first)
+            ops.add(x, y, out=x, stream=self.second)
+        await self.finish(release)
+
+    async def finish(self, release):
+        if release:
+            release()
+        await self.first.device.synchronize()
+
+    def queued(self, method):
+        return lambda: method(hold(self.first))
+
+
+class Peers:
+    def __init__(self, one, other):
+        self.one, self.other = one, other
+        self.a, self.b = np.zeros(16, "float32"), np.ones(16, "float32")
+        self.on_mlx = mlx.array(self.a), mlx.array(self.b), mlx.new_stream(mlx.cpu)
+
+    def executor(self):
+        a, b = self.a, self.b
+        for _ in range(CALLS):
+            future = self.one.submit(np.add, a, b, out=a)
+        future.result()
+
+    def executor_allocating(self):
+        total, b = [self.a], self.b
+        for _ in range(CALLS):
+            future = self.one.submit(lambda: total.append(np.add(total.pop(), b)))
+        future.result()
+
+    def executors(self):
+        def add_after(earlier):
+            earlier.result()
+            np.add(self.a, self.b, out=self.a)
+
+        future = self.one.submit(int)
+        for _ in range(CALLS // 2):
+            future = self.one.submit(add_after, self.other.submit(add_after, future))
+        future.result()
+
+    def mlx(self):
+        total, b, stream = self.on_mlx
+        for _ in range(CALLS):
+            total = mlx.add(total, b, stream=stream)
+        mlx.eval(total)
+
+    def dask(self):
+        graph = {"b": self.b, "sum0": self.a}
+        graph |= {f"sum{i + 1}": (np.add, f"sum{i}", "b") for i in range(CALLS)}
+        dask.threaded.get(graph, f"sum{CALLS}")
+
+
+async def small_adds(device):
+    ours = Ours(device)
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        peers = Peers(one, other)
+        pool, pools = "ThreadPoolExecutor(1)", "two executors"
+        held = "the same, all queued for a worker"
+        for work, mine, peer, name, floor in [
+            ("1,000 dependent 16-element adds with `out=`", ours.in_place, peers.executor, pool, 4),
+            ("the same", ours.in_place, peers.mlx, "MLX", 2),
+            ("the same", ours.in_place, peers.dask, "Dask's threaded scheduler", None),
+            (held, ours.queued(ours.in_place), peers.executor, pool, None),
+            ("allocating each output", ours.allocating, peers.executor_allocating, pool, 3),
+            (held, ours.queued(ours.allocating), peers.executor_allocating, pool, None),
+            ("alternating between two streams", ours.alternating, peers.executors, pools, 4),
+            (held, ours.queued(ours.alternating), peers.executors, pools, None),
+        ]:
+            yield await speedup(work, mine, peer, peer_name=name, floor=floor, per=CALLS)
+
+
+async def matmuls(device, count=20):
+    matrix = np.random.default_rng(0).random((512, 512), "float32")
+    streams = [device.stream(), device.stream()]
+    operands = [(stream.upload(matrix), device.empty((512, 512), "float32")) for stream in streams]
+    arrays = [(matrix.copy(), np.empty_like(matrix)) for _ in streams]
+
+    async def ours():
+        for _ in range(count):
+            for stream, (x, out) in zip(streams, operands, strict=True):
+                ops.matmul(x, x, out=out, stream=stream)
+        await device.synchronize()
+
+    def multiply(x, out):
+        for _ in range(count):
+            np.matmul(x, x, out=out)
+
+    def bare():
+        threads = [threading.Thread(target=multiply, args=pair) for pair in arrays]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    with threadpool_limits(1):
+        work = "512x512 matmuls on two streams"
+        yield await speedup(work, ours, bare, peer_name="two threads", floor=0.9, per=2 * count)
+
+
+async def lateness(go_on):
+    """How late 1 ms timers fire, in milliseconds."""
+    late = []
+    while go_on(late):
+        start = time.perf_counter()
+        await trio.sleep(0.001)
+        late.append((time.perf_counter() - start) * 1e3 - 1)
+    return late
+
+
+async def punctuality(device):
+    stream = device.stream()
+    x = stream.upload(np.zeros(16, "float32"))
+    idle, flooded = [], []
+    for _ in range(5):
+        idle += await lateness(lambda late: len(late) < 100)
+        release = hold(stream)
+        for _ in range(100_000):
+            ops.add(x, x, out=x, stream=stream)
+        end = stream.record()
+        release()
+        flooded += await lateness(lambda late, end=end: not end.done())
+    idle, flooded = statistics.median(idle), statistics.median(flooded)
+    work = "a 1 ms timer's extra lateness while a worker drains tiny kernels"
+    yield Row(work, flooded - idle, "ms", f"{flooded:.2f} ms against {idle:.2f} ms", ceiling=1)
+
+
+async def deep_queue(device):
+    stream = device.stream()
+    x = stream.upload(np.zeros(16, "float32"))
+
+    async def per_task(depth):
+        start = time.perf_counter()
+        release = hold(stream)
+        for _ in range(depth):
+            ops.add(x, x, out=x, stream=stream)
+        release()
+        await stream.synchronize()
+        return (time.perf_counter() - start) / depth
+
+    yield await cost(
+        "a task, with 1,000,000 queued",
+        lambda: per_task(1_000_000),
+        lambda: per_task(10_000),
+        baseline_name="with 10,000",
+        ceiling=1.5,
+        rounds=3,
+    )
