@@ -348,7 +348,7 @@ class Core:
                 if work.outcome is None:
                     return None
             self._conclude(node, work, *work.outcome)
-        elif self.asynchronous and work.native and work.failure is None:
+        elif self.asynchronous and work.native and (work.failure is None or _is_behind(node)):
             return self._issue(node)
         return self._retire(node, work, pop=True)
 
@@ -454,7 +454,8 @@ class Core:
     def _issue(self, node: Node) -> Sequence[Lane]:
         lane = node.lane
         assert lane.flying is not None
-        node.state = "running"
+        if node.state == "ok":
+            node.state = "running"
         lane.flying.append(node)
         lane.queue.popleft()
         node.issued = True
@@ -467,7 +468,7 @@ class Core:
         if error is not None:
             self.fault = self.fault or Failure.of(error, node)
             self._fail(node, work, self.fault, "failed")
-        else:
+        elif work.failure is None:
             node.state = "ok"
         woken = self._retire(node, work, pop=False)
         with lock:
@@ -510,6 +511,11 @@ class Core:
         hold.done = True
         if hold.blocked:
             self.pass_on(_unblock(hold))
+
+
+def _is_behind(node: Node) -> bool:
+    """Whether a predecessor is only issued. A task that fails must still not end before it."""
+    return bool(node.lane.flying) or not all(dep.done for dep in node.deps)
 
 
 def _gates(node: Node, work: Work) -> Sequence[Gate]:

@@ -24,7 +24,7 @@ class Executor(Protocol):
     issued; `node.deps` holds those on other lanes, for `run` to order it after. Any other task
     begins only when its predecessors have completed, and must itself be complete when `run`
     returns. After `execute`, if `node.issued`, the executor owes a call of `core.complete(node)`,
-    in order on each lane.
+    in order on each lane. That can be so of a task that failed or was dropped, to keep its place.
     """
 
     def start(self, core: "Core") -> None: ...
