@@ -9,6 +9,7 @@ import attrs
 
 from millstream.base.errors import DeviceError
 from millstream.memory.allocator import Allocator, HostAllocator
+from millstream.memory.pool import Pool
 from millstream.scheduler.options import Options
 from millstream.scheduler.threads import Threads, default_workers
 from millstream.streams.executor import Executor
@@ -20,6 +21,7 @@ class Backend:
     allocator: Allocator
     kernel_kinds: tuple[str, ...]  # Whose implementations it runs, the most specific first.
     options: Options
+    pool: type[Pool] = Pool
 
 
 def open_backend(options: Options) -> Backend:
@@ -29,7 +31,7 @@ def open_backend(options: Options) -> Backend:
 
 
 # By the kind's part before any colon. They are imported only when used.
-_MODULES = {"cpu": __name__}
+_MODULES = {"cpu": __name__, "sim": "millstream.scheduler.simulator"}
 
 _override: ContextVar[Callable[[Options], Backend] | None] = ContextVar("backend", default=None)
 
@@ -46,7 +48,7 @@ def overridden(opener: Callable[[Options], Backend]) -> Iterator[None]:
 
 def make_backend(options: Options) -> Backend:
     family = options.kind.partition(":")[0]
-    if family not in _MODULES or (family == "cpu" and options.kind != family):
+    if family not in _MODULES or (family in ("cpu", "sim") and options.kind != family):
         kinds = ", ".join(map(repr, _MODULES))
         raise DeviceError(f"There is no device kind {options.kind!r}. The kinds are {kinds}.")
     opener = _override.get() or importlib.import_module(_MODULES[family]).open_backend

@@ -16,7 +16,6 @@ from millstream.memory import parts
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.history import User
-from millstream.memory.pool import Pool
 from millstream.memory.spec import ShapeLike, as_dtype, as_shape, layout_of
 from millstream.memory.wrapping import Wrapped
 from millstream.scheduler import copies, statistics
@@ -55,7 +54,7 @@ class Device:
             max_tasks=options.max_tasks,
         )
         limit = options.memory_limit or backend.allocator.capacity() * 4 // 5
-        self._pool = Pool(
+        self._pool = backend.pool(
             self, backend.allocator, limit, after=self._after, origin=core.origin, now=core.now
         )
         self._wrapped = Wrapped(self, backend.allocator, after=self._after)

@@ -36,6 +36,7 @@ class Setting:
 
 
 SETTINGS = [Setting(loop, "cpu") for loop in LOOPS]
+SETTINGS += [Setting(loop, "sim", threads=False) for loop in ("trio", "asyncio")]
 
 
 def conformance(test=None, *, threads=False, **options):

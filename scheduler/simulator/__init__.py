@@ -1,0 +1,32 @@
+"""The simulated back end: real values, no threads, and virtual time."""
+
+import weakref
+
+from millstream.scheduler.backends import Backend
+from millstream.scheduler.options import Options
+from millstream.scheduler.simulator.costs import CostModel
+from millstream.scheduler.simulator.executor import Simulator
+from millstream.scheduler.simulator.memory import GarbagePool, ShapesAllocator, ValuesAllocator
+from millstream.scheduler.simulator.world import Guest, World
+from millstream.streams.bridge import Bridge, current_bridge
+
+# The devices of one loop share a clock, for as long as any of them lives.
+_guests = weakref.WeakValueDictionary[Bridge, Guest]()
+
+
+def simulated(options: Options, world: World) -> Backend:
+    """A back end whose steps `world` takes. It runs the CPU's kernels."""
+    executor = Simulator(world, asynchronous=not options.debug)
+    if world.shapes_only:
+        return Backend(executor, ShapesAllocator(), ("sim", "cpu"), options)
+    allocator = ValuesAllocator(world, executor)
+    return Backend(executor, allocator, ("sim", "cpu"), options, GarbagePool)
+
+
+def open_backend(options: Options) -> Backend:
+    """The "sim" kind, on an ordinary event loop."""
+    bridge = current_bridge()
+    guest = _guests.get(bridge)
+    if guest is None:
+        guest = _guests[bridge] = Guest(bridge, CostModel())
+    return simulated(options, guest)

@@ -1,0 +1,81 @@
+"""Simulated memory: full of garbage until it is written, or else not there at all."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from millstream.base.sites import Site
+from millstream.memory.allocator import HostAllocator, HostArray
+from millstream.memory.blocks import Block
+from millstream.memory.history import Storage
+from millstream.memory.pool import Pool
+from millstream.memory.spec import Layout
+from millstream.scheduler.simulator.executor import Simulator
+from millstream.scheduler.simulator.world import World
+
+_GARBAGE = 0xFF  # NaN in every float type, and -1 in every signed integer type.
+
+
+@functools.cache
+def _host_capacity() -> int:
+    return HostAllocator().capacity()
+
+
+class ValuesAllocator(HostAllocator):
+    def __init__(self, world: World, executor: Simulator) -> None:
+        self.world = world
+        self.executor = executor
+
+    def capacity(self) -> int:
+        return _host_capacity()  # Asking the system takes longer than a whole small schedule.
+
+
+class GarbagePool(Pool):
+    """Spoils each block that it hands out, so that reading what was never written shows."""
+
+    allocator: ValuesAllocator
+
+    def _take(self, layout: Layout, lane: Any, site: Site, waiter: Storage | None) -> Block:
+        self.allocator.world.allocating(site)
+        block = super()._take(layout, lane, site, waiter)
+        spoil = functools.partial(_spoil, block.segment, block.offset, block.size)
+        if waiter is not None and not all(user.done for user in block.users):
+            self.allocator.executor.before_use[waiter] = spoil
+        else:
+            spoil()
+        return block
+
+
+def _spoil(segment: Any, offset: int, nbytes: int) -> None:
+    np.ndarray(nbytes, np.uint8, segment, offset).fill(_GARBAGE)
+
+
+class ShapesAllocator(HostAllocator):
+    """Counts bytes and holds none. All of an array's elements are one and the same zero."""
+
+    can_discard = True
+
+    def capacity(self) -> int:
+        return 1 << 62
+
+    def reserve(self, nbytes: int) -> Any:
+        return None
+
+    def discard(self, segment: Any, offset: int, nbytes: int) -> None:
+        pass
+
+    def array(self, segment: Any, offset: int, layout: Layout) -> HostArray:
+        element = bytearray(layout.dtype.itemsize)
+        return np.ndarray(layout.shape, layout.dtype, element, 0, (0,) * len(layout.shape))
+
+    def download(self, array: HostArray) -> HostArray:
+        return np.broadcast_to(np.zeros((), array.dtype), array.shape)
+
+    def from_host(self, target: HostArray, values: HostArray) -> None:
+        pass
+
+    copy = from_host
+
+    def zero(self, array: HostArray) -> None:
+        pass
