@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar, overload
 
+import numpy as np
 from numpy.typing import DTypeLike
 
-from millstream.base.errors import DTypeError, UsageError
+from millstream.base.errors import DTypeError, MillstreamError, UsageError
 from millstream.base.options import at_least
 from millstream.base.sites import Site, caller
 from millstream.kernels import registry
@@ -52,7 +53,12 @@ class Kernel(Launchable):
             run on the loop's thread, and its operands are not made read-only.
         arguments: Turns a call's arguments, but for `out`, `add_to` and `stream`, into
             `(operands, attributes)`. An attribute named `out` is the output buffer.
+        arity: A call with this many arguments and no keywords has its operands in order already,
+            and skips `arguments`.
     """
+
+    ufunc: np.ufunc | None = None
+    """The elementwise ufunc that a launch with no attributes amounts to, if there is one."""
 
     def __init__(
         self,
@@ -70,6 +76,7 @@ class Kernel(Launchable):
         casting: Literal["no", "safe", "same_kind", "unsafe"] = "no",
         inline: bool = False,
         arguments: Callable[..., tuple[Sequence[Any], dict[str, Any]]] | None = None,
+        arity: int | None = None,
     ) -> None:
         if infer is None and (accumulates or values or bounded):
             raise UsageError(f"Kernel {name!r} needs infer= for accumulates, values or bounded.")
@@ -90,6 +97,7 @@ class Kernel(Launchable):
         self._casting = casting
         self._inline = inline
         self._arguments = arguments
+        self._arity = arity
         # Whether a launch needs nothing but a cached plan and its one output.
         self._plain = infer is not None and not (accumulates or values or bounded)
         self._implementations: list[Implementation] = []
@@ -160,7 +168,14 @@ class Kernel(Launchable):
     ) -> tuple[Sequence[Any], Any, dict[str, Any]]:
         assert self._arguments is not None
         add_to = keywords.pop("add_to", None)
-        operands, attributes = self._arguments(*args, **keywords)
+        try:
+            operands, attributes = self._arguments(*args, **keywords)
+        except TypeError as error:
+            if isinstance(error, MillstreamError) or error.__traceback__.tb_next:  # type: ignore[union-attr]
+                raise
+            parameters = ", ".join(inspect.signature(self._arguments).parameters)
+            problem = str(error).partition("() ")[2]
+            raise DTypeError(f"{self.name}({parameters}) {problem}.") from None
         if add_to is not None:
             attributes["add_to"] = add_to
         named = attributes.pop("out", None)
@@ -208,11 +223,18 @@ def kernel(
     contiguous: bool = False,
     **options: Any,
 ) -> Any:
-    """Make a kernel of an array function. Takes the options of `Kernel` and `Kernel.implement`."""
+    """Make a kernel of an array function. Takes the options of `Kernel` and `Kernel.implement`.
+
+    A ufunc needs no options: it knows its results' shapes and dtypes.
+    """
 
     def make(function: Callable[..., Any]) -> Kernel:
         if not callable(function):
             raise DTypeError(f"@ms.kernel goes on a function, not on {function!r}.")
+        if isinstance(function, np.ufunc) and not options and (device, dtypes) == (HOST, None):
+            from millstream.kernels.ops.ufuncs import from_ufunc  # Ops are built on this module.
+
+            return from_ufunc(function, name=name)
         made = Kernel(name or getattr(function, "__name__", type(function).__name__), **options)
         made.implement(device=device, dtypes=dtypes, contiguous=contiguous)(function)
         functools.update_wrapper(made, function, updated=())

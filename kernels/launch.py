@@ -71,7 +71,7 @@ def launch(
     This is the short path, for a cached plan with one output and operands of known shape. All else,
     errors too, falls through to `_launch_any`.
     """
-    if kernel._arguments is not None:
+    if (attributes or len(args) != kernel._arity) and kernel._arguments is not None:
         args, out, attributes = kernel._normalize(args, out, attributes)
     if stream is None and args and type(args[0]) is Buffer and args[0]._lease.owner is not None:
         device = args[0]._lease.owner
