@@ -20,11 +20,15 @@ def _forward(name: str) -> Callable[[T, Any], T]:
     return lambda self, other: self._apply(name, self, other)
 
 
+def _reflected(name: str) -> Callable[[T, Any], T]:
+    return lambda self, other: self._apply(name, other, self)
+
+
 def _binary(name: str) -> tuple[Callable[[T, Any], T], ...]:
     """The forward, reflected and in-place forms."""
     return (
         _forward(name),
-        lambda self, other: self._apply(name, other, self),
+        _reflected(name),
         lambda self, other: self._apply(name, self, other, out=self),
     )
 
@@ -52,6 +56,9 @@ class Operators:
     __lshift__, __rlshift__, __ilshift__ = _binary("left_shift")
     __rshift__, __rrshift__, __irshift__ = _binary("right_shift")
 
+    __divmod__ = _forward("divmod")
+    __rdivmod__ = _reflected("divmod")
+
     __lt__ = _forward("less")
     __le__ = _forward("less_equal")
     __gt__ = _forward("greater")
@@ -65,12 +72,36 @@ class Operators:
     __abs__ = _unary("absolute")
     __invert__ = _unary("invert")
 
+    all = _method("all")
+    any = _method("any")
+    argmax = _method("argmax")
+    argmin = _method("argmin")
+    argsort = _method("argsort")
     astype = _method("astype")
+    clip = _method("clip")
+    conj = _method("conj")
     copy = _method("copy")
-    sum = _method("sum")
+    cumprod = _method("cumprod")
+    cumsum = _method("cumsum")
+    max = _method("max")
     mean = _method("mean")
     min = _method("min")
-    max = _method("max")
+    nonzero = _method("nonzero")
+    prod = _method("prod")
+    repeat = _method("repeat")
+    round = _method("round")
+    std = _method("std")
+    sum = _method("sum")
+    take = _method("take")
+    var = _method("var")
+
+    def fill(self, value: object) -> None:
+        """Set every element to `value`, in place."""
+        self._apply("copyto", self, value, casting="unsafe")
+
+    def sort(self, axis: int = -1, **options: object) -> None:
+        """Sort in place, as NumPy's method does. `ops.sort` makes a sorted copy."""
+        self._apply("sort", self, axis, out=self, **options)
 
     def _no_value(self, *args: object, **options: object) -> NoReturn:
         raise DTypeError(

@@ -1,6 +1,20 @@
 """The built-in ops."""
 
-from millstream.kernels.ops.copying import atomic_clean, copy
-from millstream.kernels.ops.elementwise import add, divide, greater, multiply, subtract
+from typing import TYPE_CHECKING
 
-__all__ = ["add", "atomic_clean", "copy", "divide", "greater", "multiply", "subtract"]
+from millstream.kernels.ops.activations import *  # noqa: F403
+from millstream.kernels.ops.choosing import *  # noqa: F403
+from millstream.kernels.ops.copying import *  # noqa: F403
+from millstream.kernels.ops.creation import *  # noqa: F403
+from millstream.kernels.ops.elementwise import *  # noqa: F403
+from millstream.kernels.ops.indexing import *  # noqa: F403
+from millstream.kernels.ops.joining import *  # noqa: F403
+from millstream.kernels.ops.normalizing import *  # noqa: F403
+from millstream.kernels.ops.products import *  # noqa: F403
+from millstream.kernels.ops.reductions import *  # noqa: F403
+from millstream.kernels.ops.scattering import *  # noqa: F403
+from millstream.kernels.ops.searching import *  # noqa: F403
+from millstream.kernels.ops.viewing import *  # noqa: F403
+
+if not TYPE_CHECKING:
+    __all__ = sorted(name for name, member in globals().items() if callable(member))

@@ -1,16 +1,21 @@
-"""Ops that copy or zero."""
+"""Ops that copy, convert or zero."""
 
 from typing import Any
 
 import numpy as np
 
-from millstream.base.errors import UsageError
+from millstream.base.errors import DTypeError, UsageError
 from millstream.base.sites import Site, caller
-from millstream.kernels.kernel import kernel
+from millstream.kernels.ops import rules
+from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.plans import Plan
 from millstream.kernels.request import stream_for
-from millstream.memory.buffer import Buffer
+from millstream.memory.buffer import Buffer, Writes
+from millstream.memory.spec import DType, Spec, as_dtype
 from millstream.streams.stream import Launchable, Stream
 from millstream.streams.task import Task
+
+__all__ = ["ascontiguousarray", "astype", "atomic_clean", "copy", "copyto"]
 
 
 class _AtomicClean(Launchable):
@@ -32,6 +37,75 @@ class _AtomicClean(Launchable):
 atomic_clean = _AtomicClean()
 
 
-@kernel(infer=lambda x: x, elementwise=True, casting="same_kind", inline=True)
-def copy(x: Any, *, out: Any) -> None:
-    np.copyto(out, x)
+def assign(x: Any, *, out: Any) -> None:
+    # Not np.copyto, which mistakes some overlaps of 1-D arrays with unlike strides for harmless.
+    out[...] = rules.apart(x, out)
+
+
+def _copy_arguments(x: Any) -> Call:
+    return (x,), {}
+
+
+@op(_copy_arguments, lambda x: x, arity=1, elementwise=True, casting="same_kind")
+def copy(x: Spec, *, out: Spec) -> Plan:
+    """A C-contiguous copy."""
+    return Plan(assign, check=rules.range_check((x, out.dtype)))
+
+
+ascontiguousarray = copy
+
+
+def _astype_arguments(x: Any, dtype: Any, *, casting: str = "unsafe", copy: bool = True) -> Call:
+    return (x,), {
+        "dtype": as_dtype(dtype),
+        "casting": rules.one_of(casting, "casting", rules.CASTINGS),
+    }
+
+
+def _infer_astype(x: Spec, *, dtype: DType, casting: str) -> Spec:
+    rules.check_cast(x, dtype, casting)
+    return Spec(x.shape, dtype)
+
+
+@op(_astype_arguments, _infer_astype, elementwise=True, casting="same_kind")
+def astype(x: Spec, *, out: Spec, dtype: DType, casting: str) -> Plan:
+    """A copy in another dtype. It is a copy even with `copy=False`."""
+    return Plan(assign, check=rules.range_check((x, dtype)))
+
+
+def _copyto_arguments(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> Call:
+    target = dst.buffer if isinstance(dst, Writes) else dst
+    if not isinstance(target, Buffer):
+        raise DTypeError(f"copyto() copies into a Buffer, not into a {type(dst).__name__}.")
+    attributes = {"casting": rules.one_of(casting, "casting", rules.CASTINGS), "out": target}
+    layout = target._layout
+    if where is True and layout is not None:
+        return (src,), {**attributes, "dtype": layout.dtype}
+    # What the mask spares is kept, so it is read. An unknown dtype is learnt this way too.
+    return (src, where, target), {**attributes, "dtype": None}
+
+
+def _infer_copyto(src: Spec, *masked: Spec, dtype: DType | None, casting: str) -> Spec:
+    shape = src.shape
+    while shape[:1] == (1,):  # NumPy lets the source have more axes, if they are of length 1.
+        shape = shape[1:]
+    if dtype is None:
+        mask, dst = masked
+        if mask.dtype.kind != "b":
+            raise DTypeError(f"where= takes booleans, not {mask.dtype}.")
+        for each in (shape, mask.shape):
+            rules.check_broadcasts(each, dst.shape)
+        shape, dtype = dst.shape, dst.dtype
+    rules.check_cast(src, dtype, casting)
+    return Spec(shape, dtype)
+
+
+@op(_copyto_arguments, _infer_copyto, elementwise=True)
+def copyto(src: Spec, *masked: Spec, out: Spec, dtype: DType | None, casting: str) -> Plan:
+    """Copy `src` into `dst`, broadcast and cast, where `where` holds. Returns `dst`."""
+
+    def under_mask(src: Any, mask: Any, dst: Any, *, out: Any) -> None:
+        src, mask = (rules.apart(each, out) for each in (src, mask))
+        np.copyto(out, src, "unsafe", mask)
+
+    return Plan(under_mask if masked else assign, check=rules.range_check((src, out.dtype)))

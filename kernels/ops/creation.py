@@ -1,0 +1,129 @@
+"""Ops that make arrays."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from millstream.base.errors import DTypeError, ShapeError
+from millstream.kernels.ops import rules
+from millstream.kernels.ops.copying import assign
+from millstream.kernels.ops.defining import Call, Route, Routed, op
+from millstream.kernels.plans import Plan
+from millstream.memory.spec import DType, Shape, Spec, as_shape
+
+__all__ = ["arange", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
+
+
+def _full_arguments(shape: Any, fill_value: Any, dtype: Any = None) -> Call:
+    return (fill_value,), {"shape": as_shape(shape), "dtype": rules.optional_dtype(dtype)}
+
+
+def _infer_full(value: Spec, *, shape: Shape, dtype: DType | None) -> Spec:
+    rules.check_broadcasts(value.shape, shape)
+    return Spec(shape, value.dtype if dtype is None else dtype)
+
+
+@op(_full_arguments, _infer_full, casting="same_kind")
+def full(value: Spec, *, out: Spec, shape: Shape, dtype: DType | None) -> Plan:
+    """An array filled with a value, which may be a buffer."""
+    return Plan(assign, check=rules.range_check((value, out.dtype)))
+
+
+def _like_arguments(value: Any, like: Any, shape: Any, dtype: Any) -> Call:
+    lengths = None if shape is None else as_shape(shape)
+    return (value, like), {"shape": lengths, "dtype": rules.optional_dtype(dtype)}
+
+
+def _infer_like(value: Spec, like: Spec, *, shape: Shape | None, dtype: DType | None) -> Spec:
+    shape = like.shape if shape is None else shape
+    return _infer_full(value, shape=shape, dtype=like.dtype if dtype is None else dtype)
+
+
+@op(_like_arguments, _infer_like, name="full_like", casting="same_kind")
+def _full_like(value: Spec, like: Spec, *, out: Spec, **attributes: object) -> Plan:
+    check = rules.range_check((value, out.dtype))
+    return Plan(lambda value, like, *, out: assign(value, out=out), check=check)
+
+
+def _like(x: Any, value: Any, dtype: Any, shape: Any) -> Route:
+    known = x if isinstance(x, np.ndarray) else rules.layout_now(x)
+    if known is None:
+        return _full_like, (value, x, shape, dtype), {}
+    # `x` is no operand here, so the launch neither waits for its values nor fails with them.
+    shape = known.shape if shape is None else shape
+    return full, (shape, value, known.dtype if dtype is None else dtype), {}
+
+
+@Routed
+def zeros(shape: Any, dtype: Any = None) -> Route:
+    """An array of zeros, by default in float64."""
+    return full, (shape, 0.0, dtype), {}
+
+
+@Routed
+def ones(shape: Any, dtype: Any = None) -> Route:
+    """An array of ones, by default in float64."""
+    return full, (shape, 1.0, dtype), {}
+
+
+@Routed
+def full_like(x: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Route:
+    """`full`, with the shape and dtype of `x`."""
+    return _like(x, fill_value, dtype, shape)
+
+
+@Routed
+def zeros_like(x: Any, dtype: Any = None, *, shape: Any = None) -> Route:
+    """`zeros`, with the shape and dtype of `x`."""
+    return _like(x, 0, dtype, shape)
+
+
+@Routed
+def ones_like(x: Any, dtype: Any = None, *, shape: Any = None) -> Route:
+    """`ones`, with the shape and dtype of `x`."""
+    return _like(x, 1, dtype, shape)
+
+
+def _arange_arguments(
+    start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None
+) -> Call:
+    if stop is None:
+        start, stop = None, start
+    operands = (0 if start is None else start, stop, 1 if step is None else step)
+    for layout in filter(None, map(rules.layout_now, operands)):
+        _check_number(layout)
+    return operands, {"dtype": rules.optional_dtype(dtype)}
+
+
+def _check_number(operand: Any) -> None:
+    if operand.size != 1:
+        raise ShapeError(f"arange's start, stop and step are single numbers, not {operand.shape}.")
+    if operand.dtype.kind not in "biuf":
+        raise DTypeError(f"arange's start, stop and step are real numbers, not {operand.dtype}.")
+
+
+def _infer_arange(*values: Any, dtype: DType | None) -> Spec:
+    arrays = [np.asarray(value) for value in values]
+    for array in arrays:
+        _check_number(array)
+    start, stop, step = (array.item() for array in arrays)
+    if not step or not math.isfinite(steps := (stop - start) / step):
+        raise ShapeError("The bounds must be finite, and the step not zero.")
+    length = max(0, math.ceil(steps))
+    if dtype is None:
+        dtype = np.result_type(rules.INDEX, *arrays)
+    elif dtype.kind not in "iufc":
+        raise DTypeError(f"dtype= must be a dtype of numbers, not {dtype}.")
+    return Spec((length,), dtype)
+
+
+@op(_arange_arguments, _infer_arange, values=(0, 1, 2), casting="same_kind")
+def arange(*specs: Spec, out: Spec, dtype: DType | None) -> Plan:
+    """Evenly spaced values. If a bound or the step is a buffer, the shape is dynamic."""
+
+    def run(*values: Any, out: Any) -> None:
+        start, stop, step = (np.asarray(value).item() for value in values)
+        out[...] = np.arange(start, stop, step, out.dtype)
+
+    return Plan(run, check=rules.range_check((specs[0], out.dtype)) if out.size else None)

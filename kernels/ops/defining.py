@@ -1,0 +1,92 @@
+"""The few ways in which ops are put together."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from millstream.base.errors import DTypeError, MillstreamError
+from millstream.base.sites import Site, caller
+from millstream.kernels.kernel import Kernel
+from millstream.kernels.request import stream_for
+from millstream.memory.spec import Spec
+from millstream.streams.stream import Launchable, Stream
+from millstream.streams.task import Task
+
+Call: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
+"""An op's operands and attributes, in the one form that its implementations see."""
+
+Route: TypeAlias = tuple[Launchable, tuple[Any, ...], dict[str, Any]]
+
+
+def op(
+    arguments: Callable[..., Call],
+    infer: Callable[..., Any],
+    *,
+    name: str | None = None,
+    required: int | None = None,
+    inline: bool = True,
+    **options: Any,
+) -> Callable[[Callable[..., Any]], Kernel]:
+    """Make an op of a plan step. Operands after the first `required` may be None."""
+
+    def make(planner: Callable[..., Any]) -> Kernel:
+        title = name or planner.__name__
+
+        def checked(*specs: Spec | None, **attributes: Any) -> Any:
+            if any(spec is None for spec in specs[:required]):
+                raise DTypeError(f"{title!r} takes buffers, arrays and numbers, but got None.")
+            try:
+                return infer(*specs, **attributes)
+            except MillstreamError as error:
+                operands = ", ".join(_describe(spec) for spec in specs)
+                raise type(error)(f"{title}({operands}): {error}") from None
+
+        made = Kernel(title, infer=checked, arguments=arguments, inline=inline, **options)
+        made.planner()(planner)
+        _document(made, title, planner.__doc__, arguments)
+        return made
+
+    return make
+
+
+def _describe(spec: object) -> str:
+    if isinstance(spec, Spec) and spec.weak:
+        return type(spec.dtype.type().item()).__name__
+    return repr(Spec(spec.shape, spec.dtype)) if getattr(spec, "ndim", 0) else str(spec)  # type: ignore[attr-defined]
+
+
+def _document(target: object, name: str, text: str | None, like: Callable[..., Any]) -> None:
+    """Give `help()` the op's own text and parameters."""
+    given = inspect.signature(like).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in given])
+    vars(target).update(__name__=name, __doc__=text, __signature__=bare)
+
+
+class Routed(Launchable):
+    """An op that is a launch of another. Its function picks that one, and the arguments for it."""
+
+    def __init__(self, route: Callable[..., Route]) -> None:
+        self.name = route.__name__
+        self._route = route
+        _document(self, self.name, route.__doc__, route)
+
+    def __call__(self, /, *args: Any, stream: Stream | None = None, **keywords: Any) -> Any:
+        stream = stream_for(stream, *args, *keywords.values())
+        return self._launch(stream, args, keywords, caller()).out
+
+    def __repr__(self) -> str:
+        return f"<Op {self.name!r}>"
+
+    def _launch(
+        self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+    ) -> Task:
+        out = kwargs.pop("out", None)
+        try:
+            target, args, kwargs = self._route(*args, **kwargs)
+        except TypeError as error:
+            if isinstance(error, MillstreamError):
+                raise
+            raise DTypeError(f"{error}.") from None
+        if out is not None:
+            kwargs["out"] = out
+        return target._launch(stream, args, kwargs, site)

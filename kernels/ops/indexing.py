@@ -1,0 +1,137 @@
+"""Ops that pick elements by index or mask, or set them."""
+
+from typing import Any
+
+import numpy as np
+
+from millstream.base.errors import BoundsError, DTypeError, ShapeError
+from millstream.kernels.binding import CHEAP_ELEMENTS
+from millstream.kernels.ops import keys, rules
+from millstream.kernels.ops.defining import Call, Route, Routed, op
+from millstream.kernels.ops.keys import Pattern
+from millstream.kernels.ops.searching import fill_leading
+from millstream.kernels.plans import Plan
+from millstream.memory.buffer import Buffer, Writes
+from millstream.memory.spec import Spec
+
+__all__ = ["getitem", "setitem", "take", "take_along_axis"]
+
+
+def _take_arguments(
+    x: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise"
+) -> Call:
+    return (x, rules.as_indices(indices)), {
+        "axis": rules.optional_axis(axis),
+        "mode": rules.one_of(mode, "mode", ("raise", "wrap", "clip")),
+        "out": out,
+    }
+
+
+def _infer_take(x: Spec, indices: Spec, *, axis: int | None, mode: str) -> Spec:
+    rules.check_indices(indices, "biu")
+    shape = (x.size,) if axis is None or not x.ndim else x.shape
+    axis = rules.positive_axis(axis or 0, len(shape))
+    result = Spec((*shape[:axis], *indices.shape, *shape[axis + 1 :]), x.dtype)
+    if result.size and not shape[axis]:
+        raise BoundsError("There is nothing to take from an empty axis.")
+    return result
+
+
+@op(_take_arguments, _infer_take, casting="same_kind")
+def take(x: Spec, indices: Spec, *, out: Spec, axis: int | None, mode: Any) -> Plan:
+    """The elements at these indices along an axis, or with `axis=None` of the flattened array."""
+    if mode != "raise" or not x.ndim or (x.size <= CHEAP_ELEMENTS and out.size <= CHEAP_ELEMENTS):
+        return Plan(lambda x, indices, *, out: np.asarray(x).take(indices, axis, out, mode))
+    along = rules.positive_axis(axis or 0, x.ndim)
+    length = x.size if axis is None else x.shape[along]
+
+    def packed(x: Any, indices: Any, *, out: Any) -> None:
+        # In "raise" mode NumPy works in a copy of `out`, to leave that as it was if it fails.
+        rules.check_bounds(np.asarray(indices), length, along)
+        x.take(indices, axis, out, "wrap")
+
+    def strided(x: Any, indices: Any, *, out: Any) -> None:
+        # `take` would first copy the whole of `x`.
+        out[...] = x[(slice(None),) * along + (np.asarray(indices, rules.INDEX),)]
+
+    return Plan(packed if rules.is_packed(x) or (axis is None and x.ndim > 1) else strided)
+
+
+def _along_arguments(x: Any, indices: Any, axis: Any = -1) -> Call:
+    return (x, rules.as_indices(indices)), {"axis": rules.optional_axis(axis)}
+
+
+def _infer_along(x: Spec, indices: Spec, *, axis: int | None) -> Spec:
+    rules.check_indices(indices)
+    shape = [x.size] if axis is None else list(x.shape)
+    if len(shape) != indices.ndim:
+        raise ShapeError(f"The indices must have {len(shape)} axes.")
+    shape[rules.positive_axis(axis or 0, len(shape))] = 1
+    return Spec(rules.broadcast(tuple(shape), indices.shape), x.dtype)
+
+
+@op(_along_arguments, _infer_along, casting="same_kind")
+def take_along_axis(x: Spec, indices: Spec, *, out: Spec, axis: int | None) -> Plan:
+    """Pick from each line along an axis by its own indices, such as those from `argsort`."""
+    return Plan(
+        lambda x, indices, *, out: np.copyto(out, np.take_along_axis(np.asarray(x), indices, axis))
+    )
+
+
+def _as_given(*operands: Any, key: Pattern) -> Call:
+    return operands, {"key": key}
+
+
+def _infer_getitem(x: Spec, *arrays: Spec, key: Pattern) -> Spec:
+    return Spec(keys.selected_shape(x, key, arrays), x.dtype)
+
+
+@op(_as_given, _infer_getitem, name="getitem", casting="same_kind")
+def gather(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Plan:
+    """`x[key]`, for a key whose arrays all hold integers."""
+    return Plan(lambda x, *arrays, out: np.copyto(out, np.asarray(x)[keys.join(key, arrays)]))
+
+
+@op(_as_given, _infer_getitem, name="getitem", bounded=True, casting="same_kind")
+def select(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Plan:
+    """`x[key]`, for a key that may hold masks."""
+    return Plan(lambda x, *arrays, out: fill_leading(out, np.asarray(x)[keys.join(key, arrays)]))
+
+
+@Routed
+def getitem(x: Any, key: Any) -> Route:
+    """`x[key]`, as a copy. With a mask in the key, the shape is dynamic."""
+    pattern, arrays = keys.split(key)
+    known = [each if isinstance(each, np.ndarray) else rules.layout_now(each) for each in arrays]
+    if any(each is None or each.dtype.kind not in "iu" for each in known):
+        return select, (x, *arrays), {"key": pattern}
+    layout = rules.layout_now(x)
+    if pattern == (keys.ARRAY,) and layout is not None and layout.size and layout.shape:
+        return take, (x, arrays[0], 0), {}
+    return gather, (x, *arrays), {"key": pattern}
+
+
+def _setitem_arguments(x: Any, key: Any, values: Any) -> Call:
+    if not isinstance(x, Buffer | Writes):
+        raise DTypeError(f"setitem() changes a Buffer, not a {type(x).__name__}.")
+    pattern, arrays = keys.split(key)
+    return (x if isinstance(x, Writes) else Writes(x), values, *arrays), {"key": pattern}
+
+
+def _infer_setitem(x: Spec, values: Spec, *arrays: Spec, key: Pattern) -> None:
+    shape = keys.selected_shape(x, key, arrays)
+    if not any(each.dtype.kind == "b" for each in arrays):
+        extra = max(0, values.ndim - len(shape))
+        ones = values.shape[:extra] == (1,) * extra
+        rules.check_broadcasts(values.shape[extra:] if ones else values.shape, shape)
+
+
+@op(_setitem_arguments, _infer_setitem, inline=False, outputs=0)
+def setitem(x: Spec, values: Spec, *arrays: Spec, key: Pattern) -> Plan:
+    """`x[key] = values`, in place."""
+
+    def run(x: Any, values: Any, *arrays: Any) -> None:
+        values, *indices = (rules.apart(each, x) for each in (values, *arrays))
+        x[keys.join(key, indices)] = values
+
+    return Plan(run, check=rules.range_check((None, None), (values, x.dtype)))

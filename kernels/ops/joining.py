@@ -1,0 +1,136 @@
+"""Ops that join or repeat arrays."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from millstream.base.errors import DTypeError, ShapeError
+from millstream.kernels.ops import rules
+from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.plans import Plan
+from millstream.memory.spec import DType, Shape, Spec, as_shape
+
+__all__ = ["concat", "concatenate", "repeat", "stack", "tile"]
+
+
+def _join_arguments(
+    arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
+) -> Call:
+    if not isinstance(arrays, Iterable):
+        raise DTypeError(f"Expected a list of the arrays to join, not {arrays!r}.")
+    return tuple(arrays), {
+        "axis": rules.optional_axis(axis),
+        "dtype": rules.optional_dtype(dtype),
+        "casting": rules.one_of(casting, "casting", rules.CASTINGS),
+        "out": out,
+    }
+
+
+def _joined_dtype(parts: tuple[Spec, ...], dtype: DType | None, casting: str) -> DType:
+    if not parts:
+        raise ShapeError("It needs at least one array.")
+    dtype = rules.result_type(*parts) if dtype is None else dtype
+    for part in parts:
+        rules.check_cast(part, dtype, casting)
+    return dtype
+
+
+def _infer_concatenate(*parts: Spec, axis: int | None, dtype: DType | None, casting: str) -> Spec:
+    dtype = _joined_dtype(parts, dtype, casting)
+    if axis is None:
+        return Spec((sum(part.size for part in parts),), dtype)
+    first = parts[0]
+    if not all(part.ndim for part in parts):
+        raise ShapeError("0-d arrays have no axis to join along. Use stack().")
+    axis = rules.positive_axis(axis, first.ndim)
+    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        raise ShapeError(f"The shapes must be equal, except along axis {axis}.")
+    length = sum(part.shape[axis] for part in parts)
+    return Spec((*first.shape[:axis], length, *first.shape[axis + 1 :]), dtype)
+
+
+@op(_join_arguments, _infer_concatenate, casting="same_kind")
+def concatenate(
+    *parts: Spec, out: Spec, axis: int | None, dtype: DType | None, casting: str
+) -> Plan:
+    """Join arrays along an axis that they have, or with `axis=None` flattened."""
+    return Plan(
+        lambda *parts, out: np.concatenate(parts, axis, out, casting="unsafe"),
+        check=rules.range_check(*((part, out.dtype) for part in parts)),
+    )
+
+
+concat = concatenate
+
+
+def _infer_stack(*parts: Spec, axis: int | None, dtype: DType | None, casting: str) -> Spec:
+    # NumPy makes arrays of Python scalars here, so they are not weak.
+    dtype = _joined_dtype(tuple(Spec(part.shape, part.dtype) for part in parts), dtype, casting)
+    shape = parts[0].shape
+    if any(part.shape != shape for part in parts):
+        raise ShapeError("The shapes must be equal.")
+    axis = rules.positive_axis(rules.integer(axis), len(shape) + 1)
+    return Spec((*shape[:axis], len(parts), *shape[axis:]), dtype)
+
+
+@op(_join_arguments, _infer_stack, casting="same_kind")
+def stack(*parts: Spec, out: Spec, axis: int, dtype: DType | None, casting: str) -> Plan:
+    """Join arrays of one shape along a new axis."""
+    before = (slice(None),) * rules.positive_axis(axis, out.ndim)
+
+    def run(*parts: Any, out: Any) -> None:
+        for position, part in enumerate(parts):
+            out[*before, position, ...] = part
+
+    return Plan(run, check=rules.range_check(*((part, out.dtype) for part in parts)))
+
+
+def _tile_arguments(x: Any, reps: Any) -> Call:
+    return (x,), {"reps": as_shape(reps)}
+
+
+def _tiling(x: Spec, reps: Shape) -> list[tuple[int, int]]:
+    """The number of copies and their length, for each axis of the result."""
+    extra = len(reps) - x.ndim
+    return list(zip((1,) * -extra + reps, (1,) * extra + x.shape, strict=True))
+
+
+def _infer_tile(x: Spec, *, reps: Shape) -> Spec:
+    return Spec([copies * length for copies, length in _tiling(x, reps)], x.dtype)
+
+
+@op(_tile_arguments, _infer_tile, casting="same_kind")
+def tile(x: Spec, *, out: Spec, reps: Shape) -> Plan:
+    """Repeat the whole array, `reps` times along each axis."""
+    tiling = _tiling(x, reps)
+    source = [each for _, length in tiling for each in (1, length)]
+    target = [each for pair in tiling for each in pair]  # Splitting axes always gives a view.
+    return Plan(lambda x, *, out: np.copyto(out.reshape(target), np.reshape(x, source)))
+
+
+def _repeat_arguments(x: Any, repeats: Any, axis: Any = None) -> Call:
+    return (x, rules.as_indices(repeats)), {"axis": rules.optional_axis(axis)}
+
+
+def _infer_repeat(x: Spec, repeats: Any, *, axis: int | None) -> Spec:
+    counts = np.asarray(repeats)
+    shape = (x.size,) if axis is None or not x.ndim else x.shape
+    axis = rules.positive_axis(axis or 0, len(shape))
+    if counts.dtype.kind not in "biu":
+        raise DTypeError(f"repeats must be integers, not {counts.dtype}.")
+    rules.check_broadcasts(counts.shape, shape[axis : axis + 1])
+    if (counts < 0).any():
+        raise ShapeError("repeats can't be negative.")
+    length = int(np.broadcast_to(counts, shape[axis]).sum())
+    return Spec((*shape[:axis], length, *shape[axis + 1 :]), x.dtype)
+
+
+@op(_repeat_arguments, _infer_repeat, values=(1,), casting="same_kind")
+def repeat(x: Spec, repeats: Spec, *, out: Spec, axis: int | None) -> Plan:
+    """Repeat each element. Unless `repeats` is one number, the shape is dynamic."""
+
+    def run(x: Any, repeats: Any, *, out: Any) -> None:
+        out[...] = np.repeat(x, np.asarray(repeats, rules.INDEX), axis)
+
+    return Plan(run)

@@ -1,0 +1,139 @@
+"""Ops that reduce or accumulate along axes."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from millstream.base.errors import DTypeError, ShapeError, UsageError
+from millstream.kernels.kernel import Kernel
+from millstream.kernels.ops import rules
+from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.plans import Plan
+from millstream.memory.spec import DType, Shape, Spec
+from millstream.memory.views import normalize_axes
+
+__all__ = [
+    *("all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero", "cumprod", "cumsum"),
+    *("max", "mean", "min", "prod", "std", "sum", "var"),
+]
+
+
+def _typed(
+    x: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+) -> Call:
+    return (x,), {
+        "axis": rules.optional_axes(axis),
+        "dtype": rules.optional_dtype(dtype),
+        "keepdims": bool(keepdims),
+        "out": out,
+    }
+
+
+def _untyped(x: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Call:
+    return (x,), {"axis": rules.optional_axes(axis), "keepdims": bool(keepdims), "out": out}
+
+
+def _one_axis(x: Any, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> Call:
+    return (x,), {"axis": rules.optional_axis(axis), "keepdims": bool(keepdims), "out": out}
+
+
+def _spread(
+    x: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    correction: float | None = None,
+) -> Call:
+    if correction is not None and ddof:
+        raise UsageError("ddof= and correction= mean the same. Pass only one.")
+    ddof = ddof if correction is None else correction
+    if not isinstance(ddof, int | float | np.integer | np.floating):
+        raise DTypeError(f"ddof must be a number, not {ddof!r}.")
+    operands, attributes = _typed(x, axis, dtype, out, keepdims)
+    return operands, {**attributes, "ddof": ddof}
+
+
+def _axes(x: Spec, axis: Shape | int | None) -> Shape:
+    if axis is None:
+        return tuple(range(x.ndim))
+    axes = (axis,) if isinstance(axis, int) else axis
+    # NumPy lets a 0-d array be reduced along its first or last axis.
+    return () if not x.ndim and axes in ((0,), (-1,)) else normalize_axes(axes, x.ndim)
+
+
+def _reduction(
+    function: Callable[..., Any],
+    arguments: Callable[..., Call],
+    run: Callable[..., Any] | None = None,
+    *,
+    needs_values: bool = False,
+) -> Kernel:
+    """The op of NumPy's `function`. `run` does the same with less overhead."""
+
+    def infer(x: Spec, *, axis: Any, keepdims: bool, ddof: float = 0, **typed: Any) -> Spec:
+        axes = _axes(x, axis)
+        if needs_values and not math.prod(x.shape[each] for each in axes):
+            raise ShapeError("An axis that it reduces is empty, so there is no answer.")
+        kept = [1 if each in axes else length for each, length in enumerate(x.shape)]
+        shape = [length for each, length in enumerate(kept) if keepdims or each not in axes]
+        return Spec(shape, rules.dtype_from(function, x, **typed))
+
+    def plan(x: Spec, *, out: Spec, axis: Any, **attributes: Any) -> Plan:
+        return Plan(functools.partial(run or function, axis=axis if x.ndim else None, **attributes))
+
+    plan.__doc__ = f"`numpy.{function.__name__}`."
+    return op(arguments, infer, name=function.__name__, casting="same_kind")(plan)
+
+
+def _mean(x: Any, *, out: Any, axis: Shape | None, dtype: DType | None, keepdims: bool) -> None:
+    if out.dtype.char in "fd" and np.size(x):
+        np.add.reduce(x, axis, out.dtype, out, keepdims)
+        np.divide(out, np.intp(np.size(x) // out.size), out)
+    else:  # Given `out`, NumPy would round the sum to its dtype before dividing.
+        out[...] = np.mean(x, axis, dtype, keepdims=keepdims)
+
+
+def _copied(function: Callable[..., Any]) -> Callable[..., None]:
+    def run(x: Any, *, out: Any, **attributes: Any) -> None:
+        out[...] = function(x, **attributes)
+
+    return run
+
+
+def _running(function: Callable[..., Any]) -> Kernel:
+    def arguments(x: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Call:
+        dtype = rules.optional_dtype(dtype)
+        return (x,), {"axis": rules.optional_axis(axis), "dtype": dtype, "out": out}
+
+    def infer(x: Spec, *, axis: int | None, dtype: DType | None) -> Spec:
+        _axes(x, axis)
+        shape = x.shape if axis is not None and x.ndim else (x.size,)
+        return Spec(shape, rules.dtype_from(function, x, dtype=dtype))
+
+    def plan(x: Spec, *, out: Spec, axis: int | None, dtype: DType | None) -> Plan:
+        return Plan(functools.partial(function, axis=axis, dtype=dtype))
+
+    plan.__doc__ = f"`numpy.{function.__name__}`."
+    return op(arguments, infer, name=function.__name__, casting="same_kind")(plan)
+
+
+sum = _reduction(np.sum, _typed, np.add.reduce)
+prod = _reduction(np.prod, _typed, np.multiply.reduce)
+mean = _reduction(np.mean, _typed, _mean)
+var = _reduction(np.var, _spread)
+std = _reduction(np.std, _spread)
+max = amax = _reduction(np.max, _untyped, np.maximum.reduce, needs_values=True)
+min = amin = _reduction(np.min, _untyped, np.minimum.reduce, needs_values=True)
+argmax = _reduction(np.argmax, _one_axis, needs_values=True)
+argmin = _reduction(np.argmin, _one_axis, needs_values=True)
+all = _reduction(np.all, _untyped)
+any = _reduction(np.any, _untyped)
+count_nonzero = _reduction(np.count_nonzero, _untyped, _copied(np.count_nonzero))
+cumsum = _running(np.cumsum)
+cumprod = _running(np.cumprod)

@@ -1,0 +1,121 @@
+"""Any ufunc as a kernel."""
+
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from millstream.base.errors import DTypeError, ShapeError, UsageError
+from millstream.kernels.kernel import Kernel
+from millstream.kernels.ops import rules
+from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.plans import Plan
+from millstream.memory.spec import DType, Spec
+
+_WEAK: dict[str, type] = {"i": int, "f": float, "c": complex}
+# These answer for any Python int, even one that the other operand's dtype can't hold.
+_COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+
+
+def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Kernel:
+    """A kernel with the ufunc's results, dtypes and broadcasting. It takes `dtype=` and `out=`."""
+    if not isinstance(ufunc, np.ufunc):
+        raise DTypeError(f"from_ufunc() takes a ufunc, not {ufunc!r}. For that, use ms.kernel().")
+    elementwise = ufunc.signature is None
+
+    def plan(*specs: Spec, out: Any, dtype: DType | None = None) -> Plan:
+        run = ufunc if dtype is None else functools.partial(ufunc, dtype=dtype)
+        if ufunc in _COMPARISONS:
+            return Plan(run)
+        uses = zip(specs, loop_dtypes(ufunc, specs, dtype), strict=False)
+        return Plan(run, check=rules.range_check(*uses))
+
+    plan.__doc__ = f"`{ufunc.__name__}`, with the arguments and results of the ufunc."
+    made = op(
+        ufunc_arguments(ufunc),
+        functools.partial(infer_ufunc, ufunc),
+        name=name or ufunc.__name__,
+        arity=ufunc.nin,
+        outputs=ufunc.nout if ufunc.nout > 1 else None,
+        elementwise=elementwise,
+        casting="same_kind",
+        # Another library's special function may take any time over a thousand elements.
+        inline=elementwise and getattr(np, ufunc.__name__, None) is ufunc,
+    )(plan)
+    made.ufunc = ufunc if elementwise else None
+    return made
+
+
+def ufunc_arguments(ufunc: np.ufunc) -> Any:
+    def arguments(*operands: Any, dtype: Any = None, where: Any = True) -> Call:
+        if len(operands) not in (ufunc.nin, ufunc.nargs):
+            raise DTypeError(
+                f"{ufunc.__name__!r} takes {ufunc.nin} operands, and then its {ufunc.nout} "
+                f"outputs if you give them, but got {len(operands)} arguments."
+            )
+        if where is not True:
+            raise UsageError(
+                f"{ufunc.__name__!r} takes no where=. Use ops.copyto(out, result, where=mask)."
+            )
+        attributes: dict[str, Any] = {} if dtype is None else {"dtype": rules.optional_dtype(dtype)}
+        if outs := operands[ufunc.nin :]:
+            attributes["out"] = outs[0] if len(outs) == 1 else outs
+        return operands[: ufunc.nin], attributes
+
+    return arguments
+
+
+def loop_dtypes(ufunc: np.ufunc, specs: tuple[Spec, ...], dtype: DType | None) -> tuple[DType, ...]:
+    """The dtypes that NumPy computes in: the operands', then the outputs'."""
+    given: list[Any] = [
+        _WEAK.get(spec.dtype.kind, spec.dtype) if spec.weak else spec.dtype for spec in specs
+    ]
+    signature = (None,) * ufunc.nin + (dtype,) * ufunc.nout
+    options: dict[str, Any] = {} if dtype is None else {"signature": signature}
+    try:
+        return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), **options)
+    except TypeError as error:
+        raise DTypeError(f"{str(error).rstrip('.')}. Convert the operands with astype().") from None
+
+
+def infer_ufunc(ufunc: np.ufunc, *specs: Spec, dtype: DType | None = None) -> Any:
+    dtypes = loop_dtypes(ufunc, specs, dtype)[ufunc.nin :]
+    if ufunc.signature is None:
+        shapes = [rules.broadcast(*(spec.shape for spec in specs))] * ufunc.nout
+    else:
+        shapes = _generalized_shapes(ufunc, specs)
+    results = tuple(map(Spec, shapes, dtypes))
+    return results if ufunc.nout > 1 else results[0]
+
+
+def _generalized_shapes(ufunc: np.ufunc, specs: tuple[Spec, ...]) -> list[tuple[int, ...]]:
+    """Have the ufunc itself work out the core axes, on batches that are empty."""
+    assert ufunc.signature is not None
+    cores = re.findall(r"\((.*?)\)", ufunc.signature)
+    batches, empties, added = [], [], []
+    for spec, core in zip(specs, cores, strict=False):
+        names = re.findall(r"\w+\??", core)
+        shape = spec.shape
+        if len(shape) < len(names):
+            # An axis marked `?` may be missing, as that of a vector in a matrix product is.
+            added += [name for name in names if name.endswith("?")]
+            lengths = iter(shape)
+            shape = tuple(1 if name.endswith("?") else next(lengths, -1) for name in names)
+            if -1 in shape:
+                raise ShapeError(f"{spec} has too few axes for {ufunc.signature}.")
+        split = len(shape) - len(names)
+        batches.append(shape[:split])
+        empties.append(np.empty((0, *shape[split:]), spec.dtype))
+    try:
+        results = ufunc(*empties)
+    except ValueError:
+        raise ShapeError(f"The shapes don't fit {ufunc.signature}.") from None
+    batch = rules.broadcast(*batches)
+    shapes = []
+    for result, core in zip(
+        results if ufunc.nout > 1 else [results], cores[ufunc.nin :], strict=True
+    ):
+        axes = zip(re.findall(r"\w+\??", core), result.shape[1:], strict=True)
+        shapes.append((*batch, *(length for name, length in axes if name not in added)))
+    return shapes

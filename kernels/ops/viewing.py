@@ -1,0 +1,48 @@
+"""Views, as functions. They submit no task, unless a reshape has to copy."""
+
+from typing import Any
+
+from millstream.base.errors import DTypeError
+from millstream.memory.buffer import Buffer
+from millstream.memory.spec import ShapeLike
+
+__all__ = ["expand_dims", "flatten", "ravel", "reshape", "squeeze", "swapaxes", "transpose"]
+
+
+def _buffer(x: Any) -> Buffer:
+    if not isinstance(x, Buffer):
+        raise DTypeError(f"A view is of a Buffer, not of a {type(x).__name__}. Upload it first.")
+    return x
+
+
+def reshape(x: Buffer, shape: ShapeLike) -> Buffer:
+    """A view if strides can express the new shape, and otherwise a copy."""
+    return _buffer(x).reshape(shape)
+
+
+def ravel(x: Buffer) -> Buffer:
+    """`reshape(x, -1)`."""
+    return _buffer(x).reshape(-1)
+
+
+flatten = ravel
+
+
+def transpose(x: Buffer, axes: ShapeLike | None = None) -> Buffer:
+    """A view with the axes in this order, by default reversed."""
+    return _buffer(x).transpose(axes)
+
+
+def swapaxes(x: Buffer, axis1: int, axis2: int) -> Buffer:
+    """A view with two axes exchanged."""
+    return _buffer(x).swapaxes(axis1, axis2)
+
+
+def squeeze(x: Buffer, axis: ShapeLike | None = None) -> Buffer:
+    """A view without these axes of length 1, by default all of them."""
+    return _buffer(x).squeeze(axis)
+
+
+def expand_dims(x: Buffer, axis: ShapeLike) -> Buffer:
+    """A view with new axes of length 1."""
+    return _buffer(x).expand_dims(axis)
