@@ -124,6 +124,6 @@ def arange(*specs: Spec, out: Spec, dtype: DType | None) -> Plan:
 
     def run(*values: Any, out: Any) -> None:
         start, stop, step = (np.asarray(value).item() for value in values)
-        out[...] = np.arange(start, stop, step, out.dtype)
+        out[...] = np.arange(start, stop, step, dtype=out.dtype)
 
     return Plan(run, check=rules.range_check((specs[0], out.dtype)) if out.size else None)

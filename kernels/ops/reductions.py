@@ -93,7 +93,7 @@ def _reduction(
 
 def _mean(x: Any, *, out: Any, axis: Shape | None, dtype: DType | None, keepdims: bool) -> None:
     if out.dtype.char in "fd" and np.size(x):
-        np.add.reduce(x, axis, out.dtype, out, keepdims)
+        np.add.reduce(x, axis, out.dtype, out=out, keepdims=keepdims)
         np.divide(out, np.intp(np.size(x) // out.size), out)
     else:  # Given `out`, NumPy would round the sum to its dtype before dividing.
         out[...] = np.mean(x, axis, dtype, keepdims=keepdims)
