@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 
 from millstream.base.errors import DTypeError, MillstreamError, UsageError
 from millstream.base.options import at_least
-from millstream.base.sites import Site, caller
+from millstream.base.sites import Site
 from millstream.kernels import registry
-from millstream.kernels.launch import launch
+from millstream.kernels.launch import Submission, launch
 from millstream.kernels.plans import Plan
 from millstream.kernels.prepared import Prepared
 from millstream.kernels.selection import HOST, Implementation
@@ -105,10 +105,7 @@ class Kernel(Launchable):
         self._token = object()  # Stands for it in plan keys, until its implementations change.
         registry.remember(self)
 
-    def __call__(
-        self, /, *args: Any, out: Any = None, stream: Any = None, **attributes: Any
-    ) -> Any:
-        return launch(self, stream, args, out, attributes, caller()).out
+    __call__ = launch
 
     def implement(
         self, *, device: str = HOST, dtypes: DTypes | None = None, contiguous: bool = False
@@ -161,7 +158,8 @@ class Kernel(Launchable):
     ) -> Task:
         if "stream" in kwargs:
             raise UsageError("stream.submit() already names the stream. Leave stream= out.")
-        return launch(self, stream, args, kwargs.pop("out", None), kwargs, site)
+        task: Task = launch(self, *args, stream=stream, _submission=Submission(site), **kwargs)
+        return task
 
     def _normalize(
         self, args: Sequence[Any], out: Any, keywords: dict[str, Any]

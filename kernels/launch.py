@@ -1,9 +1,10 @@
 """Launching a kernel: find its plan, allocate, clean, and submit."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from millstream.base.sites import Site
+from millstream.base.sites import Site, caller
 from millstream.kernels.binding import obtain
 from millstream.kernels.late import launch_late
 from millstream.kernels.plans import Binding, PlanCache
@@ -11,16 +12,19 @@ from millstream.kernels.request import Request, pack, stream_for
 from millstream.kernels.signature import SCALARS, Signature, Unhashable, attributes_key
 from millstream.memory.buffer import Buffer
 from millstream.memory.history import Region
-from millstream.streams import ambient
+from millstream.streams import ambient, instants
 from millstream.streams.bridge import uninterrupted
 from millstream.streams.node import Node
 from millstream.streams.task import Task
 from millstream.streams.work import Work
+from millstream.tracing import records
 
 if TYPE_CHECKING:
     from millstream.kernels.kernel import Kernel
 
 _current = ambient.current
+_logs = records.active
+_MISS = object()  # Makes a key that no plan has.
 
 
 class Launch(Work):
@@ -56,39 +60,57 @@ class Launch(Work):
         self._arrays = self.reads = self.writes = self.inputs = ()
 
 
+class _Raised(Work):
+    """Stands for a launch that has already been run on the spot, and raised."""
+
+    cheap = True
+
+    def __init__(self, binding: Binding, error: Exception, reads: Sequence[Region], out: Buffer) -> None:
+        self.label = binding.label
+        self.reads = reads
+        self.writes = (out._region,)
+        self._error = error
+
+    def run(self, node: Node) -> None:
+        raise self._error
+
+
+class Submission(NamedTuple):
+    """Tells `launch` that its caller wants a task, and on what terms."""
+
+    site: Site
+    plans: PlanCache | None = None
+
+
 @uninterrupted
 def launch(
     kernel: "Kernel",
-    stream: Any,
-    args: Sequence[Any],
-    out: Any,
-    attributes: dict[str, Any],
-    site: Site,
-    plans: PlanCache | None = None,
-) -> Task:
-    """Launch on `stream`, or on the current stream if that is None.
+    /,
+    *args: Any,
+    out: Any = None,
+    stream: Any = None,
+    _submission: Submission | None = None,
+    **attributes: Any,
+) -> Any:
+    """Submit the kernel and return its output. This is `Kernel.__call__`.
 
-    This is the short path, for a cached plan with one output and operands of known shape. All else,
-    errors too, falls through to `_launch_any`.
+    It is the short path, for a cached plan with one output and operands of known shape, and is
+    written flat because each call would show. All else, errors too, goes to `_launch_any`.
     """
     if (attributes or len(args) != kernel._arity) and kernel._arguments is not None:
         args, out, attributes = kernel._normalize(args, out, attributes)
-    if stream is None and args and type(args[0]) is Buffer and args[0]._lease.owner is not None:
-        device = args[0]._lease.owner
-        stream = _current().stream
-        if stream is None or stream._device is not device:
-            stream = device._default_stream
-    else:
-        stream = stream_for(stream, *args, out, attributes.get("add_to"))
-        device = stream._device
-
+    device = None if stream is None else getattr(stream, "_device", stream)
     key = [kernel._token]
     arrays = []
     reads = []
+    binding = None
     for arg in args:
         if type(arg) is Buffer:
-            if arg._lease.owner is not device or arg._layout is None:
-                break
+            owner = arg._lease.owner
+            if owner is not device:
+                if device is not None or reads:
+                    break
+                device = owner
             key.append(arg._layout)
             arrays.append(arg._array)
             reads.append(arg._region)
@@ -98,34 +120,95 @@ def launch(
         else:
             break
     else:
-        if kernel._plain and (out is None or _is_plain_out(kernel, out, args, device)):
-            cache = plans or device.plans
+        # No plan is cached under a layout of None, so a shape that isn't known just misses.
+        if reads and owner is not None and kernel._plain:
+            if out is None:
+                key.append(None)
+            elif (
+                type(out) is Buffer
+                and out._lease.owner is owner
+                and out._lease.writable
+                and (kernel._elementwise or not _shares_storage(out, reads))
+            ):
+                key.append(out._layout or _MISS)
+            else:
+                key.append(_MISS)
+            key.append(_attributes_key(attributes) if attributes else None)
+            plans = owner.plans if _submission is None else _submission.plans or owner.plans
+            binding = plans._by_key.get(tuple(key))
+
+    if binding is None or not binding.simple:
+        site, held = _submission or (caller(), None)
+        stream = stream_for(stream, *args, out, attributes.get("add_to"))
+        task = _launch_any(Request.of(kernel, stream, args, out, attributes, site), held)
+        return task.out if _submission is None else task
+
+    core = owner._core
+    if core.thread != get_ident():
+        core.check_open()
+    if binding.check is not None:
+        binding.check(*arrays)
+    plans._hit(binding)
+
+    on_the_spot = (
+        binding.cheap
+        and core.inline
+        and not core.busy
+        and _submission is None
+        and not (core.troubled and _is_marked(reads, out))
+    )
+    watched = _logs or core.races is not None
+    if stream is None and (watched or not on_the_spot):
+        stream = _current().stream
+        if stream is None or stream._device is not owner:
+            stream = owner._default_stream
+
+    # A cheap kernel on an idle device needs no task: see `instants`.
+    if on_the_spot:
+        if out is None:
+            lease = owner._pool.reallocate(binding.outputs[0], caller())
+            out = Buffer(lease, binding.outputs[0], 0, lease.storage, lease.block.array)
+            on_the_spot = not core.busy  # At the limit, the pool may have added a wait.
+        earlier: Any = ()
+        if watched:
+            lane = stream._reuse_lane
+            earlier = lane and instants.admit(lane, reads, out._region)
+            started = core.now()
+        if on_the_spot and earlier is not None:
             try:
-                described = attributes_key(attributes) if attributes else None
-            except Unhashable:
-                described = Unhashable
-            key += (None if out is None else out._layout, described)
-            binding = cache._by_key.get(tuple(key))
-            if binding is not None and binding.simple:
-                if binding.check is not None:
-                    binding.check(*arrays)
-                if out is None:
-                    stream._core.check_open()
-                    lease = device._pool.allocate(binding.outputs[0], stream._reuse_lane, site)
-                    out = Buffer._over(lease)
-                cache._hit(binding)
-                work = Launch(binding, arrays, out._array, reads, (out._region,))
-                return Task(stream._enqueue(work, site), work, out)
-    return _launch_any(Request.of(kernel, stream, args, out, attributes, site), plans)
+                binding.call(*arrays, out=out._array)
+            except Exception as error:
+                stream_for(stream, out)._enqueue(_Raised(binding, error, reads, out), caller())
+                return out
+            core.submitted += 1
+            if watched:
+                label, region = binding.label, out._region
+                instants.note(label, lane, caller(), _current(), reads, region, earlier, started)
+            return out
+        stream = stream_for(stream, out)
+
+    site = caller() if _submission is None else _submission.site
+    if out is None:
+        lease = owner._pool.allocate(binding.outputs[0], stream._reuse_lane, site)
+        out = Buffer(lease, binding.outputs[0], 0, lease.storage, lease.block.array)
+    work = Launch(binding, tuple(arrays), out._array, tuple(reads), (out._region,))
+    node = stream._enqueue(work, site)
+    return out if _submission is None else Task(node, work, out)
 
 
-def _is_plain_out(kernel: "Kernel", out: Any, args: Sequence[Any], device: object) -> bool:
-    if type(out) is not Buffer or out._layout is None:
-        return False
-    lease = out._lease
-    if lease.owner is not device or not lease.writable:
-        return False
-    return kernel._elementwise or not any(type(a) is Buffer and a._lease is lease for a in args)
+def _shares_storage(out: Buffer, reads: Sequence[Region]) -> bool:
+    return any(region.marks is out._region.marks for region in reads)
+
+
+def _is_marked(reads: Sequence[Region], out: Buffer | None) -> bool:
+    return any(region.marks for region in reads) or (out is not None and bool(out._region.marks))
+
+
+def _attributes_key(attributes: dict[str, Any]) -> object:
+    try:
+        return _MISS if "add_to" in attributes else attributes_key(attributes)
+    except Unhashable:
+        return _MISS
 
 
 def _launch_any(request: Request, plans: PlanCache | None) -> Task:

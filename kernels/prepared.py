@@ -8,7 +8,7 @@ import numpy as np
 from millstream.base.errors import ShapeError, UsageError
 from millstream.base.sites import Site, caller
 from millstream.kernels.binding import obtain
-from millstream.kernels.launch import launch
+from millstream.kernels.launch import Submission, launch
 from millstream.kernels.plans import Binding, PlanCache
 from millstream.kernels.request import stream_for
 from millstream.kernels.signature import SCALARS, Form, Signature, snapshot
@@ -83,9 +83,9 @@ class Prepared(Launchable):
     ) -> Task:
         if stream._device is not self._device:
             raise UsageError(f"{self._kernel.name!r} was prepared for {self._device!r} alone.")
-        out = kwargs.pop("out", None)
-        attributes = {**self._attributes, **kwargs}
-        return launch(self._kernel, stream, args, out, attributes, site, self._plans)
+        options = {**self._attributes, **kwargs, "_submission": Submission(site, self._plans)}
+        task: Task = launch(self._kernel, *args, stream=stream, **options)
+        return task
 
     def _form(self, arg: Any) -> Form:
         if type(arg) in SCALARS:

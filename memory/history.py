@@ -98,6 +98,15 @@ class Storage(Region):
                     found.append(reader)
         return found
 
+    def renew(self) -> bool:
+        """With all its tasks over, become a new allocation's storage, if that is simple."""
+        if self.views is not None or self.marks or self.holds or self.shared or not self.nbytes:
+            return False
+        self.writer = None
+        if self.readers:
+            self.readers.clear()
+        return True
+
     def dissolve(self) -> None:
         """Break the cycles among the regions, so that they go without the garbage collector."""
         if self.views is not None:

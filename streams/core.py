@@ -23,13 +23,13 @@ from millstream.streams.bridge import Bridge, uninterrupted
 from millstream.streams.executor import Executor
 from millstream.streams.failure import Failure, inherited
 from millstream.streams.locals import WorkerLocals
-from millstream.streams.node import Gate, Lane, Node
+from millstream.streams.node import Gate, Lane, Node, causes_of
 from millstream.streams.races import RaceChecker, join
 from millstream.streams.scope import RootScope, Scope
 from millstream.streams.waiting import fire
-from millstream.streams.work import HOLD, PENDING, POOL, Work
+from millstream.streams.work import HOLD, PENDING, Work
 from millstream.tracing import records
-from millstream.tracing.records import Detail, Origin, Reason, State, Track
+from millstream.tracing.records import Detail, Origin, State, Track
 
 # One for all devices, since a lane can wait for another device's task.
 lock = threading.Lock()
@@ -78,8 +78,8 @@ class Core:
         self.busy: set[Lane] = set()  # Those with unfinished tasks.
         self.locals = WorkerLocals()
         self.promised: set[Future[Any]] = set()  # To other threads, and not yet kept.
-        self._inline = executor.inline and not executor.asynchronous
-        self._troubled = False  # Whether any task has failed. Until then no byte is marked.
+        self.inline = executor.inline and not executor.asynchronous
+        self.troubled = False  # Whether any task has failed. Until then no byte is marked.
         executor.start(self)
 
     # Submitting, on the loop's thread.
@@ -134,13 +134,17 @@ class Core:
             node.clock = lane.clock = join(lane.clock, after)
         record(node, reads, writes)
         if _logs:
-            self._trace(node, around.span, earlier, after)
+            node.span = around.span
+            node.causes = causes_of(node, earlier, after) if earlier or after else ()
+            node.submitted = self.now()
+            for log in _logs:
+                log.tasks.append(node)
         if earlier or after:
             node.deps = [dep for dep in (*earlier, *after) if not dep.done]
         is_task = work.is_task
         self.submitted += is_task
 
-        if work.cheap and lane.idle and self._inline and not (node.deps or lane.queue or lane.gate):
+        if work.cheap and lane.idle and self.inline and not (node.deps or lane.queue or lane.gate):
             # All that could come before it is over, and nothing can wait for it yet.
             node.started = node.submitted
             self._perform(node, work)
@@ -149,7 +153,7 @@ class Core:
             node.work = None
             node.done = True
             if self.races is not None and is_task and scope is not self.root:
-                self._enlist(node)
+                node.scope.enlist(node)
         else:
             self._enqueue(node, work, is_task)
         if self.debug and node.state == "failed" and work.failure is not None:
@@ -165,7 +169,7 @@ class Core:
             backlog.tasks += 1
             backlog.nbytes += node.label.nbytes
             if node.scope is not self.root:
-                self._enlist(node)
+                node.scope.enlist(node)
         lane.queue.append(node)
         if lane.idle:
             with lock:
@@ -174,34 +178,11 @@ class Core:
             if mine:
                 self.advance(lane)
 
-    def _enlist(self, node: Node) -> None:
-        scope = node.scope
-        scope.nodes.append(node)
-        if len(scope.nodes) > scope.crowd:
-            scope.sweep()
-
     def adopt_callback(self, node: Node) -> None:
         """Have the task's scope wait for a callback, as it may have forgotten the task itself."""
         scope = node.scope
         if scope.id and scope is not self.root and (node.done or node.is_marker):
             scope.nodes.append(node)
-
-    def _trace(
-        self, node: Node, span: str | None, earlier: Sequence[Node], after: Sequence[Node]
-    ) -> None:
-        node.span = span
-        node.causes = ()
-        if earlier or after:
-            causes: dict[int, Reason] = dict.fromkeys((dep.id for dep in after), "event")
-            for dep in earlier:
-                causes[dep.id] = "data"
-            for dep in (*earlier, *after):
-                if dep.label is POOL or node.label is POOL:
-                    causes[dep.id] = "pool"
-            node.causes = tuple(causes.items())
-        node.submitted = self.now()
-        for log in _logs:
-            log.tasks.append(node)
 
     def _full(self) -> QueueFullError:
         return QueueFullError(
@@ -212,7 +193,7 @@ class Core:
     def advance(self, lane: Lane) -> None:
         """On the loop's thread, which holds the lane: do what needs no worker, then pass it on."""
         lanes = [lane]
-        for _ in range(_MOST_STEPS_ON_LOOP if self._inline or self.debug else 0):
+        for _ in range(_MOST_STEPS_ON_LOOP if self.inline or self.debug else 0):
             if not lanes:
                 return
             lane = lanes.pop()
@@ -232,7 +213,7 @@ class Core:
         """Whether `advance` would take this task's step itself."""
         work = node.work
         assert work is not None
-        return self._inline and (work.cheap or work.light or node.dropped)
+        return self.inline and (work.cheap or work.light or node.dropped)
 
     @uninterrupted
     def cancel(self, node: Node, *, abandon: bool = False) -> bool:
@@ -358,7 +339,7 @@ class Core:
             assert work.failure is not None
             self._fail(node, work, work.failure, "cancelled")
             return False
-        if (self._troubled or work.inputs) and (failure := self.fault or inherited(work)):
+        if (self.troubled or work.inputs) and (failure := self.fault or inherited(work)):
             work.forgo(node, failure)
             self._fail(node, work, failure, "skipped")
             return False
@@ -374,7 +355,7 @@ class Core:
             return False
         if result is PENDING:
             return True
-        if self._troubled:
+        if self.troubled:
             self._conclude(node, work, result, None)
         else:
             work.result = result
@@ -401,7 +382,7 @@ class Core:
         node.state = "ok"
 
     def _fail(self, node: Node, work: Work, failure: Failure, state: State) -> None:
-        self._troubled = True
+        self.troubled = True
         for region in work.writes:
             marks.overwrite(region, failure)
         work.failure = failure

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from millstream.base.sites import Site
-from millstream.streams.work import Work
+from millstream.streams.work import POOL, Work
 from millstream.tracing.records import Detail, Reason, State, Track
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ next_id = itertools.count(1).__next__
 """Orders tasks, scopes and devices by when they began."""
 
 NO_CLOCK: Mapping["Lane", int] = {}
+_EVENT: Reason = "event"
+_DATA: Reason = "data"
 
 
 class Node:
@@ -71,6 +73,17 @@ class Node:
 
     def __str__(self) -> str:
         return f"{self.label.name!r} on stream {self.lane.track.name!r}"
+
+
+def causes_of(
+    node: Node, conflicting: Sequence[Node], awaited: Sequence[Node]
+) -> Sequence[tuple[int, Reason]]:
+    """Why a task comes after each of these, for its trace."""
+    causes: dict[int, Reason] = {}
+    for deps, reason in ((awaited, _EVENT), (conflicting, _DATA)):
+        for dep in deps:
+            causes[dep.id] = "pool" if dep.label is POOL or node.label is POOL else reason
+    return tuple(causes.items())
 
 
 @attrs.define(eq=False)

@@ -67,6 +67,10 @@ class RaceChecker:
             for other, latest in node.clock.items():
                 if other.core is not lane.core:
                     self._foreign[other] = max(latest, self._foreign.get(other, 0))
+        self.remember(node)
+
+    def remember(self, node: Node) -> None:
+        lane = node.lane
         unobserved = lane.unobserved
         if unobserved is None:
             unobserved = lane.unobserved = deque()

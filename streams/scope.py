@@ -28,7 +28,7 @@ class Scope:
         self.id = 0  # Positive while it is open.
         self.parent: Scope | None = None
         self.nodes: list[Node] = []  # The loop's own.
-        self.crowd = _CROWD
+        self._crowd = _CROWD
         self._entered = False
         # Each unsettled failure, with its first task on each stream. Workers add to it.
         self._failures: dict[Failure, dict[Track, int]] = {}
@@ -125,10 +125,12 @@ class Scope:
             observe(node)
         self.nodes = []
 
-    def sweep(self) -> None:
-        """Forget the tasks that it no longer needs to know of."""
-        self.nodes = [node for node in self.nodes if node.callbacks or not node.spent]
-        self.crowd = max(_CROWD, 2 * len(self.nodes))
+    def enlist(self, node: Node) -> None:
+        """Own a task, and now and then forget those that no longer matter."""
+        self.nodes.append(node)
+        if len(self.nodes) > self._crowd:
+            self.nodes = [each for each in self.nodes if each.callbacks or not each.spent]
+            self._crowd = max(_CROWD, 2 * len(self.nodes))
 
     def report(self, failure: Failure, node: Node) -> None:
         """`node` has ended in `failure`. From any thread."""
