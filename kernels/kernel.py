@@ -163,7 +163,7 @@ class Kernel(Launchable):
 
     def _normalize(
         self, args: Sequence[Any], out: Any, keywords: dict[str, Any]
-    ) -> tuple[Sequence[Any], Any, dict[str, Any]]:
+    ) -> tuple[Any, Any, dict[str, Any]]:
         assert self._arguments is not None
         add_to = keywords.pop("add_to", None)
         try:

@@ -65,7 +65,9 @@ class _Raised(Work):
 
     cheap = True
 
-    def __init__(self, binding: Binding, error: Exception, reads: Sequence[Region], out: Buffer) -> None:
+    def __init__(
+        self, binding: Binding, error: Exception, reads: Sequence[Region], out: Buffer
+    ) -> None:
         self.label = binding.label
         self.reads = reads
         self.writes = (out._region,)
@@ -102,7 +104,7 @@ def launch(
     device = None if stream is None else getattr(stream, "_device", stream)
     key = [kernel._token]
     arrays = []
-    reads = []
+    reads: list[Region] = []
     binding = None
     for arg in args:
         if type(arg) is Buffer:

@@ -1,13 +1,11 @@
 """The ordering core: it alone decides when a task is ready, skipped or over.
 
 The loop's thread submits, and back ends call `begin` and `execute`. They share no lock per task,
-which would make them take turns at the GIL. Each side instead publishes its own change and then
-looks for the other's, and the lock is taken only to hand a lane over. That relies on the GIL, which
+which would make them take turns at the GIL: see `handover`. That relies on the GIL itself, which
 makes single reads, writes and `+=` of an int atomic and ordered.
 """
 
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
@@ -18,25 +16,19 @@ from millstream.base.errors import ClosedError, QueueFullError, UsageError
 from millstream.base.sites import Site
 from millstream.memory import marks
 from millstream.memory.history import conflicts, record
-from millstream.streams import ambient
+from millstream.streams import ambient, handover
 from millstream.streams.bridge import Bridge, uninterrupted
 from millstream.streams.executor import Executor
-from millstream.streams.failure import Failure, inherited
+from millstream.streams.failure import Failure, inherited, summary
+from millstream.streams.handover import lock
 from millstream.streams.locals import WorkerLocals
-from millstream.streams.node import Gate, Lane, Node, causes_of
+from millstream.streams.node import Lane, Node, causes_of
 from millstream.streams.races import RaceChecker, join
 from millstream.streams.scope import RootScope, Scope
 from millstream.streams.waiting import fire
-from millstream.streams.work import HOLD, PENDING, Work
+from millstream.streams.work import PENDING, Work
 from millstream.tracing import records
 from millstream.tracing.records import Detail, Origin, State, Track
-
-# One for all devices, since a lane can wait for another device's task.
-lock = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
 
 _logs = records.active
 _current = ambient.current
@@ -171,12 +163,8 @@ class Core:
             if node.scope is not self.root:
                 node.scope.enlist(node)
         lane.queue.append(node)
-        if lane.idle:
-            with lock:
-                mine, lane.idle = lane.idle, False
-                self.busy.add(lane)
-            if mine:
-                self.advance(lane)
+        if lane.idle and handover.claim(lane):
+            self.advance(lane)
 
     def adopt_callback(self, node: Node) -> None:
         """Have the task's scope wait for a callback, as it may have forgotten the task itself."""
@@ -245,23 +233,15 @@ class Core:
         """With every task cancelled, stop waiting for what is not this device's to end."""
         self.closing = True
         for lane in list(self.busy):
-            with lock:
-                dep = lane.blocker
-                if not (isinstance(dep, Node) and self._is_foreign(dep) and dep.blocked):
-                    continue
-                dep.blocked.remove(lane)
-                lane.blocker = None
-            self.executor.wake(lane)
-
-    def _is_foreign(self, node: Node) -> bool:
-        return node.lane.core is not self or node.label is HOLD
+            if handover.unblock_from_foreign(lane):
+                self.executor.wake(lane)
 
     # Running, on whichever thread holds the lane.
 
     def begin(self, lane: Lane) -> Node | None:
         """Start the lane's next task. If there is none that can start, the lane is given up."""
         queue = lane.queue
-        if not queue and self._rest(lane):
+        if not queue and handover.rest(lane):
             return None
         node = queue[0]
         work = node.work
@@ -282,7 +262,7 @@ class Core:
         assert work is not None
         issue = self.asynchronous and work.native
         for dep in node.deps:
-            if not dep.done and self._block(lane, dep, issued_will_do=issue):
+            if not dep.done and handover.block(lane, dep, issued_will_do=issue):
                 return False
         # A task that won't run has nothing to issue, so it holds its place on the host instead.
         if issue and (node.dropped or self.fault or inherited(work)):
@@ -290,30 +270,9 @@ class Core:
             return self._is_ready(node)
         if lane.flying and not issue:
             for dep in list(lane.flying)[-1:]:
-                if self._block(lane, dep, issued_will_do=False):
+                if handover.block(lane, dep, issued_will_do=False):
                     return False
-        if (work.gates or lane.gate) and not node.dropped:
-            with lock:
-                for gate in _gates(node, work):
-                    if not gate.enter(node):
-                        lane.blocker = gate
-                        return False
-        return True
-
-    def _block(self, lane: Lane, dep: Node, *, issued_will_do: bool) -> bool:
-        issued_will_do = issued_will_do and dep.lane.core is self
-        with lock:
-            if self.closing and self._is_foreign(dep):
-                return False
-            if dep.blocked is None:
-                dep.blocked = []
-            dep.blocked.append(lane)
-            # Whoever ends `dep` says so and then looks for lanes, so one of us sees the other.
-            if dep.done or (issued_will_do and dep.issued):
-                dep.blocked.pop()
-                return False
-            lane.blocker = dep
-            return True
+        return not (work.gates or lane.gate) or node.dropped or handover.enter_gates(node, work)
 
     def execute(self, node: Node) -> Sequence[Lane] | None:
         """Run or skip a task that has begun.
@@ -392,7 +351,7 @@ class Core:
         self.endings[state] += 1
         if node.submitted is not None:
             node.detail = node.detail or Detail()
-            node.detail.error = _summary(failure.error)
+            node.detail.error = summary(failure.error)
         self.report(failure, node)
 
     def report(self, failure: Failure, node: Node) -> None:
@@ -415,22 +374,7 @@ class Core:
         self.pass_on([*self._retire(node, work, pop=True), node.lane])
         return True
 
-    def pass_on(self, lanes: Sequence[Lane]) -> None:
-        """Give up lanes that the caller holds but won't run."""
-        for lane in lanes:
-            if lane.queue or not lane.core._rest(lane):
-                lane.core.executor.wake(lane)
-
-    def _rest(self, lane: Lane) -> bool:
-        """Make a lane idle, unless a task has just come."""
-        with lock:
-            lane.idle = True  # Before looking again: a submit appends, and then reads this.
-            if lane.queue:
-                lane.idle = False
-                return False
-            if not lane.flying:
-                self.busy.discard(lane)
-            return True
+    pass_on = staticmethod(handover.pass_on)
 
     def _issue(self, node: Node) -> Sequence[Lane]:
         lane = node.lane
@@ -440,7 +384,7 @@ class Core:
         lane.flying.append(node)
         lane.queue.popleft()
         node.issued = True
-        return _unblock(node) if node.blocked else ()
+        return handover.unblock(node) if node.blocked else ()
 
     def complete(self, node: Node, error: BaseException | None = None) -> None:
         """An asynchronous device has completed an issued task, or has faulted with `error`."""
@@ -452,10 +396,7 @@ class Core:
         elif work.failure is None:
             node.state = "ok"
         woken = self._retire(node, work, pop=False)
-        with lock:
-            lane.flying.popleft()
-            if lane.idle and not lane.flying:
-                self.busy.discard(lane)
+        handover.land(lane)
         self.pass_on(woken)
 
     def _retire(self, node: Node, work: Work, *, pop: bool) -> Sequence[Lane]:
@@ -477,13 +418,9 @@ class Core:
             lane.queue.popleft()
         if backlog.watcher is not None:
             backlog.watcher()
-        woken = _unblock(node) if node.blocked else ()
+        woken = handover.unblock(node) if node.blocked else ()
         if work.gates or lane.gate:
-            with lock:
-                successors = [each for gate in _gates(node, work) if (each := gate.leave(node))]
-            for successor in successors:
-                successor.lane.blocker = None
-            woken = [*woken, *(successor.lane for successor in successors)]
+            woken = [*woken, *handover.leave_gates(node, work)]
         return woken
 
     def end_hold(self, hold: Node) -> None:
@@ -491,28 +428,9 @@ class Core:
         hold.work = None
         hold.done = True
         if hold.blocked:
-            self.pass_on(_unblock(hold))
+            self.pass_on(handover.unblock(hold))
 
 
 def _is_behind(node: Node) -> bool:
     """Whether a predecessor is only issued. A task that fails must still not end before it."""
     return bool(node.lane.flying) or not all(dep.done for dep in node.deps)
-
-
-def _gates(node: Node, work: Work) -> Sequence[Gate]:
-    return work.gates if node.lane.gate is None else (node.lane.gate, *work.gates)
-
-
-def _unblock(node: Node) -> Sequence[Lane]:
-    with lock:
-        lanes, node.blocked = node.blocked or (), None
-        for lane in lanes:
-            lane.blocker = None
-    return lanes
-
-
-def _summary(error: BaseException) -> str:
-    try:
-        return f"{type(error).__name__}: {error}"
-    except Exception:
-        return type(error).__name__

@@ -70,3 +70,10 @@ def inherited(work: Work) -> Failure | None:
                 assert isinstance(cause, Failure)
                 return cause
     return None
+
+
+def summary(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__
