@@ -159,7 +159,7 @@ class _Builder:
         self._wrapped = wrapped
         self._label_numbers: dict[tuple[records.Label, Site, str | None, str], int] = {}
         # By record id: a task itself, or the tasks that a marker stands after.
-        self._behind: dict[int, Sequence[_Cause]] = {}
+        self._behind: dict[int, _Cause | list[_Cause]] = {}
         self._queues: set[int] = set()
 
     def add(self, record: records.Record) -> None:
@@ -175,11 +175,12 @@ class _Builder:
 
         if record.label.category == "marker":
             self._behind[record.id] = [*causes, stream.last] if stream.last else causes
-            if not track.concurrent:
+            # Of a queue's markers, only the waits hold up what follows.
+            if not track.concurrent or record.label.name == "wait":
                 stream.waits = causes
         else:
             task = self._add_task(record, stream, causes)
-            self._behind[record.id] = (task,)
+            self._behind[record.id] = task
             if not track.concurrent:
                 stream.last, stream.waits = task, []
 
@@ -187,9 +188,14 @@ class _Builder:
         for identity, word in record.causes:
             behind = self._behind.get(identity)
             if behind is None:
-                # All that is known of a task from before the trace is that this one followed it.
+                # A task from before the trace is known only to have ended by its first follower.
                 followed = record.ended if record.started is None else record.started
                 behind = [_Cause(_NOT_YET if followed is None else followed, NO_INDEX, NO_INDEX, 0)]
+                self._behind[identity] = behind
+            elif isinstance(behind, _Cause):
+                behind = [behind]
+                if word == "event" and record.label.category != "marker":
+                    word = "data"  # It takes that task's result as an argument.
             for cause in behind:
                 yield _Cause(cause.end, cause.row, cause.lane, _REASONS[word])
 
@@ -204,6 +210,8 @@ class _Builder:
     def _add_task(self, record: records.Record, stream: _Stream, causes: list[_Cause]) -> _Cause:
         # A worker may be moving the task on, so the state is read before the times that it implies.
         state, started, ended = _STATES[record.state], record.started, record.ended
+        if started is not None and ended is None:
+            state = State.RUNNING
         detail = record.detail or _NO_DETAIL
         submitted = record.submitted
         if submitted is None:
@@ -222,7 +230,7 @@ class _Builder:
             start = end = _NOT_YET
         elif state == State.RUNNING:
             start, end = _NOT_YET if started is None else started, _NOT_YET
-        elif started is None or ended is None or (started == ended and state > State.QUEUED):
+        elif started is None or ended is None or state == State.SKIPPED:
             # A dropped task keeps its place in the order, so it is drawn where its turn came.
             start = end = ready if ended is None else max(ready, ended)
         else:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from millstream.tracing.timeline import NO_TIME, Category, Column, Lane, State, Timeline
+from millstream.tracing.timeline import NO_TIME, Category, Column, Lane, Timeline
 
 
 def lanes_in_order(timeline: Timeline) -> Iterator[tuple[int, Lane, Column]]:
@@ -69,8 +69,8 @@ def queue_depth(timeline: Timeline, rows: Column, categories: Column) -> tuple[C
     """Times, and from each on how many of these tasks are submitted and unfinished."""
     tasks = timeline.tasks
     rows = rows[(tasks.submitted[rows] != NO_TIME) & (categories[rows] <= Category.COLLECTIVE)]
-    finished = rows[~np.isin(tasks.state[rows], (State.QUEUED, State.RUNNING))]
-    submits, ends = np.sort(tasks.submitted[rows]), np.sort(tasks.end[finished])
+    own = tasks[rows]
+    submits, ends = np.sort(own.submitted), np.sort(own.end[~own.unfinished()])
     times = np.sort(np.concatenate([submits, ends]), kind="stable")
     times = times[np.diff(times, append=2**62) > 0]
     return times, np.searchsorted(submits, times, "right") - np.searchsorted(ends, times, "right")

@@ -153,6 +153,10 @@ class Tasks(Table):
     joined: Column = attrs.field(metadata=_TIMES)  # The last peer has reached this collective.
     end: Column = attrs.field(metadata=_TIMES)  # Always known: the trace's end, if unfinished.
 
+    def unfinished(self) -> Mask:
+        unfinished: Mask = (self.state == State.QUEUED) | (self.state == State.RUNNING)
+        return unfinished
+
     def never_started(self) -> Mask:
         never: Mask = (self.state >= State.QUEUED) & (self.start == self.end)
         return never

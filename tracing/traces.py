@@ -1,11 +1,11 @@
 """`trace`, `load_trace`, and the `Trace` that both give."""
 
-import collections
 import contextlib
 import math
 import os
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 
 from millstream.base.errors import TraceWarning, UsageError
+from millstream.base.options import at_least
 from millstream.tracing import records
 from millstream.tracing.analysis.critical import critical_path
 from millstream.tracing.analysis.results import Summary, TaskInfo
@@ -75,22 +76,35 @@ class Trace:
         return notebook_frame(self._read())
 
 
+class _Recording:
+    def __init__(self, last: int | None) -> None:
+        # A task allocates once and frees once, as a rule.
+        self.log = records.Log(deque(maxlen=last), deque(maxlen=last and 2 * last))
+        self._opened = time.perf_counter_ns()
+        self._final: Timeline | None = None
+
+    def read(self) -> Timeline:
+        if self._final is not None:
+            return self._final
+        stopped = self.log not in records.active
+        timeline = capture(self.log, self._opened)
+        if stopped and not timeline.tasks.unfinished().any():
+            self._final = timeline
+        return timeline
+
+
 @contextlib.contextmanager
 def trace(*, last: int | None = None) -> Iterator[Trace]:
     """Records the tasks that are submitted inside the block, on every device in the process.
 
     With `last`, only that many of the latest are kept, so that a server can record for ever.
     """
-    if last is not None and (type(last) is not int or last < 1):
-        raise UsageError(f"last must be a positive number of tasks or None, not {last!r}")
-    # A task allocates once and frees once, as a rule.
-    log = records.Log(collections.deque(maxlen=last), collections.deque(maxlen=last and 2 * last))
-    opened = time.perf_counter_ns()
-    records.active.append(log)
+    recording = _Recording(None if last is None else at_least(1, "last", last))
+    records.active.append(recording.log)
     try:
-        yield Trace(lambda: capture(log, opened))
+        yield Trace(recording.read)
     finally:
-        records.active.remove(log)
+        records.active.remove(recording.log)
 
 
 def load_trace(

@@ -36,7 +36,7 @@ def summarise(timeline: Timeline, path: Path | None) -> Summary:
     window = timeline.start, timeline.end
     # A cropped timeline also has the tasks that only waited in its window.
     counted = is_task & (tasks.start <= timeline.end)
-    unfinished = is_task & ((tasks.state == State.QUEUED) | (tasks.state == State.RUNNING))
+    unfinished = is_task & tasks.unfinished()
     at_head = np.flatnonzero(unfinished & (tasks.head != NO_TIME))
 
     streams = _streams(timeline, is_task, counted, unfinished)
