@@ -2,11 +2,11 @@
 
 import argparse
 import os
-import runpy
 import signal
 import sys
 from collections.abc import Callable
-from types import FrameType
+from pathlib import Path
+from types import FrameType, ModuleType
 
 from millstream.tracing.text import printable
 
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 
     default = "trace.json" if launcher_rank() is None else "trace-{rank}.json"
     check_destination(args.trace or default)
-    os.stat(args.script)
+    source = Path(args.script).read_bytes()
     # The script may change directory, or fork.
     destination, process = os.path.abspath(args.trace or default), os.getpid()
 
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     with trace(last=args.last) as recorded:
         _before_being_killed(save)
         try:
-            return _execute(args.script, args.arguments)
+            return _execute(args.script, source, args.arguments)
         finally:
             save()
 
@@ -64,16 +64,16 @@ def _before_being_killed(save: Callable[[], None]) -> None:
             signal.signal(number, handle)
 
 
-def _execute(script: str, arguments: list[str]) -> int:
+def _execute(script: str, source: bytes, arguments: list[str]) -> int:
+    """As `python SCRIPT` would. `runpy` can't give both that `argv[0]` and that `__file__`."""
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = os.path.abspath(script)
     sys.argv[:] = [script, *arguments]
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     try:
-        # Python gives a script an absolute `__file__`, which stays true if it changes directory.
-        runpy.run_path(os.path.abspath(script), run_name="__main__")
+        exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
     except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
-            frames = frames.tb_next
+        frames = error.__traceback__ and error.__traceback__.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 1
     return 0

@@ -167,6 +167,9 @@ def describe_tasks(timeline: Timeline, rows: Column) -> Iterator[TaskInfo]:
             waits[Reason(reason)] += released - head
             waits[Reason.UNKNOWN if lane.foreign else Reason.WORKER] += start - released
         waits[Reason.PEERS] += max(joined - start, 0)
+        waits_us = _by_word(waits)
+        if head != NO_TIME and ready == NO_TIME:
+            waits_us.setdefault(Reason(reason).word, 0.0)  # It has only just begun to wait.
         yield TaskInfo(
             id=row,
             name=label.name,
@@ -179,7 +182,7 @@ def describe_tasks(timeline: Timeline, rows: Column) -> Iterator[TaskInfo]:
             ready_us=microseconds(ready),
             start_us=None if never_started else start / 1000,
             end_us=None if state in (State.QUEUED, State.RUNNING) else end / 1000,
-            waits_us=_by_word(waits),
+            waits_us=waits_us,
             after=after.get(row, {}),
             shapes=label.shapes,
             source=label.source,

@@ -21,6 +21,9 @@ def check_destination(path: str | os.PathLike[str]) -> None:
         raise TraceError(f"{path}: a trace's file name must end in .json, .json.gz or .html")
     if os.path.isdir(path):
         raise TraceError(f"{path}: is a folder; give the name of a file")
+    folder = next(each for each in Path(os.path.abspath(path)).parents if each.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise TraceError(f"{path}: {folder} is not a folder that can be written to")
 
 
 def save(timeline: Timeline, path: str | os.PathLike[str]) -> list[Path]:

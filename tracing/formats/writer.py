@@ -81,7 +81,7 @@ class _Events:
         self._timeline = timeline
         self._lanes = list(layout.lanes_in_order(timeline))
         self._processes = Numbering[tuple[int, str]]()
-        self._pid = np.zeros(len(timeline.tasks), np.int32)
+        self._track_texts: dict[int, str] = {}
         self._tid = np.zeros(len(timeline.tasks), np.int32)
 
     def all(self) -> Iterator[str]:
@@ -112,27 +112,27 @@ class _Events:
             arrange = layout.stack if lane.kind == "queue" else layout.nest
             levels = arrange(tasks.start[rows], tasks.end[rows])
             pid, count = self._process(lane.rank, lane.device), int(levels.max(initial=0)) + 1
-            self._pid[rows], self._tid[rows] = pid, first_tid + levels
+            self._tid[rows] = first_tid + levels
             for tid in range(first_tid, first_tid + count):
+                self._track_texts[tid] = f'"pid":{pid},"tid":{tid}'
                 yield _metadata("thread_name", pid, tid, name=lane.name)
                 yield _metadata("thread_sort_index", pid, tid, sort_index=tid)
             first_tid += count
 
     def _slices_and_flows(self) -> Iterator[str]:
-        """Each slice, followed by the ends of flows that lie in it."""
+        """Each slice, followed by the flows that lead to it."""
         timeline = self._timeline
         shared = [_shared_parts(label) for label in timeline.labels]
         meetings = [json.dumps(meeting) for meeting in timeline.meetings]
-        flow_ends = self._flow_ends()
+        flows = self._flows()
+        flow = next(flows, None)
         for first in range(0, len(timeline.tasks), _BATCH):
             batch = slice(first, first + _BATCH)
             numbers = range(len(timeline.tasks))[batch]
-            tracks = self._pid[batch].tolist(), self._tid[batch].tolist()
-            rows = zip(numbers, *tracks, *timeline.tasks[batch].lists(), strict=True)
-            for row, pid, tid, lane, label, state, reason, meeting, *times in rows:
+            rows = zip(numbers, *timeline.tasks[batch].lists(), strict=True)
+            for row, lane, label, state, reason, meeting, *times in rows:
                 submitted, head, ready, start, joined, end = times
                 opening, closing = shared[label]
-                track = f'"pid":{pid},"tid":{tid}'
                 args = f'"id":{row},"stream":{lane},"state":"{_STATES[state]}"'
                 if submitted != NO_TIME:
                     args += f',"submitted":{submitted / 1000}'
@@ -147,27 +147,29 @@ class _Events:
                 if meeting != NO_INDEX:
                     args += f',"meeting":{meetings[meeting]}'
                 when = f'"ts":{start / 1000},"dur":{(end - start) / 1000}'
-                yield f'{opening},{track},{when},"args":{{{args}{closing}'
-                for flow_end in flow_ends.get(row, ()):
-                    yield f"{{{flow_end},{track}}}"
+                yield f'{opening},{self._track(row)},{when},"args":{{{args}{closing}'
+                while flow is not None and flow[0] == row:
+                    yield flow[1]
+                    flow = next(flows, None)
 
-    def _flow_ends(self) -> dict[int, list[str]]:
+    def _flows(self) -> Iterator[tuple[int, str]]:
+        """Each flow's target, in order, and its two events. Perfetto wants the start first."""
         tasks, flows = self._timeline.tasks, self._timeline.flows
+        # Perfetto rejects a flow that runs backwards, as it might between two devices' clocks.
+        flows = flows[tasks.start[flows.source] <= tasks.end[flows.target]]
+        flows = flows[np.argsort(flows.target, kind="stable")]
         leaves = tasks.start[flows.source]
         # A collective has started by the time that its last peer does.
-        arrives = np.clip(leaves, tasks.start[flows.target], tasks.end[flows.target])
-        # Perfetto rejects a flow that runs backwards, as it might between two devices' clocks.
-        drawn = leaves <= arrives
-        columns = (flows.source, flows.target, flows.reason, leaves, arrives, drawn)
-        ends: dict[int, list[str]] = {}
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for number, (source, target, reason, left, arrived, is_drawn) in enumerate(rows, 1):
+        arrives = np.maximum(leaves, tasks.start[flows.target])
+        rows = zip(*flows.lists(), leaves.tolist(), arrives.tolist(), strict=True)
+        for number, (source, target, reason, left, arrived) in enumerate(rows, 1):
             both = f'"cat":"dependency","name":"{_REASONS[reason]}","id":{number}'
-            finish = f'{both},"ts":{arrived / 1000},"args":{{"after":{source},"id":{target}}}'
-            if is_drawn:
-                ends.setdefault(source, []).append(f'"ph":"s",{both},"ts":{left / 1000}')
-                ends.setdefault(target, []).append(f'"ph":"f","bp":"e",{finish}')
-        return ends
+            start = f'"ph":"s",{both},{self._track(source)},"ts":{left / 1000}'
+            finish = f'"ph":"f","bp":"e",{both},{self._track(target)},"ts":{arrived / 1000}'
+            yield target, f'{{{start}}},\n{{{finish},"args":{{"after":{source},"id":{target}}}}}'
+
+    def _track(self, row: int) -> str:
+        return self._track_texts[self._tid.item(row)]
 
     def _counters(self) -> Iterator[str]:
         timeline = self._timeline

@@ -1,0 +1,113 @@
+"""Traces with chosen times, and the files and tools that only some machines have."""
+
+import itertools
+import json
+import types
+from pathlib import Path
+
+import pytest
+
+import millstream as ms
+from millstream.tracing import records
+
+SHARED = Path(__file__).parents[3] / "shared"
+
+
+def shared(name):
+    path = SHARED / name
+    if not path.exists():
+        pytest.skip(f"needs ../shared/{name}")
+    return path
+
+
+def _submitting_line():
+    pass
+
+
+class Script:
+    """Plays the runtime's part, so that a test can choose every time. They are microseconds."""
+
+    def __init__(self, **options):
+        with ms.trace(**options) as self.trace:
+            self._log = records.active[-1]
+        self._ids = itertools.count(1)
+        self._origins = {}
+
+    def stream(self, name, rank=None, concurrent=False):
+        origin = self._origins.setdefault(rank, records.Origin("cpu", rank))
+        return records.Track(origin, name, concurrent)
+
+    def task(self, track, name, start=None, end=None, *, submitted=0, after=(), **more):
+        state = "queued" if start is None else "running" if end is None else "ok"
+        joined, parts = more.get("joined"), more.get("parts", ())
+        category = more.get("category", "collective" if "meeting" in more else "kernel")
+        record = types.SimpleNamespace(
+            id=next(self._ids),
+            track=track,
+            label=records.Label(name, category, more.get("shapes", ())),
+            site=(_submitting_line.__code__, 0),
+            span=more.get("span"),
+            state=more.get("state", state),
+            submitted=_nanoseconds(submitted),
+            started=_nanoseconds(start),
+            ended=_nanoseconds(end),
+            detail=records.Detail(
+                more.get("error", ""),
+                _nanoseconds(joined),
+                more.get("meeting", ""),
+                [(records.Label(n, "kernel"), *map(_nanoseconds, span)) for n, *span in parts],
+            ),
+            causes=[(cause.id, reason) for cause, reason in after],
+        )
+        self._log.tasks.append(record)
+        return record
+
+    def memory(self, track, time, in_use, reserved):
+        self._log.memory.append((track.origin, _nanoseconds(time), in_use, reserved))
+
+
+def _nanoseconds(microseconds):
+    return None if microseconds is None else round(microseconds * 1000)
+
+
+def eventful():
+    """Two ranks, with something of everything that a trace can hold."""
+    script = Script()
+    copy, compute, talk = (script.stream(name, 0) for name in ("copy", "compute", "talk"))
+    queue, peer = script.stream("io", 0, concurrent=True), script.stream("compute", 1)
+    upload = script.task(copy, "upload", 0, 100, category="copy", shapes=["float32[4]"])
+    matmul = script.task(compute, "matmul", 110, 400, after=[(upload, "data")], span="step 1")
+    script.task(compute, "replay", 400, 650, parts=[("add", 400, 500), ("relu", 450, 650)])
+    script.task(peer, "slow", 0, 600)
+    script.task(talk, "all_reduce", 400, 700, after=[(matmul, "data")], joined=600, meeting="g/1")
+    script.task(peer, "all_reduce", 600, 701, joined=600, meeting="g/1")
+    script.task(queue, "fetch", 10, 300, category="function")
+    broken = script.task(
+        queue, "parse", 200, 500, category="function", state="failed", error="KeyError: 'é'"
+    )
+    script.task(copy, "skipped", 500, 501, after=[(broken, "data")], state="skipped")
+    stuck = script.task(peer, "stuck", 720, category="function")
+    script.task(copy, "waiting", submitted=800, after=[(stuck, "data")])
+    script.task(compute, "last", 900, 1000, submitted=890)
+    script.memory(copy, 0, 512, 4096)
+    script.memory(copy, 110, 2048, 4096)
+    return script.trace
+
+
+def by_name(trace):
+    return {task.name: task for task in trace.tasks()}
+
+
+def streams_of(trace, rank=0):
+    return {stream.name: stream for stream in trace.summary().ranks[rank].streams}
+
+
+def kernel(name, start, length, stream=7, category="kernel", **args):
+    """An event as PyTorch writes it."""
+    place = {"pid": 0, "tid": stream, "args": {"stream": stream, **args}}
+    return {"ph": "X", "cat": category, "name": name, "ts": start, "dur": length, **place}
+
+
+def write_events(path, events, **fields):
+    path.write_text(json.dumps({**fields, "traceEvents": events}))
+    return path

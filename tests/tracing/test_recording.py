@@ -1,0 +1,187 @@
+import gc
+import json
+import operator
+import weakref
+
+import numpy as np
+import pytest
+
+import millstream as ms
+from millstream import ops
+from millstream.tracing import records
+from support import Hold, conformance
+from support.traces import Script, by_name
+
+
+def first():
+    pass
+
+
+def second(*_):
+    pass
+
+
+@conformance
+async def test_a_task_has_its_times_shapes_line_and_span(device):
+    copy, compute = device.stream("copy"), device.stream("compute")
+    with ms.trace() as trace:
+        x = copy.upload(np.ones((4, 3), "float32"))
+        with ms.span("step"):
+            await ops.add(x, x, stream=compute).numpy()
+
+    upload, add = by_name(trace)["upload"], by_name(trace)["add"]
+    assert (add.stream, add.category, add.state, add.span) == ("compute", "kernel", "ok", "step")
+    assert add.submitted_us <= add.ready_us <= add.start_us <= add.end_us
+    assert "float32[4, 3]" in add.shapes
+    assert add.source.startswith("test_recording.py:") and "ops.add(x, x" in add.source
+    assert add.after == {upload.id: "data"}
+    assert upload.span == ""
+
+
+@pytest.mark.parametrize("how", ["event", "stream", "relay", "queue", "argument"])
+@conformance
+async def test_a_dependency_leads_to_the_task_behind_the_markers(device, how):
+    source, other = device.stream(), device.stream()
+    target = device.queue(concurrency=2) if how == "queue" else device.stream()
+    with ms.trace() as trace:
+        hold = Hold(source)
+        task = source.submit(first)
+        if how == "event":
+            target.wait_event(source.record())
+        elif how == "relay":
+            other.wait_stream(source)
+            target.wait_stream(other)
+        elif how != "argument":
+            target.wait_stream(source)
+            target.wait_stream(other)
+        waiting = target.submit(second, *([task] if how == "argument" else []))
+        await hold.started()
+        hold.release()
+        await waiting
+
+    tasks, reason = by_name(trace), "data" if how == "argument" else "event"
+    assert len(trace.tasks()) == 3
+    assert tasks["second"].after == {tasks["first"].id: reason}
+    assert tasks["second"].ready_us == tasks["first"].end_us
+    assert reason in tasks["second"].waits_us
+
+
+@conformance
+async def test_a_hang_can_be_looked_at_and_the_trace_follows_its_end(device, tmp_path):
+    holder, waiter = device.stream("holder"), device.stream("waiter")
+    with ms.trace() as trace:
+        hold = Hold(holder)
+        waiter.submit(second, hold.task)
+        waiter.submit(first)
+        await hold.started()
+    [path] = trace.save(tmp_path / "hang.json")
+    hold.release()
+    await device.synchronize()
+
+    hung = ms.load_trace(path)
+    assert [task.state for task in hung.tasks()] == ["running", "queued", "queued"]
+    assert [task.stream for task in hung.summary().unfinished] == ["holder", "waiter"]
+    assert list(by_name(hung)["second"].waits_us) == ["data"]
+    assert [task.state for task in trace.tasks()] == ["ok"] * 3
+
+
+@conformance
+async def test_failed_skipped_and_cancelled_tasks_are_told_apart(device):
+    stream = device.stream()
+    with ms.trace() as trace:
+        hold = Hold(stream)
+        reader = stream.submit(abs, stream.submit(operator.truediv, 1, 0))
+        stream.submit(first).cancel()
+        hold.release()
+        with pytest.raises(ZeroDivisionError):
+            await reader
+        await stream.submit(second)
+
+    tasks = trace.tasks()
+    assert [task.state for task in tasks] == ["ok", "failed", "skipped", "cancelled", "ok"]
+    assert tasks[1].error == "ZeroDivisionError: division by zero"
+    assert tasks[2].start_us is None
+
+
+@conformance(memory_limit=3 << 20)
+async def test_a_wait_that_the_pool_adds_says_so(device):
+    slow, eager = device.stream(), device.stream()
+    with ms.trace() as trace:
+        hold = Hold(slow, device.zeros((2 << 20,), "uint8"))
+        await hold.started()
+        eager.upload(np.ones(2 << 20, "uint8"))
+        hold.release()
+        await device.synchronize()
+
+    assert "pool" in by_name(trace)["upload"].after.values()
+
+
+@conformance
+async def test_memory_and_queue_depth_are_counters(device, tmp_path):
+    stream = device.stream("busy")
+    with ms.trace() as trace:
+        hold = Hold(stream)
+        kept = [stream.upload(np.ones(1024, "uint8")) for _ in range(3)]
+        hold.release()
+        await kept[-1].numpy()
+
+    events = json.loads(trace.save(tmp_path / "t.json")[0].read_text())["traceEvents"]
+    assert max(e["args"]["in_use"] for e in events if e["name"] == "memory") == 3 * 1024
+    assert max(e["args"]["tasks"] for e in events if e["name"] == "queue depth of busy") == 4
+
+
+@conformance
+async def test_traces_nest_and_record_only_their_own_block(device):
+    stream = device.stream()
+    await stream.submit(abs, 1)
+    with ms.trace() as outer:
+        with ms.trace() as inner:
+            await stream.submit(first)
+        await stream.submit(second)
+    await stream.submit(abs, 1)
+
+    assert list(by_name(inner)) == ["first"]
+    assert list(by_name(outer)) == ["first", "second"]
+    assert not records.active
+
+
+@conformance
+async def test_a_ring_keeps_the_last_tasks_and_no_results(device):
+    class Result:
+        pass
+
+    stream = device.stream()
+    with ms.trace(last=5) as trace:
+        for number in range(20):
+            with ms.span(str(number)):
+                result = weakref.ref(await stream.submit(Result))
+        await stream.submit(first)
+
+    assert [task.span for task in trace.tasks()] == ["16", "17", "18", "19", ""]
+    gc.collect(1)
+    assert result() is None
+
+
+def test_a_ring_does_not_blame_workers_for_the_time_behind_forgotten_tasks():
+    script = Script(last=2)
+    stream = script.stream("s")
+    for start in (0, 100, 200, 300):
+        script.task(stream, "step", start, start + 100)
+    assert [task.waits_us for task in script.trace.tasks()] == [{}, {}]
+
+
+@pytest.mark.parametrize("last", [0, -1, 1.5, "3", True])
+def test_a_ring_needs_a_positive_size(last):
+    with pytest.raises(ms.UsageError, match="last"), ms.trace(last=last):
+        pass
+
+
+def test_a_long_run_of_markers_keeps_the_latest_task_of_each_stream():
+    script = Script()
+    source, target = script.stream("source"), script.stream("target")
+    for start in range(200):
+        task = script.task(source, "step", start, start + 1)
+        script.task(target, "wait", start, start, category="marker", after=[(task, "event")])
+    script.task(target, "after", 200, 201)
+    after = by_name(script.trace)["after"].after
+    assert 199 in after and len(after) <= 16
