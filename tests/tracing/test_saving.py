@@ -47,6 +47,13 @@ def test_a_newer_or_damaged_header_is_refused(tmp_path, change, message):
         ms.load_trace(tmp_path / "t.json")
 
 
+def test_a_file_that_a_json_tool_has_rewritten_says_the_same(tmp_path):
+    document = json.loads((FIXTURES / "version-1.json").read_text(), parse_int=float)
+    document["traceEvents"].reverse()
+    (tmp_path / "t.json").write_text(json.dumps(dict(reversed(document.items()))))
+    assert ms.load_trace(tmp_path / "t.json").summary().ranks == eventful().summary().ranks
+
+
 def test_a_truncated_file_keeps_the_flows_whose_tasks_it_has(tmp_path):
     text = (FIXTURES / "version-1.json").read_text()
     (tmp_path / "t.json").write_text(text[: text.index('"name":"slow"')])

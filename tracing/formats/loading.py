@@ -20,10 +20,14 @@ def load(
         source = Source(file, max_bytes)
         try:
             document = Document(source.chunks())
-            if "millstream" in document.fields:
+            is_ours = "millstream" in document.fields
+            timeline = (native if is_ours else foreign).read(document, communication)
+            if not is_ours and "millstream" in document.fields:
+                # Some tool has moved our header behind the events.
+                file.seek(0)
+                fields, document = document.fields, Document(source.chunks())
+                document.fields = fields
                 timeline = native.read(document, communication)
-            else:
-                timeline = foreign.read(document, communication)
             if (document.truncated or source.damaged) and not len(timeline.tasks):
                 raise TraceError("is truncated or damaged before its first task")
         except TraceError as error:

@@ -53,7 +53,7 @@ class _Device(msgspec.Struct):
 
 class _Header(msgspec.Struct):
     tasks: int
-    epoch_ns: int
+    epoch_ns: int | float  # As `jq` leaves it.
     start_ns: _Count
     end_ns: _Count
     ranks: list[_Index]
@@ -138,7 +138,7 @@ def read(document: Document, communication: Sequence[re.Pattern[str]]) -> Timeli
         linked=header.linked,
         start=header.start_ns,
         end=max(header.start_ns, header.end_ns),
-        epoch=header.epoch_ns,
+        epoch=int(header.epoch_ns),
         notes=header.notes,
     )
 

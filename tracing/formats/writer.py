@@ -120,7 +120,7 @@ class _Events:
             first_tid += count
 
     def _slices_and_flows(self) -> Iterator[str]:
-        """Each slice, followed by the flows that lead to it."""
+        """Each slice, followed by the flows that it completes."""
         timeline = self._timeline
         shared = [_shared_parts(label) for label in timeline.labels]
         meetings = [json.dumps(meeting) for meeting in timeline.meetings]
@@ -153,11 +153,14 @@ class _Events:
                     flow = next(flows, None)
 
     def _flows(self) -> Iterator[tuple[int, str]]:
-        """Each flow's target, in order, and its two events. Perfetto wants the start first."""
+        """The row after which each flow goes, and its two events.
+
+        Perfetto reads the events of one instant in file order, so both slices must come first.
+        """
         tasks, flows = self._timeline.tasks, self._timeline.flows
         # Perfetto rejects a flow that runs backwards, as it might between two devices' clocks.
         flows = flows[tasks.start[flows.source] <= tasks.end[flows.target]]
-        flows = flows[np.argsort(flows.target, kind="stable")]
+        flows = flows[np.argsort(np.maximum(flows.source, flows.target), kind="stable")]
         leaves = tasks.start[flows.source]
         # A collective has started by the time that its last peer does.
         arrives = np.maximum(leaves, tasks.start[flows.target])
@@ -166,7 +169,8 @@ class _Events:
             both = f'"cat":"dependency","name":"{_REASONS[reason]}","id":{number}'
             start = f'"ph":"s",{both},{self._track(source)},"ts":{left / 1000}'
             finish = f'"ph":"f","bp":"e",{both},{self._track(target)},"ts":{arrived / 1000}'
-            yield target, f'{{{start}}},\n{{{finish},"args":{{"after":{source},"id":{target}}}}}'
+            args = f'"args":{{"after":{source},"id":{target}}}'
+            yield max(source, target), f"{{{start}}},\n{{{finish},{args}}}"
 
     def _track(self, row: int) -> str:
         return self._track_texts[self._tid.item(row)]
