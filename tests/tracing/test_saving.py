@@ -134,7 +134,9 @@ def test_perfetto_takes_every_slice_and_flow(tmp_path, make):
         if event["ph"] == "X"
     }
     tasks = ms.load_trace(path).tasks()
-    expected = [places[cause] + places[task.id] for task in tasks for cause in task.after]
+    pairs = [(places[cause], places[task.id]) for task in tasks for cause in task.after]
+    # Perfetto points a flow at the slice that starts later, which turns a wait for a peer round.
+    expected = [a + b if a[1] <= b[1] else b + a for a, b in pairs]
     assert not answer["error"] and problems == []
     assert int(slices) == len(places)
     assert sorted(list(map(int, flow)) for flow in flows) == sorted(expected)

@@ -155,7 +155,7 @@ class _Events:
     def _flows(self) -> Iterator[tuple[int, str]]:
         """The row after which each flow goes, and its two events.
 
-        Perfetto reads the events of one instant in file order, so both slices must come first.
+        Perfetto reads the events of one instant in file order, so a flow's start must be first.
         """
         tasks, flows = self._timeline.tasks, self._timeline.flows
         # Perfetto rejects a flow that runs backwards, as it might between two devices' clocks.
