@@ -63,6 +63,7 @@ class Core:
         self.closing = False  # All its tasks are cancelled, and wait for no other device.
         self.fault: Failure | None = None  # Of the device itself. It fails every later task.
         self.on_failure: Callable[[Failure, Node], None] | None = None
+        self.on_block: Callable[[Lane], None] | None = None  # A lane has begun to wait.
         self.debug = debug
         self.max_tasks = max_tasks
         self.submitted = self.queued = 0

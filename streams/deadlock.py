@@ -4,6 +4,7 @@ The walk reads the core's state without its lock. That is sound, since an edge b
 unfinished tasks stays until the one waited for ends, which in a true cycle none of them does.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
@@ -35,6 +36,11 @@ def end_wait(waiter: Node, target: Node) -> None:
     targets.remove(target)
     if not targets:
         del _awaited[waiter]
+
+
+def any_awaits() -> bool:
+    """Whether the code of any task is awaiting another."""
+    return bool(_awaited)
 
 
 def blockers(node: Node) -> Iterator[Edge]:
@@ -80,6 +86,40 @@ def find_path(start: Node, is_goal: Callable[[Node], bool]) -> list[Edge] | None
                 came_by[other] = node, how
                 frontier.append(other)
     return None
+
+
+def find_cycle(starts: Iterable[Node]) -> list[Edge] | None:
+    """A cycle that one of these tasks waits on, as edges that end where it begins.
+
+    It steps from a queued task straight to the first on its stream, so its cost doesn't grow with
+    the queues. A wait of a task in between is seen once that task has come to the front.
+    """
+    cleared: set[Node] = set()
+    for start in starts:
+        path: list[Edge] = [(start, "")]
+        depth = {start: 0}
+        branches = [_nearest_blockers(start)]
+        while branches:
+            edge = next(branches[-1], None)
+            if edge is None:
+                branches.pop()
+                cleared.add(path.pop()[0])
+            elif (node := edge[0]) not in cleared and not node.done:
+                if node in depth:
+                    return [*path[depth[node] + 1 :], edge]
+                depth[node] = len(path)
+                path.append(edge)
+                branches.append(_nearest_blockers(node))
+    return None
+
+
+def _nearest_blockers(node: Node) -> Iterator[Edge]:
+    first = node
+    with contextlib.suppress(IndexError):  # It is on no queue, or a worker has just taken it.
+        first = node.lane.queue[0]
+    if first.id < node.id:
+        yield first, "comes after"
+    yield from blockers(node)
 
 
 def describe_cycle(cycle: Iterable[Edge]) -> str:

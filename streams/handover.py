@@ -69,7 +69,9 @@ def block(lane: Lane, dep: Node, *, issued_will_do: bool) -> bool:
             dep.blocked.pop()
             return False
         lane.blocker = dep
-        return True
+    if lane.core.on_block is not None:
+        lane.core.on_block(lane)
+    return True
 
 
 def unblock(node: Node) -> Sequence[Lane]:
@@ -102,8 +104,12 @@ def enter_gates(node: Node, work: Work) -> bool:
         for gate in _gates(node, work):
             if not gate.enter(node):
                 node.lane.blocker = gate
-                return False
-    return True
+                break
+        else:
+            return True
+    if node.lane.core.on_block is not None:
+        node.lane.core.on_block(node.lane)
+    return False
 
 
 def leave_gates(node: Node, work: Work) -> list[Lane]:
