@@ -18,6 +18,7 @@ from millstream.base.errors import (
     TraceWarning,
     UsageError,
 )
+from millstream.kernels.collectives.communicator import Communicator
 from millstream.kernels.kernel import Kernel, kernel
 from millstream.kernels.plans import Plan
 from millstream.kernels.prepared import Prepared
@@ -26,6 +27,7 @@ from millstream.memory.buffer import Buffer, writes
 from millstream.memory.spec import Spec
 from millstream.scheduler.device import Device
 from millstream.scheduler.opening import open_device
+from millstream.scheduler.ranks import run_ranks
 from millstream.scheduler.statistics import Statistics
 from millstream.streams.ambient import cancel_requested, span
 from millstream.streams.functions import deferred
@@ -39,6 +41,7 @@ __all__ = [
     "Buffer",
     "ClosedError",
     "CollectiveError",
+    "Communicator",
     "DTypeError",
     "DeadlockError",
     "Device",
@@ -71,6 +74,7 @@ __all__ = [
     "kernel",
     "load_trace",
     "open_device",
+    "run_ranks",
     "scope",
     "span",
     "trace",

@@ -1,0 +1,1 @@
+"""Collectives: kernels in which several ranks take part."""

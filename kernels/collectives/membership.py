@@ -1,0 +1,44 @@
+"""What all the communicators of one rank share."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from millstream.base.errors import ClosedError
+from millstream.kernels.collectives.transport import Channel, Ticket, Transport
+from millstream.streams.failure import Failure, summary
+from millstream.streams.node import Node
+
+Taken: TypeAlias = dict[tuple[str, int], int]
+"""How many tickets a rank has taken, by channel key and seat."""
+
+
+class Membership:
+    def __init__(self, transport: Transport, device: Any) -> None:
+        self.transport = transport
+        self.device = device
+        self.taken: Taken = {}
+        self.groups: dict[str, int] = {}  # How many it has made with each list of ranks.
+        self.left = False
+        self.spread: Failure | None = None  # One of its own that has failed its peers as well.
+
+    def take(self, channel: Channel, seat: int) -> Ticket:
+        """The next number on a channel. It must be posted or withdrawn, whatever happens."""
+        self.device._core.check_open()
+        if self.left:
+            raise ClosedError("This rank's worker has returned, so it can join nothing more.")
+        key = channel.key, seat
+        number = self.taken.get(key, 0)
+        self.taken[key] = number + 1
+        return Ticket(channel, number, seat)
+
+    def withdraw(self, tickets: Iterable[Ticket], node: Node, failure: Failure) -> None:
+        """The task that holds these tickets won't use them, because of `failure`."""
+        if node.dropped:
+            excuse = "was cancelled"
+        else:
+            excuse = f"failed with {summary(failure.error)}"
+            if not failure.excused and (self.spread is None or self.spread.settled):
+                self.spread = failure
+        for ticket in tickets:
+            if not ticket.used:
+                self.transport.withdraw(ticket, node.site, excuse)

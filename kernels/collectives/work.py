@@ -1,0 +1,237 @@
+"""A collective as a task: it posts its part, and ends when the transport calls back."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from millstream.kernels.collectives.calls import Call, result_dtype
+from millstream.kernels.collectives.membership import Membership
+from millstream.kernels.collectives.request import Request, Role, check_room
+from millstream.kernels.collectives.transport import Part, Ticket
+from millstream.memory.buffer import Buffer
+from millstream.memory.pending import Pending, Placed
+from millstream.memory.spec import DType, Layout, layout_of
+from millstream.streams.failure import Failure, cancelled
+from millstream.streams.functions import Loan
+from millstream.streams.node import Node
+from millstream.streams.results import LateOutput
+from millstream.streams.task import Task
+from millstream.streams.transfers import CHEAP_BYTES
+from millstream.streams.work import PENDING, Work
+from millstream.tracing.records import Detail, Label
+
+
+def launch(
+    membership: Membership, request: Request, roles: Sequence[Role], tickets: Sequence[Ticket]
+) -> Task:
+    """Submit a task that plays the roles at once. Only `send_recv` has two: a send, and a recv."""
+    stream, site, role = request.stream, request.site, roles[-1]
+    calls = _describe_early(request, roles)
+    late: list[LateOutput] = []
+    if request.outs is not None:
+        outs = request.outs
+    else:
+        outs = _allocate(request, role, None if calls is None else calls[-1], late)
+    written = outs if role.receives or request.outs is None else []
+
+    work = CollectiveWork(membership, request, roles, tickets, calls)
+    if role.receives:
+        work.outs = late or [out._place() for out in outs]
+    read = [*request.operands, *([request.counts] if type(request.counts) is Buffer else ())]
+    # A view of unknown shape stands for its whole buffer, which writing it must not heal.
+    read += [out for out in written if out._layout is None and not late]
+    work.reads = [buffer._region for buffer in read]
+    work.writes = [buffer._region for buffer in written]
+    known = [buffer._layout for buffer in (*request.operands, *written) if buffer._layout]
+    nbytes = sum(layout.nbytes for layout in known)
+    work.label = Label(request.name, "collective", known, nbytes)
+    # Posting is quick, unless the operands must first be copied.
+    plain = not work.aliased and all(layout.contiguous for layout in known)
+    work.light = calls is not None and work.on_host and (plain or nbytes <= CHEAP_BYTES)
+
+    transport, loan = membership.transport, None
+    if transport.remote and (read or written):
+        storages = [buffer._lease.storage for buffer in (*read, *written)]
+        loan = work.loan = Loan(work, stream._core, site, storages)
+    try:
+        node = stream._enqueue(work, site, request.after)
+    except BaseException:
+        work.end_loan()
+        raise
+    if loan is not None:
+        loan.bind(node)
+    for ticket in tickets:
+        transport.expect(ticket, node)
+    return Task(node, work, tuple(outs) if request.several else outs[0] if outs else None)
+
+
+def _describe_early(request: Request, roles: Sequence[Role]) -> list[Call] | None:
+    """Each role's call, or None if that must wait until the task is ready."""
+    inputs = [buffer._layout for buffer in request.operands if buffer._layout]
+    outs = request.like
+    if request.outs is not None and roles[-1].receives:
+        outs = [buffer._layout for buffer in request.outs if buffer._layout]
+        if len(outs) < len(request.outs):
+            return None
+    if len(inputs) < len(request.operands) or type(request.counts) is Buffer:
+        return None
+    calls = _describe(roles, inputs, request.counts, outs)
+    if request.like is not None and calls[-1].outs is not None:
+        check_room(request.name, tuple(request.like), calls[-1].outs)
+    return calls
+
+
+def _describe(
+    roles: Sequence[Role], inputs: Sequence[Layout], counts: Any, outs: Sequence[Layout] | None
+) -> list[Call]:
+    return [role.describe(inputs if role.sends else (), counts, outs) for role in roles]
+
+
+def _allocate(
+    request: Request, role: Role, call: Call | None, late: list[LateOutput]
+) -> list[Buffer]:
+    """The outputs of a call without `out=`. Those of unknown shape are added to `late`."""
+    stream = request.stream
+    pool = stream._device._pool
+    if not (role.receives or role.kind.to_root):
+        return []
+    if call is not None and call.outs is not None:
+        layouts: Sequence[Layout] = call.outs
+    else:
+        dtypes: list[DType | None] = [None] * request.count
+        if role.sends:
+            dtypes = [_dtype(each, role.op) for each in request.operands]
+        if role.receives:
+            late += [LateOutput(pool, dtype) for dtype in dtypes]
+            return [output.buffer() for output in late]
+        # Empty, yet written by the task, so that every rank can await it and learn of a failure.
+        layouts = [layout_of((0,), np.dtype(dtype)) for dtype in dtypes]
+    lane = stream._reuse_lane
+    return [Buffer._over(pool.allocate(layout, lane, request.site)) for layout in layouts]
+
+
+def _dtype(operand: Buffer, op: str | None) -> DType | None:
+    # Not `operand.dtype`, which would make a dynamic shape known if its producer is over.
+    place = operand._place()
+    dtype = place.outcome.dtype if isinstance(place, Pending) else place.layout.dtype
+    return None if dtype is None else result_dtype(dtype, op)
+
+
+class CollectiveWork(Work):
+    outs: Sequence[Any] = ()  # Places, or late outputs.
+    loan: Loan | None = None
+    _parts: Sequence[Part] = ()
+    _error: BaseException | None = None
+
+    def __init__(
+        self,
+        membership: Membership,
+        request: Request,
+        roles: Sequence[Role],
+        tickets: Sequence[Ticket],
+        calls: Sequence[Call] | None,
+    ) -> None:
+        self.inputs = request.inputs
+        self.roles = roles
+        self.tickets = tickets
+        self.calls = calls
+        self.operands = [buffer._place() for buffer in request.operands]
+        self.aliased = request.aliased(roles[0].kind)
+        self._allocator = request.stream._device._allocator
+        self.on_host = self._allocator.on_host
+        counts = request.counts
+        self._counts = counts._place() if type(counts) is Buffer else counts
+        self._membership = membership
+        self._transport = membership.transport
+        self._ended = itertools.count(1)  # Counts the tickets that are over, atomically.
+
+    def run(self, node: Node) -> object:
+        try:
+            parts = self._parts = self._prepare(node)
+        except BaseException as error:
+            self.forgo(node, Failure(error))
+            raise
+        if node.submitted is not None:
+            ticket = self.tickets[-1]
+            node.detail = Detail(
+                meeting=f"{self._transport.name}:{ticket.channel.key}#{ticket.number}"
+            )
+        for part in parts:
+            self._transport.post(part)
+        return PENDING
+
+    def _prepare(self, node: Node) -> list[Part]:
+        allocator = self._allocator
+        operands = [place.resolve() for place in self.operands]
+        late = bool(self.outs) and type(self.outs[0]) is LateOutput
+        places = [] if late else [place.resolve() for place in self.outs]
+        calls = self.calls
+        if calls is None:
+            counts = self._counts
+            if isinstance(counts, Placed | Pending):
+                counts = allocator.to_host(counts.resolve().array).tolist()
+            room = [place.layout for place in places] or None
+            calls = _describe(self.roles, [place.layout for place in operands], counts, room)
+        arrays = [place.array for place in operands]
+        outs = self.outs if late else [place.array for place in places]
+        parts = []
+        for role, ticket, call in zip(self.roles, self.tickets, calls, strict=True):
+            sent, received = arrays if call.inputs else (), outs if role.receives else ()
+            parts.append(Part(ticket, call, node, allocator, sent, received, self._part_done))
+        for position in self.aliased:
+            parts[0].inputs[position] = parts[0].inputs[position].copy()
+        return parts
+
+    def _part_done(self, part: Part, error: BaseException | None) -> None:
+        node = part.node
+        if node.detail is not None and part.joined is not None:
+            node.detail.joined = max(part.joined, node.detail.joined or 0)
+        if part.stranded and (loan := self.loan) is not None:
+            self.loan = None
+            loan.abandon(node)
+        self._ticket_over(node, error)
+
+    def _ticket_over(self, node: Node, error: BaseException | None) -> None:
+        self._error = self._error or error
+        if next(self._ended) == len(self.tickets):
+            error, self._error = self._error, None
+            self.end_loan()
+            node.lane.core.resolve(node, None, error)
+
+    def end_loan(self) -> None:
+        loan, self.loan = self.loan, None
+        if loan is not None:
+            loan.end()
+
+    def forgo(self, node: Node, failure: Failure) -> None:
+        self.end_loan()
+        self._membership.withdraw(self.tickets, node, failure)
+
+    def interrupt(self, node: Node, *, abandon: bool) -> bool:
+        """A collective can be called off for as long as it is waiting for its peers."""
+        ends = False
+        for ticket in self.tickets:
+            if self._transport.withdraw(ticket, node.site, "was cancelled"):
+                ends = True
+                self._ticket_over(node, cancelled(node))
+        if abandon and self._transport.remote and not node.done:
+            for part in self._parts:
+                part.detach()
+            if (loan := self.loan) is not None:
+                loan.abandon(node)
+            node.lane.core.resolve(node, error=cancelled(node))
+            return True
+        return ends
+
+    def awaits(self) -> Iterable[Node]:
+        return [peer for part in self._parts for peer in self._transport.awaits(part.ticket)]
+
+    def status(self) -> str | None:
+        waits = [self._transport.status(part.ticket) for part in self._parts]
+        return ", and ".join(filter(None, waits)) or None
+
+    def release(self) -> None:
+        self.reads = self.writes = self.inputs = self.outs = self._parts = ()
+        self.operands, self._counts = [], None

@@ -1,0 +1,214 @@
+"""Running one async function as several ranks, each with a device of its own."""
+
+import contextvars
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Literal, Protocol, TypeVar
+
+from millstream.base.errors import DTypeError, UsageError
+from millstream.base.options import at_least
+from millstream.kernels.collectives.communicator import Communicator, world
+from millstream.kernels.collectives.membership import Membership, Taken
+from millstream.kernels.collectives.transport import Transport
+from millstream.scheduler.device import Device
+from millstream.scheduler.opening import Opening, open_device
+from millstream.scheduler.transports.local import Hub
+from millstream.scheduler.transports.reports import is_effect
+from millstream.streams import ambient
+from millstream.streams.bridge import Bridge, current_bridge, logger, uninterrupted
+from millstream.streams.failure import add_note
+from millstream.streams.waiting import until
+
+Result = TypeVar("Result")
+Worker = Callable[[Communicator], Awaitable[Any]]
+
+
+class Job(Protocol):
+    """One run of the ranks over some transport."""
+
+    @property
+    def ranks(self) -> Sequence[int]:
+        """Those that are in this process."""
+
+    def attach(self, rank: int, device: Device) -> Transport: ...
+
+    def depart(self, rank: int, taken: Taken) -> None:
+        """The rank's worker has returned, and it will take no more tickets."""
+
+
+async def run_ranks(
+    worker: Callable[[Communicator], Awaitable[Result]],
+    *,
+    size: int | None = None,
+    transport: Literal["local", "mpi"] = "local",
+    timeout: float = 300.0,
+    device: str = "cpu",
+    **options: Any,
+) -> dict[int, Result]:
+    """Run `await worker(comm)` as each rank. Returns the results of this process's ranks, by rank.
+
+    If a rank raises, the others are cancelled, and the first cause is raised here.
+
+    Args:
+        size: The number of ranks. Over MPI it is the launcher's, and may be left out.
+        transport: "local" runs all ranks in this process. "mpi" runs one, under `mpiexec`.
+        timeout: The seconds that a collective may wait for its peers.
+        device: The kind of each rank's device. Any `{rank}` in it is filled in.
+        options: For `open_device`, on each rank.
+    """
+    if not callable(worker):
+        if inspect.iscoroutine(worker):
+            worker.close()
+        raise DTypeError(f"run_ranks() takes an async function of a communicator, not {worker!r}.")
+    if isinstance(timeout, bool) or not (isinstance(timeout, int | float) and timeout > 0):
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if transport not in ("local", "mpi"):
+        raise UsageError(f"transport must be 'local' or 'mpi', not {transport!r}.")
+    if size is not None or transport == "local":
+        size = at_least(1, "size, the number of ranks,", size)
+    _opening(device, 0, options)  # Bad options are no rank's fault.
+    bridge = current_bridge()
+    await bridge.checkpoint()
+
+    if transport == "mpi":
+        raise UsageError("transport='mpi' is not available in this version.")
+    assert size is not None
+    hub = Hub(size, timeout, bridge)
+    crew = Crew(hub, bridge)
+    try:
+        await crew.run(worker, {rank: _opening(device, rank, options) for rank in hub.ranks})
+    finally:
+        hub.close()
+    if crew.errors:
+        raise first_cause(crew.errors)
+    return {rank: crew.results[rank] for rank in hub.ranks}
+
+
+def _opening(kind: str, rank: int, options: dict[str, Any]) -> Opening:
+    known = list(inspect.signature(open_device).parameters)[1:] if options else []
+    for name in options:
+        if name not in known:
+            raise DTypeError(f"run_ranks() has no option {name!r}. A device's are {known}.")
+    opening = open_device(
+        kind.replace("{rank}", str(rank)) if isinstance(kind, str) else kind, **options
+    )
+    opening.rank = rank
+    return opening
+
+
+def first_cause(errors: dict[int, BaseException]) -> BaseException:
+    """Of the ranks' errors, in the order that they came, the first that isn't another's effect."""
+    rank = min(errors, key=lambda rank: is_effect(errors[rank]))
+    add_note(errors[rank], f"on rank {rank}")
+    return errors[rank]
+
+
+class Crew:
+    """The ranks in this process."""
+
+    def __init__(self, job: Job, bridge: Bridge) -> None:
+        self.results: dict[int, Any] = {}
+        self.errors: dict[int, BaseException] = {}  # In the order that they came.
+        self._job = job
+        self._bridge = bridge
+        self._running: dict[int, Callable[[], object]] = {}  # What cancels each.
+        self._cancelled: set[int] = set()
+        self._over = bridge.flag()
+
+    @uninterrupted
+    async def run(self, worker: Worker, openings: dict[int, Opening]) -> None:
+        """Returns, or is cancelled, only once every rank has ended and closed its device."""
+        for rank, opening in openings.items():
+            self._running[rank] = self._bridge.spawn(
+                functools.partial(self._live, worker, rank, opening),
+                contextvars.copy_context(),
+                functools.partial(self._ended, rank),
+            )
+        try:
+            await self._over.wait()
+        except BaseException as interruption:
+            self.cancel()
+            if not isinstance(interruption, GeneratorExit):
+                await self._bridge.wait_shielded(self._over)
+                for rank, error in self.errors.items():
+                    if not is_effect(error):
+                        logger.error("Rank %d failed as it was cancelled.", rank, exc_info=error)
+            raise
+
+    def cancel(self) -> None:
+        for rank, cancel in list(self._running.items()):
+            # Once is enough, and a rank that has failed is on its way out already.
+            if rank not in self._cancelled and rank not in self.errors:
+                self._cancelled.add(rank)
+                cancel()
+
+    def _fail(self, rank: int, error: BaseException) -> None:
+        self.errors.setdefault(rank, error)
+        self.cancel()
+
+    def _ended(self, rank: int, result: object, error: BaseException | None, stopped: bool) -> None:
+        del self._running[rank]
+        if error is not None and not _is_cancellation(error):
+            self._fail(rank, error)
+        elif (error is not None or stopped) and rank not in self._cancelled:
+            self._fail(rank, UsageError("The worker was cancelled, and not by run_ranks()."))
+        if not self._running:
+            self._over.set()
+
+    async def _live(self, worker: Worker, rank: int, opening: Opening) -> None:
+        ambient.update(stream=None, outer_streams=())
+        try:
+            async with opening as device:
+                membership = Membership(self._job.attach(rank, device), device)
+                try:
+                    self.results[rank] = await _call(worker, world(membership))
+                    await _submitters_ended(device)
+                except BaseException as error:
+                    # Before the device closes, which waits for its running threads.
+                    if not _is_cancellation(error):
+                        self._fail(rank, error)
+                    elif membership.spread is not None and not membership.spread.settled:
+                        self._fail(rank, membership.spread.retrieve())
+                    raise
+                membership.left = True
+                self._job.depart(rank, membership.taken)
+        except BaseExceptionGroup as group:
+            if rank in self.errors or _is_cancellation(group):
+                raise
+            # These are the failures of its tasks that nothing awaited.
+            first = min(group.exceptions, key=is_effect)
+            self._fail(rank, first)
+            for other in group.exceptions:
+                if other is not first:
+                    logger.error("Another task of rank %d failed.", rank, exc_info=other)
+
+
+async def _call(worker: Worker, comm: Communicator) -> Any:
+    running = worker(comm)
+    if not inspect.isawaitable(running):
+        raise DTypeError(f"run_ranks() takes an async function, but {worker!r} is a plain one.")
+    return await running
+
+
+async def _submitters_ended(device: Device) -> None:
+    """Wait until no function or callback is left that could submit a collective."""
+    core = device._core
+    while True:
+        nodes = [each for each in core.unfinished() if not each.dropped]
+        core.bridge.drain()
+        nodes += core.unfinished()
+        last = max(
+            (each for each in nodes if each.callbacks or each.label.category == "function"),
+            key=lambda node: (not node.dropped, node.id),
+            default=None,
+        )
+        if last is None or last.dropped:
+            return
+        await until(last, or_dropped=True)
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_cancellation, error.exceptions))
+    return Bridge.is_cancellation(error)

@@ -1,0 +1,1 @@
+"""What carries collectives between ranks: this process's memory, or MPI."""

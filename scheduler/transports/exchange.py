@@ -1,0 +1,153 @@
+"""The last stretch of a collective in one process: all have joined, so move the data and end it."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from threading import get_ident
+from typing import Protocol, runtime_checkable
+
+from millstream.base.errors import CollectiveError
+from millstream.kernels.collectives.calls import Disagreement, results
+from millstream.kernels.collectives.transport import Part
+from millstream.memory.allocator import HostArray
+from millstream.scheduler.transports import movement, reports
+from millstream.scheduler.transports.meetings import Meeting
+from millstream.scheduler.transports.reports import Entry, peer_failed
+from millstream.streams.failure import Failure, summary
+from millstream.streams.node import Lane, Node
+from millstream.streams.work import Marker
+from millstream.tracing.records import Label
+
+_ASSIST = Label("assist", "marker")
+_QUICK_BYTES = 512 << 10  # Reading and writing this much takes less time than waking a worker.
+_BYTES_PER_WORKER = 1 << 20
+_MOST_WORKERS = 16  # More would only share the same memory bandwidth.
+
+
+class Exchange:
+    """Parts that agree, with their outputs allocated."""
+
+    def __init__(self, parts: Sequence[Part], outputs: dict[int, list[HostArray]]) -> None:
+        self.parts = parts
+        self._outputs = outputs
+        self._error: Exception | None = None
+        self.nbytes = 0
+        """Read and written, by all ranks together."""
+        for arrays in (*outputs.values(), *(part.inputs for part in parts)):
+            for array in arrays:
+                self.nbytes += array.nbytes
+
+    def move(self) -> None:
+        """Fill the outputs, on this thread."""
+        for step in self._steps():
+            self._take(step)
+
+    def finish(self) -> None:
+        """End every part."""
+        self._outputs = {}
+        for part in self.parts:
+            error = None
+            if self._error is not None:
+                error = CollectiveError(f"Moving the data failed with {summary(self._error)}")
+                error.__cause__ = self._error
+            part.finish(error)
+
+    def carry(self) -> None:
+        """`move` and `finish`, on as many of the ranks' workers as are worth waking."""
+        if self.nbytes <= _QUICK_BYTES:
+            self.move()
+            self.finish()
+            return
+        steps = self._steps()
+        # Taking from either is atomic, so the workers share the steps with no lock.
+        remaining, ended, total = iter(steps), itertools.count(1), len(steps)
+
+        def work() -> None:
+            for step in remaining:
+                self._take(step)
+                if next(ended) == total:
+                    steps.clear()
+                    self.finish()
+
+        wanted = min(total, 1 + self.nbytes // _BYTES_PER_WORKER, _MOST_WORKERS)
+        helpers = [part.node for part in self.parts[:wanted]]
+        on_loop = get_ident() == helpers[0].lane.core.home
+        for node in helpers if on_loop else helpers[1:]:
+            _assist(node, work)
+        if not on_loop:
+            work()
+
+    def _steps(self) -> list[movement.Step]:
+        calls, inputs = [part.call for part in self.parts], [part.inputs for part in self.parts]
+        return movement.steps(calls, inputs, self._outputs)
+
+    def _take(self, step: movement.Step) -> None:
+        try:
+            step()
+        except Exception as error:
+            self._error = error
+
+
+class _Assistance(Marker):
+    """A share of a collective's work. It is on no stream: the collective's task owns it."""
+
+    cheap = native = False
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        super().__init__(_ASSIST)
+        self.context = Context()
+        self._work = work
+
+    def run(self, node: Node) -> None:
+        self._work()
+
+    def forgo(self, node: Node, failure: Failure) -> None:
+        self._work()  # A device's fault doesn't reach the host's arrays, and the peers are waiting.
+
+    def release(self) -> None:
+        del self._work
+
+
+def _assist(task: Node, work: Callable[[], None]) -> None:
+    """From any thread, have a worker of the task's device call `work`."""
+    core = task.lane.core
+    lane = Lane(core, core.host_track, task.lane.priority)
+    lane.queue.append(Node(_Assistance(work), lane, task.site, core.root))
+    lane.idle = False
+    core.executor.wake(lane)
+
+
+@runtime_checkable
+class Carrier(Protocol):
+    """An executor that takes the place of `Exchange.carry`, say to model the time that it takes."""
+
+    def carry(self, exchange: Exchange) -> None:
+        """Call `exchange.move()` if values matter, and `exchange.finish()`, now or later."""
+
+
+def prepare(meeting: Meeting, parts: Sequence[Part]) -> Exchange | None:
+    """The exchange among all the parts of a meeting. Or None, having failed them."""
+    joined = parts[0].node.lane.core.now()
+    for part in parts:
+        part.joined = joined
+    channel, number = meeting.channel, meeting.number
+    try:
+        layouts = results([part.call for part in parts])
+    except Disagreement as disagreement:
+        text = reports.mismatch(channel, number, meeting.entries, str(disagreement))
+        for part in parts:
+            part.finish(CollectiveError(text))
+        return None
+    outputs = {}
+    for seat, part in enumerate(parts):
+        try:
+            if layouts[seat]:
+                outputs[seat] = part.outputs(layouts[seat])
+        except Exception as error:
+            meeting.entries[seat] = Entry(None, part.site, f"failed with {summary(error)}")
+            text = reports.absence(channel, number, meeting.entries)
+            part.finish(error)
+            for peer in (*parts[:seat], *parts[seat + 1 :]):
+                peer.finish(peer_failed(text))
+            return None
+    return Exchange(parts, outputs)

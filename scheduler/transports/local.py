@@ -1,0 +1,187 @@
+"""Ranks in one process. It has no thread of its own: the last part to come moves the data.
+
+A cycle needs two ranks to have submitted calls in opposite orders, unless it passes through an
+`await`, a queue or another rank's task. So the search for one runs only while there is such a
+suspect, and programs that submit alike on every rank never pay for it.
+"""
+
+import contextvars
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+from millstream.base.errors import DeadlockError
+from millstream.base.sites import Site
+from millstream.kernels.collectives.membership import Taken
+from millstream.kernels.collectives.transport import Part, Ticket
+from millstream.scheduler.device import Device
+from millstream.scheduler.transports import reports
+from millstream.scheduler.transports.exchange import Carrier, Exchange, prepare
+from millstream.scheduler.transports.meetings import Book, Meeting
+from millstream.scheduler.transports.reports import Entry
+from millstream.streams import deadlock
+from millstream.streams.bridge import Bridge
+from millstream.streams.node import Lane, Node
+
+_runs = itertools.count(1)
+_MOST_DESCRIBED = 8
+
+
+class Hub:
+    """Where the ranks of one `run_ranks` meet."""
+
+    def __init__(self, size: int, timeout: float, bridge: Bridge) -> None:
+        self.name = f"run{next(_runs)}"
+        self.size = size
+        self.ranks: Sequence[int] = range(size)
+        self.book = Book(self._now)
+        self.suspects: dict[Ticket, None] = {}  # Unused, and taken out of order. Under the book.
+        self.carry: Callable[[Exchange], None] = Exchange.carry
+        self._timeout = timeout
+        self._bridge = bridge
+        self._devices: dict[int, Device] = {}
+        self._entangled = False  # Whether a task has waited for another device's.
+        self._searching = self._timing = self._closed = False
+        self._stop_timer: Callable[[], object] | None = None
+
+    def attach(self, rank: int, device: Device) -> "LocalTransport":
+        core = device._core
+        self._devices[rank] = device
+        self._clock = core.now
+        core.on_block = self._blocked
+        if isinstance(core.executor, Carrier):
+            self.carry = core.executor.carry
+        return LocalTransport(self, rank)
+
+    def depart(self, rank: int, taken: Taken) -> None:
+        with self.book:
+            self.book.depart(rank, taken, "returned without joining")
+
+    def close(self) -> None:
+        self._closed = True
+        if self._stop_timer is not None:
+            self._stop_timer()
+        for device in self._devices.values():
+            device._core.on_block = None
+        self._devices.clear()
+
+    def _now(self) -> int:
+        return self._clock()
+
+    def stir(self) -> None:
+        """Something has begun to wait, which may have closed a cycle. From any thread."""
+        if not self.book.waiting:
+            return
+        if not self._timing:
+            self._timing = True
+            self._bridge.post(self._start_timer)
+        if (self.suspects or self._entangled or deadlock.any_awaits()) and not self._searching:
+            self._searching = True
+            self._bridge.post(self._search)
+
+    def _blocked(self, lane: Lane) -> None:
+        blocker = lane.blocker
+        if isinstance(blocker, Node) and blocker.lane.core is not lane.core:
+            self._entangled = True
+        self.stir()
+
+    def _search(self) -> None:
+        self._searching = False
+        book = self.book
+        with book:  # No meeting changes meanwhile, so that a cycle found is a true one.
+            while cycle := deadlock.find_cycle(
+                part.node for each in book.waiting if each.expected for part in each.parts.values()
+            ):
+                verdict = DeadlockError, reports.cycle(deadlock.describe_cycle(cycle))
+                nodes = {node for node, _ in cycle}
+                caught = [
+                    meeting
+                    for meeting in book.waiting
+                    if not nodes.isdisjoint(meeting.expected.values())
+                    and any(part.node in nodes for part in meeting.parts.values())
+                ]
+                if not caught:
+                    return
+                for meeting in caught:
+                    book.fail(meeting, verdict)
+
+    def _start_timer(self) -> None:
+        if not self._closed:
+            context = contextvars.Context()
+            self._stop_timer = self._bridge.spawn(self._time, context, lambda *outcome: None)
+
+    async def _time(self) -> None:
+        """Runs only while parts wait, so that a virtual clock can tell when nothing else will."""
+        book = self.book
+        while True:
+            with book:
+                oldest = next(iter(book.waiting), None)
+                if oldest is None:
+                    self._timing = False
+                    return
+                left = self._timeout - (self._now() - oldest.since) / 1e9
+                if left <= 0:
+                    book.break_group(oldest.channel.group, self._overdue(oldest))
+            # A clock in floats may stop a hair short of the time that was asked for.
+            await self._bridge.sleep(left + 1e-9 if left > 0 else 0)
+
+    def _overdue(self, meeting: Meeting) -> str:
+        missing = meeting.missing()
+        ranks = list(dict.fromkeys([*missing[: _MOST_DESCRIBED - 1], *meeting.channel.members]))
+        devices = self._devices
+        streams = {rank: devices[rank].describe() for rank in ranks[:_MOST_DESCRIBED]}
+        return reports.overdue(
+            meeting.channel, meeting.number, meeting.entries, missing, self._timeout, streams
+        )
+
+
+class LocalTransport:
+    remote = False
+
+    def __init__(self, hub: Hub, rank: int) -> None:
+        self.rank = rank
+        self.size = hub.size
+        self.name = hub.name
+        self._hub = hub
+        self._book = hub.book
+        self._latest = -1  # The highest order among the meetings that this rank has submitted to.
+
+    def expect(self, ticket: Ticket, node: Node) -> None:
+        if ticket.used:
+            return
+        with self._book:
+            if ticket.used:
+                return
+            meeting = self._book.meeting(ticket.channel, ticket.number)
+            meeting.expected[ticket.seat] = node
+            if meeting.order <= self._latest or node.lane.gate is not None:
+                self._hub.suspects[ticket] = None
+            self._latest = max(self._latest, meeting.order)
+        self._hub.stir()
+
+    def post(self, part: Part) -> None:
+        book, hub = self._book, self._hub
+        with book:
+            if part.ticket.used:
+                return
+            hub.suspects.pop(part.ticket, None)
+            meeting = book.join(part)
+            self._latest = max(self._latest, meeting.order)
+            parts = book.close(meeting) if meeting.parts and meeting.full else None
+        if parts is None:
+            hub.stir()
+        elif (exchange := prepare(meeting, parts)) is not None:
+            hub.carry(exchange)
+
+    def withdraw(self, ticket: Ticket, site: Site, excuse: str) -> bool:
+        with self._book:
+            self._hub.suspects.pop(ticket, None)
+            return self._book.withdraw(ticket, Entry(None, site, excuse))
+
+    def awaits(self, ticket: Ticket) -> Iterable[Node]:
+        meeting = self._book.find(ticket.channel.key, ticket.number)
+        if meeting is None or ticket.seat not in meeting.parts:
+            return ()
+        return list(meeting.expected.values())
+
+    def status(self, ticket: Ticket) -> str | None:
+        return self._book.status(ticket)

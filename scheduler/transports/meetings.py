@@ -1,0 +1,183 @@
+"""The book of collectives that are gathering: who has come, who won't, and for how long.
+
+Both transports keep one. In one process all ranks write in it; over MPI, each rank has its own and
+enters its peers' messages. Nothing here moves data.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import attrs
+
+from millstream.base.errors import DeadlockError
+from millstream.kernels.collectives.membership import Taken
+from millstream.kernels.collectives.transport import Channel, Part, Ticket
+from millstream.scheduler.transports import reports
+from millstream.scheduler.transports.reports import BrokenGroupError, Entry, peer_failed
+from millstream.streams.node import Node
+
+Verdict: TypeAlias = tuple[Callable[[str], Exception], str]
+"""An error, of which each part gets a copy of its own."""
+
+
+@attrs.define(eq=False)
+class Meeting:
+    """All ranks' calls of one number on one channel. The mappings are by seat."""
+
+    channel: Channel
+    number: int
+    order: int  # Among the book's meetings, by when it was first heard of.
+    entries: dict[int, Entry] = attrs.field(factory=dict)
+    parts: dict[int, Part] = attrs.field(factory=dict)  # This process's, while they wait.
+    expected: dict[int, Node] = attrs.field(factory=dict)  # Submitted, but not yet posted.
+    excused: bool = False  # Whether any entry has an excuse.
+    verdict: Verdict | None = None
+    since: int = 0  # When the first of its parts began to wait.
+    state: Any = None  # The transport's own.
+
+    @property
+    def full(self) -> bool:
+        return len(self.entries) == len(self.channel.members)
+
+    @property
+    def title(self) -> str:
+        return reports.title(self.channel, self.number)
+
+    def missing(self) -> list[int]:
+        members = self.channel.members
+        return [rank for seat, rank in enumerate(members) if seat not in self.entries]
+
+
+class Book:
+    """Its methods are called inside `with book:`, at whose end the parts that failed are told."""
+
+    def __init__(self, now: Callable[[], int]) -> None:
+        self.waiting: dict[Meeting, None] = {}  # Those with parts, the longest waiting first.
+        self._now = now
+        self._meetings: dict[tuple[str, int], Meeting] = {}
+        self._departed: dict[int, tuple[Taken, str]] = {}
+        self._broken: dict[str, str] = {}  # Each group that has timed out, with the report.
+        self._orders = itertools.count()
+        self._lock = threading.Lock()
+        self._failed: list[tuple[Part, Verdict]] = []
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *exc_info: object) -> None:
+        failed = self._failed
+        if failed:
+            self._failed = []
+        else:
+            failed = []  # Others may add to the book's own, once the lock is free.
+        self._lock.release()
+        for part, (error, text) in failed:
+            part.finish(error(text))
+
+    def __iter__(self) -> Iterator[Meeting]:
+        return iter(list(self._meetings.values()))
+
+    def find(self, key: str, number: int) -> Meeting | None:
+        """This alone needs no lock."""
+        return self._meetings.get((key, number))
+
+    def meeting(self, channel: Channel, number: int) -> Meeting:
+        meeting = self._meetings.get((channel.key, number))
+        if meeting is None:
+            meeting = Meeting(channel, number, next(self._orders))
+            self._meetings[channel.key, number] = meeting
+            if self._departed:
+                self._excuse_departed(meeting)
+            if self._broken and (report := self._broken.get(channel.group)):
+                text = f"The group can't be used, since an earlier call timed out:\n{report}"
+                meeting.verdict = BrokenGroupError, text
+        return meeting
+
+    def join(self, part: Part) -> Meeting:
+        ticket = part.ticket
+        ticket.used = True
+        meeting = self.meeting(ticket.channel, ticket.number)
+        if not meeting.parts:
+            meeting.since = self._now()
+            self.waiting[meeting] = None
+        meeting.parts[ticket.seat] = part
+        self.enter(meeting, ticket.seat, Entry(part.call, part.site))
+        return meeting
+
+    def withdraw(self, ticket: Ticket, entry: Entry) -> bool:
+        """Enter an excuse for a ticket that is unused, or whose part is still waiting."""
+        if ticket.used:
+            meeting = self.find(ticket.channel.key, ticket.number)
+            if meeting is None or meeting.parts.pop(ticket.seat, None) is None:
+                return False
+        else:
+            ticket.used = True
+            meeting = self.meeting(ticket.channel, ticket.number)
+        self.enter(meeting, ticket.seat, entry)
+        return True
+
+    def enter(self, meeting: Meeting, seat: int, entry: Entry) -> None:
+        meeting.entries[seat] = entry
+        if meeting.expected:
+            meeting.expected.pop(seat, None)
+        if entry.excuse:
+            meeting.excused = True
+        if meeting.excused or meeting.verdict:
+            self._dismiss(meeting)
+
+    def close(self, meeting: Meeting) -> list[Part]:
+        """Take out a full meeting. Its parts are now the caller's to finish."""
+        del self._meetings[meeting.channel.key, meeting.number]
+        del self.waiting[meeting]
+        parts, meeting.parts = meeting.parts, {}
+        return [parts[seat] for seat in sorted(parts)]
+
+    def fail(self, meeting: Meeting, verdict: Verdict) -> None:
+        """Fail its parts, and those that are yet to come."""
+        meeting.verdict = meeting.verdict or verdict
+        self._dismiss(meeting)
+
+    def break_group(self, group: str, report: str) -> None:
+        self._broken.setdefault(group, report)
+        for meeting in self:
+            if meeting.channel.group == group:
+                self.fail(meeting, (DeadlockError, report))
+
+    def depart(self, rank: int, taken: Taken, excuse: str) -> None:
+        """`rank` will take no more tickets than these."""
+        self._departed[rank] = taken, excuse
+        for meeting in self:
+            if self._excuse_departed(meeting, rank):
+                self._dismiss(meeting)
+
+    def _excuse_departed(self, meeting: Meeting, only: int | None = None) -> bool:
+        channel, found = meeting.channel, False
+        for seat, rank in enumerate(channel.members):
+            if rank in self._departed and only in (None, rank) and seat not in meeting.entries:
+                taken, excuse = self._departed[rank]
+                if meeting.number >= taken.get((channel.key, seat), 0):
+                    meeting.entries[seat] = Entry(None, "", excuse)
+                    meeting.excused = found = True
+        return found
+
+    def _dismiss(self, meeting: Meeting) -> None:
+        """Fail the parts of a meeting that can't take place, and forget it once all have come."""
+        if meeting.parts:
+            verdict = meeting.verdict or (
+                peer_failed,
+                reports.absence(meeting.channel, meeting.number, meeting.entries),
+            )
+            self._failed += [(part, verdict) for part in meeting.parts.values()]
+            meeting.parts.clear()
+        self.waiting.pop(meeting, None)
+        if meeting.full:
+            self._meetings.pop((meeting.channel.key, meeting.number), None)
+
+    def status(self, ticket: Ticket) -> str | None:
+        """Needs no lock."""
+        meeting = self.find(ticket.channel.key, ticket.number)
+        if meeting is None or ticket.seat not in meeting.parts or meeting.full:
+            return None
+        return f"waits for {reports.name_ranks(meeting.missing())} to join {meeting.title}"
