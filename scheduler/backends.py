@@ -26,7 +26,8 @@ class Backend:
 
 def open_backend(options: Options) -> Backend:
     """The "cpu" kind. Each module in `_MODULES` has a function like this."""
-    executor = Threads(options.workers or default_workers())
+    workers = options.workers or default_workers()
+    executor = Threads(workers, share_blas=options.blas_threads == "auto")
     return Backend(executor, HostAllocator(), ("cpu",), options)
 
 

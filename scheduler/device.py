@@ -20,12 +20,12 @@ from millstream.memory.spec import ShapeLike, as_dtype, as_shape, layout_of
 from millstream.memory.wrapping import Wrapped
 from millstream.scheduler import copies, statistics
 from millstream.scheduler.backends import Backend
-from millstream.scheduler.error_hook import ErrorHook
 from millstream.scheduler.lifetime import Lifetime
 from millstream.scheduler.statistics import Statistics
 from millstream.streams import ambient, host
 from millstream.streams.bridge import Bridge
 from millstream.streams.core import Core
+from millstream.streams.error_hook import ErrorHook
 from millstream.streams.node import Node, next_id
 from millstream.streams.queue import Queue
 from millstream.streams.stream import Stream, current_stream
@@ -61,7 +61,7 @@ class Device:
         self._numbers = itertools.count(1)
         self._default_stream = self.stream("default")
         if options.on_error is not None:
-            core.on_failure = ErrorHook(core, options.on_error).offer
+            core.error_hook = ErrorHook(options.on_error, bridge)
         self._lifetime = Lifetime(self, core, options, self._release)
 
     @property
@@ -147,7 +147,6 @@ class Device:
 
     async def aclose(self) -> None:
         """Wait for all tasks, raise the failures that nobody retrieved, and stop the workers."""
-        self._core.check_thread()
         await self._close(None)
 
     def __repr__(self) -> str:

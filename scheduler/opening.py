@@ -1,6 +1,5 @@
 """Opening a device, for a block or until it is closed."""
 
-import contextvars
 import sys
 from collections.abc import Callable, Generator
 from types import TracebackType
@@ -50,12 +49,8 @@ class Opening:
             ambient.update(device=self._outer)
 
     def __await__(self) -> Generator[Any, None, Device]:
-        bridge = current_bridge()
-        yield from bridge.checkpoint().__await__()
-        device = self._open()
-        # No block will close it, so a task stands by, which the loop cancels when it ends.
-        bridge.spawn(device._lifetime.close_with_loop, contextvars.Context(), lambda *outcome: None)
-        return device
+        yield from current_bridge().checkpoint().__await__()
+        return self._open()
 
 
 def open_device(
@@ -64,6 +59,7 @@ def open_device(
     ordering: Literal["auto", "explicit"] = "auto",
     memory_limit: int | None = None,
     workers: int | None = None,
+    blas_threads: int | Literal["auto"] | None = "auto",
     max_tasks: int = MAX_TASKS,
     on_error: Callable[[BaseException], object] | None = None,
     debug: bool = False,
@@ -75,7 +71,11 @@ def open_device(
             `RaceError` for a submit that breaks them.
         memory_limit: The pool's size in bytes. By default, 80% of what the process may use.
         workers: The most threads that it starts. By default, as many as `ThreadPoolExecutor` would.
-        max_tasks: With this many tasks unfinished, a submit raises `QueueFullError`.
+        blas_threads: The most threads that a BLAS call may use, in the whole process, while the
+            device is open. "auto" divides the cores among the workers while several of them
+            compute. None leaves BLAS alone.
+        max_tasks: With this many tasks unfinished (two million by default), a submit raises
+            `QueueFullError`.
         on_error: Called on the loop with each failure outside any `ms.scope()` that nobody is
             awaiting, which it thereby settles.
         debug: Run each ready task to its end inside `submit`, and raise its error there.
@@ -85,6 +85,7 @@ def open_device(
         ordering=ordering,
         memory_limit=memory_limit,
         workers=workers,
+        blas_threads=blas_threads,
         max_tasks=max_tasks,
         on_error=on_error,
         debug=debug,

@@ -1,9 +1,13 @@
 """How a device is doing, in numbers and in words."""
 
+import os
+from typing import Any
+
 import attrs
 
 from millstream.kernels.plans import PlanCache, PlanStatistics
 from millstream.memory.pool import MemoryStatistics, Pool
+from millstream.scheduler.threads import Threads, WorkerStatistics
 from millstream.streams import deadlock
 from millstream.streams.core import Core
 from millstream.streams.node import Gate, Lane, Node
@@ -14,7 +18,7 @@ _MOST_LINES = 40
 
 @attrs.frozen
 class TaskStatistics:
-    """Counts since the device opened. Each task that was submitted is in one of the other five."""
+    """Counts since the device opened. All but `unfinished` only ever rise."""
 
     submitted: int
     unfinished: int
@@ -26,25 +30,39 @@ class TaskStatistics:
 
 @attrs.frozen
 class Statistics:
+    """What `device.statistics()` returns."""
+
     memory: MemoryStatistics
     plans: PlanStatistics
     tasks: TaskStatistics
+    workers: WorkerStatistics
     busy_streams: int
+
+    def as_dict(self) -> dict[str, Any]:
+        """Nested dicts of ints, ready for JSON."""
+        return attrs.asdict(self)
 
 
 def take(core: Core, pool: Pool, plans: PlanCache) -> Statistics:
+    if os.getpid() != core.pid:  # The pool's lock may be held by a thread that is not here.
+        core.check_thread()
+    # Successes are what is left over, to spare launches a counter. Read in this order, a task that
+    # is changing state can only make them too few.
+    submitted, unfinished = core.submitted, core.queued
     endings = dict(core.endings)
-    unfinished, submitted = core.queued, core.submitted
+    core.succeeded = max(core.succeeded, submitted - unfinished - sum(endings.values()))
     tasks = TaskStatistics(
         submitted,
         unfinished,
-        succeeded=max(0, submitted - unfinished - sum(endings.values())),
+        succeeded=core.succeeded,
         failed=endings["failed"],
         skipped=endings["skipped"],
         cancelled=endings["cancelled"],
     )
+    executor = core.executor
+    workers = executor.statistics() if isinstance(executor, Threads) else WorkerStatistics()
     busy = len({lane.track for lane in list(core.busy) if lane.last() is not None})
-    return Statistics(pool.statistics(), plans.statistics(), tasks, busy)
+    return Statistics(pool.statistics(), plans.statistics(), tasks, workers, busy)
 
 
 def describe(core: Core) -> str:

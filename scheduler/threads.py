@@ -6,6 +6,9 @@ import os
 import threading
 import time
 
+import attrs
+
+from millstream.scheduler import blas
 from millstream.streams.bridge import logger
 from millstream.streams.core import Core
 from millstream.streams.node import Lane, Node
@@ -18,6 +21,16 @@ _SLICE_NS = 400_000
 def default_workers() -> int:
     """As for `ThreadPoolExecutor`."""
     return min(32, (getattr(os, "process_cpu_count", os.cpu_count)() or 1) + 4)
+
+
+@attrs.frozen
+class WorkerStatistics:
+    """Threads. A simulated device has none."""
+
+    limit: int = 0
+    started: int = 0
+    busy: int = 0
+    wanted: int = 0  # Streams, and tasks of queues, that could run but have no worker.
 
 
 class _Worker:
@@ -34,8 +47,9 @@ class Threads:
     asynchronous = False
     now = staticmethod(time.perf_counter_ns)
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, *, share_blas: bool = False) -> None:
         self.workers = workers
+        self._share_blas = share_blas
         self._lock = threading.Lock()  # For the rest. Taken per hand-over, never per task.
         self._threads: list[threading.Thread] = []
         self._parked: list[_Worker] = []  # The latest goes first, while its caches are warm.
@@ -53,6 +67,12 @@ class Threads:
     @property
     def started(self) -> int:
         return len(self._threads)
+
+    def statistics(self) -> WorkerStatistics:
+        with self._lock:
+            started = 0 if self._closed else len(self._threads)
+            busy = started - len(self._parked)
+            return WorkerStatistics(self.workers, started, busy, len(self._ready))
 
     def wake(self, lane: Lane) -> None:
         with self._lock:
@@ -99,9 +119,14 @@ class Threads:
                 thread.join()
 
     def _serve(self, worker: _Worker) -> None:
+        share = blas.Share(automatic=self._share_blas)
         try:
             while worker.lane is not None:
-                self._drive(worker)
+                if share.computes:
+                    share.begin()
+                self._drive(worker, share)
+                if share.computes:
+                    share.rest()
                 with self._lock:
                     if self._ready:
                         worker.lane = heapq.heappop(self._ready)[2]
@@ -111,9 +136,10 @@ class Threads:
                     self._parked.append(worker)
                 worker.bell.acquire()
         finally:
+            share.rest()
             self._core.locals.close()
 
-    def _drive(self, worker: _Worker) -> None:
+    def _drive(self, worker: _Worker, share: blas.Share) -> None:
         """Run the worker's lane, and those that it unblocks, until none of them can go on."""
         core, ready, now = self._core, self._ready, self.now
         lane, worker.lane = worker.lane, None
@@ -129,6 +155,7 @@ class Threads:
                 return
             expired = (node.ended or now()) > slice_end
             if expired:
+                share.worked(now() - slice_end + _SLICE_NS)
                 if woken:
                     core.pass_on(woken)
                     woken = ()

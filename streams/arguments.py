@@ -18,6 +18,8 @@ from millstream.streams.task import Task
 from millstream.streams.work import Work
 
 _ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
+_SMALL_ATOMS = _ATOMS - {bytes}
+_ARRAYS = (np.ndarray, memoryview, bytearray)
 
 
 def substitute(value: Any, replace: Callable[[Any], Any], seen: dict[int, Any]) -> Any:
@@ -76,11 +78,15 @@ class Arguments:
         self.after: list[Node] = []
         self.inputs: list[Work] = []
         self.layouts: list[Any] = []
+        self.nbytes = 0  # Of buffers and arrays, and of arguments that are themselves `bytes`.
         self._device = device
         self._allocator = allocator
         self._lent: list[tuple[Array, HostArray, bool]] = []
         self._call: tuple[tuple[Any, ...], dict[str, Any]] = (args, kwargs)
-        if kwargs or not _ATOMS.issuperset(map(type, args)):
+        if kwargs or not _SMALL_ATOMS.issuperset(map(type, args)):
+            for value in (*args, *kwargs.values()):
+                if type(value) is bytes:
+                    self.nbytes += len(value)
             self._call = substitute(self._call, self._capture, {})
 
     def _capture(self, value: Any) -> Any:
@@ -93,6 +99,8 @@ class Arguments:
         writable = isinstance(value, Writes)
         buffer = value.buffer if writable else value
         if not isinstance(buffer, Buffer):
+            if isinstance(value, _ARRAYS):
+                self.nbytes += len(value) if isinstance(value, bytearray) else value.nbytes
             return value
         buffer._check(self._device, write=writable)
         self.reads.append(buffer._region)
@@ -101,6 +109,7 @@ class Arguments:
         self.storages.append(buffer._lease.storage)
         if buffer._layout is not None:
             self.layouts.append(buffer._layout)
+            self.nbytes += buffer._layout.nbytes
         return _BufferSlot(buffer._place(), writable)
 
     def open(self) -> tuple[tuple[Any, ...], dict[str, Any]]:

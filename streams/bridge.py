@@ -5,6 +5,8 @@ import asyncio
 import contextlib
 import contextvars
 import logging
+import os
+import signal
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -15,6 +17,8 @@ import trio
 from millstream.base.errors import UsageError
 
 logger = logging.getLogger("millstream")
+
+_NEVER = 1e9  # Seconds.
 
 uninterrupted = trio.lowlevel.enable_ki_protection
 """Decorates a function whose bookkeeping Ctrl-C must not cut in two. It costs nothing per call."""
@@ -70,11 +74,15 @@ class Bridge(abc.ABC):
     def checkpoint(self) -> Awaitable[None]: ...
 
     @abc.abstractmethod
+    async def raise_if_cancelled(self) -> None:
+        """Without yielding. Only under trio can a task that is running be cancelled already."""
+
+    @abc.abstractmethod
     def sleep(self, seconds: float) -> Awaitable[None]: ...
 
     @abc.abstractmethod
     async def wait_shielded(self, flag: Flag) -> None:
-        """Wait for the flag, however often the caller is cancelled meanwhile."""
+        """Wait for the flag, however often the caller is cancelled, but for a second Ctrl-C."""
 
     @abc.abstractmethod
     def spawn(
@@ -84,6 +92,21 @@ class Bridge(abc.ABC):
         on_exit: OnExit,
     ) -> Callable[[], object]:
         """Run an async function in a task that has no parent. Returns what cancels it."""
+
+    def call_when_closed(self, function: Callable[[], object]) -> Callable[[], None]:
+        """Call `function` if the loop is closed without being wound down. Returns what stops that.
+
+        That can't happen to trio's.
+        """
+        return lambda: None
+
+    def interruptions(self, error: BaseException) -> int:
+        """How many presses of Ctrl-C have led to `error`."""
+        presses = 0
+        cause: BaseException | None = error
+        while isinstance(cause, KeyboardInterrupt) and presses < 2:
+            presses, cause = presses + 1, cause.__context__
+        return presses
 
     @staticmethod
     def is_cancellation(error: BaseException) -> bool:
@@ -103,6 +126,9 @@ class _TrioBridge(Bridge):
 
     def checkpoint(self) -> Awaitable[None]:
         return trio.lowlevel.checkpoint()
+
+    async def raise_if_cancelled(self) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
 
     def sleep(self, seconds: float) -> Awaitable[None]:
         return trio.sleep(seconds)
@@ -139,11 +165,16 @@ class _TrioBridge(Bridge):
         return scope.cancel
 
 
+class _Token:
+    """Something to hold a weak reference to."""
+
+
 class _AsyncioBridge(Bridge):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
         self._loop = weakref.proxy(loop)  # The table of bridges must not keep its keys alive.
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
+        self._runner: Callable[[], asyncio.Runner | None] = lambda: None
 
     def _call_soon(self, function: Callable[[], None]) -> None:
         with contextlib.suppress(ReferenceError):
@@ -155,13 +186,46 @@ class _AsyncioBridge(Bridge):
     def checkpoint(self) -> Awaitable[None]:
         return asyncio.sleep(0)
 
+    async def raise_if_cancelled(self) -> None:
+        pass
+
     def sleep(self, seconds: float) -> Awaitable[None]:
         return asyncio.sleep(seconds)
 
     async def wait_shielded(self, flag: Flag) -> None:
         while not flag.is_set():
-            with contextlib.suppress(asyncio.CancelledError):
+            try:
                 await flag.wait()
+            except asyncio.CancelledError as error:
+                if self.interruptions(error) > 1:
+                    raise
+
+    def call_when_closed(self, function: Callable[[], object]) -> Callable[[], None]:
+        # A loop tells nobody that it has closed, but it lets go of its timers' arguments.
+        token = _Token()
+        finalizer = weakref.finalize(token, function)
+        finalizer.atexit = False
+        timer = self._loop.call_later(
+            _NEVER, lambda _: finalizer.detach(), token, context=contextvars.Context()
+        )
+        held = weakref.ref(timer)
+
+        def stop() -> None:
+            if finalizer.detach() and (timer := held()) is not None:
+                timer.cancel()
+
+        return stop
+
+    def interruptions(self, error: BaseException) -> int:
+        # `asyncio.run` makes a plain cancellation of Ctrl-C, and only its handler keeps count.
+        handler = getattr(signal.getsignal(signal.SIGINT), "func", None)
+        runner = getattr(handler, "__self__", None)
+        if isinstance(runner, asyncio.Runner) and getattr(runner, "_loop", None) == self._loop:
+            self._runner = weakref.ref(runner)
+        presses = getattr(self._runner(), "_interrupt_count", 0)
+        if presses and (self.is_cancellation(error) or isinstance(error, KeyboardInterrupt)):
+            return int(presses)
+        return super().interruptions(error)
 
     def spawn(
         self,
@@ -193,10 +257,22 @@ class _AsyncioBridge(Bridge):
 _trio_bridge = trio.lowlevel.RunVar[Bridge | None]("millstream bridge", default=None)
 _asyncio_bridges = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Bridge]()
 
+# A child that was forked in a trio task seems to be in it for good, even if it then runs asyncio.
+_forked_in_trio = False
+
+
+def _after_fork() -> None:
+    global _forked_in_trio
+    _forked_in_trio = trio.lowlevel.in_trio_task()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
 
 def current_bridge() -> Bridge:
     """The bridge to the loop that is running this code."""
-    if trio.lowlevel.in_trio_task():
+    if trio.lowlevel.in_trio_task() and not (_forked_in_trio and asyncio._get_running_loop()):
         bridge = _trio_bridge.get()
         if bridge is None:
             _trio_bridge.set(bridge := _TrioBridge())

@@ -18,6 +18,7 @@ from millstream.memory import marks
 from millstream.memory.history import conflicts, record
 from millstream.streams import ambient, handover
 from millstream.streams.bridge import Bridge, uninterrupted
+from millstream.streams.error_hook import ErrorHook
 from millstream.streams.executor import Executor
 from millstream.streams.failure import Failure, inherited, summary
 from millstream.streams.handover import lock
@@ -62,12 +63,16 @@ class Core:
         self.thread: int | None = self.home  # None once it takes no more tasks.
         self.closing = False  # All its tasks are cancelled, and wait for no other device.
         self.fault: Failure | None = None  # Of the device itself. It fails every later task.
-        self.on_failure: Callable[[Failure, Node], None] | None = None
+        self.on_failure: Callable[[Failure, Node], None] | None = None  # Only looks on.
         self.on_block: Callable[[Lane], None] | None = None  # A lane has begun to wait.
+        self.why_closed: str | None = None  # If not by its owner.
+        self.stranded = False  # It has ended, with tasks that never may: none can be waited for.
+        self.error_hook: ErrorHook | None = None
         self.debug = debug
         self.max_tasks = max_tasks
         self.submitted = self.queued = 0
         self.endings: dict[State, int] = {"failed": 0, "skipped": 0, "cancelled": 0}
+        self.succeeded = 0  # Worked out by `statistics`, which keeps the highest here.
         self.busy: set[Lane] = set()  # Those with unfinished tasks.
         self.locals = WorkerLocals()
         self.promised: set[Future[Any]] = set()  # To other threads, and not yet kept.
@@ -89,7 +94,9 @@ class Core:
     def check_open(self) -> None:
         if self.thread != get_ident():
             self.check_thread()
-            raise ClosedError("The device is closed. Use it inside its `async with` block.")
+            raise ClosedError(
+                self.why_closed or "The device is closed. Use it inside its `async with` block."
+            )
 
     def owner(self, scope: Scope | None) -> Scope:
         """The nearest open scope from `scope` outwards, not looking beyond the device."""
@@ -135,7 +142,6 @@ class Core:
         if earlier or after:
             node.deps = [dep for dep in (*earlier, *after) if not dep.done]
         is_task = work.is_task
-        self.submitted += is_task
 
         if work.cheap and lane.idle and self.inline and not (node.deps or lane.queue or lane.gate):
             # All that could come before it is over, and nothing can wait for it yet.
@@ -149,6 +155,7 @@ class Core:
                 node.scope.enlist(node)
         else:
             self._enqueue(node, work, is_task)
+        self.submitted += is_task  # Last, so that no other thread takes it for a success.
         if self.debug and node.state == "failed" and work.failure is not None:
             raise work.failure.retrieve()
         return node
@@ -170,7 +177,9 @@ class Core:
     def adopt_callback(self, node: Node) -> None:
         """Have the task's scope wait for a callback, as it may have forgotten the task itself."""
         scope = node.scope
-        if scope.id and scope is not self.root and (node.done or node.is_marker):
+        if scope is self.root:
+            scope.enlist(node)
+        elif scope.id and (node.done or node.is_marker):
             scope.nodes.append(node)
 
     def _full(self) -> QueueFullError:
@@ -356,7 +365,10 @@ class Core:
         self.report(failure, node)
 
     def report(self, failure: Failure, node: Node) -> None:
-        node.scope.report(failure, node)
+        if self.error_hook is not None and self.owner(node.scope) is self.root:
+            self.error_hook.report(failure, node)
+        else:
+            node.scope.report(failure, node)
         if self.on_failure is not None:
             self.on_failure(failure, node)
 
@@ -417,8 +429,8 @@ class Core:
             self.bridge.post(fire, node)
         if pop:  # Only now, so that an empty lane means that its callbacks have been posted.
             lane.queue.popleft()
-        if backlog.watcher is not None:
-            backlog.watcher()
+        if (watcher := backlog.watcher) is not None:
+            watcher()
         woken = handover.unblock(node) if node.blocked else ()
         if work.gates or lane.gate:
             woken = [*woken, *handover.leave_gates(node, work)]

@@ -28,7 +28,27 @@ def begin_wait(waiter: Node, target: Node) -> None:
             f"{waiter} awaits something that can't end before it does.\n{cycle}\n"
             "Submit the inner work to another stream, or await it outside the task."
         )
+    gate = waiter.lane.gate
+    if gate is not None and _would_jam(gate, waiter, target):
+        raise DeadlockError(
+            f"{waiter} awaits a task that needs a place in the same queue, and so do all "
+            f"{gate.capacity} tasks that have one.\n  {name(waiter)}\n    awaits {name(target)}\n"
+            "Submit the inner work to another queue or stream."
+        )
     _awaited.setdefault(waiter, []).append(target)
+
+
+def _would_jam(gate: Gate, waiter: Node, target: Node) -> bool:
+    """Whether each place in a queue would then be held by a task that waits for one to free."""
+    holders = set(gate.holders)
+    if waiter not in holders or len(holders) < gate.capacity:
+        return False
+
+    def needs_a_place(node: Node) -> bool:
+        return node.lane.gate is gate and node not in holders and not node.dropped
+
+    starts = (target, *(holders - {waiter}))
+    return all(find_path(start, needs_a_place) is not None for start in starts)
 
 
 def end_wait(waiter: Node, target: Node) -> None:

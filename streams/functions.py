@@ -73,8 +73,7 @@ class FunctionWork(Work):
     """Runs on a worker."""
 
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
-        nbytes = sum(layout.nbytes for layout in arguments.layouts) if arguments.layouts else 0
-        self.label = Label(_name(function), "function", arguments.layouts, nbytes)
+        self.label = Label(_name(function), "function", arguments.layouts, arguments.nbytes)
         self.reads, self.writes, self.inputs = arguments.reads, arguments.writes, arguments.inputs
         self._function = function
         self._arguments = arguments

@@ -1,5 +1,6 @@
 """Queues: like streams, but several tasks run at once."""
 
+import itertools
 from collections.abc import Sequence
 
 from millstream.base.sites import Site, caller
@@ -23,7 +24,8 @@ class Queue(Stream):
         super().__init__(device, track, priority)
         self._gate = Gate(concurrency)
         self._waits: Sequence[Node] = ()
-        self._nodes: list[Node] = []  # All that a `record` may still have to come after.
+        self._nodes: list[Node] = []  # Its tasks, but for some that are over and forgotten.
+        self._marks: Sequence[Node] = ()  # The latest `record`, which stands for all before it.
         self._crowd = _CROWD
         self._reuse_lane = None
 
@@ -47,13 +49,21 @@ class Queue(Stream):
         self._core.preflight(work, self._lane, site, (*self._waits, *after))
 
     def _mark(self, site: Site) -> Node:
-        after = (*self._waits, *self._nodes)
-        marker = self._core.submit(Marker(RECORD), self._new_lane(None), site, after)
-        self._nodes = [marker]
-        return marker
+        marked = self._marks[0].id if self._marks else 0
+        # The marker looks through these whenever it wakes, which is seldom if the last is first.
+        since = itertools.takewhile(lambda node: node.id > marked, reversed(self._nodes))
+        after = (*since, *self._marks, *self._waits)
+        self._marks = (self._core.submit(Marker(RECORD), self._new_lane(None), site, after),)
+        return self._marks[0]
 
     def _wait_for(self, node: Node, site: Site) -> None:
         self._waits = (self._core.submit(Marker(WAIT), self._lane, site, (node,)),)
+
+    def _unfinished(self) -> Sequence[Node]:
+        return [node for node in self._nodes if not node.done]
+
+    def _unobserved(self) -> Sequence[Node]:
+        return self._nodes
 
     async def _drained(self) -> None:
         await until(self._mark(caller()))

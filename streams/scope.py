@@ -1,5 +1,6 @@
 """Scopes, which own tasks and see to it that no failure is lost."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable
 from types import TracebackType
@@ -10,7 +11,7 @@ from millstream.streams import ambient
 from millstream.streams.bridge import current_bridge, logger, uninterrupted
 from millstream.streams.failure import Failure
 from millstream.streams.node import Node, next_id
-from millstream.streams.waiting import observe, until
+from millstream.streams.waiting import observe, until, worth_waiting_for
 from millstream.tracing.records import Track
 
 MOST_FAILURES = 100
@@ -30,6 +31,7 @@ class Scope:
         self.nodes: list[Node] = []  # The loop's own.
         self._crowd = _CROWD
         self._entered = False
+        self._pid = os.getpid()
         # Each unsettled failure, with its first task on each stream. Workers add to it.
         self._failures: dict[Failure, dict[Track, int]] = {}
         self._lock = threading.RLock()
@@ -53,7 +55,8 @@ class Scope:
         traceback: TracebackType | None,
     ) -> None:
         try:
-            await self.leave(error)
+            if self._pid == os.getpid():  # A forked child has none of the tasks to wait for.
+                await self.leave(error)
         finally:
             ambient.update(scope=self.parent)
 
@@ -63,7 +66,7 @@ class Scope:
             if isinstance(error, GeneratorExit):  # It may not wait.
                 self.cancel()
             elif error is not None:
-                await self._abort()
+                await self._abort(error)
             else:
                 await self._drain()
         except BaseException as interruption:
@@ -84,7 +87,7 @@ class Scope:
 
     def cancel(self) -> list[Node]:
         """Cancel all its tasks. Returns those that must be waited for all the same."""
-        nodes = self._unfinished()
+        nodes = [node for node in self._unfinished() if not node.lane.core.stranded]
         # The last go first, so that none starts because the one before it has gone.
         for node in reversed(nodes):
             node.lane.core.cancel(node, abandon=True)
@@ -101,12 +104,14 @@ class Scope:
         except GeneratorExit:
             self.cancel()
             raise
-        except BaseException:
-            await self._abort()
+        except BaseException as error:
+            await self._abort(error)
             raise
 
-    async def _abort(self) -> None:
+    async def _abort(self, error: BaseException) -> None:
         while nodes := self.cancel():
+            if not worth_waiting_for(nodes, error):
+                return
             for node in nodes:
                 await until(node, shield=True)
         current_bridge().drain()  # The cancelled tasks' callbacks. What they submit is cancelled.
@@ -188,7 +193,9 @@ class RootScope(Scope):
         nodes = self._unfinished()
         # After the snapshot, so that a task which ended before it has its callbacks called.
         current_bridge().drain()
-        return [node for node in nodes or self._unfinished() if _is_outstanding(node)]
+        # Its own list has the tasks with callbacks, which those may have submitted just now.
+        nodes = [*(nodes or self._unfinished()), *self.nodes]
+        return [node for node in nodes if _is_outstanding(node)]
 
 
 def _is_outstanding(node: Node) -> bool:

@@ -93,6 +93,8 @@ class Stream:
 
     async def run(self, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Submit and await. Cancelling this cancels the task."""
+        self._core.check_open()
+        await self._core.bridge.raise_if_cancelled()
         task = self._submit(work, args, kwargs, caller())
         try:
             return await task
@@ -158,28 +160,18 @@ class Stream:
         )
         if self._throttle is None:
             self._throttle = Throttle(self._lane.backlog, self._core.bridge)
-        waiter = ambient.current().running
-        if waiter is not None and (last := self._must_end(self._lane.unfinished(), room)):
-            deadlock.begin_wait(waiter, last)
-            deadlock.end_wait(waiter, last)
-        await self._throttle.wait(room)
-        races = self._core.races
-        if races is not None and (last := self._must_end(self._lane.unobserved or (), room)):
-            races.observe_place(last)
+        waiter, in_order = ambient.current().running, not self._lane.track.concurrent
+        if waiter is not None and not room.exists_in(self._lane.backlog):
+            for node in room.blockers(self._unfinished(), in_order=in_order):
+                deadlock.begin_wait(waiter, node)
+                deadlock.end_wait(waiter, node)
+        await self._throttle.wait(room, inside_task=waiter is not None)
+        if (races := self._core.races) is not None:
+            for node in room.blockers(self._unobserved(), in_order=in_order):
+                races.observe_place(node)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}, {self._lane.backlog.tasks} unfinished>"
-
-    @staticmethod
-    def _must_end(nodes: Sequence[Node], room: Room) -> Node | None:
-        """The last of a lane's tasks that has to be over for there to be room."""
-        tasks = nbytes = 0
-        for node in reversed(nodes):
-            if not node.is_marker:
-                tasks, nbytes = tasks + 1, nbytes + node.label.nbytes
-                if tasks >= room.tasks or nbytes >= room.nbytes:
-                    return node
-        return None
 
     def _require(self, buffer: object, call: str, *, write: bool = False) -> None:
         if not isinstance(buffer, Buffer):
@@ -232,6 +224,12 @@ class Stream:
 
     def _wait_for(self, node: Node, site: Site) -> None:
         self._enqueue(Marker(WAIT), site, (node,))
+
+    def _unfinished(self) -> Sequence[Node]:
+        return self._lane.unfinished()
+
+    def _unobserved(self) -> Sequence[Node]:
+        return self._lane.unobserved or ()
 
     async def _drained(self) -> None:
         lane, core = self._lane, self._core

@@ -46,8 +46,8 @@ class Event:
             except BaseException as error:
                 node.lane.core.report(Failure.of(error, node, "a callback of"), node)
 
-        node.lane.core.adopt_callback(node)
         watch(node, call, or_dropped=True)
+        node.lane.core.adopt_callback(node)
 
     def elapsed_time(self, end: "Event") -> float:
         """The milliseconds from this event to `end`. Both must be done."""

@@ -1,9 +1,10 @@
 """How the loop learns that a task has ended. All of this runs on the loop's thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from millstream.base.errors import UsageError
 from millstream.streams import ambient, deadlock
-from millstream.streams.bridge import current_bridge, uninterrupted
+from millstream.streams.bridge import current_bridge, logger, uninterrupted
 from millstream.streams.node import Node
 
 
@@ -41,6 +42,10 @@ async def until(node: Node, *, or_dropped: bool = False, shield: bool = False) -
         if not shield:
             await bridge.checkpoint()
     else:
+        core = node.lane.core
+        if core.stranded or core.bridge is not bridge:
+            core.check_open()
+            raise UsageError(f"{node} can be awaited only in the event loop of its device.")
         flag = bridge.flag()
         wake = flag.set
         waiter = None if shield else ambient.current().running
@@ -57,6 +62,20 @@ async def until(node: Node, *, or_dropped: bool = False, shield: bool = False) -
     bridge.drain()
     fire(node)
     observe(node)
+
+
+def worth_waiting_for(cancelled: Sequence[Node], error: BaseException) -> bool:
+    """Whether a scope that `error` has left is to wait for these. A second Ctrl-C says no."""
+    presses = current_bridge().interruptions(error)
+    if presses == 1:
+        works = ((node, node.work) for node in cancelled)
+        if on_threads := [node for node, work in works if work is not None and not work.suspended]:
+            logger.warning(
+                "Interrupted. Waiting for %s%s to return. Press Ctrl-C again to stop waiting.",
+                on_threads[0],
+                f" and {len(on_threads) - 1} more" if len(on_threads) > 1 else "",
+            )
+    return presses < 2
 
 
 def observe(node: Node) -> None:
