@@ -49,8 +49,8 @@ def names(trace):
     ],
 )
 def test_encodings_and_chunk_boundaries_change_nothing(load, monkeypatch, data, chunk):
-    # Real chunks always hold the four bytes that tell the encoding.
-    monkeypatch.setattr(source, "CHUNK", max(chunk, 100) if data[0] == 0x1F else chunk)
+    monkeypatch.setattr(source, "CHUNK", chunk)
+    monkeypatch.setattr(source, "_PACKED_CHUNK", 100 + chunk)
     trace = load(data)
     assert names(trace) == NAMES
     assert trace.tasks()[0].rank == 5
@@ -135,6 +135,16 @@ def test_a_file_may_unpack_only_to_the_limit(load):
     with pytest.raises(ms.TraceError, match=r"2,000,000 bytes.*--max-bytes"):
         load(packed, max_bytes=2_000_000)
     assert names(load(packed)) == NAMES
+
+
+def test_a_file_that_looks_too_big_is_measured_before_it_is_parsed(load, monkeypatch):
+    monkeypatch.setattr(source, "_PACKED_CHUNK", 500)
+    padded = b"[" + b" " * 2_000_000 + json.dumps(EVENTS * 200)[1:].encode()
+    assert len(load(gzip.compress(padded), max_bytes=len(padded)).tasks()) == 1200
+
+    monkeypatch.setattr(source, "_BOMB_SAMPLE", 100_000)
+    with pytest.raises(ms.TraceError, match=r"on course.*limit"):
+        load(gzip.compress(padded), max_bytes=len(padded) // 2)
 
 
 def test_an_event_without_end_is_not_held_for_ever(load, monkeypatch):

@@ -59,7 +59,7 @@ class Document:
         decoder = _Decoder(kind)
         while True:
             more = self._read_more()
-            self._text = text = self._text.lstrip(_SEPARATORS)
+            self._text = text = self._text.lstrip().lstrip(_SEPARATORS)
             if more and not text:
                 continue
             cut = _likely_cut(text) if more else 0

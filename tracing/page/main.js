@@ -61,7 +61,8 @@ class Page {
     this.rearrange();
     view.reveal(task);
     const y = view.y(row);
-    if (y < AXIS_HEIGHT || y > view.height - 24) lanes.scrollTop = view.scroll + y - view.height / 2;
+    const hidden = y < AXIS_HEIGHT || y + row.lane.pitch > view.height;
+    if (hidden) lanes.scrollTop = view.scroll + y - view.height / 2;
     this.select(task);
   }
 
@@ -170,9 +171,9 @@ class Page {
     view.hovered = view.taskAt(offsetX, offsetY);
     this.canvas.style.cursor = view.hovered !== NONE || band?.group ? "pointer" : "";
     let parts = [];
-    if (view.hovered !== NONE) parts = describeTask(this.model, view.hovered);
-    else if (band?.curve && offsetX > GUTTER) parts = describeMemory(band.curve, view.time(offsetX));
-    else if (band?.lane && offsetX < GUTTER) parts = [band.lane.name];
+    if (offsetX < GUTTER) parts = band?.lane ? [band.lane.name] : [];
+    else if (band?.curve) parts = describeMemory(band.curve, view.time(offsetX));
+    else if (view.hovered !== NONE) parts = describeTask(this.model, view.hovered);
 
     const tooltip = byId("tooltip");
     tooltip.replaceChildren(...parts);
@@ -198,8 +199,9 @@ class Page {
     if (event.target === box && !["enter", "escape"].includes(key)) return;
     if (event.target instanceof HTMLButtonElement && key === "enter") return;
 
-    const selectedStart = this.model.start[view.selected];
-    const about = selectedStart >= view.from && selectedStart <= view.to ? selectedStart : undefined;
+    // Zooming keeps the selected task in its place, if it is in view.
+    const anchor = this.model.start[view.selected];
+    const about = anchor >= view.from && anchor <= view.to ? anchor : undefined;
     const clear = () => {
       this.search((box.value = ""));
       this.select(NONE);

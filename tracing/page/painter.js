@@ -119,7 +119,7 @@ class Painter {
       context.font = `12px ${this.family}`;
       if (title !== group.device) this.text("muted", group.device, 36 + taken, top + 13);
     } else if (lane) {
-      const y = Math.max(lane.top - view.scroll + lane.pitch / 2 - 1, AXIS_HEIGHT + 10);
+      const y = Math.max(lane.top - view.scroll + lane.sliceHeight / 2 + 1, AXIS_HEIGHT + 10);
       const colour = lane.kind === "other" ? "muted" : "ink";
       this.text(colour, lane.name, 28, Math.min(y, top + height - 10), GUTTER - 36);
     } else {
@@ -140,25 +140,26 @@ class Painter {
     }
   }
 
-  /** Queue depth, as a low silhouette above the lane's tasks. */
+  /** The tasks queued behind the first, as a low silhouette above the lane. */
   depth(lane) {
     const { context, view } = this;
     const { deepest, at } = this.model.depthOf(lane);
-    if (!deepest) return;
+    if (deepest < 2) return;
     const base = view.y(lane.rows[0]) - 1;
     context.beginPath();
     context.moveTo(GUTTER, base);
-    for (let x = GUTTER; x <= view.width; x += 2) {
-      context.lineTo(x, base - 7 * Math.sqrt(at(view.time(x)) / deepest));
+    const right = this.x(this.model.described.end);
+    for (let x = GUTTER; x <= right; x += 2) {
+      context.lineTo(x, base - (7 * Math.max(at(view.time(x)) - 1, 0)) / (deepest - 1));
     }
-    context.lineTo(view.width, base);
+    context.lineTo(right, base);
     context.fillStyle = this.colour("line");
     context.fill();
   }
 
   row(row, y) {
     const { model, view } = this;
-    const height = row.lane.pitch - (row.lane.kind === "other" ? 1 : 4);
+    const height = row.lane.sliceHeight;
     const [left, right] = [view.time(GUTTER), view.time(view.width)];
     const marks = [];
     let task = firstAbove(model.end, left, row.first, row.last);
@@ -181,7 +182,9 @@ class Painter {
         this.fill(model.label((task + next) >>> 1).category, Math.floor(x), y, 1, height, alpha);
       }
       if (view.showsPath && model.critical.over(task, next)) {
-        this.fill("critical", width === 1 ? Math.floor(x) : x, y + height + 1, width, 2);
+        const working = this.x(model.start[task] + model.columns.forPeers[task]);
+        const from = width === 1 ? Math.floor(x) : working;
+        this.fill("critical", from, y + height + 2, Math.max(x + width - from, 1), 2);
       }
       if (model.troubled.over(task, next)) marks.push([model.troubled.next(task), x + width]);
       task = next;
@@ -217,7 +220,8 @@ class Painter {
       const onHollow = hollow > width / 2;
       const from = Math.max(onHollow ? x : working, GUTTER) + 4;
       const text = onHollow && hollow > 150 ? `${name} · waits for peers` : name;
-      this.text(onHollow ? "ink" : "on-slice", text, from, y + height / 2 + 1, x + width - from - 4);
+      const room = x + width - from - 4;
+      this.text(onHollow ? "ink" : "on-slice", text, from, y + height / 2 + 1, room);
     }
   }
 
@@ -248,10 +252,14 @@ class Painter {
       const x = Math.min(end, view.width - 9);
       if (x - taken < (state === "failed" ? 4 : 14)) continue;
       taken = x;
-      context.fillStyle = this.colour(["skipped", "cancelled"].includes(state) ? "muted" : "trouble");
+      const dropped = state === "skipped" || state === "cancelled";
+      context.fillStyle = this.colour(dropped ? "muted" : "trouble");
+      context.strokeStyle = this.colour("paper");
+      context.lineWidth = 1.5;
       context.beginPath();
-      context.arc(x, y, 7, 0, 2 * Math.PI);
+      context.arc(x, y, 8, 0, 2 * Math.PI);
       context.fill();
+      context.stroke();
       this.text("paper", STATE_MARKS[state], x, y + 0.5);
     }
     context.textAlign = "start";
@@ -286,7 +294,7 @@ class Painter {
 
   middle(task) {
     const row = this.model.row(task);
-    return this.view.y(row) + row.lane.pitch / 2 - 2;
+    return this.view.y(row) + row.lane.sliceHeight / 2;
   }
 
   outline(task, thickness) {
@@ -297,7 +305,7 @@ class Painter {
     context.strokeStyle = this.colour("ink");
     context.lineWidth = thickness;
     context.beginPath();
-    const height = row.lane.pitch - (row.lane.kind === "other" ? 1 : 4);
+    const height = row.lane.sliceHeight;
     context.roundRect(x - 0.5, this.view.y(row) - 0.5, Math.max(end - x, 2), height + 1, 3);
     context.stroke();
   }
@@ -312,9 +320,11 @@ class Painter {
     for (let step = first; step < last; step++) {
       const [before, task] = [model.path[step - 1], model.path[step]];
       if (model.row(before) === model.row(task)) continue;
-      context.moveTo(this.x(model.end[before]), this.middle(before) + 12);
-      context.lineTo(this.x(model.end[before]), this.middle(task) + 12);
-      context.lineTo(this.x(Math.max(model.start[task], model.end[before])), this.middle(task) + 12);
+      const [fromY, toY] = [before, task].map((each) => this.middle(each) + 14);
+      const working = model.start[task] + model.columns.forPeers[task];
+      context.moveTo(this.x(model.end[before]), fromY);
+      context.lineTo(this.x(model.end[before]), toY);
+      context.lineTo(this.x(Math.max(working, model.end[before])), toY);
     }
     context.strokeStyle = this.colour("critical");
     context.lineWidth = 1;
@@ -336,7 +346,7 @@ class Painter {
       const [fromX, fromY] = [this.x(left), this.middle(cause.task)];
       const toX = this.x(forPeer ? left : model.start[task]);
       const direction = Math.sign(this.middle(task) - fromY) || 1;
-      const toY = this.middle(task) - direction * 11;
+      const toY = this.middle(task) - direction * 12;
       const neck = toY - direction * 6;
       context.beginPath();
       context.moveTo(fromX, fromY);

@@ -9,6 +9,10 @@ function swatch(colour, selector = "span.swatch") {
   return node;
 }
 
+function lineKey(colour, text) {
+  return element("span", swatch(colour, "span.swatch.thin"), text);
+}
+
 function link(text, action) {
   const node = element("button.link", shorten(text, 200));
   node.title = shorten(text, 1000);
@@ -17,8 +21,8 @@ function link(text, action) {
 }
 
 function definitions(entries) {
-  const pairs = entries.filter(([, value]) => value);
-  return element("dl", ...pairs.flatMap(([term, value]) => [element("dt", term), element("dd", value)]));
+  const pair = ([term, value]) => (value ? [element("dt", term), element("dd", value)] : []);
+  return element("dl", ...entries.flatMap(pair));
 }
 
 const longestFirst = (times) => Object.entries(times).sort((a, b) => b[1] - a[1]);
@@ -27,7 +31,7 @@ const total = (streams, field) => streams.reduce((sum, stream) => sum + stream[f
 
 function showFigures({ summary }) {
   const streams = allStreams(summary);
-  const figure = (value, noun, selector = "span") => element(selector, element("b", value), ` ${noun}`);
+  const figure = (value, noun, tag = "span") => element(tag, element("b", value), ` ${noun}`);
   const trouble = ["failed", "unfinished"].filter((state) => total(streams, state));
   byId("figures").replaceChildren(
     figure(formatMicroseconds(summary.duration_us), ""),
@@ -40,16 +44,17 @@ function showFigures({ summary }) {
 function showLegend({ summary, labels, categories, reasons }) {
   const used = new Set(labels.map((label) => categories[label[1]]));
   const waits = new Set(allStreams(summary).flatMap((each) => Object.keys(each.idle_by_reason_us)));
-  const thin = (colour, text) => element("span", swatch(colour, "span.swatch.thin"), text);
+  const whys = reasons.filter((why) => waits.has(why));
+  const kinds = categories.filter((category) => used.has(category));
   byId("legend").replaceChildren(
-    ...categories.filter((each) => used.has(each)).map((each) => element("span", swatch(each), each)),
-    ...(summary.critical_path ? [thin("critical", "critical path")] : []),
-    ...reasons.filter((why) => waits.has(why)).map((why) => thin(`why-${why}`, formatReason(why))),
+    ...kinds.map((category) => element("span", swatch(category), category)),
+    ...(summary.critical_path ? [lineKey("critical", "critical path")] : []),
+    ...whys.map((why) => lineKey(`why-${why}`, formatReason(why))),
   );
 }
 
 function timeBar(stream) {
-  const idle = longestFirst(stream.idle_by_reason_us);
+  const idle = Object.entries(stream.idle_by_reason_us);
   const parts = [["kernel", "busy", stream.busy_us]];
   parts.push(...idle.map(([why, time]) => [`why-${why}`, formatReason(why), time]));
   const bar = element("div.bar");
@@ -65,7 +70,8 @@ function streamRow(stream, severalDevices) {
   const name = severalDevices ? `${stream.device}: ${stream.name}` : stream.name;
   // That nothing was submitted is the least telling reason, so any other that matters is named.
   const idle = longestFirst(stream.idle_by_reason_us);
-  const telling = idle.find(([why, time]) => why !== "host" && time > stream.idle_us / 20) ?? idle[0];
+  const matters = ([why, time]) => why !== "host" && time > stream.idle_us / 20;
+  const telling = idle.find(matters) ?? idle[0];
   const row = element(
     "tr",
     element("td.name", name),
@@ -154,12 +160,12 @@ function describeTask(model, task, select) {
   const lines = (nodes) => nodes.length && element("div", ...nodes.map((n) => element("div", n)));
   const code = (text) => text && element("span.code", shorten(text, 600));
 
-  const waits = model.waits(task).map(({ reason, start, end }) => element("span",
-    swatch(`why-${reason}`, "span.swatch.thin"), `${formatReason(reason)} ${formatDuration(end - start)}`));
+  const waits = model.waits(task).map(({ reason, start, end }) =>
+    lineKey(`why-${reason}`, `${formatReason(reason)} ${formatDuration(end - start)}`));
   const entries = [
     ["state", state !== "ok" && element("b.trouble", state)],
     ["error", label.error && element("span.trouble", shorten(label.error, 600))],
-    ["ran", !neverStarted && `${formatDuration(duration)}, from ${moment(model.start[task])}`],
+    ["took", !neverStarted && `${formatDuration(duration)}, from ${moment(model.start[task])}`],
     ["waited", lines(waits)],
   ];
   if (select) {
@@ -172,10 +178,10 @@ function describeTask(model, task, select) {
     });
     if (causes.length > links.length) links.push(`and ${causes.length - links.length} more`);
     const submitted = model.submitted(task);
-    const depth = submitted !== null && model.depthOf(lane).at(submitted);
+    const depth = submitted !== null && formatCount(model.depthOf(lane).at(submitted));
     entries.push(
       ["after", lines(links)],
-      ["submitted", submitted !== null && `${moment(submitted)}, queue depth ${formatCount(depth)}`],
+      ["submitted", depth && `${moment(submitted)}, queue depth ${depth}`],
       ["span", label.span],
       ["bytes", label.bytes && formatBytes(label.bytes)],
       ["note", label.note],

@@ -42,9 +42,9 @@ class View {
       add({ group }, HEADING_HEIGHT);
       for (const lane of group.lanes) {
         const isStream = lane.kind !== "other";
-        lane.pitch = isStream ? 24 : 17;
-        lane.top = group.open ? top + (isStream ? 9 : 4) : top - HEADING_HEIGHT;
-        if (group.open) add({ lane }, lane.top - top + lane.rows.length * lane.pitch + 3);
+        [lane.sliceHeight, lane.pitch] = isStream ? [22, 27] : [16, 17];
+        lane.top = group.open ? top + (isStream ? 10 : 4) : top - HEADING_HEIGHT;
+        if (group.open) add({ lane }, lane.top - top + lane.rows.length * lane.pitch + 4);
       }
       if (group.open) for (const curve of group.curves) add({ curve }, MEMORY_HEIGHT);
     }
