@@ -15,7 +15,6 @@ from millstream.memory import views
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Shape, Spec, layout_of
 from millstream.streams.task import Task
-from millstream.streams.transfers import snapshot
 
 ARRAY = "array"
 Pattern: TypeAlias = tuple[Any, ...]
@@ -32,10 +31,8 @@ def split(key: object) -> tuple[Pattern, list[Any]]:
         if (basic := views.basic_key((item,))) is not None:
             pattern += basic
             continue
-        if isinstance(item, list | tuple | range):
-            item = snapshot(item)
-            item = item if item.size else item.astype(rules.INDEX)
-        elif not isinstance(item, Buffer | Task | np.ndarray | bool | np.bool_):
+        item = rules.as_indices(item)
+        if not isinstance(item, Buffer | Task | np.ndarray | bool | np.bool_):
             raise _bad_key(repr(item))
         pattern.append(ARRAY)
         arrays.append(item)
@@ -83,6 +80,7 @@ def selected_shape(x: Spec, pattern: Pattern, arrays: Sequence[Spec]) -> Shape:
         elif isinstance(item, Spec):
             integers.append(item.shape)
             axis += 1
+    kept += view.shape[axis:]
     # The arrays' axes stand where the arrays did if those are adjacent, and otherwise first.
     if places and places[-1] - places[0] >= len(places):
         start = 0
