@@ -24,6 +24,11 @@ def _reflected(name: str) -> Callable[[T, Any], T]:
     return lambda self, other: self._apply(name, other, self)
 
 
+def _equality(name: str) -> Callable[[Any, object], Any]:
+    """Declines None, so that `None in buffers` asks about identity instead of raising."""
+    return lambda self, other: NotImplemented if other is None else self._apply(name, self, other)
+
+
 def _binary(name: str) -> tuple[Callable[[T, Any], T], ...]:
     """The forward, reflected and in-place forms."""
     return (
@@ -63,8 +68,8 @@ class Operators:
     __le__ = _forward("less_equal")
     __gt__ = _forward("greater")
     __ge__ = _forward("greater_equal")
-    __eq__ = _forward("equal")  # type: ignore[assignment]
-    __ne__ = _forward("not_equal")  # type: ignore[assignment]
+    __eq__ = _equality("equal")
+    __ne__ = _equality("not_equal")
     __hash__ = object.__hash__
 
     __neg__ = _unary("negative")

@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from millstream.kernels.binding import CHEAP_ELEMENTS
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.blocks import blockwise
 from millstream.kernels.ops.defining import Call, op
-from millstream.kernels.ops.special import erf_double
+from millstream.kernels.ops.special import artanh_erf, erf_double
 from millstream.kernels.plans import Plan
 from millstream.memory.spec import Spec
 
 __all__ = ["erf", "gelu", "relu", "sigmoid", "silu"]
 
-_DOUBLE = np.dtype("float64")
+_artanh_erf = artanh_erf(1, 1)
+_log_odds_against = artanh_erf(-2, math.sqrt(0.5))  # That a normal variable is below x.
+
 _ELEMENTWISE: dict[str, Any] = {"elementwise": True, "casting": "same_kind"}
 
 
@@ -35,13 +38,24 @@ def _infer_relu(x: Spec) -> Spec:
 def relu(x: Spec, *, out: Spec) -> Plan:
     """`maximum(x, 0)`, in the dtype of `x`."""
     zero = np.zeros((), x.dtype)
+    if x.dtype.char in "fd" and x.size > CHEAP_ELEMENTS:
+        # With a scalar, clip's loop is twice as fast as maximum's, but it is slower to call.
+        infinity = np.full((), np.inf, x.dtype)
+        return Plan(lambda x, *, out: x.clip(zero, infinity, out))
     return Plan(lambda x, *, out: np.maximum(x, zero, out=out))
 
 
 @op(_one_operand, _infer_real, arity=1, **_ELEMENTWISE)
 def erf(x: Spec, *, out: Spec) -> Plan:
     """The error function."""
-    return blockwise(erf_double, out, _DOUBLE, spares=4)
+    if out.dtype.itemsize <= 4:
+        return blockwise(_erf_single, out, spares=2)
+    return blockwise(erf_double, out, spares=4, dtype=np.dtype(np.float64))
+
+
+def _erf_single(x: Any, out: Any, inner: Any, spare: Any) -> None:
+    _artanh_erf(x, inner, spare)
+    np.tanh(inner, out)
 
 
 def _gelu_arguments(x: Any, approximate: str = "none") -> Call:
@@ -52,8 +66,15 @@ def _gelu_arguments(x: Any, approximate: str = "none") -> Call:
 def gelu(x: Spec, *, out: Spec, approximate: str) -> Plan:
     """`x` times the normal distribution function of `x`, or with "tanh" its usual estimate."""
     if approximate == "tanh":
-        return blockwise(_gelu_tanh, out, rules.working(out.dtype), spares=1)
-    return blockwise(_gelu_double, out, _DOUBLE, spares=5)
+        return blockwise(_gelu_tanh, out, spares=1)
+    if out.dtype.itemsize <= 4:
+        return blockwise(_gelu_single, out, spares=2)
+    return blockwise(_gelu_double, out, spares=5, dtype=np.dtype(np.float64))
+
+
+def _gelu_single(x: Any, out: Any, exponent: Any, spare: Any) -> None:
+    _log_odds_against(x, exponent, spare)
+    _over_one_plus_exp(x, exponent, out)
 
 
 def _gelu_double(x: Any, out: Any, share: Any, *scratch: Any) -> None:
@@ -87,7 +108,7 @@ def sigmoid(x: Spec, *, out: Spec) -> Plan:
     def step(x: Any, out: Any, spare: Any) -> None:
         _over_one_plus_exp(1, np.negative(x, spare), out)
 
-    return blockwise(step, out, rules.working(out.dtype), spares=1)
+    return blockwise(step, out, spares=1)
 
 
 @op(_one_operand, _infer_real, arity=1, **_ELEMENTWISE)
@@ -97,4 +118,4 @@ def silu(x: Spec, *, out: Spec) -> Plan:
     def step(x: Any, out: Any, spare: Any) -> None:
         _over_one_plus_exp(x, np.negative(x, spare), out)
 
-    return blockwise(step, out, rules.working(out.dtype), spares=1)
+    return blockwise(step, out, spares=1)

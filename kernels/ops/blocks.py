@@ -1,11 +1,13 @@
 """Running several passes over an array in blocks, so that all but the first find it in cache."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from millstream.kernels.binding import CHEAP_ELEMENTS
+from millstream.kernels.ops import rules
 from millstream.kernels.plans import Plan
 from millstream.memory.spec import DType, Spec
 
@@ -30,8 +32,11 @@ def blocks(operands: Sequence[Any], out: Any, dtypes: Sequence[DType], length: i
     )
 
 
-def blockwise(step: Callable[..., object], out: Spec, dtype: DType, spares: int) -> Plan:
+def blockwise(
+    step: Callable[..., object], out: Spec, *, spares: int, dtype: DType | None = None
+) -> Plan:
     """A plan that calls `step(x, out, *scratch)` on blocks of `dtype`, and gives no warnings."""
+    dtype = rules.working(out.dtype) if dtype is None else dtype
     length = max(1, min(out.size, BLOCK_BYTES // dtype.itemsize))
 
     def run(x: Any, *, out: Any, workspace: Any = None) -> None:
@@ -42,6 +47,39 @@ def blockwise(step: Callable[..., object], out: Spec, dtype: DType, spares: int)
                 step(source, target, *workspace[:, : len(source)])
 
     return Plan(run, workspace=workspace_for((spares, length), dtype, out))
+
+
+def rowwise(step: Callable[..., object], x: Spec, out: Spec, axes: range, *, spares: int) -> Plan:
+    """A plan that calls `step(x, out, *scratch, *other_operands)` on blocks of whole lines.
+
+    Each block has three axes: the middle one stands for `axes`, and the last for those after them.
+    `x` and `out` must be contiguous. The step's may be one array, and it gives no warnings.
+    """
+    if not out.size:
+        return Plan(lambda *operands, out: None)
+    dtype = rules.working(out.dtype)
+    line = math.prod(x.shape[axes.start : axes.stop]), math.prod(x.shape[axes.stop :])
+    count = x.size // math.prod(line)
+    height = max(1, min(count, BLOCK_BYTES // (math.prod(line) * dtype.itemsize)))
+    converts = not x.dtype == out.dtype == dtype
+    scratch_shape = (spares + converts, height, *line)
+
+    def run(x: Any, *others: Any, out: Any, workspace: Any = None) -> None:
+        if workspace is None:
+            workspace = np.empty(scratch_shape, dtype)
+        x, out = np.asarray(x).reshape(count, *line), out.reshape(count, *line)
+        with np.errstate(all="ignore"):
+            for start in range(0, count, height):
+                source, target = x[start : start + height], out[start : start + height]
+                scratch = workspace[:, : len(source)]
+                if converts:
+                    scratch[0] = source
+                    step(scratch[0], *scratch, *others)
+                    target[...] = scratch[0]
+                else:
+                    step(source, target, *scratch, *others)
+
+    return Plan(run, workspace=workspace_for(scratch_shape, dtype, out))
 
 
 def workspace_for(shape: tuple[int, ...], dtype: DType, out: Spec) -> Spec | None:

@@ -7,7 +7,7 @@ import numpy as np
 from millstream.base.errors import DTypeError, UsageError
 from millstream.base.sites import Site, caller
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.ops.defining import Call, one_operand, op
 from millstream.kernels.plans import Plan
 from millstream.kernels.request import stream_for
 from millstream.memory.buffer import Buffer, Writes
@@ -38,15 +38,11 @@ atomic_clean = _AtomicClean()
 
 
 def assign(x: Any, *, out: Any) -> None:
-    # Not np.copyto, which mistakes some overlaps of 1-D arrays with unlike strides for harmless.
-    out[...] = rules.apart(x, out)
+    # Left to itself, np.copyto mishandles an overlap of 1-D arrays whose strides differ.
+    np.copyto(out, rules.apart(x, out), "unsafe")
 
 
-def _copy_arguments(x: Any) -> Call:
-    return (x,), {}
-
-
-@op(_copy_arguments, lambda x: x, arity=1, elementwise=True, casting="same_kind")
+@op(one_operand, lambda x: x, arity=1, elementwise=True, casting="same_kind")
 def copy(x: Spec, *, out: Spec) -> Plan:
     """A C-contiguous copy."""
     return Plan(assign, check=rules.range_check((x, out.dtype)))

@@ -47,7 +47,7 @@ def _full_like(value: Spec, like: Spec, *, out: Spec, **attributes: object) -> P
 
 
 def _like(x: Any, value: Any, dtype: Any, shape: Any) -> Route:
-    known = x if isinstance(x, np.ndarray) else rules.layout_now(x)
+    known = rules.known(x)
     if known is None:
         return _full_like, (value, x, shape, dtype), {}
     # `x` is no operand here, so the launch neither waits for its values nor fails with them.
@@ -91,8 +91,9 @@ def _arange_arguments(
     if stop is None:
         start, stop = None, start
     operands = (0 if start is None else start, stop, 1 if step is None else step)
-    for layout in filter(None, map(rules.layout_now, operands)):
-        _check_number(layout)
+    for known in map(rules.known, operands):
+        if known is not None:  # `infer` would wait for its value.
+            _check_number(known)
     return operands, {"dtype": rules.optional_dtype(dtype)}
 
 

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from millstream.base.errors import DTypeError, MillstreamError
 from millstream.base.sites import Site, caller
 from millstream.kernels.kernel import Kernel
@@ -18,6 +20,10 @@ Call: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 Route: TypeAlias = tuple[Launchable, tuple[Any, ...], dict[str, Any]]
 
 
+def one_operand(x: Any) -> Call:
+    return (x,), {}
+
+
 def op(
     arguments: Callable[..., Call],
     infer: Callable[..., Any],
@@ -25,6 +31,8 @@ def op(
     name: str | None = None,
     required: int | None = None,
     inline: bool = True,
+    contiguous: bool = False,
+    kind: type[Kernel] = Kernel,
     **options: Any,
 ) -> Callable[[Callable[..., Any]], Kernel]:
     """Make an op of a plan step. Operands after the first `required` may be None."""
@@ -41,18 +49,21 @@ def op(
                 operands = ", ".join(_describe(spec) for spec in specs)
                 raise type(error)(f"{title}({operands}): {error}") from None
 
-        made = Kernel(title, infer=checked, arguments=arguments, inline=inline, **options)
-        made.planner()(planner)
+        made = kind(title, infer=checked, arguments=arguments, inline=inline, **options)
+        made.planner(contiguous=contiguous)(planner)
         _document(made, title, planner.__doc__, arguments)
         return made
 
     return make
 
 
-def _describe(spec: object) -> str:
-    if isinstance(spec, Spec) and spec.weak:
-        return type(spec.dtype.type().item()).__name__
-    return repr(Spec(spec.shape, spec.dtype)) if getattr(spec, "ndim", 0) else str(spec)  # type: ignore[attr-defined]
+def _describe(operand: Any) -> str:
+    """What `infer` got for an operand: its spec, or its value."""
+    if isinstance(operand, np.ndarray):
+        operand = Spec(operand.shape, operand.dtype)
+    if isinstance(operand, Spec) and operand.weak:
+        return type(operand.dtype.type().item()).__name__
+    return str(operand)
 
 
 def _document(target: object, name: str, text: str | None, like: Callable[..., Any]) -> None:

@@ -69,6 +69,8 @@ arccosh = from_ufunc(np.arccosh)
 arctanh = from_ufunc(np.arctanh)
 deg2rad = from_ufunc(np.deg2rad)
 rad2deg = from_ufunc(np.rad2deg)
+radians = from_ufunc(np.radians)
+degrees = from_ufunc(np.degrees)
 
 equal = from_ufunc(np.equal)
 not_equal = from_ufunc(np.not_equal)
@@ -105,8 +107,6 @@ atan2 = arctan2
 asinh = arcsinh
 acosh = arccosh
 atanh = arctanh
-radians = deg2rad
-degrees = rad2deg
 bitwise_not = invert
 bitwise_invert = invert
 bitwise_left_shift = left_shift

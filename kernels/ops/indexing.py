@@ -102,10 +102,10 @@ def select(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Plan:
 def getitem(x: Any, key: Any) -> Route:
     """`x[key]`, as a copy. With a mask in the key, the shape is dynamic."""
     pattern, arrays = keys.split(key)
-    known = [each if isinstance(each, np.ndarray) else rules.layout_now(each) for each in arrays]
+    known = map(rules.known, arrays)
     if any(each is None or each.dtype.kind not in "iu" for each in known):
         return select, (x, *arrays), {"key": pattern}
-    layout = rules.layout_now(x)
+    layout = rules.known(x)
     if pattern == (keys.ARRAY,) and layout is not None and layout.size and layout.shape:
         return take, (x, arrays[0], 0), {}
     return gather, (x, *arrays), {"key": pattern}

@@ -19,7 +19,10 @@ def _join_arguments(
 ) -> Call:
     if not isinstance(arrays, Iterable):
         raise DTypeError(f"Expected a list of the arrays to join, not {arrays!r}.")
-    return tuple(arrays), {
+    parts = tuple(arrays)
+    if not parts:
+        raise ShapeError("There must be at least one array to join.")
+    return parts, {
         "axis": rules.optional_axis(axis),
         "dtype": rules.optional_dtype(dtype),
         "casting": rules.one_of(casting, "casting", rules.CASTINGS),
@@ -28,8 +31,6 @@ def _join_arguments(
 
 
 def _joined_dtype(parts: tuple[Spec, ...], dtype: DType | None, casting: str) -> DType:
-    if not parts:
-        raise ShapeError("It needs at least one array.")
     dtype = rules.result_type(*parts) if dtype is None else dtype
     for part in parts:
         rules.check_cast(part, dtype, casting)
@@ -37,9 +38,12 @@ def _joined_dtype(parts: tuple[Spec, ...], dtype: DType | None, casting: str) ->
 
 
 def _infer_concatenate(*parts: Spec, axis: int | None, dtype: DType | None, casting: str) -> Spec:
-    dtype = _joined_dtype(parts, dtype, casting)
+    return Spec(_joined_shape(parts, axis), _joined_dtype(parts, dtype, casting))
+
+
+def _joined_shape(parts: tuple[Spec, ...], axis: int | None) -> Shape:
     if axis is None:
-        return Spec((sum(part.size for part in parts),), dtype)
+        return (sum(part.size for part in parts),)
     first = parts[0]
     if not all(part.ndim for part in parts):
         raise ShapeError("0-d arrays have no axis to join along. Use stack().")
@@ -47,7 +51,7 @@ def _infer_concatenate(*parts: Spec, axis: int | None, dtype: DType | None, cast
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise ShapeError(f"The shapes must be equal, except along axis {axis}.")
     length = sum(part.shape[axis] for part in parts)
-    return Spec((*first.shape[:axis], length, *first.shape[axis + 1 :]), dtype)
+    return (*first.shape[:axis], length, *first.shape[axis + 1 :])
 
 
 @op(_join_arguments, _infer_concatenate, casting="same_kind")
@@ -65,12 +69,12 @@ concat = concatenate
 
 
 def _infer_stack(*parts: Spec, axis: int | None, dtype: DType | None, casting: str) -> Spec:
-    # NumPy makes arrays of Python scalars here, so they are not weak.
-    dtype = _joined_dtype(tuple(Spec(part.shape, part.dtype) for part in parts), dtype, casting)
     shape = parts[0].shape
     if any(part.shape != shape for part in parts):
         raise ShapeError("The shapes must be equal.")
     axis = rules.positive_axis(rules.integer(axis), len(shape) + 1)
+    # NumPy makes arrays of Python scalars here, so they are not weak.
+    dtype = _joined_dtype(tuple(Spec(part.shape, part.dtype) for part in parts), dtype, casting)
     return Spec((*shape[:axis], len(parts), *shape[axis:]), dtype)
 
 

@@ -1,5 +1,6 @@
 """Ops that rescale along axes, with PyTorch's arguments and results."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,12 +8,47 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.kernels.ops import rules
+from millstream.kernels.ops.blocks import rowwise
 from millstream.kernels.ops.defining import Call, op
 from millstream.kernels.plans import Plan
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import DType, Shape, Spec, as_shape
 
 __all__ = ["layer_norm", "log_softmax", "softmax"]
+
+
+_ROWWISE: dict[str, Any] = {"contiguous": True, "casting": "same_kind"}
+_SHORT = 4096
+"""The longest row to sum as a dot product. That is faster, but not pairwise, so it drifts."""
+
+
+@functools.cache
+def _ones(dtype: DType) -> Any:
+    return np.ones(_SHORT, dtype)
+
+
+def _is_short_rows(block: Any) -> bool:
+    """NumPy's reductions have a cost per row, which short rows can't make up for."""
+    _, length, stride = block.shape
+    return bool(stride == 1 and length <= _SHORT)
+
+
+def _sums(block: Any) -> Any:
+    if _is_short_rows(block):
+        return np.vecdot(block[..., 0], _ones(block.dtype)[: block.shape[1]])[:, None, None]
+    return np.add.reduce(block, 1, keepdims=True)
+
+
+def _maxima(block: Any) -> Any:
+    if _is_short_rows(block):
+        starts = np.arange(0, block.size, block.shape[1])
+        return np.maximum.reduceat(block.reshape(-1), starts)[:, None, None]
+    return np.maximum.reduce(block, 1, keepdims=True)
+
+
+def _along(x: Spec, axis: int) -> range:
+    start = rules.positive_axis(axis, max(x.ndim, 1))
+    return range(start, start + 1)
 
 
 def _softmax_arguments(x: Any, dim: Any = None, dtype: Any = None, *, axis: Any = None) -> Call:
@@ -26,39 +62,33 @@ def _softmax_arguments(x: Any, dim: Any = None, dtype: Any = None, *, axis: Any 
 
 
 def _infer_softmax(x: Spec, *, axis: int, dtype: DType | None) -> Spec:
-    rules.positive_axis(axis, max(x.ndim, 1))
+    _along(x, axis)
     natural = rules.floating(x)
     if dtype is not None and dtype.kind != "f":
         raise DTypeError(f"dtype= must be a floating dtype, not {dtype}.")
     return Spec(x.shape, natural if dtype is None else dtype)
 
 
-@op(_softmax_arguments, _infer_softmax, casting="same_kind")
+@op(_softmax_arguments, _infer_softmax, **_ROWWISE)
 def softmax(x: Spec, *, out: Spec, axis: int, dtype: DType | None) -> Plan:
     """`exp(x)`, scaled to sum to 1 along an axis: by default the last."""
 
-    def run(x: Any, *, out: Any) -> None:
-        if out.size:
-            with np.errstate(all="ignore"):
-                x = np.asarray(x, rules.working(out.dtype))
-                e = np.exp(x - x.max(axis, keepdims=True))
-                np.divide(e, e.sum(axis, keepdims=True), out)
+    def step(x: Any, out: Any) -> None:
+        np.exp(np.subtract(x, _maxima(x), out), out)
+        out /= _sums(out)
 
-    return Plan(run)
+    return rowwise(step, x, out, _along(x, axis), spares=0)
 
 
-@op(_softmax_arguments, _infer_softmax, casting="same_kind")
+@op(_softmax_arguments, _infer_softmax, **_ROWWISE)
 def log_softmax(x: Spec, *, out: Spec, axis: int, dtype: DType | None) -> Plan:
     """The logarithm of `softmax`, accurate where that would round to zero."""
 
-    def run(x: Any, *, out: Any) -> None:
-        if out.size:
-            with np.errstate(all="ignore"):
-                x = np.asarray(x, rules.working(out.dtype))
-                e = x - x.max(axis, keepdims=True)
-                np.subtract(e, np.log(np.exp(e).sum(axis, keepdims=True)), out)
+    def step(x: Any, out: Any, spare: Any) -> None:
+        np.exp(np.subtract(x, _maxima(x), out), spare)
+        out -= np.log(_sums(spare))
 
-    return Plan(run)
+    return rowwise(step, x, out, _along(x, axis), spares=1)
 
 
 def _layer_norm_arguments(
@@ -88,7 +118,7 @@ def _infer_layer_norm(
     return Spec(x.shape, rules.floating(Spec((), dtype)))
 
 
-@op(_layer_norm_arguments, _infer_layer_norm, required=1, casting="same_kind")
+@op(_layer_norm_arguments, _infer_layer_norm, required=1, **_ROWWISE)
 def layer_norm(
     x: Spec,
     weight: Spec | None,
@@ -100,17 +130,16 @@ def layer_norm(
 ) -> Plan:
     """Give the last axes a mean of 0 and a variance of 1, then scale and shift them."""
     shape = normalized_shape or x.shape[-1:]
-    axes, width = tuple(range(-len(shape), 0)), math.prod(shape)
+    width = math.prod(shape)
 
-    def run(x: Any, weight: Any, bias: Any, *, out: Any) -> None:
-        if out.size:
-            x = np.asarray(x, rules.working(out.dtype))
-            x = x - x.sum(axes, keepdims=True) / width
-            x /= np.sqrt(np.square(x).sum(axes, keepdims=True) / width + eps)
-            if weight is not None:
-                x *= weight
-            if bias is not None:
-                x += bias
-            out[...] = x
+    def step(x: Any, out: Any, weight: Any, bias: Any) -> None:
+        # The variance comes from the centred values: a difference of squares would cancel.
+        rows = np.subtract(x, _sums(x) / width, out)[..., 0]
+        squares = np.vecdot(rows, rows) if width <= _SHORT else np.square(rows).sum(1)
+        rows /= np.sqrt(squares / width + eps)[:, None]
+        if weight is not None:
+            rows *= weight.reshape(-1)
+        if bias is not None:
+            rows += bias.reshape(-1)
 
-    return Plan(run)
+    return rowwise(step, x, out, range(x.ndim - len(shape), x.ndim), spares=0)

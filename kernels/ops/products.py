@@ -8,6 +8,7 @@ import numpy as np
 
 from millstream.base.errors import ShapeError
 from millstream.kernels.ops import rules
+from millstream.kernels.ops.blocks import workspace_for
 from millstream.kernels.ops.defining import op
 from millstream.kernels.ops.ufuncs import loop_dtypes, ufunc_arguments
 from millstream.kernels.plans import Plan
@@ -50,7 +51,7 @@ def matmul(a: Spec, b: Spec, *, out: Spec, dtype: DType | None = None) -> Plan:
         product(a.reshape(left), b, out=out.reshape(result))
 
     in_place = can_reshape(rules.as_layout(a), left)
-    return Plan(run, workspace=None if in_place else Spec(a.shape, a.dtype))
+    return Plan(run, workspace=None if in_place else workspace_for(a.shape, a.dtype, a))
 
 
 def _half_product(a: Any, b: Any, *, out: Any) -> None:

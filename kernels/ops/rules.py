@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
+from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import DType, Layout, Shape, Spec, as_dtype, as_integers, layout_of
 from millstream.memory.views import normalize_axes
 from millstream.streams.task import Task
+from millstream.streams.transfers import snapshot
 
 INDEX = np.dtype(np.intp)
 CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
@@ -48,17 +50,20 @@ def one_of(value: Any, name: str, choices: Sequence[str | None]) -> Any:
 
 
 def as_indices(indices: Any) -> Any:
-    """An operand that holds indices. NumPy would make an empty list an array of floats."""
-    if isinstance(indices, list | tuple | range) and not len(indices):
-        return np.empty(0, INDEX)
-    return indices
+    """An operand that holds indices. Left to itself, an empty list would become floats."""
+    if not isinstance(indices, list | tuple | range):
+        return indices
+    array = snapshot(indices)
+    return array if array.size else array.astype(INDEX)
 
 
-def layout_now(operand: object) -> Layout | None:
-    """The layout of a buffer or a task's output, if the program has seen it."""
+def known(operand: object) -> Layout | HostArray | None:
+    """What has the operand's shape and dtype, if it is an array whose shape is known at submit."""
     if isinstance(operand, Task):
         operand = operand.out
-    return operand._layout if isinstance(operand, Buffer) else None
+    if isinstance(operand, Buffer):
+        return operand._layout
+    return operand if isinstance(operand, np.ndarray) else None
 
 
 def positive_axis(axis: int, ndim: int) -> int:

@@ -1,23 +1,52 @@
 """Ops that add into their output by index."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
+from millstream.kernels.kernel import Kernel
 from millstream.kernels.ops import rules
+from millstream.kernels.ops.blocks import BLOCK_BYTES, workspace_for
 from millstream.kernels.ops.defining import Call, op
 from millstream.kernels.plans import Plan
-from millstream.memory.spec import Spec, as_shape
+from millstream.memory.spec import DType, Spec, as_shape
 
 __all__ = ["bincount", "scatter_add"]
 
 
-def _length(value: Any, name: str) -> int:
-    return as_shape(rules.integer(value, name))[0]
+_WIDE = 512
+"""From this width on, adding a row is worth a call of its own."""
+
+_PAIRS: dict[str, DType] = {"f": np.dtype("complex64"), "d": np.dtype("complex128")}
 
 
-def _scatter_arguments(values: Any, ids: Any, size: int) -> Call:
+class _SizedByOutput(Kernel):
+    """Takes its number of rows from `out=` or `add_to=`, if the call leaves that out."""
+
+    def _normalize(
+        self, args: Sequence[Any], out: Any, keywords: dict[str, Any]
+    ) -> tuple[Any, Any, dict[str, Any]]:
+        operands, out, attributes = super()._normalize(args, out, keywords)
+        name = "size" if "size" in attributes else "minlength"
+        if attributes[name] is None:
+            target = rules.known(attributes.get("add_to", out))
+            if target is None and name == "size":
+                raise DTypeError(f"{self.name}() needs size=, the number of rows in its result.")
+            attributes[name] = target.shape[0] if target is not None and target.shape else 0
+        return operands, out, attributes
+
+
+_ACCUMULATES: dict[str, Any] = {"kind": _SizedByOutput, "accumulates": True, "casting": "same_kind"}
+
+
+def _length(value: Any, name: str) -> int | None:
+    return None if value is None else as_shape(rules.integer(value, name))[0]
+
+
+def _scatter_arguments(values: Any, ids: Any, size: int | None = None) -> Call:
     return (values, rules.as_indices(ids)), {"size": _length(size, "size")}
 
 
@@ -30,16 +59,58 @@ def _infer_scatter(values: Spec, ids: Spec, *, size: int) -> Spec:
     return Spec((size, *values.shape[ids.ndim :]), values.dtype)
 
 
-@op(_scatter_arguments, _infer_scatter, accumulates=True, casting="same_kind")
+@op(_scatter_arguments, _infer_scatter, contiguous=True, **_ACCUMULATES)
 def scatter_add(values: Spec, ids: Spec, *, out: Spec, size: int) -> Plan:
-    """Sum the rows of `values` into `size` rows, by index: the sums of `numpy.add.at`."""
-    return Plan(lambda values, ids, *, out: np.add.at(out, ids, values))
+    """Sum the rows of `values` into `size` rows, by index: bit for bit as `numpy.add.at` does."""
+    width = math.prod(out.shape[1:])
+    if not width:
+        return Plan(lambda values, ids, *, out: rules.check_bounds(np.asarray(ids), size))
+    if width == 1:
+        return Plan(_add_numbers, check=rules.range_check((values, out.dtype)))
+    if width >= _WIDE:
+        return Plan(_add_rows)
+    # A complex sum is two real ones, for the price of one index.
+    pairs = width % 2 == 0 and out.dtype.isnative and out.dtype.char in _PAIRS
+    unit = _PAIRS[out.dtype.char] if pairs else out.dtype
+    return _plan_flat(values, ids.size, width // 2 if pairs else width, unit)
 
 
-def _bincount_arguments(x: Any, weights: Any = None, minlength: int = 0) -> Call:
+def _add_numbers(values: Any, ids: Any, *, out: Any) -> None:
+    np.add.at(out.reshape(-1), np.ravel(ids), np.asarray(values, out.dtype).reshape(-1))
+
+
+def _add_rows(values: Any, ids: Any, *, out: Any) -> None:
+    ids = np.ravel(ids)
+    rules.check_bounds(ids, len(out))
+    for index, row in zip(ids.tolist(), values.reshape(-1, *out.shape[1:]), strict=True):
+        target = out[index]
+        target += row
+
+
+def _plan_flat(values: Spec, count: int, width: int, unit: DType) -> Plan:
+    """`add.at` is fast only on flat arrays, so each element gets an index of its own."""
+    height = max(1, min(count, BLOCK_BYTES // (width * rules.INDEX.itemsize)))
+    columns = np.arange(width)
+
+    def run(values: Any, ids: Any, *, out: Any, workspace: Any = None) -> None:
+        ids = np.ravel(ids)
+        rules.check_bounds(ids, len(out))
+        if workspace is None:
+            workspace = np.empty((height, width), rules.INDEX)
+        values, out = values.reshape(-1).view(unit), out.reshape(-1).view(unit)
+        for start in range(0, count, height):
+            rows = ids[start : start + height, None].astype(rules.INDEX) * width
+            places = np.add(rows, columns, workspace[: len(rows)])
+            np.add.at(out, places.reshape(-1), values[start * width : (start + height) * width])
+
+    return Plan(run, workspace=workspace_for((height, width), rules.INDEX, values))
+
+
+def _bincount_arguments(x: Any, weights: Any = None, minlength: int | None = None) -> Call:
+    ids = rules.as_indices(x)
     # `infer` waits for the values, so what the specs alone can show is checked here.
-    _check_counted(rules.layout_now(x), rules.layout_now(weights))
-    return (rules.as_indices(x), weights), {"minlength": _length(minlength, "minlength")}
+    _check_counted(rules.known(ids), rules.known(weights))
+    return (ids, weights), {"minlength": _length(minlength, "minlength")}
 
 
 def _check_counted(ids: Any, weights: Any) -> None:
@@ -62,14 +133,7 @@ def _infer_bincount(ids: Any, weights: Spec | None, *, minlength: int) -> Spec:
     return Spec((length,), rules.INDEX if weights is None else "float64")
 
 
-@op(
-    _bincount_arguments,
-    _infer_bincount,
-    required=1,
-    values=(0,),
-    accumulates=True,
-    casting="same_kind",
-)
+@op(_bincount_arguments, _infer_bincount, required=1, values=(0,), **_ACCUMULATES)
 def bincount(ids: Spec, weights: Spec | None, *, out: Spec, minlength: int) -> Plan:
     """Count each value, or sum its weights. The length depends on the values, so it is dynamic."""
 

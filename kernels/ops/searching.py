@@ -6,9 +6,10 @@ import numpy as np
 
 from millstream.base.errors import ShapeError, UsageError
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.ops.defining import Call, one_operand, op
 from millstream.kernels.plans import Plan
 from millstream.memory.spec import Shape, Spec
+from millstream.streams.transfers import snapshot
 
 __all__ = ["argsort", "argwhere", "flatnonzero", "nonzero", "searchsorted", "sort", "unique"]
 
@@ -73,14 +74,9 @@ def searchsorted(x: Spec, values: Spec, *, out: Spec, side: Any) -> Plan:
     return Plan(lambda x, values, *, out: np.copyto(out, x.searchsorted(values, side)))
 
 
-def _one_operand(x: Any) -> Call:
-    return (x,), {}
-
-
 def _nonzero_arguments(x: Any) -> Call:
-    known = x if isinstance(x, np.ndarray) else rules.layout_now(x)
-    if isinstance(x, list | tuple):
-        known = x = np.asarray(x)
+    x = snapshot(x) if isinstance(x, list | tuple) else x
+    known = rules.known(x)
     return (x,), {"ndim": 1 if known is None else len(known.shape)}
 
 
@@ -107,13 +103,13 @@ def nonzero(x: Spec, *, out: tuple[Spec, ...], ndim: int) -> Plan:
     return Plan(lambda x, *, out: list(map(fill_leading, out, x.nonzero())))
 
 
-@op(_one_operand, lambda x: Spec((x.size,), rules.INDEX), bounded=True, casting="same_kind")
+@op(one_operand, lambda x: Spec((x.size,), rules.INDEX), bounded=True, casting="same_kind")
 def flatnonzero(x: Spec, *, out: Spec) -> Plan:
     """The indices, in the flattened array, of the elements that are not zero."""
     return Plan(lambda x, *, out: fill_leading(out, np.flatnonzero(x)))
 
 
-@op(_one_operand, lambda x: Spec((x.size, x.ndim), rules.INDEX), bounded=True, casting="same_kind")
+@op(one_operand, lambda x: Spec((x.size, x.ndim), rules.INDEX), bounded=True, casting="same_kind")
 def argwhere(x: Spec, *, out: Spec) -> Plan:
     """The indices of the elements that are not zero, one row for each."""
     return Plan(lambda x, *, out: fill_leading(out, np.argwhere(x)))

@@ -2,14 +2,42 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+# With t = 1 / x**2, artanh(erf(x)) / x is c + a/(t + b + a/(t + b + a/(t + b))) to within single
+# precision. Every term is positive, so nothing cancels. tests/kernels/ops/fit_erf.py derives them.
+CONSTANT = 1.12837917
+LEVELS = ((0.102772512, 0.00203271236), (0.00574743214, 0.104560539), (0.0123683723, 0.0502993434))
+
 _STEPS_PER_UNIT = 256
 _DEGREE = 5
 _LIMIT = 6  # Beyond it, erf is 1 in double precision.
+
+
+def artanh_erf(factor: float, stretch: float) -> Callable[[Any, Any, Any], None]:
+    """A step `(x, out, spare)` for `factor * artanh(erf(stretch * x))`, in single precision.
+
+    The scales go into the constants, and so cost no pass. `out` must not be `x`.
+    """
+    scale = factor * stretch
+    (first, first_shift), *inner = LEVELS
+    # Arrays, because a ufunc converts a Python scalar again on each call.
+    single = functools.partial(np.array, dtype=np.float32)
+    levels = [(single(a), single(b)) for a, b in (*reversed(inner), (first * scale, first_shift))]
+    unit, constant = single(stretch**-2), single(CONSTANT * scale)
+
+    def step(x: Any, out: Any, t: Any) -> None:
+        np.divide(unit, np.multiply(x, x, t), t)
+        for depth, (numerator, shift) in enumerate(levels):
+            np.add(np.add(out, t, out) if depth else t, shift, out)
+            np.divide(numerator, out, out)
+        out += constant
+        out *= x
+
+    return step
 
 
 @functools.cache
@@ -38,12 +66,3 @@ def erf_double(x: Any, out: Any, offset: Any, total: Any, term: Any, nearest: An
         total *= offset
         total += row.take(nearest, None, term, "clip")
     np.copysign(total, x, out)
-
-
-def polynomial(x: Any, coefficients: Sequence[Any], out: Any) -> None:
-    """Horner's rule. The coefficient of the highest degree comes first."""
-    np.multiply(x, coefficients[0], out)
-    for coefficient in coefficients[1:-1]:
-        out += coefficient
-        out *= x
-    out += coefficients[-1]

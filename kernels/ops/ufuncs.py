@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,11 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Kernel:
         run = ufunc if dtype is None else functools.partial(ufunc, dtype=dtype)
         if ufunc in _COMPARISONS:
             return Plan(run)
-        uses = zip(specs, loop_dtypes(ufunc, specs, dtype), strict=False)
-        return Plan(run, check=rules.range_check(*uses))
+        dtypes = loop_dtypes(ufunc, specs, dtype)
+        check = rules.range_check(*zip(specs, dtypes, strict=False))
+        if ufunc is np.power and check is not None and specs[1].weak:
+            check = functools.partial(_check_power, check)
+        return Plan(run, check=check)
 
     plan.__doc__ = f"`{ufunc.__name__}`, with the arguments and results of the ufunc."
     made = op(
@@ -47,7 +51,13 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Kernel:
     return made
 
 
-def ufunc_arguments(ufunc: np.ufunc) -> Any:
+def _check_power(check_range: Callable[..., None], base: Any, exponent: int) -> None:
+    check_range(base, exponent)
+    if exponent < 0:
+        raise UsageError(f"Integers have no negative powers. Use {float(exponent)} instead.")
+
+
+def ufunc_arguments(ufunc: np.ufunc) -> Callable[..., Call]:
     def arguments(*operands: Any, dtype: Any = None, where: Any = True) -> Call:
         if len(operands) not in (ufunc.nin, ufunc.nargs):
             raise DTypeError(

@@ -11,7 +11,10 @@ __all__ = ["expand_dims", "flatten", "ravel", "reshape", "squeeze", "swapaxes", 
 
 def _buffer(x: Any) -> Buffer:
     if not isinstance(x, Buffer):
-        raise DTypeError(f"A view is of a Buffer, not of a {type(x).__name__}. Upload it first.")
+        raise DTypeError(
+            f"A view is of a Buffer, not of a {type(x).__name__}. Upload an array first, and call "
+            "a view function directly: it has no task to submit."
+        )
     return x
 
 
