@@ -277,7 +277,7 @@ class _Builder:
                 nbytes=int(label.nbytes),
                 note=label.note,
                 source=quote(record.site),
-                span=record.span or "",
+                span="" if record.span is None else str(record.span),
                 error=error,
             )
             number = self._label_numbers[key] = self.labels[described]

@@ -9,7 +9,7 @@ import pytest
 import millstream as ms
 from millstream import ops
 from millstream.tracing import records
-from support import Hold, conformance
+from support import Hold, conformance, eventually
 from support.traces import Script, by_name
 
 
@@ -185,3 +185,21 @@ def test_a_long_run_of_markers_keeps_the_latest_task_of_each_stream():
     script.task(target, "after", 200, 201)
     after = by_name(script.trace)["after"].after
     assert 199 in after and len(after) <= 16
+
+
+async def test_ranks_share_a_timeline_that_shows_who_came_last(tmp_path):
+
+    async def worker(comm):
+        stream = comm.device.default_stream
+        if comm.rank == 1:
+            await eventually(lambda: any(task.state == "running" for task in trace.tasks()))
+        await stream.submit(comm.barrier)
+
+    with ms.trace() as trace:
+        await ms.run_ranks(worker, size=2)
+
+    for each in (trace, ms.load_trace(*trace.save(tmp_path / "{rank}.json"))):
+        early, late = each.tasks()
+        assert (early.rank, early.after, late.after) == (0, {late.id: "peers"}, {})
+        assert early.waits_us["peers"] > 0
+        assert each.summary().straggler == 1
