@@ -68,6 +68,7 @@ def test_a_task_is_an_x_event_on_its_streams_track(tmp_path):
     tracks = {(e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"] == "thread_name"}
     [matmul] = [event for event in events if event["name"] == "matmul"]
     assert (matmul["ph"], matmul["ts"], matmul["dur"]) == ("X", 110, 290)
+    assert (matmul["args"]["waited_for"], matmul["args"]["no_free_worker_us"]) == ("data", 10)
     assert tracks[matmul["pid"], matmul["tid"]] == "compute"
 
 

@@ -142,6 +142,8 @@ class _Events:
                     args += f',"ready":{ready / 1000}'
                 if reason != Reason.UNKNOWN:
                     args += f',"waited_for":"{_REASONS[reason]}"'
+                if NO_TIME < ready < start and not timeline.lanes[lane].foreign:
+                    args += f',"no_free_worker_us":{(start - ready) / 1000}'
                 if joined != NO_TIME:
                     args += f',"peers_joined":{joined / 1000}'
                 if meeting != NO_INDEX:
