@@ -46,6 +46,11 @@ def device() -> Any:
     )
 
 
+def clear() -> None:
+    """Forget, in this context, whatever surrounded the code that made it."""
+    _ambient.set(Ambient())
+
+
 def update(**changes: Any) -> None:
     _ambient.set(attrs.evolve(current(), **changes))
 

@@ -113,10 +113,14 @@ class Bridge(abc.ABC):
         return isinstance(error, trio.Cancelled | asyncio.CancelledError)
 
 
-class _TrioBridge(Bridge):
+class TrioBridge(Bridge):
     def __init__(self) -> None:
         super().__init__()
         self._token = trio.lowlevel.current_trio_token()
+
+    def install(self) -> None:
+        """Make this the bridge of the current run."""
+        _trio_bridge.set(self)
 
     def _call_soon(self, function: Callable[[], None]) -> None:
         self._token.run_sync_soon(function)
@@ -275,7 +279,7 @@ def current_bridge() -> Bridge:
     if trio.lowlevel.in_trio_task() and not (_forked_in_trio and asyncio._get_running_loop()):
         bridge = _trio_bridge.get()
         if bridge is None:
-            _trio_bridge.set(bridge := _TrioBridge())
+            _trio_bridge.set(bridge := TrioBridge())
         return bridge
     try:
         loop = asyncio.get_running_loop()

@@ -73,7 +73,7 @@ class Core:
         self.submitted = self.queued = 0
         self.endings: dict[State, int] = {"failed": 0, "skipped": 0, "cancelled": 0}
         self.succeeded = 0  # Worked out by `statistics`, which keeps the highest here.
-        self.busy: set[Lane] = set()  # Those with unfinished tasks.
+        self.busy: dict[Lane, None] = {}  # Those with unfinished tasks. A set's order would vary.
         self.locals = WorkerLocals()
         self.promised: set[Future[Any]] = set()  # To other threads, and not yet kept.
         self.inline = executor.inline and not executor.asynchronous

@@ -23,7 +23,7 @@ def claim(lane: Lane) -> bool:
     """After appending to a lane that looked idle: whether the caller now holds it."""
     with lock:
         claimed, lane.idle = lane.idle, False
-        lane.core.busy.add(lane)
+        lane.core.busy[lane] = None
     return claimed
 
 
@@ -35,7 +35,7 @@ def rest(lane: Lane) -> bool:
             lane.idle = False
             return False
         if not lane.flying:
-            lane.core.busy.discard(lane)
+            lane.core.busy.pop(lane, None)
         return True
 
 
@@ -45,7 +45,7 @@ def land(lane: Lane) -> None:
     with lock:
         lane.flying.popleft()
         if lane.idle and not lane.flying:
-            lane.core.busy.discard(lane)
+            lane.core.busy.pop(lane, None)
 
 
 def pass_on(lanes: Sequence[Lane]) -> None:
