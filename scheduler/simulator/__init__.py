@@ -6,7 +6,7 @@ from millstream.scheduler.backends import Backend
 from millstream.scheduler.options import Options
 from millstream.scheduler.simulator.costs import CostModel
 from millstream.scheduler.simulator.executor import Simulator
-from millstream.scheduler.simulator.memory import GarbagePool, ShapesAllocator, ValuesAllocator
+from millstream.scheduler.simulator.memory import GarbagePool, ValuesAllocator
 from millstream.scheduler.simulator.world import Guest, World
 from millstream.streams.bridge import Bridge, current_bridge
 
@@ -17,8 +17,8 @@ _guests = weakref.WeakValueDictionary[Bridge, Guest]()
 def simulated(options: Options, world: World) -> Backend:
     """A back end whose steps `world` takes. It runs the CPU's kernels."""
     executor = Simulator(world, asynchronous=not options.debug)
-    if world.shapes_only:
-        return Backend(executor, ShapesAllocator(), ("sim", "cpu"), options)
+    if world.shapes is not None:
+        return Backend(executor, world.shapes, ("sim", "cpu"), options)
     allocator = ValuesAllocator(world, executor)
     return Backend(executor, allocator, ("sim", "cpu"), options, GarbagePool)
 

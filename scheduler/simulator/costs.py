@@ -13,7 +13,7 @@ from millstream.streams.node import Node
 
 
 @attrs.frozen
-class TaskInfo:
+class CostInfo:
     """What a cost model is told of a task."""
 
     name: str
@@ -29,18 +29,29 @@ class TaskInfo:
     rank: int | None = None
     group_size: int = 1
     """How many ranks take part, in a collective."""
+    payload: int = 0
+    """The bytes of a collective's input or of its result, whichever is larger."""
 
     @classmethod
-    def _of(cls, node: Node) -> "TaskInfo":
+    def _of(cls, node: Node, group_size: int = 1, payload: int = 0) -> "CostInfo":
         label, track = node.label, node.track
         shapes = tuple(each.shape for each in label.shapes if isinstance(each, Layout))
-        return cls(label.name, track.name, label.nbytes, label.category, shapes, track.origin.rank)
+        return cls(
+            label.name,
+            track.name,
+            label.nbytes,
+            category=label.category,
+            shapes=shapes,
+            rank=track.origin.rank,
+            group_size=group_size,
+            payload=payload,
+        )
 
 
-Cost: TypeAlias = Callable[[TaskInfo], float]
+Cost: TypeAlias = Callable[[CostInfo], float]
 
 
-def nanoseconds(cost: Cost, info: TaskInfo) -> int:
+def nanoseconds(cost: Cost, info: CostInfo) -> int:
     seconds: object = cost(info)
     if not (isinstance(seconds, numbers.Real) and 0 <= float(seconds) < math.inf):
         raise UsageError(
@@ -52,12 +63,51 @@ def nanoseconds(cost: Cost, info: TaskInfo) -> int:
 
 @attrs.frozen(kw_only=True)
 class CostModel:
-    """The default cost model. Times are in seconds, and rates in bytes a second."""
+    """The default cost model: a latency, and then bytes or arithmetic at a fixed rate.
 
-    launch: float = 5e-6
+    Collectives go round a ring. Times are in seconds, and rates are per second. The defaults are
+    round figures for a data-centre GPU, and no measurement of one.
+    """
+
+    launch_latency: float = 5e-6
     memory_bandwidth: float = 1e12
     copy_bandwidth: float = 25e9
+    """Between the host and the device."""
+    flops: float = 1e14
+    link_latency: float = 5e-6
+    """Of each hop between ranks."""
+    link_bandwidth: float = 50e9
 
-    def __call__(self, info: TaskInfo) -> float:
-        rate = self.copy_bandwidth if info.category == "copy" else self.memory_bandwidth
-        return self.launch + info.nbytes / rate
+    def __attrs_post_init__(self) -> None:
+        for name, value in attrs.asdict(self).items():
+            is_rate = not name.endswith("latency")
+            if not (isinstance(value, int | float) and (value > 0 if is_rate else value >= 0)):
+                least = "above 0" if is_rate else "of at least 0"
+                raise UsageError(f"{name} must be a number {least}, not {value!r}.")
+
+    def __call__(self, info: CostInfo) -> float:
+        if info.category == "collective":
+            hops, share = _ring(info.name, info.group_size)
+            seconds = hops * self.link_latency + share * info.payload / self.link_bandwidth
+        elif info.category == "copy":
+            seconds = info.nbytes / self.copy_bandwidth
+        else:
+            seconds = max(info.nbytes / self.memory_bandwidth, _arithmetic(info) / self.flops)
+        return self.launch_latency + seconds
+
+
+def _ring(name: str, size: int) -> tuple[int, float]:
+    """The hops that a collective takes, and the share of its payload that each rank sends."""
+    hops = size - 1
+    if name in ("all_reduce", "barrier"):
+        return 2 * hops, 2 * hops / size
+    if name in ("broadcast", "reduce", "send", "recv", "send_recv"):
+        return hops, min(1, hops)
+    return hops, hops / size
+
+
+def _arithmetic(info: CostInfo) -> int:
+    if info.name != "matmul" or len(info.shapes) != 3 or not info.shapes[0]:
+        return 0
+    left, _, product = info.shapes
+    return 2 * left[-1] * math.prod(product)

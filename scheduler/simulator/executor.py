@@ -9,9 +9,10 @@ from collections.abc import Callable
 
 import trio
 
+from millstream.kernels.collectives.transport import Part
 from millstream.memory.history import Region, Storage
-from millstream.scheduler.simulator.costs import TaskInfo, nanoseconds
 from millstream.scheduler.simulator.world import Move, World
+from millstream.scheduler.transports.exchange import Exchange
 from millstream.streams.core import Core
 from millstream.streams.failure import Failure, inherited
 from millstream.streams.node import Lane, Node
@@ -70,10 +71,11 @@ class Simulator:
                     prepare()
         issues = self.asynchronous and work.native
         instant = work.light and (work.exempt or self._world.cost is None)
-        if issues or instant or node.dropped or inherited(work):
+        joins = node.label.category == "collective"  # Its time runs once its peers have come too.
+        if issues or instant or joins or node.dropped or inherited(work):
             self._run(node)
         else:
-            self._world.offer(Move("run", node, self._run), self._duration(node))
+            self._world.offer(Move("run", node, self._run), self._world.duration(node))
 
     def _run(self, node: Node) -> None:
         if self._execute(node):
@@ -113,7 +115,7 @@ class Simulator:
         core = self._core
         if node.is_marker or work.light:
             return self._fail_or_call(node, work)
-        if self._world.shapes_only and work.native and node.label.category == "kernel":
+        if self._world.shapes and work.native and node.label.category == "kernel":
             return None
         # What a worker may not do to the device is refused here too.
         threads = core.home, core.thread
@@ -129,6 +131,18 @@ class Simulator:
             raise error
         return self._core.call(node)
 
+    def carry(self, exchange: Exchange) -> None:
+        """All ranks have joined a collective. It ends on each when the slowest would be through."""
+        world, parts = self._world, exchange.parts
+        delay = max(
+            world.duration(part.node, len(parts), exchange.payload(seat))
+            for seat, part in enumerate(parts)
+        )
+        if not world.shapes:
+            exchange.move()
+        for part in parts:
+            world.offer(Move("end", part.node, functools.partial(_finish, exchange, part)), delay)
+
     def _fly(self, lane: Lane) -> None:
         """Set the lane's oldest issued task going, once those that it is ordered after are over."""
         while lane.flying:
@@ -140,7 +154,7 @@ class Simulator:
             if node.started is not None:
                 node.started = self.now()
             if not node.is_marker:
-                delay = 0 if _work(node).failure else self._duration(node)
+                delay = 0 if _work(node).failure else self._world.duration(node)
                 self._world.offer(Move("complete", node, self._land), delay)
                 return
             self._complete(node)
@@ -154,9 +168,9 @@ class Simulator:
         for lane in self._behind.pop(node, ()):
             self._world.soon(functools.partial(self._fly, lane))
 
-    def _duration(self, node: Node) -> int:
-        cost = self._world.cost
-        return 0 if cost is None else nanoseconds(cost, TaskInfo._of(node))
+
+def _finish(exchange: Exchange, part: Part, node: Node) -> None:
+    exchange.finish_part(part)
 
 
 def _work(node: Node) -> Work:

@@ -1,4 +1,4 @@
-"""Simulated memory: full of garbage until it is written, or else not there at all."""
+"""Simulated memory: full of garbage until it is written."""
 
 import functools
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from millstream.base.sites import Site
-from millstream.memory.allocator import HostAllocator, HostArray
+from millstream.memory.allocator import HostAllocator
 from millstream.memory.blocks import Block
 from millstream.memory.history import Storage
 from millstream.memory.pool import Pool
@@ -49,33 +49,3 @@ class GarbagePool(Pool):
 
 def _spoil(segment: Any, offset: int, nbytes: int) -> None:
     np.ndarray(nbytes, np.uint8, segment, offset).fill(_GARBAGE)
-
-
-class ShapesAllocator(HostAllocator):
-    """Counts bytes and holds none. All of an array's elements are one and the same zero."""
-
-    can_discard = True
-
-    def capacity(self) -> int:
-        return 1 << 62
-
-    def reserve(self, nbytes: int) -> Any:
-        return None
-
-    def discard(self, segment: Any, offset: int, nbytes: int) -> None:
-        pass
-
-    def array(self, segment: Any, offset: int, layout: Layout) -> HostArray:
-        element = bytearray(layout.dtype.itemsize)
-        return np.ndarray(layout.shape, layout.dtype, element, 0, (0,) * len(layout.shape))
-
-    def download(self, array: HostArray) -> HostArray:
-        return np.broadcast_to(np.zeros((), array.dtype), array.shape)
-
-    def from_host(self, target: HostArray, values: HostArray) -> None:
-        pass
-
-    copy = from_host
-
-    def zero(self, array: HostArray) -> None:
-        pass

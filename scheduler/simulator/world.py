@@ -10,7 +10,8 @@ from typing import Literal, TypeAlias
 import attrs
 
 from millstream.base.sites import Site
-from millstream.scheduler.simulator.costs import Cost
+from millstream.scheduler.simulator.costs import Cost, CostInfo, nanoseconds
+from millstream.scheduler.simulator.shapes import ShapesAllocator
 from millstream.streams.bridge import Bridge
 from millstream.streams.core import Core
 from millstream.streams.node import Node
@@ -30,7 +31,7 @@ class Move:
 
 class World(abc.ABC):
     cost: Cost | None = None  # Without one, tasks take no set time.
-    shapes_only = False
+    shapes: ShapesAllocator | None = None  # All devices' memory, if they are to hold no values.
 
     def __init__(self) -> None:
         self._chores: deque[Callable[[], None]] = deque()
@@ -46,6 +47,11 @@ class World(abc.ABC):
     @abc.abstractmethod
     def rouse(self) -> None:
         """There is a chore to do. From any thread."""
+
+    def duration(self, node: Node, group_size: int = 1, payload: int = 0) -> int:
+        if self.cost is None:
+            return 0
+        return nanoseconds(self.cost, CostInfo._of(node, group_size, payload))
 
     def soon(self, chore: Callable[[], None]) -> None:
         """Do bookkeeping, which takes no time and is no choice, before the next move."""

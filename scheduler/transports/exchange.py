@@ -46,11 +46,19 @@ class Exchange:
         """End every part."""
         self._outputs = {}
         for part in self.parts:
-            error = None
-            if self._error is not None:
-                error = CollectiveError(f"Moving the data failed with {summary(self._error)}")
-                error.__cause__ = self._error
-            part.finish(error)
+            self.finish_part(part)
+
+    def finish_part(self, part: Part) -> None:
+        error = None
+        if self._error is not None:
+            error = CollectiveError(f"Moving the data failed with {summary(self._error)}")
+            error.__cause__ = self._error
+        part.finish(error)
+
+    def payload(self, seat: int) -> int:
+        """The bytes of a seat's inputs or of its outputs, whichever are more."""
+        sides = self.parts[seat].inputs, self._outputs.get(seat, ())
+        return max(sum(array.nbytes for array in side) for side in sides)
 
     def carry(self) -> None:
         """`move` and `finish`, on as many of the ranks' workers as are worth waking."""
