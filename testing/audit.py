@@ -1,0 +1,76 @@
+"""What a run may do wrong without raising: lose a failure, or leave a task behind."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+
+from millstream.base.errors import CollectiveError, TaskCancelled
+from millstream.streams.bridge import logger
+from millstream.streams.core import Core
+from millstream.streams.failure import Failure, add_note
+from millstream.streams.node import Node
+from millstream.testing.errors import LeakError
+from millstream.testing.pictures import unfinished
+
+LOST = "This failure was lost: it was only logged, and never retrieved."
+
+ECHOES = (CollectiveError, TaskCancelled)
+"""Errors that only pass on the news of some other task's end."""
+
+
+class Audit:
+    def __init__(self) -> None:
+        self._failures: dict[Failure, None] = {}
+        self._logged: list[BaseException] = []
+
+    def watch(self, core: Core) -> None:
+        hook = core.on_failure
+
+        def note(failure: Failure, node: Node) -> None:
+            self._failures[failure] = None
+            if hook is not None:
+                hook(failure, node)
+
+        core.on_failure = note
+
+    @contextlib.contextmanager
+    def listening(self, *, quiet: bool) -> Iterator[None]:
+        """Note the errors that this thread logs, and if `quiet` keep them out of the log."""
+        thread = threading.get_ident()
+
+        def note(record: logging.LogRecord) -> bool:
+            if threading.get_ident() != thread:
+                return True
+            if record.exc_info and record.exc_info[1] is not None:
+                self._logged.append(record.exc_info[1])
+            return not quiet
+
+        logger.addFilter(note)
+        try:
+            yield
+        finally:
+            logger.removeFilter(note)
+
+    def lost(self) -> BaseException | None:
+        """The first error that reached nothing but the log."""
+        of_tasks = {id(failure.error) for failure in self._failures}
+        errors = [each.error for each in self._failures if each.logged and not each.settled]
+        errors += [error for error in self._logged if id(error) not in of_tasks]
+        for error in errors:
+            if not isinstance(error, ECHOES):
+                add_note(error, LOST)
+                return error
+        return None
+
+
+def leak(cores: Sequence[Core], who: str, remedy: str) -> LeakError | None:
+    """The error for tasks that are still to run, if there are any."""
+    leaky = [
+        core
+        for core in cores
+        if any(not (node.dropped or node.is_marker) for node in core.unfinished())
+    ]
+    if not leaky:
+        return None
+    return LeakError(f"{who} left tasks unfinished.\n{unfinished(leaky)}\n{remedy}")

@@ -1,0 +1,140 @@
+"""Ways to choose the next step."""
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Protocol, runtime_checkable
+
+import attrs
+
+from millstream.testing.errors import ReplayDiverged
+from millstream.testing.steps import Step
+
+
+@runtime_checkable
+class Policy(Protocol):
+    """Chooses among steps, for `explore(strategy=...)`."""
+
+    def begin(self, seed: int) -> bool:
+        """Get ready for a run, or return False if no schedule is left to try."""
+
+    def choose(self, steps: Sequence[Step]) -> int:
+        """The position of the step to take. There may be only one."""
+
+
+# Of a generator's methods only `random` is promised to give the same values in every Python.
+
+
+class Uniform:
+    """Any step is as likely as any other."""
+
+    def begin(self, seed: int) -> bool:
+        self._random = random.Random(seed).random
+        return True
+
+    def choose(self, steps: Sequence[Step]) -> int:
+        return int(self._random() * len(steps)) if len(steps) > 1 else 0
+
+
+class Priorities:
+    """Probabilistic concurrency testing (PCT).
+
+    Each actor draws a priority and the highest always goes, but at up to three random points the
+    leader drops to the bottom. That finds bugs which need one stream to be far behind another.
+    """
+
+    def __init__(self, horizon: int = 32) -> None:
+        self.horizon = horizon  # How many choices a run is expected to have.
+        self._choices = 0
+
+    def begin(self, seed: int) -> bool:
+        self.horizon, self._choices = self._choices or self.horizon, 0
+        draw = self._random = random.Random(seed).random
+        self._drops = {1 + int(draw() * self.horizon) for _ in range(int(draw() * 4))}
+        self._priorities: dict[int, float] = {}
+        return True
+
+    def choose(self, steps: Sequence[Step]) -> int:
+        if len(steps) == 1:
+            return 0
+        self._choices += 1
+        if self._choices in self._drops:
+            self._priorities[steps[self._leader(steps)].actor] = -self._choices
+        return self._leader(steps)
+
+    def _leader(self, steps: Sequence[Step]) -> int:
+        priorities = self._priorities
+        leader, highest = 0, None
+        for position, step in enumerate(steps):
+            priority = priorities.get(step.actor)
+            if priority is None:
+                priority = priorities[step.actor] = self._random()
+            if highest is None or priority > highest:
+                leader, highest = position, priority
+        return leader
+
+
+@attrs.define
+class _Fork:
+    actors: list[int]
+    untried: list[int]  # Positions. The first is the one being tried.
+    tried: list[int] = attrs.field(factory=list)
+
+
+class Exhaustive:
+    """Depth first, with sleep sets: of two steps that commute, only one order is tried."""
+
+    def __init__(self, *, reduce: bool = True) -> None:
+        self._reduce = reduce
+        self._forks: list[_Fork] = []
+        self._begun = False
+
+    def begin(self, seed: int) -> bool:
+        forks = self._forks
+        while forks and len(forks[-1].untried) == 1:
+            forks.pop()
+        if forks:
+            forks[-1].tried.append(forks[-1].untried.pop(0))
+        elif self._begun:
+            return False
+        self._begun = True
+        self._depth = 0
+        self._asleep: list[Step] = []  # Taking one of these next has been covered.
+        self._covered = False
+        return True
+
+    def choose(self, steps: Sequence[Step]) -> int:
+        awake = [position for position, step in enumerate(steps) if step not in self._asleep]
+        self._covered = self._covered or not awake
+        if self._covered:
+            return 0
+        actors = [step.actor for step in steps]
+        if self._depth == len(self._forks):
+            self._forks.append(_Fork(actors, awake))
+        fork = self._forks[self._depth]
+        if fork.actors != actors:
+            raise ReplayDiverged(
+                "The program took different steps under the same choices, so its schedules can't "
+                "be listed. Seed its random numbers, and keep no state from one run to the next."
+            )
+        self._depth += 1
+        chosen = steps[fork.untried[0]]
+        sleepers = [*self._asleep, *(steps[position] for position in fork.tried)]
+        self._asleep = [step for step in sleepers if self._reduce and step._commutes_with(chosen)]
+        return fork.untried[0]
+
+
+class Script:
+    """Takes the first step, but at the choices listed, which are numbered from 0."""
+
+    def __init__(self, choices: Mapping[int, int]) -> None:
+        self._choices = choices
+
+    def begin(self, seed: int) -> bool:
+        self._number = -1
+        return True
+
+    def choose(self, steps: Sequence[Step]) -> int:
+        if len(steps) == 1:
+            return 0
+        self._number += 1
+        return min(self._choices.get(self._number, 0), len(steps) - 1)

@@ -1,0 +1,133 @@
+"""A schedule, and the short string that stands for it.
+
+The string is "v1-" and then, in base 32, unsigned LEB128 numbers: the ordering, the step limit, the
+fingerprint, a count of incidents with the kind and ordinal of each, and the form of what follows.
+Form 0 lists the choices that aren't the first step, each as a gap and a position. Form 1 is the
+uniform policy's seed, and form 2 is the seed and the horizon of PCT.
+"""
+
+import base64
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+import attrs
+
+from millstream.base.errors import UsageError
+from millstream.testing.policies import Policy, Priorities, Script, Uniform
+from millstream.testing.stage import Ordering
+
+VERSION = 1
+MAX_STEPS = 200_000
+
+IncidentKind: TypeAlias = Literal["collect", "fail", "cancel", "memory"]
+_KINDS: tuple[IncidentKind, ...] = get_args(IncidentKind)
+_ORDERINGS: tuple[Ordering | None, ...] = (None, "auto", "explicit")
+
+
+class Incident(NamedTuple):
+    """A garbage collection or a fault, at the chance for one that has this ordinal."""
+
+    kind: IncidentKind
+    ordinal: int
+
+
+class Seeded(NamedTuple):
+    """Stands for a built-in policy's choices, where a list of them would be long."""
+
+    seed: int
+    horizon: int | None  # None for the uniform policy.
+
+
+@attrs.frozen(kw_only=True)
+class Schedule:
+    ordering: Ordering | None = None
+    max_steps: int = MAX_STEPS
+    incidents: frozenset[Incident] = frozenset()
+    choices: Mapping[int, int] | Seeded = attrs.field(factory=dict)
+    fingerprint: int = 0  # Of the steps that the run took.
+
+    def policy(self) -> Policy:
+        """One that makes these choices, ready for a run."""
+        choices = self.choices
+        policy: Policy
+        if isinstance(choices, Seeded):
+            policy = Uniform() if choices.horizon is None else Priorities(choices.horizon)
+            policy.begin(choices.seed)
+        else:
+            policy = Script(choices)
+            policy.begin(0)
+        return policy
+
+    def __str__(self) -> str:
+        limit = 0 if self.max_steps == MAX_STEPS else self.max_steps
+        numbers = [_ORDERINGS.index(self.ordering), limit, self.fingerprint, len(self.incidents)]
+        for kind, ordinal in sorted(self.incidents):
+            numbers += _KINDS.index(kind), ordinal
+        if isinstance(self.choices, Seeded):
+            seed, horizon = self.choices
+            numbers += (1, seed) if horizon is None else (2, seed, horizon)
+        else:
+            numbers.append(0)
+            for previous, number in itertools.pairwise([0, *sorted(self.choices)]):
+                numbers += number - previous, self.choices[number]
+        return f"v{VERSION}-{base64.b32encode(_pack(numbers)).decode().rstrip('=').lower()}"
+
+    @classmethod
+    def parse(cls, text: object) -> "Schedule":
+        match = re.fullmatch(r"v(\d+)-(\w+)", text.strip()) if isinstance(text, str) else None
+        if match and int(match[1]) != VERSION:
+            raise UsageError(
+                f"{text!r} is a schedule of version {match[1]}, and this millstream reads version "
+                f"{VERSION}. Run explore() again for a new one."
+            )
+        try:
+            if match:
+                padding = "=" * (-len(match[2]) % 8)
+                return cls._read(_unpack(base64.b32decode(match[2] + padding, casefold=True)))
+        except (ValueError, IndexError, StopIteration):
+            pass
+        raise UsageError(f"{text!r} is not a schedule. Pass a ScheduleFailure's .schedule, whole.")
+
+    @classmethod
+    def _read(cls, numbers: Iterator[int]) -> "Schedule":
+        ordering, limit, fingerprint, count = itertools.islice(numbers, 4)
+        incidents = [Incident(_KINDS[next(numbers)], next(numbers)) for _ in range(count)]
+        form, *rest = numbers
+        choices: Mapping[int, int] | Seeded
+        if form == 0:
+            choices = dict(zip(itertools.accumulate(rest[::2]), rest[1::2], strict=True))
+        elif form == len(rest) <= 2:
+            choices = Seeded(rest[0], rest[1] if form == 2 else None)
+        else:
+            raise ValueError(form)
+        return cls(
+            ordering=_ORDERINGS[ordering],
+            max_steps=limit or MAX_STEPS,
+            incidents=frozenset(incidents),
+            choices=choices,
+            fingerprint=fingerprint,
+        )
+
+
+def _pack(numbers: Iterable[int]) -> bytes:
+    packed = bytearray()
+    for number in numbers:
+        while number >= 0x80:
+            packed.append(number & 0x7F | 0x80)
+            number >>= 7
+        packed.append(number)
+    return bytes(packed)
+
+
+def _unpack(packed: bytes) -> Iterator[int]:
+    number = shift = 0
+    for byte in packed:
+        number |= (byte & 0x7F) << shift
+        shift += 7
+        if byte < 0x80:
+            yield number
+            number = shift = 0
+    if shift:
+        raise ValueError("The last number is cut short.")

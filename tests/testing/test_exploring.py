@@ -1,0 +1,407 @@
+import asyncio
+import gc
+import itertools
+import math
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+import trio
+import trio.testing
+
+import millstream as ms
+from millstream.streams import ambient
+from millstream.testing import ScheduleFailure, explore, replay
+from support import on_each_loop
+
+
+def failure_of(program, **options):
+    with pytest.raises(ScheduleFailure) as caught:
+        explore(program, **options)
+    return caught.value
+
+
+def outcomes_of(program, **options):
+    found = set()
+
+    async def recorded():
+        found.add(await program())
+
+    return explore(recorded, **options), found
+
+
+async def two_appends():
+    log = []
+    async with ms.open_device() as device:
+        for name in "ab":
+            device.stream(name).submit(log.append, name)
+    return "".join(log)
+
+
+async def wants_a_first():
+    assert await two_appends() == "ab"
+
+
+def test_a_failure_tells_its_steps_its_replay_line_and_its_trace():
+    failure = failure_of(wants_a_first)
+    assert isinstance(failure.__cause__, AssertionError)
+    assert str(failure).count("hold back") == 1
+    assert "'append' on stream 'a'" in str(failure)
+    assert f'ms.testing.replay(wants_a_first, "{failure.schedule}")' in str(failure)
+    assert str(failure.trace_path) in str(failure)
+    tasks = sorted(ms.load_trace(failure.trace_path).tasks(), key=lambda task: task.end_us)
+    assert [task.stream for task in tasks] == ["b", "a"]
+
+
+def test_one_seed_gives_one_series_of_runs_and_another_seed_another():
+    def series(seed):
+        logs = []
+
+        async def program():
+            logs.append(await two_appends())
+
+        explore(program, runs=30, seed=seed)
+        return logs
+
+    assert len(series(1)) == 30
+    assert series(1) == series(1) != series(2)
+
+
+def test_trio_tasks_and_cancellations_come_in_every_order_and_replay():
+    logs = []
+
+    async def program():
+        log = []
+
+        async def child(name):
+            try:
+                await trio.sleep_forever()
+            finally:
+                log.append(name)
+
+        async with trio.open_nursery() as nursery:
+            for name in "abc":
+                nursery.start_soon(child, name)
+            await trio.testing.wait_all_tasks_blocked()
+            nursery.cancel_scope.cancel()
+        logs.append("".join(log))
+        assert logs[-1] != "cab"
+
+    schedule = failure_of(program).schedule
+    for _ in range(20):
+        with pytest.raises(AssertionError):
+            replay(program, schedule)
+
+
+def test_a_task_is_never_starved_for_longer_than_trio_would():
+    async def program():
+        async with trio.open_nursery() as nursery:
+            started = trio.Event()
+            nursery.start_soon(async_set, started)
+            await trio.sleep(0)
+            await trio.sleep(0)
+            assert started.is_set()
+
+    async def async_set(event):
+        event.set()
+
+    assert explore(program, strategy="exhaustive").exhausted
+
+
+def test_garbage_collection_is_part_of_the_schedule():
+    class Cycle:
+        pass
+
+    async def program():
+        cycle = Cycle()
+        cycle.itself, alive = cycle, weakref.ref(cycle)
+        del cycle
+        await trio.sleep(0)
+        assert alive() is not None
+
+    failure = failure_of(program)
+    assert "collect garbage" in str(failure)
+    with pytest.raises(AssertionError):
+        replay(program, failure.schedule)
+    assert gc.isenabled()
+
+
+def test_every_device_is_simulated_and_takes_the_given_ordering():
+    async def program():
+        threads = threading.active_count()
+        async with ms.open_device("cpu") as device:
+            x = device.stream().upload(np.ones(4))
+            assert await device.stream().submit(lambda x: threading.active_count(), x) == threads
+
+    explore(program, runs=5)
+    failure = failure_of(program, ordering="explicit")
+    with pytest.raises(ms.RaceError):
+        replay(program, failure.schedule)
+
+
+def test_the_clock_is_virtual_and_a_generous_timeout_never_fires():
+    async def program():
+        await trio.sleep(86400)
+        async with ms.open_device() as device:
+            with trio.fail_after(1):
+                for _ in range(5):
+                    await device.default_stream.submit(int)
+        assert trio.current_time() == 86400
+
+    explore(program, runs=30)
+
+
+@pytest.mark.parametrize("strategy", ["random", "pct"])
+def test_a_program_that_polls_ends(strategy):
+    async def program():
+        async with ms.open_device() as device:
+            for task in [device.default_stream.submit(int), device.stream().submit(trio.sleep, 9)]:
+                while not task.done():
+                    await trio.sleep(0)
+
+    explore(program, runs=3, strategy=strategy)
+
+
+def test_a_stuck_program_is_a_deadlock_with_a_picture():
+    async def program():
+        async with ms.open_device() as device:
+            never = device.stream("io").submit(ms.deferred(lambda done: None))
+            await device.stream("compute").submit(int, never)
+
+    error = failure_of(program).__cause__
+    assert isinstance(error, ms.DeadlockError)
+    assert "program() waits at test_exploring.py" in str(error)
+    assert "waits for '<lambda>' on stream 'io'" in str(error)
+
+
+def test_a_program_that_not_even_cancellation_ends_is_a_deadlock_too():
+    async def program():
+        async with ms.open_device():
+            with trio.CancelScope(shield=True):
+                await trio.sleep_forever()
+
+    assert isinstance(failure_of(program).__cause__, ms.DeadlockError)
+    assert not ambient.open_devices
+    explore(two_appends, runs=2)
+
+
+@pytest.mark.parametrize("pause", [0, 1])
+def test_a_program_that_never_ends_is_stopped(pause):
+    async def program():
+        while True:
+            await trio.sleep(pause)
+
+    failure = failure_of(program, max_steps=300)
+    with pytest.raises(ms.DeadlockError, match="not ended after 300 steps"):
+        replay(program, failure.schedule)
+
+
+def test_a_failure_that_nobody_retrieves_fails_the_run():
+    async def program():
+        device = await ms.open_device()
+        task = device.default_stream.submit(math.sqrt, -1)
+        await device.default_stream.record()
+        return task
+
+    failure = failure_of(program)
+    assert isinstance(failure.__cause__, ValueError)
+    assert "was lost" in str(failure)
+
+
+def test_a_logged_failure_that_is_retrieved_later_is_not_lost():
+    async def program():
+        async with ms.open_device() as device:
+            with pytest.raises(KeyError):
+                async with ms.scope():
+                    task = device.default_stream.submit(math.sqrt, -1)
+                    await device.default_stream.record()
+                    raise KeyError
+            assert isinstance(task.exception(), ValueError)
+
+    explore(program, runs=10)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        ("fail", ms.testing.InjectedFault),
+        ("cancel", ms.TaskCancelled),
+        ("memory", ms.OutOfMemoryError),
+    ],
+)
+def test_a_fault_may_be_passed_on_but_must_not_break_the_program(fault, error):
+    async def careless():
+        balance = 0
+        try:
+            async with ms.open_device() as device:
+                balance += 1
+                await device.default_stream.upload(np.ones(4)).numpy()
+                balance -= 1
+        finally:
+            assert balance == 0
+
+    async def passes_it_on():
+        async with ms.open_device() as device:
+            await device.default_stream.upload(np.ones(4)).numpy()
+
+    explore(careless, runs=10)
+    explore(passes_it_on, runs=20, faults=[fault])
+    for strategy in ("mixed", "exhaustive"):
+        failure = failure_of(careless, faults=[fault], strategy=strategy, runs=1000)
+        with pytest.raises(AssertionError) as caught:
+            replay(careless, failure.schedule)
+        assert isinstance(caught.value.__context__, error)
+
+
+def test_exhaustive_search_covers_every_order_and_says_so():
+    async def program():
+        bodies, ends = [], []
+        async with ms.open_device() as device:
+            for name in "ab":
+                task = device.stream().submit(bodies.append, name)
+                task.add_done_callback(lambda task, name=name: ends.append(name))
+        return "".join(bodies), "".join(ends)
+
+    report, found = outcomes_of(program, strategy="exhaustive", runs=10_000)
+    assert report.exhausted and "all of them" in str(report)
+    assert found == set(itertools.product(["ab", "ba"], repeat=2))
+    assert explore(program, strategy="exhaustive", runs=report.runs).exhausted
+    assert not explore(program, strategy="exhaustive", runs=report.runs - 1).exhausted
+    assert not explore(program, runs=5).exhausted
+
+
+def test_skipping_commuting_steps_loses_no_outcome():
+    from millstream.testing.policies import Exhaustive
+
+    async def program():
+        log = []
+        async with ms.open_device() as device:
+            first, second = (device.stream().submit(log.append, name) for name in "ab")
+            await trio.sleep(0)
+            seen = first.done(), second.cancel(), "".join(log)
+        return seen, "".join(log)
+
+    reduced, found = outcomes_of(program, strategy="exhaustive", runs=10_000)
+    full, expected = outcomes_of(program, strategy=Exhaustive(reduce=False), runs=10_000)
+    assert reduced.exhausted and full.exhausted
+    assert found == expected and len(found) > 10
+    assert reduced.runs < full.runs
+
+
+def test_pct_finds_a_bug_that_needs_one_stream_far_behind():
+    async def program():
+        log = []
+        async with ms.open_device() as device:
+            device.stream().submit(log.append, "slow")
+            for _ in range(15):
+                device.default_stream.submit(log.append, "fast")
+        assert log[-1] == "fast"
+
+    explore(program, strategy="random", runs=20)
+    assert str(failure_of(program, strategy="pct", runs=20)).count("hold back") == 1
+
+
+def test_a_policy_of_ones_own_chooses_the_steps():
+    class AvoidStreamA:
+        def begin(self, seed):
+            return True
+
+        def choose(self, steps):
+            return min(range(len(steps)), key=lambda at: "stream 'a'" in str(steps[at]))
+
+    assert outcomes_of(two_appends, strategy=AvoidStreamA(), runs=3)[1] == {"ba"}
+
+
+def test_a_schedule_that_will_not_shrink_is_still_short(monkeypatch):
+    async def program():
+        log = []
+        async with ms.open_device() as device:
+            for number, stream in zip(range(60), itertools.cycle([device.stream() for _ in "abc"])):
+                stream.submit(log.append, number)
+        assert sum(a > b for a, b in itertools.pairwise(log)) < 10
+
+    monkeypatch.setattr("millstream.testing.shrinking._MOST_RUNS", 5)
+    for strategy in ("random", "mixed"):
+        schedule = failure_of(program, strategy=strategy).schedule
+        assert len(schedule) < 40
+        with pytest.raises(AssertionError):
+            replay(program, schedule)
+
+
+def test_a_replay_that_diverges_says_so():
+    async def other():
+        await two_appends()
+        await trio.sleep(0)
+
+    schedule = failure_of(wants_a_first).schedule
+    with pytest.raises(ms.testing.ReplayDiverged, match="diverged"):
+        replay(other, schedule)
+    assert replay(two_appends, schedule) == "ba"
+
+
+def test_a_failure_that_does_not_recur_is_reported_as_such():
+    runs = itertools.count()
+
+    async def program():
+        assert next(runs) != 3
+
+    failure = failure_of(program)
+    assert failure.run == 4 and isinstance(failure.__cause__, AssertionError)
+    assert "went another way" in str(failure)
+
+
+@on_each_loop
+async def test_it_works_inside_a_running_loop():
+    async with ms.open_device() as device, ms.scope():
+        with device.stream():
+            schedule = failure_of(wants_a_first).schedule
+            assert replay(two_appends, schedule) == "ba"
+            assert ms.testing.simulate(two_appends).result == "ab"
+        assert await device.default_stream.submit(abs, -1) == 1
+
+
+def test_a_real_thread_is_waited_for():
+    async def program():
+        await trio.to_thread.run_sync(time.sleep, 0.02)
+        async with ms.open_device() as device:
+            later = ms.deferred(lambda done: threading.Timer(0.02, done, [7]).start())
+            assert await device.default_stream.submit(later) == 7
+
+    explore(program, runs=3)
+
+
+def test_ctrl_c_ends_the_search():
+    def interrupted():
+        raise KeyboardInterrupt
+
+    async def program():
+        async with ms.open_device() as device:
+            device.default_stream.submit(interrupted)
+
+    with pytest.raises(KeyboardInterrupt):
+        explore(program)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"runs": 0},
+        {"seed": "1"},
+        {"ordering": "strict"},
+        {"strategy": "dfs"},
+        {"faults": ["fire"]},
+        {"max_steps": -1},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises(ms.UsageError, match=next(iter(options))):
+        explore(two_appends, **options)
+
+
+def test_a_program_must_be_an_async_function_of_no_arguments():
+    for wrong in (two_appends(), None, lambda: None, asyncio.sleep):
+        with pytest.raises(ms.DTypeError, match="async function"):
+            explore(wrong)

@@ -1,0 +1,121 @@
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+SUITE = """
+import numpy as np, pytest, millstream as ms
+from millstream.testing import fixtures
+
+fixtures._GRACE = 0.05
+kept, runs = [], []
+
+@pytest.fixture
+def ones(device):
+    return device.default_stream.upload(np.ones(4))
+
+async def test_clean(device, ones):
+    assert device.kind == "cpu" and (await ones.numpy()).sum() == 4
+
+async def test_leaks_a_task(device):
+    device.stream("io").submit(ms.deferred(lambda done: None))
+
+async def test_leaks_a_buffer(device):
+    kept.append(device.empty(4))
+
+async def test_fails_by_itself(device):
+    x = device.empty(4)
+    assert x is None
+
+@pytest.mark.explore(runs=7)
+@pytest.mark.parametrize("number", [-1])
+async def test_explored(device, number):
+    runs.append(device)
+    assert await device.default_stream.submit(abs, number) == 1
+
+def test_each_run_had_its_own_device(request):
+    assert len(set(runs)) == (request.config.getoption("millstream_runs") or 7)
+
+class TestMethod:
+    @pytest.mark.explore
+    async def test_order_bug(self):
+        log = []
+        async with ms.open_device() as device:
+            for name in "ab":
+                device.stream().submit(log.append, name)
+        assert log == ["a", "b"]
+
+@pytest.mark.explore
+async def test_skips():
+    pytest.skip()
+
+@pytest.mark.explore
+async def test_takes_an_async_fixture(nursery):
+    pass
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    def run(files, *arguments):
+        for name, text in {"pytest.ini": "[pytest]\ntrio_mode = true", **files}.items():
+            (tmp_path / name).write_text(textwrap.dedent(text))
+        command = [sys.executable, "-m", "pytest", "-v", "-p", "no:hypothesispytest", *arguments]
+        output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+        return re.findall(r"(?m)^\S+::(\w+)\S* ([A-Z]+)", output), output
+
+    return run
+
+
+def test_the_fixture_the_marker_and_the_options_work_beside_pytest_trio(project):
+    outcomes, output = project({"test_it.py": SUITE})
+    assert outcomes == [
+        ("test_clean", "PASSED"),
+        ("test_leaks_a_task", "FAILED"),
+        ("test_leaks_a_buffer", "PASSED"),
+        ("test_leaks_a_buffer", "ERROR"),
+        ("test_fails_by_itself", "FAILED"),
+        ("test_explored", "PASSED"),
+        ("test_each_run_had_its_own_device", "PASSED"),
+        ("test_order_bug", "FAILED"),
+        ("test_skips", "SKIPPED"),
+        ("test_takes_an_async_fixture", "FAILED"),
+    ], output
+    assert "'<lambda>' on stream 'io'" in output
+    assert "kept.append(device.empty(4))" in output
+    assert "can't use the async fixture 'nursery'" in output
+
+    arguments = re.search(r"Replay it with: pytest (.*)", output)[1].split()
+    outcomes, output = project({}, *arguments)
+    assert outcomes == [("test_order_bug", "FAILED")]
+    assert "assert ['b', 'a'] == ['a', 'b']" in output and "ScheduleFailure" not in output
+
+    options = "--millstream-runs=3", "--millstream-seed=5", "-p", "no:trio"
+    outcomes, output = project({}, "-k", "explored or each_run", *options)
+    assert [outcome for _, outcome in outcomes] == ["PASSED", "PASSED"], output
+
+
+@pytest.mark.parametrize("home", ["conftest", "another_plugin"])
+def test_a_project_that_does_not_use_it_keeps_its_own_device_and_loads_nothing(project, home):
+    files = {
+        f"{home}.py": """
+            import pytest
+
+            @pytest.fixture(name="device")
+            def their_device():
+                return "theirs"
+            """,
+        "test_it.py": """
+            import sys
+
+            def test_it(device):
+                assert device == "theirs"
+                assert not {"numpy", "trio", "millstream._public"} & set(sys.modules)
+                assert "millstream.testing.plugin" in sys.modules
+            """,
+    }
+    plugin = [] if home == "conftest" else ["-p", home]
+    outcomes, output = project(files, "-p", "no:trio", *plugin)
+    assert outcomes == [("test_it", "PASSED")], output

@@ -1,0 +1,59 @@
+import pytest
+import trio
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import millstream as ms
+from millstream.testing.schedules import Incident, Schedule, Seeded
+
+numbers = st.integers(0, 2**40)
+schedules = st.builds(
+    Schedule,
+    ordering=st.sampled_from([None, "auto", "explicit"]),
+    max_steps=st.integers(1, 2**40),
+    incidents=st.frozensets(
+        st.builds(Incident, st.sampled_from(["collect", "fail", "cancel", "memory"]), numbers)
+    ),
+    choices=st.dictionaries(numbers, numbers) | st.builds(Seeded, numbers, st.none() | numbers),
+    fingerprint=numbers,
+)
+
+
+@given(schedules)
+@settings(derandomize=True, database=None, deadline=None, max_examples=50)
+def test_a_schedule_survives_its_string(schedule):
+    assert Schedule.parse(str(schedule)) == schedule
+
+
+@pytest.mark.parametrize("text", ["", "hello", "v1-", "v1-aaa", "v1-18", "v1-77777777", None, 7])
+def test_what_is_no_schedule_is_refused(text):
+    with pytest.raises(ms.UsageError, match="not a schedule"):
+        ms.testing.replay(trio.lowlevel.checkpoint, text)
+
+
+def test_another_version_is_refused_by_name():
+    with pytest.raises(ms.UsageError, match="version 2"):
+        ms.testing.replay(trio.lowlevel.checkpoint, "v2-aaaa")
+
+
+async def two_turns():
+    log = []
+
+    async def turn(name):
+        log.append(name)
+
+    async with trio.open_nursery() as nursery:
+        for name in "ab":
+            nursery.start_soon(turn, name)
+    return "".join(log)
+
+
+def test_stored_schedules_of_version_1_are_still_read():
+    assert ms.testing.replay(two_turns, "v1-aaapxrgmduaaaaab") == "ba"
+    assert Schedule.parse("v1-al2agyybaibqfqgea4ua") == Schedule(
+        ordering="explicit",
+        max_steps=500,
+        incidents=frozenset([Incident("cancel", 3)]),
+        choices=Seeded(123456, 40),
+        fingerprint=99,
+    )
