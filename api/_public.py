@@ -19,6 +19,7 @@ from millstream.base.errors import (
     UsageError,
 )
 from millstream.kernels.collectives.communicator import Communicator
+from millstream.kernels.graphs.graph import Graph, graph
 from millstream.kernels.kernel import Kernel, kernel
 from millstream.kernels.plans import Plan
 from millstream.kernels.prepared import Prepared
@@ -47,6 +48,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "Event",
+    "Graph",
     "InvalidStateError",
     "Kernel",
     "KernelError",
@@ -71,6 +73,7 @@ __all__ = [
     "current_stream",
     "deferred",
     "find_kernel",
+    "graph",
     "kernel",
     "load_trace",
     "open_device",

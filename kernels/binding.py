@@ -9,6 +9,7 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.base.options import at_least
+from millstream.kernels import blocks
 from millstream.kernels.plans import Binding, Plan, PlanCache, release_plan
 from millstream.kernels.selection import HOST, Choice, choices
 from millstream.kernels.signature import Form, Signature, snapshot, spec_of
@@ -203,8 +204,14 @@ def _assemble(
     small = all(layout.size <= CHEAP_ELEMENTS for layout in layouts)
     alone = not (kernel._gates or kernel._per_worker or backed_off)
     has_scalars = not all(isinstance(form, Layout) for form in signature.operands)
+    nbytes = sum(layout.nbytes for layout in layouts)
+    direct = alone and device._allocator.on_host and not (staged_operands or staged_outputs)
+    fills = len(outputs) == 1 and not (several or cleans or signature.adds or signature.written)
+    by_block = None
+    if plan.divisible and direct and fills and all(_broadcasts(e, outputs[0]) for e in layouts):
+        by_block = plan.run
     return Binding(
-        Label(kernel.name, "kernel", layouts, sum(layout.nbytes for layout in layouts), note),
+        Label(kernel.name, "kernel", layouts, nbytes, note),
         call,
         outputs,
         tuple(scratch),
@@ -215,6 +222,11 @@ def _assemble(
         native=not backed_off,
         gates=kernel._gates,
         check=plan.check if has_scalars else None,
+        by_block=by_block,
+        spread=by_block
+        and blocks.spread(
+            by_block, len(signature.operands), outputs[0], nbytes, device._core.executor
+        ),
     )
 
 

@@ -25,6 +25,12 @@ from millstream.tracing.records import Label
 
 
 def launch_late(request: Request, plans: PlanCache | None) -> Task:
+    work, outs, several = prepare_late(request, plans)
+    return request.stream._put(work, request.site, request.after, pack(outs, several))
+
+
+def prepare_late(request: Request, plans: PlanCache | None) -> tuple[Work, list[Buffer], bool]:
+    """The work, its outputs, and whether they are a tuple."""
     kernel, stream = request.kernel, request.stream
     work = LateLaunch(request, plans)
     if request.outs is not None:
@@ -36,7 +42,7 @@ def launch_late(request: Request, plans: PlanCache | None) -> Task:
     work.count = len(outs)
     work.reads, work.writes = request.accesses(outs)
     work.gates = kernel._gates
-    return stream._put(work, request.site, request.after, pack(outs, several))
+    return work, outs, several
 
 
 class LateLaunch(Work):
@@ -51,7 +57,7 @@ class LateLaunch(Work):
         self._device = request.stream._device
         self._plans = plans
         self._operands = [
-            each._place() if type(each) is Buffer else each for each in request.operands
+            each._place() if isinstance(each, Buffer) else each for each in request.operands
         ]
         self._outs = None if request.outs is None else [out._place() for out in request.outs]
         self._value_positions = request.value_positions

@@ -9,7 +9,7 @@ from millstream.kernels.binding import obtain
 from millstream.kernels.late import launch_late
 from millstream.kernels.plans import Binding, PlanCache
 from millstream.kernels.request import Request, pack, stream_for
-from millstream.kernels.signature import SCALARS, Signature, Unhashable, attributes_key
+from millstream.kernels.signature import SCALARS, Unhashable, attributes_key
 from millstream.memory.buffer import Buffer
 from millstream.memory.history import Region
 from millstream.streams import ambient, instants
@@ -58,6 +58,13 @@ class Launch(Work):
     def release(self) -> None:
         self._binding = self._out = None
         self._arrays = self.reads = self.writes = self.inputs = ()
+
+
+class _SpreadLaunch(Launch):
+    """A large elementwise launch, which the free workers help with."""
+
+    def run(self, node: Node) -> Any:
+        return self._binding.spread(node, self._arrays, self._out)
 
 
 class _Raised(Work):
@@ -139,7 +146,7 @@ def launch(
             plans = owner.plans if _submission is None else _submission.plans or owner.plans
             binding = plans._by_key.get(tuple(key))
 
-    if binding is None or not binding.simple:
+    if binding is None or not binding.simple or owner._core.recorder is not None:
         site, held = _submission or (caller(), None)
         stream = stream_for(stream, *args, out, attributes.get("add_to"))
         task = _launch_any(Request.of(kernel, stream, args, out, attributes, site), held)
@@ -214,19 +221,12 @@ def _attributes_key(attributes: dict[str, Any]) -> object:
 
 
 def _launch_any(request: Request, plans: PlanCache | None) -> Task:
+    if (recorder := request.stream._core.recorder) is not None:
+        return recorder.launch(request, plans)
     if request.is_late:
         return launch_late(request, plans)
     stream, site, given = request.stream, request.site, request.outs
-    signature = Signature(
-        tuple(map(_form, request.operands)),
-        request.attributes,
-        None if given is None else tuple(map(_form, given)),
-        request.written,
-        request.adds,
-        request.aliased,
-        {place: request.operands[place] for place in request.value_positions},
-    )
-    binding = obtain(request.kernel, stream._device, signature, plans)
+    binding = obtain(request.kernel, stream._device, request.signature(), plans)
     arrays = [each._array if type(each) is Buffer else each for each in request.operands]
     if binding.check is not None:
         binding.check(*arrays)
@@ -237,7 +237,8 @@ def _launch_any(request: Request, plans: PlanCache | None) -> Task:
     outs, scratch = memory[: len(binding.outputs)], memory[len(binding.outputs) :]
     arrays += [each._array for each in scratch]
     out_arrays = pack([out._array for out in outs], binding.several)
-    work = Launch(binding, arrays, out_arrays, *request.accesses(memory))
+    kind = Launch if binding.spread is None else _SpreadLaunch
+    work = kind(binding, arrays, out_arrays, *request.accesses(memory))
     work.inputs = request.inputs
     after = request.after
     if binding.cleans:
@@ -245,7 +246,3 @@ def _launch_any(request: Request, plans: PlanCache | None) -> Task:
         clean = stream._clean([memory[place] for place in binding.cleans], site, after)
         after = [*after, clean._node]
     return stream._put(work, site, after, pack(outs, binding.several))
-
-
-def _form(operand: Any) -> Any:
-    return operand._layout if type(operand) is Buffer else type(operand)

@@ -23,6 +23,8 @@ class Plan:
     launch also gets its own `workspace=` array, zeroed first if `clean_workspace`. `release()` is
     called once, when the plan has left the cache and its last launch has ended. `check(*operands)`
     is called at each submit that has scalar operands, to refuse values that the plan can't take.
+    An elementwise plan is `divisible` if `run` takes any matching pieces of the operands and the
+    output, with no workspace, on several threads at once. It is then fused, and shared when large.
     """
 
     run: Callable[..., Any]
@@ -30,6 +32,7 @@ class Plan:
     clean_workspace: bool = attrs.field(default=False, kw_only=True)
     release: Callable[[], object] | None = attrs.field(default=None, kw_only=True)
     check: Callable[..., object] | None = attrs.field(default=None, kw_only=True)
+    divisible: bool = attrs.field(default=False, kw_only=True)
 
 
 @attrs.define(eq=False)
@@ -50,11 +53,14 @@ class Binding:
     native: bool
     gates: tuple[Gate, ...]
     check: Callable[..., object] | None
+    by_block: Callable[..., Any] | None = None  # As `by_block(*pieces, out=piece)`.
+    spread: Callable[..., object] | None = None  # In place of `call`, to use the free workers.
     simple: bool = attrs.field(init=False)  # Whether the short launch path can take it.
     key: Hashable = None
 
     def __attrs_post_init__(self) -> None:
-        self.simple = len(self.outputs) == 1 and not (self.several or self.scratch or self.cleans)
+        extras = self.several or self.scratch or self.cleans or self.spread
+        self.simple = len(self.outputs) == 1 and not extras
 
 
 @attrs.frozen

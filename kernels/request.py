@@ -8,7 +8,7 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, UsageError
 from millstream.base.sites import Site
-from millstream.kernels.signature import SCALARS
+from millstream.kernels.signature import SCALARS, Signature
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.byteset import overlap
 from millstream.memory.history import Region
@@ -126,6 +126,18 @@ class Request:
             return False
         return any(may_overlap(out, each) for out in self.outs for each in self.buffers)
 
+    def signature(self) -> Signature:
+        """Of a launch whose shapes are known."""
+        return Signature(
+            tuple(map(_form, self.operands)),
+            self.attributes,
+            None if self.outs is None else tuple(map(_form, self.outs)),
+            self.written,
+            self.adds,
+            self.aliased,
+            {place: self.operands[place] for place in self.value_positions},
+        )
+
     def accesses(self, outs: Sequence[Buffer]) -> tuple[list[Region], list[Region]]:
         """What the launch reads and writes, given the buffers that it puts its results in."""
         reads = [buffer._region for buffer in self.buffers]
@@ -133,6 +145,10 @@ class Request:
         reads += [out._region for out in self.outs or () if self.adds or out._layout is None]
         changed = [self.operands[place] for place in self.written]
         return reads, [buffer._region for buffer in (*changed, *outs)]
+
+
+def _form(operand: Any) -> Any:
+    return operand._layout if isinstance(operand, Buffer) else type(operand)
 
 
 def _outs(stream: Stream, out: Any) -> tuple[Buffer, ...] | None:

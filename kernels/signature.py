@@ -55,10 +55,10 @@ class Unhashable(Exception):
 def attributes_key(attributes: Mapping[str, Any]) -> Hashable:
     if not attributes:
         return None
-    return frozenset([(name, _freeze(value)) for name, value in attributes.items()])
+    return frozenset([(name, freeze(value)) for name, value in attributes.items()])
 
 
-def _freeze(value: Any) -> Hashable:
+def freeze(value: Any) -> Hashable:
     """By type and value: 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN equals itself."""
     kind: type = type(value)
     if kind in _PLAIN:
@@ -68,13 +68,13 @@ def _freeze(value: Any) -> Hashable:
     if isinstance(value, float | complex):
         return kind, repr(value)
     if isinstance(value, tuple | list):
-        return kind, *map(_freeze, value)
+        return kind, *map(freeze, value)
     if isinstance(value, set | frozenset):
-        return kind, frozenset(map(_freeze, value))
+        return kind, frozenset(map(freeze, value))
     if isinstance(value, dict):
-        return kind, *map(_freeze, value.items())
+        return kind, *map(freeze, value.items())
     if isinstance(value, slice):
-        return kind, *map(_freeze, (value.start, value.stop, value.step))
+        return kind, *map(freeze, (value.start, value.stop, value.step))
     if isinstance(value, Buffer | Writes):
         raise DTypeError(
             "A buffer can't be a kernel's attribute, where nothing would order its use. "

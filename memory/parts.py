@@ -1,19 +1,18 @@
 """Buffers that lie side by side in one allocation."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from millstream.base.errors import DTypeError, UsageError
-from millstream.base.sites import Site
 from millstream.memory.buffer import Buffer
 from millstream.memory.pool import Pool
 from millstream.memory.spec import Layout, Spec, layout_of, round_up
 
 
 def allocate_contiguous(
-    pool: Pool, specs: Iterable[Any], site: Site
+    specs: Iterable[Any], allocate: Callable[[Layout], Buffer]
 ) -> tuple[Buffer, list[Buffer]]:
     layouts = [_layout(spec) for spec in specs]
     offsets = []
@@ -23,7 +22,7 @@ def allocate_contiguous(
         end = offsets[-1] + layout.nbytes
     dtypes = {layout.dtype for layout in layouts}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype("uint8")
-    whole = Buffer._over(pool.allocate(layout_of((end // dtype.itemsize,), dtype), None, site))
+    whole = allocate(layout_of((end // dtype.itemsize,), dtype))
     return whole, [whole._at(*place) for place in zip(layouts, offsets, strict=True)]
 
 

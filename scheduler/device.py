@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 from numpy.typing import DTypeLike
 
@@ -16,7 +17,7 @@ from millstream.memory import parts
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.history import User
-from millstream.memory.spec import ShapeLike, as_dtype, as_shape, layout_of
+from millstream.memory.spec import Layout, ShapeLike, as_dtype, as_shape, layout_of
 from millstream.memory.wrapping import Wrapped
 from millstream.scheduler import copies, statistics
 from millstream.scheduler.backends import Backend
@@ -26,7 +27,7 @@ from millstream.streams import ambient, host
 from millstream.streams.bridge import Bridge
 from millstream.streams.core import Core
 from millstream.streams.error_hook import ErrorHook
-from millstream.streams.node import Node, next_id
+from millstream.streams.node import Lane, Node, next_id
 from millstream.streams.queue import Queue
 from millstream.streams.stream import Stream, current_stream
 from millstream.streams.waiting import until
@@ -45,6 +46,7 @@ class Device:
         self._allocator = backend.allocator
         self._kernel_kinds = backend.kernel_kinds
         self._backed_off: set[str] = set()
+        self._graphs: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # Each one's recordings.
         self._core = core = Core(
             backend.executor,
             bridge,
@@ -81,14 +83,14 @@ class Device:
         """A buffer whose values are arbitrary."""
         self._core.check_open()
         layout = layout_of(as_shape(shape), as_dtype(dtype))
-        return Buffer._over(self._pool.allocate(layout, None, caller()))
+        return self._allocate(layout, None, caller())
 
     def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> Buffer:
         """A buffer zeroed by an atomic clean on the current stream."""
         self._core.check_open()
         stream, site = current_stream(self), caller()
         layout = layout_of(as_shape(shape), as_dtype(dtype))
-        buffer = Buffer._over(self._pool.allocate(layout, stream._reuse_lane, site))
+        buffer = self._allocate(layout, stream._reuse_lane, site)
         stream._clean([buffer], site)
         return buffer
 
@@ -97,7 +99,8 @@ class Device:
     ) -> tuple[Buffer, list[Buffer]]:
         """One flat buffer, and adjacent views of it with these shapes and dtypes."""
         self._core.check_open()
-        return parts.allocate_contiguous(self._pool, specs, caller())
+        site = caller()
+        return parts.allocate_contiguous(specs, lambda layout: self._allocate(layout, None, site))
 
     def free_parts(self, whole: Buffer, keep: Iterable[Buffer] = ()) -> list[Buffer]:
         """Free `whole` but for the views in `keep`, which live on in place, and are returned."""
@@ -154,6 +157,11 @@ class Device:
         state = "" if self._core.thread is not None else ", closed"
         return f"<Device {self.kind!r}{'' if rank is None else f' of rank {rank}'}{state}>"
 
+    def _allocate(self, layout: Layout, lane: Lane | None, site: Site) -> Buffer:
+        if self._core.recorder is not None:
+            return self._core.recorder.allocate(self, layout, site)
+        return Buffer._over(self._pool.allocate(layout, lane, site))
+
     def _track(self, name: str | None, noun: str) -> Track:
         self._core.check_open()
         if name is None:
@@ -170,6 +178,7 @@ class Device:
         await self._lifetime.close(error)
 
     def _release(self) -> None:
+        self._graphs.clear()
         self.plans._close()
         self._pool.trim()
 

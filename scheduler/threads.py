@@ -50,6 +50,7 @@ class Threads:
     def __init__(self, workers: int, *, share_blas: bool = False) -> None:
         self.workers = workers
         self._share_blas = share_blas
+        self.width = min(workers, blas.usable_cores())
         self._lock = threading.Lock()  # For the rest. Taken per hand-over, never per task.
         self._threads: list[threading.Thread] = []
         self._parked: list[_Worker] = []  # The latest goes first, while its caches are warm.
@@ -73,6 +74,9 @@ class Threads:
             started = 0 if self._closed else len(self._threads)
             busy = started - len(self._parked)
             return WorkerStatistics(self.workers, started, busy, len(self._ready))
+
+    def spare(self) -> int:
+        return self.width - (len(self._threads) - len(self._parked))
 
     def wake(self, lane: Lane) -> None:
         with self._lock:

@@ -151,7 +151,7 @@ def detach(result: object, arrays: Iterable[HostArray]) -> object:
                 return np.array(value).data if isinstance(value, memoryview) else value.copy()
         elif id(value) not in seen:
             seen[id(value)] = value
-            for name in _field_names(value):
+            for name in field_names(value):
                 field = getattr(value, name, None)
                 if (own := substitute(field, replace, seen)) is not field:
                     object.__setattr__(value, name, own)
@@ -160,7 +160,7 @@ def detach(result: object, arrays: Iterable[HostArray]) -> object:
     return substitute(result, replace, seen)
 
 
-def _field_names(value: Any) -> list[str]:
+def field_names(value: Any) -> list[str]:
     if isinstance(value, type):
         return []
     if dataclasses.is_dataclass(value):

@@ -25,6 +25,7 @@ from millstream.streams.handover import lock
 from millstream.streams.locals import WorkerLocals
 from millstream.streams.node import Lane, Node, causes_of
 from millstream.streams.races import RaceChecker, join
+from millstream.streams.recording import Recorder
 from millstream.streams.scope import RootScope, Scope
 from millstream.streams.waiting import fire
 from millstream.streams.work import PENDING, Work
@@ -68,6 +69,7 @@ class Core:
         self.why_closed: str | None = None  # If not by its owner.
         self.stranded = False  # It has ended, with tasks that never may: none can be waited for.
         self.error_hook: ErrorHook | None = None
+        self.recorder: Recorder | None = None  # Takes the submits while a graph is recorded.
         self.debug = debug
         self.max_tasks = max_tasks
         self.submitted = self.queued = 0
@@ -120,6 +122,8 @@ class Core:
         """Put work on a lane, behind `after` and behind all that it conflicts with."""
         if self.thread != get_ident():
             self.check_open()
+        if self.recorder is not None:
+            raise self.recorder.refuse(work, site)
         if self.queued >= self.max_tasks and work.is_task and not work.exempt:
             raise self._full()
         around = _current()
@@ -358,7 +362,7 @@ class Core:
         node.state = state
         if node.is_marker:
             return
-        self.endings[state] += 1
+        self.endings[state] += work.is_task
         if node.submitted is not None:
             node.detail = node.detail or Detail()
             node.detail.error = summary(failure.error)

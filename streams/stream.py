@@ -121,6 +121,8 @@ class Stream:
 
     def record(self) -> Event:
         """The point after all that the stream holds now."""
+        if self._core.recorder is not None:
+            return self._core.recorder.task()
         return Event(self._mark(caller()))
 
     def wait_event(self, event: Event) -> None:
@@ -130,7 +132,8 @@ class Stream:
                 f"wait_event() takes an event or a task, not {event!r}. "
                 "For a stream, use wait_stream()."
             )
-        self._wait_for(event._node, caller())
+        if event._node is not None:  # One from inside a graph has none, and orders nothing.
+            self._wait_for(event._node, caller())
 
     def wait_stream(self, other: "Stream") -> None:
         """Order this stream's later tasks after all that `other` holds now."""
@@ -138,8 +141,9 @@ class Stream:
             raise DTypeError(
                 f"wait_stream() takes a stream, not {other!r}. For an event, use wait_event()."
             )
-        site = caller()
-        self._wait_for(other._mark(site), site)
+        if self._core.recorder is None:  # A replay is ordered by its data.
+            site = caller()
+            self._wait_for(other._mark(site), site)
 
     async def synchronize(self) -> None:
         """Wait for the tasks submitted so far, and raise the first failure not yet retrieved."""
@@ -194,11 +198,13 @@ class Stream:
         values = snapshot(array)
         if out is None:
             layout = layout_of(values.shape, values.dtype)
-            out = Buffer._over(self._device._pool.allocate(layout, self._reuse_lane, site))
+            out = self._device._allocate(layout, self._reuse_lane, site)
         else:
             self._require(out, "out=", write=True)
             if out._layout is not None:
                 check_fits(values, out._layout)
+        if self._core.recorder is not None:
+            return self._core.recorder.upload(self, values, out, site)
         return self._put(Upload(values, out, self._device._allocator), site, out=out)
 
     def _clean(self, buffers: Sequence[Buffer], site: Site, after: Sequence[Node] = ()) -> Task:
@@ -206,6 +212,8 @@ class Stream:
         for buffer in buffers:
             self._require(buffer, "atomic_clean()", write=True)
         out = buffers[0] if len(buffers) == 1 else tuple(buffers)
+        if self._core.recorder is not None:
+            return self._core.recorder.clean(self, buffers, out, site)
         return self._put(Clean(buffers, self._device._allocator), site, after, out)
 
     def _put(self, work: Work, site: Site, after: Sequence[Node] = (), out: Any = None) -> Task:

@@ -1,10 +1,11 @@
 """The communicator: one rank's handle on a group, and the collectives that it can join."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from millstream.base.errors import DTypeError, UsageError
+from millstream.base.errors import DTypeError, MillstreamError, UsageError
 from millstream.base.sites import Site, caller
 from millstream.kernels.collectives import calls, work
 from millstream.kernels.collectives.calls import Kind
@@ -15,6 +16,7 @@ from millstream.kernels.request import stream_for
 from millstream.memory.buffer import Buffer
 from millstream.streams.bridge import uninterrupted
 from millstream.streams.failure import summary
+from millstream.streams.recording import Recorder
 from millstream.streams.stream import Launchable, Stream, current_stream
 from millstream.streams.task import Task
 
@@ -47,18 +49,30 @@ class Collective(Launchable):
     def _launch(
         self, stream: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
-        membership = self._comm._membership
+        recorder: Recorder | None = self._comm.device._core.recorder
+        if recorder is not None:
+            return recorder.communicate(self, *self._request(stream, args, kwargs, site), kwargs)
         tickets: list[Ticket] = []
         try:
             self._take(kwargs, tickets)
             roles, request = self._request(stream, args, kwargs, site)
-            return work.launch(membership, request, roles, tickets)
+            return work.launch(self._comm._membership, request, roles, tickets)
         except BaseException as error:
-            for ticket in tickets:
-                if not ticket.used:
-                    excuse = f"was refused with {summary(error)}"
-                    membership.transport.withdraw(ticket, site, excuse)
+            self._withdraw(tickets, site, error)
             raise
+
+    def _refuse(self, keywords: dict[str, Any], site: Site, error: BaseException) -> None:
+        """Take the numbers of a call that `error` has kept from being made, and fail its peers."""
+        tickets: list[Ticket] = []
+        with contextlib.suppress(MillstreamError):
+            self._take(keywords, tickets)
+        self._withdraw(tickets, site, error)
+
+    def _withdraw(self, tickets: list[Ticket], site: Site, error: BaseException) -> None:
+        transport = self._comm._membership.transport
+        for ticket in tickets:
+            if not ticket.used:
+                transport.withdraw(ticket, site, f"was refused with {summary(error)}")
 
     def _take(self, keywords: dict[str, Any], tickets: list[Ticket]) -> None:
         """Take its numbers, before anything else can go wrong."""

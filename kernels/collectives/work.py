@@ -28,7 +28,7 @@ def launch(
 ) -> Task:
     """Submit a task that plays the roles at once. Only `send_recv` has two: a send, and a recv."""
     stream, site, role = request.stream, request.site, roles[-1]
-    calls = _describe_early(request, roles)
+    calls = describe_early(request, roles)
     late: list[LateOutput] = []
     if request.outs is not None:
         outs = request.outs
@@ -67,7 +67,7 @@ def launch(
     return Task(node, work, tuple(outs) if request.several else outs[0] if outs else None)
 
 
-def _describe_early(request: Request, roles: Sequence[Role]) -> list[Call] | None:
+def describe_early(request: Request, roles: Sequence[Role]) -> list[Call] | None:
     """Each role's call, or None if that must wait until the task is ready."""
     inputs = [buffer._layout for buffer in request.operands if buffer._layout]
     outs = request.like
@@ -75,7 +75,7 @@ def _describe_early(request: Request, roles: Sequence[Role]) -> list[Call] | Non
         outs = [buffer._layout for buffer in request.outs if buffer._layout]
         if len(outs) < len(request.outs):
             return None
-    if len(inputs) < len(request.operands) or type(request.counts) is Buffer:
+    if len(inputs) < len(request.operands) or isinstance(request.counts, Buffer):
         return None
     calls = _describe(roles, inputs, request.counts, outs)
     if request.like is not None and calls[-1].outs is not None:
@@ -102,7 +102,7 @@ def _allocate(
     else:
         dtypes: list[DType | None] = [None] * request.count
         if role.sends:
-            dtypes = [_dtype(each, role.op) for each in request.operands]
+            dtypes = [foresee_dtype(each, role.op) for each in request.operands]
         if role.receives:
             late += [LateOutput(pool, dtype) for dtype in dtypes]
             return [output.buffer() for output in late]
@@ -112,7 +112,7 @@ def _allocate(
     return [Buffer._over(pool.allocate(layout, lane, request.site)) for layout in layouts]
 
 
-def _dtype(operand: Buffer, op: str | None) -> DType | None:
+def foresee_dtype(operand: Buffer, op: str | None) -> DType | None:
     # Not `operand.dtype`, which would make a dynamic shape known if its producer is over.
     place = operand._place()
     dtype = place.outcome.dtype if isinstance(place, Pending) else place.layout.dtype

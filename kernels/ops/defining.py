@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 
 from millstream.base.errors import DTypeError, MillstreamError
 from millstream.base.sites import Site, caller
 from millstream.kernels.kernel import Kernel
+from millstream.kernels.plans import Plan
 from millstream.kernels.request import stream_for
 from millstream.memory.spec import Spec
 from millstream.streams.stream import Launchable, Stream
@@ -50,7 +52,7 @@ def op(
                 raise type(error)(f"{title}({operands}): {error}") from None
 
         made = kind(title, infer=checked, arguments=arguments, inline=inline, **options)
-        made.planner(contiguous=contiguous)(planner)
+        made.planner(contiguous=contiguous)(_divisible(planner) if made._elementwise else planner)
         _document(made, title, planner.__doc__, arguments)
         return made
 
@@ -64,6 +66,11 @@ def _describe(operand: Any) -> str:
     if isinstance(operand, Spec) and operand.weak:
         return type(operand.dtype.type().item()).__name__
     return str(operand)
+
+
+def _divisible(planner: Callable[..., Plan]) -> Callable[..., Plan]:
+    """Every elementwise op's `run` must take pieces as well as the whole."""
+    return lambda *specs, **options: attrs.evolve(planner(*specs, **options), divisible=True)
 
 
 def _document(target: object, name: str, text: str | None, like: Callable[..., Any]) -> None:

@@ -1,0 +1,94 @@
+"""Cutting elementwise work into blocks."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from millstream.memory.spec import Layout, Shape, layout_of
+from millstream.streams import parallel
+from millstream.streams.node import Node
+
+Key = tuple[int | slice, ...]
+
+SHARED_BYTES = 2 << 20
+"""A launch that reads and writes this much takes several times as long as waking a worker does."""
+
+_BLOCK_BYTES = 1 << 20
+
+
+def align(layouts: Sequence[Layout], shape: Shape) -> list[Layout]:
+    """The layouts broadcast to `shape`, with as few axes as they can all be walked by."""
+    columns = [_broadcast_strides(layout, shape) for layout in layouts]
+    axes: list[tuple[int, Shape]] = []  # A length, and each layout's stride.
+    for length, *strides in zip(shape, *columns, strict=True):
+        if axes and axes[-1][1] == tuple(stride * length for stride in strides):
+            axes[-1] = axes[-1][0] * length, tuple(strides)
+        elif length != 1:
+            axes.append((length, tuple(strides)))
+    lengths = tuple(length for length, _ in axes)
+    return [
+        layout_of(lengths, layout.dtype, tuple(strides[position] for _, strides in axes))
+        for position, layout in enumerate(layouts)
+    ]
+
+
+def _broadcast_strides(layout: Layout, shape: Shape) -> Shape:
+    axes = zip(layout.shape, layout.strides, strict=True)
+    own = tuple(stride if length > 1 else 0 for length, stride in axes)
+    return (0,) * (len(shape) - len(own)) + own
+
+
+def cut(shape: Shape, elements: int) -> list[tuple[Key, Shape]]:
+    """The index and shape of each block, of about this many elements, in C order."""
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= elements)
+    length, inner = shape[axis], shape[axis + 1 :]
+    rows = elements // math.prod(inner)
+    return [
+        ((*outer, slice(start, start + rows)), (min(rows, length - start), *inner))
+        for outer in itertools.product(*map(range, shape[:axis]))
+        for start in range(0, length, rows)
+    ]
+
+
+def spread(
+    run: Callable[..., Any], arity: int, out: Layout, nbytes: int, executor: object
+) -> Callable[..., object] | None:
+    """What runs a launch of a divisible plan on the free workers, if that can pay."""
+    seats = parallel.seats(executor)
+    if seats == 1 or nbytes < SHARED_BYTES or out.size <= 1:
+        return None
+    # Blocks are large, since one pass has no use for the cache, but enough to share evenly.
+    elements = max(1, min(_BLOCK_BYTES // out.dtype.itemsize, out.size // (4 * seats)))
+    shape = out.shape
+    keys = [key for key, _ in cut(shape, elements)]
+
+    def launch(node: Node, arrays: Sequence[Any], out: Any) -> object:
+        operands = arrays[:arity]
+        if any(_straddles(each, out) for each in operands):
+            run(*operands, out=out)  # Only NumPy's own copy of the whole makes that safe.
+            return None
+        full = [_broadcast(each, shape) for each in operands]
+
+        def job(seat: int, block: int) -> None:
+            key = keys[block]
+            run(*[each[key] if type(each) is np.ndarray else each for each in full], out=out[key])
+
+        return parallel.share(node, len(keys), job, seats=seats)
+
+    return launch
+
+
+def _broadcast(operand: Any, shape: Shape) -> Any:
+    if type(operand) is np.ndarray and operand.shape != shape:
+        return np.broadcast_to(operand, shape)
+    return operand
+
+
+def _straddles(operand: Any, out: Any) -> bool:
+    """Whether one block might overwrite what another has yet to read."""
+    if operand is out or type(operand) is not np.ndarray or not np.may_share_memory(operand, out):
+        return False
+    return bool(operand.__array_interface__ != out.__array_interface__)

@@ -1,0 +1,91 @@
+"""What a replay declares that it reads and writes of its caller's memory.
+
+Bytes that the function overwrites before it reads them are not read, so a replay heals a failure
+just where its steps would have. Views that lie side by side are declared as one, which is cheaper.
+"""
+
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from millstream.kernels.graphs.program import Base, Program, View
+from millstream.memory.spec import layout_of
+
+Span = tuple[int, int]
+
+
+def span_of(view: View) -> Span | None:
+    """The view's bytes, if they have no gaps."""
+    layout = view.layout
+    if layout is None or layout.high - layout.low != layout.nbytes:
+        return None
+    return view.offset + layout.low, view.offset + layout.high
+
+
+def bytes_at(base: Base, span: Span) -> View:
+    return View(base, layout_of((span[1] - span[0],), np.dtype("uint8")), span[0])
+
+
+@attrs.define
+class Cover:
+    """Some bytes of one base."""
+
+    base: Base
+    whole: bool = False
+    spans: list[Span] = attrs.field(factory=list)  # In order, and apart from each other.
+    strided: dict[View, None] = attrs.field(factory=dict)
+
+    def add(self, view: View) -> None:
+        if view.whole:
+            self.whole = True
+        elif (span := span_of(view)) is None:
+            self.strided[view] = None
+        elif span[0] < span[1]:
+            touching = [each for each in self.spans if each[0] <= span[1] and span[0] <= each[1]]
+            starts, stops = zip(span, *touching, strict=True)
+            self.spans = sorted({*self.spans} - {*touching} | {(min(starts), max(stops))})
+
+    def missing(self, view: View) -> list[View]:
+        """Views that hold all the bytes of `view` that this doesn't."""
+        if view.layout is None:
+            return [view]
+        if self.whole or view in self.strided:
+            return []
+        extent = view.offset + view.layout.low, view.offset + view.layout.high
+        gaps = list(self._gaps(*extent))
+        if gaps and (gaps == [extent] or span_of(view) is None):
+            return [view]
+        return [bytes_at(self.base, gap) for gap in gaps]
+
+    def views(self) -> list[View]:
+        if self.whole:
+            return [self.base.root]
+        return [*(bytes_at(self.base, span) for span in self.spans), *self.strided]
+
+    def _gaps(self, start: int, stop: int) -> Iterator[Span]:
+        for low, high in self.spans:
+            if start < min(low, stop):
+                yield start, min(low, stop)
+            start = max(start, high)
+        if start < stop:
+            yield start, stop
+
+
+def declared(program: Program) -> tuple[list[View], list[View]]:
+    """The reads and the writes."""
+    external = [base for base in program.bases() if base.external]
+    read = {base: Cover(base) for base in external}
+    written = {base: Cover(base) for base in external}
+    for step in program.steps:
+        for view in step.reads:
+            if view.base.external:
+                for part in written[view.base].missing(view):
+                    read[view.base].add(part)
+        for view in step.writes:
+            if view.base.external:
+                written[view.base].add(view)
+    return (
+        [view for cover in read.values() for view in cover.views()],
+        [view for cover in written.values() for view in cover.views()],
+    )

@@ -1,0 +1,47 @@
+"""Steps that each replay makes anew from its buffers, just as an eager call would."""
+
+from typing import Any
+
+from millstream.kernels.graphs.program import Collective, Late, Step, Upload, View
+from millstream.kernels.graphs.table import Roots, buffer_of
+from millstream.kernels.late import prepare_late
+from millstream.kernels.request import Request
+from millstream.streams import transfers
+from millstream.streams.stream import Stream
+from millstream.streams.work import Work
+
+
+def prepare(step: Step, stream: Stream, roots: Roots) -> Work:
+    """The work of a step of dynamic shape. The outputs that it allocates are added to `roots`."""
+    allocates = isinstance(step, Late) and step.allocates
+    outs = () if allocates else tuple(buffer_of(out, roots) for out in step.outs)
+    if isinstance(step, Upload):
+        return transfers.Upload(step.values, outs[0], stream._device._allocator)
+    if not isinstance(step, Late):
+        return transfers.Clean(outs, stream._device._allocator)
+    request = Request(
+        step.kernel, stream, step.site, dict(step.attributes), outs or None, step.adds
+    )
+    request.operands, request.written = _operands(step, roots), tuple(step.written)
+    work, buffers, _ = prepare_late(request, step.plans)
+    if allocates:
+        roots.update(zip((out.base for out in step.outs), buffers, strict=True))
+    return work
+
+
+def communicate(step: Collective, stream: Stream, roots: Roots) -> None:
+    """Submit a collective. The outputs that it allocates are added to `roots`."""
+    operands, keywords = _operands(step, roots), dict(step.keywords)
+    if step.has_counts:
+        keywords["counts"] = operands.pop()
+    if step.outs and not step.allocates:
+        keywords["out"] = [buffer_of(out, roots) for out in step.outs]
+    args = tuple(operands) or (None,) * step.count
+    made = step.collective._launch(stream, args, keywords, step.site).out
+    if step.allocates:
+        buffers = made if isinstance(made, tuple) else (made,)
+        roots.update(zip((out.base for out in step.outs), buffers, strict=True))
+
+
+def _operands(step: Step, roots: Roots) -> list[Any]:
+    return [buffer_of(each, roots) if type(each) is View else each for each in step.operands]

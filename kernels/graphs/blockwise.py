@@ -1,0 +1,95 @@
+"""Running fused elementwise calls a block at a time, across the free workers."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from millstream.kernels import blocks
+from millstream.kernels.graphs.program import Base, Call, Fused, View
+from millstream.kernels.graphs.table import Table
+from millstream.memory.spec import Layout, Shape, layout_of
+from millstream.streams import parallel
+from millstream.streams.failure import cancelled
+
+if TYPE_CHECKING:
+    from millstream.kernels.graphs.code import Run
+
+# As an `Instruction` does, but with positions among one block's arrays.
+_Member = tuple[Any, list[int], int, Call]
+
+
+class Blockwise:
+    def __init__(self, step: Fused, table: Table) -> None:
+        self._seats = step.seats
+        used = [each for member in step.members for each in (*member.operands, *member.outs)]
+        views = list(dict.fromkeys(each for each in used if type(each) is View))
+        shared = [view for view in views if view.base not in step.private]
+        private = [view for view in views if view.base in step.private]
+
+        shape = _layout(step.members[0].outs[0]).shape
+        aligned = blocks.align([_layout(view) for view in shared], shape)
+        pairs = zip(shared, aligned, strict=True)
+        self._slots = [table.slot(view._replace(layout=layout)) for view, layout in pairs]
+        self._blocks = blocks.cut(aligned[0].shape, step.block)
+
+        # Each seat's scratch, in the shape of a full block and of the last of a row.
+        self._scratch = {
+            (seat, shape): [table.slot(_block_of(step, view.base, seat, shape)) for view in private]
+            for seat in range(step.seats)
+            for shape in {shape for _, shape in self._blocks}
+        }
+        self._scalars: list[Any] = []
+        positions = {view: position for position, view in enumerate([*shared, *private])}
+
+        def position(operand: Any) -> int:
+            if type(operand) is View:
+                return positions[operand]
+            self._scalars.append(operand)
+            return len(positions) + len(self._scalars) - 1
+
+        self._members: list[_Member] = [
+            (
+                each.binding.by_block,
+                list(map(position, each.operands)),
+                position(each.outs[0]),
+                each,
+            )
+            for each in step.members
+        ]
+
+    def __call__(self, table: list[Any], run: "Run") -> object:
+        node, members, cuts = run.node, self._members, self._blocks
+        shared = [table[slot] for slot in self._slots]
+        rest = {
+            place: [*(table[slot] for slot in slots), *self._scalars]
+            for place, slots in self._scratch.items()
+        }
+
+        def job(seat: int, block: int) -> None:
+            if node.cancel_requested:
+                raise cancelled(node)
+            key, shape = cuts[block]
+            arrays = [each[key] for each in shared] + rest[seat, shape]
+            try:
+                for call, operands, out, member in members:  # noqa: B007 - the handler names it.
+                    if len(operands) == 2:
+                        call(arrays[operands[0]], arrays[operands[1]], out=arrays[out])
+                    else:
+                        call(*[arrays[each] for each in operands], out=arrays[out])
+            except Exception as error:
+                member.blame(error)
+                raise
+
+        return parallel.share(node, len(cuts), job, seats=self._seats, then=run.resume)
+
+
+def _layout(view: View) -> Layout:
+    assert view.layout is not None
+    return view.layout
+
+
+def _block_of(step: Fused, base: Base, seat: int, shape: Shape) -> View:
+    row = _layout(step.scratch).nbytes // step.seats
+    offset = step.scratch.offset + seat * row + step.private[base]
+    dtype: np.dtype[Any] = _layout(base.root).dtype
+    return View(step.scratch.base, layout_of(shape, dtype), offset)

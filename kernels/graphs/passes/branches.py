@@ -1,0 +1,82 @@
+"""Put communication, and independent branches that are worth a hand-over, on lanes of their own."""
+
+import math
+
+from millstream.kernels.graphs.passes.order import by_round, predecessors
+from millstream.kernels.graphs.program import (
+    Call,
+    Collective,
+    Fused,
+    LaneName,
+    Late,
+    Program,
+    Step,
+    counted,
+)
+
+WORTHWHILE = 400.0
+"""The least time, in microseconds, that a branch must save: a few times what its waits cost."""
+
+_MOST_BRANCHES = 4
+_BYTES_PER_MICROSECOND = 20_000
+_PRODUCTS_PER_MICROSECOND = 50_000
+
+
+def assign(program: Program) -> str:
+    communicates = program.communicates
+    if communicates:
+        program.steps = [step for _, step in by_round(program.steps)]
+        for step in program.steps:
+            step.lane = ("comm" if isinstance(step, Collective) else "branch", step.stream, 0)
+    # An asynchronous device would have to stop for the host, which costs more than it gains.
+    costs = [_cost(step) for step in program.steps]
+    if not program.asynchronous and sum(costs) >= 2 * WORTHWHILE:
+        _spread(program.steps, costs, by_stream=communicates)
+    lanes = {step.lane for step in program.steps}
+    talking = sum(lane is not None and lane[0] == "comm" for lane in lanes)
+    if len(lanes) <= 1:
+        return "one stream is enough"
+    also = f", and {talking} of communication" if talking else ""
+    return f"{counted(len(lanes) - talking, 'stream')} of compute{also}"
+
+
+def _spread(steps: list[Step], costs: list[float], *, by_stream: bool) -> None:
+    """A step follows its latest predecessor, unless that lane is busy and its branch is long."""
+    before = predecessors(steps)
+    weights = list(costs)  # With the longest run of steps that wait for nothing else.
+    for position in reversed(range(len(steps))):
+        if len(before[position]) == 1:
+            (only,) = before[position]
+            weights[only] = max(weights[only], costs[only] + weights[position])
+
+    ends: list[float] = []
+    free: dict[LaneName, float] = {}
+    for position, step in enumerate(steps):
+        ready = max((ends[other] for other in before[position]), default=0.0)
+        if isinstance(step, Collective):
+            ends.append(ready)
+            continue
+        lanes = [("branch", step.stream * by_stream, number) for number in range(_MOST_BRANCHES)]
+        near = [other for other in before[position] if steps[other].lane in lanes]
+        lane = steps[max(near, key=ends.__getitem__)].lane if near else lanes[0]
+        assert lane is not None
+        idlest = min(lanes, key=lambda each: max(ready, free.get(each, 0)))
+        sooner = free.get(lane, 0) - max(ready, free.get(idlest, 0))
+        if min(sooner, weights[position]) >= WORTHWHILE:
+            lane = idlest
+        step.lane = lane
+        free[lane] = max(ready, free.get(lane, 0)) + costs[position]
+        ends.append(free[lane])
+
+
+def _cost(step: Step) -> float:
+    """A guess at the time, in microseconds, for which it keeps one core and leaves the others."""
+    if isinstance(step, Collective) or (isinstance(step, Fused) and step.seats > 1):
+        return 0
+    cost = step.label.nbytes / _BYTES_PER_MICROSECOND
+    if isinstance(step, Call | Late) and not step.kernel._inline:
+        return cost + WORTHWHILE  # A user's kernel may take any time.
+    if isinstance(step, Call) and step.kernel.name == "matmul":
+        inner: int = step.operands[0].layout.shape[-1]
+        return cost + math.prod(step.binding.outputs[0].shape) * inner / _PRODUCTS_PER_MICROSECOND
+    return cost

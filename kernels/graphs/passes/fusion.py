@@ -1,0 +1,115 @@
+"""Fuse chains of large elementwise steps, to be run in cache-sized blocks across the workers."""
+
+from collections import Counter
+from typing import TypeGuard
+
+import numpy as np
+
+from millstream.kernels import blocks
+from millstream.kernels.graphs.program import Base, Call, Fused, Program, Step, View, listed
+from millstream.memory.spec import ALIGNMENT, layout_of, round_up
+from millstream.tracing.records import Label
+
+BLOCK_BYTES = 256 << 10
+"""Of the widest operand. Less fits the cache better, but makes the threads queue for the GIL."""
+
+_LONGEST = 64
+
+
+def fuse(program: Program) -> str:
+    uses = Counter(view.base for step in program.steps for view in (*step.reads, *step.writes))
+    uses.update(program.returned)
+    steps: list[Step] = []
+    chain: list[Call] = []
+
+    def close() -> None:
+        worthwhile = len(chain) > 1 or (chain and _seats(chain, program) > 1)
+        steps.extend([_fused(list(chain), uses, program)] if worthwhile else chain)
+        chain.clear()
+
+    for step in program.steps:
+        if _is_fusable(step):
+            if chain and not _extends(chain, step):
+                close()
+            chain.append(step)
+        else:
+            # A step that has nothing to do with the chain goes before it, and so doesn't cut it.
+            if any(step.stream != each.stream or _conflict(step, each) for each in chain):
+                close()
+            steps.append(step)
+    close()
+    program.steps = steps
+    chains = [f"({listed(step.members)})" for step in steps if isinstance(step, Fused)]
+    return f"fused {', '.join(chains)}" if chains else "no elementwise chain outgrows the cache"
+
+
+def _is_fusable(step: Step) -> TypeGuard[Call]:
+    if not (isinstance(step, Call) and step.binding.by_block):
+        return False
+    large = _size(step) * _widest([step]) > BLOCK_BYTES and _size(step) > 1
+    return large and not _conflict(step, step, unless_same=True)
+
+
+def _extends(chain: list[Call], step: Call) -> bool:
+    alike = _shape(step) == _shape(chain[0]) and step.stream == chain[0].stream
+    apart = not any(_conflict(step, each, unless_same=True) for each in chain)
+    return alike and apart and len(chain) < _LONGEST
+
+
+def _conflict(first: Step, second: Step, *, unless_same: bool = False) -> bool:
+    """The very same elements are no obstacle to blocks: each is used within its own block."""
+    return any(
+        written.overlaps(view) and not (unless_same and written == view)
+        for one, other in ((first, second), (second, first))
+        for written in one.writes
+        for view in (*other.reads, *other.writes)
+    )
+
+
+def _shape(step: Call) -> tuple[int, ...]:
+    return step.binding.outputs[0].shape
+
+
+def _size(step: Call) -> int:
+    return step.binding.outputs[0].size
+
+
+def _widest(chain: list[Call]) -> int:
+    views = [view for step in chain for view in (*step.reads, *step.outs)]
+    return max(view.layout.dtype.itemsize for view in views if view.layout is not None)
+
+
+def _seats(chain: list[Call], program: Program) -> int:
+    return program.seats if sum(step.label.nbytes for step in chain) >= blocks.SHARED_BYTES else 1
+
+
+def _fused(chain: list[Call], uses: Counter[Base], program: Program) -> Fused:
+    for step in chain:
+        uses.subtract(view.base for view in step.scratch)
+        step.scratch = ()
+    views: list[View] = [view for step in chain for view in (*step.reads, *step.outs)]
+    outs = {step.outs[0] for step in chain}
+    counts = Counter(views)
+    block = max(1, BLOCK_BYTES // _widest(chain))
+    private: dict[Base, int] = {}
+    row = 0
+    for view, count in counts.items():
+        if view in outs and view.base.kind == "temporary" and count == uses[view.base]:
+            assert view.layout is not None
+            private[view.base] = row
+            row += round_up(block * view.layout.dtype.itemsize, ALIGNMENT)
+    if len(private) == len({view.base for view in views}):
+        private.clear()  # Work that nothing needs, which is still to be cut along something.
+    seats = _seats(chain, program)
+    layouts = [view.layout for view in counts if view.layout and view.base not in private]
+    name = "+".join(step.label.name for step in chain)
+    return Fused(
+        label=Label(name, "kernel", layouts, sum(each.nbytes for each in layouts), "fused"),
+        site=chain[0].site,
+        stream=chain[0].stream,
+        members=chain,
+        block=block,
+        seats=seats,
+        private=private,
+        scratch=Base("temporary", layout_of((seats * row,), np.dtype("uint8"))).root,
+    )

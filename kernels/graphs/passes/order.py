@@ -1,0 +1,73 @@
+"""Which steps must come before which."""
+
+from collections.abc import Hashable, Sequence
+
+import attrs
+
+from millstream.kernels.graphs.program import Base, Collective, Step, View
+
+
+@attrs.define
+class _Users:
+    writer: int | None = None
+    readers: list[int] = attrs.field(factory=list)
+
+
+def conflicts(steps: Sequence[Step]) -> list[set[int]]:
+    """For each step, the earlier ones that share bytes with it, and so must end before it."""
+    history: dict[Base, dict[View, _Users]] = {}
+    found = []
+    for position, step in enumerate(steps):
+        before: set[int] = set()
+        accesses = [(view, False) for view in step.reads] + [(view, True) for view in step.writes]
+        for view, writing in accesses:
+            for base in (view.base, *view.base.aliases):
+                for other, users in history.get(base, {}).items():
+                    if view.overlaps(other) or view == other:
+                        before.update(users.readers if writing else ())
+                        before.update(() if users.writer is None else (users.writer,))
+        for view, writing in accesses:
+            known = history.setdefault(view.base, {})
+            if writing:
+                known[view] = _Users(position)
+            else:
+                known.setdefault(view, _Users()).readers.append(position)
+        found.append(before)
+    return found
+
+
+def predecessors(steps: Sequence[Step]) -> list[set[int]]:
+    """The conflicts, and the order that each recorded stream gave to its steps with effects.
+
+    Collectives are in one order and kernels in another, so that a kernel which only one rank runs
+    can't change that rank's buckets. A barrier is in both.
+    """
+    found = conflicts(steps)
+    last: dict[Hashable, int] = {}
+    for position, step in enumerate(steps):
+        if step.effects:
+            barrier = step.label.name == "barrier"
+            for kind in (True, False) if barrier else (isinstance(step, Collective),):
+                if (step.stream, kind) in last:
+                    found[position].add(last[step.stream, kind])
+                last[step.stream, kind] = position
+    return found
+
+
+def by_round(steps: Sequence[Step]) -> list[tuple[int, Step]]:
+    """The steps with all that needs no collective's result first, then all that needs one, and on.
+
+    Collectives stay in their order. Those of one round don't depend on each other.
+    """
+    data, every = conflicts(steps), predecessors(steps)
+    talks = [isinstance(step, Collective) for step in steps]
+    rounds: list[int] = []
+    latest = 0  # The round of the last collective.
+    for position, before in enumerate(every):
+        number = latest if talks[position] else 0
+        for other in before:
+            waits = talks[other] and (other in data[position] or not talks[position])
+            number = max(number, rounds[other] + waits)
+        rounds.append(number)
+        latest = number if talks[position] else latest
+    return sorted(zip(rounds, steps, strict=True), key=lambda pair: pair[0])

@@ -1,0 +1,89 @@
+"""What a function gets in place of buffers, tasks and events while it is being recorded."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+from millstream.base.errors import ClosedError, DTypeError, UsageError
+from millstream.base.sites import Site, caller, quote
+from millstream.memory.buffer import Buffer, Owner
+from millstream.memory.history import Storage
+from millstream.memory.lease import Lease
+from millstream.memory.spec import Layout
+from millstream.streams.task import Task
+
+_NOWHERE: deque[Lease] = deque(maxlen=0)
+
+
+class Promise(Lease):
+    """A lease of memory that only replays will have."""
+
+    __slots__ = ("expired", "graph")
+
+    def __init__(self, device: object, graph: str) -> None:
+        super().__init__(device, _NOWHERE, None, Storage(None))
+        self.graph = graph
+        self.expired = False
+
+    def expire(self) -> None:
+        self.expired = True
+        self.free()
+
+
+class Placeholder(Buffer):
+    """Has a shape and a dtype, but no memory."""
+
+    __slots__ = ()
+
+    _lease: Promise
+
+    def _at(self, layout: Layout, offset: int) -> Self:
+        return type(self)(self._lease, layout, offset, self._region, None)
+
+    def _owner(self) -> Owner:
+        if self._lease.expired:
+            raise ClosedError(
+                f"This buffer was made while graph {self._lease.graph!r} was being recorded, and "
+                "holds no values. Return it from the function instead of storing it, or store "
+                "into a buffer that exists already, as in `self.w[...] = new`."
+            )
+        return super()._owner()
+
+    def _no_value(self, *args: object, **options: object) -> NoReturn:
+        self._owner()
+        raise DTypeError(
+            f"Graph {self._lease.graph!r} reads a buffer's value, which it doesn't have while it "
+            f"is being recorded.\n  {quote(caller())}\n"
+            "Choose with ops.where(), move the code into an @ms.kernel, or return the buffer."
+        )
+
+    __array__ = __bool__ = __float__ = __int__ = __complex__ = _no_value
+
+
+class RecordedTask(Task):
+    """Only `out` is real. As an event it orders nothing, since a replay is ordered by its data."""
+
+    __slots__ = ("_graph",)
+
+    def __init__(self, graph: str, out: Any = None) -> None:
+        super().__init__(None, None, out)  # type: ignore[arg-type]
+        self._graph = graph
+
+    def _check_thread(self) -> NoReturn:
+        raise refusal(self._graph, "waits for or asks after a task of its own", caller())
+
+    def add_done_callback(self, fn: Callable[[Self], object]) -> NoReturn:
+        self._check_thread()
+
+    def cancelled(self) -> NoReturn:
+        self._check_thread()
+
+    def __repr__(self) -> str:
+        return f"<Task recorded in graph {self._graph!r}>"
+
+
+def refusal(graph: str, doing: str, site: Site, advice: str = "") -> UsageError:
+    return UsageError(
+        f"Graph {graph!r} {doing}, which can't be recorded.\n  {quote(site)}\n"
+        f"{advice or 'Return the buffers that are needed, and do this outside the function.'}"
+    )

@@ -1,0 +1,277 @@
+"""Takes down what a function submits, in place of running it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from millstream.base.errors import UsageError
+from millstream.base.sites import Site
+from millstream.kernels.binding import obtain
+from millstream.kernels.collectives.request import Request as Exchange
+from millstream.kernels.collectives.request import Role
+from millstream.kernels.collectives.work import describe_early, foresee_dtype
+from millstream.kernels.graphs.placeholders import Placeholder, Promise, RecordedTask, refusal
+from millstream.kernels.graphs.program import (
+    Base,
+    Call,
+    Clean,
+    Collective,
+    Late,
+    Step,
+    Upload,
+    View,
+    total_label,
+)
+from millstream.kernels.late import LateLaunch
+from millstream.kernels.plans import PlanCache
+from millstream.kernels.request import Request, pack
+from millstream.kernels.signature import snapshot
+from millstream.memory.allocator import HostArray
+from millstream.memory.buffer import Buffer
+from millstream.memory.lease import Lease
+from millstream.memory.pending import Outcome, Pending
+from millstream.memory.spec import DType, Layout, layout_of
+from millstream.streams import ambient
+from millstream.streams.functions import FunctionWork
+from millstream.streams.stream import Stream
+from millstream.streams.task import Task
+from millstream.streams.work import Work
+
+
+class Recorder:
+    """The `streams.recording.Recorder` of one call."""
+
+    def __init__(self, name: str, device: Any) -> None:
+        self.name = name
+        self.device = device
+        self.steps: list[Step] = []
+        self.arguments: list[Base] = []
+        self._streams: dict[Stream, int] = {}
+        self._promised: dict[Lease, Base] = {}
+        self._captured: dict[Lease | Pending, Base] = {}
+        self._sharing: dict[Lease, list[Base]] = {}  # The external bases of each real lease.
+
+    @property
+    def captured(self) -> list[Buffer]:
+        return [base.buffer for base in self._captured.values() if base.buffer is not None]
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Divert this thread's devices: the others too, lest their work be silently left out."""
+        thread = self.device._core.thread
+        cores = [each._core for each in list(ambient.open_devices) if each._core.thread == thread]
+        try:
+            for core in cores:
+                core.recorder = self
+            yield
+        finally:
+            for core in cores:
+                core.recorder = None
+            for lease in self._promised:
+                assert isinstance(lease, Promise)
+                lease.expire()
+
+    def stand_in(self, buffers: Sequence[Buffer], overlaps: Sequence[Any]) -> list[Buffer]:
+        """Placeholders for a call's buffers, given the pairs of them that overlap."""
+        stand_ins: list[Buffer] = []
+        same = {second: first for first, second, is_same in reversed(overlaps) if is_same}
+        for position, buffer in enumerate(buffers):
+            base = Base("argument", buffer._layout)
+            self.arguments.append(base)
+            self._sharing.setdefault(buffer._lease, []).append(base)
+            if position in same:
+                stand_ins.append(stand_ins[same[position]])
+            elif (pending := buffer._pending) is not None:
+                stand_ins.append(self._unknown(base, pending.outcome.dtype, pending.contiguous))
+            else:
+                stand_ins.append(self._known(base))
+            stand_ins[-1]._lease.writable = buffer._lease.writable
+        for first, second, _ in overlaps:
+            _alias(self.arguments[first], self.arguments[second])
+        return stand_ins
+
+    def view(self, buffer: Buffer) -> View:
+        buffer._check(self.device)
+        base = self._promised.get(buffer._lease)
+        if base is None:
+            return View(self._capture(buffer), buffer._layout, buffer._offset)
+        return View(base, buffer._layout, buffer._offset, buffer._pending)
+
+    # What the rest of the library hands over.
+
+    def allocate(self, device: object, layout: Layout, site: Site) -> Buffer:
+        self._check_device(device, site)
+        return self._known(Base("temporary", layout))
+
+    def upload(self, stream: Stream, values: HostArray, out: Buffer, site: Site) -> Task:
+        common, outs = self._origin(stream, site), [self.view(out)]
+        label = total_label("upload", outs, "copy")
+        return self._add(Upload(label=label, outs=outs, values=values, **common), out)
+
+    def clean(self, stream: Stream, buffers: Sequence[Buffer], out: Any, site: Site) -> Task:
+        common, outs = self._origin(stream, site), [self.view(buffer) for buffer in buffers]
+        return self._add(Clean(label=total_label("atomic_clean", outs), outs=outs, **common), out)
+
+    def communicate(
+        self, collective: Any, roles: Sequence[Role], request: Exchange, keywords: dict[str, Any]
+    ) -> Task:
+        common, role = self._origin(request.stream, request.site), roles[-1]
+        has_counts = isinstance(request.counts, Buffer)
+        operands = [self.view(each) for each in [*request.operands, *[request.counts] * has_counts]]
+        calls = describe_early(request, roles)
+        buffers = request.outs or self._received(request, role, calls and calls[-1].outs)
+        outs = [self.view(buffer) for buffer in buffers] if role.receives else []
+        fixed = {name: value for name, value in keywords.items() if name not in ("out", "counts")}
+        if request.counts is not None and not has_counts:
+            fixed["counts"] = request.counts
+        step = Collective(
+            label=total_label(request.name, [*operands, *outs], "collective"),
+            operands=operands,
+            outs=outs,
+            effects=True,
+            collective=collective,
+            keywords=fixed,
+            count=request.count if request.count > 1 else 0,
+            has_counts=has_counts,
+            allocates=request.outs is None and any(out.layout is None for out in outs),
+            **common,
+        )
+        return self._add(step, pack(buffers, request.several))
+
+    def launch(self, request: Request, plans: PlanCache | None) -> Task:
+        kernel, origin = request.kernel, self._origin(request.stream, request.site)
+        operands = [
+            self.view(each) if isinstance(each, Buffer) else each for each in request.operands
+        ]
+        common: dict[str, Any] = {
+            **origin,
+            "operands": operands,
+            "written": request.written,
+            "adds": request.adds,
+            "gates": kernel._gates,
+            "kernel": kernel,
+            "attributes": snapshot(request.attributes),
+        }
+        record = self._late if request.is_late else self._call
+        step, out = record(request, plans, common)
+        step.effects = bool(kernel._gates or kernel._per_worker or not step.outs)
+        return self._add(step, out)
+
+    def task(self, out: Any = None) -> Task:
+        return RecordedTask(self.name, out)
+
+    def refuse(self, work: Work, site: Site) -> UsageError:
+        if isinstance(work, FunctionWork):
+            doing = f"submits the function {work.label.name!r}"
+            return refusal(self.name, doing, site, "Make it an @ms.kernel, or submit it outside.")
+        if work.label.category == "marker":
+            return refusal(self.name, "waits for an event from outside", site, "Wait before it.")
+        return refusal(self.name, "reads a value, or takes it off the device", site)
+
+    def _add(self, step: Step, out: Any) -> Task:
+        self.steps.append(step)
+        return self.task(out)
+
+    def _origin(self, stream: Stream, site: Site) -> dict[str, Any]:
+        self._check_device(stream._device, site)
+        return {"site": site, "stream": self._streams.setdefault(stream, len(self._streams))}
+
+    def _received(self, request: Exchange, role: Role, layouts: Any) -> list[Buffer]:
+        """The outputs of a collective that has no `out=`."""
+        if not (role.receives or role.kind.to_root):
+            return []
+        if layouts is None:
+            dtypes = [foresee_dtype(each, role.op) for each in request.operands]
+            if role.receives:
+                return [self._dynamic(dtype) for dtype in dtypes or [None] * request.count]
+            layouts = [layout_of((0,), np.dtype(dtype)) for dtype in dtypes]
+        return [self._known(Base("temporary", layout)) for layout in layouts]
+
+    def _dynamic(self, dtype: DType | None) -> Buffer:
+        """An output that its step is to allocate."""
+        return self._unknown(Base("dynamic", None), dtype, True)
+
+    def _call(
+        self, request: Request, plans: PlanCache | None, common: dict[str, Any]
+    ) -> tuple[Step, Any]:
+        kernel, operands = request.kernel, common["operands"]
+        signature = request.signature()
+        if request.outs and not (kernel._elementwise and not kernel._accumulates):
+            # Placeholders never share a lease, so the request can't see that arguments overlap.
+            inputs = [each for each in operands if type(each) is View]
+            aliased = any(self.view(out).overlaps(each) for out in request.outs for each in inputs)
+            signature = attrs.evolve(signature, aliased=aliased)
+        binding = obtain(kernel, self.device, signature, plans)
+        if binding.check is not None:
+            binding.check(*(_blank(each) if type(each) is View else each for each in operands))
+        buffers = request.outs or [self._known(Base("temporary", e)) for e in binding.outputs]
+        outs = [self.view(buffer) for buffer in buffers]
+        scratch = [Base("temporary", layout).root for layout in binding.scratch]
+        step = Call(
+            label=binding.label,
+            binding=binding,
+            outs=outs,
+            scratch=scratch,
+            cleans=[(*outs, *scratch)[place] for place in binding.cleans],
+            **common,
+        )
+        return step, pack(buffers, binding.several)
+
+    def _late(
+        self, request: Request, plans: PlanCache | None, common: dict[str, Any]
+    ) -> tuple[Step, Any]:
+        trial = LateLaunch(request, plans)  # It raises what a submit would.
+        if request.outs is None:
+            dtypes, several = trial.foresee()
+            buffers = [self._dynamic(dtype) for dtype in dtypes]
+        else:
+            buffers, several = list(request.outs), len(request.outs) > 1
+        outs = [self.view(buffer) for buffer in buffers]
+        step = Late(label=trial.label, plans=plans, outs=outs, allocates=not request.outs, **common)
+        return step, pack(buffers, several)
+
+    def _promise(self, base: Base) -> Promise:
+        lease = Promise(self.device, self.name)
+        self._promised[lease] = base
+        return lease
+
+    def _known(self, base: Base) -> Buffer:
+        lease = self._promise(base)
+        return Placeholder(lease, base.layout, 0, lease.storage, None)
+
+    def _unknown(self, base: Base, dtype: DType | None, contiguous: bool) -> Buffer:
+        pending = Pending(Outcome(self.device._allocator, dtype), contiguous)
+        return Placeholder._awaiting(self._promise(base), pending)
+
+    def _capture(self, buffer: Buffer) -> Base:
+        lease, pending = buffer._lease, buffer._pending
+        base = self._captured.get(pending or lease)
+        if base is None:
+            layout = None if pending or lease.block is None else lease.block.layout
+            # A view of its own, which `free_parts` can't move to a lease that covers less.
+            own = Buffer._awaiting(lease, pending) if pending else buffer[...]
+            base = self._captured[pending or lease] = Base("captured", layout, own)
+            sharing = self._sharing.setdefault(lease, [])
+            for other in sharing:
+                _alias(base, other)
+            sharing.append(base)
+        return base
+
+    def _check_device(self, device: object, site: Site) -> None:
+        if device is not self.device:
+            advice = "A graph runs on the device of its arguments, or else of stream=."
+            raise refusal(self.name, f"is for {self.device!r} but uses {device!r}", site, advice)
+
+
+def _alias(first: Base, second: Base) -> None:
+    first.aliases.append(second)
+    second.aliases.append(first)
+
+
+def _blank(view: View) -> HostArray:
+    """An array like the view, for a plan's check of the scalars beside it."""
+    assert view.layout is not None
+    return np.broadcast_to(np.zeros((), view.layout.dtype), view.layout.shape)

@@ -1,0 +1,127 @@
+"""The arrays that a replay's steps work on, in one list that each call fills in."""
+
+import weakref
+from typing import Any
+
+from millstream.kernels.graphs.program import Base, View
+from millstream.memory.allocator import Allocator, Array
+from millstream.memory.buffer import Buffer
+from millstream.memory.history import Region
+from millstream.memory.pending import Pending
+from millstream.memory.spec import Layout
+
+Roots = dict[Base, Buffer]
+"""A call's buffer for each base that isn't captured."""
+
+_MOST_REMEMBERED = 8
+
+
+def buffer_of(view: View, roots: Roots) -> Buffer:
+    if view.layout is None:
+        return _follow(view.chain, _origin(view, roots)[0])
+    buffer, offset = _origin(view, roots)
+    same = view.layout is buffer._layout and offset == buffer._offset
+    return buffer if same else buffer._at(view.layout, offset)
+
+
+def region_of(view: View, roots: Roots) -> Region:
+    buffer, offset = _origin(view, roots)
+    if view.layout is None:
+        return buffer._region
+    assert buffer._lease.block is not None
+    return buffer._region_of(view.layout, offset, buffer._lease.block.layout)
+
+
+def _origin(view: View, roots: Roots) -> tuple[Buffer, int]:
+    """A buffer of the view's allocation, and the view's offset in that."""
+    if view.base.buffer is not None:
+        return view.base.buffer, view.offset
+    root = roots[view.base]
+    return root, root._offset + view.offset
+
+
+def _follow(chain: Pending | None, root: Buffer) -> Buffer:
+    links = []
+    while chain is not None and chain._step is not None:
+        links.append((chain._step, chain.contiguous))
+        chain = chain._parent
+    for step, contiguous in reversed(links):
+        root = root._view(step, keeps_order=contiguous)
+    return root
+
+
+def _array(allocator: Allocator, buffer: Buffer, layout: Layout, offset: int) -> Array:
+    lease = buffer._lease
+    assert lease.block is not None
+    return allocator.array(lease.block.segment, lease.base + offset, layout)
+
+
+class _Derived:
+    """The arrays of one base's views.
+
+    The pool hands the same memory, with the same array, to call after call. So they are remembered
+    by that array, for as long as it lives.
+    """
+
+    def __init__(self, allocator: Allocator) -> None:
+        self.places: list[tuple[int, Layout, int]] = []
+        self._allocator = allocator
+        self._known: dict[int, tuple[list[tuple[int, Array]], object]] = {}
+
+    def of(self, root: Buffer) -> list[tuple[int, Array]]:
+        known, key = self._known, id(root._array)
+        entry = known.get(key)
+        if entry is None:
+            if len(known) >= _MOST_REMEMBERED:
+                known.clear()
+            arrays = [
+                (slot, _array(self._allocator, root, layout, root._offset + offset))
+                for slot, layout, offset in self.places
+            ]
+            entry = known[key] = arrays, weakref.ref(root._array, lambda _: known.pop(key, None))
+        return entry[0]
+
+
+class Table:
+    def __init__(self, allocator: Allocator) -> None:
+        self.allocator = allocator
+        self._fixed: list[Any] = []
+        self._slots: dict[View, int] = {}
+        self._roots: list[tuple[int, Base]] = []
+        self._derived: dict[Base, _Derived] = {}
+
+    def reserve(self, value: Any = None) -> int:
+        self._fixed.append(value)
+        return len(self._fixed) - 1
+
+    def slot(self, operand: Any) -> int:
+        """Where a replay finds this scalar, or this view's array."""
+        if type(operand) is not View:
+            return self.reserve(operand)
+        if operand not in self._slots:
+            self._slots[operand] = self._place(operand)
+        return self._slots[operand]
+
+    def fill(self, roots: Roots) -> list[Any]:
+        table = self._fixed.copy()
+        for slot, base in self._roots:
+            table[slot] = roots[base]._array
+        for base, derived in self._derived.items():
+            for slot, array in derived.of(roots[base]):
+                table[slot] = array
+        return table
+
+    def _place(self, view: View) -> int:
+        base, layout, offset = view.base, view.layout, view.offset
+        assert layout is not None
+        if base.buffer is not None:
+            return self.reserve(_array(self.allocator, base.buffer, layout, offset))
+        if base.values is not None:
+            return self.reserve(self.allocator.array(base.values, offset, layout))
+        slot = self.reserve()
+        if view == base.root:
+            self._roots.append((slot, base))
+        else:
+            derived = self._derived.setdefault(base, _Derived(self.allocator))
+            derived.places.append((slot, layout, offset))
+        return slot
