@@ -10,7 +10,7 @@ from millstream.kernels.ops import rules
 from millstream.kernels.ops.copying import assign
 from millstream.kernels.ops.defining import Call, Route, Routed, op
 from millstream.kernels.plans import Plan
-from millstream.memory.spec import DType, Shape, Spec, as_shape
+from millstream.memory.spec import DType, Shape, Spec, as_dtype, as_shape
 
 __all__ = ["arange", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
 
@@ -55,16 +55,22 @@ def _like(x: Any, value: Any, dtype: Any, shape: Any) -> Route:
     return full, (shape, value, known.dtype if dtype is None else dtype), {}
 
 
+def _zero(dtype: DType) -> Any:
+    """As a string, 0 would be "0"."""
+    return 0 if dtype.kind in "biufc" else np.zeros((), dtype)
+
+
 @Routed
 def zeros(shape: Any, dtype: Any = None) -> Route:
     """An array of zeros, by default in float64."""
-    return full, (shape, 0.0, dtype), {}
+    dtype = as_dtype(dtype)
+    return full, (shape, _zero(dtype), dtype), {}
 
 
 @Routed
 def ones(shape: Any, dtype: Any = None) -> Route:
     """An array of ones, by default in float64."""
-    return full, (shape, 1.0, dtype), {}
+    return full, (shape, 1, as_dtype(dtype)), {}
 
 
 @Routed
@@ -76,7 +82,9 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) 
 @Routed
 def zeros_like(x: Any, dtype: Any = None, *, shape: Any = None) -> Route:
     """`zeros`, with the shape and dtype of `x`."""
-    return _like(x, 0, dtype, shape)
+    model = rules.known(x)
+    zero = _zero(as_dtype(model.dtype if dtype is None and model is not None else dtype))
+    return _like(x, zero, dtype, shape)
 
 
 @Routed

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from millstream.base.errors import DTypeError, MillstreamError
-from millstream.base.sites import Site, caller
+from millstream.base.sites import Site
 from millstream.kernels.kernel import Kernel
 from millstream.kernels.plans import Plan
 from millstream.kernels.request import stream_for
@@ -19,7 +19,8 @@ from millstream.streams.task import Task
 Call: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 """An op's operands and attributes, in the one form that its implementations see."""
 
-Route: TypeAlias = tuple[Launchable, tuple[Any, ...], dict[str, Any]]
+Route: TypeAlias = tuple[Kernel, tuple[Any, ...], dict[str, Any]]
+"""A kernel, and the arguments and keywords to call it with."""
 
 
 def one_operand(x: Any) -> Call:
@@ -90,7 +91,8 @@ class Routed(Launchable):
 
     def __call__(self, /, *args: Any, stream: Stream | None = None, **keywords: Any) -> Any:
         stream = stream_for(stream, *args, *keywords.values())
-        return self._launch(stream, args, keywords, caller()).out
+        kernel, args, keywords = self._resolve(args, keywords)
+        return kernel(*args, stream=stream, **keywords)
 
     def __repr__(self) -> str:
         return f"<Op {self.name!r}>"
@@ -98,13 +100,15 @@ class Routed(Launchable):
     def _launch(
         self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
-        out = kwargs.pop("out", None)
+        kernel, args, kwargs = self._resolve(args, kwargs)
+        return kernel._launch(stream, args, kwargs, site)
+
+    def _resolve(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Route:
+        out = keywords.pop("out", None)
         try:
-            target, args, kwargs = self._route(*args, **kwargs)
+            kernel, args, keywords = self._route(*args, **keywords)
         except TypeError as error:
             if isinstance(error, MillstreamError):
                 raise
             raise DTypeError(f"{error}.") from None
-        if out is not None:
-            kwargs["out"] = out
-        return target._launch(stream, args, kwargs, site)
+        return kernel, args, {**keywords, "out": out}

@@ -40,10 +40,13 @@ def _infer_take(x: Spec, indices: Spec, *, axis: int | None, mode: str) -> Spec:
 @op(_take_arguments, _infer_take, casting="same_kind")
 def take(x: Spec, indices: Spec, *, out: Spec, axis: int | None, mode: Any) -> Plan:
     """The elements at these indices along an axis, or with `axis=None` of the flattened array."""
-    if mode != "raise" or not x.ndim or (x.size <= CHEAP_ELEMENTS and out.size <= CHEAP_ELEMENTS):
-        return Plan(lambda x, indices, *, out: np.asarray(x).take(indices, axis, out, mode))
-    along = rules.positive_axis(axis or 0, x.ndim)
-    length = x.size if axis is None else x.shape[along]
+    along = rules.positive_axis(axis or 0, max(x.ndim, 1))
+    length = x.size if axis is None or not x.ndim else x.shape[along]
+
+    def plain(x: Any, indices: Any, *, out: Any) -> None:
+        if mode == "wrap" and length:  # NumPy wraps by subtracting, once for each turn.
+            indices = np.asarray(indices, rules.INDEX) % length
+        np.asarray(x).take(indices, axis, out, mode)
 
     def packed(x: Any, indices: Any, *, out: Any) -> None:
         # In "raise" mode NumPy works in a copy of `out`, to leave that as it was if it fails.
@@ -54,6 +57,8 @@ def take(x: Spec, indices: Spec, *, out: Spec, axis: int | None, mode: Any) -> P
         # `take` would first copy the whole of `x`.
         out[...] = x[(slice(None),) * along + (np.asarray(indices, rules.INDEX),)]
 
+    if mode != "raise" or not x.ndim or max(x.size, out.size) <= CHEAP_ELEMENTS:
+        return Plan(plain)
     return Plan(packed if rules.is_packed(x) or (axis is None and x.ndim > 1) else strided)
 
 

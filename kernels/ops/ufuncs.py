@@ -17,6 +17,7 @@ from millstream.memory.spec import DType, Spec
 _WEAK: dict[str, type] = {"i": int, "f": float, "c": complex}
 # These answer for any Python int, even one that the other operand's dtype can't hold.
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+_SLOW = (np.gcd, np.lcm)  # Dozens of divisions for each element: too long to hold up the loop.
 
 
 def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Kernel:
@@ -45,7 +46,7 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Kernel:
         elementwise=elementwise,
         casting="same_kind",
         # Another library's special function may take any time over a thousand elements.
-        inline=elementwise and getattr(np, ufunc.__name__, None) is ufunc,
+        inline=elementwise and getattr(np, ufunc.__name__, None) is ufunc and ufunc not in _SLOW,
     )(plan)
     made.ufunc = ufunc if elementwise else None
     return made

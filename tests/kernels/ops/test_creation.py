@@ -18,6 +18,11 @@ async def test_filled_arrays_match_numpy(cases):
             await cases.check(getattr(ops, f"{name}_like"), getattr(np, f"{name}_like"), x, dtype)
 
 
+async def test_zeros_of_strings_are_empty(cases):
+    for zeros in (ops.zeros(2, "U2"), ops.zeros_like(np.array(["a", "bc"]))):
+        assert_close(await zeros.numpy(), np.zeros(2, "U2"))
+
+
 async def test_zeros_like_needs_no_values(cases):
     broken = ops.take(np.zeros(2), [5])
     assert_close(await ops.zeros_like(broken).numpy(), np.zeros(1))

@@ -109,6 +109,10 @@ async def test_take_matches_numpy_on_large_arrays(cases):
         await cases.check(ops.take, np.take, x, indices, cases.pick(None, 0, -1))
 
 
+async def test_take_wraps_a_huge_index(cases):
+    assert await ops.take(np.arange(5), 10**18 + 3, mode="wrap").numpy() == 3
+
+
 async def test_take_along_axis_matches_numpy(cases):
     for _ in range(60):
         x = cases.array(cases.shape(min_ndim=1))
