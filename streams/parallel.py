@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
+from millstream.streams import handover
 from millstream.streams.node import Lane, Node
 from millstream.streams.work import PENDING, Marker
 from millstream.tracing.records import Label
@@ -116,6 +117,5 @@ def _start(work: _Help, owner: Node) -> None:
     core = owner.lane.core
     lane = Lane(core, core.host_track, owner.lane.priority)
     lane.queue.append(Node(work, lane, owner.site, core.root))
-    lane.idle = False
-    core.busy.add(lane)
+    handover.claim(lane)
     core.executor.wake(lane)
