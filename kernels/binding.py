@@ -52,8 +52,10 @@ def _bind(kernel: "Kernel", device: KernelHost, signature: Signature) -> Binding
     signature = attrs.evolve(signature, attributes=snapshot(dict(signature.attributes)))
     kernel._check_call(len(signature.operands), signature.attributes)
     kinds = dict.fromkeys([*device._kernel_kinds, HOST])
-    for choice in choices(kernel._implementations, list(kinds), signature):
+    for choice in choices(kernel._implementations, list(kinds), signature, device._allocator):
         results, several = _infer(kernel, choice.operands, signature)
+        if not all(map(choice.takes, results)):
+            continue
         targets = _targets(kernel, results, signature, choice)
         options = dict(signature.attributes)
         if targets:
@@ -138,11 +140,7 @@ def _targets(
                 f"{kernel.name!r} sums in {result.dtype}, which would narrow what add_to= holds "
                 f"in {out.dtype}. Convert the operands with astype()."
             )
-        staged = (
-            signature.aliased
-            or result.dtype != out.dtype
-            or (choice.implementation.contiguous and not out.contiguous)
-        )
+        staged = signature.aliased or result.dtype != out.dtype or not choice.takes(out)
         targets.append((layout_of(out.shape, result.dtype) if staged else out, staged))
     return targets
 
@@ -182,11 +180,11 @@ def _assemble(
         message = f"{device.kind!r} has no {kernel.name!r} for these operands, so the CPU runs it."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     guarded = on_host and not kernel._inline
-    call = plan.run
+    call = plan.run if on_host or kernel._inline else device._allocator.guard(kernel.name, plan.run)
     if scratch or backed_off or guarded or kernel._per_worker or not outputs:
         call = Staging(
             kernel.name,
-            plan.run,
+            call,
             device._allocator,
             arity=len(signature.operands),
             written=signature.written,
@@ -218,6 +216,7 @@ def _assemble(
         tuple(cleans),
         several,
         cheap=kernel._inline and small and alone,
+        inline=kernel._inline,
         on_host=on_host,
         native=not backed_off,
         gates=kernel._gates,

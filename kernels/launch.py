@@ -50,6 +50,10 @@ class Launch(Work):
         self._arrays = arrays
         self._out = out
 
+    @property
+    def inline(self) -> bool:  # type: ignore[override]
+        return bool(self._binding.inline)
+
     def run(self, node: Node) -> None:
         if not self.cheap:
             ambient.enter_task(node)

@@ -49,6 +49,7 @@ class Binding:
     cleans: tuple[int, ...]  # Positions in outputs + scratch that must be zeroed first.
     several: bool  # Whether the outputs come as a tuple.
     cheap: bool
+    inline: bool
     on_host: bool  # Whether the implementation takes NumPy arrays.
     native: bool
     gates: tuple[Gate, ...]

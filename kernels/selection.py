@@ -1,5 +1,6 @@
 """Choosing among a kernel's implementations."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import attrs
 import numpy as np
 
 from millstream.kernels.signature import WEAK_SCALARS, Form, Signature
+from millstream.memory.allocator import Allocator
 from millstream.memory.spec import DType, Layout, layout_of
 
 HOST = "cpu"
@@ -21,6 +23,12 @@ class Implementation:
     dtypes: tuple[DType | tuple[DType, ...], ...] | None
     contiguous: bool
 
+    def takes(self, allocator: Allocator, layout: Layout) -> bool:
+        """Whether it can be given an array of this layout as it is."""
+        if self.contiguous and not layout.contiguous:
+            return False
+        return self.device == HOST or allocator.expresses(layout)
+
     def __str__(self) -> str:
         taken = [
             f"({', '.join(map(str, each))})" if isinstance(each, tuple) else str(each)
@@ -34,19 +42,24 @@ class Implementation:
 class Choice:
     implementation: Implementation
     operands: tuple[Form, ...]  # As it is to get them. One that differs is cast or copied.
+    takes: Callable[[Layout], bool]
 
 
 def choices(
-    implementations: Sequence[Implementation], kinds: Sequence[str], signature: Signature
+    implementations: Sequence[Implementation],
+    kinds: Sequence[str],
+    signature: Signature,
+    allocator: Allocator,
 ) -> Iterator[Choice]:
     """Those that fit, best first: by device, then by least widening, then by fewest copies."""
     for kind in kinds:
         fitting = [
-            Choice(implementation, operands)
+            Choice(implementation, operands, takes)
             for implementation in reversed(implementations)  # On a tie, the later one wins.
             if implementation.device == kind
+            for takes in [functools.partial(implementation.takes, allocator)]
             for dtypes in implementation.dtypes or (None,)
-            if (operands := _convert(signature, dtypes, implementation.contiguous)) is not None
+            if (operands := _convert(signature, dtypes, takes)) is not None
         ]
         if len(fitting) > 1:
             fitting.sort(key=lambda choice: _cost(choice, signature))
@@ -54,7 +67,7 @@ def choices(
 
 
 def _convert(
-    signature: Signature, dtypes: DType | tuple[DType, ...] | None, contiguous: bool
+    signature: Signature, dtypes: DType | tuple[DType, ...] | None, takes: Callable[[Layout], bool]
 ) -> tuple[Form, ...] | None:
     wanted = dtypes if isinstance(dtypes, tuple) else (dtypes,) * len(signature.operands)
     if len(wanted) != len(signature.operands):
@@ -69,8 +82,10 @@ def _convert(
             if position in signature.written or not np.can_cast(form.dtype, dtype, "safe"):
                 return None
             form = layout_of(form.shape, dtype)
-        elif contiguous and not form.contiguous:
+        elif not takes(form):
             form = layout_of(form.shape, form.dtype)
+        if isinstance(form, Layout) and not takes(form):
+            return None
         converted.append(form)
     return tuple(converted)
 

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -36,6 +37,13 @@ class Allocator(Protocol):
 
     def array(self, segment: Any, offset: int, layout: Layout) -> Array: ...
 
+    def expresses(self, layout: Layout) -> bool:
+        """Whether the device's own kernels can take it. If not, `array` gives a stand-in, which
+        only the methods here understand."""
+
+    def guard(self, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        """A user's function of native arrays, with its slips caught. Not asked if `on_host`."""
+
     def adopt(self, source: object) -> "Foreign":
         """Describe a caller's array as a segment, without a copy."""
 
@@ -60,6 +68,9 @@ class Foreign(Protocol):
     address: int  # Of its lowest byte.
     layout: Layout
     writable: bool
+
+    def unfinished(self) -> Callable[[], None] | None:
+        """What blocks until the work that the caller has queued on the device so far is over."""
 
 
 _HUGE_PAGE = 2 << 20
@@ -101,6 +112,12 @@ class HostAllocator:
     def array(self, segment: Any, offset: int, layout: Layout) -> HostArray:
         return np.ndarray(layout.shape, layout.dtype, segment, offset, layout.strides)
 
+    def expresses(self, layout: Layout) -> bool:
+        return True
+
+    def guard(self, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        return run
+
     def adopt(self, source: object) -> Foreign:
         if isinstance(source, np.ndarray):
             return _HostMemory(source)
@@ -135,15 +152,21 @@ class _HostMemory:
         self.address = source.ctypes.data + self.layout.low
         # Elements that share bytes, as a broadcast array's do, can't each be written.
         self.writable = source.flags.writeable and 0 not in self.layout.strides
-        self.segment = np.asarray(_Span(source, self.address, self.layout.high - self.layout.low))
+        nbytes = self.layout.high - self.layout.low
+        self.segment = np.asarray(Span(source, self.address, nbytes, source.flags.writeable))
+
+    def unfinished(self) -> None:
+        return None
 
 
-class _Span:
-    def __init__(self, source: HostArray, address: int, nbytes: int) -> None:
+class Span:
+    """Bytes within an array's memory, for `np.asarray`."""
+
+    def __init__(self, source: HostArray, address: int, nbytes: int, writable: bool) -> None:
         self._source = source
         self.__array_interface__ = {
             "version": 3,
-            "data": (address, not source.flags.writeable),
+            "data": (address, not writable),
             "shape": (nbytes,),
             "typestr": "|u1",
         }

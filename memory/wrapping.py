@@ -50,8 +50,9 @@ class Wrapped:
         with _lock:
             users = _users_of(claim)
             _claims.append(claim)
-        if users:
-            storage.writer = self._after(users, site, None)
+        unfinished = foreign.unfinished()
+        if users or unfinished:
+            storage.writer = self._after(users, site, unfinished)
         span = layout.high - layout.low
         block = Block(foreign.segment, -layout.low, span, span, layout=layout, site=site)
         block.array = self._allocator.array(foreign.segment, block.offset, layout)

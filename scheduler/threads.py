@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 import time
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -61,6 +62,7 @@ class Threads:
 
     def start(self, core: Core) -> None:
         self._core = core
+        self._execute: Callable[[Node], Sequence[Lane] | None] = core.execute
 
     def run(self, node: Node) -> object:
         return self._core.call(node)
@@ -145,7 +147,7 @@ class Threads:
 
     def _drive(self, worker: _Worker, share: blas.Share) -> None:
         """Run the worker's lane, and those that it unblocks, until none of them can go on."""
-        core, ready, now = self._core, self._ready, self.now
+        core, execute, ready, now = self._core, self._execute, self._ready, self.now
         lane, worker.lane = worker.lane, None
         assert lane is not None
         if ready and self._outranked(lane, expired=False):
@@ -154,7 +156,7 @@ class Threads:
         slice_end = now() + _SLICE_NS
         node = core.begin(lane)
         while node is not None:
-            woken = core.execute(node)
+            woken = execute(node)
             if woken is None:
                 return
             expired = (node.ended or now()) > slice_end

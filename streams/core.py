@@ -302,7 +302,8 @@ class Core:
                 if work.outcome is None:
                     return None
             self._conclude(node, work, *work.outcome)
-        elif self.asynchronous and work.native and (work.failure is None or _is_behind(node)):
+        elif self.asynchronous and work.native:
+            # Even if it failed: it may have issued part of its work, and must keep its place.
             return self._issue(node)
         return self._retire(node, work, pop=True)
 
@@ -403,13 +404,18 @@ class Core:
         node.issued = True
         return handover.unblock(node) if node.blocked else ()
 
+    def fail_device(self, node: Node, error: BaseException) -> Failure:
+        """The device itself has faulted, as found at this task. No task will run any more."""
+        self.fault = self.fault or Failure.of(error, node)
+        self.troubled = True
+        return self.fault
+
     def complete(self, node: Node, error: BaseException | None = None) -> None:
         """An asynchronous device has completed an issued task, or has faulted with `error`."""
         work, lane = node.work, node.lane
         assert work is not None and lane.flying
         if error is not None:
-            self.fault = self.fault or Failure.of(error, node)
-            self._fail(node, work, self.fault, "failed")
+            self._fail(node, work, self.fail_device(node, error), "failed")
         elif work.failure is None:
             node.state = "ok"
         woken = self._retire(node, work, pop=False)
@@ -446,8 +452,3 @@ class Core:
         hold.done = True
         if hold.blocked:
             self.pass_on(handover.unblock(hold))
-
-
-def _is_behind(node: Node) -> bool:
-    """Whether a predecessor is only issued. A task that fails must still not end before it."""
-    return bool(node.lane.flying) or not all(dep.done for dep in node.deps)

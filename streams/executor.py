@@ -25,6 +25,7 @@ class Executor(Protocol):
     begins only when its predecessors have completed, and must itself be complete when `run`
     returns. After `execute`, if `node.issued`, the executor owes a call of `core.complete(node)`,
     in order on each lane. That can be so of a task that failed or was dropped, to keep its place.
+    `run` may change `work.native`, to say whether the task is in fact complete when it returns.
     """
 
     def start(self, core: "Core") -> None: ...

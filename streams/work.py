@@ -30,6 +30,7 @@ class Work:
 
     is_task = True  # False for a marker, which is not counted, owned or cancelled.
     cheap = False  # It is ours, never PENDING, and takes less time than waking a worker would.
+    inline = False  # It is quick whenever its arrays are small.
     light = False  # Its `run` only starts something, so it needs no worker.
     native = False  # On an asynchronous device, `run` only issues it.
     exempt = False  # It is ordered by its data even under explicit ordering.
