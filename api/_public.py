@@ -28,6 +28,7 @@ from millstream.memory.buffer import Buffer, writes
 from millstream.memory.spec import Spec
 from millstream.scheduler.device import Device
 from millstream.scheduler.opening import open_device
+from millstream.scheduler.pytorch.waiting import wait_for
 from millstream.scheduler.ranks import run_ranks
 from millstream.scheduler.statistics import Statistics
 from millstream.streams.ambient import cancel_requested, span
@@ -81,5 +82,6 @@ __all__ = [
     "scope",
     "span",
     "trace",
+    "wait_for",
     "writes",
 ]

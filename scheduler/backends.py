@@ -32,7 +32,11 @@ def open_backend(options: Options) -> Backend:
 
 
 # By the kind's part before any colon. They are imported only when used.
-_MODULES = {"cpu": __name__, "sim": "millstream.scheduler.simulator"}
+_MODULES = {
+    "cpu": __name__,
+    "sim": "millstream.scheduler.simulator",
+    "torch": "millstream.scheduler.pytorch",
+}
 
 _override: ContextVar[Callable[[Options], Backend] | None] = ContextVar("backend", default=None)
 

@@ -1,10 +1,13 @@
 """Runs one test on every event loop and every kind of device."""
 
 import asyncio
+import contextlib
 import functools
 import gc
 import importlib.util
 import inspect
+import os
+import shutil
 import threading
 
 import attrs
@@ -30,22 +33,43 @@ class Setting:
     loop: str
     kind: str
     threads: bool = True  # Whether functions run on workers, and so may block.
+    fake_gpu: bool = False
 
     def __str__(self):
-        return f"{self.loop}-{self.kind}"
+        return f"{self.loop}-{'fake-gpu' if self.fake_gpu else self.kind}"
+
+    def hardware(self):
+        if not self.fake_gpu:
+            return contextlib.nullcontext()
+        from support.fake_gpu import FakeGpu
+
+        return FakeGpu()
+
+
+def _has_gpu():
+    # Importing PyTorch takes seconds, so first look for an NVIDIA or AMD driver.
+    if not (shutil.which("nvidia-smi") or os.path.exists("/dev/kfd")):
+        return False
+    return importlib.import_module("torch").cuda.is_available()
+
+
+HAS_GPU = _has_gpu()
+TORCH_SETTINGS = [Setting("trio", "torch:cpu"), Setting("asyncio", "torch:cpu", fake_gpu=True)]
+TORCH_SETTINGS += [Setting(loop, "torch:cuda") for loop in ("trio", "asyncio") if HAS_GPU]
 
 
 SETTINGS = [Setting(loop, "cpu") for loop in LOOPS]
 SETTINGS += [Setting(loop, "sim", threads=False) for loop in ("trio", "asyncio")]
+SETTINGS += TORCH_SETTINGS
 
 
-def conformance(test=None, *, threads=False, **options):
+def conformance(test=None, *, threads=False, settings=SETTINGS, **options):
     """Run `async def test(device, ...)` in each setting, and check that it leaves nothing behind.
 
     `threads` says that the test blocks a worker. Other options go to `open_device`.
     """
     if test is None:
-        return functools.partial(conformance, threads=threads, **options)
+        return functools.partial(conformance, threads=threads, settings=settings, **options)
 
     def run(setting, **fixtures):
         async def main():
@@ -54,9 +78,10 @@ def conformance(test=None, *, threads=False, **options):
             return device
 
         before = set(threading.enumerate())
-        assert_nothing_left(LOOPS[setting.loop](main), before)
+        with setting.hardware():
+            assert_nothing_left(LOOPS[setting.loop](main), before)
 
-    settings = [setting for setting in SETTINGS if setting.threads or not threads]
+    settings = [setting for setting in settings if setting.threads or not threads]
     return _parametrized(run, test, "setting", settings, hidden="device")
 
 

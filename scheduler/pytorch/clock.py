@@ -1,0 +1,30 @@
+"""The device's own times, on the host's clock."""
+
+from time import perf_counter_ns
+from typing import Any
+
+from millstream.scheduler.pytorch.drivers import Driver, NativeEvent
+
+# An elapsed time is a float32 of milliseconds, which resolves a microsecond only up to 8 seconds.
+_ANCHOR_LIFE_NS = 1_000_000_000
+
+
+class Clock:
+    """Dates each event from an earlier one, the anchor, whose time it knows."""
+
+    def __init__(self, driver: Driver, idle_stream: Any) -> None:
+        driver.record(idle_stream).synchronize()  # The first event of a process is slow.
+        now = perf_counter_ns()
+        event = driver.record(idle_stream)
+        event.synchronize()
+        self._anchor = event, now  # One tuple, since several threads read and replace it.
+
+    def time_of(self, event: NativeEvent, recorded: int) -> int:
+        """When a completed event took place, given a time from just before it was recorded."""
+        anchor, anchor_time = self._anchor
+        measured = anchor_time + round(anchor.elapsed_time(event) * 1e6)
+        # The two clocks drift apart, which shows as a time that can't be true.
+        time = max(recorded, min(measured, perf_counter_ns()))
+        if time != measured or time - anchor_time > _ANCHOR_LIFE_NS:
+            self._anchor = event, time
+        return time

@@ -1,0 +1,153 @@
+"""One native stream, and how its completions come back."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any, TypeAlias
+
+import attrs
+
+from millstream.base.errors import DeviceError
+from millstream.scheduler.pytorch.clock import Clock
+from millstream.scheduler.pytorch.drivers import Driver, NativeEvent
+from millstream.streams.node import Lane, Node
+
+Issued: TypeAlias = dict[Node, NativeEvent | None]
+"""Tasks in the order of issue. A traced one has the event that was recorded just before it."""
+
+
+@attrs.define(eq=False)
+class Fence:
+    """An event, and all that is complete once it is."""
+
+    nodes: Issued
+    actions: list[Callable[[], object]]
+    recorded: int
+    event: NativeEvent | None = None  # None if the device refused to record one.
+    fault: DeviceError | None = None
+    passed: threading.Lock = attrs.field(factory=threading.Lock)  # Held until all that is done.
+
+    def wait(self) -> None:
+        with self.passed:
+            pass
+
+
+class Channel:
+    """A native stream. While it has fences outstanding, a thread sleeps on the oldest."""
+
+    def __init__(
+        self, driver: Driver, stream: Any, clock: Clock, spawn: Callable[[Callable[[], None]], None]
+    ) -> None:
+        self.stream = stream
+        self.lanes = weakref.WeakSet[Lane]()  # Those that keep it. Several, if streams run short.
+        self.threads = 0  # How many are issuing on it.
+        self._driver = driver
+        self._clock = clock
+        self._spawn = spawn
+        # For the rest. Events are recorded under it, so that fences are in the device's order.
+        self._lock = threading.Lock()
+        self.unfenced: Issued = {}
+        self.opened = 0  # When the first of those came.
+        self._actions: list[Callable[[], object]] = []
+        self._fences: deque[Fence] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.threads or self._fences)
+
+    def add(self, node: Node, start: NativeEvent | None) -> None:
+        """The first fence after the core has called the task issued is to complete it."""
+        with self._lock:
+            if not self.unfenced:
+                self.opened = perf_counter_ns()
+            self.unfenced[node] = start
+
+    def remove(self, node: Node) -> None:
+        """The task was not issued after all."""
+        with self._lock:
+            del self.unfenced[node]
+
+    def then(self, action: Callable[[], object]) -> None:
+        """Call `action` when what the stream holds now is complete, before its tasks end."""
+        with self._lock:
+            self._actions.append(action)
+
+    def follow(self, node: Node) -> None:
+        """Order the stream's later work after an issued task."""
+        other: Any = node.lane.native
+        fence = None if other is self else other.fence_after(node)
+        if fence is not None:
+            if fence.event is not None:
+                fence.event.wait(self.stream)
+            # The device keeps the order, but the two streams' news could still cross.
+            self.then(fence.wait)
+
+    def fence_after(self, node: Node) -> Fence | None:
+        """The first fence after an issued task, or None if the task has ended."""
+        if node in self.unfenced:
+            self.fence()
+        with self._lock:
+            return next((each for each in reversed(self._fences) if node in each.nodes), None)
+
+    def drain(self) -> None:
+        """Block until all that the stream holds is complete, and its tasks have ended."""
+        fence = self.fence()
+        fence.wait()
+        if fence.fault is not None:
+            raise fence.fault
+
+    def fence(self) -> Fence:
+        with self._lock:
+            nodes = {node: start for node, start in self.unfenced.items() if node.issued}
+            fence = Fence(nodes, self._actions, perf_counter_ns())
+            fence.passed.acquire()
+            try:
+                fence.event = self._driver.record(self.stream)
+            except Exception as error:
+                fence.fault = fault_of(error)
+            self.unfenced = {node: at for node, at in self.unfenced.items() if node not in nodes}
+            self._actions = []
+            self._fences.append(fence)
+            watched = len(self._fences) > 1
+        if not watched:
+            self._spawn(self._watch)
+        return fence
+
+    def _watch(self) -> None:
+        more = True
+        while more:
+            fence = self._fences[0]
+            try:
+                self._await(fence)
+            except Exception as error:
+                fence.fault = fence.fault or fault_of(error)
+            fence.actions.clear()
+            for node in fence.nodes:
+                node.lane.core.complete(node, fence.fault)
+            with self._lock:
+                self._fences.popleft()
+                more = bool(self._fences)
+            fence.passed.release()
+
+    def _await(self, fence: Fence) -> None:
+        if fence.event is None:
+            return
+        fence.event.synchronize()
+        for action in fence.actions:
+            action()
+        ended = self._clock.time_of(fence.event, fence.recorded)
+        for node, start in fence.nodes.items():
+            node.ended = ended
+            if start is not None and node.started is not None:
+                node.started = min(ended, self._clock.time_of(start, node.started))
+
+
+def fault_of(cause: Exception) -> DeviceError:
+    error = DeviceError(
+        f"The device has faulted, and all its later tasks will fail: {cause}\n"
+        "The guilty task may be an earlier one. To find it, use open_device(debug=True)."
+    )
+    error.__cause__ = cause
+    return error
