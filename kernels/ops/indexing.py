@@ -136,7 +136,8 @@ def setitem(x: Spec, values: Spec, *arrays: Spec, key: Pattern) -> Plan:
     """`x[key] = values`, in place."""
 
     def run(x: Any, values: Any, *arrays: Any) -> None:
-        values, *indices = (rules.apart(each, x) for each in (values, *arrays))
-        x[keys.join(key, indices)] = values
+        # NumPy walks indices in the order of their memory, and of repeated ones the last must win.
+        indices = [np.asarray(rules.apart(each, x), order="C") for each in arrays]
+        x[keys.join(key, indices)] = rules.apart(values, x)
 
     return Plan(run, check=rules.range_check((None, None), (values, x.dtype)))

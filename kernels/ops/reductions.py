@@ -85,7 +85,11 @@ def _reduction(
         return Spec(shape, rules.dtype_from(function, x, **typed))
 
     def plan(x: Spec, *, out: Spec, axis: Any, **attributes: Any) -> Plan:
-        return Plan(functools.partial(run or function, axis=axis if x.ndim else None, **attributes))
+        chosen = run or function
+        if needs_values and [stride for stride in x.strides or () if stride < 0]:
+            # Given `out`, NumPy 2.1 misses the last value along a reversed axis.
+            chosen = _copied(function)
+        return Plan(functools.partial(chosen, axis=axis if x.ndim else None, **attributes))
 
     plan.__doc__ = f"`numpy.{function.__name__}`."
     return op(arguments, infer, name=function.__name__, casting="same_kind")(plan)

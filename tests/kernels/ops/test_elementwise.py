@@ -112,10 +112,11 @@ async def test_where_clip_and_round_match_numpy(cases):
         x = cases.array()
         low, high = (cases.broadcastable(x.shape) for _ in range(2))
         await cases.check(ops.round, np.round, x, cases.pick(0, 0, 1, -1) if x.dtype != bool else 0)
-        await cases.check(ops.clip, np.clip, x, *cases.pick((low, high), (low, None), (None, high)))
         # NumPy's own `where` wraps a Python int that doesn't fit.
         fitting = [3 if type(each) is int else each for each in (low, high)]
         await cases.check(ops.where, np.where, x, *fitting)
+        bounds = cases.pick(fitting, fitting, (-300, 300), (low, None), (None, high))
+        await cases.check(ops.clip, np.clip, x, *bounds)
 
 
 async def test_where_matches_numpy_over_many_blocks(cases):

@@ -74,6 +74,13 @@ async def test_setitem_reads_its_values_before_it_writes(cases):
     assert (await x.numpy()).tolist() == [0, 0, 1, 12, 13]
 
 
+async def test_the_last_of_repeated_indices_wins_whatever_their_layout(cases):
+    x = cases.stream.upload(np.zeros((2, 2), "int64"))
+    rows = cases.stream.upload([[0, 0], [0, 0]])[::-1, ::-1]
+    x[rows, 1] = cases.stream.upload([[4, 3], [2, 1]])[::-1, ::-1]
+    assert await x[0, 1].numpy() == 4
+
+
 async def test_bad_keys_raise_at_submit(cases):
     x = cases.stream.upload(np.zeros((2, 3)))
     mask = np.ones(3, bool)

@@ -36,6 +36,11 @@ async def test_methods_are_the_ops(cases, name):
     assert_close(await getattr(cases.stream.upload(x), name)(1).numpy(), getattr(x, name)(1), 4)
 
 
+async def test_extremes_see_every_value_along_a_reversed_axis(cases):
+    x = cases.stream.upload([0, 5, 6])[::-1]
+    assert (await x.min().numpy(), await x.max().numpy()) == (0, 6)
+
+
 async def test_a_mean_of_halves_does_not_overflow(cases):
     x = np.full(4000, 100, "float16")
     assert_close(await ops.mean(x).numpy(), np.array(100, "float16"))
