@@ -279,7 +279,8 @@ class Core:
             if not dep.done and handover.block(lane, dep, issued_will_do=issue):
                 return False
         # A task that won't run has nothing to issue, so it holds its place on the host instead.
-        if issue and (node.dropped or self.fault or inherited(work)):
+        doubtful = self.troubled or work.inputs
+        if issue and (node.dropped or (doubtful and (self.fault or inherited(work)))):
             work.native = False
             return self._is_ready(node)
         if lane.flying and not issue:
@@ -414,10 +415,12 @@ class Core:
         """An asynchronous device has completed an issued task, or has faulted with `error`."""
         work, lane = node.work, node.lane
         assert work is not None and lane.flying
-        if error is not None:
-            self._fail(node, work, self.fail_device(node, error), "failed")
-        elif work.failure is None:
-            node.state = "ok"
+        fault = None if error is None else self.fail_device(node, error)
+        if work.failure is None:  # One that failed at issue has been reported already.
+            if fault is None:
+                node.state = "ok"
+            else:
+                self._fail(node, work, fault, "failed")
         woken = self._retire(node, work, pop=False)
         handover.land(lane)
         self.pass_on(woken)
