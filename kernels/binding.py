@@ -10,11 +10,13 @@ import numpy as np
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.base.options import at_least
 from millstream.kernels import blocks
+from millstream.base.sites import caller, locate
 from millstream.kernels.plans import Binding, Plan, PlanCache, release_plan
 from millstream.kernels.selection import HOST, Choice, choices
 from millstream.kernels.signature import Form, Signature, snapshot, spec_of
 from millstream.kernels.staging import Staging
 from millstream.memory.spec import Layout, Spec, layout_of
+from millstream.streams import ambient
 from millstream.streams.stream import Host
 from millstream.tracing.records import Label
 
@@ -178,7 +180,9 @@ def _assemble(
     if backed_off and kernel.name not in device._backed_off:
         device._backed_off.add(kernel.name)
         message = f"{device.kind!r} has no {kernel.name!r} for these operands, so the CPU runs it."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        running = ambient.current().running  # Which is this launch, if it is planned late.
+        site = running.site if running is not None and running.label.category == "kernel" else None
+        warnings.warn_explicit(message, RuntimeWarning, *locate(site or caller()))
     guarded = on_host and not kernel._inline
     call = plan.run if on_host or kernel._inline else device._allocator.guard(kernel.name, plan.run)
     if scratch or backed_off or guarded or kernel._per_worker or not outputs:
