@@ -7,7 +7,7 @@ FILES := $(shell (find $(FOLDERS) -type f -not -path '*/__pycache__/*' | sort; c
 	| cksum | cut -d' ' -f1)
 LINKED := build/linked-$(FILES)
 
-.PHONY: install demo test check bench clean
+.PHONY: install demo test check bench gpu clean
 
 install: $(LINKED)
 
@@ -25,6 +25,11 @@ check: $(LINKED) .venv/extra-test .venv/extra-lint
 
 bench: $(LINKED) .venv/extra-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+gpu: $(LINKED) .venv/extra-test
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no GPU.')"
+	$(BIN)/pytest -k "cuda or serving_example" $(ARGS)
+	$(BIN)/python benchmarks/run.py pytorch
 
 clean:
 	rm -rf .venv build *.egg-info

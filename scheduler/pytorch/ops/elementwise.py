@@ -25,6 +25,8 @@ from millstream.scheduler.pytorch.ops.defining import (
 )
 
 _BOOL = np.dtype(bool)
+# The dtypes to which PyTorch converts a Python number of this kind just as NumPy does.
+_ROUND_ALIKE = dict.fromkeys("fd", "f") | dict.fromkeys("bhilq", "i")
 
 
 def pointwise(function: Callable[..., Any], *dtypes: DType | None) -> Run:
@@ -61,6 +63,8 @@ def in_place(
         (only,) = steps
         return lambda x, *, out: function(only(x, out), out=out)
     first, second = steps
+    if takes_number and specs[1].weak and _ROUND_ALIKE.get(dtypes[1].char) == specs[1].dtype.kind:
+        return lambda x, y, *, out: function(first(x, out), y, out=out)
     if takes_number and is_scalar(specs[1]):
         return lambda x, y, *, out: function(first(x, out), number(y, dtypes[1]), out=out)
     return lambda x, y, *, out: function(first(x, out), second(y, out), out=out)

@@ -1,0 +1,313 @@
+"""Streams, events and fences, on a fake GPU whose long kernels end when the test says."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+import trio
+
+import millstream as ms
+from millstream import ops
+from millstream.scheduler.pytorch import channels, clock, executor
+from support import Hold, background, eventually
+from support.fake_gpu import FakeGpu
+
+
+@pytest.fixture
+def gpu():
+    with FakeGpu() as gpu:
+        yield gpu
+
+
+class Long:
+    """A kernel that adds one, and stays on the device until `finish()`."""
+
+    def __init__(self, gpu, stream, x):
+        self._over = None
+
+        @ms.kernel(device="torch", infer=lambda x: x)
+        def long(x, *, out):
+            self.native_stream, self._over = gpu.current_stream(), gpu.stall()
+            torch.add(x, 1, out=out)
+
+        self.task = stream.submit(long, x)
+        self.out = self.task.out
+
+    def finish(self):
+        self._over.set()
+
+
+def issued(task):
+    return eventually(lambda: task._node.issued)
+
+
+async def test_kernels_are_issued_across_streams_while_their_source_still_runs(gpu):
+    async with ms.open_device("torch:cpu", workers=1) as device:
+        first, second = device.stream(), device.stream()
+        long = Long(gpu, first, first.upload(np.ones(4)))
+        doubled = second.submit(ops.multiply, long.out, 2)
+        download = first.download(doubled.out)
+        await issued(download)
+        assert not (long.task.done() or doubled.done() or download.done())
+        long.finish()
+        assert list(await download) == [4] * 4
+        assert long.task.done() and doubled.done()
+
+
+async def test_a_writer_on_another_stream_waits_on_the_device_for_a_reader(gpu):
+    async with ms.open_device("torch:cpu") as device:
+        first, second = device.stream(), device.stream()
+        x = second.upload(np.ones(4))
+        long = Long(gpu, first, x)
+        second.upload(np.zeros(4), out=x)
+        await issued(second.record())
+        long.finish()
+        assert list(await long.out.numpy()) == [2] * 4
+
+
+async def test_a_long_kernel_delays_no_news_but_of_what_follows_it(gpu):
+    async with ms.open_device("torch:cpu", workers=1) as device:
+        slow, other = device.stream(), device.stream()
+        hold = Hold(slow)
+        before = slow.submit(ops.add, np.ones(4), 1)
+        long = Long(gpu, slow, before.out)
+        hold.release()
+        await issued(long.task)
+        await before
+        for _ in range(2 * channels.MOST_STREAMS):
+            assert list(await ops.add(before.out, 1, stream=other).numpy()) == [3] * 4
+        assert await other.run(np.sum, before.out) == 8
+        assert not long.task.done()
+        long.finish()
+
+
+async def test_each_stream_keeps_a_native_stream_of_its_own(gpu):
+    seen = []
+    note = ms.kernel(lambda: seen.append(gpu.current_stream()), device="torch", outputs=0)
+    async with ms.open_device("torch:cpu") as device:
+        streams = [device.stream(), device.stream(), device.stream(priority=-5)]
+        for stream in streams * 2:
+            await stream.submit(note)
+    assert seen[:3] == seen[3:] and len(set(seen)) == 3
+    assert [each.priority for each in seen[:3]] == [0, 0, -1]
+
+
+async def test_streams_beyond_the_native_ones_share_them_in_order(gpu, monkeypatch):
+    monkeypatch.setattr(channels, "MOST_STREAMS", 3)
+    async with ms.open_device("torch:cpu") as device:
+        streams = [device.stream() for _ in range(10)]
+        totals = [stream.upload(np.zeros(2)) for stream in streams]
+        for step in range(200):
+            ops.add(totals[step * 3 % 10], 1, out=totals[step * 3 % 10], stream=streams[step % 7])
+        assert [(await total.numpy())[0] for total in totals] == [20] * 10
+    assert len(gpu.streams) <= 3 + 2  # With the default one, and the one for allocating.
+
+
+async def test_small_kernels_share_a_fence_and_the_last_is_not_forgotten(gpu, monkeypatch):
+    monkeypatch.setattr(executor, "BATCH_NS", 10**12)
+    async with ms.open_device("torch:cpu") as device:
+        stream, x = device.default_stream, device.zeros(4)
+        hold = Hold(stream)
+        await hold.started()
+        events = gpu.events
+        for _ in range(200):
+            x += 1
+        hold.release()
+        await eventually(lambda: device.statistics().tasks.unfinished == 0)
+        assert gpu.events - events == 1
+        assert list(await x.numpy()) == [200] * 4
+
+
+async def test_staging_memory_is_held_until_the_copy_completes_and_no_longer(gpu):
+    async with ms.open_device("torch:cpu") as device:
+        stream = device.default_stream
+        long = Long(gpu, stream, device.zeros(1))
+        download = stream.download(stream.upload(np.arange(5)))
+        await issued(download)
+        assert len(gpu.pinned_blocks) == 2
+        long.finish()
+        assert list(await download) == [0, 1, 2, 3, 4]
+        await eventually(lambda: not gpu.pinned_blocks)
+
+
+async def test_host_work_waits_for_completion_and_holds_no_worker_meanwhile(gpu):
+    on_cpu = ms.kernel(lambda x: x + 1)
+    async with ms.open_device("torch:cpu", workers=1) as device:
+        long = Long(gpu, device.stream(), device.zeros(3))
+        total = device.stream().submit(np.sum, long.out)
+        places = ops.flatnonzero(long.out, stream=device.stream())
+        backed_off = on_cpu(long.out, stream=device.stream())
+        await issued(long.task)
+        assert await device.stream().run(abs, -1) == 1
+        assert not total.done() and places.shape is None
+        long.finish()
+        assert await total == 3
+        assert list(await places.numpy()) == [0, 1, 2]
+        assert list(await backed_off.numpy()) == [2] * 3
+
+
+async def test_a_kernel_of_unknown_shape_holds_no_worker_while_the_device_runs_it(gpu):
+    stalls = []
+
+    @ms.kernel(device="torch")
+    def slowly(x):
+        stalls.append(gpu.stall())
+        return x + 1
+
+    async with ms.open_device("torch:cpu", workers=1) as device:
+        task = device.stream().submit(slowly, np.ones(2))
+        await issued(task)
+        assert await device.stream().run(abs, -1) == 1
+        assert not task.done()
+        stalls[0].set()
+        assert list(await task.out.numpy()) == [2, 2]
+
+
+async def test_a_release_hook_waits_for_completion(gpu):
+    stalls, released = [], threading.Event()
+    kernel = ms.Kernel("hooked", infer=lambda x: x)
+
+    @kernel.planner(device="torch")
+    def plan(x, *, out):
+        return ms.Plan(lambda x, *, out: stalls.append(gpu.stall()), release=released.set)
+
+    async with ms.open_device("torch:cpu") as device:
+        task = device.default_stream.submit(kernel, device.zeros(1))
+        await issued(task)
+        device.plans.clear()
+        assert not released.is_set()
+        stalls[0].set()
+        await eventually(released.is_set)
+
+
+async def test_a_collective_waits_for_completion(gpu):
+    async def worker(comm):
+        long = Long(gpu, comm.device.stream(), comm.device.zeros(2))
+        total = comm.all_reduce(long.out)
+        await issued(long.task)
+        long.finish()
+        return list(await total.numpy())
+
+    assert await ms.run_ranks(worker, size=2, device="torch:cpu") == {0: [2, 2], 1: [2, 2]}
+
+
+@pytest.mark.parametrize("how", ["fails", "is cancelled"])
+async def test_a_task_that_issues_nothing_keeps_its_place(gpu, how):
+    broken = ms.kernel(lambda x, *, out: 1 / 0, device="torch", infer=lambda x: x)
+    async with ms.open_device("torch:cpu") as device:
+        first, second, third = (device.stream() for _ in range(3))
+        x = device.zeros(2)
+        long = Long(gpu, first, x)
+        hold = Hold(second)
+        middle = second.submit(broken, device.zeros(2), out=x)
+        if how == "is cancelled":
+            middle.cancel()
+        hold.release()
+        last = third.submit(ops.full, 2, 7.0, out=x)
+        await issued(last if how == "fails" else long.task)
+        assert not last.done()
+        long.finish()
+        assert list(await long.out.numpy()) == [1, 1]
+        assert list(await x.numpy()) == [7, 7]
+        with pytest.raises((ZeroDivisionError, ms.TaskCancelled)):
+            await middle
+
+
+async def test_a_fault_fails_the_device_and_still_lets_it_close(gpu):
+    async with ms.open_device("torch:cpu") as device:
+        long = Long(gpu, device.stream(), device.zeros(1))
+        await issued(long.task)
+        gpu.fault = "an illegal memory access"
+        long.finish()
+        with pytest.raises(ms.DeviceError, match="illegal memory access"):
+            await long.task
+        with pytest.raises(ms.DeviceError, match="illegal memory access"):
+            await device.stream().run(abs, -1)
+
+
+async def test_a_fault_between_tasks_fails_the_next(gpu):
+    async with ms.open_device("torch:cpu") as device:
+        x = device.zeros(1)
+        await device.synchronize()
+        gpu.fault = "unspecified launch failure"
+        for error in (RuntimeError, ms.DeviceError):
+            with pytest.raises(error, match="launch failure"):
+                await (x + 1).numpy()
+
+
+async def test_events_and_traces_have_the_times_of_the_device(gpu):
+    async with ms.open_device("torch:cpu") as device:
+        stream, x = device.default_stream, device.zeros(1)
+        with ms.trace():
+            start = stream.record()
+            long = Long(gpu, stream, x)
+            after = stream.submit(ops.add, long.out, 1)
+            end = stream.record()
+            await issued(end)
+            await start
+            await trio.sleep(0.02)  # On the host, all four were over before this began.
+            long.finish()
+            await end
+        assert start.elapsed_time(end) >= 19
+        assert after._node.ended >= after._node.started >= long.task._node.ended
+        assert long.task._node.ended - start._node.ended >= 19e6
+
+
+def test_the_clock_follows_the_device_but_never_into_the_impossible(monkeypatch):
+    class Stamp(float):
+        def synchronize(self):
+            pass
+
+        def elapsed_time(self, other):
+            return other - self
+
+    class Driver:
+        def record(self, stream):
+            return Stamp(0)
+
+    now = 0
+    monkeypatch.setattr(clock, "perf_counter_ns", lambda: now)
+    times = clock.Clock(Driver(), None)
+    now = 10_000_000
+    assert times.time_of(Stamp(3), recorded=1_000_000) == 3_000_000
+    assert times.time_of(Stamp(12), recorded=1_000_000) == now  # The device's runs fast.
+    now = 20_000_000
+    assert times.time_of(Stamp(13), recorded=0) == 11_000_000
+    assert times.time_of(Stamp(14), recorded=15_000_000) == 15_000_000  # And now slow.
+
+
+async def test_a_wrapped_tensor_is_read_after_the_work_that_its_owner_has_queued(gpu):
+    tensor = torch.zeros(3)
+    async with ms.open_device("torch:cpu") as device:
+        with gpu.stream(gpu.Stream()):
+            over = gpu.stall()
+            tensor += 5
+            x = device.wrap(tensor)
+        total = device.stream().submit(ops.sum, x)
+        await device.stream().submit(ops.ones, 1)
+        over.set()
+        assert await total.out.numpy() == 15
+
+
+async def test_debug_completes_each_task_inside_its_submit(gpu):
+    async with ms.open_device("torch:cpu", debug=True) as device:
+        task = device.default_stream.submit(ops.add, np.ones(2), 1)
+        assert task.done()
+        assert list(await task.out.numpy()) == [2, 2]
+
+
+@pytest.mark.parametrize("awaited", ["stream", "event"])
+async def test_wait_for_ends_with_the_users_own_work_or_when_cancelled(gpu, awaited):
+    stream = gpu.Stream()
+    with gpu.stream(stream):
+        over = gpu.stall()
+    target = stream if awaited == "stream" else stream.record_event()
+    async with background(ms.wait_for, target) as job:
+        with trio.move_on_after(0.005) as scope:
+            await ms.wait_for(target)
+        assert scope.cancelled_caught and not job.finished
+        over.set()
+    gpu.fault = "device-side assert"
+    with pytest.raises(ms.DeviceError, match="device-side assert"):
+        await ms.wait_for(target)
