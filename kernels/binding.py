@@ -9,8 +9,8 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.base.options import at_least
-from millstream.kernels import blocks
 from millstream.base.sites import caller, locate
+from millstream.kernels import blocks
 from millstream.kernels.plans import Binding, Plan, PlanCache, release_plan
 from millstream.kernels.selection import HOST, Choice, choices
 from millstream.kernels.signature import Form, Signature, snapshot, spec_of

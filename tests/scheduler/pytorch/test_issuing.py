@@ -233,7 +233,7 @@ async def test_a_fault_between_tasks_fails_the_next(gpu):
         gpu.fault = "unspecified launch failure"
         for error in (RuntimeError, ms.DeviceError):
             with pytest.raises(error, match="launch failure"):
-                await (x + 1).numpy()
+                await device.default_stream.submit(ops.add, x, 1)
 
 
 async def test_events_and_traces_have_the_times_of_the_device(gpu):
