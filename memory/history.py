@@ -63,10 +63,10 @@ class Region:
 class Storage(Region):
     """All the bytes of an allocation."""
 
-    __slots__ = ("holds", "nbytes", "shared")
+    __slots__ = ("holds", "layout", "shared")
 
-    def __init__(self, nbytes: int | None) -> None:
-        self.nbytes = nbytes  # For reports. None for an output of unknown shape.
+    def __init__(self, layout: Layout | None) -> None:
+        self.layout = layout  # None while the shape is unknown.
         self.writer = None
         self.readers = {}
         self.crowd = _CROWD
@@ -77,8 +77,14 @@ class Storage(Region):
         self.holds: Sequence[User] = ()
         self.shared = False  # Whether it has been carved among several leases.
 
+    @property
+    def nbytes(self) -> int | None:
+        return None if self.layout is None else self.layout.nbytes
+
     def bytes(self) -> ByteSet:
-        return ByteSet.everything()
+        # An output with no bytes must still be able to carry its producer's failure.
+        layout = self.layout
+        return ByteSet.of(layout, 0) if layout and layout.size else ByteSet.everything()
 
     def region(self, layout: Layout, offset: int) -> Region:
         if self.views is None:
@@ -100,7 +106,7 @@ class Storage(Region):
 
     def renew(self) -> bool:
         """With all its tasks over, become a new allocation's storage, if that is simple."""
-        if self.views is not None or self.marks or self.holds or self.shared or not self.nbytes:
+        if self.views is not None or self.marks or self.holds or self.shared:
             return False
         self.writer = None
         if self.readers:

@@ -75,7 +75,7 @@ class Pool:
 
         Unless `wait` is false, the memory may come with a wait for its last users.
         """
-        storage = Storage(layout.nbytes)
+        storage = Storage(layout)
         with self._lock:
             block = self._take(layout, lane, site, storage if wait else None)
         return Lease(self._owner, self._returns, block, storage)
@@ -106,9 +106,10 @@ class Pool:
         """Give a promised lease idle memory. Returns its segment, offset and array."""
         with self._lock:
             block = lease.block = self._take(layout, None, site, None)
-            lease.base = block.offset
+            lease.base, lease.storage.layout = block.offset, layout
             if lease.owner is None:
                 self._returns.append(lease)  # It was freed when there was nothing to return.
+                self._collect_returns()
             return block.segment, block.offset, block.array
 
     def shrink(self, lease: Lease, layout: Layout) -> None:
@@ -117,7 +118,7 @@ class Pool:
             block = lease.block
             if block is None:
                 return
-            block.layout = layout
+            block.layout = lease.storage.layout = layout
             block.array = self.allocator.array(block.segment, block.offset, layout)
             if layout.padded < block.size:
                 self._count(layout.padded - block.size)

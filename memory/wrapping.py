@@ -45,7 +45,7 @@ class Wrapped:
     def wrap(self, source: object, site: Site) -> Buffer:
         foreign = self._allocator.adopt(source)
         layout = foreign.layout
-        storage = Storage(layout.nbytes)
+        storage = Storage(layout)
         claim = _Claim(layout, foreign.address - layout.low, site)
         with _lock:
             users = _users_of(claim)
