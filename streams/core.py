@@ -275,6 +275,8 @@ class Core:
         lane, work = node.lane, node.work
         assert work is not None
         issue = self.asynchronous and work.native
+        if self.closing:  # The executor reads these too.
+            node.deps = [dep for dep in node.deps if not handover.is_foreign(dep, lane)]
         for dep in node.deps:
             if not dep.done and handover.block(lane, dep, issued_will_do=issue):
                 return False

@@ -59,7 +59,7 @@ def block(lane: Lane, dep: Node, *, issued_will_do: bool) -> bool:
     """Leave the lane with `dep`, unless it turns out that it needn't wait."""
     issued_will_do = issued_will_do and dep.lane.core is lane.core
     with lock:
-        if lane.core.closing and _is_foreign(dep, lane):
+        if lane.core.closing and is_foreign(dep, lane):
             return False
         if dep.blocked is None:
             dep.blocked = []
@@ -87,14 +87,14 @@ def unblock_from_foreign(lane: Lane) -> bool:
     """Take the lane back, if it was left with something that its device can't end."""
     with lock:
         dep = lane.blocker
-        if not (isinstance(dep, Node) and _is_foreign(dep, lane) and dep.blocked):
+        if not (isinstance(dep, Node) and is_foreign(dep, lane) and dep.blocked):
             return False
         dep.blocked.remove(lane)
         lane.blocker = None
         return True
 
 
-def _is_foreign(dep: Node, lane: Lane) -> bool:
+def is_foreign(dep: Node, lane: Lane) -> bool:
     return dep.lane.core is not lane.core or dep.label is HOLD
 
 

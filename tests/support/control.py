@@ -75,10 +75,11 @@ class Blocker:
 class Job:
     """An async function running in the background, which `cancel()` cancels the loop's own way."""
 
-    finished = False
+    started = finished = False
     result = None
 
     async def _run(self, function, *args):
+        self.started = True
         try:
             self.result = await function(*args)
         finally:
@@ -98,10 +99,10 @@ async def background(function, *args):
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(run)
-            await trio.lowlevel.checkpoint()
+            await eventually(lambda: job.started)
             yield job
     else:
         async with asyncio.TaskGroup() as group:
             job.cancel = group.create_task(job._run(function, *args)).cancel
-            await asyncio.sleep(0)
+            await eventually(lambda: job.started)
             yield job
