@@ -28,6 +28,7 @@ from millstream.streams.bridge import Bridge
 from millstream.streams.core import Core
 from millstream.streams.error_hook import ErrorHook
 from millstream.streams.node import Lane, Node, next_id
+from millstream.streams.precedence import see_all
 from millstream.streams.queue import Queue
 from millstream.streams.stream import Stream, current_stream
 from millstream.streams.waiting import until
@@ -129,15 +130,13 @@ class Device:
         core = self._core
         core.check_open()
         before = next_id()
-        foreign = core.races.begin_synchronize() if core.races is not None else {}
         lasts = [last for lane in list(core.busy) if (last := lane.last()) is not None]
         for last in sorted(lasts, key=lambda node: -node.id):
             if not last.done:
                 await until(last)
         await core.bridge.checkpoint()
         core.bridge.drain()
-        if core.races is not None:
-            core.races.end_synchronize(before, foreign)
+        see_all(core, before)
         core.owner(ambient.current().scope).raise_first(before, None, core.origin)
 
     def statistics(self) -> Statistics:

@@ -6,6 +6,7 @@ makes single reads, writes and `+=` of an int atomic and ordered.
 """
 
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
@@ -24,7 +25,8 @@ from millstream.streams.failure import Failure, inherited, summary
 from millstream.streams.handover import lock
 from millstream.streams.locals import WorkerLocals
 from millstream.streams.node import Lane, Node, causes_of
-from millstream.streams.races import RaceChecker, join
+from millstream.streams.precedence import link
+from millstream.streams.races import RaceChecker
 from millstream.streams.recording import Recorder
 from millstream.streams.scope import RootScope, Scope
 from millstream.streams.waiting import fire
@@ -57,6 +59,9 @@ class Core:
         self.origin = origin
         self.host_track = Track(origin, "host", concurrent=True)
         self.races = RaceChecker() if explicit else None
+        self.observed = 0  # The host has seen the end of every task with a lower id.
+        self.waiting_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()  # With unobserved waits.
+        self.crossing_lanes: set[Lane] = set()  # Keeps alive those that wait for other devices.
         self.root = RootScope(self.unfinished)
         self.born = self.root.id
         self.home = get_ident()
@@ -132,10 +137,11 @@ class Core:
         earlier = conflicts(lane, reads, writes)
         node = Node(work, lane, site, scope)
         if self.races is not None:
-            node.clock = lane.clock = self.races.check(work, lane, site, earlier, after)
-            self.races.admit(node, work, after)
-        elif after or lane.clock:
-            node.clock = lane.clock = join(lane.clock, after)
+            if earlier:
+                self.races.check(work, lane, site, earlier, after)
+            self.races.admit(node, work, earlier, after)
+        elif after:
+            link(node, after)  # A device with explicit ordering may be ordered through this one.
         record(node, reads, writes)
         if _logs:
             node.span = around.span
@@ -231,6 +237,7 @@ class Core:
             node.cancel_requested = True
             if node.state == "queued":
                 work.failure = failure
+                node.hides = self.races.hidden_by(work) if self.races else ()
                 node.dropped = True
         if not node.dropped:
             return work.interrupt(node, abandon=abandon)

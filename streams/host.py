@@ -10,6 +10,7 @@ from millstream.memory.buffer import Buffer
 from millstream.streams import ambient, deadlock
 from millstream.streams.bridge import uninterrupted
 from millstream.streams.node import Node
+from millstream.streams.precedence import see
 from millstream.streams.stream import Host
 from millstream.streams.task import Task
 from millstream.streams.transfers import Borrow, Download
@@ -70,9 +71,7 @@ class Borrowing:
             self._end_wait()
             core.resolve(node)  # Not `cancel`, which would spoil bytes that nothing has touched.
             raise
-        races = core.races
-        if races is not None:
-            races.observe_place(node)
+        see(node.lane, node.id)
         self._native = buffer._array
         self._array = allocator.to_host(self._native).view()
         self._array.flags.writeable = self._write

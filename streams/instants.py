@@ -10,6 +10,7 @@ from millstream.base.sites import Site
 from millstream.memory.history import Region, conflicts, record
 from millstream.streams.ambient import Ambient
 from millstream.streams.node import Lane, Node, causes_of, next_id
+from millstream.streams.precedence import precedes
 from millstream.tracing import records
 
 _logs = records.active
@@ -33,7 +34,7 @@ def admit(lane: Lane, reads: Sequence[Region], written: Region) -> Sequence[Node
     earlier = conflicts(lane, reads, (written,))
     if earlier and lane.core.races is not None:
         for node in earlier:
-            if node.id > lane.clock.get(node.lane, 0) and not node.spent:
+            if not (node.spent or precedes(node, lane)):
                 return None
     return earlier
 
@@ -54,7 +55,6 @@ def note(
     node.label = label
     node.lane = lane
     node.site = site
-    node.clock = lane.clock
     record(node, reads, (written,))
     if _logs:
         node.span = around.span

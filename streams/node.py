@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
@@ -13,12 +13,13 @@ from millstream.tracing.records import Detail, Reason, State, Track
 
 if TYPE_CHECKING:
     from millstream.streams.core import Core
+    from millstream.streams.precedence import Waits
+    from millstream.streams.races import Access
     from millstream.streams.scope import Scope
 
 next_id = itertools.count(1).__next__
 """Orders tasks, scopes and devices by when they began."""
 
-NO_CLOCK: Mapping["Lane", int] = {}
 _EVENT: Reason = "event"
 _DATA: Reason = "data"
 
@@ -27,13 +28,14 @@ class Node:
     """A task. Memory's history keeps it past its end, so by then it holds nothing heavy."""
 
     __slots__ = (
-        *("blocked", "callbacks", "cancel_requested", "causes", "clock", "deps", "detail", "done"),
-        *("dropped", "ended", "id", "issued", "label", "lane", "scope", "site", "span", "started"),
-        *("state", "submitted", "work", "awaited", "__weakref__"),
+        *("blocked", "callbacks", "cancel_requested", "causes", "deps", "detail", "done"),
+        *("dropped", "ended", "hides", "id", "issued", "label", "lane", "scope", "site", "span"),
+        *("started", "state", "submitted", "work", "awaited", "__weakref__"),
     )
 
     span: str | None  # These two are set only when the task is traced.
     causes: Sequence[tuple[int, Reason]]
+    hides: Sequence["Access"]  # Its work's. Set only when it is dropped.
 
     def __init__(self, work: Work, lane: "Lane", site: Site, scope: "Scope") -> None:
         self.id = next_id()
@@ -43,7 +45,6 @@ class Node:
         self.site = site
         self.scope = scope
         self.deps: Sequence[Node] = ()  # On other lanes, and unfinished when it was submitted.
-        self.clock = NO_CLOCK  # The latest task of each other lane that waits order it after.
         self.state: State = "queued"
         self.issued = False  # An asynchronous device has it, but may not have completed it.
         self.done = False  # Set last, when all else about its end can be read.
@@ -99,8 +100,8 @@ class Lane:
     """Tasks that run one at a time, in order: a stream's, or the single one of a queue's slot."""
 
     __slots__ = (
-        *("__weakref__", "backlog", "blocker", "clock", "core", "flying", "gate", "idle", "native"),
-        *("observed", "priority", "queue", "track", "unobserved"),
+        *("__weakref__", "backlog", "blocker", "core", "flying", "gate", "idle", "native"),
+        *("observed", "priority", "queue", "track", "unobserved", "waits"),
     )
 
     def __init__(
@@ -125,7 +126,7 @@ class Lane:
         self.blocker: Node | Gate | None = None
         self.native: object = None  # The executor's, for a stream of its own.
         # For explicit ordering, and the loop's own.
-        self.clock = NO_CLOCK
+        self.waits: Waits | None = None
         self.observed = 0  # The id of the last task that the host has seen to be over.
         self.unobserved: deque[Node] | None = None
 

@@ -18,6 +18,7 @@ from millstream.streams.bridge import uninterrupted
 from millstream.streams.core import Core
 from millstream.streams.functions import function_work
 from millstream.streams.node import Lane, Node, next_id
+from millstream.streams.precedence import see
 from millstream.streams.task import Event, Task
 from millstream.streams.throttle import Room, Throttle
 from millstream.streams.transfers import Clean, Download, Upload, check_fits, snapshot
@@ -170,9 +171,9 @@ class Stream:
                 deadlock.begin_wait(waiter, node)
                 deadlock.end_wait(waiter, node)
         await self._throttle.wait(room, inside_task=waiter is not None)
-        if (races := self._core.races) is not None:
+        if self._core.races is not None:
             for node in room.blockers(self._unobserved(), in_order=in_order):
-                races.observe_place(node)
+                see(node.lane, node.id)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}, {self._lane.backlog.tasks} unfinished>"
@@ -241,11 +242,10 @@ class Stream:
 
     async def _drained(self) -> None:
         lane, core = self._lane, self._core
-        last = lane.unobserved[-1] if lane.unobserved else lane.last()
+        before, last = next_id(), lane.last()
         if last is None:
             await core.bridge.checkpoint()
             core.bridge.drain()
-            return
-        await until(last)
-        if core.races is not None:
-            core.races.observe_place(last)
+        else:
+            await until(last)
+        see(lane, before)

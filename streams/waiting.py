@@ -6,6 +6,7 @@ from millstream.base.errors import UsageError
 from millstream.streams import ambient, deadlock
 from millstream.streams.bridge import current_bridge, logger, uninterrupted
 from millstream.streams.node import Node
+from millstream.streams.precedence import see
 
 
 def watch(node: Node, callback: Callable[[], object], *, or_dropped: bool = False) -> None:
@@ -80,9 +81,10 @@ def worth_waiting_for(cancelled: Sequence[Node], error: BaseException) -> bool:
 
 def observe(node: Node) -> None:
     """The host has seen that the task is over, which orders all that it submits from now on."""
-    races = node.lane.core.races
-    if races is not None:
-        races.observe(node)
-    elif node.clock and node.done:
-        for lane, latest in node.clock.items():
-            lane.observed = max(lane.observed, latest)
+    lane = node.lane
+    races = lane.core.races
+    if node.dropped:
+        if races is not None:
+            races.excuse(node)
+    elif (races is not None or lane.waits is not None) and node.done:
+        see(lane, node.id)

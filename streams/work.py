@@ -10,6 +10,7 @@ from millstream.tracing.records import Label
 if TYPE_CHECKING:
     from millstream.streams.failure import Failure
     from millstream.streams.node import Gate, Node
+    from millstream.streams.races import Access
 
 PENDING: Final = object()
 """Returned by `Work.run` when the task is to end later, by `Core.resolve`. It holds no thread."""
@@ -34,6 +35,7 @@ class Work:
     light = False  # Its `run` only starts something, so it needs no worker.
     native = False  # On an asynchronous device, `run` only issues it.
     exempt = False  # It is ordered by its data even under explicit ordering.
+    hides: Sequence["Access"] = ()  # Under explicit ordering, what it displaced in the history.
 
     context: Context | None = None  # The submitter's, unless it runs inside the submit.
     result: Any = None

@@ -24,15 +24,8 @@ class Audit:
         self._failures: dict[Failure, None] = {}
         self._logged: list[BaseException] = []
 
-    def watch(self, core: Core) -> None:
-        hook = core.on_failure
-
-        def note(failure: Failure, node: Node) -> None:
-            self._failures[failure] = None
-            if hook is not None:
-                hook(failure, node)
-
-        core.on_failure = note
+    def note(self, failure: Failure, node: Node) -> None:
+        self._failures[failure] = None
 
     @contextlib.contextmanager
     def listening(self, *, quiet: bool) -> Iterator[None]:

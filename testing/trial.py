@@ -100,7 +100,7 @@ class Trial(Stage):
 
     def opened(self, core: Core) -> None:
         super().opened(core)
-        self.soon(functools.partial(self._audit.watch, core))  # Once the device has set its hook.
+        core.on_failure = self._audit.note
 
     def returned(self) -> None:
         remedy = "Await them, or open the device with `async with`, which waits for them."
