@@ -18,7 +18,6 @@ from millstream.streams.task import Task
 from millstream.streams.work import Work
 
 _ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
-_SMALL_ATOMS = _ATOMS - {bytes}
 _ARRAYS = (np.ndarray, memoryview, bytearray)
 
 
@@ -83,10 +82,18 @@ class Arguments:
         self._allocator = allocator
         self._lent: list[tuple[Array, HostArray, bool]] = []
         self._call: tuple[tuple[Any, ...], dict[str, Any]] = (args, kwargs)
-        if kwargs or not _SMALL_ATOMS.issuperset(map(type, args)):
-            for value in (*args, *kwargs.values()):
-                if type(value) is bytes:
-                    self.nbytes += len(value)
+        array_bytes, is_plain = 0, True
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            kind = type(value)
+            if kind is np.ndarray:
+                array_bytes += value.nbytes
+            elif kind is bytes:
+                self.nbytes += len(value)
+            elif kind not in _ATOMS:
+                is_plain = False
+        if is_plain:
+            self.nbytes += array_bytes
+        else:
             self._call = substitute(self._call, self._capture, {})
 
     def _capture(self, value: Any) -> Any:

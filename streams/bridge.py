@@ -37,12 +37,12 @@ class Bridge(abc.ABC):
     """One event loop. Only `post` may be called from other threads."""
 
     def __init__(self) -> None:
-        self._inbox: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
+        self.inbox: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._woken = False  # Whether a drain is on its way. Two at once would be harmless.
 
     def post(self, function: Callable[..., object], *args: object) -> None:
         """Call `function` on the loop, in order, waking the loop once per batch."""
-        self._inbox.append((function, args))
+        self.inbox.append((function, args))
         if not self._woken:
             self._woken = True
             # With the loop gone there is nobody left to tell.
@@ -56,7 +56,7 @@ class Bridge(abc.ABC):
     @uninterrupted
     def drain(self) -> None:
         """Make the calls posted so far. Those that they post wait, so the loop gets its turn."""
-        inbox = self._inbox
+        inbox = self.inbox
         for _ in range(len(inbox)):
             function, args = inbox.popleft()
             try:
@@ -74,8 +74,8 @@ class Bridge(abc.ABC):
     def checkpoint(self) -> Awaitable[None]: ...
 
     @abc.abstractmethod
-    async def raise_if_cancelled(self) -> None:
-        """Without yielding. Only under trio can a task that is running be cancelled already."""
+    def raise_if_cancelled(self) -> Awaitable[None] | None:
+        """What to await for that, if anything: under asyncio a running task is never cancelled."""
 
     @abc.abstractmethod
     def sleep(self, seconds: float) -> Awaitable[None]: ...
@@ -128,11 +128,9 @@ class TrioBridge(Bridge):
     def flag(self) -> Flag:
         return trio.Event()
 
-    def checkpoint(self) -> Awaitable[None]:
-        return trio.lowlevel.checkpoint()
+    checkpoint = staticmethod(trio.lowlevel.checkpoint)
 
-    async def raise_if_cancelled(self) -> None:
-        await trio.lowlevel.checkpoint_if_cancelled()
+    raise_if_cancelled = staticmethod(trio.lowlevel.checkpoint_if_cancelled)
 
     def sleep(self, seconds: float) -> Awaitable[None]:
         return trio.sleep(seconds)
@@ -190,8 +188,8 @@ class _AsyncioBridge(Bridge):
     def checkpoint(self) -> Awaitable[None]:
         return asyncio.sleep(0)
 
-    async def raise_if_cancelled(self) -> None:
-        pass
+    def raise_if_cancelled(self) -> None:
+        return None
 
     def sleep(self, seconds: float) -> Awaitable[None]:
         return asyncio.sleep(seconds)

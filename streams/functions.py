@@ -3,10 +3,12 @@
 import contextvars
 import functools
 import inspect
+import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import numpy as np
 
 from millstream.base.errors import DTypeError, TaskCancelled
 from millstream.base.sites import Site, where
@@ -22,6 +24,8 @@ from millstream.tracing.records import Label
 
 if TYPE_CHECKING:
     from millstream.streams.stream import Stream
+
+_NATIVE = frozenset({types.BuiltinFunctionType, np.ufunc, type})
 
 
 @attrs.frozen
@@ -56,6 +60,13 @@ def function_work(function: object, arguments: Arguments) -> "FunctionWork":
 
 
 def _is_async(function: object) -> bool:
+    # The common kinds first, since `inspect` takes as long as all the rest of a submit.
+    if type(function) in _NATIVE:
+        return False
+    if type(function) is types.MethodType:
+        function = function.__func__
+    if type(function) is types.FunctionType and not function.__dict__:
+        return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
     while isinstance(function, functools.partial):
         function = function.func
     if not inspect.isroutine(function):

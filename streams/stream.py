@@ -95,7 +95,8 @@ class Stream:
     async def run(self, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Submit and await. Cancelling this cancels the task."""
         self._core.check_open()
-        await self._core.bridge.raise_if_cancelled()
+        if (check := self._core.bridge.raise_if_cancelled()) is not None:
+            await check
         task = self._submit(work, args, kwargs, caller())
         try:
             return await task

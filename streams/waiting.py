@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from millstream.base.errors import UsageError
 from millstream.streams import ambient, deadlock
-from millstream.streams.bridge import current_bridge, logger, uninterrupted
+from millstream.streams.bridge import Bridge, current_bridge, logger, uninterrupted
 from millstream.streams.node import Node
 from millstream.streams.precedence import see
 
@@ -38,31 +38,45 @@ def fire(node: Node) -> None:
 @uninterrupted
 async def until(node: Node, *, or_dropped: bool = False, shield: bool = False) -> None:
     """Wait for a task's end, and for the callbacks of it and of the tasks before it."""
-    bridge = current_bridge()
+    core = node.lane.core
+    # Finding the running loop would show, beside a cheap kernel.
+    bridge = core.bridge if node.done and core.thread is not None else current_bridge()
     if node.done or (or_dropped and node.dropped):
         if not shield:
             await bridge.checkpoint()
-    else:
-        core = node.lane.core
-        if core.stranded or core.bridge is not bridge:
-            core.check_open()
-            raise UsageError(f"{node} can be awaited only in the event loop of its device.")
-        flag = bridge.flag()
-        wake = flag.set
-        waiter = None if shield else ambient.current().running
-        if waiter is not None:
-            deadlock.begin_wait(waiter, node)
-        watch(node, wake, or_dropped=or_dropped)
+    elif core.stranded or core.bridge is not bridge:
+        core.check_open()
+        raise UsageError(f"{node} can be awaited only in the event loop of its device.")
+    elif not shield and (linger := core.linger) is not None and linger.wait(node):
+        linger.in_use = True
         try:
-            await (bridge.wait_shielded(flag) if shield else flag.wait())
+            await bridge.checkpoint()
         finally:
-            if node.callbacks:
-                node.callbacks.pop(wake, None)
-            if waiter is not None:
-                deadlock.end_wait(waiter, node)
-    bridge.drain()
-    fire(node)
-    observe(node)
+            linger.in_use = False
+    else:
+        await _sleep(node, bridge, or_dropped, shield)
+    if bridge.inbox:
+        bridge.drain()
+    if node.callbacks:
+        fire(node)
+    if core.races is not None or node.clock:
+        observe(node)
+
+
+async def _sleep(node: Node, bridge: Bridge, or_dropped: bool, shield: bool) -> None:
+    flag = bridge.flag()
+    wake = flag.set
+    waiter = None if shield else ambient.current().running
+    if waiter is not None:
+        deadlock.begin_wait(waiter, node)
+    watch(node, wake, or_dropped=or_dropped)
+    try:
+        await (bridge.wait_shielded(flag) if shield else flag.wait())
+    finally:
+        if node.callbacks:
+            node.callbacks.pop(wake, None)
+        if waiter is not None:
+            deadlock.end_wait(waiter, node)
 
 
 def worth_waiting_for(cancelled: Sequence[Node], error: BaseException) -> bool:
