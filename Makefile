@@ -7,12 +7,15 @@ FILES := $(shell (find $(FOLDERS) -type f -not -path '*/__pycache__/*' | sort; c
 	| cksum | cut -d' ' -f1)
 LINKED := build/linked-$(FILES)
 
-.PHONY: install demo test check bench gpu clean
+.PHONY: install demo serve test check bench gpu clean
 
 install: $(LINKED)
 
 demo: $(LINKED)
 	$(BIN)/millstream demo $(ARGS)
+
+serve: $(LINKED) .venv/extra-serve
+	$(BIN)/python examples/serve_embeddings.py $(ARGS)
 
 test: $(LINKED) .venv/extra-test
 	$(BIN)/pytest $(ARGS)

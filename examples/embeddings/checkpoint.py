@@ -1,0 +1,61 @@
+"""Fetching a BERT checkpoint, and turning texts into its tokens."""
+
+import json
+from pathlib import Path
+
+import attrs
+import huggingface_hub
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@attrs.frozen
+class Checkpoint:
+    config: dict
+    weights: dict[str, np.ndarray]
+    tokenizer: tokenizers.Tokenizer
+
+
+def tokenize(tokenizer, texts):
+    # Unlike `encode`, this lets go of the GIL.
+    return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+
+
+def load(model=DEFAULT_MODEL):
+    """From a folder, or else by name from Hugging Face."""
+
+    def path(name):
+        if Path(model).is_dir():
+            return Path(model, name)
+        return Path(huggingface_hub.hf_hub_download(model, name))
+
+    config = json.loads(path("config.json").read_text(encoding="utf-8"))
+    if (config.get("model_type"), config.get("hidden_act")) != ("bert", "gelu"):
+        raise ValueError(f"{model} is not a BERT with GELU, like {DEFAULT_MODEL}.")
+    tokenizer = tokenizers.Tokenizer.from_file(str(path("tokenizer.json")))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return Checkpoint(config, _arranged(path("model.safetensors"), config), tokenizer)
+
+
+def _arranged(path, config):
+    """The weights, with each matrix ready for `x @ matrix`, and constants folded in."""
+    stored = safetensors.numpy.load_file(path)
+    weights = {name.removeprefix("bert."): array for name, array in stored.items()}
+    # There is only ever one sentence, so its type is a constant.
+    kind = weights.pop("embeddings.token_type_embeddings.weight")[0]
+    weights["embeddings.position_embeddings.weight"] += kind
+    scale = (config["hidden_size"] // config["num_attention_heads"]) ** -0.5
+    for layer in range(config["num_hidden_layers"]):
+        for part in ("weight", "bias"):
+            name = f"encoder.layer.{layer}.attention.self.{{}}.{part}".format
+            query, key, value = (weights.pop(name(each)) for each in ("query", "key", "value"))
+            weights[name("all")] = np.concatenate([query * scale, key, value])
+    return {
+        name: np.ascontiguousarray(array.T if name.startswith("encoder") else array, "float32")
+        for name, array in weights.items()
+        if name.startswith(("embeddings", "encoder")) and array.dtype.kind == "f"
+    }
