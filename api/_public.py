@@ -1,6 +1,7 @@
 """Every name that `millstream` exports."""
 
 from millstream.base.errors import (
+    BoundsError,
     ClosedError,
     CollectiveError,
     DeadlockError,
@@ -40,6 +41,7 @@ from millstream.streams.task import Event, Task
 from millstream.tracing.traces import Trace, load_trace, trace
 
 __all__ = [
+    "BoundsError",
     "Buffer",
     "ClosedError",
     "CollectiveError",

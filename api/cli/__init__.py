@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from millstream.base.errors import MillstreamError
-from millstream.cli import run, summary, view
+from millstream.cli import demo, run, summary, view
 from millstream.tracing.text import printable
 
-COMMANDS: tuple[ModuleType, ...] = (view, summary, run)
+COMMANDS: tuple[ModuleType, ...] = (demo, view, summary, run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,106 @@
+"""Train a small language model on several ranks, and write the run's trace."""
+
+import argparse
+import contextlib
+import json
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from millstream.base.errors import UsageError
+from millstream.tracing.text import printable
+
+_TRACED_TASKS = 500  # The last steps tell as much as all of them, in a file that opens at once.
+_BAR = 30
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("text", nargs="?", type=Path, metavar="TEXT", help="a text file (default: Python's docs)")
+    add("--ranks", type=_positive, metavar="N", help="default: 2, or what mpiexec started")
+    add("--steps", type=_positive, default=800, metavar="N", help="default: %(default)s")
+    add("--trace", metavar="FILE", help=".json, .json.gz or .html (default: JSON and a page here)")
+    add("--json", action="store_true", help="print the results as JSON")
+
+
+def _positive(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def run(args: argparse.Namespace) -> int:
+    import trio
+
+    import millstream as ms
+    from millstream.demo.corpus import Corpus, default_text, read_text
+    from millstream.demo.training import TOTAL_BATCH, Outcome, train
+    from millstream.tracing.capture import launcher_rank
+
+    over_mpi = launcher_rank() is not None
+    if args.ranks and args.ranks > TOTAL_BATCH:
+        raise UsageError(f"--ranks can be at most {TOTAL_BATCH}, the size of a batch.")
+    paths = _trace_paths(args.trace, over_mpi)
+    corpus = Corpus.of(default_text() if args.text is None else read_text(args.text))
+
+    def report(done: int, loss: float) -> None:
+        _progress(done, loss, args.steps)
+        if done == args.steps:
+            tracing.close()  # The trace is of the training, not of the sampling that follows.
+
+    async def worker(comm: ms.Communicator) -> Outcome:
+        return await train(comm, corpus, args.steps, report)
+
+    async def main() -> dict[int, Outcome]:
+        # The ranks share the cores, so threads of BLAS's own would only get in their way.
+        if over_mpi:
+            return await ms.run_ranks(worker, size=args.ranks, transport="mpi", blas_threads=1)
+        return await ms.run_ranks(worker, size=args.ranks or 2, blas_threads=1)
+
+    start = time.perf_counter()
+    with contextlib.ExitStack() as tracing:
+        trace = tracing.enter_context(ms.trace(last=_TRACED_TASKS))
+        outcome = trio.run(main).get(0)
+    seconds = time.perf_counter() - start
+    # Over MPI, a file that is not named by rank is rank 0's.
+    ours = [path for path in paths if outcome is not None or "{rank}" in path]
+    written = [str(file) for path in ours for file in trace.save(path)]
+    if outcome is None:
+        return 0
+
+    if args.json:
+        losses = {"first_loss": outcome.first_loss, "last_loss": outcome.last_loss}
+        rest = {"unigram_entropy": corpus.unigram_entropy, "seconds": seconds}
+        print(json.dumps({**losses, **rest, "sample": outcome.sample, "traces": written}))
+        return 0
+    print(
+        f"In {seconds:.1f} s the loss went from {outcome.first_loss:.2f} to "
+        f"{outcome.last_loss:.2f} nats per character. Counting characters alone gives "
+        f"{corpus.unigram_entropy:.2f}.\n\nThe model writes:\n"
+    )
+    for line in textwrap.wrap(" ".join(outcome.sample.split()), 76):
+        print(f"  {printable(line)}")
+    print()
+    for file in written:
+        print(f"{'Open the timeline' if file.endswith('.html') else 'Trace'}: {printable(file)}")
+    return 0
+
+
+def _trace_paths(given: str | None, over_mpi: bool) -> list[str]:
+    from millstream.tracing.formats.saving import check_destination
+
+    stem = "millstream-demo.rank{rank}" if over_mpi else "millstream-demo"
+    paths = [f"{stem}.json", f"{stem}.html"] if given is None else [given]
+    for path in paths:
+        check_destination(path)  # Now, rather than after the training.
+    return paths
+
+
+def _progress(done: int, loss: float, steps: int) -> None:
+    filled = _BAR * done // steps
+    line = f"[{'#' * filled:.<{_BAR}}] step {done}/{steps}  loss {loss:.3f}"
+    if sys.stderr.isatty():
+        print(f"\r{line}", end="\n" if done == steps else "", file=sys.stderr, flush=True)
+    elif done == steps or done % 100 == 0:
+        print(line, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Data-parallel training of a small character-level language model: `millstream demo`."""
