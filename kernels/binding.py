@@ -206,14 +206,15 @@ def _assemble(
     small = all(layout.size <= CHEAP_ELEMENTS for layout in layouts)
     alone = not (kernel._gates or kernel._per_worker or backed_off)
     has_scalars = not all(isinstance(form, Layout) for form in signature.operands)
-    nbytes = sum(layout.nbytes for layout in layouts)
+    label = Label(kernel.name, "kernel", layouts, sum(layout.nbytes for layout in layouts), note)
     direct = alone and device._allocator.on_host and not (staged_operands or staged_outputs)
     fills = len(outputs) == 1 and not (several or cleans or signature.adds or signature.written)
-    by_block = None
+    by_block = spread = None
     if plan.divisible and direct and fills and all(_broadcasts(e, outputs[0]) for e in layouts):
-        by_block = plan.run
+        by_block, arity = plan.run, len(signature.operands)
+        spread = blocks.spread(by_block, arity, outputs[0], label, device._core.executor)
     return Binding(
-        Label(kernel.name, "kernel", layouts, nbytes, note),
+        label,
         call,
         outputs,
         tuple(scratch),
@@ -226,10 +227,7 @@ def _assemble(
         gates=kernel._gates,
         check=plan.check if has_scalars else None,
         by_block=by_block,
-        spread=by_block
-        and blocks.spread(
-            by_block, len(signature.operands), outputs[0], nbytes, device._core.executor
-        ),
+        spread=spread,
     )
 
 

@@ -9,14 +9,30 @@ import numpy as np
 
 from millstream.memory.spec import Layout, Shape, layout_of
 from millstream.streams import parallel
+from millstream.streams.executor import Executor
 from millstream.streams.node import Node
+from millstream.tracing.records import Label
 
 Key = tuple[int | slice, ...]
 
-SHARED_BYTES = 2 << 20
-"""A launch that reads and writes this much takes several times as long as waking a worker does."""
+SHARED_BYTES = 8 << 20
+"""Reading and writing this much takes several times as long as waking a worker does."""
 
 _BLOCK_BYTES = 1 << 20
+
+# These keep up with the cache. The other ops compute for many times as long.
+_STREAMING = frozenset(
+    {
+        *("absolute", "add", "astype", "clip", "copy", "copyto", "divide", "equal", "greater"),
+        *("greater_equal", "less", "less_equal", "maximum", "minimum", "multiply", "negative"),
+        *("not_equal", "relu", "sqrt", "square", "subtract", "bitwise_and", "bitwise_or"),
+    }
+)
+
+
+def effort(label: Label) -> int:
+    """A guess at an elementwise launch's time, as the bytes that a copy could move in it."""
+    return label.nbytes if label.name in _STREAMING else 8 * label.nbytes
 
 
 def align(layouts: Sequence[Layout], shape: Shape) -> list[Layout]:
@@ -54,11 +70,11 @@ def cut(shape: Shape, elements: int) -> list[tuple[Key, Shape]]:
 
 
 def spread(
-    run: Callable[..., Any], arity: int, out: Layout, nbytes: int, executor: object
+    run: Callable[..., Any], arity: int, out: Layout, label: Label, executor: Executor
 ) -> Callable[..., object] | None:
     """What runs a launch of a divisible plan on the free workers, if that can pay."""
     seats = parallel.seats(executor)
-    if seats == 1 or nbytes < SHARED_BYTES or out.size <= 1:
+    if seats == 1 or effort(label) < SHARED_BYTES or out.size <= 1:
         return None
     # Blocks are large, since one pass has no use for the cache, but enough to share evenly.
     elements = max(1, min(_BLOCK_BYTES // out.dtype.itemsize, out.size // (4 * seats)))

@@ -358,7 +358,7 @@ class Core:
         self, node: Node, work: Work, result: object, error: BaseException | None
     ) -> None:
         if error is not None:
-            failure = Failure.of(error, node)
+            failure = work.failure or Failure.of(error, node)  # A replay takes over an inner one.
             self._fail(node, work, failure, "cancelled" if failure.excused else "failed")
             return
         for region in work.writes:

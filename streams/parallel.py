@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 from millstream.streams import handover
+from millstream.streams.executor import Executor
 from millstream.streams.node import Lane, Node
 from millstream.streams.work import PENDING, Marker
 from millstream.tracing.records import Label
@@ -30,9 +31,11 @@ class Sharing(Protocol):
         """How many more could start now, each on a core that no other worker is using."""
 
 
-def seats(executor: object) -> int:
+def seats(executor: Executor) -> int:
     """The most threads that may ever work on one task."""
-    return min(executor.width, _MOST_SEATS) if isinstance(executor, Sharing) else 1
+    if isinstance(executor, Sharing) and not executor.asynchronous:
+        return min(executor.width, _MOST_SEATS)
+    return 1
 
 
 def share(

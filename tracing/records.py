@@ -12,8 +12,11 @@ import attrs
 
 from millstream.base.sites import Site
 
-Category: TypeAlias = Literal["kernel", "function", "copy", "collective", "marker"]
-"""A marker does no work: it is a recorded event, a wait for one, or a wait that the pool added."""
+Category: TypeAlias = Literal["kernel", "function", "copy", "collective", "marker", "annotation"]
+"""A marker does no work: it is a recorded event, a wait for one, or a wait that the pool added.
+
+Nor does an annotation: it spans other tasks, as a replay does those on its inner streams.
+"""
 
 State: TypeAlias = Literal["queued", "running", "ok", "failed", "skipped", "cancelled"]
 Reason: TypeAlias = Literal["data", "event", "pool", "peers"]

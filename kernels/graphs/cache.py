@@ -1,5 +1,7 @@
 """A graph's recordings on one device, by signature."""
 
+import functools
+import itertools
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
@@ -7,34 +9,34 @@ from collections.abc import Hashable, Sequence
 import attrs
 
 from millstream.kernels.graphs.recording import Recording
-from millstream.kernels.request import may_overlap
 from millstream.memory.buffer import Buffer
+from millstream.memory.byteset import overlap
 from millstream.memory.lease import Lease
+from millstream.memory.spec import Layout
 
 Overlaps = tuple[tuple[int, int, bool], ...]
 """Pairs of a call's buffers that may share bytes, and whether they are the very same elements."""
 
 
 def overlaps(buffers: Sequence[Buffer]) -> Overlaps:
-    if len({buffer._lease for buffer in buffers}) == len(buffers):
-        return ()
+    numbers: dict[Lease, int] = {}
+    places = [
+        (numbers.setdefault(each._lease, len(numbers)), each._layout, each._offset)
+        for each in buffers
+    ]
+    return () if len(numbers) == len(places) else _overlaps(tuple(places))
+
+
+@functools.lru_cache(maxsize=256)
+def _overlaps(places: tuple[tuple[int, Layout | None, int], ...]) -> Overlaps:
     found = []
-    open_spans: dict[Lease, list[tuple[float, int]]] = {}
-    for (start, stop), position in sorted(zip(map(_span, buffers), range(len(buffers)))):  # noqa: B905
-        buffer = buffers[position]
-        reaching = [each for each in open_spans.get(buffer._lease, ()) if each[0] > start]
-        for _, other in reaching:
-            if may_overlap(buffer, buffers[other]):
-                found.append((*sorted((other, position)), buffer._is(buffers[other])))
-        open_spans[buffer._lease] = [*reaching, (stop, position)]
-    return tuple(sorted(found))  # type: ignore[arg-type]
-
-
-def _span(buffer: Buffer) -> tuple[float, float]:
-    layout = buffer._layout
-    if layout is None:
-        return -float("inf"), float("inf")
-    return buffer._offset + layout.low, buffer._offset + layout.high
+    for (first, one), (second, other) in itertools.combinations(enumerate(places), 2):
+        if one[0] == other[0]:
+            if one[1] is None or other[1] is None:
+                found.append((first, second, False))
+            elif overlap(one[1], other[1], other[2] - one[2]):
+                found.append((first, second, one == other))
+    return tuple(found)
 
 
 @attrs.define(eq=False)

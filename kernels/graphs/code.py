@@ -1,9 +1,13 @@
 """Steps in the form that runs fastest, and the task that runs them."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import copy_context
+from operator import length_hint
 from typing import Any
+
+import numpy as np
 
 from millstream.kernels.graphs.blockwise import Blockwise
 from millstream.kernels.graphs.program import Call, Clean, Fused, Step, Upload
@@ -15,11 +19,18 @@ from millstream.streams.transfers import CHEAP_BYTES
 from millstream.streams.work import PENDING, Work
 from millstream.tracing.records import Detail, Label
 
-# `call(table[first], table[second], out=table[out])`. Without `second` it takes one operand, and
-# without `out` it is `call(table, run)`. A loop over these costs a tenth of the least NumPy call.
-Instruction = tuple[Callable[..., Any], int, int | None, int | None, Step]
+Instruction = tuple[int, Callable[..., Any], int, int, int, Step]
+"""How to call what, with the slots of two operands and of the output. It adds next to nothing."""
+
+Batch = tuple[list[Instruction], bool]
+"""With whether it runs without the GIL."""
+
+# A ufunc is a tenth faster when given its output by position. Any other step is `call(table, run)`.
+_BINARY_UFUNC, _UNARY_UFUNC, _BINARY, _UNARY, _OTHER = range(5)
+_KEYWORD_ONLY = (np.maximum, np.minimum)  # They take a third positional argument for a slip.
 
 _SLICE_NS = 400_000  # As between tasks: how long a worker may keep the GIL from the loop.
+_WAKE_NS = 60_000  # A step that is without the GIL for this long has given the loop its turn.
 _BATCH = 32  # Cheap steps between looks at the clock, and the most that the loop itself may run.
 
 
@@ -30,10 +41,10 @@ class Code:
         self.name = name
         self.late = [(table.reserve(), step) for step in steps if step.late]
         late_slots = {step: slot for slot, step in self.late}
-        self.instructions = [_compile(step, table, late_slots) for step in steps]
-        self.batches = list(_batched(self.instructions))
+        self.batches = list(_batched([_compile(step, table, late_slots) for step in steps]))
         self.label = Label(name, "kernel", (), sum(step.label.nbytes for step in steps))
         self.cheap = len(steps) <= _BATCH and all(map(_is_cheap, steps))
+        self.inline = all(_is_ours(step) for step in steps)
         self.native = not self.late and all(s.binding.native for s in steps if isinstance(s, Call))
         # In one order everywhere, or two replays could each hold a gate that the other needs.
         self.gates = sorted({gate for step in steps for gate in step.gates}, key=id)
@@ -45,26 +56,31 @@ def _is_cheap(step: Step) -> bool:
     return isinstance(step, Clean | Upload) and not step.late and step.label.nbytes <= CHEAP_BYTES
 
 
-def _batched(instructions: list[Instruction]) -> Iterator[list[Instruction]]:
-    """Any step that isn't cheap ends its batch, so one that goes on elsewhere always does."""
-    batch = []
-    for instruction in instructions:
-        batch.append(instruction)
-        if len(batch) == _BATCH or not _is_cheap(instruction[-1]):
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+def _is_ours(step: Step) -> bool:
+    return step.binding.inline if isinstance(step, Call) else not step.late
+
+
+def _drops_gil(step: Step) -> bool:
+    if isinstance(step, Call):
+        return step.binding.by_block is not None or step.binding.call is np.matmul
+    return isinstance(step, Fused)
+
+
+def _batched(instructions: list[Instruction]) -> Iterator[Batch]:
+    """A step that isn't cheap is alone in its batch, so one that goes on elsewhere always is."""
+    for cheap, run in itertools.groupby(instructions, lambda each: _is_cheap(each[-1])):
+        while batch := list(itertools.islice(run, _BATCH if cheap else 1)):
+            yield batch, not cheap and _drops_gil(batch[0][-1])
 
 
 def _compile(step: Step, table: Table, late_slots: dict[Step, int]) -> Instruction:
     if isinstance(step, Call):
         return _call(step, table)
     if isinstance(step, Fused):
-        return Blockwise(step, table), 0, None, None, step
+        return _other(Blockwise(step, table), step)
     if step.late:
         slot = late_slots[step]
-        return lambda arrays, run: run.perform(arrays[slot]), 0, None, None, step
+        return _other(lambda arrays, run: run.perform(arrays[slot]), step)
     allocator, outs = table.allocator, [table.slot(out) for out in step.outs]
 
     def fill(arrays: list[Any], run: Run) -> None:
@@ -74,7 +90,7 @@ def _compile(step: Step, table: Table, late_slots: dict[Step, int]) -> Instructi
             else:
                 allocator.zero(arrays[out])
 
-    return fill, 0, None, None, step
+    return _other(fill, step)
 
 
 def _call(step: Call, table: Table) -> Instruction:
@@ -82,7 +98,9 @@ def _call(step: Call, table: Table) -> Instruction:
     operands = [table.slot(each) for each in (*step.operands, *step.scratch)]
     outs = [table.slot(out) for out in step.outs]
     if len(operands) in (1, 2) and len(outs) == 1 and not several:
-        return function, operands[0], operands[1] if operands[1:] else None, outs[0], step
+        by_position = type(function) is np.ufunc and function not in _KEYWORD_ONLY
+        forms = (_UNARY_UFUNC, _BINARY_UFUNC) if by_position else (_UNARY, _BINARY)
+        return forms[len(operands) - 1], function, operands[0], operands[-1], outs[0], step
 
     def call(arrays: list[Any], run: Run) -> None:
         out = (
@@ -90,7 +108,11 @@ def _call(step: Call, table: Table) -> Instruction:
         )
         function(*[arrays[each] for each in operands], out=out)
 
-    return call, 0, None, None, step
+    return _other(call, step)
+
+
+def _other(call: Callable[[list[Any], "Run"], object], step: Step) -> Instruction:
+    return _OTHER, call, 0, 0, 0, step
 
 
 class Run(Work):
@@ -101,6 +123,7 @@ class Run(Work):
     def __init__(self, code: Code, table: list[Any]) -> None:
         self.label = code.label
         self.cheap = code.cheap
+        self.inline = code.inline
         self.native = code.native
         self.gates = code.gates
         self._code: Any = code
@@ -114,9 +137,8 @@ class Run(Work):
         if node.submitted is not None and not node.lane.core.asynchronous:
             node.detail = node.detail or Detail()
             node.detail.parts = self._parts = []
-            batches = [[each] for each in self._code.instructions]
+            batches = [([each], drops_gil) for batch, drops_gil in batches for each in batch]
         self._batches = iter(batches)
-        self._last = batches[-1] if batches else None
         if not self.cheap:
             ambient.enter_task(node)
         return self._go()
@@ -137,30 +159,40 @@ class Run(Work):
 
     def _go(self) -> object:
         table, node, clock = self._table, self.node, time.perf_counter_ns
-        slice_end = clock() + _SLICE_NS
-        for batch in self._batches:
+        now = slice_start = clock()
+        in_slice = 0
+        for batch, drops_gil in self._batches:
             if self._parts is not None:
                 self._part = batch[0][-1].label, node.lane.core.now()
             try:
-                for call, first, second, out, step in batch:  # noqa: B007 - the handler names it.
-                    if second is not None:
+                for form, call, first, second, out, step in batch:  # noqa: B007 - for the handler.
+                    if form == _BINARY_UFUNC:
+                        call(table[first], table[second], table[out])
+                    elif form == _UNARY_UFUNC:
+                        call(table[first], table[out])
+                    elif form == _BINARY:
                         call(table[first], table[second], out=table[out])
-                    elif out is not None:
+                    elif form == _UNARY:
                         call(table[first], out=table[out])
                     elif call(table, self) is PENDING:
                         return PENDING
             except Exception as error:
-                if not isinstance(step, Fused):  # Which knows better.
+                if not isinstance(step, Fused):  # Which knows the very member.
                     step.blame(error)
                 raise
             if self._parts is not None:
                 self._end_part()
-            if batch is not self._last:
+            if left := length_hint(self._batches):
                 if node.cancel_requested:
                     raise cancelled(node)
-                if clock() > slice_end:
+                before, now, in_slice = now, clock(), in_slice + 1
+                if drops_gil and now - before > _WAKE_NS:
+                    slice_start, in_slice = now, 0
+                # Letting go takes a seventh of a slice, which is not worth it just before the end.
+                elif now - slice_start > _SLICE_NS and 2 * left > in_slice:
                     time.sleep(0)
-                    slice_end = clock() + _SLICE_NS
+                    now = slice_start = clock()
+                    in_slice = 0
         return None
 
     def _end_part(self) -> None:
@@ -170,7 +202,7 @@ class Run(Work):
     def release(self) -> None:
         for slot, _ in self._code.late:
             self._table[slot].release()
-        self._code = self._last = None
+        self._code = None
         self._table = []
         self._batches = iter(())
         self.reads = self.writes = self.inputs = ()

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from millstream.base.sites import Site
-from millstream.streams.failure import Failure, cancelled
+from millstream.streams.failure import Failure
 from millstream.streams.node import Node
 from millstream.streams.scope import Scope
 from millstream.streams.stream import Stream
@@ -111,10 +111,10 @@ class Fork(Work):
         node, failure = self._running, self.scope.first
         if node is None:
             return
-        error = None if failure is None else failure.retrieve()
         if failure is not None and failure.excused:
-            node.cancel_requested, error = True, cancelled(node)
-        self._core.resolve(node, error=error)
+            failure = Failure.cancellation(node)
+        self.failure = failure
+        self._core.resolve(node, error=failure and failure.error)
 
     def call_off(self, failure: Failure) -> None:
         """The replay will never run: have the inner tasks skipped."""

@@ -15,7 +15,7 @@ from millstream.streams.failure import Failure
 from millstream.streams.stream import Stream
 from millstream.streams.task import Task
 from millstream.streams.work import Work
-from millstream.tracing.records import Label
+from millstream.tracing.records import Category, Label
 
 
 class Result:
@@ -64,14 +64,17 @@ class Recording:
         self._whole = None if program.segments else Code(name, program.steps, self._table)
 
         bases = program.bases()
-        self._fresh = [base for base in bases if base.kind == "temporary"]
+        # The arena goes last, so that it and an output of its size don't swap blocks at each call.
+        temporaries = (base for base in bases if base.kind == "temporary")
+        self._fresh = sorted(temporaries, key=program.returned.__contains__, reverse=True)
         own = [base.root for base in bases if base.kind in ("temporary", "dynamic")]
         reads, writes = accesses.declared(program)
         self._reads, self._writes = _Regions.of(reads), _Regions.of([*writes, *own])
 
         shapes = [view.layout for view in (*(b.root for b in self._arguments), *self._results)]
         nbytes = sum(step.label.nbytes for step in program.steps)
-        self._label = Label(name, "kernel", [each for each in shapes if each], nbytes, "a graph")
+        category: Category = "annotation" if program.segments else "kernel"
+        self._label = Label(name, category, [each for each in shapes if each], nbytes, "a graph")
 
     def replay(
         self, stream: Stream, buffers: Sequence[Buffer], site: Site, sources: Sequence[Task]

@@ -70,7 +70,8 @@ class Simulator:
                 if (prepare := self.before_use.pop(_storage(region), None)) is not None:
                     prepare()
         issues = self.asynchronous and work.native
-        instant = work.light and (work.exempt or self._world.cost is None)
+        free = work.exempt or node.label.category == "annotation" or self._world.cost is None
+        instant = work.light and free
         joins = node.label.category == "collective"  # Its time runs once its peers have come too.
         if issues or instant or joins or node.dropped or inherited(work):
             self._run(node)

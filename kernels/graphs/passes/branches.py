@@ -2,6 +2,7 @@
 
 import math
 
+from millstream.kernels import blocks
 from millstream.kernels.graphs.passes.order import by_round, predecessors
 from millstream.kernels.graphs.program import (
     Call,
@@ -18,7 +19,7 @@ WORTHWHILE = 400.0
 """The least time, in microseconds, that a branch must save: a few times what its waits cost."""
 
 _MOST_BRANCHES = 4
-_BYTES_PER_MICROSECOND = 20_000
+_BYTES_PER_MICROSECOND = 40_000
 _PRODUCTS_PER_MICROSECOND = 50_000
 
 
@@ -73,6 +74,9 @@ def _cost(step: Step) -> float:
     """A guess at the time, in microseconds, for which it keeps one core and leaves the others."""
     if isinstance(step, Collective) or (isinstance(step, Fused) and step.seats > 1):
         return 0
+    members = step.members if isinstance(step, Fused) else [step]
+    if all(isinstance(each, Call) and each.binding.by_block for each in members):
+        return sum(blocks.effort(each.label) for each in members) / _BYTES_PER_MICROSECOND
     cost = step.label.nbytes / _BYTES_PER_MICROSECOND
     if isinstance(step, Call | Late) and not step.kernel._inline:
         return cost + WORTHWHILE  # A user's kernel may take any time.

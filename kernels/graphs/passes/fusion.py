@@ -10,8 +10,8 @@ from millstream.kernels.graphs.program import Base, Call, Fused, Program, Step, 
 from millstream.memory.spec import ALIGNMENT, layout_of, round_up
 from millstream.tracing.records import Label
 
-BLOCK_BYTES = 256 << 10
-"""Of the widest operand. Less fits the cache better, but makes the threads queue for the GIL."""
+BLOCK_BYTES = 512 << 10
+"""Of the widest operand. Less is hardly faster on one thread, and makes two queue for the GIL."""
 
 _LONGEST = 64
 
@@ -23,7 +23,8 @@ def fuse(program: Program) -> str:
     chain: list[Call] = []
 
     def close() -> None:
-        worthwhile = len(chain) > 1 or (chain and _seats(chain, program) > 1)
+        outgrows = len(chain) > 1 and _size(chain[0]) * _widest(chain) > BLOCK_BYTES
+        worthwhile = outgrows or (chain and _seats(chain, program) > 1)
         steps.extend([_fused(list(chain), uses, program)] if worthwhile else chain)
         chain.clear()
 
@@ -46,7 +47,7 @@ def fuse(program: Program) -> str:
 def _is_fusable(step: Step) -> TypeGuard[Call]:
     if not (isinstance(step, Call) and step.binding.by_block):
         return False
-    large = _size(step) * _widest([step]) > BLOCK_BYTES and _size(step) > 1
+    large = _size(step) * _widest([step]) > BLOCK_BYTES // 2 and _size(step) > 1
     return large and not _conflict(step, step, unless_same=True)
 
 
@@ -80,7 +81,8 @@ def _widest(chain: list[Call]) -> int:
 
 
 def _seats(chain: list[Call], program: Program) -> int:
-    return program.seats if sum(step.label.nbytes for step in chain) >= blocks.SHARED_BYTES else 1
+    effort = sum(blocks.effort(step.label) for step in chain)
+    return program.seats if effort >= blocks.SHARED_BYTES else 1
 
 
 def _fused(chain: list[Call], uses: Counter[Base], program: Program) -> Fused:
@@ -90,7 +92,8 @@ def _fused(chain: list[Call], uses: Counter[Base], program: Program) -> Fused:
     views: list[View] = [view for step in chain for view in (*step.reads, *step.outs)]
     outs = {step.outs[0] for step in chain}
     counts = Counter(views)
-    block = max(1, BLOCK_BYTES // _widest(chain))
+    seats = _seats(chain, program)
+    block = max(1, min(BLOCK_BYTES // _widest(chain), -(-_size(chain[0]) // (2 * seats))))
     private: dict[Base, int] = {}
     row = 0
     for view, count in counts.items():
@@ -100,7 +103,6 @@ def _fused(chain: list[Call], uses: Counter[Base], program: Program) -> Fused:
             row += round_up(block * view.layout.dtype.itemsize, ALIGNMENT)
     if len(private) == len({view.base for view in views}):
         private.clear()  # Work that nothing needs, which is still to be cut along something.
-    seats = _seats(chain, program)
     layouts = [view.layout for view in counts if view.layout and view.base not in private]
     name = "+".join(step.label.name for step in chain)
     return Fused(
