@@ -173,7 +173,11 @@ class _Builder:
         if record.causes:
             causes = self._latest_of_each_stream([*causes, *self._causes(record)])
 
-        if record.label.category == "marker":
+        if record.label.category == "annotation":
+            self._add_task(
+                record, stream, []
+            )  # It is drawn, but what follows waits for its causes.
+        if record.label.category in ("marker", "annotation"):
             self._behind[record.id] = [*causes, stream.last] if stream.last else causes
             # Of a queue's markers, only the waits hold up what follows.
             if not track.concurrent or record.label.name == "wait":

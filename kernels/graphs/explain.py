@@ -1,5 +1,6 @@
 """What `graph.explain` prints."""
 
+import textwrap
 from collections.abc import Mapping
 
 from millstream.base.sites import where
@@ -29,7 +30,7 @@ def describe(name: str, program: Program, reports: Mapping[str, str]) -> str:
     lanes = {step: each.lane for each in segments for step in each.steps}
     for step in program.steps[:_MOST_STEPS]:
         lane = f"{lane_title(lanes[step]):<9}" if program.segments else ""
-        shapes = ", ".join(map(str, step.label.shapes))
+        shapes = textwrap.shorten(", ".join(map(str, step.label.shapes)), 72, placeholder=" ...")
         lines.append(f"  {lane}{step.label.name}({shapes})  {where(step.site)}")
     if len(program.steps) > _MOST_STEPS:
         lines.append(f"  ... and {counted(len(program.steps) - _MOST_STEPS, 'more step')}")

@@ -95,7 +95,10 @@ class Fork(Work):
         core, lanes, self._lanes = self._core, list(self._lanes.values()), {}
         tails = [lane.last.node for lane in lanes]
         self._join = core.submit(_Join(self), lanes[0]._lane, self._site, tails[1:])
+        inner, previous = self.nodes, stream._lane.last()
         node = stream._enqueue(self, self._site, after)
+        if node.submitted is not None:
+            self._splice(node, inner, previous)
         self.hold.deps = (node,)  # So that a search for deadlocks sees whose it is.
         if core.on_block is not None and not self.hold.done:
             core.on_block(lanes[0]._lane)
@@ -103,7 +106,7 @@ class Fork(Work):
 
     def run(self, node: Node) -> object:
         self._running = node
-        self._lift()
+        self._core.end_hold(self.hold)
         return PENDING
 
     def end(self) -> None:
@@ -114,7 +117,7 @@ class Fork(Work):
         if failure is not None and failure.excused:
             failure = Failure.cancellation(node)
         self.failure = failure
-        self._core.resolve(node, error=failure and failure.error)
+        self._core.resolve(node, error=None if failure is None else failure.error)
 
     def call_off(self, failure: Failure) -> None:
         """The replay will never run: have the inner tasks skipped."""
@@ -122,7 +125,7 @@ class Fork(Work):
         for node in self.nodes:
             if (work := node.work) is not None:
                 work.inputs = (self,)
-        self._lift()
+        self._core.end_hold(self.hold)
 
     def forgo(self, node: Node, failure: Failure) -> None:
         self.call_off(failure)
@@ -146,8 +149,13 @@ class Fork(Work):
         self.nodes, self._running = [], None
         del self._stream
 
-    def _lift(self) -> None:
-        self._core.end_hold(self.hold)
+    def _splice(self, node: Node, inner: Sequence[Node], previous: Node | None) -> None:
+        """In a trace, put the inner tasks between what the replay waits for and its end."""
+        causes = [*node.causes, *([(previous.id, "event")] if previous else ())]
+        for each in inner:
+            if any(cause == self.hold.id for cause, _ in each.causes):
+                each.causes = causes
+        node.causes = [(self._join.id, "data")]
 
 
 class _Join(Marker):

@@ -230,6 +230,14 @@ class Program:
     def communicates(self) -> bool:
         return any(isinstance(step, Collective) for step in self.steps)
 
+    @property
+    def interleaved(self) -> bool:
+        """Whether collectives are on several streams, so that a later one may have to go first.
+
+        A step then must not be made to wait with another, which might be waiting for that one.
+        """
+        return len({step.stream for step in self.steps if isinstance(step, Collective)}) > 1
+
     def bases(self) -> list[Base]:
         """Those in use, in the order of their first use."""
         views = [view for step in self.steps for view in (*step.reads, *step.writes)]

@@ -26,7 +26,7 @@ _PRODUCTS_PER_MICROSECOND = 50_000
 def assign(program: Program) -> str:
     communicates = program.communicates
     if communicates:
-        program.steps = [step for _, step in by_round(program.steps)]
+        program.steps = [step for _, step in by_round(program)]
         for step in program.steps:
             step.lane = ("comm" if isinstance(step, Collective) else "branch", step.stream, 0)
     # An asynchronous device would have to stop for the host, which costs more than it gains.

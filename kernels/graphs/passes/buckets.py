@@ -16,7 +16,7 @@ BUCKET_BYTES = 1 << 20
 def fill(program: Program) -> str:
     if not program.communicates:
         return "no all-reduces"
-    rounds = by_round(program.steps)
+    rounds = by_round(program)
     buckets: list[list[Collective]] = []
     open_key, room = None, 0
     for number, step in rounds:

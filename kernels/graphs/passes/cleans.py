@@ -41,8 +41,9 @@ def merge(program: Program) -> str:
     steps: list[Step] = []
     first: Clean | None = None
     between: list[View] = []
+    interleaved = program.interleaved
     for step in program.steps:
-        if first is not None and first.stream != step.stream:
+        if first is not None and (interleaved or first.stream != step.stream):
             first = None
         if isinstance(step, Clean) and not step.late:
             if first and not any(out.overlaps(view) for out in step.outs for view in between):

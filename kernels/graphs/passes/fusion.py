@@ -21,6 +21,7 @@ def fuse(program: Program) -> str:
     uses.update(program.returned)
     steps: list[Step] = []
     chain: list[Call] = []
+    longest = 1 if program.interleaved else _LONGEST
 
     def close() -> None:
         outgrows = len(chain) > 1 and _size(chain[0]) * _widest(chain) > BLOCK_BYTES
@@ -30,7 +31,7 @@ def fuse(program: Program) -> str:
 
     for step in program.steps:
         if _is_fusable(step):
-            if chain and not _extends(chain, step):
+            if chain and not (len(chain) < longest and _extends(chain, step)):
                 close()
             chain.append(step)
         else:
@@ -54,7 +55,7 @@ def _is_fusable(step: Step) -> TypeGuard[Call]:
 def _extends(chain: list[Call], step: Call) -> bool:
     alike = _shape(step) == _shape(chain[0]) and step.stream == chain[0].stream
     apart = not any(_conflict(step, each, unless_same=True) for each in chain)
-    return alike and apart and len(chain) < _LONGEST
+    return alike and apart
 
 
 def _conflict(first: Step, second: Step, *, unless_same: bool = False) -> bool:
