@@ -59,7 +59,7 @@ async def until(node: Node, *, or_dropped: bool = False, shield: bool = False) -
         bridge.drain()
     if node.callbacks:
         fire(node)
-    if core.races is not None or node.clock:
+    if core.races is not None or node.lane.waits is not None:
         observe(node)
 
 
