@@ -155,6 +155,11 @@ class Scope:
         else:
             self._log(failure, f"its scope is closed or keeps {MOST_FAILURES} failures already")
 
+    def failures(self) -> list[Failure]:
+        """Those that it keeps now."""
+        with self._lock:
+            return list(self._failures)
+
     def forget(self, failure: Failure) -> None:
         with self._lock:
             self._failures.pop(failure, None)
