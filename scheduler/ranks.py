@@ -3,7 +3,7 @@
 import contextvars
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
 from millstream.base.errors import DTypeError, UsageError
@@ -14,10 +14,11 @@ from millstream.kernels.collectives.transport import Transport
 from millstream.scheduler.device import Device
 from millstream.scheduler.opening import Opening, open_device
 from millstream.scheduler.transports.local import Hub
+from millstream.scheduler.transports.mpi.job import connect
 from millstream.scheduler.transports.reports import is_effect
 from millstream.streams import ambient
 from millstream.streams.bridge import Bridge, current_bridge, logger, uninterrupted
-from millstream.streams.failure import add_note
+from millstream.streams.failure import add_note, summary
 from millstream.streams.waiting import until
 
 Result = TypeVar("Result")
@@ -27,6 +28,9 @@ Worker = Callable[[Communicator], Awaitable[Any]]
 class Job(Protocol):
     """One run of the ranks over some transport."""
 
+    on_failure: Callable[[], None]
+    """Called on the loop when a rank in another process has failed."""
+
     @property
     def ranks(self) -> Sequence[int]:
         """Those that are in this process."""
@@ -35,6 +39,11 @@ class Job(Protocol):
 
     def depart(self, rank: int, taken: Taken) -> None:
         """The rank's worker has returned, and it will take no more tickets."""
+
+    def fail(self, rank: int, error: BaseException) -> None: ...
+
+    async def conclude(self, *, interrupted: bool) -> dict[int, BaseException]:
+        """This process's ranks have ended. Returns every rank's error, the earliest first."""
 
 
 async def run_ranks(
@@ -71,18 +80,21 @@ async def run_ranks(
     bridge = current_bridge()
     await bridge.checkpoint()
 
-    if transport == "mpi":
-        raise UsageError("transport='mpi' is not available in this version.")
-    assert size is not None
-    hub = Hub(size, timeout, bridge)
-    crew = Crew(hub, bridge)
+    job: Job
+    if size is not None and transport == "local":
+        job = Hub(size, timeout, bridge)
+    else:
+        job = await connect(size, timeout, bridge)
+    crew = Crew(job, bridge)
+    interrupted = True
     try:
-        await crew.run(worker, {rank: _opening(device, rank, options) for rank in hub.ranks})
+        await crew.run(worker, {rank: _opening(device, rank, options) for rank in job.ranks})
+        interrupted = False
     finally:
-        hub.close()
-    if crew.errors:
-        raise first_cause(crew.errors)
-    return {rank: crew.results[rank] for rank in hub.ranks}
+        errors = await job.conclude(interrupted=interrupted)
+    if errors:
+        raise first_cause(errors)
+    return {rank: crew.results[rank] for rank in job.ranks}
 
 
 def _opening(kind: str, rank: int, options: dict[str, Any]) -> Opening:
@@ -115,6 +127,7 @@ class Crew:
         self._running: dict[int, Callable[[], object]] = {}  # What cancels each.
         self._cancelled: set[int] = set()
         self._over = bridge.flag()
+        job.on_failure = self.cancel
 
     @uninterrupted
     async def run(self, worker: Worker, openings: dict[int, Opening]) -> None:
@@ -144,7 +157,7 @@ class Crew:
                 cancel()
 
     def _fail(self, rank: int, error: BaseException) -> None:
-        self.errors.setdefault(rank, error)
+        self._job.fail(rank, self.errors.setdefault(rank, error))
         self.cancel()
 
     def _ended(self, rank: int, result: object, error: BaseException | None, stopped: bool) -> None:
@@ -170,6 +183,7 @@ class Crew:
                         self._fail(rank, error)
                     elif membership.spread is not None and not membership.spread.settled:
                         self._fail(rank, membership.spread.retrieve())
+                    _settle_echoes(device, self.errors.values())
                     raise
                 membership.left = True
                 self._job.depart(rank, membership.taken)
@@ -180,7 +194,7 @@ class Crew:
             first = min(group.exceptions, key=is_effect)
             self._fail(rank, first)
             for other in group.exceptions:
-                if other is not first:
+                if not (is_effect(other) or summary(other) == summary(first)):
                     logger.error("Another task of rank %d failed.", rank, exc_info=other)
 
 
@@ -206,6 +220,14 @@ async def _submitters_ended(device: Device) -> None:
         if last is None or last.dropped:
             return
         await until(last, or_dropped=True)
+
+
+def _settle_echoes(device: Device, errors: Iterable[BaseException]) -> None:
+    """Keep a closing device from logging what only repeats, or follows from, a rank's error."""
+    told = {summary(error) for error in errors}
+    for failure in device._core.root.failures():
+        if is_effect(failure.error) or summary(failure.error) in told:
+            failure.retrieve()
 
 
 def _is_cancellation(error: BaseException) -> bool:

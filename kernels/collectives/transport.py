@@ -44,6 +44,7 @@ class Part:
     """
 
     joined: int | None = None  # When the last peer came.
+    over = False
     stranded = False  # It has failed, but the transport may yet touch its arrays.
 
     def __init__(
@@ -88,11 +89,8 @@ class Part:
             except Exception as storing:
                 error = storing
         self.inputs, self._outs, self._staged = [], (), []
+        self.over = True
         self._done(self, error)
-
-    def detach(self) -> None:
-        """Its task has been abandoned: `finish` is to store nothing more."""
-        self._staged = []
 
 
 class Transport(Protocol):

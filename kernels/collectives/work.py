@@ -217,8 +217,6 @@ class CollectiveWork(Work):
                 ends = True
                 self._ticket_over(node, cancelled(node))
         if abandon and self._transport.remote and not node.done:
-            for part in self._parts:
-                part.detach()
             if (loan := self.loan) is not None:
                 loan.abandon(node)
             node.lane.core.resolve(node, error=cancelled(node))

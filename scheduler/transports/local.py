@@ -16,7 +16,7 @@ from millstream.kernels.collectives.transport import Part, Ticket
 from millstream.scheduler.device import Device
 from millstream.scheduler.transports import reports
 from millstream.scheduler.transports.exchange import Carrier, Exchange, prepare
-from millstream.scheduler.transports.meetings import Book, Meeting
+from millstream.scheduler.transports.meetings import NEARLY, Book, Meeting
 from millstream.scheduler.transports.reports import Entry
 from millstream.streams import deadlock
 from millstream.streams.bridge import Bridge
@@ -33,12 +33,14 @@ class Hub:
         self.name = f"run{next(_runs)}"
         self.size = size
         self.ranks: Sequence[int] = range(size)
+        self.on_failure: Callable[[], None] = lambda: None
         self.book = Book(self._now)
         self.suspects: dict[Ticket, None] = {}  # Unused, and taken out of order. Under the book.
         self.carry: Callable[[Exchange], None] = Exchange.carry
         self._timeout = timeout
         self._bridge = bridge
         self._devices: dict[int, Device] = {}
+        self._errors: dict[int, BaseException] = {}
         self._entangled = False  # Whether a task has waited for another device's.
         self._searching = self._timing = self._closed = False
         self._stop_timer: Callable[[], object] | None = None
@@ -56,13 +58,17 @@ class Hub:
         with self.book:
             self.book.depart(rank, taken, "returned without joining")
 
-    def close(self) -> None:
+    def fail(self, rank: int, error: BaseException) -> None:
+        self._errors.setdefault(rank, error)
+
+    async def conclude(self, *, interrupted: bool) -> dict[int, BaseException]:
         self._closed = True
         if self._stop_timer is not None:
             self._stop_timer()
         for device in self._devices.values():
             device._core.on_block = None
         self._devices.clear()
+        return self._errors
 
     def _now(self) -> int:
         return self._clock()
@@ -120,11 +126,16 @@ class Hub:
                     return
                 left = self._timeout - (self._now() - oldest.since) / 1e9
                 if left <= 0:
-                    book.break_group(oldest.channel.group, self._overdue(oldest))
+                    self._expire(book.overdue(NEARLY * self._timeout))
             # A clock in floats may stop a hair short of the time that was asked for.
             await self._bridge.sleep(left + 1e-9 if left > 0 else 0)
 
-    def _overdue(self, meeting: Meeting) -> str:
+    def _expire(self, meetings: Sequence[Meeting]) -> None:
+        oldest = {meeting.channel.group: meeting for meeting in reversed(meetings)}
+        for group, report in [(group, self._report(each)) for group, each in oldest.items()]:
+            self.book.break_group(group, report)
+
+    def _report(self, meeting: Meeting) -> str:
         missing = meeting.missing()
         ranks = list(dict.fromkeys([*missing[: _MOST_DESCRIBED - 1], *meeting.channel.members]))
         devices = self._devices

@@ -21,6 +21,10 @@ from millstream.streams.node import Node
 Verdict: TypeAlias = tuple[Callable[[str], Exception], str]
 """An error, of which each part gets a copy of its own."""
 
+NEARLY = 0.9
+"""When one call times out, so do others that have waited this share of the time. Ranks that wait
+for each other then all get the same error, rather than the later one an effect of the earlier."""
+
 
 @attrs.define(eq=False)
 class Meeting:
@@ -138,6 +142,14 @@ class Book:
         """Fail its parts, and those that are yet to come."""
         meeting.verdict = meeting.verdict or verdict
         self._dismiss(meeting)
+
+    def overdue(self, seconds: float) -> list[Meeting]:
+        """The meetings that have kept a part waiting for this long."""
+        since = self._now() - seconds * 1e9
+        return list(itertools.takewhile(lambda meeting: meeting.since <= since, self.waiting))
+
+    def is_broken(self, group: str) -> bool:
+        return group in self._broken
 
     def break_group(self, group: str, report: str) -> None:
         self._broken.setdefault(group, report)

@@ -1,0 +1,182 @@
+"""This process's connection to the others: every call into MPI is made here.
+
+One thread at a time may call in, which is what `MPI_THREAD_SERIALIZED` allows. `Link.send` alone
+is for any thread.
+"""
+
+import atexit
+import functools
+import os
+import pickle
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from millstream.base.errors import DeviceError
+from millstream.memory.allocator import HostArray
+
+Message: TypeAlias = tuple[Any, ...]
+"""The number of the run that it belongs to, a verb, and what that verb takes."""
+
+Request: TypeAlias = Any
+
+_MESSAGES = 0  # The tag of all that isn't array data, so that it arrives in the order it was sent.
+_MOST_TAGS = 32767  # All that the standard promises.
+_EXIT = "exit"
+_BYE = "bye"
+
+
+@functools.cache
+def link() -> "Link":
+    """The first call initialises MPI, unless the program has. That waits for all the processes."""
+    try:
+        from mpi4py import MPI
+    except ImportError as error:
+        raise _unavailable("mpi4py", "millstream[mpi]", error) from error
+    except (OSError, RuntimeError) as error:
+        raise _unavailable("an MPI library", "mpich", error) from error
+    if not MPI.Is_initialized() or MPI.Is_finalized():
+        raise DeviceError("MPI is not running. Call run_ranks() between MPI.Init and MPI.Finalize.")
+    if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
+        raise DeviceError(
+            "MPI was initialised for one thread, but millstream polls it from a second. "
+            "Leave mpi4py.rc.thread_level at 'multiple', or set it to 'serialized'."
+        )
+    return Link(MPI)
+
+
+def _unavailable(what: str, package: str, error: Exception) -> DeviceError:
+    return DeviceError(
+        f"transport='mpi' needs {what}: pip install '{package}'. MPI itself, with mpiexec, comes "
+        f"from your system or from `pip install mpich`. ({error})"
+    )
+
+
+class Link:
+    def __init__(self, mpi: Any) -> None:
+        self._mpi = mpi
+        # A communicator of its own keeps the program's messages apart from ours.
+        self._comm, self._connecting = mpi.COMM_WORLD.Idup()
+        self.rank: int = mpi.COMM_WORLD.Get_rank()
+        self.size: int = mpi.COMM_WORLD.Get_size()
+        self.peers = [rank for rank in range(self.size) if rank != self.rank]
+        self.run = 0  # How many runs of the ranks this process has begun.
+        self.in_use = False
+        self.exited: list[int] = []
+        # Data transfers that outlived their run. MPI may yet touch their arrays.
+        self.stranded: list[object] = []
+        self._finished = dict.fromkeys(self.peers, 0)  # The last run that each has ended.
+        self._early: deque[tuple[int, Message]] = deque()  # For runs that haven't begun here.
+        self._outbox: deque[tuple[Iterable[int], bytes]] = deque()
+        self._sending: list[Request] = []  # mpi4py keeps a request's buffer alive.
+        self._receiving: dict[int, deque[tuple[Request, bytearray]]] = {}
+        self._status = mpi.Status()
+        self._tags: set[int] = set()
+        self._last_tag = 0
+        atexit.register(self._exit, os.getpid())
+
+    def connected(self) -> bool:
+        """Whether every process has made its link."""
+        if self._connecting is not None and self._connecting.Test():
+            self._connecting = None
+        return self._connecting is None
+
+    @property
+    def busy(self) -> bool:
+        """Whether messages are on their way, which MPI moves only while it is polled."""
+        return bool(self._outbox or self._sending or self._receiving)
+
+    @property
+    def concluded(self) -> bool:
+        """Whether every peer has ended the latest run, or can't be heard from again."""
+        return all(self.has_ended_run(peer) or peer in self.exited for peer in self.peers)
+
+    def has_ended_run(self, peer: int) -> bool:
+        return self._finished[peer] >= self.run
+
+    def send(self, peers: Iterable[int], *message: object) -> None:
+        """Queue a message for the next `flush`."""
+        self._outbox.append((peers, pickle.dumps((self.run, *message), pickle.HIGHEST_PROTOCOL)))
+
+    def say_goodbye(self) -> None:
+        self.send(self.peers, _BYE)
+
+    def flush(self) -> None:
+        while self._outbox:
+            peers, data = self._outbox.popleft()
+            for peer in peers:
+                self._sending.append(self._comm.Isend(data, peer, _MESSAGES))
+        if self._sending and self._mpi.Request.Testall(self._sending):
+            self._sending.clear()
+
+    def receive(self) -> list[tuple[int, Message]]:
+        """The messages that have come for this run, each with its sender and without its number."""
+        status = self._status
+        while (found := self._comm.Improbe(self._mpi.ANY_SOURCE, _MESSAGES, status)) is not None:
+            data = bytearray(status.Get_count())
+            self._receiving.setdefault(status.source, deque()).append((found.Irecv(data), data))
+        arrived = []
+        if self._early and any(message[0] <= self.run for _, message in self._early):
+            arrived, self._early = list(self._early), deque()
+        for peer, pending in list(self._receiving.items()):
+            while pending and pending[0][0].Test():
+                arrived.append((peer, pickle.loads(pending.popleft()[1])))
+            if not pending:
+                del self._receiving[peer]
+        current = []
+        for peer, message in arrived:
+            if message[0] > self.run:
+                self._early.append((peer, message))
+            elif message[1] == _BYE:
+                self._finished[peer] = message[0]
+            elif message[1] == _EXIT:
+                self.exited.append(peer)
+            elif message[0] == self.run:
+                current.append((peer, message[1:]))
+        return current
+
+    def take_tag(self) -> int:
+        """A tag, and the one after it, under which nothing else is being sent to this rank."""
+        tag = self._last_tag
+        while (tag := (tag + 2) % (_MOST_TAGS - 1) or 2) in self._tags:
+            pass
+        self._tags.add(tag)
+        self._last_tag = tag
+        return tag
+
+    def free_tag(self, tag: int) -> None:
+        self._tags.discard(tag)
+
+    def put(self, array: HostArray, peer: int, tag: int) -> Request:
+        return self._comm.Isend([array.view("uint8"), self._mpi.BYTE], peer, tag)
+
+    def get(self, array: HostArray, peer: int, tag: int) -> Request:
+        return self._comm.Irecv([array.view("uint8"), self._mpi.BYTE], peer, tag)
+
+    def done(self, requests: Sequence[Request]) -> bool:
+        return bool(self._mpi.Request.Testall(requests))
+
+    def _exit(self, pid: int) -> None:
+        """Tell the peers, or end the whole job if `MPI_Finalize` might wait for ever."""
+        if os.getpid() != pid or self._mpi.Is_finalized():
+            return
+        if not self.in_use and self.connected():
+            self.receive()
+            if self.concluded and not self.stranded:
+                self._part_ways()
+                return
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(1)
+        time.sleep(0.1)  # The launcher may drop output that it hasn't passed on by the abort.
+
+    def _part_ways(self) -> None:
+        """Wait for the others to exit, as `MPI_Finalize` would, but leave no message unread."""
+        self.send(self.peers, _EXIT)
+        pause = 0.001
+        while self.busy or len(self.exited) < len(self.peers):
+            self.run += 1  # So that what is sent for later runs is read, and dropped.
+            self.flush()
+            self.receive()
+            time.sleep(pause := min(2 * pause, 0.05))
