@@ -57,6 +57,26 @@ class Block:
         self.before = self.after = None
 
 
+def first_run(freed: Sequence[Block], size: int) -> list[Block]:
+    """Adjacent blocks, each idle or among `freed`, that hold `size` bytes. Empty if none do."""
+    unseen = set(freed)
+    for start in freed:
+        if start not in unseen:
+            continue
+        while start.before is not None and (start.before.idle or start.before in unseen):
+            start = start.before
+        run, total = [], 0
+        block: Block | None = start
+        while block is not None and (block.idle or block in unseen):
+            unseen.discard(block)
+            run.append(block)
+            total += block.size
+            if total >= size:
+                return run
+            block = block.after
+    return []
+
+
 class FreeList:
     """Idle blocks, no two of them adjacent."""
 

@@ -17,7 +17,7 @@ from millstream.base.errors import OutOfMemoryError
 from millstream.base.sites import Site, quote
 from millstream.base.units import size_text
 from millstream.memory.allocator import Allocator, Array
-from millstream.memory.blocks import Block, FreeList
+from millstream.memory.blocks import Block, FreeList, first_run
 from millstream.memory.history import Storage, User
 from millstream.memory.lease import Lease
 from millstream.memory.spec import ALIGNMENT, Layout, round_up
@@ -283,14 +283,31 @@ class Pool:
         # The earlier a block's last user was submitted, the sooner it is likely to end.
         parked.sort(key=lambda block: max(user.id for user in block.users))
         block = next((block for block in parked if block.size >= size), None)
-        if block is None:
+        if block is not None:
+            self._unpark([block])
+        elif self.allocator.can_discard or (block := self._join(parked, size)) is None:
             return self._trade(parked, size, site, waiter)
-        self._unpark([block])
         if block.size > size:
             block.layout = None
             self._park(block.split(size), block.users)
         waiter.writer = self._after(block.users, site, None)
         return block
+
+    def _join(self, parked: list[Block], size: int) -> Block | None:
+        """Make one block, with all their users, of neighbours that are each freed or idle."""
+        run = first_run(parked, size)
+        if not run:
+            return None
+        self._unpark(run)
+        users = {user: None for block in run for user in block.users}
+        for block in run:
+            if block.idle:
+                self._free.remove(block)
+        joined = run[0]
+        for block in run[1:]:
+            joined.absorb(block)
+        joined.users, joined.layout = list(users), None
+        return joined
 
     def _trade(self, parked: list[Block], size: int, site: Site, waiter: Storage) -> Block | None:
         """Swap scattered blocks for a segment that isn't touched until they have been released."""
