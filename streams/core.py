@@ -203,7 +203,7 @@ class Core:
     def advance(self, lane: Lane) -> None:
         """On the loop's thread, which holds the lane: do what needs no worker, then pass it on."""
         lanes = [lane]
-        for _ in range(_MOST_STEPS_ON_LOOP if self.inline or self.debug else 0):
+        for _ in range(_MOST_STEPS_ON_LOOP if self.executor.inline or self.debug else 0):
             if not lanes:
                 return
             lane = lanes.pop()
@@ -223,6 +223,8 @@ class Core:
         """Whether `advance` would take this task's step itself."""
         work = node.work
         assert work is not None
+        if self.asynchronous:  # Only the executor can issue a task.
+            return self.executor.inline and not work.native and (work.light or node.dropped)
         return self.inline and (work.cheap or work.light or node.dropped)
 
     @uninterrupted

@@ -15,7 +15,7 @@ class Executor(Protocol):
     """
 
     inline: bool
-    """Whether cheap work may run on the loop's thread instead."""
+    """Whether cheap work may run on the loop's thread instead. Native work never does."""
 
     asynchronous: bool
     """Whether native work is only *issued* by `run`, and *completed* later, as on a GPU.
