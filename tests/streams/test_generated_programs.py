@@ -9,6 +9,7 @@ import pytest
 import millstream as ms
 from millstream import ops
 from support import Hold, checkpoint, conformance
+from support.settings import SETTINGS, TORCH_SETTINGS
 
 SIDE = 8
 BUFFER_BYTES = SIDE * SIDE * 8
@@ -172,8 +173,21 @@ def switch_interval(request):
     sys.setswitchinterval(usual)
 
 
-@conformance(memory_limit=(MOST_LIVE + 2) * BUFFER_BYTES, workers=3)
+@conformance(
+    settings=[each for each in SETTINGS if each not in TORCH_SETTINGS],
+    memory_limit=(MOST_LIVE + 2) * BUFFER_BYTES,
+    workers=3,
+)
 async def test_results_are_those_of_submit_order(device, switch_interval):
+    await run_programs(device)
+
+
+@conformance(settings=TORCH_SETTINGS, memory_limit=(MOST_LIVE + 4) * BUFFER_BYTES, workers=3)
+async def test_so_are_they_where_a_reversed_view_needs_room_for_a_copy(device, switch_interval):
+    await run_programs(device)
+
+
+async def run_programs(device):
     for seed in range(20):
         async with ms.scope():
             program = Program(device, seed)
