@@ -33,6 +33,7 @@ class Batcher:
         self._run_batch = run_batch
         self._waiting = {}  # Token ids by job and position in it, oldest first.
         self._arrival = anyio.Event()
+        self._way_out = anyio.Lock()
 
     async def embed(self, texts):
         """A vector for each list of token ids. Cancelling this drops those not yet in a batch."""
@@ -44,6 +45,9 @@ class Batcher:
         finally:
             for position in range(len(texts)):
                 self.counts.dropped_texts += self._waiting.pop((job, position), None) is not None
+        # In single file, or answering a whole batch would be one long turn of the event loop.
+        async with self._way_out:
+            await anyio.lowlevel.checkpoint()
         if job.error is not None:
             raise RuntimeError("This request's batch failed.") from job.error
         return [job.vectors[position] for position in range(len(texts))]
