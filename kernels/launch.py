@@ -133,8 +133,10 @@ def launch(
         else:
             break
     else:
+        if not reads:
+            owner = stream_for(stream, out, attributes.get("add_to"))._device
         # No plan is cached under a layout of None, so a shape that isn't known just misses.
-        if reads and owner is not None and kernel._plain:
+        if owner is not None and kernel._plain:
             if out is None:
                 key.append(None)
             elif (
@@ -163,6 +165,7 @@ def launch(
         binding.check(*arrays)
     plans._hit(binding)
 
+    # A cheap kernel on an idle device needs no task: see `instants`.
     on_the_spot = (
         binding.cheap
         and core.inline
@@ -170,42 +173,47 @@ def launch(
         and _submission is None
         and not (core.troubled and _is_marked(reads, out))
     )
-    watched = _logs or core.races is not None
-    if stream is None and (watched or not on_the_spot):
-        stream = _current().stream
-        if stream is None or stream._device is not owner:
-            stream = owner._default_stream
-
-    # A cheap kernel on an idle device needs no task: see `instants`.
-    if on_the_spot:
-        if out is None:
-            lease = owner._pool.reallocate(binding.outputs[0], caller())
-            out = Buffer(lease, binding.outputs[0], 0, lease.storage, lease.block.array)
-            on_the_spot = not core.busy  # At the limit, the pool may have added a wait.
-        earlier: Any = ()
-        if watched:
-            lane = stream._reuse_lane
-            earlier = lane and instants.admit(lane, reads, out._region)
-            started = core.now()
-        if on_the_spot and earlier is not None:
-            try:
-                binding.call(*arrays, out=out._array)
-            except Exception as error:
-                stream_for(stream, out)._enqueue(_Raised(binding, error, reads, out), caller())
-                return out
-            core.submitted += 1
-            if watched:
-                label, region = binding.label, out._region
-                instants.note(label, lane, caller(), _current(), reads, region, earlier, started)
-            return out
-        stream = stream_for(stream, out)
-
-    site = caller() if _submission is None else _submission.site
+    unwatched = on_the_spot and not _logs and core.races is None
+    if not (unwatched and out is not None):
+        site = caller() if _submission is None else _submission.site
+    if not unwatched:
+        around = _current()
+        if stream is None:
+            stream = around.stream
+            if stream is None or stream._device is not owner:
+                stream = owner._default_stream
+        lane = stream._reuse_lane
     if out is None:
-        lease = owner._pool.allocate(binding.outputs[0], stream._reuse_lane, site)
-        out = Buffer(lease, binding.outputs[0], 0, lease.storage, lease.block.array)
+        layout = binding.outputs[0]
+        if on_the_spot:
+            lease = owner._pool.reallocate(layout, None, site)
+            on_the_spot = not core.busy  # At the limit, the pool may have added a wait.
+        elif lane is not None and core.inline and core.races is None:
+            lease = owner._pool.reallocate(layout, lane, site)
+        else:
+            lease = owner._pool.allocate(layout, lane, site)
+        out = Buffer(lease, layout, 0, lease.storage, lease.block.array)
+
+    if on_the_spot:
+        try:
+            if unwatched:
+                binding.call(*arrays, out=out._array)
+                core.submitted += 1
+                return out
+            if lane and (node := instants.enter(binding.label, lane, site, reads, out._region)):
+                node.submitted = node.started = core.now()
+                binding.call(*arrays, out=out._array)
+                core.submitted += 1
+                for log in _logs:
+                    node.ended, node.span = core.now(), around.span
+                    log.tasks.append(node)
+                return out
+        except Exception as error:
+            stream_for(stream, out)._enqueue(_Raised(binding, error, reads, out), caller())
+            return out
+
     work = Launch(binding, tuple(arrays), out._array, tuple(reads), (out._region,))
-    node = stream._enqueue(work, site)
+    node = (stream or stream_for(None, out))._enqueue(work, site)
     return out if _submission is None else Task(node, work, out)
 
 

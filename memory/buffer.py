@@ -1,6 +1,6 @@
 """Buffers: arrays in a device's memory, whose values may be yet to come."""
 
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, Self
 
@@ -20,12 +20,12 @@ class Owner(Protocol):
     """What a buffer asks of its device."""
 
     _allocator: Allocator
+    _ops: object  # Has each built-in op as an attribute.
 
     def _check_thread(self) -> None: ...
     def _read(self, buffer: "Buffer") -> Coroutine[Any, Any, HostArray]: ...
     def _lend(self, buffer: "Buffer", write: bool) -> AbstractAsyncContextManager[HostArray]: ...
     def _copy(self, buffer: "Buffer", device: Any, out: "Buffer | None") -> "Buffer": ...
-    def _apply(self, name: str, args: tuple[object, ...], options: dict[str, object]) -> Any: ...
 
 
 class Buffer(Operators):
@@ -123,7 +123,7 @@ class Buffer(Operators):
             as_view = views.can_reshape(self._layout, lengths)
         else:
             as_view = self._pending.contiguous
-        source = self if as_view else self._apply("copy", self)
+        source = self if as_view else self._op("copy")(self)
         return source._view(lambda layout: views.reshape(layout, lengths), keeps_order=True)
 
     def flatten(self) -> Self:
@@ -155,17 +155,17 @@ class Buffer(Operators):
     def __getitem__(self, key: object) -> Self:
         basic = views.basic_key(key)
         if basic is None:
-            return self._apply("getitem", self, key)
+            return self._op("getitem")(self, key)
         return self._view(lambda layout: views.index(layout, basic), keeps_order=_is_run(basic))
 
     def __setitem__(self, key: object, values: object) -> None:
         if views.basic_key(key) is None:
-            self._apply("setitem", self, key, values)
+            self._op("setitem")(self, key, values)
             return
         target = self[key]
         # `x[i] += y` has changed the view in place by the time that Python assigns it back.
         if not (isinstance(values, Buffer) and target._is(values)):
-            self._apply("copyto", target, values, casting="unsafe")
+            self._op("copyto")(target, values, casting="unsafe")
 
     def __len__(self) -> int:
         shape = self.shape
@@ -207,9 +207,9 @@ class Buffer(Operators):
         if write and not self._lease.writable:
             raise UsageError(f"{self!r} wraps a read-only array. Write to a copy() of it.")
 
-    def _apply(self, name: str, /, *args: object, **options: object) -> Self:
-        result: Self = self._owner()._apply(name, args, options)
-        return result
+    def _op(self, name: str) -> Callable[..., Self]:
+        op: Callable[..., Self] = getattr((self._lease.owner or self._owner())._ops, name)
+        return op
 
     def _place(self) -> Placed | Pending:
         if self._pending is not None:

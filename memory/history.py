@@ -104,14 +104,18 @@ class Storage(Region):
                     found.append(reader)
         return found
 
-    def renew(self) -> bool:
-        """With all its tasks over, become a new allocation's storage, if that is simple."""
+    def renew(self, lane: Hashable) -> bool:
+        """Become a new allocation's storage, if that is simple. `lane` is as for `reallocate`."""
         if self.views is not None or self.marks or self.holds or self.shared:
             return False
-        self.writer = None
-        if self.readers:
-            self.readers.clear()
-        return True
+        readers = self.readers
+        if lane is None:
+            self.writer = None
+            readers.clear()
+            return True
+        # Its history stays, all on the lane whose next write of everything will replace it.
+        alone = not readers or (len(readers) == 1 and lane in readers)
+        return alone and self.writer is not None and self.writer.lane is lane
 
     def dissolve(self) -> None:
         """Break the cycles among the regions, so that they go without the garbage collector."""
@@ -252,6 +256,32 @@ def record(user: User, reads: Sequence[Region], writes: Sequence[Region]) -> Non
         for region in (*reads, *writes):
             if region.views is not None:
                 region.views.tidy(region)
+
+
+def record_alone(user: User, reads: Sequence[Region], written: Region) -> bool:
+    """`conflicts` and `record` in one, for the usual case: no views, and no other lane.
+
+    Returns False, having done nothing, in any other.
+    """
+    lane = user.lane
+    for region in reads:
+        writer = region.writer
+        if region.views is not None or (writer is not None and writer.lane is not lane):
+            return False
+        if lane not in region.readers and len(region.readers) >= region.crowd:
+            return False
+    writer, readers = written.writer, written.readers
+    if written.views is not None or (writer is not None and writer.lane is not lane):
+        return False
+    if readers:
+        if len(readers) > 1 or lane not in readers:
+            return False
+        readers.clear()
+    for region in reads:
+        if region is not written:
+            region.readers[lane] = user
+    written.writer = user
+    return True
 
 
 def _supersede(storage: Storage) -> None:

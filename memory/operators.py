@@ -9,24 +9,24 @@ T = TypeVar("T", bound="Operators")
 
 
 def _unary(name: str) -> Callable[[T], T]:
-    return lambda self: self._apply(name, self)
+    return lambda self: self._op(name)(self)
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **options: self._apply(name, self, *args, **options)
+    return lambda self, *args, **options: self._op(name)(self, *args, **options)
 
 
 def _forward(name: str) -> Callable[[T, Any], T]:
-    return lambda self, other: self._apply(name, self, other)
+    return lambda self, other: self._op(name)(self, other)
 
 
 def _reflected(name: str) -> Callable[[T, Any], T]:
-    return lambda self, other: self._apply(name, other, self)
+    return lambda self, other: self._op(name)(other, self)
 
 
 def _equality(name: str) -> Callable[[Any, object], Any]:
     """Declines None, so that `None in buffers` asks about identity instead of raising."""
-    return lambda self, other: NotImplemented if other is None else self._apply(name, self, other)
+    return lambda self, other: NotImplemented if other is None else self._op(name)(self, other)
 
 
 def _binary(name: str) -> tuple[Callable[[T, Any], T], ...]:
@@ -34,7 +34,7 @@ def _binary(name: str) -> tuple[Callable[[T, Any], T], ...]:
     return (
         _forward(name),
         _reflected(name),
-        lambda self, other: self._apply(name, self, other, out=self),
+        lambda self, other: self._op(name)(self, other, out=self),
     )
 
 
@@ -44,7 +44,7 @@ class Operators:
     # Makes `array + buffer` come to `__radd__`, rather than treat the buffer as an object.
     __array_ufunc__ = None
 
-    def _apply(self, name: str, /, *args: object, **options: object) -> Self:
+    def _op(self, name: str) -> Callable[..., Self]:
         raise NotImplementedError
 
     __add__, __radd__, __iadd__ = _binary("add")
@@ -102,11 +102,11 @@ class Operators:
 
     def fill(self, value: object) -> None:
         """Set every element to `value`, in place."""
-        self._apply("copyto", self, value, casting="unsafe")
+        self._op("copyto")(self, value, casting="unsafe")
 
     def sort(self, axis: int = -1, **options: object) -> None:
         """Sort in place, as NumPy's method does. `ops.sort` makes a sorted copy."""
-        self._apply("sort", self, axis, out=self, **options)
+        self._op("sort")(self, axis, out=self, **options)
 
     def _no_value(self, *args: object, **options: object) -> NoReturn:
         raise DTypeError(

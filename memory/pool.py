@@ -80,8 +80,8 @@ class Pool:
             block = self._take(layout, lane, site, storage if wait else None)
         return Lease(self._owner, self._returns, block, storage)
 
-    def reallocate(self, layout: Layout, site: Site) -> Lease:
-        """Like `allocate`, on a device with no task unfinished.
+    def reallocate(self, layout: Layout, lane: Hashable, site: Site) -> Lease:
+        """Like `allocate`, but `lane` may be None only on a device with no task unfinished.
 
         In a chain of small kernels, what was freed last is what is wanted next. It is then handed
         straight on, and as the pool's books don't change, that needs no lock.
@@ -89,11 +89,11 @@ class Pool:
         try:
             freed = self._returns.pop()
         except IndexError:
-            return self.allocate(layout, None, site)
+            return self.allocate(layout, lane, site)
         block, storage = freed.block, freed.storage
-        if block is None or block.layout is not layout or not storage.renew():
+        if block is None or block.layout is not layout or not storage.renew(lane):
             self._returns.append(freed)
-            return self.allocate(layout, None, site)
+            return self.allocate(layout, lane, site)
         freed.block = None
         block.site = site
         return Lease(self._owner, self._returns, block, storage)

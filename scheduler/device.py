@@ -183,11 +183,10 @@ class Device:
 
     # What a buffer asks of its device.
 
+    _ops: object = ops
+
     def _check_thread(self) -> None:
         self._core.check_thread()
-
-    def _apply(self, name: str, args: tuple[object, ...], options: dict[str, object]) -> Any:
-        return getattr(ops, name)(*args, **options)
 
     def _read(self, buffer: Buffer) -> Coroutine[Any, Any, HostArray]:
         return host.read(self, buffer, caller())

@@ -16,7 +16,7 @@ from typing import Any
 from millstream.base.errors import ClosedError, QueueFullError, UsageError
 from millstream.base.sites import Site
 from millstream.memory import marks
-from millstream.memory.history import conflicts, record
+from millstream.memory.history import conflicts, record, record_alone
 from millstream.streams import ambient, handover
 from millstream.streams.bridge import Bridge, uninterrupted
 from millstream.streams.error_hook import ErrorHook
@@ -136,15 +136,19 @@ class Core:
         around = _current()
         scope = self.root if around.scope is None else self.owner(around.scope)
         reads, writes = work.reads, work.writes
-        earlier = conflicts(lane, reads, writes)
         node = Node(work, lane, site, scope)
+        earlier: Sequence[Node] = ()
         if self.races is not None:
-            if earlier:
+            if earlier := conflicts(lane, reads, writes):
                 self.races.check(work, lane, site, earlier, after)
             self.races.admit(node, work, earlier, after)
-        elif after:
-            link(node, after)  # A device with explicit ordering may be ordered through this one.
-        record(node, reads, writes)
+            record(node, reads, writes)
+        else:
+            if after:  # A device with explicit ordering may be ordered through this one.
+                link(node, after)
+            if not (len(writes) == 1 and record_alone(node, reads, writes[0])):
+                earlier = conflicts(lane, reads, writes)
+                record(node, reads, writes)
         if _logs:
             node.span = around.span
             node.causes = causes_of(node, earlier, after) if earlier or after else ()

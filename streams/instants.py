@@ -7,13 +7,14 @@ needs no record of it at all. When someone else does, this is the least that wil
 from collections.abc import Sequence
 
 from millstream.base.sites import Site
-from millstream.memory.history import Region, conflicts, record
-from millstream.streams.ambient import Ambient
+from millstream.memory.history import Region, conflicts, record, record_alone
+from millstream.streams import ambient
 from millstream.streams.node import Lane, Node, causes_of, next_id
 from millstream.streams.precedence import precedes
 from millstream.tracing import records
 
 _logs = records.active
+_current = ambient.current
 _new = object.__new__
 
 
@@ -29,41 +30,27 @@ class Instant(Node):
     issued = dropped = cancel_requested = False
 
 
-def admit(lane: Lane, reads: Sequence[Region], written: Region) -> Sequence[Node] | None:
-    """The tasks on other lanes that a kernel comes after, or None if it might race with one."""
-    earlier = conflicts(lane, reads, (written,))
-    if earlier and lane.core.races is not None:
-        for node in earlier:
-            if not (node.spent or precedes(node, lane)):
-                return None
-    return earlier
-
-
-def note(
-    label: records.Label,
-    lane: Lane,
-    site: Site,
-    around: Ambient,
-    reads: Sequence[Region],
-    written: Region,
-    earlier: Sequence[Node],
-    started: int,
-) -> None:
-    core = lane.core
+def enter(
+    label: records.Label, lane: Lane, site: Site, reads: Sequence[Region], written: Region
+) -> Node | None:
+    """Put a kernel that is about to run into memory's history, unless it might race."""
+    races = lane.core.races
     node = _new(Instant)
     node.id = next_id()
     node.label = label
     node.lane = lane
     node.site = site
-    record(node, reads, (written,))
-    if _logs:
-        node.span = around.span
-        node.causes = causes_of(node, earlier, ()) if earlier else ()
-        node.submitted = node.started = started
-        node.ended = core.now()
-        for log in _logs:
-            log.tasks.append(node)
-    if core.races is not None:
-        core.races.remember(node)
-        if around.scope is not None and (scope := core.owner(around.scope)) is not core.root:
+    node.causes = ()
+    if not record_alone(node, reads, written):
+        earlier = conflicts(lane, reads, (written,))
+        if races is not None and not all(dep.spent or precedes(dep, lane) for dep in earlier):
+            return None
+        record(node, reads, (written,))
+        if earlier and _logs:
+            node.causes = causes_of(node, earlier, ())
+    if races is not None:
+        races.remember(node)
+        scope = _current().scope
+        if scope is not None and (scope := lane.core.owner(scope)) is not lane.core.root:
             scope.enlist(node)
+    return node

@@ -76,7 +76,7 @@ class Model:
         ops.atomic_clean(*(bucket.gradient for bucket in buckets))
         inputs, features, log_probabilities = self.forward(contexts)
         truth = ops.take(self._one_hot, targets, axis=0)
-        loss = ops.sum(log_probabilities * truth) / -self._total_batch
+        loss: ms.Buffer = ops.sum(log_probabilities * truth) / -self._total_batch
 
         error = (ops.exp(log_probabilities) - truth) / self._total_batch
         error = self._back_through(self.output, features, error) * (1 - features * features)

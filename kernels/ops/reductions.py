@@ -16,8 +16,22 @@ from millstream.memory.spec import DType, Shape, Spec
 from millstream.memory.views import normalize_axes
 
 __all__ = [
-    *("all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero", "cumprod", "cumsum"),
-    *("max", "mean", "min", "prod", "std", "sum", "var"),
+    "all",
+    "amax",
+    "amin",
+    "any",
+    "argmax",
+    "argmin",
+    "count_nonzero",
+    "cumprod",
+    "cumsum",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "std",
+    "sum",
+    "var",
 ]
 
 
