@@ -184,7 +184,10 @@ def _assemble(
         site = running.site if running is not None and running.label.category == "kernel" else None
         warnings.warn_explicit(message, RuntimeWarning, *locate(site or caller()))
     guarded = on_host and not kernel._inline
-    call = plan.run if on_host or kernel._inline else device._allocator.guard(kernel.name, plan.run)
+    call = plan.run
+    if not (on_host or kernel._inline):
+        needs_out = bool(kernel._accumulates or kernel._bounded)
+        call = device._allocator.guard(kernel.name, call, needs_out)
     if scratch or backed_off or guarded or kernel._per_worker or not outputs:
         call = Staging(
             kernel.name,

@@ -173,7 +173,7 @@ class LateLaunch(Work):
             results = list(result) if isinstance(result, tuple) else [result]
         self._check_count(len(results))
         assert self._binding is not None
-        if self._binding.on_host:
+        if self._binding.on_host or result is None:
             # With several, storing one might overwrite an operand that the next is a view of.
             results = [np.array(each, copy=len(results) > 1 or None) for each in results]
             specs = [Spec(each.shape, each.dtype) for each in results]
@@ -185,10 +185,9 @@ class LateLaunch(Work):
     def _keep(
         self, results: list[tuple[Layout, Any]], outs: Sequence[Placed] | None, site: Site
     ) -> None:
-        assert self._binding is not None
         allocator = self._device._allocator
-        store = allocator.from_host if self._binding.on_host else allocator.copy
         for position, (layout, values) in enumerate(results):
+            store = allocator.from_host if isinstance(values, np.ndarray) else allocator.copy
             if outs is None:
                 store(self.outputs[position].allocate(layout, site), values)
             else:

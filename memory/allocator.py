@@ -41,8 +41,11 @@ class Allocator(Protocol):
         """Whether the device's own kernels can take it. If not, `array` gives a stand-in, which
         only the methods here understand."""
 
-    def guard(self, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
-        """A user's function of native arrays, with its slips caught. Not asked if `on_host`."""
+    def guard(self, name: str, run: Callable[..., Any], needs_out: bool) -> Callable[..., Any]:
+        """A user's function of native arrays, with its slips caught. Not asked if `on_host`.
+
+        Unless `needs_out`, the function may return its results instead of taking `out=`.
+        """
 
     def adopt(self, source: object) -> "Foreign":
         """Describe a caller's array as a segment, without a copy."""
@@ -115,7 +118,7 @@ class HostAllocator:
     def expresses(self, layout: Layout) -> bool:
         return True
 
-    def guard(self, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    def guard(self, name: str, run: Callable[..., Any], needs_out: bool) -> Callable[..., Any]:
         return run
 
     def adopt(self, source: object) -> Foreign:

@@ -76,8 +76,8 @@ class _TorchAllocator:
         writable = 0 not in layout.strides
         return _Adopted(segment, tensor.data_ptr(), layout, writable, self._driver)
 
-    def guard(self, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
-        return guard.Guarded(name, run, self._driver.device)
+    def guard(self, name: str, run: Callable[..., Any], needs_out: bool) -> Callable[..., Any]:
+        return guard.Guarded(name, run, needs_out, self._driver.device)
 
     def to_host(self, array: Native) -> HostArray:
         raise NotImplementedError

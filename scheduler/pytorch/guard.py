@@ -17,11 +17,13 @@ class Guarded:
     A function that has no `out` parameter returns its results, and they are copied into place.
     """
 
-    def __init__(self, name: str, run: Callable[..., Any], device: torch.device) -> None:
+    def __init__(
+        self, name: str, run: Callable[..., Any], needs_out: bool, device: torch.device
+    ) -> None:
         self._name = name
         self._run = run
         self._device = device
-        self._takes_out = _takes_out(run)
+        self._takes_out = needs_out or _takes_out(run)
 
     def __call__(self, *operands: Any, out: Any = None, **options: Any) -> Any:
         outs = () if out is None else out if isinstance(out, tuple) else (out,)
@@ -29,6 +31,8 @@ class Guarded:
         lent = tuple(map(_alias, outs))
         if outs and self._takes_out:
             options["out"] = lent if isinstance(out, tuple) else lent[0]
+        if "workspace" in options:
+            options["workspace"] = _alias(options["workspace"])
         with torch.no_grad():
             result = self._run(*map(_alias, operands), **options)
             if not outs:
@@ -38,12 +42,12 @@ class Guarded:
                 return None
         for before, after in zip(outs, lent, strict=True):
             self._check_shape(after, before)
-        if isinstance(result, torch.Tensor) and result.numel():
+        if isinstance(result, torch.Tensor) and result.ndim and result.numel():
             self._check_was_written(result, outs)
         return result
 
     def _tensors(self, result: Any, spared: tuple[Any, ...]) -> list[torch.Tensor]:
-        """The results as tensors on the device. Storing one of several overwrites no other."""
+        """The results as tensors on the device, none of which shares memory with `spared`."""
         tensors = []
         for each in result if isinstance(result, tuple) else (result,):
             try:
@@ -51,7 +55,7 @@ class Guarded:
             except (RuntimeError, TypeError, ValueError):
                 raise DTypeError(
                     f"Kernel {self._name!r} returned a {type(each).__name__}. "
-                    "Return a tensor or a tuple of them."
+                    "Return a tensor or a tuple of them, or take `out` and write into that."
                 ) from None
             dtype_of(tensor)
             tensor = tensor.resolve_conj().resolve_neg()

@@ -35,11 +35,14 @@ async def _stream(stream: Any) -> None:
         return
     from millstream.scheduler.pytorch import drivers
 
-    event = drivers.driver_of(stream.device).record(stream)
+    driver = drivers.driver_of(stream.device)
+    # By way of the current stream, which is of the class that the driver's events expect.
+    with driver.using(stream):
+        event = driver.record(driver.current_stream())
     flag = bridge.flag()
 
     def sleep() -> None:
-        drivers.driver_of(stream.device).attach_thread()
+        driver.attach_thread()
         event.synchronize()
 
     # Trio's cache of threads needs no trio loop.

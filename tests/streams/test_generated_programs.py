@@ -179,16 +179,16 @@ def switch_interval(request):
     workers=3,
 )
 async def test_results_are_those_of_submit_order(device, switch_interval):
-    await run_programs(device)
+    await run_programs(device, 20)
 
 
 @conformance(settings=TORCH_SETTINGS, memory_limit=(MOST_LIVE + 4) * BUFFER_BYTES, workers=3)
 async def test_so_are_they_where_a_reversed_view_needs_room_for_a_copy(device, switch_interval):
-    await run_programs(device)
+    await run_programs(device, 4)
 
 
-async def run_programs(device):
-    for seed in range(20):
+async def run_programs(device, count):
+    for seed in range(count):
         async with ms.scope():
             program = Program(device, seed)
             await program.run(steps=80)

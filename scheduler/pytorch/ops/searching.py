@@ -22,6 +22,8 @@ _BOOL = np.dtype(bool)
 def _sorted(x: Any, axis: int | None) -> Any:
     if x.is_floating_point():  # A GPU sorts by bits, which would put a NaN with a sign first.
         x = x.masked_fill(x.isnan(), torch.nan)
+    elif x.dtype == torch.bool:  # Not every accelerator sorts these.
+        x = x.byte()
     if axis is None or not x.ndim:
         x, axis = x.reshape(-1), 0
     return torch.sort(x, dim=axis, stable=True)

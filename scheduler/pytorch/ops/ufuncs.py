@@ -11,7 +11,7 @@ import torch
 from millstream.kernels import ops
 from millstream.kernels.ops.ufuncs import loop_dtypes
 from millstream.memory.spec import DType, Spec
-from millstream.scheduler.pytorch.ops.defining import Run, all_in, implements, is_scalar
+from millstream.scheduler.pytorch.ops.defining import Run, all_in, implements, is_scalar, settle
 from millstream.scheduler.pytorch.ops.elementwise import in_place, pointwise
 
 
@@ -65,7 +65,9 @@ def _float_floor_divide(x: Any, y: Any) -> Any:
 
 
 def _power(x: Any, y: Any) -> Any:
-    if y.is_signed() and bool((y < 0).any()):
+    has_negative = (y < 0).any()
+    settle(y.device)
+    if has_negative:
         raise ValueError("Integers to negative integer powers are not allowed.")
     return torch.pow(x, y)
 
@@ -158,6 +160,8 @@ def _plan(ufunc: np.ufunc, *specs: Spec, out: Any, dtype: DType | None = None) -
     way = next((way for way in WAYS[ufunc.__name__] if all_in(way.kinds, dtypes)), None)
     if way is None or len(set(dtypes)) > 1:
         return None
+    if way.function is _power and specs[1].weak:  # Its sign has been checked at submit.
+        way = Way(way.kinds, torch.pow)
     if not way.takes_out:
         return pointwise(way.function, *dtypes)
     takes_number = way.takes_number and dtypes[0].kind != "b" and not is_scalar(specs[0])

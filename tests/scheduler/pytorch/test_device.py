@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import millstream as ms
 from millstream import ops
+from millstream.scheduler.pytorch.drivers import Accelerator
 from support import conformance, on_each_loop
 from support.settings import HAS_GPU, TORCH_SETTINGS
 
@@ -146,6 +147,39 @@ async def test_a_function_of_tensors_may_write_in_place_and_return_several(devic
     transposed, total = step(x, ms.writes(count[::-1]), by=2)
     assert_array_equal(await transposed.numpy(), np.eye(3, 2))
     assert (await total.numpy(), list(await count.numpy())) == (2, [2, 2])
+
+
+@on_torch
+async def test_a_kernel_may_only_change_its_operand_or_accumulate_or_be_bounded(device):
+    @ms.kernel(device="torch")
+    def bump(x):
+        x += 1
+
+    @ms.kernel(device="torch", infer=lambda x: x, accumulates=True)
+    def accumulate(x, **options):
+        options["out"] += x
+
+    @ms.kernel(device="torch", infer=lambda x: x, bounded=True)
+    def prefix(x, *, out):
+        out.copy_(x)
+        return (x < 5).sum()
+
+    x = device.default_stream.upload(np.arange(4))
+    bump(ms.writes(x))
+    total = accumulate(x, add_to=accumulate(x))
+    assert list(await prefix(total).numpy()) == [2, 4]
+
+
+@on_torch
+async def test_a_users_implementation_of_an_op_beats_the_built_in_one(device, monkeypatch):
+    monkeypatch.setattr(ops.erf, "_implementations", list(ops.erf._implementations))
+    monkeypatch.setattr(ops.erf, "_token", ops.erf._token)
+    ops.erf.implement(device="torch")(lambda x, *, out: out.fill_(7))
+    assert await ops.erf(device.zeros(())).numpy() == 7
+
+
+def test_cuda_events_are_made_to_sleep_and_not_spin():
+    assert Accelerator(torch.device("cuda", 0), torch.cuda)._flags["blocking"]
 
 
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
