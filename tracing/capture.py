@@ -258,7 +258,9 @@ class _Builder:
         if causes:
             sources = {c.row: c.reason for c in causes if c.row != NO_INDEX and c.lane != lane}
             self.flows += [(source, row, why) for source, why in sources.items()]
-        for part, part_start, part_end in detail.parts:
+        for part, *times in detail.parts:
+            # A GPU's parts are timed as they are issued, which may be long before their task runs.
+            part_start, part_end = (min(max(time, start), end) for time in times)
             label = self._label(part, record, "", Category.PART)
             unknown = (Reason.UNKNOWN, NO_INDEX, NO_TIME, NO_TIME, NO_TIME)
             self.rows.append((lane, label, State.OK, *unknown, part_start, NO_TIME, part_end))

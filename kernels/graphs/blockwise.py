@@ -49,7 +49,7 @@ class Blockwise:
 
         self._members: list[_Member] = [
             (
-                each.binding.by_block,
+                each.wrap(each.binding.by_block),
                 list(map(position, each.operands)),
                 position(each.outs[0]),
                 each,

@@ -80,7 +80,7 @@ def _compile(step: Step, table: Table, late_slots: dict[Step, int]) -> Instructi
         return _other(Blockwise(step, table), step)
     if step.late:
         slot = late_slots[step]
-        return _other(lambda arrays, run: run.perform(arrays[slot]), step)
+        return _other(step.wrap(lambda arrays, run: run.perform(arrays[slot])), step)
     allocator, outs = table.allocator, [table.slot(out) for out in step.outs]
 
     def fill(arrays: list[Any], run: Run) -> None:
@@ -94,7 +94,7 @@ def _compile(step: Step, table: Table, late_slots: dict[Step, int]) -> Instructi
 
 
 def _call(step: Call, table: Table) -> Instruction:
-    function, several = step.binding.call, step.binding.several
+    function, several = step.wrap(step.binding.call), step.binding.several
     operands = [table.slot(each) for each in (*step.operands, *step.scratch)]
     outs = [table.slot(out) for out in step.outs]
     if len(operands) in (1, 2) and len(outs) == 1 and not several:
@@ -133,8 +133,7 @@ class Run(Work):
     def run(self, node: Node) -> object:
         self.node = node
         batches = self._code.batches
-        # An asynchronous device only issues the steps here, so the host's times would mislead.
-        if node.submitted is not None and not node.lane.core.asynchronous:
+        if node.submitted is not None:
             node.detail = node.detail or Detail()
             node.detail.parts = self._parts = []
             batches = [([each], drops_gil) for batch, drops_gil in batches for each in batch]

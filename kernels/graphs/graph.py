@@ -42,9 +42,9 @@ class Graph(Launchable):
     Call it like the function, with `stream=` if need be, or pass it to `stream.submit`.
     """
 
-    def __init__(self, definition: _Definition, instance: Sequence[object] = ()) -> None:
+    def __init__(self, definition: _Definition) -> None:
         self._definition = definition
-        self._instance = instance
+        self._instance: Sequence[object] = ()  # The one that it is a method of, if any.
 
     @property
     def name(self) -> str:
@@ -53,7 +53,9 @@ class Graph(Launchable):
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         if instance is None or self._instance:
             return self
-        return type(self)(self._definition, (instance,))
+        bound = object.__new__(type(self))
+        vars(bound).update(vars(self), _instance=(instance,))
+        return bound
 
     def __call__(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> Any:
         return self._submit(stream, args, kwargs, caller()).out
@@ -108,9 +110,11 @@ class Graph(Launchable):
                 return leaf
             return results.setdefault(recorder.view(leaf), Result(len(results)))
 
-        with recorder.listening(), call.stream:
+        with recorder.listening():
             stand_ins = recorder.stand_in(call.buffers, shared)
-            returned = trees.transform(self._invoke(call, stand_ins, checked=True), take)
+            returned = trees.transform(self._invoke(call, stand_ins), take)
+        for buffer in (*call.buffers, *recorder.captured):
+            buffer._check(device)  # The function may have freed it.
         program = Program(
             recorder.arguments,
             recorder.steps,
@@ -127,19 +131,22 @@ class Graph(Launchable):
         entry.shared = entry.sharing(call.buffers)
         return entry
 
-    def _invoke(self, call: "_Call", buffers: Sequence[Buffer], *, checked: bool = False) -> Any:
+    def _invoke(self, call: "_Call", buffers: Sequence[Buffer]) -> Any:
         """Call the function, with these buffers in place of its operands."""
         remaining = iter(buffers)
         args, kwargs = given = trees.transform(
-            call.given, lambda leaf: next(remaining) if isinstance(leaf, trees.OPERANDS) else leaf
+            call.given, lambda leaf: next(remaining) if trees.is_operand(leaf) else leaf
         )
-        result = self._definition.function(*self._instance, *args, **kwargs)
+        with call.stream:
+            result = self._definition.function(*self._instance, *args, **kwargs)
+        if inspect.isgenerator(result) or inspect.isasyncgen(result):
+            raise UsageError(f"Graph {self.name!r} is a generator. Return its buffers in a list.")
         if inspect.iscoroutine(result):
             site = _first_await(result.cr_code)
             result.close()
             raise refusal(self.name, "awaits", site, "Make it a plain function, and await outside.")
         left = [leaf for leaf in trees.leaves(given) if isinstance(leaf, Buffer)]
-        if checked and list(map(id, left)) != list(map(id, buffers)):
+        if list(map(id, left)) != list(map(id, buffers)):
             raise UsageError(
                 f"Graph {self.name!r} changes which buffers an argument holds, which a replay "
                 "can't do. Return the new buffers, or update the old in place: `x[...] = new`."

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import attrs
+import numpy as np
 
 from millstream.base.sites import Site, quote
 from millstream.kernels.kernel import Kernel
@@ -86,6 +87,7 @@ class Step:
     adds: bool = False  # Whether it adds to what its outputs hold.
     effects: bool = False  # Whether it does more than fill its outputs.
     gates: Sequence[Gate] = ()
+    errors: Mapping[str, Any] | None = None  # An `np.errstate` that the function entered.
 
     @property
     def late(self) -> bool:
@@ -105,6 +107,9 @@ class Step:
     def rewrite(self, change: Rewrite) -> None:
         self.operands = [change(each) if type(each) is View else each for each in self.operands]
         self.outs = [change(out) for out in self.outs]
+
+    def wrap(self, function: Any) -> Any:
+        return np.errstate(**self.errors)(function) if self.errors else function
 
     def blame(self, error: BaseException) -> None:
         add_note(error, f"in {self.label.name!r} of a graph, recorded at {quote(self.site)}")

@@ -49,6 +49,7 @@ class Recorder:
         self.device = device
         self.steps: list[Step] = []
         self.arguments: list[Base] = []
+        self._errors = np.geterr()
         self._streams: dict[Stream, int] = {}
         self._promised: dict[Lease, Base] = {}
         self._captured: dict[Lease | Pending, Base] = {}
@@ -152,6 +153,7 @@ class Recorder:
             "written": request.written,
             "adds": request.adds,
             "gates": kernel._gates,
+            "errors": dict(np.geterr().items() - self._errors.items()),
             "kernel": kernel,
             "attributes": snapshot(request.attributes),
         }

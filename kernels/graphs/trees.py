@@ -12,10 +12,14 @@ from millstream.memory.buffer import Buffer, Writes
 from millstream.streams.arguments import field_names
 from millstream.streams.task import Task
 
-OPERANDS = (Buffer, np.ndarray, Task, Writes)
-"""The arguments that a function sees as buffers."""
-
 _ATOMS = frozenset({bool, bytes, int, str, type(None)})
+
+
+def is_operand(value: Any) -> bool:
+    """Whether a graph's function is to see this argument as a buffer."""
+    if hasattr(type(value), "__array__"):
+        return not isinstance(value, np.generic)
+    return isinstance(value, Task | Writes)
 
 
 def _children(value: Any) -> dict[Any, Any] | None:
@@ -24,7 +28,7 @@ def _children(value: Any) -> dict[Any, Any] | None:
         return value
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
-    if isinstance(value, OPERANDS) or _has_identity(value):
+    if is_operand(value) or _has_identity(value):
         return None
     return {name: getattr(value, name) for name in field_names(value)} or None
 
@@ -71,11 +75,11 @@ class Description:
 
     def add(self, value: Any) -> None:
         kind = type(value)
-        if kind is Buffer or isinstance(value, OPERANDS):
+        if kind in _ATOMS:
+            self.key += (kind, value)
+        elif kind is Buffer or is_operand(value):
             self.key.append(Buffer)
             self.operands.append(value)
-        elif kind in _ATOMS:
-            self.key += (kind, value)
         elif kind is tuple or kind is list:
             self.key += (kind, len(value))
             for item in value:

@@ -190,12 +190,12 @@ async def test_running_ahead_stays_within_the_memory_limit(device):
     assert [await values(each) for each in results] == [30_000] * 16
 
 
-async def test_a_trace_shows_the_kernels_inside(tmp_path):
+@conformance
+async def test_a_trace_shows_the_kernels_inside(device, tmp_path):
     graph = ms.graph(lambda x: ops.exp(x @ x), name="model")
-    async with ms.open_device() as device:
-        x = device.zeros((2, 2))
-        with ms.trace() as trace:
-            await graph(x).numpy()
+    x = device.zeros((2, 2))
+    with ms.trace() as trace:
+        await graph(x).numpy()
     trace.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     spans = {e["name"]: (e["ts"], e["ts"] + e["dur"]) for e in events if e["ph"] == "X"}

@@ -203,6 +203,15 @@ async def test_leaving_a_scope_abandons_a_replay_that_waits_for_its_peers():
     assert left == [True]
 
 
+async def test_only_its_steps_count_as_compute_that_hides_communication():
+    async def worker(comm):
+        await ms.graph(lambda x: comm.all_reduce(x + 1) + 1)(own(comm, 1)).numpy()
+
+    with ms.trace() as trace:
+        await run(worker)
+    assert [rank.overlap_pct for rank in trace.summary().ranks] == [0, 0]
+
+
 def test_communication_overlaps_compute_in_simulated_time():
     def program(skip):
         async def worker(comm):

@@ -60,6 +60,16 @@ async def test_a_recording_that_raises_submits_nothing(x):
     assert (await x.numpy()).tolist() == [1, 1]
 
 
+async def test_a_generator_is_refused(x):
+    with pytest.raises(ms.UsageError, match="generator"):
+        ms.graph(lambda x: (each + 1 for each in x))(x)
+
+
+async def test_a_capture_that_the_function_frees_is_refused(x):
+    with pytest.raises(ms.ClosedError):
+        ms.graph(lambda: (x + 1, x.free()))()
+
+
 async def test_an_event_from_outside_is_refused(x):
     stream = x.device.stream()
     event = stream.record()

@@ -285,6 +285,22 @@ async def test_a_graph_may_do_nothing(device):
     assert_array_equal(await ms.graph(lambda x: x[:0] + 1)(x).numpy(), [])
 
 
+@pytest.mark.parametrize("size", [2, 1 << 18])
+async def test_an_errstate_entered_inside_holds_for_its_steps_alone(size):
+    @ms.graph
+    def logarithms(x, y):
+        with np.errstate(divide="ignore"):
+            quiet = ops.log(x) + ops.log(x[x == 0]).sum()
+        return quiet + ops.log(y)
+
+    async with ms.open_device() as device:
+        zeros, ones = device.zeros(size), ops.ones(size)
+        with np.errstate(divide="raise"):
+            assert (await logarithms(zeros, ones).numpy() == -np.inf).all()
+            with pytest.raises(FloatingPointError):
+                await logarithms(ones, zeros).numpy()
+
+
 async def test_one_graph_serves_several_devices_and_keeps_none_alive():
     double = ms.graph(lambda x: x * 2)
     async with ms.open_device() as first, ms.open_device() as second:
