@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import millstream as ms
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -31,3 +33,13 @@ def test_example_runs(code, tmp_path):
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     assert [link for link in LINK.findall(prose) if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_has_every_public_name():
+    names = set()
+    for module in (ms, ms.testing):
+        names.update(module.__all__)
+    for kind in (ms.Buffer, ms.Communicator, ms.Device, ms.Kernel, ms.Queue, ms.Task, ms.Trace):
+        names.update(name for name in dir(kind) if not name.startswith("_"))
+    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert names - set(re.findall(r"\w+", reference)) == set()
