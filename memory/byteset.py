@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from millstream.memory.spec import Layout
 
-_ENDLESS = 2**62
+ENDLESS = 2**62
 
 
 @attrs.frozen(eq=False)
@@ -20,7 +20,7 @@ class ByteSet:
 
     @classmethod
     def everything(cls) -> Self:
-        return cls(np.array([0, _ENDLESS], np.int64))
+        return cls(np.array([0, ENDLESS], np.int64))
 
     @classmethod
     def of(cls, layout: Layout, offset: int) -> Self:

@@ -8,7 +8,7 @@ import pytest
 
 import millstream as ms
 from millstream import ops
-from support import Hold, checkpoint, conformance
+from support import Hold, assert_linear, checkpoint, conformance
 
 
 class Boom(Exception):
@@ -267,3 +267,22 @@ async def test_a_closed_device_refuses_work_but_its_results_stay(device):
     for use in (other.stream, x.numpy, stream.record, lambda: x + x, lambda: other.empty(1)):
         with pytest.raises(ms.ClosedError):
             use()
+
+
+async def test_many_failed_rows_of_one_buffer_take_linear_time():
+    async def program(rows):
+        table = device.zeros((rows, 4))
+        for row in table:
+            ops.negative(spoilt, out=row)
+        for row in table:
+            with pytest.raises(Boom):
+                await row.numpy()
+            ops.atomic_clean(row)
+        assert not (await table.numpy()).any()
+
+    async with ms.open_device() as device:
+        spoilt = device.zeros(4)
+        with pytest.raises(Boom):
+            await device.stream().submit(boom, ms.writes(spoilt))
+        await device.synchronize()
+        await assert_linear(program, 40)
