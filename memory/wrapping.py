@@ -11,10 +11,13 @@ from millstream.memory.allocator import Allocator
 from millstream.memory.blocks import Block
 from millstream.memory.buffer import Buffer
 from millstream.memory.byteset import overlap
+from millstream.memory.extents import Extents
 from millstream.memory.history import Storage
 from millstream.memory.lease import Lease
 from millstream.memory.pool import After
 from millstream.memory.spec import Layout
+
+_CROWD = 32
 
 
 @attrs.define(eq=False)
@@ -24,6 +27,18 @@ class _Claim:
     site: Site
     users: list[Any] | None = None  # Once it is freed, its tasks that were unfinished.
 
+    @property
+    def low(self) -> int:
+        return self.address + self.layout.low
+
+    @property
+    def high(self) -> int:
+        return self.address + self.layout.high
+
+    @property
+    def lapsed(self) -> bool:
+        return self.users is not None and all(user.done for user in self.users)
+
     def append(self, lease: Lease) -> None:
         """As the place that the lease returns to."""
         self.users = lease.storage.unfinished()
@@ -31,9 +46,44 @@ class _Claim:
         lease.block = None
 
 
-# The runtime orders tasks by allocation, so it would miss a race between two wraps of one memory.
-_claims: list[_Claim] = []
-_lock = threading.RLock()
+class _Claims:
+    """The runtime orders tasks by allocation, so would miss a race between two wraps of a byte."""
+
+    def __init__(self) -> None:
+        self._claims: Extents[_Claim] = Extents()
+        self._crowd = _CROWD
+        self._lock = threading.RLock()
+
+    def stake(self, claim: _Claim) -> list[Any]:
+        """Returns the tasks of freed buffers over the same memory. Raises if one is still live."""
+        with self._lock:
+            if len(self._claims) > self._crowd:
+                self._unlapsed(list(self._claims))
+                self._crowd = max(_CROWD, 2 * len(self._claims))
+            users: list[Any] = []
+            for other in self._unlapsed(self._claims.meeting(claim)):
+                if overlap(claim.layout, other.layout, other.address - claim.address):
+                    if other.users is None:
+                        raise UsageError(
+                            f"This memory is wrapped already, at {quote(other.site)}. "
+                            "Use that buffer or a view of it, or free() it first."
+                        )
+                    users += other.users
+            self._claims.add(claim)
+            return users
+
+    def _unlapsed(self, claims: list[_Claim]) -> list[_Claim]:
+        """Forgets the others."""
+        kept = []
+        for claim in claims:
+            if claim.lapsed:
+                self._claims.remove(claim)
+            else:
+                kept.append(claim)
+        return kept
+
+
+_claims = _Claims()
 
 
 @attrs.frozen
@@ -47,9 +97,7 @@ class Wrapped:
         layout = foreign.layout
         storage = Storage(layout)
         claim = _Claim(layout, foreign.address - layout.low, site)
-        with _lock:
-            users = _users_of(claim)
-            _claims.append(claim)
+        users = _claims.stake(claim)
         unfinished = foreign.unfinished()
         if users or unfinished:
             storage.writer = self._after(users, site, unfinished)
@@ -59,22 +107,3 @@ class Wrapped:
         lease = Lease(self._owner, claim, block, storage)
         lease.writable = foreign.writable
         return Buffer._over(lease)
-
-
-def _users_of(claim: _Claim) -> list[Any]:
-    """The unfinished tasks of freed buffers over the same memory. Raises if one is still live."""
-    users: list[Any] = []
-    _claims[:] = [
-        other
-        for other in _claims
-        if other.users is None or not all(user.done for user in other.users)
-    ]
-    for other in _claims:
-        if overlap(claim.layout, other.layout, other.address - claim.address):
-            if other.users is None:
-                raise UsageError(
-                    f"This memory is wrapped already, at {quote(other.site)}. "
-                    "Use that buffer or a view of it, or free() it first."
-                )
-            users += other.users
-    return users

@@ -5,7 +5,7 @@ import pytest
 
 import millstream as ms
 from millstream import ops
-from support import Hold, background, checkpoint, conformance
+from support import Hold, assert_linear, background, checkpoint, conformance
 
 KIB = 1024
 
@@ -269,3 +269,16 @@ async def test_a_borrow_that_is_cancelled_or_fails_leaves_nothing_held(device):
     Hold(device.stream(), ms.writes(x)).release(error=KeyError())
     with pytest.raises(KeyError):
         await borrow()
+
+
+async def test_wrapping_many_arrays_takes_linear_time():
+    async def program(count):
+        rows = np.zeros((count, 4))
+        buffers = [device.wrap(row) for row in rows]
+        with pytest.raises(ms.UsageError, match="wrapped already"):
+            device.wrap(rows[count // 2, 1:])
+        buffers.clear()
+        device.wrap(rows)
+
+    async with ms.open_device() as device:
+        await assert_linear(program, 100)
