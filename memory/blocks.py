@@ -83,6 +83,7 @@ class FreeList:
     def __init__(self) -> None:
         self._by_size: dict[int, dict[Block, None]] = {}
         self._sizes: list[int] = []
+        self.nbytes = 0
 
     def __iter__(self) -> Iterator[Block]:
         """Largest first."""
@@ -97,6 +98,7 @@ class FreeList:
             before.absorb(block)
             block = before
         block.idle = True
+        self.nbytes += block.size
         block.users = ()
         block.layout = block.array = None
         if block.size not in self._by_size:
@@ -106,6 +108,7 @@ class FreeList:
 
     def remove(self, block: Block) -> None:
         block.idle = False
+        self.nbytes -= block.size
         peers = self._by_size[block.size]
         del peers[block]
         if not peers:

@@ -2,7 +2,8 @@
 
 A freed block may still have unfinished users. It waits in a bin, by its size and by the lane that
 those users are on: that lane can have it again at once, since it runs in order anyway. Blocks move
-to the free list, and merge, only when a bin misses and the pool would otherwise grow.
+to the free list, and merge, only when a bin misses and the pool would otherwise grow. Those still
+in use then are parked.
 """
 
 import gc
@@ -20,6 +21,7 @@ from millstream.memory.allocator import Allocator, Array
 from millstream.memory.blocks import Block, FreeList, first_run
 from millstream.memory.history import Storage, User
 from millstream.memory.lease import Lease
+from millstream.memory.parked import Parked, lane_of
 from millstream.memory.spec import ALIGNMENT, Layout, round_up
 from millstream.tracing import records
 
@@ -28,8 +30,7 @@ After: TypeAlias = Callable[[Sequence[User], Site, Callable[[], None] | None], U
 
 _SEGMENT = 2 << 20  # The least that is asked of the system.
 _SPARE = 64 << 20  # Cache that may be kept beyond twice the peak.
-_SEVERAL_LANES = object()
-_CROWD = 256
+_MOST_BINS = 256
 
 
 @attrs.frozen
@@ -66,7 +67,7 @@ class Pool:
         self._lock = threading.RLock()
         self._live: set[Block] = set()
         self._bins: dict[tuple[Hashable, int], list[Block]] = {}
-        self._crowd = _CROWD
+        self._parked = Parked()
         self._free = FreeList()
         self._in_use = self._reserved = self._peak = 0
 
@@ -140,7 +141,7 @@ class Pool:
                 assert rest is not None
                 if base + start > rest.offset:
                     gap, rest = rest, rest.split(base + start - rest.offset)
-                    self._park(gap, users)
+                    self._bin(gap, users)
                 kept = rest
                 rest = kept.split(stop - start) if stop - start < kept.size else None
                 kept.site = site
@@ -150,7 +151,7 @@ class Pool:
                 part.base = base
                 leases.update(dict.fromkeys(members, part))
             if rest is not None:
-                self._park(rest, users)
+                self._bin(rest, users)
             lease.free()
             return [leases[position] for position in range(len(spans))]
 
@@ -179,7 +180,11 @@ class Pool:
             key = (lane, size)  # type: ignore[assignment]
         blocks = self._bins.get(key)
         if blocks is None:
-            block = self._find(size, site, waiter) or self._last_resort(layout, site, waiter)
+            block = (
+                self._parked.take_own(lane, size)
+                or self._find(size, site, waiter)
+                or self._last_resort(layout, site, waiter)
+            )
         else:
             block = blocks.pop()
             if not blocks:
@@ -213,29 +218,22 @@ class Pool:
                 storage.dissolve()
             self._live.remove(block)
             self._count(-block.size)
-            self._park(block, users)
+            self._bin(block, users)
 
-    def _park(self, block: Block, users: Sequence[User]) -> None:
+    def _bin(self, block: Block, users: Sequence[User]) -> None:
         block.users = users
-        lane = users[0].lane if users else None
-        for user in users:
-            if user.lane is not lane:
-                lane = _SEVERAL_LANES
-        self._bins.setdefault((lane, block.size), []).append(block)
+        self._bins.setdefault((lane_of(users), block.size), []).append(block)
 
     def _merge_bins(self) -> None:
-        """Move each block whose users have ended to the free list."""
+        """Move each block whose users have ended to the free list, and park the others."""
         bins, self._bins = self._bins, {}
-        for blocks in bins.values():
+        for blocks in (*bins.values(), self._parked.take_stirred()):
             for block in blocks:
-                if users := [user for user in block.users if not user.done]:
-                    self._park(block, users)
-                else:
-                    self._free.add(block)
-        self._crowd = max(_CROWD, 2 * len(self._bins))
+                block.users = [user for user in block.users if not user.done]
+                (self._parked if block.users else self._free).add(block)
 
     def _find(self, size: int, site: Site, waiter: Storage | None) -> Block | None:
-        if len(self._bins) <= self._crowd and (block := self._free.take(size)):
+        if len(self._bins) <= _MOST_BINS and (block := self._free.take(size)):
             return block
         self._merge_bins()
         if block := self._free.take(size) or self._grow(size):
@@ -246,7 +244,7 @@ class Pool:
         # Nothing idle fits. Without this, ever larger requests would fill the limit with cache.
         self._release_idle(2 * max(self._peak, size) + _SPARE - size, whole_only=True)
         if self._reserved + size > self.limit:
-            if self._reserved - sum(block.size for block in self._free) + size > self.limit:
+            if self._reserved - self._free.nbytes + size > self.limit:
                 return None
             self._release_idle(self.limit - size)
         room = (self.limit - self._reserved) // ALIGNMENT * ALIGNMENT
@@ -279,50 +277,45 @@ class Pool:
 
     def _queue_behind_users(self, size: int, site: Site, waiter: Storage) -> Block | None:
         """At the limit: take freed blocks that are still in use, and wait for their users."""
-        parked = [block for blocks in self._bins.values() for block in blocks]
-        # The earlier a block's last user was submitted, the sooner it is likely to end.
-        parked.sort(key=lambda block: max(user.id for user in block.users))
-        block = next((block for block in parked if block.size >= size), None)
-        if block is not None:
-            self._unpark([block])
-        elif self.allocator.can_discard or (block := self._join(parked, size)) is None:
-            return self._trade(parked, size, site, waiter)
+        block = self._parked.take_soonest(size)
+        if block is None and not self.allocator.can_discard:
+            block = self._join(size)
+        if block is None:
+            return self._trade(size, site, waiter)
         if block.size > size:
             block.layout = None
-            self._park(block.split(size), block.users)
+            self._parked.add(block.split(size))
         waiter.writer = self._after(block.users, site, None)
         return block
 
-    def _join(self, parked: list[Block], size: int) -> Block | None:
+    def _join(self, size: int) -> Block | None:
         """Make one block, with all their users, of neighbours that are each freed or idle."""
-        run = first_run(parked, size)
+        run = first_run(list(self._parked), size)
         if not run:
             return None
-        self._unpark(run)
         users = {user: None for block in run for user in block.users}
         for block in run:
-            if block.idle:
-                self._free.remove(block)
+            (self._free if block.idle else self._parked).remove(block)
         joined = run[0]
         for block in run[1:]:
             joined.absorb(block)
         joined.users, joined.layout = list(users), None
         return joined
 
-    def _trade(self, parked: list[Block], size: int, site: Site, waiter: Storage) -> Block | None:
+    def _trade(self, size: int, site: Site, waiter: Storage) -> Block | None:
         """Swap scattered blocks for a segment that isn't touched until they have been released."""
         self._release_idle(down_to=0)
         lacking = self._reserved + size - self.limit
         traded = []
-        for block in parked:
+        for block in self._parked:
             if lacking > 0 and (block.whole or self.allocator.can_discard):
                 traded.append(block)
                 lacking -= block.size
         fresh = self._reserve(size) if lacking <= 0 else None
         if fresh is None:
             return None
-        self._unpark(traded)
         for block in traded:
+            self._parked.remove(block)
             self._strike_off(block)
 
         def release() -> None:
@@ -332,11 +325,6 @@ class Pool:
         users = [user for block in traded for user in block.users]
         waiter.writer = self._after(users, site, release)
         return fresh
-
-    def _unpark(self, blocks: list[Block]) -> None:
-        gone = set(blocks)
-        kept = {key: [b for b in held if b not in gone] for key, held in self._bins.items()}
-        self._bins = {key: held for key, held in kept.items() if held}
 
     def _last_resort(self, layout: Layout, site: Site, waiter: Storage | None) -> Block:
         if layout.padded <= self.limit:

@@ -15,6 +15,7 @@ from millstream.memory.history import record
 from millstream.memory.pool import Pool
 from millstream.memory.spec import layout_of
 from millstream.tracing.records import Origin
+from support import assert_linear
 
 SITE = (sys._getframe().f_code, 0)
 LIMIT = 64 * 512
@@ -200,3 +201,18 @@ def test_blocks_left_by_short_lived_streams_do_not_pile_up(done):
         pool.statistics()
         user.done = True
     assert len(pool._bins) < 600
+
+
+@pytest.mark.parametrize("at_limit", [False, True])
+async def test_running_far_ahead_takes_linear_time(at_limit):
+    async def program(count):
+        size = 2 << 20
+        limit = count * size // 2 if at_limit else 1 << 50
+        pool = make_pool(limit, Paper(), lambda users, site, action: User(object()))
+        for _ in range(count):
+            lease = pool.allocate(of_size(size), "producer", SITE)
+            record(User("producer"), [], [lease.storage])
+            record(User("consumer"), [lease.storage], [])
+            lease.free()
+
+    await assert_linear(program, 100)
