@@ -96,6 +96,11 @@ class Storage(Region):
 
     def unfinished(self) -> list[User]:
         found = [hold for hold in self.holds if not hold.done] if self.holds else []
+        if self.shared:  # The loop may be using its other parts, so take snapshots.
+            for region in list(self.overlapping):
+                users = region.writer, *region.readers.values()
+                found += [user for user in users if user is not None and not user.done]
+            return found
         for region in self.overlapping:
             if region.writer is not None and not region.writer.done:
                 found.append(region.writer)

@@ -92,7 +92,8 @@ class Pool:
         except IndexError:
             return self.allocate(layout, lane, site)
         block, storage = freed.block, freed.storage
-        if block is None or block.layout is not layout or not storage.renew(lane):
+        # The layout comes last, with no call after it during which a worker might `shrink` it.
+        if block is None or not storage.renew(lane) or block.layout is not layout:
             self._returns.append(freed)
             return self.allocate(layout, lane, site)
         freed.block = None
@@ -206,7 +207,10 @@ class Pool:
 
     def _collect_returns(self) -> None:
         while self._returns:
-            lease = self._returns.popleft()
+            try:
+                lease = self._returns.popleft()
+            except IndexError:  # `reallocate` takes no lock, and has just had it.
+                return
             block, lease.block = lease.block, None
             if block is None:
                 continue
