@@ -4,6 +4,7 @@ import argparse
 import os
 
 from embeddings.app import Settings, create_app
+from embeddings.checkpoint import Unavailable, fetch
 from embeddings.servers import SERVERS, listen
 
 
@@ -29,16 +30,19 @@ def main():
     options = parser.parse_args()
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores are the model's.
+    try:
+        folder = fetch(options.model)
+        listener = listen(options.host, options.port)
+    except Unavailable as error:
+        parser.error(str(error))
+    except (OSError, OverflowError) as error:
+        parser.error(f"can't listen on {options.host}:{options.port}: {error}")
     settings = Settings(
-        model=options.model,
+        model=str(folder),
         lanes=options.lanes,
         max_pending=options.max_pending,
         timeline=not options.no_timeline,
     )
-    try:
-        listener = listen(options.host, options.port)
-    except (OSError, OverflowError) as error:
-        parser.error(f"can't listen on {options.host}:{options.port}: {error}")
     SERVERS[options.server](create_app(settings), listener)
 
 

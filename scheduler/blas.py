@@ -13,6 +13,8 @@ from typing import Any
 
 import threadpoolctl  # type: ignore[import-untyped]
 
+from millstream.streams.bridge import logger
+
 # A worker that got this little of a core over its last slice was asleep, not merely crowded.
 _ASLEEP = 1 / 16
 _AUDIT_NS = 50_000_000
@@ -96,7 +98,13 @@ class Limit:
         if threads is None:
             return
         with _governor.lock:
-            _governor.find_libraries()
+            try:
+                _governor.find_libraries()
+            except Exception:
+                if self._threads is not None:
+                    raise
+                # Nobody asked for this, so an odd library must not keep the device from opening.
+                logger.warning("BLAS threads can't be shared among workers.", exc_info=True)
             if self._threads is not None:
                 _governor.fixed.append(self._threads)
                 _governor.update()

@@ -10,6 +10,7 @@ import safetensors.numpy
 import tokenizers
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_FILES = ("config.json", "tokenizer.json", "model.safetensors")
 
 
 @attrs.frozen
@@ -24,21 +25,33 @@ def tokenize(tokenizer, texts):
     return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
 
 
+class Unavailable(Exception):
+    """The model's files can't be had."""
+
+
+def fetch(model):
+    """The folder with the model's files: `model` itself, or its download from Hugging Face."""
+    folder = Path(model)
+    try:
+        if not folder.is_dir():
+            for name in _FILES:
+                folder = Path(huggingface_hub.hf_hub_download(model, name)).parent
+    except Exception as error:  # It has many, with no common base.
+        raise Unavailable(f"{model} is not a folder, and can't be fetched: {error}") from error
+    if missing := [name for name in _FILES if not (folder / name).is_file()]:
+        raise Unavailable(f"{folder} lacks {', '.join(missing)}.")
+    return folder
+
+
 def load(model=DEFAULT_MODEL):
-    """From a folder, or else by name from Hugging Face."""
-
-    def path(name):
-        if Path(model).is_dir():
-            return Path(model, name)
-        return Path(huggingface_hub.hf_hub_download(model, name))
-
-    config = json.loads(path("config.json").read_text(encoding="utf-8"))
+    folder = fetch(model)
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     if (config.get("model_type"), config.get("hidden_act")) != ("bert", "gelu"):
         raise ValueError(f"{model} is not a BERT with GELU, like {DEFAULT_MODEL}.")
-    tokenizer = tokenizers.Tokenizer.from_file(str(path("tokenizer.json")))
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    return Checkpoint(config, _arranged(path("model.safetensors"), config), tokenizer)
+    return Checkpoint(config, _arranged(folder / "model.safetensors", config), tokenizer)
 
 
 def _arranged(path, config):

@@ -29,7 +29,6 @@ def run_uvicorn(app, listener):
 def run_hypercorn(app, listener):
     config = hypercorn.Config()
     config.bind = [f"fd://{listener.detach()}"]
-    config.startup_timeout = 3600  # The first start downloads the model.
 
     async def signalled():
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:

@@ -41,16 +41,12 @@ print(torch.nn.functional.normalize((states * mask).sum(1) / mask.sum(1)).tolist
 @pytest.fixture(scope="module")
 def model():
     try:
-        checkpoint.load()
-    except Exception as error:
-        if os.environ.get("CI") or not _is_a_failure_to_fetch(error):
+        checkpoint.fetch(checkpoint.DEFAULT_MODEL)
+    except checkpoint.Unavailable as error:
+        if os.environ.get("CI"):
             raise
-        pytest.skip(f"{checkpoint.DEFAULT_MODEL} can't be fetched: {error}")
+        pytest.skip(str(error))
     return checkpoint.DEFAULT_MODEL
-
-
-def _is_a_failure_to_fetch(error):
-    return type(error).__module__.startswith(("huggingface_hub", "httpx"))
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +115,11 @@ def test_embeddings_match_the_transformers_library_however_they_are_batched(clie
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         singles = np.concatenate(list(pool.map(client.embed, TEXTS)))
     np.testing.assert_allclose(singles, expected, rtol=0, atol=1e-4)
+
+
+def test_a_folder_without_a_model_is_named(tmp_path):
+    with pytest.raises(checkpoint.Unavailable, match=r"lacks config\.json"):
+        checkpoint.load(tmp_path)
 
 
 def test_oversized_input_is_refused(client):

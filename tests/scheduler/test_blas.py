@@ -72,6 +72,14 @@ async def test_the_lowest_limit_of_the_open_devices_holds_until_its_device_close
     await third.aclose()
 
 
+async def test_a_device_opens_by_default_even_if_threadpoolctl_fails(monkeypatch, caplog):
+    monkeypatch.setattr(blas._governor, "_modules_seen", 0)
+    monkeypatch.setattr(threadpoolctl, "ThreadpoolController", lambda: 1 / 0)
+    async with ms.open_device() as device:
+        assert await device.stream().run(blas_threads) == 4
+    assert "BLAS threads can't be shared" in caplog.text
+
+
 async def test_a_limit_never_raises_the_count():
     async with ms.open_device(blas_threads=64):
         assert blas_threads() == 4
