@@ -61,7 +61,8 @@ def take(core: Core, pool: Pool, plans: PlanCache) -> Statistics:
     )
     executor = core.executor
     workers = executor.statistics() if isinstance(executor, Threads) else WorkerStatistics()
-    busy = len({lane.track for lane in list(core.busy) if lane.last() is not None})
+    lasts = (lane.last() for lane in list(core.busy))
+    busy = len({last.track for last in lasts if last is not None and not last.done})
     return Statistics(pool.statistics(), plans.statistics(), tasks, workers, busy)
 
 

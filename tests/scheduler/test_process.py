@@ -90,9 +90,10 @@ def test_a_second_ctrl_c_stops_the_wait_in_every_scope(loop):
     with launched(INTERRUPTED.format("await stream.synchronize()"), loop) as process:
         assert process.stdout.readline() == "running\n"
         process.send_signal(signal.SIGINT)
+        assert process.stdout.readline() == "told\n"
         assert "Ctrl-C again" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
-        assert rest_of(process) == (["told", "interrupted, with 2 thread"], "")
+        assert rest_of(process) == (["interrupted, with 2 thread"], "")
 
 
 @pytest.mark.parametrize("loop", LOOPS)
