@@ -30,7 +30,8 @@ async def rows():
     interfaces = dict.fromkeys(["GLOO_SOCKET_IFNAME", "UCX_NET_DEVICES", "FI_TCP_IFACE"], loopback)
     mpiexec = Path(sysconfig.get_path("scripts")) / "mpiexec"
     with tempfile.TemporaryDirectory() as folder:
-        command = [mpiexec, "-iface", loopback, "-n", "2", sys.executable, __file__, folder]
+        program = [sys.executable, "-m", "mpi4py", __file__, folder]  # It aborts on an exception.
+        command = [mpiexec, "-iface", loopback, "-n", "2", *program]
         await trio.run_process(command, env=os.environ | interfaces)
         for fields in json.loads(Path(folder, "rows").read_text()):
             yield Row(**fields)

@@ -9,14 +9,12 @@ from typing import NamedTuple
 from millstream.base.errors import CollectiveError, DeadlockError, UsageError
 from millstream.kernels.collectives.membership import Taken
 from millstream.scheduler.device import Device
-from millstream.scheduler.transports.mpi.link import Link, link
+from millstream.scheduler.transports.mpi.link import GRACE, Link, link
 from millstream.scheduler.transports.mpi.poller import Poller
 from millstream.scheduler.transports.mpi.timeouts import Timeouts
 from millstream.scheduler.transports.mpi.transport import MpiTransport
 from millstream.streams.bridge import Bridge
 from millstream.streams.failure import summary
-
-_GRACE = 3.0  # The seconds that the ranks have to wind up after a failure.
 
 
 class _Failure(NamedTuple):
@@ -159,7 +157,7 @@ class MpiJob:
                 self._note(_Failure(False, 0, peer, error))
         if self._ending:
             if self._failures and self._give_up is None:
-                self._give_up = time.monotonic() + _GRACE
+                self._give_up = time.monotonic() + GRACE
             quiet = link.concluded and not (link.busy or transport.crossings)
             if quiet or (self._give_up is not None and time.monotonic() > self._give_up):
                 self._ending = False

@@ -8,9 +8,11 @@ import atexit
 import functools
 import os
 import pickle
+import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
+from math import inf
 from typing import Any, TypeAlias
 
 from millstream.base.errors import DeviceError
@@ -20,6 +22,9 @@ Message: TypeAlias = tuple[Any, ...]
 """The number of the run that it belongs to, a verb, and what that verb takes."""
 
 Request: TypeAlias = Any
+
+GRACE = 3.0
+"""The seconds that the other ranks have to wind up after a failure."""
 
 _MESSAGES = 0  # The tag of all that isn't array data, so that it arrives in the order it was sent.
 _MOST_TAGS = 32767  # All that the standard promises.
@@ -163,20 +168,24 @@ class Link:
             return
         if not self.in_use and self.connected():
             self.receive()
-            if self.concluded and not self.stranded:
-                self._part_ways()
+            # After a crash, the peers may be waiting for this process in MPI calls of their own.
+            crashed = hasattr(sys, "last_value")
+            if self.concluded and not self.stranded and self._part_ways(GRACE if crashed else inf):
                 return
         from mpi4py.run import set_abort_status
 
         set_abort_status(1)
         time.sleep(0.1)  # The launcher may drop output that it hasn't passed on by the abort.
 
-    def _part_ways(self) -> None:
+    def _part_ways(self, patience: float) -> bool:
         """Wait for the others to exit, as `MPI_Finalize` would, but leave no message unread."""
         self.send(self.peers, _EXIT)
-        pause = 0.001
+        pause, deadline = 0.001, time.monotonic() + patience
         while self.busy or len(self.exited) < len(self.peers):
+            if time.monotonic() > deadline:
+                return False
             self.run += 1  # So that what is sent for later runs is read, and dropped.
             self.flush()
             self.receive()
             time.sleep(pause := min(2 * pause, 0.05))
+        return True
