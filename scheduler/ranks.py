@@ -125,6 +125,7 @@ class Crew:
         self._job = job
         self._bridge = bridge
         self._running: dict[int, Callable[[], object]] = {}  # What cancels each.
+        self._memberships: dict[int, Membership] = {}
         self._cancelled: set[int] = set()
         self._over = bridge.flag()
         job.on_failure = self.cancel
@@ -154,11 +155,17 @@ class Crew:
             # Once is enough, and a rank that has failed is on its way out already.
             if rank not in self._cancelled and rank not in self.errors:
                 self._cancelled.add(rank)
+                # The cause of it all may be a failure that this rank has yet to await.
+                if rank in self._memberships and (failure := self._memberships[rank].spread):
+                    self._record(rank, failure.retrieve())
                 cancel()
 
     def _fail(self, rank: int, error: BaseException) -> None:
-        self._job.fail(rank, self.errors.setdefault(rank, error))
+        self._record(rank, error)
         self.cancel()
+
+    def _record(self, rank: int, error: BaseException) -> None:
+        self._job.fail(rank, self.errors.setdefault(rank, error))
 
     def _ended(self, rank: int, result: object, error: BaseException | None, stopped: bool) -> None:
         del self._running[rank]
@@ -174,6 +181,7 @@ class Crew:
         try:
             async with opening as device:
                 membership = Membership(self._job.attach(rank, device), device)
+                self._memberships[rank] = membership
                 try:
                     self.results[rank] = await _call(worker, world(membership))
                     await _submitters_ended(device)
@@ -181,8 +189,6 @@ class Crew:
                     # Before the device closes, which waits for its running threads.
                     if not _is_cancellation(error):
                         self._fail(rank, error)
-                    elif membership.spread is not None and not membership.spread.settled:
-                        self._fail(rank, membership.spread.retrieve())
                     _settle_echoes(device, self.errors.values())
                     raise
                 membership.left = True

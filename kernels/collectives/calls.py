@@ -4,6 +4,7 @@ Every collective has one form: each receiver takes a piece from each sender, and
 pieces or joins them. Ranks are named here by their *seat*, which is their place in the group.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Final, NamedTuple, TypeAlias
@@ -131,12 +132,22 @@ class Disagreement(Exception):
     """The calls can't be one collective. Its argument is what they differ in."""
 
 
-def results(calls: Sequence[Call]) -> list[Layouts]:
+def results(calls: Sequence[Call]) -> Sequence[Layouts]:
     """What each seat gets. Raises `Disagreement`."""
+    if calls.count(calls[0]) == len(calls):
+        return _uniform_results(calls[0], len(calls))
+    _compare(calls)
+    return _results(calls)
+
+
+@functools.lru_cache(maxsize=256)
+def _uniform_results(call: Call, size: int) -> Sequence[Layouts]:
+    return _results([call] * size, uniform=True)
+
+
+def _results(calls: Sequence[Call], *, uniform: bool = False) -> Sequence[Layouts]:
     first, size = calls[0], len(calls)
     kind, root = first.kind, first.root
-    if calls.count(first) != size:
-        _compare(calls)
     found: list[Layouts] = []
     for seat, call in enumerate(calls):
         if not kind.receives(seat, root):
@@ -145,7 +156,8 @@ def results(calls: Sequence[Call]) -> list[Layouts]:
         if seat and found[-1] and not kind.splits:
             layouts = found[-1]
         elif kind.joins:
-            layouts = (_with_rows(first.inputs[0], _joined_rows(calls, seat)),)
+            rows = (each.rows(seat, size) for each in calls)
+            layouts = (_with_rows(first.inputs[0], size * next(rows) if uniform else sum(rows)),)
         else:
             layouts = calls[root or 0].result(seat, size)
         if call.outs is not None and call.outs != layouts:
@@ -153,13 +165,6 @@ def results(calls: Sequence[Call]) -> list[Layouts]:
             raise Disagreement(f"{_difference(call.outs, layouts)} (the result is {expected})")
         found.append(layouts)
     return found
-
-
-def _joined_rows(calls: Sequence[Call], seat: int) -> int:
-    size = len(calls)
-    if calls[-1] == calls[0] and calls.count(calls[0]) == size:
-        return size * calls[0].rows(seat, size)
-    return sum(call.rows(seat, size) for call in calls)
 
 
 def _compare(calls: Sequence[Call]) -> None:

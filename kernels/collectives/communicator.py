@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from millstream.base.errors import DTypeError, MillstreamError, UsageError
@@ -10,7 +10,7 @@ from millstream.base.sites import Site, caller
 from millstream.kernels.collectives import calls, work
 from millstream.kernels.collectives.calls import Kind
 from millstream.kernels.collectives.membership import Membership
-from millstream.kernels.collectives.request import Request, Role, as_op, as_rank
+from millstream.kernels.collectives.request import Request, Role, as_op, as_rank, plain_key
 from millstream.kernels.collectives.transport import Channel, Ticket
 from millstream.kernels.request import stream_for
 from millstream.memory.buffer import Buffer
@@ -21,6 +21,7 @@ from millstream.streams.stream import Launchable, Stream, current_stream
 from millstream.streams.task import Task
 
 WORLD = "world"
+_MOST_PLANS = 256
 
 
 class Collective(Launchable):
@@ -30,6 +31,7 @@ class Collective(Launchable):
         self.name = kind.name
         self._comm = comm
         self._kind = kind
+        self._plans: dict[Hashable, work.Plan] = {}
         self._keywords = [
             *(["op"] if kind.reduces else []),
             *(["root"] if kind.from_root or kind.to_root else []),
@@ -55,11 +57,31 @@ class Collective(Launchable):
         tickets: list[Ticket] = []
         try:
             self._take(kwargs, tickets)
-            roles, request = self._request(stream, args, kwargs, site)
-            return work.launch(self._comm._membership, request, roles, tickets)
+            plan, request = self._plan(stream, args, kwargs, site)
+            return work.launch(self._comm._membership, request, plan, tickets)
         except BaseException as error:
             self._withdraw(tickets, site, error)
             raise
+
+    def _plan(
+        self, stream: Any, args: tuple[Any, ...], keywords: dict[str, Any], site: Site
+    ) -> tuple[work.Plan, Request]:
+        """A plain call that has been made before needn't be checked or described again."""
+        device = self._comm.device
+        stream = current_stream(device) if stream is None else stream
+        key = plain_key(device, stream, args, keywords)
+        plan = self._plans.get(key)
+        if plan is not None:
+            operands = list(args) if plan.roles[0].sends else []
+            outs = None if keywords.get("out") is None else [keywords["out"]]
+            return plan, Request(self.name, stream, site, operands, outs=outs)
+        roles, request = self._request(stream, args, keywords, site)
+        plan = work.Plan.of(request, roles)
+        if key is not None:
+            if len(self._plans) >= _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
+        return plan, request
 
     def _refuse(self, keywords: dict[str, Any], site: Site, error: BaseException) -> None:
         """Take the numbers of a call that `error` has kept from being made, and fail its peers."""

@@ -7,6 +7,7 @@ from millstream.base.errors import ClosedError
 from millstream.kernels.collectives.transport import Channel, Ticket, Transport
 from millstream.streams.failure import Failure, summary
 from millstream.streams.node import Node
+from millstream.streams.work import Work
 
 Taken: TypeAlias = dict[tuple[str, int], int]
 """How many tickets a rank has taken, by channel key and seat."""
@@ -19,7 +20,13 @@ class Membership:
         self.taken: Taken = {}
         self.groups: dict[str, int] = {}  # How many it has made with each list of ranks.
         self.left = False
-        self.spread: Failure | None = None  # One of its own that has failed its peers as well.
+        self._let_down: Work | None = None  # A task whose failure has failed its peers as well.
+
+    @property
+    def spread(self) -> Failure | None:
+        """A failure of this rank's that its peers have felt, and that it has not retrieved."""
+        failure = None if self._let_down is None else self._let_down.failure
+        return None if failure is None or failure.settled else failure
 
     def take(self, channel: Channel, seat: int) -> Ticket:
         """The next number on a channel. It must be posted or withdrawn, whatever happens."""
@@ -37,8 +44,8 @@ class Membership:
             excuse = "was cancelled"
         else:
             excuse = f"failed with {summary(failure.error)}"
-            if not failure.excused and (self.spread is None or self.spread.settled):
-                self.spread = failure
+            if not failure.excused and self.spread is None:
+                self._let_down = node.work
         for ticket in tickets:
             if not ticket.used:
                 self.transport.withdraw(ticket, node.site, excuse)

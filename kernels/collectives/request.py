@@ -1,8 +1,9 @@
 """A call of a collective, checked and put in order."""
 
+import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -30,7 +31,7 @@ from millstream.streams.task import Task
 from millstream.streams.work import Work
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Role:
     """What a call is, apart from its arrays."""
 
@@ -40,11 +41,11 @@ class Role:
     op: str | None = None
     root: int | None = None
 
-    @property
+    @functools.cached_property
     def sends(self) -> bool:
         return self.kind.sends(self.seat, self.root)
 
-    @property
+    @functools.cached_property
     def receives(self) -> bool:
         return self.kind.receives(self.seat, self.root)
 
@@ -169,6 +170,35 @@ class Request:
             return ()
         pairs = _overlapping([*self.operands, *self.outs])
         return sorted({first for first, second in pairs if first < count <= second})
+
+
+def plain_key(
+    device: object, stream: object, args: Sequence[Any], keywords: dict[str, Any]
+) -> Hashable:
+    """All that a call's plan depends on. None unless it is plain: at most one buffer in and one
+    out, usable and of known shape, and either the same or in separate allocations."""
+    if len(args) > 1 or not (isinstance(stream, Stream) and stream._device is device):
+        return None
+    key: list[Hashable] = []
+    operand = args[0] if args else None
+    if args:
+        if not _is_plain(operand, device):
+            return None
+        key.append(args[0]._layout)
+    for name, value in keywords.items():
+        if name == "out" and _is_plain(value, device) and value._lease.writable:
+            if operand is not None and value is not operand and value._lease is operand._lease:
+                return None
+            key += (name, value._layout, value is operand)
+        elif type(value) is str or type(value) is int or value is None:
+            key += (name, value)
+        else:
+            return None
+    return tuple(key)
+
+
+def _is_plain(value: Any, device: object) -> bool:
+    return type(value) is Buffer and value._lease.owner is device and value._layout is not None
 
 
 def _holds_buffers(values: Sequence[object]) -> bool:

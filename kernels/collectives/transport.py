@@ -15,6 +15,16 @@ from millstream.memory.allocator import Allocator, Array, HostArray
 from millstream.streams.node import Node
 from millstream.streams.results import LateOutput
 
+_SMALL_BYTES = 32 << 10
+
+
+def is_small(call: Call) -> bool:
+    """Whether a transport between processes sends the call's inputs along with its description."""
+    nbytes = 0
+    for layout in call.inputs:
+        nbytes += layout.nbytes
+    return nbytes <= _SMALL_BYTES
+
 
 @attrs.frozen(eq=False)
 class Channel:

@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
-from millstream.kernels.collectives.calls import Call, result_dtype
+from millstream.kernels.collectives.calls import BARRIER, Call, result_dtype
 from millstream.kernels.collectives.membership import Membership
 from millstream.kernels.collectives.request import Request, Role, check_room
-from millstream.kernels.collectives.transport import Part, Ticket
+from millstream.kernels.collectives.transport import Part, Ticket, is_small
 from millstream.memory.buffer import Buffer
 from millstream.memory.pending import Pending, Placed
 from millstream.memory.spec import DType, Layout, layout_of
@@ -23,36 +24,59 @@ from millstream.streams.work import PENDING, Work
 from millstream.tracing.records import Detail, Label
 
 
-def launch(
-    membership: Membership, request: Request, roles: Sequence[Role], tickets: Sequence[Ticket]
-) -> Task:
-    """Submit a task that plays the roles at once. Only `send_recv` has two: a send, and a recv."""
-    stream, site, role = request.stream, request.site, roles[-1]
-    calls = describe_early(request, roles)
-    late: list[LateOutput] = []
-    if request.outs is not None:
-        outs = request.outs
-    else:
-        outs = _allocate(request, role, None if calls is None else calls[-1], late)
-    written = outs if role.receives or request.outs is None else []
+@attrs.frozen
+class Plan:
+    """All about a call that follows from its layouts and keywords, and so can be used again."""
 
-    work = CollectiveWork(membership, request, roles, tickets, calls)
+    roles: Sequence[Role]  # Only `send_recv` has two: a send, and a recv.
+    calls: Sequence[Call] | None
+    label: Label
+    aliased: Sequence[int]
+    light: bool
+    prompt: bool  # It ends as soon as all have joined, on any transport.
+
+    @classmethod
+    def of(cls, request: Request, roles: Sequence[Role]) -> "Plan":
+        calls, role = describe_early(request, roles), roles[-1]
+        inputs = [buffer._layout for buffer in request.operands if buffer._layout]
+        outs: Sequence[Layout] = ()
+        if request.outs is not None and role.receives:
+            outs = [buffer._layout for buffer in request.outs if buffer._layout]
+        elif calls is not None:
+            outs = calls[-1].outs or ()
+        known = [*inputs, *outs]
+        label = Label(request.name, "collective", known, sum(each.nbytes for each in known))
+        aliased = request.aliased(roles[0].kind)
+        # Posting is quick, unless the operands must first be copied.
+        plain = not aliased and all(layout.contiguous for layout in known)
+        light = calls is not None and (plain or label.nbytes <= CHEAP_BYTES)
+        light = light and request.stream._device._allocator.on_host
+        prompt = role.kind is BARRIER or (role.kind.reduces and bool(calls and is_small(calls[0])))
+        return cls(roles, calls, label, aliased, light, prompt)
+
+
+def launch(membership: Membership, request: Request, plan: Plan, tickets: Sequence[Ticket]) -> Task:
+    stream, site, role = request.stream, request.site, plan.roles[-1]
+    work = CollectiveWork(membership, request, plan, tickets)
+    read = request.operands
+    if type(request.counts) is Buffer:
+        read = [*read, request.counts]
+    late: list[LateOutput] = []
+    outs = written = request.outs or []
+    if request.outs is None:
+        outs = written = _allocate(request, role, plan.calls[-1] if plan.calls else None, late)
+    elif not role.receives:
+        written = []
+    elif plan.calls is None:
+        # A view of unknown shape stands for its whole buffer, which writing it must not heal.
+        read = [*read, *(out for out in outs if out._layout is None)]
     if role.receives:
         work.outs = late or [out._place() for out in outs]
-    read = [*request.operands, *([request.counts] if type(request.counts) is Buffer else ())]
-    # A view of unknown shape stands for its whole buffer, which writing it must not heal.
-    read += [out for out in written if out._layout is None and not late]
     work.reads = [buffer._region for buffer in read]
     work.writes = [buffer._region for buffer in written]
-    known = [buffer._layout for buffer in (*request.operands, *written) if buffer._layout]
-    nbytes = sum(layout.nbytes for layout in known)
-    work.label = Label(request.name, "collective", known, nbytes)
-    # Posting is quick, unless the operands must first be copied.
-    plain = not work.aliased and all(layout.contiguous for layout in known)
-    work.light = calls is not None and work.on_host and (plain or nbytes <= CHEAP_BYTES)
 
     transport, loan = membership.transport, None
-    if transport.remote and (read or written):
+    if transport.remote and not plan.prompt:
         storages = [buffer._lease.storage for buffer in (*read, *written)]
         loan = work.loan = Loan(work, stream._core, site, storages)
     try:
@@ -63,7 +87,8 @@ def launch(
     if loan is not None:
         loan.bind(node)
     for ticket in tickets:
-        transport.expect(ticket, node)
+        if not ticket.used:
+            transport.expect(ticket, node)
     return Task(node, work, tuple(outs) if request.several else outs[0] if outs else None)
 
 
@@ -126,21 +151,15 @@ class CollectiveWork(Work):
     _error: BaseException | None = None
 
     def __init__(
-        self,
-        membership: Membership,
-        request: Request,
-        roles: Sequence[Role],
-        tickets: Sequence[Ticket],
-        calls: Sequence[Call] | None,
+        self, membership: Membership, request: Request, plan: Plan, tickets: Sequence[Ticket]
     ) -> None:
+        self.label = plan.label
+        self.light = plan.light
         self.inputs = request.inputs
-        self.roles = roles
         self.tickets = tickets
-        self.calls = calls
-        self.operands = [buffer._place() for buffer in request.operands]
-        self.aliased = request.aliased(roles[0].kind)
+        self._plan = plan
+        self._operands = [buffer._place() for buffer in request.operands]
         self._allocator = request.stream._device._allocator
-        self.on_host = self._allocator.on_host
         counts = request.counts
         self._counts = counts._place() if type(counts) is Buffer else counts
         self._membership = membership
@@ -164,23 +183,23 @@ class CollectiveWork(Work):
 
     def _prepare(self, node: Node) -> list[Part]:
         allocator = self._allocator
-        operands = [place.resolve() for place in self.operands]
+        operands = [place.resolve() for place in self._operands]
         late = bool(self.outs) and type(self.outs[0]) is LateOutput
         places = [] if late else [place.resolve() for place in self.outs]
-        calls = self.calls
+        calls = self._plan.calls
         if calls is None:
             counts = self._counts
             if isinstance(counts, Placed | Pending):
                 counts = allocator.to_host(counts.resolve().array).tolist()
             room = [place.layout for place in places] or None
-            calls = _describe(self.roles, [place.layout for place in operands], counts, room)
+            calls = _describe(self._plan.roles, [place.layout for place in operands], counts, room)
         arrays = [place.array for place in operands]
         outs = self.outs if late else [place.array for place in places]
         parts = []
-        for role, ticket, call in zip(self.roles, self.tickets, calls, strict=True):
+        for role, ticket, call in zip(self._plan.roles, self.tickets, calls, strict=True):
             sent, received = arrays if call.inputs else (), outs if role.receives else ()
             parts.append(Part(ticket, call, node, allocator, sent, received, self._part_done))
-        for position in self.aliased:
+        for position in self._plan.aliased:
             parts[0].inputs[position] = parts[0].inputs[position].copy()
         return parts
 
@@ -216,9 +235,8 @@ class CollectiveWork(Work):
             if self._transport.withdraw(ticket, node.site, "was cancelled"):
                 ends = True
                 self._ticket_over(node, cancelled(node))
-        if abandon and self._transport.remote and not node.done:
-            if (loan := self.loan) is not None:
-                loan.abandon(node)
+        if abandon and (loan := self.loan) is not None:
+            loan.abandon(node)
             node.lane.core.resolve(node, error=cancelled(node))
             return True
         return ends
@@ -232,4 +250,4 @@ class CollectiveWork(Work):
 
     def release(self) -> None:
         self.reads = self.writes = self.inputs = self.outs = self._parts = ()
-        self.operands, self._counts = [], None
+        self._operands, self._counts = [], None

@@ -19,7 +19,9 @@ from millstream.streams.work import Marker
 from millstream.tracing.records import Label
 
 _ASSIST = Label("assist", "marker")
-_QUICK_BYTES = 512 << 10  # Reading and writing this much takes less time than waking a worker.
+# Reading and writing this much takes about as long as waking the workers and then the loop would.
+_QUICK_BYTES = 4 << 20
+_SLOW_FLOATS = 32  # How many times longer NumPy takes over half and extended floats.
 _BYTES_PER_WORKER = 1 << 20
 _MOST_WORKERS = 16  # More would only share the same memory bandwidth.
 
@@ -62,7 +64,10 @@ class Exchange:
 
     def carry(self) -> None:
         """`move` and `finish`, on as many of the ranks' workers as are worth waking."""
-        if self.nbytes <= _QUICK_BYTES:
+        call = self.parts[0].call
+        slow = call.op is not None and any(each.dtype.char in "egG" for each in call.inputs)
+        weight = self.nbytes * (_SLOW_FLOATS if slow else 1)
+        if weight <= _QUICK_BYTES:
             self.move()
             self.finish()
             return
@@ -77,7 +82,7 @@ class Exchange:
                     steps.clear()
                     self.finish()
 
-        wanted = min(total, 1 + self.nbytes // _BYTES_PER_WORKER, _MOST_WORKERS)
+        wanted = min(total, weight // _BYTES_PER_WORKER, _MOST_WORKERS)
         helpers = [part.node for part in self.parts[:wanted]]
         on_loop = get_ident() == helpers[0].lane.core.home
         for node in helpers if on_loop else helpers[1:]:

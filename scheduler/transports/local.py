@@ -19,7 +19,7 @@ from millstream.scheduler.transports.exchange import Carrier, Exchange, prepare
 from millstream.scheduler.transports.meetings import NEARLY, Book, Meeting
 from millstream.scheduler.transports.reports import Entry
 from millstream.streams import deadlock
-from millstream.streams.bridge import Bridge
+from millstream.streams.bridge import Bridge, Flag
 from millstream.streams.node import Lane, Node
 
 _runs = itertools.count(1)
@@ -43,7 +43,7 @@ class Hub:
         self._errors: dict[int, BaseException] = {}
         self._entangled = False  # Whether a task has waited for another device's.
         self._searching = self._timing = self._closed = False
-        self._stop_timer: Callable[[], object] | None = None
+        self._timer: tuple[Callable[[], object], Flag] | None = None  # Its cancel, and its end.
 
     def attach(self, rank: int, device: Device) -> "LocalTransport":
         core = device._core
@@ -63,11 +63,14 @@ class Hub:
 
     async def conclude(self, *, interrupted: bool) -> dict[int, BaseException]:
         self._closed = True
-        if self._stop_timer is not None:
-            self._stop_timer()
         for device in self._devices.values():
             device._core.on_block = None
         self._devices.clear()
+        if self._timer is not None:
+            cancel, ended = self._timer
+            cancel()
+            if not interrupted:
+                await self._bridge.wait_shielded(ended)
         return self._errors
 
     def _now(self) -> int:
@@ -97,7 +100,6 @@ class Hub:
             while cycle := deadlock.find_cycle(
                 part.node for each in book.waiting if each.expected for part in each.parts.values()
             ):
-                verdict = DeadlockError, reports.cycle(deadlock.describe_cycle(cycle))
                 nodes = {node for node, _ in cycle}
                 caught = [
                     meeting
@@ -107,13 +109,16 @@ class Hub:
                 ]
                 if not caught:
                     return
+                titles = [meeting.title for meeting in caught]
+                text = reports.cycle(deadlock.describe_cycle(cycle), titles)
                 for meeting in caught:
-                    book.fail(meeting, verdict)
+                    book.fail(meeting, (DeadlockError, text))
 
     def _start_timer(self) -> None:
         if not self._closed:
-            context = contextvars.Context()
-            self._stop_timer = self._bridge.spawn(self._time, context, lambda *outcome: None)
+            ended = self._bridge.flag()
+            cancel = self._bridge.spawn(self._time, contextvars.Context(), lambda *_: ended.set())
+            self._timer = cancel, ended
 
     async def _time(self) -> None:
         """Runs only while parts wait, so that a virtual clock can tell when nothing else will."""
@@ -157,8 +162,6 @@ class LocalTransport:
         self._latest = -1  # The highest order among the meetings that this rank has submitted to.
 
     def expect(self, ticket: Ticket, node: Node) -> None:
-        if ticket.used:
-            return
         with self._book:
             if ticket.used:
                 return

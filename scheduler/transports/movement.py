@@ -4,7 +4,7 @@ A reduction always folds from the first seat to the last, element by element. So
 neither on how the work is divided, nor on the transport.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -27,13 +27,13 @@ _UFUNCS = {"sum": np.add, "mean": np.add, "prod": np.multiply, "min": np.minimum
 def fold(op: str, sources: Arrays, target: HostArray) -> None:
     """Reduce into `target`, which may be one of the sources."""
     ufunc, count = _UFUNCS[op], len(sources)
-    # Half floats are rounded once, at the end, so that a partial sum can't overflow.
-    dtype = np.dtype("float32") if target.dtype.char == "e" else target.dtype.newbyteorder("=")
     if count == 1:
         target[...] = sources[0]
     elif count == 2 and op != "mean":
         ufunc(sources[0], sources[1], out=target)
     else:
+        # Half floats are rounded once, at the end, so that a partial sum can't overflow.
+        dtype = np.dtype("float32") if target.dtype.char == "e" else target.dtype.newbyteorder("=")
         total = ufunc(sources[0], sources[1], dtype=dtype)
         for source in sources[2:-1]:
             ufunc(total, source, out=total)
@@ -57,12 +57,11 @@ def steps(
     first, size = calls[0], len(calls)
     kind = first.kind
     senders = [first.root or 0] if kind.from_root else range(size)
+    found: list[Step] = []
     if not (kind.splits or kind.joins):
-        return [
-            step
-            for position, targets in enumerate(zip(*outputs.values(), strict=True))
-            for step in _blocks(first.op, [inputs[seat][position] for seat in senders], targets)
-        ]
+        for position, copies in enumerate(zip(*outputs.values(), strict=True)):
+            found += _blocks(first.op, [inputs[seat][position] for seat in senders], copies)
+        return found
     sources = [inputs[seat][0] for seat in senders]
     targets = {seat: arrays[0] for seat, arrays in outputs.items()}
     pieces = len(sources) * (size if kind.splits else 1)
@@ -76,7 +75,6 @@ def steps(
     if small and even and kind is ALL_TO_ALL and calls.count(first) == size:
         return [partial(_transpose, sources, targets)]
     edges = [calls[seat].edges(size) for seat in senders]
-    found: list[Step] = []
     for seat, target in targets.items():
         shares = [each[at[seat] : at[seat + 1]] for each, at in zip(sources, edges, strict=True)]
         if first.op is not None:
@@ -86,13 +84,12 @@ def steps(
     return found
 
 
-def _blocks(op: str | None, sources: Arrays, targets: Arrays) -> Iterator[Step]:
-    length, stride = len(targets[0]), max(1, BLOCK_BYTES // targets[0].itemsize)
-    if length <= stride:
-        yield partial(_fill, op, sources, targets)
-    else:
-        for start in range(0, length, stride):
-            yield partial(_fill_block, op, sources, targets, slice(start, start + stride))
+def _blocks(op: str | None, sources: Arrays, targets: Arrays) -> list[Step]:
+    if targets[0].nbytes <= BLOCK_BYTES:
+        return [partial(_fill, op, sources, targets)]
+    stride = max(1, BLOCK_BYTES // targets[0].itemsize)
+    blocks = (slice(start, start + stride) for start in range(0, len(targets[0]), stride))
+    return [partial(_fill_block, op, sources, targets, block) for block in blocks]
 
 
 def _fill_block(op: str | None, sources: Arrays, targets: Arrays, block: slice) -> None:

@@ -133,9 +133,11 @@ def overdue(
     return "\n".join(lines)
 
 
-def cycle(description: str) -> str:
+def cycle(description: str, titles: Sequence[str]) -> str:
+    more = "; and more" if len(titles) > _MOST_ROWS else ""
     return (
         f"These tasks wait for each other, so none of them can end.\n{description}\n"
+        f"Stuck: {'; '.join(titles[:_MOST_ROWS])}{more}.\n"
         "Submit them in the same order on every rank, or on separate streams. "
         "To send and receive at once, use send_recv()."
     )

@@ -1,7 +1,6 @@
 """Polling MPI, which makes no progress otherwise, and whose own waits spin."""
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -11,9 +10,7 @@ LINGER = 400e-6
 """The seconds for which an answer is worth spinning for: a few times what two thread hops take."""
 
 _IDLE_PAUSE = 0.02  # With nothing pending, it only listens for a peer's failure.
-_LONGEST_PAUSE = 0.002
-_LONGEST_PAUSE_WHILE_MOVING = 100e-6
-_yield_core = getattr(os, "sched_yield", lambda: None)
+_LONGEST_PAUSE = 0.005
 
 
 class Polled(Protocol):
@@ -63,7 +60,6 @@ class Poller:
                 if answered is not None and not answered():
                     deadline = time.perf_counter() + LINGER
                     while not (answered() or polled.moving) and time.perf_counter() < deadline:
-                        _yield_core()
                         polled.converse()
             except Exception as error:
                 self._break_down(error)
@@ -84,18 +80,17 @@ class Poller:
             now = time.perf_counter()
             if progressed:
                 active = now
-            quiet = now - active
-            if not polled.pending:
-                pause = _IDLE_PAUSE
-            elif polled.moving:
-                pause = 0 if quiet < 5 * LINGER else _LONGEST_PAUSE_WHILE_MOVING
-                pause = _LONGEST_PAUSE if quiet > 0.1 else pause
-            else:
-                pause = 0 if quiet < LINGER / 4 else min(quiet / 8, _LONGEST_PAUSE)
-            if not pause:
-                _yield_core()
-            elif self._bell.acquire(timeout=pause):
+            pause = self._pause(now - active)
+            if pause and self._bell.acquire(timeout=pause):
                 active = time.perf_counter()
+
+    def _pause(self, quiet: float) -> float:
+        """A small share of the time since anything happened, so that it adds little to any wait."""
+        if not self._polled.pending:
+            return _IDLE_PAUSE
+        # A big message shows no progress until it is whole, yet moves only while it is polled.
+        spin, share = (5 * LINGER, 64) if self._polled.moving else (LINGER / 2, 8)
+        return 0 if quiet < spin else min(quiet / share, _LONGEST_PAUSE)
 
     def _break_down(self, error: Exception) -> None:
         self._stopping = True

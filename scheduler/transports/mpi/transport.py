@@ -16,7 +16,7 @@ import numpy as np
 from millstream.base.errors import CollectiveError, DeadlockError
 from millstream.base.sites import Site
 from millstream.kernels.collectives.calls import Call, Disagreement, results
-from millstream.kernels.collectives.transport import Channel, Part, Ticket
+from millstream.kernels.collectives.transport import Channel, Part, Ticket, is_small
 from millstream.memory.allocator import HostArray
 from millstream.scheduler.transports import exchange, movement, reports
 from millstream.scheduler.transports.meetings import Book, Meeting
@@ -28,7 +28,6 @@ from millstream.scheduler.transports.reports import Entry
 from millstream.streams.failure import summary
 from millstream.streams.node import Node
 
-SMALL_BYTES = 16 << 10
 _now = time.perf_counter_ns
 
 
@@ -82,7 +81,7 @@ class MpiTransport:
 
     def post(self, part: Part) -> None:
         ticket, call = part.ticket, part.call
-        payload = [array.tobytes() for array in part.inputs] if _is_small(call) else None
+        payload = [array.tobytes() for array in part.inputs] if is_small(call) else None
         header = headers.encode(ticket.channel, ticket.seat, Entry(call, part.site))
         with self.book:
             if ticket.used:
@@ -92,7 +91,7 @@ class MpiTransport:
                 self._send(ticket, "enter", header, payload, call)
             if meeting.parts and meeting.full:
                 self._full.append(meeting)
-        slow = payload is None or self._slow.get(ticket.channel.key)
+        slow = self._slow.get(ticket.channel.key)
         self._poll(None if slow else lambda: part.over)
 
     def withdraw(self, ticket: Ticket, site: Site, excuse: str) -> bool:
@@ -213,7 +212,7 @@ class MpiTransport:
             self._send(ticket, "retract", headers.encode(channel, ticket.seat, entry))
             part.finish(error)
             return
-        if not channel.paired and all(map(_is_small, calls)):
+        if not channel.paired and all(map(is_small, calls)):
             _fill(meeting, calls, ticket.seat, part.inputs, outputs)
             part.finish()
             return
@@ -231,7 +230,7 @@ class MpiTransport:
         commitments = meeting.state.commitments
         if len(commitments) < len(calls):
             return
-        if all(map(_is_small, calls)):
+        if all(map(is_small, calls)):
             _fill(meeting, calls, seat, crossing.inputs, crossing.outputs)
             self._end(crossing)
             return
@@ -267,13 +266,6 @@ class MpiTransport:
         assert part is not None
         part.stranded = True
         part.finish(DeadlockError(report))
-
-
-def _is_small(call: Call) -> bool:
-    nbytes = 0
-    for layout in call.inputs:
-        nbytes += layout.nbytes
-    return nbytes <= SMALL_BYTES
 
 
 def _heard(meeting: Meeting) -> Heard:

@@ -1,6 +1,7 @@
 """Nothing hangs silently, on any transport."""
 
 import contextlib
+import functools
 import threading
 
 import numpy as np
@@ -252,13 +253,19 @@ async def test_a_rank_that_raises_ends_the_run_with_its_own_error(run):
 
 @on_each_transport
 async def test_the_cause_is_raised_even_if_a_peer_hears_of_it_first(run):
-    async def worker(comm):
+    async def worker(comm, returns):
         stream = comm.device.default_stream
         total = comm.all_reduce(stream.submit(divmod, 1, 1 - comm.rank))
-        await (for_ever(comm) if comm.rank == 1 else total.numpy())
+        if comm.rank != 1:
+            await total.numpy()
+        elif returns:
+            Hold(comm.device.stream())
+        else:
+            await for_ever(comm)
 
-    with raises(ZeroDivisionError, "on rank 1"):
-        await run(worker)
+    for returns in (False, True):
+        with raises(ZeroDivisionError, "on rank 1"):
+            await run(functools.partial(worker, returns=returns))
 
 
 @on_each_transport(sizes=[2])

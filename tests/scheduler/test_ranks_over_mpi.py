@@ -1,0 +1,132 @@
+"""How a whole MPI job ends. Each of these would hang if it were left to MPI."""
+
+import os
+import textwrap
+
+import pytest
+
+from millstream.scheduler.transports import mpi
+from support.ranks import mpiexec
+
+PRELUDE = """
+import os, signal, sys, time
+import numpy as np, trio
+import millstream as ms
+from millstream.scheduler.transports.mpi import job, launched, link
+
+assert launched()
+job.GRACE = link.GRACE = 0.2
+open(os.path.join(sys.argv[1], str(os.getpid())), "w").close()
+
+def run(worker, **options):
+    return trio.run(lambda: ms.run_ranks(worker, transport="mpi", **options))
+
+async def meet(comm):
+    await comm.barrier()
+"""
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Runs a program on two ranks, and checks that it ends by itself and leaves no process."""
+
+    def run(program):
+        script, processes = tmp_path / "program.py", tmp_path / "processes"
+        script.write_text(PRELUDE + textwrap.dedent(program))
+        processes.mkdir()
+        ended = mpiexec(2, script, processes, timeout=60)
+        output = ended.stdout + ended.stderr
+        assert "TIMED OUT" not in output, output
+        pids = [int(each.name) for each in processes.iterdir()]
+        assert len(pids) == 2
+        assert not any(map(is_running, pids))
+        return ended.returncode, output
+
+    return run
+
+
+def is_running(pid):
+    with os.popen(f"ps -o stat= -p {pid}") as listing:
+        return listing.read().strip()[:1] not in ("", "Z")
+
+
+def test_an_ordinary_process_was_not_launched():
+    assert not mpi.launched()
+
+
+def test_a_rank_that_is_killed_ends_the_job(job):
+    status, output = job("""
+        async def worker(comm):
+            await comm.barrier()
+            if comm.rank == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            await comm.barrier()
+
+        run(worker)
+    """)
+    assert status != 0
+    assert "signal 9" in output
+
+
+def test_a_rank_that_raises_ends_the_job_though_its_peer_has_blocked_its_loop(job):
+    status, output = job("""
+        async def worker(comm):
+            await comm.barrier()
+            if comm.rank == 0:
+                raise KeyError("the cause")
+            time.sleep(1000)
+
+        run(worker)
+    """)
+    assert status != 0
+    assert "KeyError: 'the cause'\non rank 0" in output
+
+
+def test_a_process_that_exits_between_runs_fails_the_next(job):
+    status, output = job("""
+        try:
+            run(meet, size=3)
+        except ms.MillstreamError as error:
+            print(error)
+        if 0 in run(meet):
+            sys.exit(0)
+        run(meet)
+    """)
+    assert status != 0
+    assert "size=3, but this MPI job has 2" in output
+    assert "The process of rank 0 has exited" in output
+
+
+def test_a_crash_ends_peers_that_are_in_mpi_calls_of_their_own(job):
+    status, output = job("""
+        if 0 in run(meet):
+            raise KeyError("the cause")
+        from mpi4py import MPI
+        MPI.COMM_WORLD.Barrier()
+    """)
+    assert status != 0
+    assert "the cause" in output
+
+
+def test_memory_that_a_frozen_peer_may_yet_touch_is_fenced_off(job):
+    status, output = job("""
+        async def worker(comm):
+            x = comm.device.wrap(np.ones(1 << 20))
+            await comm.barrier()
+            if comm.rank == 1:
+                # It commits to the transfer, and then stops before it moves any data.
+                transport = comm._membership.transport
+                transport.advance = lambda: os.kill(os.getpid(), signal.SIGSTOP) if (
+                    transport.flowing
+                ) else False
+            try:
+                await comm.all_reduce(x, out=x).numpy()
+            except ms.DeadlockError as error:
+                print(error)
+            await comm.device.default_stream.upload(np.zeros(1 << 20), out=x).numpy()
+
+        run(worker, timeout=1)
+    """)
+    assert status != 0
+    assert "has waited 1 s for rank 1" in output
+    assert "may still be using these bytes" in output
