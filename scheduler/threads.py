@@ -80,7 +80,7 @@ class Threads:
             return WorkerStatistics(self.workers, started, busy, len(self._ready))
 
     def spare(self) -> int:
-        return self.width - (len(self._threads) - len(self._parked))
+        return self.width - (len(self._threads) - len(self._parked) + len(self._ready))
 
     def wake(self, lane: Lane) -> None:
         with self._lock:

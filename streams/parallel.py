@@ -7,13 +7,16 @@ that comes too late finds nothing left, and the thread that ends last carries th
 import contextvars
 import threading
 from collections.abc import Callable
-from typing import Protocol, runtime_checkable
+from operator import length_hint
+from typing import Protocol, cast, runtime_checkable
 
 from millstream.streams import handover
 from millstream.streams.executor import Executor
 from millstream.streams.node import Lane, Node
 from millstream.streams.work import PENDING, Marker
 from millstream.tracing.records import Label
+
+Job = Callable[[int, int], object]
 
 HELP = Label("help", "marker")
 
@@ -28,7 +31,7 @@ class Sharing(Protocol):
     width: int  # How many of them can compute at once.
 
     def spare(self) -> int:
-        """How many more could start now, each on a core that no other worker is using."""
+        """How many more could start now, each on a core of its own. Negative if it is crowded."""
 
 
 def seats(executor: Executor) -> int:
@@ -41,7 +44,7 @@ def seats(executor: Executor) -> int:
 def share(
     node: Node,
     blocks: int,
-    job: Callable[[int, int], object],
+    job: Job,
     *,
     seats: int,
     then: Callable[[], object] = lambda: None,
@@ -51,34 +54,51 @@ def share(
     Returns None if that is all done. Otherwise returns PENDING, for `run` to return: a helper will
     call `then()`, as the rest of `run`, and end the task with its outcome.
     """
-    core = node.lane.core
-    wanted = min(seats, blocks) - 1
-    helpers = min(wanted, core.executor.spare()) if wanted > 0 else 0  # type: ignore[attr-defined]
-    shared = _Shared(blocks, job)
-    for seat in range(1, helpers + 1):
-        _start(_Help(shared, seat, node, then), node)
-    return None if shared.work(0) else PENDING
+    if seats == 1 or blocks == 1:
+        for block in range(blocks):
+            job(0, block)
+        return None
+    return None if _Shared(node, blocks, job, seats, then).lead() else PENDING
 
 
 class _Shared:
-    def __init__(self, blocks: int, job: Callable[[int, int], object]) -> None:
+    def __init__(
+        self, node: Node, blocks: int, job: Job, seats: int, then: Callable[[], object]
+    ) -> None:
+        self._node = node
+        self._executor = cast(Sharing, node.lane.core.executor)
         self._blocks = iter(range(blocks))  # Taking the next is atomic.
-        self._job: Callable[[int, int], object] | None = job
+        self._job = job
+        self._then = then
+        self._vacant = list(range(1, min(seats, blocks)))  # The leader pops, and helpers append.
         self._lock = threading.Lock()
-        self._working = 1  # The owner counts from the start. At zero, it stays there.
+        self._working = 1  # The leader counts from the start. At zero, it stays there.
         self._error: BaseException | None = None
 
-    def join(self) -> bool:
-        with self._lock:
-            self._working += self._working > 0
-            return self._working > 0
+    def lead(self) -> bool:
+        """On the task's own thread, which stays until no block is left to take."""
+        return self._work(0, self._recruit)
 
-    def work(self, seat: int) -> bool:
-        """Take blocks while there are any. Returns whether this thread is the last to stop."""
-        assert self._job is not None
+    def help(self, seat: int) -> None:
+        with self._lock:
+            if not self._working:
+                return
+            self._working += 1
+        resolve = self._node.lane.core.resolve
         try:
-            for block in self._blocks:
-                if self._error is not None:
+            # It leaves as soon as another task wants its worker or its core.
+            if not self._work(seat, lambda: self._executor.spare() >= 0):
+                self._vacant.append(seat)
+            elif (result := self._then()) is not PENDING:
+                resolve(self._node, result)
+        except BaseException as error:
+            resolve(self._node, error=error)
+
+    def _work(self, seat: int, stays: Callable[[], bool]) -> bool:
+        """Returns whether this thread is the last to stop, and if so raises the first error."""
+        try:
+            while self._error is None and stays():
+                if (block := next(self._blocks, None)) is None:
                     break
                 self._job(seat, block)
         except BaseException as error:
@@ -87,38 +107,29 @@ class _Shared:
             self._working -= 1
             if self._working:
                 return False
-        self._job = None
         if self._error is not None:
             raise self._error
+        return True
+
+    def _recruit(self) -> bool:
+        """Not by `submit`, which is the loop's. A helper touches no memory but the task's."""
+        node, core = self._node, self._node.lane.core
+        while self._vacant and length_hint(self._blocks) > 1 and self._executor.spare() > 0:
+            lane = Lane(core, core.host_track, node.lane.priority)
+            lane.queue.append(Node(_Help(self, self._vacant.pop()), lane, node.site, core.root))
+            handover.claim(lane)
+            core.executor.wake(lane)
         return True
 
 
 class _Help(Marker):
     cheap = native = False
 
-    def __init__(self, shared: _Shared, seat: int, owner: Node, then: Callable[[], object]) -> None:
+    def __init__(self, shared: _Shared, seat: int) -> None:
         super().__init__(HELP)
         self.context = contextvars.copy_context()
         self._shared = shared
         self._seat = seat
-        self._owner = owner
-        self._then = then
 
     def run(self, node: Node) -> None:
-        resolve = node.lane.core.resolve
-        try:
-            if self._shared.join() and self._shared.work(self._seat):
-                result = self._then()
-                if result is not PENDING:
-                    resolve(self._owner, result)
-        except BaseException as error:
-            resolve(self._owner, error=error)
-
-
-def _start(work: _Help, owner: Node) -> None:
-    """Not by `submit`, which is the loop's. It touches no memory but its owner's."""
-    core = owner.lane.core
-    lane = Lane(core, core.host_track, owner.lane.priority)
-    lane.queue.append(Node(work, lane, owner.site, core.root))
-    handover.claim(lane)
-    core.executor.wake(lane)
+        self._shared.help(self._seat)

@@ -76,6 +76,24 @@ async def test_a_busy_device_lends_no_worker():
     assert len(threads) == 1
 
 
+async def test_a_helper_gives_its_worker_to_a_task_that_needs_one():
+    blockers, blocks_done = {}, []
+
+    def hold(x, out):
+        blockers.setdefault(threading.get_ident(), Blocker())()
+        blocks_done.append(1)
+
+    async with ms.open_device(workers=2) as device:
+        task = device.stream().submit(divisible(hold), np.arange(64))
+        await eventually(lambda: len(blockers) == 2)
+        other = device.stream().submit(len, blocks_done)
+        leader, helper = (each.ident for each in device._core.executor._threads)
+        blockers[helper].release()
+        assert await other == 1
+        assert not task.done()
+        blockers[leader].release()
+
+
 async def test_helpers_have_the_submitters_context():
     seen = {}
 
