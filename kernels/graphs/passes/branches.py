@@ -3,7 +3,7 @@
 import math
 
 from millstream.kernels import blocks
-from millstream.kernels.graphs.passes.order import by_round, predecessors
+from millstream.kernels.graphs.passes.order import conflicts, predecessors
 from millstream.kernels.graphs.program import (
     Call,
     Collective,
@@ -26,7 +26,7 @@ _PRODUCTS_PER_MICROSECOND = 50_000
 def assign(program: Program) -> str:
     communicates = program.communicates
     if communicates:
-        program.steps = [step for _, step in by_round(program)]
+        program.steps = _by_round(program)
         for step in program.steps:
             step.lane = ("comm" if isinstance(step, Collective) else "branch", step.stream, 0)
     # An asynchronous device would have to stop for the host, which costs more than it gains.
@@ -39,6 +39,26 @@ def assign(program: Program) -> str:
         return "one stream is enough"
     also = f", and {talking} of communication" if talking else ""
     return f"{counted(len(lanes) - talking, 'stream')} of compute{also}"
+
+
+def _by_round(program: Program) -> list[Step]:
+    """The steps with all that needs no collective's result first, then all that needs one, and on.
+
+    Collectives stay in their order.
+    """
+    steps, interleaved = program.steps, program.interleaved
+    data, every = conflicts(steps), predecessors(steps)
+    talks = [isinstance(step, Collective) for step in steps]
+    rounds: list[int] = []
+    latest = 0  # The round of the last step that must keep its order.
+    for position, before in enumerate(every):
+        number = latest if talks[position] or interleaved else 0
+        for other in before:
+            waits = talks[other] and (other in data[position] or not talks[position])
+            number = max(number, rounds[other] + waits)
+        rounds.append(number)
+        latest = number if talks[position] or interleaved else latest
+    return [steps[position] for position in sorted(range(len(steps)), key=rounds.__getitem__)]
 
 
 def _spread(steps: list[Step], costs: list[float], *, by_stream: bool) -> None:

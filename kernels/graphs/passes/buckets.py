@@ -1,51 +1,68 @@
 """Fuse small all-reduces into buckets.
 
-Every rank must make the same buckets, with no word between them. So only what they have to agree on
-anyway counts: the order of the collectives, their sizes, and which of them needs another's result.
+Every rank must make the same buckets, with no word between them. So nothing counts but the order of
+the collectives, their sizes, and whether an all-reduce needs the result of one in its own bucket.
 """
 
 from collections.abc import Hashable
 
-from millstream.kernels.graphs.passes.order import by_round
+from millstream.kernels.graphs.passes.order import conflicts, predecessors
 from millstream.kernels.graphs.program import Collective, Program, Step, counted, total_label
 
 BUCKET_BYTES = 1 << 20
 """Beyond this the transfer outweighs the meeting, and starting early matters more."""
 
+_MOST_MEMBERS = 128
+
 
 def fill(program: Program) -> str:
     if not program.communicates:
         return "no all-reduces"
-    rounds = by_round(program)
+    steps, interleaved = program.steps, program.interleaved
+    data, every = conflicts(steps), predecessors(steps)
     buckets: list[list[Collective]] = []
-    open_key, room = None, 0
-    for number, step in rounds:
+    order: list[Step] = []
+    deferred: list[Step] = []  # Those that need the open bucket, and so must come after all of it.
+    tainted: set[int] = set()  # Their positions, and its members'.
+    for position, step in enumerate(steps):
         if isinstance(step, Collective):
-            key, nbytes = _key(step, number), _nbytes(step)
-            if key is None or key != open_key or nbytes > room:
+            if not (buckets and _fits(buckets[-1], step)) or data[position] & tainted:
+                order += deferred
                 buckets.append([])
-                open_key, room = key, BUCKET_BYTES
+                deferred, tainted = [], set()
             buckets[-1].append(step)
-            room -= nbytes
+            order.append(step)
+        elif every[position] & tainted or (interleaved and deferred):
+            deferred.append(step)
+        else:
+            order.append(step)
+            continue
+        tainted.add(position)
 
     fused = [bucket for bucket in buckets if len(bucket) > 1]
-    absorbed: set[Step] = {step for bucket in fused for step in bucket[:-1]}
+    if not fused:
+        return "no two all-reduces can share a call"
     for bucket in fused:
         last = bucket[-1]  # By its turn, all the operands are ready.
         last.operands = [each for step in bucket for each in step.operands]
         last.outs = [out for step in bucket for out in step.outs]
         last.label = total_label("all_reduce", [*last.operands, *last.outs], "collective")
-    program.steps = [step for _, step in rounds if step not in absorbed]
-    if not fused:
-        return "no two all-reduces can share a call"
+    absorbed: set[Step] = {step for bucket in fused for step in bucket[:-1]}
+    program.steps = [step for step in (*order, *deferred) if step not in absorbed]
     return f"fused {sum(map(len, fused))} all-reduces into {counted(len(fused), 'bucket')}"
 
 
-def _key(step: Collective, number: int) -> Hashable:
+def _fits(bucket: list[Collective], step: Collective) -> bool:
+    key = _key(step)
+    room = sum(map(_nbytes, (*bucket, step))) <= BUCKET_BYTES
+    return key is not None and key == _key(bucket[0]) and room and len(bucket) < _MOST_MEMBERS
+
+
+def _key(step: Collective) -> Hashable:
     """Equal for those that may share a call. None if this one can't."""
     if step.label.name != "all_reduce" or any(v.layout is None for v in (*step.reads, *step.outs)):
         return None
-    return step.collective, step.keywords.get("op", "sum"), step.stream, number
+    return step.collective, step.keywords.get("op", "sum"), step.stream
 
 
 def _nbytes(step: Collective) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import attrs
 
-from millstream.kernels.graphs.program import Base, Collective, Program, Step, View
+from millstream.kernels.graphs.program import Base, Collective, Step, View
 
 
 @attrs.define
@@ -52,23 +52,3 @@ def predecessors(steps: Sequence[Step]) -> list[set[int]]:
                     found[position].add(last[step.stream, kind])
                 last[step.stream, kind] = position
     return found
-
-
-def by_round(program: Program) -> list[tuple[int, Step]]:
-    """The steps with all that needs no collective's result first, then all that needs one, and on.
-
-    Collectives stay in their order. Those of one round don't depend on each other.
-    """
-    steps, interleaved = program.steps, program.interleaved
-    data, every = conflicts(steps), predecessors(steps)
-    talks = [isinstance(step, Collective) for step in steps]
-    rounds: list[int] = []
-    latest = 0  # The round of the last step that must keep its order.
-    for position, before in enumerate(every):
-        number = latest if talks[position] or interleaved else 0
-        for other in before:
-            waits = talks[other] and (other in data[position] or not talks[position])
-            number = max(number, rounds[other] + waits)
-        rounds.append(number)
-        latest = number if talks[position] or interleaved else latest
-    return sorted(zip(rounds, steps, strict=True), key=lambda pair: pair[0])

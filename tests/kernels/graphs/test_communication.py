@@ -80,6 +80,18 @@ async def test_small_all_reduces_share_a_call_whatever_else_a_rank_does():
     assert seen == [[4]]
 
 
+async def test_what_only_the_root_reads_does_not_change_its_buckets():
+    async def worker(comm):
+        @ms.graph
+        def step(a, b):
+            comm.broadcast(b)
+            return comm.all_reduce(a), comm.all_reduce(b, out=b)
+
+        return [await values(each) for each in step(own(comm, 1), own(comm, 2))]
+
+    assert await run(worker) == {0: [[3], [5]], 1: [[3], [5]]}
+
+
 async def test_a_pending_collective_holds_no_worker_and_later_steps_pass_it():
     ran = []
     note = ms.kernel(lambda x: ran.append(1), infer=lambda x: None)

@@ -78,7 +78,7 @@ def generate(seed, captured, comm=None):
             x, y = pick(), pick()
             held.append(x - y)
             if chance.random() < 0.5:
-                ops.add(held[-1 if chance.random() < 0.5 else 0], 1, out=pick())
+                ops.add(x, 1, out=chance.choice([x, y, held[-1], pick()]))
             return x - y
 
         def update_part():
