@@ -28,7 +28,6 @@ from millstream.streams.bridge import Bridge
 from millstream.streams.core import Core
 from millstream.streams.error_hook import ErrorHook
 from millstream.streams.node import Lane, Node, next_id
-from millstream.streams.precedence import see_all
 from millstream.streams.queue import Queue
 from millstream.streams.stream import Stream, current_stream
 from millstream.streams.waiting import until
@@ -136,7 +135,7 @@ class Device:
                 await until(last)
         await core.bridge.checkpoint()
         core.bridge.drain()
-        see_all(core, before)
+        core.horizon.advance(before)
         core.owner(ambient.current().scope).raise_first(before, None, core.origin)
 
     def statistics(self) -> Statistics:

@@ -6,7 +6,6 @@ makes single reads, writes and `+=` of an int atomic and ordered.
 """
 
 import os
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
@@ -26,12 +25,12 @@ from millstream.streams.handover import lock
 from millstream.streams.linger import Linger
 from millstream.streams.locals import WorkerLocals
 from millstream.streams.node import Lane, Node, causes_of
-from millstream.streams.precedence import link
+from millstream.streams.precedence import Horizon, link
 from millstream.streams.races import RaceChecker
 from millstream.streams.recording import Recorder
 from millstream.streams.scope import RootScope, Scope
 from millstream.streams.waiting import fire
-from millstream.streams.work import PENDING, Work
+from millstream.streams.work import PENDING, POOL, Work
 from millstream.tracing import records
 from millstream.tracing.records import Detail, Origin, State, Track
 
@@ -60,9 +59,7 @@ class Core:
         self.origin = origin
         self.host_track = Track(origin, "host", concurrent=True)
         self.races = RaceChecker() if explicit else None
-        self.observed = 0  # The host has seen the end of every task with a lower id.
-        self.waiting_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()  # With unobserved waits.
-        self.crossing_lanes: set[Lane] = set()  # Keeps alive those that wait for other devices.
+        self.horizon = Horizon()
         self.root = RootScope(self.unfinished)
         self.born = self.root.id
         self.home = get_ident()
@@ -138,13 +135,14 @@ class Core:
         reads, writes = work.reads, work.writes
         node = Node(work, lane, site, scope)
         earlier: Sequence[Node] = ()
-        if self.races is not None:
+        if self.races is not None and work.is_task:
             if earlier := conflicts(lane, reads, writes):
                 self.races.check(work, lane, site, earlier, after)
             self.races.admit(node, work, earlier, after)
             record(node, reads, writes)
         else:
-            if after:  # A device with explicit ordering may be ordered through this one.
+            # A checked task may be ordered through this one. The pool's waits depend on timing.
+            if after and work.label is not POOL:
                 link(node, after)
             if not (len(writes) == 1 and record_alone(node, reads, writes[0])):
                 earlier = conflicts(lane, reads, writes)

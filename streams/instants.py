@@ -10,7 +10,7 @@ from millstream.base.sites import Site
 from millstream.memory.history import Region, conflicts, record, record_alone
 from millstream.streams import ambient
 from millstream.streams.node import Lane, Node, causes_of, next_id
-from millstream.streams.precedence import precedes
+from millstream.streams.precedence import is_ordered
 from millstream.tracing import records
 
 _logs = records.active
@@ -43,8 +43,10 @@ def enter(
     node.causes = ()
     if not record_alone(node, reads, written):
         earlier = conflicts(lane, reads, (written,))
-        if races is not None and not all(dep.spent or precedes(dep, lane) for dep in earlier):
-            return None
+        if races is not None:
+            for dep in set(earlier):
+                if not (is_ordered(dep, lane) or dep.spent):
+                    return None
         record(node, reads, (written,))
         if earlier and _logs:
             node.causes = causes_of(node, earlier, ())

@@ -13,7 +13,7 @@ from millstream.tracing.records import Detail, Reason, State, Track
 
 if TYPE_CHECKING:
     from millstream.streams.core import Core
-    from millstream.streams.precedence import Waits
+    from millstream.streams.precedence import Wait
     from millstream.streams.races import Access
     from millstream.streams.scope import Scope
 
@@ -101,8 +101,11 @@ class Lane:
 
     __slots__ = (
         *("__weakref__", "backlog", "blocker", "core", "flying", "gate", "idle", "native"),
-        *("observed", "priority", "queue", "track", "unobserved", "waits"),
+        *("observed", "priority", "queue", "short_cuts", "track", "unobserved", "waits"),
     )
+
+    # Set along with `waits`: the one that reaches furthest into each other lane, directly or not.
+    short_cuts: dict["Lane", "Wait"]
 
     def __init__(
         self,
@@ -126,7 +129,7 @@ class Lane:
         self.blocker: Node | Gate | None = None
         self.native: object = None  # The executor's, for a stream of its own.
         # For explicit ordering, and the loop's own.
-        self.waits: Waits | None = None
+        self.waits: list[Wait] | None = None  # Those not yet observed, in order. Never empty.
         self.observed = 0  # The id of the last task that the host has seen to be over.
         self.unobserved: deque[Node] | None = None
 

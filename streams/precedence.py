@@ -8,137 +8,147 @@ unobserved stream, which is quadratic when streams are many and short-lived.
 
 import bisect
 import operator
+import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from millstream.streams.node import Lane, Node
 
-if TYPE_CHECKING:
-    from millstream.streams.core import Core
+Wait: TypeAlias = tuple[int, Lane, int]
+"""From the task with the first id on, a lane comes after this other lane up to the second id."""
 
-_CROWD = 16
-_by_waiter = operator.attrgetter("waiter")
+# How a search came to a place: by which lane's waits, from which task, and the trail before that.
+_Trail: TypeAlias = "tuple[Lane, int, _Trail] | None"
 
-
-class Wait(NamedTuple):
-    """From the task with id `waiter` on, a lane comes after `lane` up to the id `reach`."""
-
-    waiter: int
-    lane: Lane
-    reach: int
+_CROWD = 64
+_NEXT = 1 << 62  # Stands for the id of a lane's next task.
+_by_waiter = operator.itemgetter(0)
 
 
-class Waits:
-    """A lane's waits that the host has not observed."""
+class Horizon:
+    """What the host has observed of a device as a whole."""
 
-    __slots__ = ("_crowd", "direct", "furthest")
+    __slots__ = ("_crowd", "_waiting", "crossing", "observed")
 
     def __init__(self) -> None:
-        self.direct: list[Wait] = []  # In submit order.
-        self.furthest: dict[Lane, Wait] = {}  # Short cuts: indirect waits too, once they are found.
+        self.observed = 0  # Every task with a lower id.
+        # Lanes with unobserved waits. Only those that lead to another device must be kept alive.
+        self._waiting: list[weakref.ref[Lane]] = []
+        self.crossing: set[Lane] = set()
         self._crowd = _CROWD
 
-    def note(self, wait: Wait) -> None:
-        known = self.furthest.get(wait.lane)
-        if known is None or known.reach < wait.reach:
-            self.furthest[wait.lane] = wait
-            if len(self.furthest) > self._crowd:
-                kept = (each for each in self.furthest.values() if not is_seen(*each[1:]))
-                self.furthest = {each.lane: each for each in kept}
-                self._crowd = max(_CROWD, 2 * len(self.furthest))
+    def add(self, lane: Lane) -> None:
+        self._waiting.append(weakref.ref(lane))
+        if len(self._waiting) > self._crowd:
+            self._sweep()
 
-    def between(self, low: int, high: int) -> list[Wait]:
-        """Those of the tasks with ids above `low`, up to `high`."""
-        start = bisect.bisect_right(self.direct, low, key=_by_waiter)
-        return self.direct[start : bisect.bisect_right(self.direct, high, start, key=_by_waiter)]
+    def advance(self, before: int) -> None:
+        """The host has observed that all tasks with lower ids are over."""
+        self.observed = max(self.observed, before)
+        if self._waiting:
+            for lane in self._sweep():
+                see(lane, before)
+
+    def _sweep(self) -> Iterable[Lane]:
+        lanes = {lane: ref for ref in self._waiting if (lane := ref()) is not None and lane.waits}
+        self._waiting = list(lanes.values())
+        self._crowd = max(_CROWD, 4 * len(lanes))
+        return lanes
 
 
 def is_seen(lane: Lane, task_id: int) -> bool:
     """Whether the host has observed the end of this task."""
-    return task_id <= lane.observed or task_id <= lane.core.observed
+    return task_id <= lane.observed or task_id <= lane.core.horizon.observed
 
 
 def link(node: Node, after: Iterable[Node]) -> None:
     """Note that a task waits for others. Waits that lead to no checked device aren't kept."""
     lane = node.lane
     for other in after:
-        theirs = other.lane
-        matters = theirs.waits is not None or theirs.core.races is not None
-        if matters and theirs is not lane and not is_seen(theirs, other.id):
-            if lane.waits is None:
-                lane.waits = Waits()
-                lane.core.waiting_lanes.add(lane)
-            if theirs.core is not lane.core:
-                lane.core.crossing_lanes.add(lane)
-            lane.waits.direct.append(wait := Wait(node.id, theirs, other.id))
-            lane.waits.note(wait)
+        theirs, reach = other.lane, other.id
+        core = theirs.core
+        if core.races is None and theirs.waits is None:
+            continue
+        if theirs is lane or reach <= theirs.observed or reach <= core.horizon.observed:
+            continue
+        wait = node.id, theirs, reach
+        if lane.waits is None:
+            lane.waits, lane.short_cuts = [wait], {theirs: wait}
+            lane.core.horizon.add(lane)
+        else:
+            lane.waits.append(wait)
+            _note_short_cut(lane, wait)
+        if core is not lane.core:
+            lane.core.horizon.crossing.add(lane)
+
+
+def _note_short_cut(lane: Lane, wait: Wait) -> None:
+    _, theirs, reach = wait
+    known = lane.short_cuts.get(theirs)
+    if known is None or known[2] < reach:
+        lane.short_cuts[theirs] = wait
 
 
 def see(lane: Lane, task_id: int) -> None:
     """The host has observed that the lane's tasks up to this id are over."""
-    places = [(lane, task_id)]
-    while places:
-        lane, task_id = places.pop()
+    places = [(0, lane, task_id)]
+    for _, lane, task_id in places:
         if task_id <= lane.observed:
             continue
         lane.observed = task_id
-        while lane.unobserved and lane.unobserved[0].id <= task_id:
-            lane.unobserved.popleft()
-        if (waits := lane.waits) is not None:
-            passed = waits.between(0, task_id)
-            places += (wait[1:] for wait in passed)
-            del waits.direct[: len(passed)]
-            if not waits.direct:
-                lane.waits = None
-                lane.core.waiting_lanes.discard(lane)
-                lane.core.crossing_lanes.discard(lane)
+        unobserved, waits = lane.unobserved, lane.waits
+        while unobserved and unobserved[0].id <= task_id:
+            unobserved.popleft()
+        if waits is None:
+            continue
+        if waits[-1][0] <= task_id:
+            places += waits
+            lane.waits = None
+            lane.short_cuts.clear()
+            lane.core.horizon.crossing.discard(lane)
+        elif count := bisect.bisect_right(waits, task_id, key=_by_waiter):
+            places += waits[:count]
+            del waits[:count]
+            if len(lane.short_cuts) > 2 * len(waits) + _CROWD:
+                lane.short_cuts = {wait[1]: wait for wait in waits}
 
 
-def see_all(core: "Core", before: int) -> None:
-    """The host has observed that all of a device's tasks with lower ids are over."""
-    core.observed = max(core.observed, before)
-    if core.waiting_lanes:
-        for lane in list(core.waiting_lanes):
-            see(lane, before)
-
-
-def precedes(task: Node, lane: Lane, after: Sequence[Node] = ()) -> bool:
-    """Whether waits order `task` before the next on `lane`, given that it waits for `after` too."""
+def is_ordered(task: Node, lane: Lane, after: Sequence[Node] = ()) -> bool:
+    """Whether `task` is over before the next on `lane` starts, if that waits for `after` too."""
     if lane.waits is not None:
-        wait = lane.waits.furthest.get(task.lane)
-        if wait is not None and wait.reach >= task.id:
+        wait = lane.short_cuts.get(task.lane)
+        if wait is not None and wait[2] >= task.id:
             return True
-    return _leads_to(task, [(lane, 1 << 62), *((node.lane, node.id) for node in after)])
+    if is_seen(task.lane, task.id):
+        return True
+    return _leads_to(task, lane, _NEXT) or any(follows(node, task) for node in after)
 
 
 def follows(later: Node, task: Node) -> bool:
-    return _leads_to(task, [(later.lane, later.id)])
+    return _leads_to(task, later.lane, later.id)
 
 
-# How a search came to a place: by whose waits, from which task, and the trail that led there.
-_Trail: TypeAlias = "tuple[Waits, int, _Trail] | None"
-
-
-def _leads_to(task: Node, starts: Iterable[tuple[Lane, int]]) -> bool:
-    places: list[tuple[Lane, int, _Trail]] = [(lane, reach, None) for lane, reach in starts]
+def _leads_to(task: Node, lane: Lane, reach: int) -> bool:
+    goal, goal_id = task.lane, task.id
+    places: list[tuple[Lane, int, _Trail]] = [(lane, reach, None)]
     searched: dict[Lane, int] = {}
     while places:
         lane, reach, trail = places.pop()
-        if reach < task.id:  # Only what was submitted later can wait for it.
-            continue
-        if lane is task.lane:
-            while trail is not None:
-                passed, waiter, trail = trail
-                passed.note(Wait(waiter, lane, reach))
+        if lane is goal and reach >= goal_id:
             return True
-        waits, low = lane.waits, searched.get(lane, task.id)
+        # Only what was submitted after the task can wait for it.
+        waits, low = lane.waits, searched.get(lane, goal_id)
         if waits is None or reach <= low:
             continue
+        wait = lane.short_cuts.get(goal)
+        if wait is not None and wait[2] >= goal_id and wait[0] <= reach:
+            while trail is not None:  # So that no later search need go this far.
+                lane, waiter, trail = trail
+                _note_short_cut(lane, (waiter, goal, wait[2]))
+            return True
         searched[lane] = reach
-        wait = waits.furthest.get(task.lane)
-        if wait is not None and wait.reach >= task.id and wait.waiter <= reach:
-            onward = [wait]
-        else:
-            onward = waits.between(low, reach)
-        places += ((each.lane, each.reach, (waits, each.waiter, trail)) for each in onward)
+        start = bisect.bisect_right(waits, low, key=_by_waiter)
+        stop = bisect.bisect_right(waits, reach, start, key=_by_waiter)
+        for waiter, theirs, their_reach in waits[start:stop]:
+            places.append((theirs, their_reach, (lane, waiter, trail)))
     return False

@@ -14,10 +14,9 @@ from millstream.base.errors import RaceError
 from millstream.base.sites import Site, quote, where
 from millstream.base.units import size_text
 from millstream.memory.history import Region, Storage
-from millstream.streams import precedence
 from millstream.streams.node import Lane, Node
-from millstream.streams.precedence import is_seen, precedes
-from millstream.streams.work import POOL, Work
+from millstream.streams.precedence import follows, is_ordered, is_seen, link
+from millstream.streams.work import Work
 
 Access: TypeAlias = tuple[Node, Region, bool]
 """A task, a region that it uses, and whether it writes that."""
@@ -44,7 +43,7 @@ class RaceChecker:
         if is_seen(node.lane, node.id):
             return True
         if node not in self._exempt:
-            return False
+            return node.is_marker  # Only the pool's waits are in the history, and they use nothing.
         return not node.dropped or all(is_seen(each.lane, each.id) for each, _, _ in node.hides)
 
     def check(
@@ -53,8 +52,8 @@ class RaceChecker:
         """Raise unless the work is ordered after all of `earlier`."""
         if work.exempt:
             return
-        for node in earlier:
-            if not (_is_before(node, lane, after) or self.is_harmless(node)):
+        for node in set(earlier):
+            if not (is_ordered(node, lane, after) or self.is_harmless(node)):
                 if clashes := self._clashes(work, lane, after):
                     raise RaceError(_report(work, lane, site, clashes))
                 return
@@ -63,12 +62,11 @@ class RaceChecker:
         """Take in a task that has passed, before memory's history does."""
         if work.exempt:
             self._exempt.add(node)
-            if node.label is not POOL:  # The pool's waits depend on timing, so they order nothing.
-                precedence.link(node, (*earlier, *after))
+            after = (*earlier, *after)
         else:
-            if after:
-                precedence.link(node, after)
             work.hides = _displaced(work, node.lane)
+        if after:
+            link(node, after)
         if not node.lane.track.concurrent:
             self.remember(node)
 
@@ -78,7 +76,7 @@ class RaceChecker:
         unobserved = lane.unobserved
         if unobserved is None:
             unobserved = lane.unobserved = deque()
-        seen = lane.core.observed
+        seen = lane.core.horizon.observed
         while unobserved and unobserved[0].id <= seen:
             unobserved.popleft()
         unobserved.append(node)
@@ -104,7 +102,7 @@ class RaceChecker:
             for region in regions:
                 for other, theirs, wrote in self._accesses(region):
                     conflicts = wrote or verb == "write"
-                    if not conflicts or other in found or _is_before(other, lane, after):
+                    if not conflicts or other in found or is_ordered(other, lane, after):
                         continue
                     if (nbytes := _shared_bytes(region, theirs)) != 0:
                         found[other] = _Clash(other, "write" if wrote else "read", verb, nbytes)
@@ -116,16 +114,12 @@ class RaceChecker:
         opened = set()
         for access in accesses:
             node = access[0]
-            if node not in self._exempt:
+            if node not in self._exempt and not node.is_marker:
                 yield access
             elif node.dropped and node not in opened:
                 opened.add(node)
                 # The regions of one allocation share their list of marks.
                 accesses += (each for each in node.hides if each[1].marks is region.marks)
-
-
-def _is_before(node: Node, lane: Lane, after: Sequence[Node]) -> bool:
-    return is_seen(node.lane, node.id) or precedes(node, lane, after)
 
 
 def _users(region: Region) -> Iterator[Access]:
@@ -161,7 +155,7 @@ def _report(work: Work, lane: Lane, site: Site, clashes: list[_Clash]) -> str:
     for clash in clashes:
         if len(needed) > _MOST_WAITS:
             break
-        if not any(precedence.follows(later, clash.other) for later in needed):
+        if not any(follows(later, clash.other) for later in needed):
             needed.append(clash.other)
     other, their_verb, verb, nbytes = clashes[0]
     lines = [
@@ -185,7 +179,7 @@ def _remedy(lane: Lane, other: Node) -> str:
     if other.track.concurrent:
         return f"{mine}.wait_event(task), for the task submitted at {place}."
     remedy = f"{mine}.wait_event({other.track.name}.record()) after {place}."
-    later = sum(node.id > other.id and not node.is_marker for node in other.lane.unobserved or ())
+    later = sum(node.id > other.id for node in other.lane.unobserved or ())
     if later:
         tasks = "task" if later == 1 else f"{later} tasks"
         remedy += f" Record it right there, so as not to wait for the {tasks} submitted since."

@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ import pytest
 import millstream as ms
 from millstream import ops
 from millstream.streams.node import Lane, Node
-from millstream.streams.precedence import Wait
 from support import Hold, conformance, eventually
 from support.oracle import Generated
 
@@ -149,7 +149,7 @@ async def test_verdicts_are_those_of_a_brute_force_oracle(device):
 
 def records():
     gc.collect()
-    return sum(isinstance(each, Lane | Node | Wait) for each in gc.get_objects())
+    return sum(isinstance(each, Lane | Node) for each in gc.get_objects())
 
 
 @pytest.mark.parametrize("observe", ["await", "throttle", "device", "scope"])
@@ -180,20 +180,22 @@ async def test_bookkeeping_does_not_grow_with_observed_work(observe):
             gc.unfreeze()
 
 
-async def test_unobserved_streams_cost_no_more_than_a_few_records_each():
-    async with ms.open_device("sim", ordering="explicit") as device:
-        main, loader = device.default_stream, device.stream()
-        weights = loader.upload(np.ones(4))
-        relay = device.stream()
-        relay.wait_stream(loader)
-        main.wait_stream(relay)
-        gc.freeze()
-        try:
-            for _ in range(1000):
-                side = device.stream()
-                side.wait_stream(main)
-                side.submit(touch, weights)
-                main.wait_stream(side)
-            assert records() < 12 * 1000
-        finally:
-            gc.unfreeze()
+async def test_many_unobserved_streams_take_room_in_proportion():
+    async def room_for(count):
+        async with ms.open_device(ordering="explicit") as device:
+            main, loader, relay = device.default_stream, device.stream(), device.stream()
+            weights = loader.upload(np.ones(4))
+            relay.wait_stream(loader)
+            main.wait_stream(relay)
+            tracemalloc.start()
+            try:
+                for _ in range(count):
+                    side = device.stream()
+                    side.wait_stream(main)
+                    side.submit(ops.negative, weights)
+                    main.wait_stream(side)
+                return tracemalloc.get_traced_memory()[0]
+            finally:
+                tracemalloc.stop()
+
+    assert await room_for(1000) < 6 * await room_for(250)
