@@ -51,7 +51,8 @@ class Simulator:
             node = lane.queue[0]
             work = _work(node)
             # Which task gets through a gate first is a choice, so that is left to its move.
-            if not (work.gates or lane.gate or core._is_ready(node)):
+            may_wait = (node.deps or lane.flying) and not (work.gates or lane.gate)
+            if may_wait and not core._is_ready(node):
                 return
             if not node.is_marker:
                 issues = self.asynchronous and work.native
@@ -69,14 +70,21 @@ class Simulator:
             for region in (*work.reads, *work.writes):
                 if (prepare := self.before_use.pop(_storage(region), None)) is not None:
                     prepare()
-        issues = self.asynchronous and work.native
-        free = work.exempt or node.label.category == "annotation" or self._world.cost is None
-        instant = work.light and free
-        joins = node.label.category == "collective"  # Its time runs once its peers have come too.
-        if issues or instant or joins or node.dropped or inherited(work):
-            self._run(node)
-        else:
+        if self._takes_time_first(node, work):
             self._world.offer(Move("run", node, self._run), self._world.duration(node))
+        else:
+            self._run(node)
+
+    def _takes_time_first(self, node: Node, work: Work) -> bool:
+        """Whether it is a worker's, or an async function that has a cost to pay."""
+        category = node.label.category
+        if work.native and self.asynchronous:
+            return False
+        if category == "collective":  # Its time runs once its peers have come too.
+            return False
+        if work.light and (work.exempt or category != "function" or self._world.cost is None):
+            return False
+        return not (node.dropped or inherited(work))
 
     def _run(self, node: Node) -> None:
         if self._execute(node):
@@ -114,7 +122,7 @@ class Simulator:
     @trio.lowlevel.disable_ki_protection
     def _call(self, node: Node, work: Work) -> object:
         core = self._core
-        if node.is_marker or work.light:
+        if work.light or node.is_marker:
             return self._fail_or_call(node, work)
         if self._world.shapes and work.native and node.label.category == "kernel":
             return None

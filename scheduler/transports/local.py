@@ -122,7 +122,7 @@ class Hub:
 
     async def _time(self) -> None:
         """Runs only while parts wait, so that a virtual clock can tell when nothing else will."""
-        book = self.book
+        book, slept_for = self.book, None
         while True:
             with book:
                 oldest = next(iter(book.waiting), None)
@@ -130,8 +130,11 @@ class Hub:
                     self._timing = False
                     return
                 left = self._timeout - (self._now() - oldest.since) / 1e9
-                if left <= 0:
-                    self._expire(book.overdue(NEARLY * self._timeout))
+                # A simulated device's clock stands still while it has nothing to do.
+                if left <= 0 or oldest is slept_for:
+                    left = 0
+                    self._expire(book.overdue(NEARLY * self._timeout) or [oldest])
+                slept_for = oldest
             # A clock in floats may stop a hair short of the time that was asked for.
             await self._bridge.sleep(left + 1e-9 if left > 0 else 0)
 

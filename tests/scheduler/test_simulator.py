@@ -32,7 +32,7 @@ async def test_values_are_real_and_no_thread_starts():
 async def test_a_kernel_is_issued_before_it_completes():
     async with ms.open_device("sim") as device:
         x = device.empty(4)
-        task = device.default_stream.submit(ops.add, x, x)
+        task, *_ = [device.default_stream.submit(ops.add, x, x) for _ in range(20)]
         while "running" not in repr(task):
             assert not task.done()
             await checkpoint()
@@ -108,3 +108,13 @@ async def test_a_real_thread_can_end_a_deferred_task():
 
     async with ms.open_device("sim") as device:
         assert await device.default_stream.submit(ms.deferred(start)) == 7
+
+
+@on_each_loop
+async def test_a_collective_times_out_although_the_virtual_clock_stands_still():
+    async def worker(comm):
+        groups = [comm, comm.subgroup([0, 1])]
+        await groups[comm.rank].barrier()
+
+    with pytest.raises(ms.DeadlockError, match="has waited"):
+        await ms.run_ranks(worker, size=2, device="sim", timeout=0.02)
