@@ -48,13 +48,19 @@ class Audit:
     def lost(self) -> BaseException | None:
         """The first error that reached nothing but the log."""
         of_tasks = {id(failure.error) for failure in self._failures}
-        errors = [each.error for each in self._failures if each.logged and not each.settled]
+        errors = [each.error for each in self._failures if _is_lost(each)]
         errors += [error for error in self._logged if id(error) not in of_tasks]
         for error in errors:
             if not isinstance(error, ECHOES):
                 add_note(error, LOST)
                 return error
         return None
+
+
+def _is_lost(failure: Failure) -> bool:
+    # An error can have a second way out, as a rank's has. Being raised lengthens its traceback.
+    was_raised = failure.error.__traceback__ is not failure._traceback
+    return failure.logged and not (failure.settled or was_raised)
 
 
 def leak(cores: Sequence[Core], who: str, remedy: str) -> LeakError | None:

@@ -131,7 +131,8 @@ def _explore(
         if made == runs:
             return Exploration(made, len(fingerprints), exhausted=False)
         made += 1
-        trial = Trial(attrs.evolve(base, incidents=attempt.incidents), attempt.policy).run(program)
+        schedule = attrs.evolve(base, incidents=attempt.incidents)
+        trial = Trial(schedule, attempt.policy, faults=bool(search.faults)).run(program)
         if trial.failed:
             return _failure(program, trial, attempt.seeded, made, trace_dir)
         search.chances |= trial.chances
@@ -163,7 +164,8 @@ def _failure(
             "The same schedule went another way when it was run again. The program depends on "
             "something outside it, such as random numbers, threads or an earlier run."
         )
-    name = getattr(program, "__name__", "program")
+    name = getattr(program, "__name__", "")
+    name = name if name.isidentifier() else "program"
     lines.append(f'Replay it with: ms.testing.replay({name}, "{schedule}")')
     try:
         path = _save(recorded, trace_dir)

@@ -25,7 +25,7 @@ class Search:
         self.chances = collections.Counter[IncidentKind]()  # The most that any run has had.
         self._strategy = strategy
         self._random = random.Random(f"{seed}").random
-        self._faults = faults
+        self.faults = faults
 
     def __iter__(self) -> Iterator[Attempt]:
         if self._strategy == "exhaustive":
@@ -49,7 +49,7 @@ class Search:
         for _ in range(self._below(3)):
             yield Incident("collect", self._below(self.chances["collect"]))
         # One fault at most, so that its effects aren't hidden by another's. Some runs have none.
-        kinds = [kind for kind in self._faults if self.chances[kind]]
+        kinds = [kind for kind in self.faults if self.chances[kind]]
         if kinds and self._below(8):
             kind = kinds[self._below(len(kinds))]
             yield Incident(kind, self._below(self.chances[kind]))
@@ -59,7 +59,7 @@ class Search:
 
     def _every_order(self) -> Iterator[Attempt]:
         yield from _orders(frozenset())
-        for kind, chances in [(kind, self.chances[kind]) for kind in self._faults]:
+        for kind, chances in [(kind, self.chances[kind]) for kind in self.faults]:
             for ordinal in range(chances):
                 yield from _orders(frozenset([Incident(kind, ordinal)]))
 

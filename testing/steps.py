@@ -27,12 +27,13 @@ class Step:
 
     __slots__ = ("_order", "_since", "_subject", "actor")
 
+    _since: int  # The number of the step at which it joined the lineup.
+
     def __init__(self, actor: int, order: tuple[int, int], subject: Any = None) -> None:
         self.actor = actor
         """The same for all steps of one stream or async task."""
         self._order = order
         self._subject = subject
-        self._since = 0
 
     def _commutes_with(self, other: "Step") -> bool:
         """Whether no program can tell which of the two came first."""
@@ -76,7 +77,7 @@ class TaskStep(Step):
     def __str__(self) -> str:
         place = whereabouts(self._subject)
         if place is None:
-            return f"a turn of {self._subject.name.rpartition('.')[2]}"
+            return f"a turn of async task {self._order[1]}"
         return f"a turn of {place[0]}(), async task {self._order[1]}, from {quote(place[1])}"
 
 
@@ -102,18 +103,18 @@ class Lineup:
         self.steps: list[Step] = []
         self._prompt = 0  # How many at the front have not been held back.
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Step, now: int) -> None:
+        step._since = now
         bisect.insort(self.steps, step, hi=self._prompt, key=_order)
         self._prompt += 1
 
     def take(self, position: int) -> Step:
         steps = self.steps
-        step = steps[position]
         if position:
             steps += steps[:position]
-        del steps[: position + 1]
-        self._prompt = max(0, self._prompt - position - 1)
-        return step
+            del steps[:position]
+        self._prompt = self._prompt - position - 1 if self._prompt > position else 0
+        return steps.pop(0)
 
     def remove(self, step: Step) -> None:
         position = self.steps.index(step)

@@ -6,7 +6,7 @@ import functools
 import gc
 import operator
 import zlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 
 import attrs
 from trio.lowlevel import Task
@@ -16,7 +16,7 @@ from millstream.base.sites import Site, quote
 from millstream.scheduler.simulator.world import Move
 from millstream.streams import deadlock
 from millstream.streams.core import Core
-from millstream.streams.node import Node
+from millstream.streams.node import Lane, Node
 from millstream.testing.audit import ECHOES, Audit, leak
 from millstream.testing.errors import InjectedFault
 from millstream.testing.policies import Policy
@@ -36,15 +36,21 @@ _STEP_NS = 1000  # Each step takes a little of the devices' time, so that a trac
 # longest goes after so many turns of async tasks in a row, and now and then in any case.
 _MOST_TURNS = 32
 _FAIR_EVERY = 1000
-_CALLBACKS, _TIMER = 0, 1  # Two actors that every run has.
+_CALLBACKS, _TIMER = 0, 1  # As actors. Streams have the numbers above, and tasks those below.
 _since = operator.attrgetter("_since")
 
 
 class Trial(Stage):
-    """Takes the incidents and options from `schedule`, and the choices from `policy`."""
+    """Takes the incidents and options from `schedule`, and the choices from `policy`.
 
-    def __init__(self, schedule: Schedule, policy: Policy, story: Story | None = None) -> None:
+    With `faults`, it counts the chances for them even if the schedule has none.
+    """
+
+    def __init__(
+        self, schedule: Schedule, policy: Policy, story: Story | None = None, faults: bool = False
+    ) -> None:
         super().__init__(schedule.ordering)
+        self._deals_faults = faults or any(kind != "collect" for kind, _ in schedule.incidents)
         self.steps = 0
         self.forks = 0  # The steps at which there was a choice.
         self.chances = collections.Counter[IncidentKind]()
@@ -56,9 +62,10 @@ class Trial(Stage):
         self._incidents = set(schedule.incidents)  # Those yet to happen.
         self.fingerprint = 0
         self._audit = Audit()
+        self._lost: BaseException | None = None
         self._injected: list[BaseException | None] = []  # None for a cancellation.
         self._lineup = Lineup()
-        self._actors: dict[Hashable, int] = {"callbacks": _CALLBACKS, "timer": _TIMER}
+        self._actors: dict[Lane, int] = {}
         self._task_numbers: dict[Task, int] = {}
         # Trio runs all the tasks of a batch before any that becomes ready meanwhile.
         self._batch = 0
@@ -81,7 +88,7 @@ class Trial(Stage):
         with _collecting_only_on_demand(), self._audit.listening(quiet=quiet):
             self.perform(program)
         if self.error is None:
-            self.error = self._audit.lost()
+            self.error = self._lost = self._audit.lost()
         return self
 
     @property
@@ -90,7 +97,7 @@ class Trial(Stage):
         return not all(map(self._is_dealt, leaves(self.error)))
 
     def _is_dealt(self, error: BaseException | None) -> bool:
-        if not self._injected or error is None or error is self._audit.lost():
+        if not self._injected or error is None or error is self._lost:
             return False
         dealt = any(error is each for each in self._injected)
         return dealt or isinstance(error, ECHOES) or self._is_dealt(error.__cause__)
@@ -109,34 +116,30 @@ class Trial(Stage):
 
     def advance_to(self, seconds: float) -> None:
         self.seconds = seconds
-        self._count_step()
+        self.steps += 1
+        if self.steps > self._limit:
+            self._overrun()
 
     # What can happen.
 
     def offer(self, move: Move, delay: int) -> None:
         node = move.node
         # A stream's issuing runs ahead of its completions, and so is an actor apart.
-        actor = self._actor((node.lane,) if move.phase == "complete" else node.lane)
-        self._add(DeviceStep(actor, (0, node.id), move))
+        actor = self._actors.setdefault(node.lane, 2 * len(self._actors) + 2)
+        step = DeviceStep(actor + (move.phase == "complete"), (0, node.id), move)
+        self._lineup.add(step, self.steps)
 
     def add_callbacks(self, call: Callable[[], None]) -> None:
-        self._add(CallbackStep(_CALLBACKS, (1, 0), call))
+        self._lineup.add(CallbackStep(_CALLBACKS, (1, 0), call), self.steps)
 
     def add_task(self, task: Task) -> None:
         number = self._task_numbers.setdefault(task, len(self._task_numbers) + 1)
-        step = TaskStep(self._actor(task), (2, number), task)
+        step = TaskStep(-number, (2, number), task)
         if self._batch_begun:
             self._next_batch.append(step)
         else:
             self._batch += 1
-            self._add(step)
-
-    def _actor(self, key: Hashable) -> int:
-        return self._actors.setdefault(key, len(self._actors))
-
-    def _add(self, step: Step) -> None:
-        step._since = self.steps
-        self._lineup.add(step)
+            self._lineup.add(step, self.steps)
 
     def has_steps(self) -> bool:
         return bool(self._lineup.steps)
@@ -144,31 +147,39 @@ class Trial(Stage):
     # What does happen.
 
     def take_steps(self) -> Task | None:
+        steps = self._lineup.steps
         while True:
-            self.do_chores()
-            if not self._lineup.steps:
+            if self._chores:
+                self.do_chores()
+            if not steps:
                 return None
-            step = self._pick()
-            subject = step._subject
-            self._count_step()
+            step = self._pick(steps)
+            subject, signature = step._subject, step.actor
+            self.steps += 1
+            if self.steps > self._limit:
+                self._overrun()
+            if type(step) is DeviceStep:
+                signature += _checksum(subject.node.label.name)
+            if not self.stopping:
+                self.fingerprint = (self.fingerprint * 1_000_003 + signature + 1) % 268_435_399
+
             if type(step) is TaskStep:
-                self._begin_turn(step)
+                self._begin_turn()
                 task: Task = subject
                 return task
             self._turns = 0
             if type(step) is DeviceStep:
-                self._make(step, subject)
+                if self._deals_faults:
+                    self._perhaps_cancel(subject)
+                subject.action(subject.node)
             elif type(step) is CallbackStep:
-                self._mix(_CALLBACKS)
                 subject()
             else:
-                self._mix(_TIMER)
                 self.seconds = max(self.seconds, subject)
                 return None
 
-    def _pick(self) -> Step:
+    def _pick(self, steps: list[Step]) -> Step:
         lineup = self._lineup
-        steps = lineup.steps
         if len(steps) == self._batch:
             self._busy_since = None
         elif self._busy_since is None:
@@ -180,33 +191,28 @@ class Trial(Stage):
             self._ask([oldest])
             lineup.remove(oldest)
             return oldest
-        timer = self._timer()
-        if timer is None:
-            return lineup.take(self._ask(steps))
-        if self._batch:
+        if not self._batch:
+            if timer := self._timer(latest=(self._busy_since or 0) + LAG):
+                position = self._ask([*steps, timer])
+                return timer if position == len(steps) else lineup.take(position)
+        # Async tasks that have long had only each other for company must be polling for a timer.
+        elif self._turns >= _FAIR_EVERY * self._batch and (timer := self._timer(latest=1e18)):
             self._ask([timer])
             return timer
-        position = self._ask([*steps, timer])
-        return timer if position == len(steps) else lineup.take(position)
+        return lineup.take(self._ask(steps))
 
-    def _timer(self) -> Step | None:
-        """The clock's step to the next deadline, if it may come before the others."""
-        if self._busy_since is None:
-            # Only async tasks are on offer. If they have long been so, they poll for a timer.
-            latest = 1e18 if self._turns >= _FAIR_EVERY * self._batch else -1
-        else:
-            latest = -1 if self._batch else self._busy_since + LAG
-        if latest < 0 or (deadline := self._loop.next_deadline()) > latest:
-            return None
-        return TimerStep(_TIMER, (3, 0), deadline)
+    def _timer(self, latest: float) -> Step | None:
+        deadline = self._loop.next_deadline()
+        return TimerStep(_TIMER, (3, 0), deadline) if deadline <= latest else None
 
     def _ask(self, steps: list[Step]) -> int:
         if self.stopping:
             return 0
         position = self._policy.choose(steps)
-        if not (isinstance(position, int) and 0 <= position < len(steps)):
-            raise UsageError(f"choose() must return a position among {len(steps)}: {position!r}.")
-        if len(steps) > 1:
+        count = len(steps)
+        if position not in range(count):
+            raise UsageError(f"choose() must return a position among {count} steps: {position!r}.")
+        if count > 1:
             if position:
                 self._choices[self.forks] = position
             self.forks += 1
@@ -214,21 +220,14 @@ class Trial(Stage):
             self._story.chose(self.steps + 1, steps, position)
         return position
 
-    def _count_step(self) -> None:
-        self.steps += 1
-        if self.steps > self._limit:
-            self._limit += self._schedule.max_steps
-            self.give_up(
-                f"The program has not ended after {self._schedule.max_steps:,} steps. If it is "
-                "only long, raise max_steps."
-            )
+    def _overrun(self) -> None:
+        self._limit += self._schedule.max_steps
+        self.give_up(
+            f"The program has not ended after {self._schedule.max_steps:,} steps. If it is only "
+            "long, raise max_steps."
+        )
 
-    def _mix(self, value: int) -> None:
-        if not self.stopping:
-            self.fingerprint = (self.fingerprint * 1_000_003 + value + 1) % 268_435_399
-
-    def _begin_turn(self, step: Step) -> None:
-        self._mix(step.actor)
+    def _begin_turn(self) -> None:
         self._turns += 1
         self._batch -= 1
         self._batch_begun = self._batch > 0
@@ -236,19 +235,10 @@ class Trial(Stage):
             waiting, self._next_batch = self._next_batch, []
             self._batch = len(waiting)
             for each in waiting:
-                self._add(each)
+                self._lineup.add(each, self.steps)
         if self._happens("collect"):
             self._tell("collect garbage")
             gc.collect()
-
-    def _make(self, step: Step, move: Move) -> None:
-        node = move.node
-        self._mix(step.actor + _checksum(node.label.name))
-        if move.phase in ("issue", "start") and _is_victim(node) and self._happens("cancel"):
-            self._tell(f"cancel {deadlock.name(node)}")
-            self._injected.append(None)
-            node.lane.core.cancel(node)
-        move.action(node)
 
     # Incidents.
 
@@ -260,15 +250,22 @@ class Trial(Stage):
         self._incidents.remove((kind, ordinal))  # type: ignore[arg-type]
         return True
 
+    def _perhaps_cancel(self, move: Move) -> None:
+        node = move.node
+        if move.phase in ("issue", "start") and _is_victim(node) and self._happens("cancel"):
+            self._tell(f"cancel {deadlock.name(node)}")
+            self._injected.append(None)
+            node.lane.core.cancel(node)
+
     def fault(self, node: Node) -> BaseException | None:
-        if not (_is_victim(node) and self._happens("fail")):
+        if not (self._deals_faults and _is_victim(node) and self._happens("fail")):
             return None
         self._tell(f"fail {deadlock.name(node)}")
         self._injected.append(InjectedFault(f"explore() made {node} fail."))
         return self._injected[-1]
 
     def allocating(self, site: Site) -> None:
-        if self._happens("memory"):
+        if self._deals_faults and self._happens("memory"):
             self._tell(f"refuse memory to {quote(site)}")
             error = OutOfMemoryError("explore() made this allocation find no memory.")
             self._injected.append(error)

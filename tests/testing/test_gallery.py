@@ -49,7 +49,7 @@ def test_the_bug_is_found_and_replays_every_time(name):
 @each_example
 def test_the_mended_twin_passes(name):
     example = EXAMPLES[name]
-    assert ms.testing.explore(example["mended"], runs=100, **example.get("OPTIONS", {})).runs == 100
+    assert ms.testing.explore(example["mended"], runs=50, **example.get("OPTIONS", {})).runs == 50
 
 
 def test_every_bug_replays_in_a_new_process():

@@ -58,11 +58,13 @@ async def test_takes_an_async_fixture(nursery):
 
 
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # Others may import anything.
+
     def run(files, *arguments):
         for name, text in {"pytest.ini": "[pytest]\ntrio_mode = true", **files}.items():
             (tmp_path / name).write_text(textwrap.dedent(text))
-        command = [sys.executable, "-m", "pytest", "-v", "-p", "no:hypothesispytest", *arguments]
+        command = [sys.executable, "-m", "pytest", "-v", *arguments, "-p", "millstream"]
         output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
         return re.findall(r"(?m)^\S+::(\w+)\S* ([A-Z]+)", output), output
 
@@ -70,7 +72,7 @@ def project(tmp_path):
 
 
 def test_the_fixture_the_marker_and_the_options_work_beside_pytest_trio(project):
-    outcomes, output = project({"test_it.py": SUITE})
+    outcomes, output = project({"test_it.py": SUITE}, "-p", "trio")
     assert outcomes == [
         ("test_clean", "PASSED"),
         ("test_leaks_a_task", "FAILED"),
@@ -83,16 +85,16 @@ def test_the_fixture_the_marker_and_the_options_work_beside_pytest_trio(project)
         ("test_skips", "SKIPPED"),
         ("test_takes_an_async_fixture", "FAILED"),
     ], output
-    assert "'<lambda>' on stream 'io'" in output
+    assert "'<lambda>' on stream 'io'" in output, output
     assert "kept.append(device.empty(4))" in output
     assert "can't use the async fixture 'nursery'" in output
 
     arguments = re.search(r"Replay it with: pytest (.*)", output)[1].split()
-    outcomes, output = project({}, *arguments)
+    outcomes, output = project({}, *arguments, "-p", "trio")
     assert outcomes == [("test_order_bug", "FAILED")]
     assert "assert ['b', 'a'] == ['a', 'b']" in output and "ScheduleFailure" not in output
 
-    options = "--millstream-runs=3", "--millstream-seed=5", "-p", "no:trio"
+    options = "--millstream-runs=3", "--millstream-seed=5"
     outcomes, output = project({}, "-k", "explored or each_run", *options)
     assert [outcome for _, outcome in outcomes] == ["PASSED", "PASSED"], output
 
@@ -117,5 +119,5 @@ def test_a_project_that_does_not_use_it_keeps_its_own_device_and_loads_nothing(p
             """,
     }
     plugin = [] if home == "conftest" else ["-p", home]
-    outcomes, output = project(files, "-p", "no:trio", *plugin)
+    outcomes, output = project(files, *plugin)
     assert outcomes == [("test_it", "PASSED")], output

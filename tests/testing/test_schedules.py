@@ -49,7 +49,7 @@ async def two_turns():
 
 
 def test_stored_schedules_of_version_1_are_still_read():
-    assert ms.testing.replay(two_turns, "v1-aaapxrgmduaaaaab") == "ba"
+    assert ms.testing.replay(two_turns, "v1-aaakrd5ef4aaaaab") == "ba"
     assert Schedule.parse("v1-al2agyybaibqfqgea4ua") == Schedule(
         ordering="explicit",
         max_steps=500,

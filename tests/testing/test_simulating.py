@@ -131,6 +131,20 @@ def test_markers_cost_nothing_and_events_sleeps_and_the_trace_share_one_clock():
     assert spans == [("upload", 1.5e6), ("add", 1.5e6)]
 
 
+def test_a_graph_costs_what_its_tasks_do_and_runs_on_shapes_alone():
+    @ms.graph
+    def step(x):
+        return layer(layer(x))
+
+    async def program():
+        async with ms.open_device() as device:
+            return (await step(device.zeros(4)).numpy())[0]
+
+    run = simulate(program, cost=lambda info: info.name not in ("atomic_clean", "download"))
+    assert (run.result, run.elapsed) == (2, 1)
+    assert simulate(program, shapes_only=True).result == 0
+
+
 def test_a_queue_runs_as_many_at_once_as_it_may():
     async def program():
         async with ms.open_device() as device:
