@@ -30,6 +30,8 @@ class Stream:
         self.gpu, self.priority = gpu, priority
         self._steps = queue.SimpleQueue()
         self._thread = None
+        self.news = threading.Event()  # While it is clear, those who sleep on its events sleep on.
+        self.news.set()
 
     def put(self, step):
         self.gpu.check()
@@ -59,7 +61,7 @@ class Event:
         self._reached = threading.Event()
 
     def record(self, stream):
-        self._gpu = stream.gpu
+        self._gpu, self._news = stream.gpu, stream.news
         stream.put(self._reach)
         self._gpu.events += 1
 
@@ -76,7 +78,7 @@ class Event:
 
     def synchronize(self):
         assert self._blocking, "A real event would spin here."
-        assert self._reached.wait(PATIENCE)
+        assert self._reached.wait(PATIENCE) and self._news.wait(PATIENCE)
         self._gpu.check()
 
     def elapsed_time(self, other):

@@ -155,7 +155,7 @@ async def compare(device, seed, comm=None):
             assert replayed == eager, f"seed {seed}, skipping {skip}"
 
 
-@pytest.mark.parametrize("kind", ["cpu", "sim"])
+@pytest.mark.parametrize("kind", ["cpu", "sim", "torch:cpu"])
 async def test_graphs_give_the_eager_results(kind):
     async with ms.open_device(kind) as device:
         for seed in range(SEEDS if kind == "cpu" else SEEDS // 4):

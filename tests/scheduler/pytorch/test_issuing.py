@@ -66,6 +66,20 @@ async def test_a_writer_on_another_stream_waits_on_the_device_for_a_reader(gpu):
         assert list(await long.out.numpy()) == [2] * 4
 
 
+async def test_a_task_ends_after_its_predecessor_even_if_that_ones_news_is_slow(gpu):
+    async with ms.open_device("torch:cpu") as device:
+        long = Long(gpu, device.stream(), device.zeros(1))
+        await issued(long.task)
+        long.native_stream.news.clear()
+        reader = device.stream().submit(ops.add, long.out, 1)
+        await issued(reader)
+        long.finish()
+        with trio.move_on_after(0.05):
+            await reader
+        assert not reader.done()
+        long.native_stream.news.set()
+
+
 async def test_a_long_kernel_delays_no_news_but_of_what_follows_it(gpu):
     async with ms.open_device("torch:cpu", workers=1) as device:
         slow, other = device.stream(), device.stream()
