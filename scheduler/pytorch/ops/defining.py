@@ -36,7 +36,7 @@ def implements(*kernels: Kernel, kind: str = KIND) -> Callable[[Planner], Planne
             if run is None:
                 return NotImplemented
             if isinstance(out, Spec) and not out.size and kernel._elementwise:
-                run = _nothing
+                run = nothing
             return Plan(run, check=on_host(*specs, **attributes).check)
 
         kernel.planner(device=kind)(plan)
@@ -51,7 +51,7 @@ def implements(*kernels: Kernel, kind: str = KIND) -> Callable[[Planner], Planne
     return decorate
 
 
-def _nothing(*operands: Any, out: Any) -> None:
+def nothing(*operands: Any, out: Any) -> None:
     pass
 
 

@@ -17,6 +17,7 @@ from millstream.scheduler.pytorch.ops.defining import (
     fill_leading,
     implements,
     load,
+    nothing,
     settle,
     signed,
 )
@@ -26,10 +27,11 @@ from millstream.scheduler.pytorch.ops.defining import (
 def _take(x: Spec, indices: Spec, *, out: Spec, axis: int | None, mode: str) -> Run | None:
     dtype, flat = x.dtype, axis is None or not x.ndim
     along = 0 if flat else rules.positive_axis(axis or 0, x.ndim)
+    # NumPy checks the indices even of an empty result, unless an earlier axis is the empty one.
+    if not out.size and (mode != "raise" or 0 in x.shape[:along]):
+        return nothing
 
     def run(x: Any, indices: Any, *, out: Any) -> None:
-        if not out.numel():
-            return
         x, ids = bits(x, dtype, out.device), load(indices, rules.INDEX, out.device).reshape(-1)
         x = x.reshape(-1) if flat else x
         length = x.shape[along]

@@ -142,6 +142,8 @@ CASES = {
     "take": lambda xp, x, y, i: (xp.take(x, i), xp.take(x, i, 1), xp.take(x, -1, 0)),
     "take modes": lambda xp, x, y, i: tuple(xp.take(x, i * 9, mode=m) for m in ("wrap", "clip")),
     "take too far": lambda xp, x, y, i: xp.take(x, i + 7, 0),
+    "take none": lambda xp, x, y, i: (xp.take(x[:0], i + 7, 1), xp.take(x[:, :0], i, 0)),
+    "take none too far": lambda xp, x, y, i: xp.take(x[:, :0], i + 7, 0),
     "take_along_axis": lambda xp, x, y, i: xp.take_along_axis(x, i[:1], 0),
     "gather": lambda xp, x, y, i: (x[i, i], x[..., i], x[1, i], x[None, i[0], 1:], x[i, None, 0]),
     "gather too far": lambda xp, x, y, i: x[:, i - 9],
