@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import dask.threaded
 import mlx.core as mlx
 import numpy as np
-import trio
-from harness import Row, cost, speedup
+from harness import Row, cost, lateness, speedup
 from threadpoolctl import threadpool_limits
 
 import millstream as ms
@@ -153,16 +152,6 @@ async def matmuls(device, count=20):
     with threadpool_limits(1):
         work = "512x512 matmuls on two streams"
         yield await speedup(work, ours, bare, peer_name="two threads", floor=0.9, per=2 * count)
-
-
-async def lateness(go_on):
-    """How late 1 ms timers fire, in milliseconds."""
-    late = []
-    while go_on(late):
-        start = time.perf_counter()
-        await trio.sleep(0.001)
-        late.append((time.perf_counter() - start) * 1e3 - 1)
-    return late
 
 
 async def punctuality(device):

@@ -1,12 +1,10 @@
 """The PyTorch device against plain PyTorch: on the GPU, or without its targets on the CPU."""
 
 import statistics
-import time
 
 import numpy as np
 import torch
-import trio
-from harness import Row, speedup
+from harness import Row, lateness, speedup
 
 import millstream as ms
 from millstream import ops
@@ -122,18 +120,10 @@ async def overlap(device):
 
 
 async def punctuality(device):
-    async def lateness(go_on):
-        late = []
-        while go_on(late):
-            start = time.perf_counter()
-            await trio.sleep(0.001)
-            late.append((time.perf_counter() - start) * 1e3 - 1)
-        return statistics.median(late)
-
     kernel = ms.kernel(deep_model(3000), device="torch", infer=lambda x: x)
-    idle = await lateness(lambda late: len(late) < 300)
+    idle = statistics.median(await lateness(lambda late: len(late) < 300))
     task = device.default_stream.submit(kernel, np.ones((WIDTH, WIDTH), "float32"))
-    busy = await lateness(lambda late: not (late and task.done()))
+    busy = statistics.median(await lateness(lambda late: not (late and task.done())))
     work = f"a 1 ms timer's extra lateness during a long kernel on {PLACE}"
     detail = f"{busy:.2f} ms against {idle:.2f} ms"
     yield Row(work, busy - idle, "ms", detail, ceiling=1 if ON_GPU else None)

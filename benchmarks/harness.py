@@ -6,6 +6,7 @@ import statistics
 import time
 
 import attrs
+import trio
 
 
 @attrs.frozen
@@ -68,6 +69,16 @@ async def cost(work, ours, baseline, *, baseline_name, ceiling=None, per=1, roun
     detail = f"{duration(mine, per)} against {duration(base, per)}"
     unit = f"x the cost {baseline_name}"
     return Row(work, median_ratio(mine, base), unit, detail, ceiling=ceiling)
+
+
+async def lateness(go_on):
+    """How late 1 ms timers fire, in milliseconds."""
+    late = []
+    while go_on(late):
+        start = time.perf_counter()
+        await trio.sleep(0.001)
+        late.append((time.perf_counter() - start) * 1e3 - 1)
+    return late
 
 
 def duration(seconds, per=1):
