@@ -97,6 +97,18 @@ def test_a_process_that_exits_between_runs_fails_the_next(job):
     assert "The process of rank 0 has exited" in output
 
 
+def test_a_crash_before_mpi_has_started_does_not_hang_the_others_for_ever(job):
+    status, output = job("""
+        link._LEAST_START_SECONDS = 0
+        if os.environ["PMI_RANK"] == "0":
+            raise KeyError("the cause")
+        run(meet, timeout=0.5)
+    """)
+    assert status != 0
+    assert "the cause" in output
+    assert "wait_for_every_process_to_start_mpi" in output
+
+
 def test_a_crash_ends_peers_that_are_in_mpi_calls_of_their_own(job):
     status, output = job("""
         if 0 in run(meet):

@@ -25,7 +25,7 @@ class _Failure(NamedTuple):
 
 
 async def connect(size: int | None, timeout: float, bridge: Bridge) -> "MpiJob":
-    ours = link()
+    ours = link(timeout)
     if ours.in_use:
         raise UsageError("A process can be in one run_ranks() over MPI at a time.")
     ours.in_use = True
