@@ -90,13 +90,10 @@ class Request:
             self.written += (len(self.operands),)
             return arg.buffer
         if not isinstance(arg, Buffer):
-            if not isinstance(arg, Task):
-                arg = stream._upload(arg, None, self.site)
-            elif arg.out is None:
-                arg = upload_result(stream, arg, self.site)
-            self.after.append(arg._node)
-            self.inputs.append(arg._work)
-            arg = arg.out
+            task = producer(stream, arg, self.site)
+            self.after.append(task._node)
+            self.inputs.append(task._work)
+            arg = task.out
         stream._require(arg, f"An operand of {self.kernel.name!r}")
         return arg
 
@@ -149,6 +146,13 @@ class Request:
 
 def _form(operand: Any) -> Any:
     return operand._layout if isinstance(operand, Buffer) else type(operand)
+
+
+def producer(stream: Stream, operand: object, site: Site) -> Task:
+    """The task whose output stands for an operand that is an array, or a task itself."""
+    if not isinstance(operand, Task):
+        return stream._upload(operand, None, site)
+    return upload_result(stream, operand, site) if operand.out is None else operand
 
 
 def _outs(stream: Stream, out: Any) -> tuple[Buffer, ...] | None:

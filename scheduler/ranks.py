@@ -155,9 +155,11 @@ class Crew:
             # Once is enough, and a rank that has failed is on its way out already.
             if rank not in self._cancelled and rank not in self.errors:
                 self._cancelled.add(rank)
-                # The cause of it all may be a failure that this rank has yet to await.
-                if rank in self._memberships and (failure := self._memberships[rank].spread):
-                    self._record(rank, failure.retrieve())
+                if (membership := self._memberships.get(rank)) is not None:
+                    # The cause of it all may be a failure that this rank has yet to await.
+                    if (failure := membership.spread) is not None:
+                        self._record(rank, failure.retrieve())
+                    _settle_echoes(membership.device, self.errors.values())
                 cancel()
 
     def _fail(self, rank: int, error: BaseException) -> None:

@@ -21,11 +21,10 @@ from millstream.kernels.collectives.calls import (
     Layouts,
     packed,
 )
-from millstream.kernels.request import may_overlap
+from millstream.kernels.request import may_overlap, producer
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Layout, as_integers
 from millstream.streams.node import Node
-from millstream.streams.results import upload_result
 from millstream.streams.stream import Stream
 from millstream.streams.task import Task
 from millstream.streams.work import Work
@@ -149,13 +148,10 @@ class Request:
     def buffer(self, arg: Any) -> Buffer:
         stream = self.stream
         if not isinstance(arg, Buffer):
-            if not isinstance(arg, Task):
-                arg = stream._upload(arg, None, self.site)
-            elif arg.out is None:
-                arg = upload_result(stream, arg, self.site)
-            self.after.append(arg._node)
-            self.inputs.append(arg._work)
-            arg = arg.out
+            task = producer(stream, arg, self.site)
+            self.after.append(task._node)
+            self.inputs.append(task._work)
+            arg = task.out
         stream._require(arg, f"An operand of {self.name}")
         buffer: Buffer = arg
         return buffer

@@ -1,11 +1,13 @@
 """How a whole MPI job ends. Each of these would hang if it were left to MPI."""
 
-import os
 import textwrap
 
+import psutil
 import pytest
+import trio
 
 from millstream.scheduler.transports import mpi
+from support import eventually
 from support.ranks import mpiexec
 
 PRELUDE = """
@@ -39,15 +41,18 @@ def job(tmp_path):
         assert "TIMED OUT" not in output, output
         pids = [int(each.name) for each in processes.iterdir()]
         assert len(pids) == 2
-        assert not any(map(is_running, pids))
+        # The launcher may return while the processes that it has killed are still being torn down.
+        trio.run(eventually, lambda: not any(map(is_running, pids)))
         return ended.returncode, output
 
     return run
 
 
 def is_running(pid):
-    with os.popen(f"ps -o stat= -p {pid}") as listing:
-        return listing.read().strip()[:1] not in ("", "Z")
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_an_ordinary_process_was_not_launched():

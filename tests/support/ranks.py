@@ -53,23 +53,34 @@ class Ranks:
         return await ms.run_ranks(worker, size=self.size, transport=self.transport, **options)
 
 
+# For ranks in this process: the loop, and the kind of device.
+_SETTINGS = {
+    "trio": ("trio", "cpu"),
+    "asyncio": ("asyncio", "cpu"),
+    "sim": ("trio", "sim"),
+    "torch": ("trio", "torch:cpu"),
+}
+
+
 def on_each_transport(test=None, *, sizes=(2, 3)):
-    """Run `async def test(run)` here, on each loop, and in each process of an MPI job."""
+    """Run `async def test(run)` with its ranks in this process, and as an MPI job."""
     if test is None:
         return functools.partial(on_each_transport, sizes=sizes)
 
-    def run(transport, size):
-        if transport == "mpi":
+    def run(setting, size):
+        if setting == "mpi":
             outcomes = _job(inspect.getfile(test), size)
             failures = [each.get(test.__name__, each["job"]) for each in outcomes]
             assert not any(failures), "\n".join(failures)
         else:
-            _run_here(test, Ranks("local", size), transport)
+            loop, device = _SETTINGS[setting]
+            _run_here(test, Ranks("local", size, device), loop)
 
     run.scenario = test, sizes
     run.__name__, run.__doc__ = test.__name__, test.__doc__
-    cases = [(transport, size) for transport in ("trio", "asyncio", "mpi") for size in sizes]
-    return pytest.mark.parametrize(("transport", "size"), cases)(run)
+    cases = [("trio", sizes[-1]), *((each, sizes[0]) for each in ("asyncio", "sim", "torch"))]
+    cases += [("mpi", size) for size in sizes]
+    return pytest.mark.parametrize(("setting", "size"), cases)(run)
 
 
 def _run_here(test, ranks, loop):

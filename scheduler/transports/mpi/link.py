@@ -16,7 +16,7 @@ from collections.abc import Iterable, Sequence
 from math import inf
 from typing import Any, TypeAlias
 
-from millstream.base.errors import DeviceError
+from millstream.base.errors import DeviceError, QueueFullError
 from millstream.memory.allocator import HostArray
 
 Message: TypeAlias = tuple[Any, ...]
@@ -159,6 +159,11 @@ class Link:
 
     def take_tag(self) -> int:
         """A tag, and the one after it, under which nothing else is being sent to this rank."""
+        if len(self._tags) >= _MOST_TAGS // 2 - 1:
+            raise QueueFullError(
+                f"{len(self._tags):,} big collectives are moving at once, which is all that MPI is "
+                "sure to tell apart. Put them on fewer streams."
+            )
         tag = self._last_tag
         while (tag := (tag + 2) % (_MOST_TAGS - 1) or 2) in self._tags:
             pass

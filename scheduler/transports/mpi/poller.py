@@ -10,7 +10,7 @@ LINGER = 400e-6
 """The seconds for which an answer is worth spinning for: a few times what two thread hops take."""
 
 _IDLE_PAUSE = 0.02  # With nothing pending, it only listens for a peer's failure.
-_LONGEST_PAUSE = 0.005
+_LONGEST_PAUSE = 0.01
 
 
 class Polled(Protocol):
@@ -89,7 +89,7 @@ class Poller:
         if not self._polled.pending:
             return _IDLE_PAUSE
         # A big message shows no progress until it is whole, yet moves only while it is polled.
-        spin, share = (5 * LINGER, 64) if self._polled.moving else (LINGER / 2, 8)
+        spin, share = (5 * LINGER, 64) if self._polled.moving else (LINGER / 2, 16)
         return 0 if quiet < spin else min(quiet / share, _LONGEST_PAUSE)
 
     def _break_down(self, error: Exception) -> None:

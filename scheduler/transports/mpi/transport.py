@@ -28,6 +28,7 @@ from millstream.scheduler.transports.reports import Entry
 from millstream.streams.failure import summary
 from millstream.streams.node import Node
 
+_NO_TAG = -1
 _now = time.perf_counter_ns
 
 
@@ -200,8 +201,10 @@ class MpiTransport:
         part.joined = part.node.lane.core.now()
         self._slow[channel.key] = _now() - meeting.since > 3e9 * LINGER
         calls = [call for seat in range(len(entries)) if (call := entries[seat].call)]
+        small = all(map(is_small, calls))
         try:
             outputs = part.outputs(results(calls)[ticket.seat])
+            tag = _NO_TAG if small else self._link.take_tag()
         except Disagreement as field:
             part.finish(
                 CollectiveError(reports.mismatch(channel, ticket.number, entries, str(field)))
@@ -212,11 +215,11 @@ class MpiTransport:
             self._send(ticket, "retract", headers.encode(channel, ticket.seat, entry))
             part.finish(error)
             return
-        if not channel.paired and all(map(is_small, calls)):
+        if small and not channel.paired:
             _fill(meeting, calls, ticket.seat, part.inputs, outputs)
             part.finish()
             return
-        tag = _heard(meeting).commitments[ticket.seat] = self._link.take_tag()
+        _heard(meeting).commitments[ticket.seat] = tag
         self._link.send(
             self._peers(channel), "commit", channel.key, ticket.number, ticket.seat, tag
         )
