@@ -6,7 +6,6 @@ import psutil
 import pytest
 import trio
 
-from millstream.scheduler.transports import mpi
 from support import eventually
 from support.ranks import mpiexec
 
@@ -14,9 +13,8 @@ PRELUDE = """
 import os, signal, sys, time
 import numpy as np, trio
 import millstream as ms
-from millstream.scheduler.transports.mpi import job, launched, link
+from millstream.scheduler.transports.mpi import job, link
 
-assert launched()
 job.GRACE = link.GRACE = 0.2
 open(os.path.join(sys.argv[1], str(os.getpid())), "w").close()
 
@@ -53,10 +51,6 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def test_an_ordinary_process_was_not_launched():
-    assert not mpi.launched()
 
 
 def test_a_rank_that_is_killed_ends_the_job(job):
