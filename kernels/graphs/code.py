@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from millstream.kernels.graphs.blockwise import Blockwise
-from millstream.kernels.graphs.program import Call, Clean, Fused, Step, Upload
+from millstream.kernels.graphs.program import Call, Clean, Copy, Fused, Step, Upload
 from millstream.kernels.graphs.table import Table
 from millstream.streams import ambient
 from millstream.streams.failure import cancelled
@@ -53,7 +53,11 @@ class Code:
 def _is_cheap(step: Step) -> bool:
     if isinstance(step, Call):
         return step.binding.cheap
-    return isinstance(step, Clean | Upload) and not step.late and step.label.nbytes <= CHEAP_BYTES
+    return (
+        isinstance(step, Clean | Copy | Upload)
+        and not step.late
+        and step.label.nbytes <= CHEAP_BYTES
+    )
 
 
 def _is_ours(step: Step) -> bool:
@@ -81,6 +85,8 @@ def _compile(step: Step, table: Table, late_slots: dict[Step, int]) -> Instructi
     if step.late:
         slot = late_slots[step]
         return _other(step.wrap(lambda arrays, run: run.perform(arrays[slot])), step)
+    if isinstance(step, Copy):
+        return _copy(step, table)
     allocator, outs = table.allocator, [table.slot(out) for out in step.outs]
 
     def fill(arrays: list[Any], run: Run) -> None:
@@ -91,6 +97,18 @@ def _compile(step: Step, table: Table, late_slots: dict[Step, int]) -> Instructi
                 allocator.zero(arrays[out])
 
     return _other(fill, step)
+
+
+def _copy(step: Copy, table: Table) -> Instruction:
+    pairs = zip(step.outs, step.operands, strict=True)
+    slots = [(table.slot(out), table.slot(source)) for out, source in pairs if out != source]
+    allocator = table.allocator
+
+    def copy(arrays: list[Any], run: Run) -> None:
+        for out, source in slots:
+            allocator.copy(arrays[out], arrays[source])
+
+    return _other(copy, step)
 
 
 def _call(step: Call, table: Table) -> Instruction:

@@ -168,6 +168,11 @@ class Clean(Step):
 
 
 @attrs.define(eq=False, kw_only=True)
+class Copy(Step):
+    """Copies each operand to its output, which is either the very same view or apart from all."""
+
+
+@attrs.define(eq=False, kw_only=True)
 class Upload(Step):
     values: HostArray
 

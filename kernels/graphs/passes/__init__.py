@@ -14,6 +14,7 @@ from millstream.kernels.graphs.passes import (
     in_place,
     repeats,
     segments,
+    solo,
 )
 from millstream.kernels.graphs.program import Program
 
@@ -25,6 +26,7 @@ _PIPELINE: list[tuple[str, Pass, bool]] = [  # With whether it may be skipped.
     ("select", cleans.insert, False),
     ("cleans", cleans.merge, True),
     ("constants", constants.fold, True),
+    ("solo", solo.simplify, True),
     ("buckets", buckets.fill, True),
     ("in_place", in_place.overwrite, True),
     ("fusion", fusion.fuse, True),

@@ -30,7 +30,7 @@ def assign(program: Program) -> str:
         for step in program.steps:
             step.lane = ("comm" if isinstance(step, Collective) else "branch", step.stream, 0)
     # An asynchronous device would have to stop for the host, which costs more than it gains.
-    costs = [_cost(step) for step in program.steps]
+    costs = [cost(step) if _leaves_cores(step) else 0 for step in program.steps]
     if not program.asynchronous and sum(costs) >= 2 * WORTHWHILE:
         _spread(program.steps, costs, by_stream=communicates)
     lanes = {step.lane for step in program.steps}
@@ -90,17 +90,20 @@ def _spread(steps: list[Step], costs: list[float], *, by_stream: bool) -> None:
         ends.append(free[lane])
 
 
-def _cost(step: Step) -> float:
-    """A guess at the time, in microseconds, for which it keeps one core and leaves the others."""
-    if isinstance(step, Collective) or (isinstance(step, Fused) and step.seats > 1):
-        return 0
+def _leaves_cores(step: Step) -> bool:
+    """Whether it computes on one core, so that another step could use the others."""
+    return not (isinstance(step, Collective) or (isinstance(step, Fused) and step.seats > 1))
+
+
+def cost(step: Step) -> float:
+    """A guess at its time on one core, in microseconds."""
     members = step.members if isinstance(step, Fused) else [step]
     if all(isinstance(each, Call) and each.binding.by_block for each in members):
         return sum(blocks.effort(each.label) for each in members) / _BYTES_PER_MICROSECOND
-    cost = step.label.nbytes / _BYTES_PER_MICROSECOND
+    moving = step.label.nbytes / _BYTES_PER_MICROSECOND
     if isinstance(step, Call | Late) and not step.kernel._inline:
-        return cost + WORTHWHILE  # A user's kernel may take any time.
+        return moving + WORTHWHILE  # A user's kernel may take any time.
     if isinstance(step, Call) and step.kernel.name == "matmul":
         inner: int = step.operands[0].layout.shape[-1]
-        return cost + math.prod(step.binding.outputs[0].shape) * inner / _PRODUCTS_PER_MICROSECOND
-    return cost
+        return moving + math.prod(step.binding.outputs[0].shape) * inner / _PRODUCTS_PER_MICROSECOND
+    return moving

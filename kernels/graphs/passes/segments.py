@@ -1,9 +1,14 @@
 """Cut the lanes into segments, joined by the fewest waits."""
 
+import math
+
+from millstream.kernels.graphs.passes.branches import cost
 from millstream.kernels.graphs.passes.order import predecessors
-from millstream.kernels.graphs.program import Collective, LaneName, Program, Segment, counted
+from millstream.kernels.graphs.program import Collective, LaneName, Program, Segment, Step, counted
 
 Clock = dict[LaneName, int]
+
+_MOMENT = 50  # In microseconds: about what one more segment costs.
 
 
 def cut(program: Program) -> str:
@@ -12,7 +17,10 @@ def cut(program: Program) -> str:
         return "none"
     # Steps that were recorded on different streams must not queue behind each other's collectives.
     lanes = [step.lane or ("branch", step.stream, 0) for step in steps]
-    waits, clocks = _waits(lanes, predecessors(steps))
+    before = predecessors(steps)
+    if not program.interleaved:
+        _gather(steps, lanes, before)
+    waits, clocks = _waits(lanes, before)
     awaited = {other for each in waits for other in each}
 
     program.segments = []
@@ -30,6 +38,19 @@ def cut(program: Program) -> str:
             del growing[lane]
     count = counted(sum(map(len, waits)), "wait")
     return f"{count} among {counted(len(program.segments), 'segment')}"
+
+
+def _gather(steps: list[Step], lanes: list[LaneName], before: list[set[int]]) -> None:
+    """Have a step that waits also wait for what its lane will need a moment later."""
+    waiting: dict[LaneName, tuple[int, float]] = {}  # The step, and the lane's time since.
+    for position, (step, lane) in enumerate(zip(steps, lanes, strict=True)):
+        foreign = {other for other in before[position] if lanes[other] != lane}
+        first, since = waiting.get(lane, (0, math.inf))
+        if foreign and since < _MOMENT and max(foreign) < first:
+            before[first] |= foreign
+        elif foreign:
+            first, since = position, 0
+        waiting[lane] = first, math.inf if isinstance(step, Collective) else since + cost(step)
 
 
 def _waits(lanes: list[LaneName], before: list[set[int]]) -> tuple[list[list[int]], list[Clock]]:

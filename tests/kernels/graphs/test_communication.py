@@ -80,6 +80,26 @@ async def test_small_all_reduces_share_a_call_whatever_else_a_rank_does():
     assert seen == [[4]]
 
 
+async def test_results_that_are_needed_one_after_another_are_waited_for_once():
+    async def worker(comm):
+        step = ms.graph(lambda x: [comm.all_reduce(x) + 1 for _ in range(3)], skip="buckets")
+        assert "1 wait among" in step.explain(own(comm, 1))
+
+    await run(worker)
+
+
+async def test_a_group_of_one_needs_no_stream_for_communication():
+    async def worker(comm):
+        step = ms.graph(lambda x: (comm.all_reduce(x + 1, op="mean"), comm.all_reduce(x, out=x)))
+        assert "one stream is enough" in step.explain(own(comm, 1))
+        whole_numbers = comm.device.default_stream.upload([1])
+        averaged = ms.graph(lambda x: comm.all_reduce(x, op="mean"))(whole_numbers)
+        assert averaged.dtype == "float64"
+        return [await values(each) for each in (*step(own(comm, 1)), averaged)]
+
+    assert await run(worker, size=1) == {0: [[2], [1], [1]]}
+
+
 async def test_what_only_the_root_reads_does_not_change_its_buckets():
     async def worker(comm):
         @ms.graph

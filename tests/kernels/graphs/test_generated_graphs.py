@@ -162,9 +162,10 @@ async def test_graphs_give_the_eager_results(kind):
             await compare(device, seed)
 
 
-async def test_graphs_with_collectives_give_the_eager_results():
+@pytest.mark.parametrize("size", [1, 2])
+async def test_graphs_with_collectives_give_the_eager_results(size):
     async def worker(comm):
         for seed in range(SEEDS // 4):
             await compare(comm.device, seed, comm)
 
-    await ms.run_ranks(worker, size=2, timeout=20)
+    await ms.run_ranks(worker, size=size, timeout=20)
