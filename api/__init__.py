@@ -1,4 +1,7 @@
-"""Device streams for async Python."""
+"""Device streams for async Python.
+
+PYTEST_DONT_REWRITE (or pytest, which loads our plugin, warns a program that imported us first).
+"""
 
 from typing import TYPE_CHECKING
 
