@@ -12,7 +12,7 @@ from millstream.testing.trial import Trial
 
 # Counted, not timed, so that one seed always gives one schedule.
 _MOST_RUNS = 600
-_MOST_STEPS = 100_000
+_MOST_STEPS = 400_000
 
 
 def symptom(trial: Trial) -> Hashable:
@@ -31,21 +31,23 @@ class Shrinker:
         self._symptom = symptom(trial)
         self._forks = trial.forks
         self._tried: set[Hashable] = set()
-        self._steps = trial.steps
+        self._runs = min(_MOST_RUNS, _MOST_STEPS // max(1, trial.steps))
+        self._steps = 0
 
     def shrink(self) -> Schedule:
-        for incident in sorted(self.best.incidents):
-            self._attempt(self._choices(), self.best.incidents - {incident})
-        if not self._attempt({}):
+        self._drop_incidents()
+        # Most bugs need one step held back. Looking for it is far quicker than paring down a
+        # random walk, in which each choice depends on all those before it.
+        if not (self._attempt({}) or any(map(self._attempt, self._single_holds()))):
             self._drop_choices()
-            # What is left of a random walk may make a detour that one hold would make needless.
-            if _weight(self._choices()) > 1:
-                any(map(self._attempt, self._single_holds()))
             self._lower_choices()
             self._drop_choices()
+        self._drop_incidents()
+        return self.best
+
+    def _drop_incidents(self) -> None:
         for incident in sorted(self.best.incidents):
             self._attempt(self._choices(), self.best.incidents - {incident})
-        return self.best
 
     def _choices(self) -> Mapping[int, int]:
         assert isinstance(self.best.choices, Mapping)
@@ -74,8 +76,12 @@ class Shrinker:
                 self._attempt({**self._choices(), number: 1})
 
     def _single_holds(self) -> Iterator[Mapping[int, int]]:
-        for position, number in itertools.product((1, 2), range(min(self._forks, _MOST_RUNS // 4))):
-            yield {number: position}
+        """As many as half of the runs allow, spread over the whole schedule."""
+        if _weight(self._choices()) > 1:
+            forks, count = self._forks, min(self._forks, self._runs // 2)
+            numbers = [index * forks // count for index in range(count)]
+            holds = ({number: position} for position in (1, 2) for number in numbers)
+            yield from itertools.islice(holds, self._runs // 2)
 
     def _attempt(
         self, choices: Mapping[int, int], incidents: frozenset[Incident] | None = None
@@ -83,7 +89,7 @@ class Shrinker:
         """Adopt the schedule if it fails in the same way, and is plainer."""
         incidents = self.best.incidents if incidents is None else incidents
         key = frozenset(choices.items()), incidents
-        if key in self._tried or len(self._tried) >= _MOST_RUNS or self._steps > _MOST_STEPS:
+        if key in self._tried or len(self._tried) >= self._runs or self._steps > _MOST_STEPS:
             return False
         self._tried.add(key)
         schedule = attrs.evolve(self.best, choices=choices, incidents=incidents)
@@ -91,7 +97,7 @@ class Shrinker:
         self._steps += trial.steps
         if symptom(trial) != self._symptom or _rank(trial.taken) >= _rank(self.best):
             return False
-        self.best, self._forks = trial.taken, trial.forks
+        self.best = trial.taken
         return True
 
 

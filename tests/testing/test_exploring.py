@@ -303,6 +303,18 @@ def test_pct_finds_a_bug_that_needs_one_stream_far_behind():
     assert str(failure_of(program, strategy="pct", runs=20)).count("hold back") == 1
 
 
+def test_a_long_random_walk_shrinks_to_the_one_step_that_matters():
+    async def program():
+        log = []
+        async with ms.open_device() as device:
+            streams = [device.stream() for _ in range(10)]
+            for number in range(200):
+                streams[number % 10].submit(log.append, number)
+        assert log.index(100) < log.index(103)
+
+    assert str(failure_of(program, strategy="random")).count("hold back") == 1
+
+
 def test_a_policy_of_ones_own_chooses_the_steps():
     class AvoidStreamA:
         def begin(self, seed):

@@ -45,7 +45,7 @@ class TestMethod:
         async with ms.open_device() as device:
             for name in "ab":
                 device.stream().submit(log.append, name)
-        assert log == ["a", "b"]
+        assert log == ["a", "b"], log
 
 @pytest.mark.explore
 async def test_skips():
@@ -64,7 +64,16 @@ def project(tmp_path, monkeypatch):
     def run(files, *arguments):
         for name, text in {"pytest.ini": "[pytest]\ntrio_mode = true", **files}.items():
             (tmp_path / name).write_text(textwrap.dedent(text))
-        command = [sys.executable, "-m", "pytest", "-v", *arguments, "-p", "millstream"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-v",
+            "--assert=plain",
+            *arguments,
+            "-p",
+            "millstream",
+        ]
         output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
         return re.findall(r"(?m)^\S+::(\w+)\S* ([A-Z]+)", output), output
 
@@ -92,7 +101,7 @@ def test_the_fixture_the_marker_and_the_options_work_beside_pytest_trio(project)
     arguments = re.search(r"Replay it with: pytest (.*)", output)[1].split()
     outcomes, output = project({}, *arguments, "-p", "trio")
     assert outcomes == [("test_order_bug", "FAILED")]
-    assert "assert ['b', 'a'] == ['a', 'b']" in output and "ScheduleFailure" not in output
+    assert "AssertionError: ['b', 'a']" in output and "ScheduleFailure" not in output
 
     options = "--millstream-runs=3", "--millstream-seed=5"
     outcomes, output = project({}, "-k", "explored or each_run", *options)
