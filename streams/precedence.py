@@ -77,16 +77,11 @@ def link(node: Node, after: Iterable[Node]) -> None:
             lane.core.horizon.add(lane)
         else:
             lane.waits.append(wait)
-            _note_short_cut(lane, wait)
+            known = lane.short_cuts.get(theirs)
+            if known is None or known[2] < reach:
+                lane.short_cuts[theirs] = wait
         if core is not lane.core:
             lane.core.horizon.crossing.add(lane)
-
-
-def _note_short_cut(lane: Lane, wait: Wait) -> None:
-    _, theirs, reach = wait
-    known = lane.short_cuts.get(theirs)
-    if known is None or known[2] < reach:
-        lane.short_cuts[theirs] = wait
 
 
 def see(lane: Lane, task_id: int) -> None:
@@ -119,6 +114,11 @@ def is_ordered(task: Node, lane: Lane, after: Sequence[Node] = ()) -> bool:
         wait = lane.short_cuts.get(task.lane)
         if wait is not None and wait[2] >= task.id:
             return True
+        # The next commonest case: it has forked from a stream that had waited for the task.
+        _, parent, reach = lane.waits[-1]
+        wait = parent.short_cuts.get(task.lane) if parent.waits else None
+        if wait is not None and wait[2] >= task.id and wait[0] <= reach:
+            return True
     if is_seen(task.lane, task.id):
         return True
     return _leads_to(task, lane, _NEXT) or any(follows(node, task) for node in after)
@@ -144,7 +144,9 @@ def _leads_to(task: Node, lane: Lane, reach: int) -> bool:
         if wait is not None and wait[2] >= goal_id and wait[0] <= reach:
             while trail is not None:  # So that no later search need go this far.
                 lane, waiter, trail = trail
-                _note_short_cut(lane, (waiter, goal, wait[2]))
+                known = lane.short_cuts.get(goal)
+                if known is None or known[2] < wait[2]:
+                    lane.short_cuts[goal] = waiter, goal, wait[2]
             return True
         searched[lane] = reach
         start = bisect.bisect_right(waits, low, key=_by_waiter)
