@@ -12,7 +12,6 @@ import attrs
 from millstream.scheduler import blas
 from millstream.streams.bridge import logger
 from millstream.streams.core import Core
-from millstream.streams.linger import Linger
 from millstream.streams.node import Lane, Node
 
 # A worker draining small tasks holds the GIL, and the interpreter would take it away only after
@@ -64,7 +63,6 @@ class Threads:
     def start(self, core: Core) -> None:
         self._core = core
         self._execute: Callable[[Node], Sequence[Lane] | None] = core.execute
-        self._linger = core.linger = Linger()
 
     def run(self, node: Node) -> object:
         return self._core.call(node)
@@ -142,7 +140,6 @@ class Threads:
                     if self._closed:
                         return
                     self._parked.append(worker)
-                    self._linger.ring()
                 worker.bell.acquire()
         finally:
             share.rest()

@@ -22,7 +22,6 @@ from millstream.streams.error_hook import ErrorHook
 from millstream.streams.executor import Executor
 from millstream.streams.failure import Failure, inherited, summary
 from millstream.streams.handover import lock
-from millstream.streams.linger import Linger
 from millstream.streams.locals import WorkerLocals
 from millstream.streams.node import Lane, Node, causes_of
 from millstream.streams.precedence import Horizon, link
@@ -68,7 +67,6 @@ class Core:
         self.closing = False  # All its tasks are cancelled, and wait for no other device.
         self.fault: Failure | None = None  # Of the device itself. It fails every later task.
         self.on_failure: Callable[[Failure, Node], None] | None = None  # Only looks on.
-        self.linger: Linger | None = None  # Set by an executor whose workers ring it.
         self.on_block: Callable[[Lane], None] | None = None  # A lane has begun to wait.
         self.why_closed: str | None = None  # If not by its owner.
         self.stranded = False  # It has ended, with tasks that never may: none can be waited for.

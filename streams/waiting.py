@@ -47,12 +47,6 @@ async def until(node: Node, *, or_dropped: bool = False, shield: bool = False) -
     elif core.stranded or core.bridge is not bridge:
         core.check_open()
         raise UsageError(f"{node} can be awaited only in the event loop of its device.")
-    elif not shield and (linger := core.linger) is not None and linger.wait(node):
-        linger.in_use = True
-        try:
-            await bridge.checkpoint()
-        finally:
-            linger.in_use = False
     else:
         await _sleep(node, bridge, or_dropped, shield)
     if bridge.inbox:
