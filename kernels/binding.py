@@ -223,7 +223,8 @@ def _assemble(
         tuple(scratch),
         tuple(cleans),
         several,
-        cheap=kernel._inline and small and alone,
+        # A shared launch may outlast its `run`, and a cheap one is over when that returns.
+        cheap=kernel._inline and small and alone and spread is None,
         inline=kernel._inline,
         on_host=on_host,
         native=not backed_off,

@@ -6,7 +6,8 @@ import pytest
 
 import millstream as ms
 from millstream import ops
-from support import Blocker, Hold, conformance
+from millstream.streams.work import PENDING
+from support import Blocker, Hold, conformance, eventually
 
 
 def same(x, *others, **attributes):
@@ -205,3 +206,22 @@ async def test_debug_runs_a_ready_task_inside_submit_and_raises_there():
         with pytest.raises(IndexError):
             histogram([5], bins=2)
         assert ops.unique(np.ones(5000)).shape == (1,)
+
+
+async def test_a_launch_that_workers_share_is_never_taken_for_a_cheap_one(monkeypatch):
+    monkeypatch.setattr("millstream.kernels.blocks.SHARED_BYTES", 64)
+    monkeypatch.setattr("millstream.streams.parallel.seats", lambda executor: 2)
+    finish = []
+
+    def share(node, blocks, job, *, seats):
+        """As when a helper is still at work after the leader has run out of blocks."""
+        finish.append(lambda: node.lane.core.resolve(node, [job(0, n) for n in range(blocks)]))
+        return PENDING
+
+    monkeypatch.setattr("millstream.streams.parallel.share", share)
+    async with ms.open_device() as device:
+        task = device.stream().submit(ops.add, np.zeros(16), 1)
+        await eventually(lambda: finish)
+        assert not task.done()
+        finish.pop()()
+        assert (await task.out.numpy()).tolist() == [1] * 16
