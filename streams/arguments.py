@@ -1,7 +1,9 @@
 """A function's arguments on their way in, and its result on its way out."""
 
+import collections
 import copy
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -19,6 +21,8 @@ from millstream.streams.work import Work
 
 _ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 _ARRAYS = (np.ndarray, memoryview, bytearray)
+# How far a result is searched through objects that declare no fields, and may lead anywhere.
+_MOST_OBJECTS_DEEP = 3
 
 
 def substitute(value: Any, replace: Callable[[Any], Any], seen: dict[int, Any]) -> Any:
@@ -151,20 +155,45 @@ class Arguments:
 def detach(result: object, arrays: Iterable[HostArray]) -> object:
     """`result`, with a copy in place of each array in it that shares memory with `arrays`."""
     seen: dict[int, Any] = {}
+    replaced = []  # Kept, so that nothing else gets an id that has been seen.
 
-    def replace(value: Any) -> Any:
+    def replace(value: Any, depth: int = 0) -> Any:
         if isinstance(value, np.ndarray | np.void | memoryview):
             if any(np.may_share_memory(value, array) for array in arrays):
                 return np.array(value).data if isinstance(value, memoryview) else value.copy()
         elif id(value) not in seen:
             seen[id(value)] = value
-            for name in field_names(value):
+            names = field_names(value)
+            if not names and depth < _MOST_OBJECTS_DEEP:
+                names, depth = _attribute_names(value), depth + 1
+            deeper = functools.partial(replace, depth=depth)
+            if isinstance(value, collections.deque):
+                for position, item in enumerate(list(value)):
+                    if (own := substitute(item, deeper, seen)) is not item:
+                        value[position] = own
+            for name in names:
                 field = getattr(value, name, None)
-                if (own := substitute(field, replace, seen)) is not field:
+                if (own := substitute(field, deeper, seen)) is not field:
+                    replaced.append(field)
                     object.__setattr__(value, name, own)
         return value
 
     return substitute(result, replace, seen)
+
+
+def _attribute_names(value: Any) -> list[str]:
+    """Of a user's object. A buffer's own array, for one, must stay where it is."""
+    kind = type(value)
+    if isinstance(value, type | types.ModuleType) or kind.__module__.startswith("millstream."):
+        return []
+    slots = [
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if type(member) is types.MemberDescriptorType
+    ]
+    return [*slots, *(vars(value) if kind.__dictoffset__ else ())]
 
 
 def field_names(value: Any) -> list[str]:

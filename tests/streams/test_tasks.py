@@ -106,6 +106,16 @@ class Box:
     content: object
 
 
+class Plain:
+    def __init__(self, content):
+        self.content = content
+
+
+class Slotted:
+    __slots__ = ("content",)
+    __init__ = Plain.__init__
+
+
 @pytest.mark.parametrize(
     ("wrap", "unwrap"),
     [
@@ -113,6 +123,8 @@ class Box:
         (lambda view: {"k": [view]}, lambda result: result["k"][0]),
         (Box, lambda result: result.content),
         (memoryview, np.asarray),
+        (lambda view: Plain([Slotted(view)]), lambda result: result.content[0].content),
+        (lambda view: collections.deque([view]), collections.deque.pop),
     ],
 )
 @conformance
@@ -378,3 +390,12 @@ async def test_another_thread_is_refused(device):
         with pytest.raises(RuntimeError, match="submit_threadsafe"):
             await stream.submit(use)
     assert (await stream.submit(device.statistics)).tasks.unfinished == 1
+
+
+@conformance
+async def test_a_buffer_that_a_result_merely_refers_to_is_left_alone(device):
+    x = device.zeros(2)
+    holder = Plain(x)
+    assert await device.stream().submit(lambda array: holder, x) is holder
+    x += 1
+    assert (await holder.content[:].numpy()).tolist() == [1, 1]
