@@ -50,7 +50,8 @@ class Kernel(Launchable):
         elementwise: Like a ufunc, it broadcasts to its output, which may overlap an operand.
         casting: How a result may be cast to fit `out=`, as for `numpy.can_cast`.
         inline: It never blocks, is quick on small arrays and writes only its outputs. It may then
-            run on the loop's thread, and its operands are not made read-only.
+            run on the loop's thread, and its operands are not made read-only. Its errors on small
+            arrays have a traceback only under `debug=True`.
         arguments: Turns a call's arguments, but for `out`, `add_to` and `stream`, into
             `(operands, attributes)`. An attribute named `out` is the output buffer.
         arity: A call with this many arguments and no keywords has its operands in order already,

@@ -20,7 +20,7 @@ from millstream.streams import ambient, handover
 from millstream.streams.bridge import Bridge, uninterrupted
 from millstream.streams.error_hook import ErrorHook
 from millstream.streams.executor import Executor
-from millstream.streams.failure import Failure, inherited, summary
+from millstream.streams.failure import Failure, inherited, shed_frames, summary
 from millstream.streams.handover import lock
 from millstream.streams.locals import WorkerLocals
 from millstream.streams.node import Lane, Node, causes_of
@@ -360,6 +360,8 @@ class Core:
         self, node: Node, work: Work, result: object, error: BaseException | None
     ) -> None:
         if error is not None:
+            if work.cheap and work.failure is None and not self.debug:
+                shed_frames(error)
             failure = work.failure or Failure.of(error, node)  # A replay takes over an inner one.
             self._fail(node, work, failure, "cancelled" if failure.excused else "failed")
             return

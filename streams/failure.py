@@ -52,6 +52,17 @@ def cancelled(node: Node) -> TaskCancelled:
     return TaskCancelled(f"{node}, submitted at {where(node.site)}, was cancelled.")
 
 
+def shed_frames(error: BaseException) -> None:
+    """For work that may run inside its submit, where its frames lead back to the caller's.
+
+    They would keep all of the caller's buffers alive, for as long as any byte bears the failure.
+    """
+    link: BaseException | None = error
+    while link is not None and link.__traceback__ is not None:
+        link.__traceback__ = link.__context__ = None
+        link = link.__cause__
+
+
 def add_note(error: BaseException, note: str) -> None:
     with contextlib.suppress(AttributeError, TypeError):  # A frozen exception takes no notes.
         notes = getattr(error, "__notes__", ())

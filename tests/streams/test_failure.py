@@ -1,4 +1,5 @@
 import contextvars
+import gc
 import logging
 import operator
 import traceback
@@ -286,3 +287,23 @@ async def test_many_failed_rows_of_one_buffer_take_linear_time():
             await device.stream().submit(boom, ms.writes(spoilt))
         await device.synchronize()
         await assert_linear(program, 40)
+
+
+@pytest.mark.parametrize("queued", [False, True])
+async def test_a_small_kernels_failure_does_not_keep_its_callers_buffers(queued):
+    def step():
+        _unrelated = device.empty(1 << 20, "uint8")
+        return ops.take(stream.upload([1, 2]), stream.upload([9]), stream=stream)
+
+    async with ms.open_device() as device:
+        stream = device.stream()
+        for _ in range(2):  # The second time, it has a plan.
+            hold = Hold(stream) if queued else None
+            result = step()
+            if hold:
+                hold.release()
+            await stream.record()
+            gc.collect()
+            assert device.statistics().memory.in_use < 1 << 20
+            with pytest.raises(IndexError):
+                await result.numpy()
