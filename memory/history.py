@@ -5,12 +5,12 @@ since. Overlap is worked out once, when a region is first used, so that an acces
 regions it shares bytes with. All of this belongs to the loop's thread while a buffer lives.
 """
 
-import bisect
-import operator
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 from millstream.memory.byteset import ByteSet, overlap
+from millstream.memory.extents import Extents
 from millstream.memory.spec import Layout
 
 # Below this size a collection isn't worth sweeping.
@@ -92,10 +92,17 @@ class Storage(Region):
         return self.views.known.get((layout, offset)) or View(self.views, layout, offset)
 
     def hold(self, user: User) -> None:
-        self.holds = [*(hold for hold in self.holds if not hold.done), user]
+        holds = self.holds = self.holds if isinstance(self.holds, deque) else deque()
+        # Each call looks at two, in turn, which clears out the ended ones as fast as they come.
+        for _ in range(min(2, len(holds))):
+            if holds[0].done:
+                holds.popleft()
+            else:
+                holds.rotate(-1)
+        holds.append(user)
 
     def unfinished(self) -> list[User]:
-        found = [hold for hold in self.holds if not hold.done] if self.holds else []
+        found = [hold for hold in list(self.holds) if not hold.done] if self.holds else []
         if self.shared:  # The loop may be using its other parts, so take snapshots.
             for region in list(self.overlapping):
                 users = region.writer, *region.readers.values()
@@ -125,10 +132,10 @@ class Storage(Region):
     def dissolve(self) -> None:
         """Break the cycles among the regions, so that they go without the garbage collector."""
         if self.views is not None:
-            for region in self.views.by_start:
+            for region in self.views.attached:
                 region.overlapping.clear()
             self.views.known.clear()
-            self.views.by_start.clear()
+            self.views.attached = Extents()
             self.views = None
         self.overlapping.clear()
 
@@ -136,7 +143,7 @@ class Storage(Region):
 class View(Region):
     """The bytes of one view."""
 
-    __slots__ = ("layout", "offset", "start", "swept")
+    __slots__ = ("high", "layout", "low", "offset", "swept")
 
     views: "_Views"
 
@@ -149,7 +156,8 @@ class View(Region):
         self.views = views
         self.layout = layout
         self.offset = offset
-        self.start = offset + layout.low
+        self.low = offset + layout.low
+        self.high = offset + layout.high
         self.swept = False
 
     def bytes(self) -> ByteSet:
@@ -160,28 +168,24 @@ class View(Region):
         return self.overlapping
 
 
-_start = operator.attrgetter("start")
-
-
 class _Views:
-    """The attached views of one allocation, indexed by where they start."""
+    """The attached views of one allocation."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.known: dict[tuple[Layout, int], View] = {}
-        self.by_start: list[View] = []
-        self._widest = 0
+        self.attached: Extents[View] = Extents()
+        self._count = 0
+        self._respite = 0  # Uses of a crowded region that are to pass before it is swept again.
         self._crowd = _CROWD
 
     def attach(self, view: View) -> None:
         layout = view.layout
         if view.swept:
             self._crowd += 2  # It was swept out while still in use, so sweeps come too often.
-        first = bisect.bisect_right(self.by_start, view.start - self._widest, key=_start)
-        last = bisect.bisect_left(self.by_start, view.offset + layout.high, key=_start)
         neighbours: list[Region] = [
             other
-            for other in self.by_start[first:last]
+            for other in self.attached.meeting(view)
             if overlap(layout, other.layout, other.offset - view.offset)
         ]
         if layout.size:
@@ -189,19 +193,21 @@ class _Views:
         view.overlapping = dict.fromkeys([view, *neighbours])
         for other in neighbours:
             other.overlapping[view] = None
-        bisect.insort(self.by_start, view, key=_start)
+        self.attached.add(view)
+        self._count += 1
         self.known[layout, view.offset] = view
-        self._widest = max(self._widest, layout.high - layout.low)
 
     def tidy(self, used: Region) -> None:
         """Detach views that have nothing left to tell, if there are enough to slow things."""
-        if len(self.by_start) > self._crowd:
-            self._sweep(self.by_start)
-            self._crowd = max(self._crowd, 2 * len(self.by_start))
-            spans = (view.layout.high - view.layout.low for view in self.by_start)
-            self._widest = max(spans, default=0)
+        if self._count > self._crowd:
+            self._sweep(list(self.attached))
+            self._crowd = max(self._crowd, 2 * self._count)
         elif len(used.overlapping) > _CROWD:
-            self._sweep([other for other in used.overlapping if isinstance(other, View)])
+            self._respite -= 1
+            if self._respite < 0:
+                self._sweep([other for other in used.overlapping if isinstance(other, View)])
+                # Those that are left are in use, and sweeping costs far more than passing them.
+                self._respite = _CROWD if len(used.overlapping) > _CROWD else 0
 
     def _sweep(self, candidates: list[View]) -> None:
         spent = [view for view in candidates if all(user.spent for user in view.users())]
@@ -213,8 +219,8 @@ class _Views:
             view.writer = None
             view.readers.clear()
             self.known.pop((view.layout, view.offset), None)
-        if spent:
-            self.by_start = [view for view in self.by_start if view.overlapping]
+            self.attached.remove(view)
+        self._count -= len(spent)
 
 
 def conflicts(lane: Hashable, reads: Sequence[Region], writes: Sequence[Region]) -> list[Any]:

@@ -288,7 +288,10 @@ class Core:
         issue = self.asynchronous and work.native
         if self.closing:  # The executor reads these too.
             node.deps = [dep for dep in node.deps if not handover.is_foreign(dep, lane)]
-        for dep in node.deps:
+        deps: Any = node.deps
+        while deps and deps[-1].done:  # So that each is passed once, however often the lane wakes.
+            deps.pop()
+        for dep in reversed(deps):
             if not dep.done and handover.block(lane, dep, issued_will_do=issue):
                 return False
         # A task that won't run has nothing to issue, so it holds its place on the host instead.

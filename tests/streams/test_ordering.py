@@ -4,8 +4,9 @@ import weakref
 import numpy as np
 import pytest
 
+import millstream as ms
 from millstream import ops, writes
-from support import Hold, background, conformance
+from support import Hold, assert_linear, background, conformance
 
 
 @conformance
@@ -139,3 +140,16 @@ async def test_many_views_and_readers_do_not_pile_up(device):
         await device.stream().submit(len, x)
     assert len(x._region.overlapping) < 100
     assert len(x._region.readers) < 100
+
+
+async def test_a_wide_view_does_not_slow_the_queued_rows_within_it():
+    async def program(rows):
+        x, hold = device.zeros((rows, 4)), Hold(device.default_stream)
+        x[1:] = 1
+        for row in x:
+            row += 1
+        hold.release()
+        await device.synchronize()
+
+    async with ms.open_device() as device:
+        await assert_linear(program, 100)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import millstream as ms
-from support import Blocker, Hold, background, checkpoint, conformance, eventually
+from support import Blocker, Hold, assert_linear, background, checkpoint, conformance, eventually
 
 
 @conformance
@@ -399,3 +399,29 @@ async def test_a_buffer_that_a_result_merely_refers_to_is_left_alone(device):
     assert await device.stream().submit(lambda array: holder, x) is holder
     x += 1
     assert (await holder.content[:].numpy()).tolist() == [1, 1]
+
+
+async def test_many_deferred_readers_of_one_buffer_take_linear_time():
+    async def program(count):
+        hold = Hold(stream)
+        for _ in range(count):
+            stream.submit(ms.deferred(lambda done, array: done()), x)
+        hold.release()
+        await stream.synchronize()
+
+    async with ms.open_device() as device:
+        stream, x = device.stream(), device.zeros(1)
+        await assert_linear(program, 150)
+
+
+async def test_a_task_that_waits_for_many_streams_takes_linear_time():
+    async def program(count):
+        holds = [Hold(device.stream()) for _ in range(count)]
+        last = device.stream().submit(len, [hold.task for hold in holds])
+        for hold in holds:
+            hold.release()
+            await hold.task
+        assert await last == count
+
+    async with ms.open_device("sim") as device:
+        await assert_linear(program, 200)
