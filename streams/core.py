@@ -189,10 +189,8 @@ class Core:
     def adopt_callback(self, node: Node) -> None:
         """Have the task's scope wait for a callback, as it may have forgotten the task itself."""
         scope = node.scope
-        if scope is self.root:
+        if scope is self.root or (scope.id and (node.done or node.is_marker)):
             scope.enlist(node)
-        elif scope.id and (node.done or node.is_marker):
-            scope.nodes.append(node)
 
     def _full(self) -> QueueFullError:
         return QueueFullError(

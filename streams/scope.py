@@ -75,7 +75,8 @@ class Scope:
         finally:
             with self._lock:
                 self.id = 0
-                failures = [failure for failure in self._failures if not failure.settled]
+                kept = sorted(self._failures.items(), key=lambda item: min(item[1].values()))
+                failures = [failure for failure, _ in kept if not failure.settled]
                 self._failures.clear()
             self._close()
             if error is not None:
@@ -148,6 +149,8 @@ class Scope:
                     failure.scopes.append(self)
                 firsts = self._failures.setdefault(failure, {})
                 firsts[node.track] = min(node.id, firsts.get(node.track, node.id))
+                if failure.settled:  # Just now, perhaps too early to tell this scope.
+                    self.forget(failure)
                 return
         heir = node.lane.core.owner(self)
         if not is_open and heir is not self:

@@ -101,3 +101,11 @@ async def test_the_wrong_thing_to_wait_for_names_the_right_call(device):
         stream.wait_event(stream)
     with pytest.raises(TypeError, match="wait_event"):
         stream.wait_stream(stream.record())
+
+
+async def test_a_long_lived_scope_forgets_the_callbacks_that_have_run():
+    async with ms.open_device() as device, ms.scope() as scope:
+        for _ in range(500):
+            device.default_stream.record().add_done_callback(id)
+            await device.synchronize()
+        assert len(scope.nodes) < 100

@@ -9,7 +9,7 @@ import pytest
 
 import millstream as ms
 from millstream import ops
-from support import Hold, assert_linear, checkpoint, conformance
+from support import Hold, assert_linear, checkpoint, conformance, eventually
 
 
 class Boom(Exception):
@@ -307,3 +307,14 @@ async def test_a_small_kernels_failure_does_not_keep_its_callers_buffers(queued)
             assert device.statistics().memory.in_use < 1 << 20
             with pytest.raises(IndexError):
                 await result.numpy()
+
+
+@conformance
+async def test_a_scope_raises_its_failures_in_submit_order(device):
+    with pytest.raises(ExceptionGroup) as caught:
+        async with ms.scope():
+            first, second = Hold(device.stream()), Hold(device.stream())
+            second.release(error=KeyError())
+            await eventually(second.task.done)
+            first.release(error=Boom())
+    assert [type(error) for error in caught.value.exceptions] == [Boom, KeyError]
