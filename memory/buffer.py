@@ -232,7 +232,7 @@ class Buffer(Operators):
         return self._layout
 
     def _view(self, step: views.Step, *, keeps_order: bool = False) -> Self:
-        self._owner()
+        self._owner()._check_thread()
         if self._pending is not None:
             return self._awaiting(self._lease, self._pending.view(step, keeps_order=keeps_order))
         assert self._layout is not None
