@@ -96,7 +96,14 @@ def _infer(
     if kernel._infer is None:
         return (), False
     given = [signature.values.get(place, spec_of(form)) for place, form in enumerate(operands)]
-    found = kernel._infer(*given, **signature.attributes)
+    try:
+        found = kernel._infer(*given, **signature.attributes)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next:
+            raise
+        raise DTypeError(
+            f"infer= of {kernel.name!r} must take the same attributes and operands: {error}."
+        ) from None
     several = isinstance(found, tuple | list)
     specs = found if several else () if found is None else (found,)
     if not all(isinstance(spec, Spec) for spec in specs):

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar, overload
 
@@ -81,6 +81,12 @@ class Kernel(Launchable):
     ) -> None:
         if infer is None and (accumulates or values or bounded):
             raise UsageError(f"Kernel {name!r} needs infer= for accumulates, values or bounded.")
+        if not (infer is None or callable(infer)):
+            raise UsageError(f"infer= takes a function of the operands' specs, not {infer!r}.")
+        if not (isinstance(values, Collection) and isinstance(accumulates, bool | Collection)):
+            raise UsageError("values= and accumulates= take positions as a sequence, like (0,).")
+        if casting not in ("no", "equiv", "safe", "same_kind", "unsafe"):
+            raise UsageError(f"casting= takes a rule of numpy.can_cast, not {casting!r}.")
         if accumulates and bounded:
             raise UsageError(f"Kernel {name!r} can't both accumulate and be bounded.")
         if not (outputs is None or callable(outputs)):

@@ -112,7 +112,7 @@ def launch(
     """
     if (attributes or len(args) != kernel._arity) and kernel._arguments is not None:
         args, out, attributes = kernel._normalize(args, out, attributes)
-    device = None if stream is None else getattr(stream, "_device", stream)
+    device = None if stream is None else getattr(stream, "_device", _MISS)
     key = [kernel._token]
     arrays = []
     reads: list[Region] = []

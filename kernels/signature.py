@@ -10,6 +10,7 @@ import numpy as np
 from millstream.base.errors import DTypeError
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.spec import Layout, Spec
+from millstream.streams.task import Task
 
 Form: TypeAlias = Layout | type
 """What a plan knows of an operand: a buffer's layout, or a scalar's type but not its value."""
@@ -80,6 +81,8 @@ def freeze(value: Any) -> Hashable:
             "A buffer can't be a kernel's attribute, where nothing would order its use. "
             "Pass it by position, as an operand."
         )
+    if isinstance(value, Task):
+        raise DTypeError("A task can't be a kernel's attribute. Pass it by position, or await it.")
     try:
         hash(value)
     except TypeError:

@@ -114,4 +114,7 @@ class Operators:
             "Use `await buffer.numpy()`."
         )
 
-    __array__ = __bool__ = __float__ = __int__ = __complex__ = _no_value
+    __array__ = __bool__ = __float__ = __int__ = __complex__ = item = tolist = _no_value
+
+    def __format__(self, specification: str) -> str:
+        return self._no_value() if specification else str(self)

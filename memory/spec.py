@@ -19,6 +19,8 @@ ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 DType: TypeAlias = np.dtype[Any]
 
 ALIGNMENT = 512
+_MOST_AXES = 64  # NumPy's.
+_MOST_ELEMENTS = 2**56  # Strides must fit in 63 bits.
 
 
 def as_integers(values: ShapeLike) -> Shape:
@@ -35,6 +37,10 @@ def as_shape(shape: ShapeLike) -> Shape:
     lengths = as_integers(shape)
     if any(length < 0 for length in lengths):
         raise ShapeError(f"A shape can't hold a negative length, as {lengths} does.")
+    if len(lengths) > _MOST_AXES:
+        raise ShapeError(f"A shape can have {_MOST_AXES} axes at most, not {len(lengths)}.")
+    if 0 in lengths and math.prod(filter(None, lengths)) >= _MOST_ELEMENTS:
+        raise ShapeError(f"The shape {lengths} is too large for an array, even an empty one.")
     return lengths
 
 

@@ -105,6 +105,8 @@ class Device:
     def free_parts(self, whole: Buffer, keep: Iterable[Buffer] = ()) -> list[Buffer]:
         """Free `whole` but for the views in `keep`, which live on in place, and are returned."""
         self._core.check_open()
+        if isinstance(keep, Buffer):  # It would be taken for its rows.
+            raise DTypeError("keep= takes a list of views, as in keep=[part].")
         kept = list(keep)
         for buffer in (whole, *kept):
             self._default_stream._require(buffer, "free_parts()")

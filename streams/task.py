@@ -1,6 +1,7 @@
 """Events and tasks: the handles that a program holds."""
 
 import contextvars
+import inspect
 from collections.abc import Callable, Generator
 from threading import get_ident
 from typing import Any, Self
@@ -36,6 +37,10 @@ class Event:
         self._check_thread()
         if not callable(fn):
             raise DTypeError(f"A callback must be callable, unlike {fn!r}.")
+        if inspect.iscoroutinefunction(fn):
+            raise DTypeError(
+                f"A callback can't be async, as {fn!r} is. Use stream.submit(function, task)."
+            )
         node = self._node
         context = contextvars.copy_context()
 
@@ -51,6 +56,8 @@ class Event:
 
     def elapsed_time(self, end: "Event") -> float:
         """The milliseconds from this event to `end`. Both must be done."""
+        if not isinstance(end, Event):
+            raise DTypeError(f"elapsed_time() takes an event from stream.record(), not {end!r}.")
         if not (self.done() and end.done()) or self._node.ended is None or end._node.ended is None:
             raise InvalidStateError("Both events must be done. Await them before elapsed_time().")
         return (end._node.ended - self._node.ended) / 1e6

@@ -187,6 +187,12 @@ async def test_an_authors_or_callers_slip_says_how_to_mend_it(device):
         "ms.Spec": lambda: ms.kernel(same, infer=lambda x: (3,))(x),
         "needs infer": lambda: ms.kernel(same, accumulates=True),
         "device.stream": lambda: reverse(x, stream="copy"),
+        "takes a stream": lambda: (ops.negative(x), ops.negative(x, stream=device)),
+        "A task can't be": lambda: histogram(x, bins=device.stream().submit(abs, 3)),
+        "a function of the operands' specs": lambda: ms.kernel(same, infer=ms.Spec(3, "int64")),
+        "the same attributes": lambda: ms.kernel(same, infer=lambda x: x)(x, n=1),
+        "positions": lambda: ms.kernel(same, infer=same, values=0),
+        "casting": lambda: ms.kernel(same, infer=same, casting="any"),
     }.items():
         with pytest.raises(ms.MillstreamError, match=message):
             slip()

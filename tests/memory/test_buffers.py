@@ -282,3 +282,18 @@ async def test_wrapping_many_arrays_takes_linear_time():
 
     async with ms.open_device() as device:
         await assert_linear(program, 100)
+
+
+@conformance
+async def test_a_slip_with_memory_says_how_to_mend_it_and_loses_none(device):
+    whole, (part, _) = device.allocate_contiguous([((2, 2), "int8"), (3, "int8")])
+    for message, slip in {
+        r"keep=\[part\]": lambda: device.free_parts(whole, keep=part),
+        "64": lambda: device.empty((1,) * 65),
+        "too large": lambda: device.empty((0, 2**62, 8)),
+        "numpy": lambda: f"{whole[0]:.3f}",
+        r"numpy\(": whole.item,
+    }.items():
+        with pytest.raises(ms.MillstreamError, match=message):
+            slip()
+    assert f"{whole}" == repr(whole)

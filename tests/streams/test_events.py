@@ -109,3 +109,16 @@ async def test_a_long_lived_scope_forgets_the_callbacks_that_have_run():
             device.default_stream.record().add_done_callback(id)
             await device.synchronize()
         assert len(scope.nodes) < 100
+
+
+@conformance
+async def test_a_misused_event_says_what_it_takes(device):
+    async def callback(event):
+        pass
+
+    event = device.stream().record()
+    await event
+    with pytest.raises(ms.DTypeError, match="record"):
+        event.elapsed_time(device.default_stream)
+    with pytest.raises(ms.DTypeError, match="async"):
+        event.add_done_callback(callback)
