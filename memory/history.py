@@ -102,12 +102,7 @@ class Storage(Region):
         holds.append(user)
 
     def unfinished(self) -> list[User]:
-        found = [hold for hold in list(self.holds) if not hold.done] if self.holds else []
-        if self.shared:  # The loop may be using its other parts, so take snapshots.
-            for region in list(self.overlapping):
-                users = region.writer, *region.readers.values()
-                found += [user for user in users if user is not None and not user.done]
-            return found
+        found = [hold for hold in self.holds if not hold.done] if self.holds else []
         for region in self.overlapping:
             if region.writer is not None and not region.writer.done:
                 found.append(region.writer)
@@ -115,6 +110,14 @@ class Storage(Region):
                 if not reader.done:
                     found.append(reader)
         return found
+
+    def unfinished_within(self, low: int, high: int) -> list[User]:
+        """For one part of several. The loop may be using the others, so this reads snapshots."""
+        users = list(self.holds)
+        for region in list(self.overlapping):
+            if type(region) is not View or (region.low < high and low < region.high):
+                users += (region.writer, *region.readers.values())
+        return [user for user in users if user is not None and not user.done]
 
     def renew(self, lane: Hashable) -> bool:
         """Become a new allocation's storage, if that is simple. `lane` is as for `reallocate`."""

@@ -136,13 +136,13 @@ class Pool:
             self._live.remove(rest)
             self._count(-rest.size)
             rest.layout = rest.array = None
-            users = rest.users = [*rest.users, *storage.unfinished()]
+            earlier = rest.users
             leases: dict[int, Lease] = {}
             for start, stop, members in _clusters(spans):
                 assert rest is not None
                 if base + start > rest.offset:
                     gap, rest = rest, rest.split(base + start - rest.offset)
-                    self._bin(gap, users)
+                    self._bin(gap, [*earlier, *_users_of(gap, base, storage)])
                 kept = rest
                 rest = kept.split(stop - start) if stop - start < kept.size else None
                 kept.site = site
@@ -152,7 +152,7 @@ class Pool:
                 part.base = base
                 leases.update(dict.fromkeys(members, part))
             if rest is not None:
-                self._bin(rest, users)
+                self._bin(rest, [*earlier, *_users_of(rest, base, storage)])
             lease.free()
             return [leases[position] for position in range(len(spans))]
 
@@ -215,7 +215,7 @@ class Pool:
             if block is None:
                 continue
             storage = lease.storage
-            users = storage.unfinished()
+            users = _users_of(block, lease.base, storage)
             if block.users and storage.writer is None:
                 users += block.users  # No write came that would have implied the earlier users.
             if not storage.shared:
@@ -359,6 +359,13 @@ class Pool:
                 "stream.throttle() keeps fewer of them queued."
             )
         return "\n".join(lines)
+
+
+def _users_of(block: Block, base: int, storage: Storage) -> list[User]:
+    """The storage's unfinished users, as far as they concern this block of it."""
+    if not storage.shared:
+        return storage.unfinished()
+    return storage.unfinished_within(block.offset - base, block.offset - base + block.size)
 
 
 def _clusters(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int, list[int]]]:

@@ -297,3 +297,15 @@ async def test_a_slip_with_memory_says_how_to_mend_it_and_loses_none(device):
         with pytest.raises(ms.MillstreamError, match=message):
             slip()
     assert f"{whole}" == repr(whole)
+
+
+@conformance
+async def test_a_freed_part_is_reused_while_its_neighbour_is_still_in_use(device):
+    whole, parts = device.allocate_contiguous([(4 * KIB, "uint8")] * 2)
+    hold = Hold(device.default_stream)
+    parts[1] += 1
+    first, _second = device.free_parts(whole, keep=parts)
+    freed = first._lease.block
+    first.free()
+    assert device.empty(4 * KIB, "uint8")._lease.block is freed
+    hold.release()
