@@ -2,7 +2,6 @@
 
 import abc
 import asyncio
-import contextlib
 import contextvars
 import logging
 import os
@@ -45,9 +44,10 @@ class Bridge(abc.ABC):
         self.inbox.append((function, args))
         if not self._woken:
             self._woken = True
-            # With the loop gone there is nobody left to tell.
-            with contextlib.suppress(RuntimeError):
+            try:  # noqa: SIM105 - every await of a worker's task waits for this line.
                 self._call_soon(self._awake)
+            except (RuntimeError, ReferenceError):  # With the loop gone, nobody is left to tell.
+                pass
 
     def _awake(self) -> None:
         self._woken = False
@@ -179,8 +179,7 @@ class _AsyncioBridge(Bridge):
         self._runner: Callable[[], asyncio.Runner | None] = lambda: None
 
     def _call_soon(self, function: Callable[[], None]) -> None:
-        with contextlib.suppress(ReferenceError):
-            self._loop.call_soon_threadsafe(function)
+        self._loop.call_soon_threadsafe(function)
 
     def flag(self) -> Flag:
         return asyncio.Event()

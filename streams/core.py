@@ -14,24 +14,24 @@ from typing import Any
 
 from millstream.base.errors import ClosedError, QueueFullError, UsageError
 from millstream.base.sites import Site
-from millstream.memory import marks
 from millstream.memory.history import conflicts, record, record_alone
 from millstream.streams import ambient, handover
 from millstream.streams.bridge import Bridge, uninterrupted
 from millstream.streams.error_hook import ErrorHook
 from millstream.streams.executor import Executor
-from millstream.streams.failure import Failure, inherited, shed_frames, summary
+from millstream.streams.failure import Failure, inherited
 from millstream.streams.handover import lock
 from millstream.streams.locals import WorkerLocals
 from millstream.streams.node import Lane, Node, causes_of
+from millstream.streams.outcomes import conclude, fail, perform
 from millstream.streams.precedence import Horizon, link
 from millstream.streams.races import RaceChecker
 from millstream.streams.recording import Recorder
 from millstream.streams.scope import RootScope, Scope
 from millstream.streams.waiting import fire
-from millstream.streams.work import PENDING, POOL, Work
+from millstream.streams.work import POOL, Work
 from millstream.tracing import records
-from millstream.tracing.records import Detail, Origin, State, Track
+from millstream.tracing.records import Origin, State, Track
 
 _logs = records.active
 _current = ambient.current
@@ -40,6 +40,15 @@ _MOST_STEPS_ON_LOOP = 64
 
 class Core:
     """One device's tasks."""
+
+    # With this many attributes and no slots, CPython would look each one up in a dict.
+    __slots__ = (
+        *("__weakref__", "asynchronous", "born", "bridge", "busy", "closing", "debug"),
+        *("endings", "error_hook", "executor", "fault", "home", "horizon", "host_track"),
+        *("inline", "locals", "max_tasks", "now", "on_block", "on_failure", "origin", "pid"),
+        *("promised", "queued", "races", "recorder", "root", "stranded", "submitted"),
+        *("succeeded", "thread", "troubled", "why_closed"),
+    )
 
     def __init__(
         self,
@@ -158,7 +167,7 @@ class Core:
         if work.cheap and lane.idle and self.inline and not (node.deps or lane.queue or lane.gate):
             # All that could come before it is over, and nothing can wait for it yet.
             node.started = node.submitted
-            self._perform(node, work)
+            perform(self, node, work)
             node.ended = self.now()
             work.release()
             node.work = None
@@ -311,80 +320,22 @@ class Core:
         """
         work = node.work
         assert work is not None
-        if self._perform(node, work):
+        if perform(self, node, work):
             with lock:
                 work.suspended = True
                 if work.outcome is None:
                     return None
-            self._conclude(node, work, *work.outcome)
+            conclude(self, node, work, *work.outcome)
         elif self.asynchronous and work.native:
             # Even if it failed: it may have issued part of its work, and must keep its place.
             return self._issue(node)
         return self._retire(node, work, pop=True)
-
-    def _perform(self, node: Node, work: Work) -> bool:
-        """Returns whether the work is PENDING."""
-        if node.dropped:
-            assert work.failure is not None
-            self._fail(node, work, work.failure, "cancelled")
-            return False
-        if (self.troubled or work.inputs) and (failure := self.fault or inherited(work)):
-            work.forgo(node, failure)
-            self._fail(node, work, failure, "skipped")
-            return False
-        try:
-            if self.asynchronous:
-                result = self.executor.run(node)
-            elif work.context is None:
-                result = work.run(node)
-            else:
-                result = work.context.run(work.run, node)
-        except BaseException as error:
-            self._conclude(node, work, None, error)
-            return False
-        if result is PENDING:
-            return True
-        if self.troubled:
-            self._conclude(node, work, result, None)
-        else:
-            work.result = result
-            node.state = "ok"
-        return False
 
     def call(self, node: Node) -> object:
         """Run the task's work, for `Executor.run`."""
         work = node.work
         assert work is not None and work.context is not None
         return work.context.run(work.run, node)
-
-    def _conclude(
-        self, node: Node, work: Work, result: object, error: BaseException | None
-    ) -> None:
-        if error is not None:
-            if work.cheap and work.failure is None and not self.debug:
-                shed_frames(error)
-            failure = work.failure or Failure.of(error, node)  # A replay takes over an inner one.
-            self._fail(node, work, failure, "cancelled" if failure.excused else "failed")
-            return
-        for region in work.writes:
-            if region.marks:
-                marks.overwrite(region)
-        work.result = result
-        node.state = "ok"
-
-    def _fail(self, node: Node, work: Work, failure: Failure, state: State) -> None:
-        self.troubled = True
-        for region in work.writes:
-            marks.overwrite(region, failure)
-        work.failure = failure
-        node.state = state
-        if node.is_marker:
-            return
-        self.endings[state] += work.is_task
-        if node.submitted is not None:
-            node.detail = node.detail or Detail()
-            node.detail.error = summary(failure.error)
-        self.report(failure, node)
 
     def report(self, failure: Failure, node: Node) -> None:
         if self.error_hook is not None and self.owner(node.scope) is self.root:
@@ -405,7 +356,7 @@ class Core:
             work.outcome = result, error
             if not work.suspended:
                 return True  # Its `run` has yet to return, and `execute` will take it from there.
-        self._conclude(node, work, result, error)
+        conclude(self, node, work, result, error)
         self.pass_on([*self._retire(node, work, pop=True), node.lane])
         return True
 
@@ -436,7 +387,7 @@ class Core:
             if fault is None:
                 node.state = "ok"
             else:
-                self._fail(node, work, fault, "failed")
+                fail(self, node, work, fault, "failed")
         woken = self._retire(node, work, pop=False)
         handover.land(lane)
         self.pass_on(woken)
