@@ -3,10 +3,13 @@
 import threading
 from collections.abc import Callable
 
+from millstream.streams import deadlock
 from millstream.streams.bridge import Bridge, logger
-from millstream.streams.failure import Failure
+from millstream.streams.failure import Failure, inherited
 from millstream.streams.node import Node
 from millstream.streams.waiting import fire, watch
+
+_MOST_SEARCHED = 1000  # With more tasks queued, a flood of failures would take quadratic time.
 
 
 class ErrorHook:
@@ -19,6 +22,7 @@ class ErrorHook:
         # Those not yet reported, each with the task that raised it and those that it has skipped.
         self._pending: dict[Failure, list[Node]] = {}
         self._closed = False
+        self.awaited: dict[Node, None] = {}  # The tasks that the loop is waiting for.
 
     def report(self, failure: Failure, node: Node) -> None:
         """From any thread."""
@@ -54,9 +58,13 @@ class ErrorHook:
         nodes = self._pending.get(failure)
         if nodes is None:
             return
+        seen = len(nodes)
         if not failure.settled and any(node.awaited for node in nodes):
             # The waiter is about to resume. Should it be cancelled first, the failure is ours.
             self._bridge.post(self._deliver, failure)
+            return
+        if not failure.settled and (reader := self._awaited_reader(failure, seen)):
+            watch(reader, lambda: self._deliver(failure))
             return
         with self._lock:
             self._pending.pop(failure, None)
@@ -67,3 +75,20 @@ class ErrorHook:
                 if error.__context__ is None and error is not failure.error:
                     error.__context__ = failure.error
                 logger.exception("on_error itself failed.")
+
+    def _awaited_reader(self, failure: Failure, seen: int) -> Node | None:
+        """A task that the failure is about to skip, on its way to one that is awaited."""
+
+        def is_next(node: Node) -> bool:
+            work = node.work
+            return work is not None and inherited(work) is failure
+
+        skipped = self._pending.get(failure)
+        if skipped is None:
+            return None
+        if skipped[0].lane.core.queued <= _MOST_SEARCHED:
+            for target in self.awaited:
+                if (path := deadlock.find_path(target, is_next)) is not None:
+                    return path[-1][0] if path else target
+        # A worker may have skipped more during the search, behind its back.
+        return skipped[-1] if len(skipped) > seen else None

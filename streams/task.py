@@ -86,11 +86,16 @@ class Task(Event):
     def __await__(self) -> Generator[Any, None, Any]:
         self._check_thread()
         node = self._node
+        hook = node.lane.core.error_hook
         node.awaited += 1
+        if hook is not None:
+            hook.awaited[node] = None
         try:
             yield from until(node, or_dropped=True).__await__()
         finally:
             node.awaited -= 1
+            if hook is not None and not node.awaited:
+                del hook.awaited[node]
         return self._outcome()
 
     def result(self) -> Any:

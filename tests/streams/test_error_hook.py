@@ -54,6 +54,26 @@ async def test_on_error_is_not_told_of_what_others_see_to():
 
 
 @on_each_loop
+async def test_on_error_is_not_told_of_a_failure_on_its_way_to_an_awaited_reader():
+    errors = []
+
+    async def wait(task):
+        with pytest.raises(ValueError):
+            await task
+
+    async with ms.open_device(on_error=errors.append) as device:
+        first, second = device.stream(), device.stream()
+        early, late = Hold(first), Hold(second)
+        reader = second.submit(abs, second.submit(abs, first.submit(int, "x")))
+        async with background(wait, reader):
+            early.release()
+            await first.record()
+            await first.record()
+            late.release()
+    assert errors == []
+
+
+@on_each_loop
 async def test_a_failure_whose_waiter_is_cancelled_at_that_moment_is_not_lost():
     seen = []
 
