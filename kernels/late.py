@@ -21,7 +21,9 @@ from millstream.streams.node import Node
 from millstream.streams.results import LateOutput
 from millstream.streams.task import Task
 from millstream.streams.work import Work
-from millstream.tracing.records import Label
+from millstream.tracing.records import Detail, Label
+
+_CLEAN = Label("atomic_clean", "kernel")
 
 
 def launch_late(request: Request, plans: PlanCache | None) -> Task:
@@ -130,8 +132,8 @@ class LateLaunch(Work):
         else:
             targets = [self._temporary(layout, site) for layout in layouts]
         scratch = [self._temporary(layout, site) for layout in self._binding.scratch]
-        for place in self._binding.cleans:
-            self._device._allocator.zero((*targets, *scratch)[place])
+        if self._binding.cleans:
+            self._clean(node, [(*targets, *scratch)[place] for place in self._binding.cleans])
         out = pack(targets, self._binding.several)
         result = self._binding.call(*arrays, *scratch, out=out)
 
@@ -142,6 +144,15 @@ class LateLaunch(Work):
         else:
             for output in self.outputs:
                 output.publish()
+
+    def _clean(self, node: Node, arrays: Sequence[Array]) -> None:
+        """The outputs don't exist until this task runs, so their clean is a part of it."""
+        now = node.lane.core.now
+        start = now()
+        for array in arrays:
+            self._device._allocator.zero(array)
+        if node.submitted is not None:
+            node.detail = Detail(parts=[(_CLEAN, start, now())])
 
     def _temporary(self, layout: Layout, site: Site) -> Array:
         self._leases.append(self._device._pool.allocate(layout, None, site, wait=False))

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _current = ambient.current
 _logs = records.active
+_MOST_OPERANDS = 16  # For the short path, whose tuples grow by copying.
 _MISS = object()  # Makes a key that no plan has.
 
 
@@ -112,45 +113,38 @@ def launch(
     """
     if (attributes or len(args) != kernel._arity) and kernel._arguments is not None:
         args, out, attributes = kernel._normalize(args, out, attributes)
-    device = None if stream is None else getattr(stream, "_device", _MISS)
-    key = [kernel._token]
-    arrays = []
-    reads: list[Region] = []
-    binding = None
-    for arg in args:
-        if type(arg) is Buffer:
-            owner = arg._lease.owner
-            if owner is not device:
-                if device is not None or reads:
-                    break
-                device = owner
-            key.append(arg._layout)
-            arrays.append(arg._array)
-            reads.append(arg._region)
-        elif type(arg) in SCALARS:
-            key.append(type(arg))
-            arrays.append(arg)
-        else:
-            break
+    forms: Any
+    arrays: Any
+    reads: Sequence[Region]
+    # Two buffers are the commonest operands, and a loop over them would take a fifth of the call.
+    if (
+        len(args) == 2
+        and type(x := args[0]) is Buffer
+        and type(y := args[1]) is Buffer
+        and (owner := x._lease.owner) is y._lease.owner
+    ):
+        forms, arrays, reads = (x._layout, y._layout), (x._array, y._array), (x._region, y._region)
     else:
-        if not reads:
-            owner = stream_for(stream, out, attributes.get("add_to"))._device
-        # No plan is cached under a layout of None, so a shape that isn't known just misses.
-        if owner is not None and kernel._plain:
-            if out is None:
-                key.append(None)
-            elif (
-                type(out) is Buffer
-                and out._lease.owner is owner
-                and out._lease.writable
-                and (kernel._elementwise or not _shares_storage(out, reads))
-            ):
-                key.append(out._layout or _MISS)
-            else:
-                key.append(_MISS)
-            key.append(_attributes_key(attributes) if attributes else None)
-            plans = owner.plans if _submission is None else _submission.plans or owner.plans
-            binding = plans._by_key.get(tuple(key))
+        owner, forms, arrays, reads = _take_apart(args, stream, out, attributes)
+
+    binding = None
+    on_owner = stream is None or getattr(stream, "_device", None) is owner
+    if kernel._plain and owner is not None and on_owner:
+        if out is None:
+            out_form = None
+        elif (
+            type(out) is Buffer
+            and (lease := out._lease).owner is owner
+            and lease.writable
+            and (kernel._elementwise or not _shares_storage(out, reads))
+        ):
+            out_form = out._layout or _MISS
+        else:
+            out_form = _MISS
+        # No plan is cached for an operand's layout of None, so a shape that isn't known misses.
+        key = kernel._token, forms, out_form, _attributes_key(attributes) if attributes else None
+        plans = owner.plans if _submission is None else _submission.plans or owner.plans
+        binding = plans._by_key.get(key)
 
     if binding is None or not binding.simple or owner._core.recorder is not None:
         site, held = _submission or (caller(), None)
@@ -197,11 +191,15 @@ def launch(
     if on_the_spot:
         try:
             if unwatched:
-                binding.call(*arrays, out=out._array)
+                if len(arrays) == 2:  # A call with a star would first make a dict of its keywords.
+                    binding.call(arrays[0], arrays[1], out=out._array)
+                else:
+                    binding.call(*arrays, out=out._array)
                 core.submitted += 1
                 return out
             if lane and (node := instants.enter(binding.label, lane, site, reads, out._region)):
-                node.submitted = node.started = core.now()
+                if _logs:
+                    node.submitted = node.started = core.now()
                 binding.call(*arrays, out=out._array)
                 core.submitted += 1
                 for log in _logs:
@@ -212,9 +210,33 @@ def launch(
             stream_for(stream, out)._enqueue(_Raised(binding, error, reads, out), caller())
             return out
 
-    work = Launch(binding, tuple(arrays), out._array, tuple(reads), (out._region,))
+    work = Launch(binding, arrays, out._array, reads, (out._region,))
     node = (stream or stream_for(None, out))._enqueue(work, site)
     return out if _submission is None else Task(node, work, out)
+
+
+def _take_apart(
+    args: Sequence[Any], stream: Any, out: Any, attributes: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...], tuple[Any, ...], Sequence[Region]]:
+    """The operands' device, forms, arrays and regions. No device, unless all of them are plain."""
+    owner = None
+    forms: tuple[Any, ...] = ()
+    arrays: tuple[Any, ...] = ()
+    reads: tuple[Region, ...] = ()
+    for arg in args if len(args) <= _MOST_OPERANDS else (_MISS,):
+        if type(arg) is Buffer and (not reads or arg._lease.owner is owner):
+            owner = arg._lease.owner
+            forms += (arg._layout,)
+            arrays += (arg._array,)
+            reads += (arg._region,)
+        elif type(arg) in SCALARS:
+            forms += (type(arg),)
+            arrays += (arg,)
+        else:
+            return None, (), (), ()
+    if not reads:
+        owner = stream_for(stream, out, attributes.get("add_to"))._device
+    return owner, forms, arrays, reads
 
 
 def _shares_storage(out: Buffer, reads: Sequence[Region]) -> bool:

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import math
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from typing import Any, Protocol, Self
 
 from millstream.base.errors import DTypeError, UsageError
@@ -92,12 +92,18 @@ class Stream:
         """Queue a kernel, a plain or async function, or `ms.deferred(start)`. Never blocks."""
         return self._submit(work, args, kwargs, caller())
 
-    async def run(self, work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Submit and await. Cancelling this cancels the task."""
+    def run(self, work: Any, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+        """Await this to submit the work and get its result. Cancelling that cancels the task."""
+        # The line is taken now: inside `gather`, say, the coroutine's own caller is the event loop.
+        return self._run(work, args, kwargs, caller())
+
+    async def _run(
+        self, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+    ) -> Any:
         self._core.check_open()
         if (check := self._core.bridge.raise_if_cancelled()) is not None:
             await check
-        task = self._submit(work, args, kwargs, caller())
+        task = self._submit(work, args, kwargs, site)
         try:
             return await task
         except BaseException:

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -118,6 +120,15 @@ async def test_a_late_accumulator_starts_from_zero(device):
     await device.synchronize()
     ids = positives(np.array([0, 2, 2]))
     assert (await ops.scatter_add(ids * 1.0, ids, size=3).numpy()).tolist() == [0, 0, 4]
+
+
+@conformance
+async def test_a_late_clean_shows_in_the_trace(device, tmp_path):
+    with ms.trace() as trace:
+        await ops.bincount(device.default_stream.upload([0, 2])).numpy()
+    (path,) = trace.save(tmp_path / "trace.json")
+    events = json.loads(path.read_text())["traceEvents"]
+    assert {"atomic_clean", "bincount"} <= {each["name"] for each in events if each["ph"] == "X"}
 
 
 @conformance

@@ -1,3 +1,4 @@
+import asyncio
 import contextvars
 import gc
 import logging
@@ -318,3 +319,13 @@ async def test_a_scope_raises_its_failures_in_submit_order(device):
             await eventually(second.task.done)
             first.release(error=Boom())
     assert [type(error) for error in caught.value.exceptions] == [Boom, KeyError]
+
+
+def test_run_names_its_own_line_even_inside_gather():
+    async def main():
+        async with ms.open_device() as device:
+            await asyncio.gather(device.stream().run(boom))
+
+    with pytest.raises(Boom) as caught:
+        asyncio.run(main())
+    assert "asyncio.gather(device.stream().run(boom))" in caught.value.__notes__[0]
