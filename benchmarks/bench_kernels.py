@@ -14,8 +14,11 @@ CALLS = 1000
 
 
 async def rows():
-    for measure in (cached_plans, live_buffers, live_views, distinct_shapes):
-        yield await measure()
+    yield await cached_plans()
+    yield await live_buffers(scattered=False)
+    yield await live_buffers(scattered=True)
+    yield await live_views()
+    yield await distinct_shapes()
 
 
 async def cached_plans():
@@ -37,16 +40,16 @@ async def cached_plans():
         return await cost(work, *pair, baseline_name="of one whose isn't", ceiling=0.5, per=CALLS)
 
 
-async def live_buffers():
+async def live_buffers(*, scattered):
     sizes = np.random.default_rng(0).integers(1, 4096, CALLS).tolist()
 
     def churn(device, count):
-        """Replace live buffers, picked all over the pool, with ones of other sizes."""
+        """Replace live buffers with ones of other sizes: any of them, or only a working set."""
         live = [device.empty(sizes[number % CALLS], "uint8") for number in range(count)]
         random = np.random.default_rng(1)
 
         def replace():
-            places = random.integers(count, size=CALLS).tolist()
+            places = random.integers(count if scattered else 1000, size=CALLS).tolist()
             start = time.perf_counter()
             for place, size in zip(places, sizes, strict=True):
                 live[place] = device.empty(size, "uint8")
@@ -56,6 +59,8 @@ async def live_buffers():
 
     async with ms.open_device() as crowded, ms.open_device() as roomy:
         work = "an allocation among 100,000 live buffers"
+        if scattered:  # Then what is freed has long left the processor's caches.
+            work += ", freeing any one of them"
         pair = churn(crowded, 100_000), churn(roomy, 1000)
         return await cost(work, *pair, baseline_name="among 1,000", ceiling=1.5, per=CALLS)
 

@@ -14,6 +14,7 @@ from typing import Protocol, TypeAlias
 import trio
 
 from millstream.base.errors import UsageError
+from millstream.streams import doorbell
 
 logger = logging.getLogger("millstream")
 
@@ -69,6 +70,10 @@ class Bridge(abc.ABC):
 
     @abc.abstractmethod
     def flag(self) -> Flag: ...
+
+    def task_flag(self) -> Flag:
+        """A flag for one waiter, which a posted call is likely to set soon."""
+        return self.flag()
 
     @abc.abstractmethod
     def checkpoint(self) -> Awaitable[None]: ...
@@ -167,6 +172,66 @@ class TrioBridge(Bridge):
         return scope.cancel
 
 
+class _ListeningBridge(TrioBridge):
+    """Lets one waiter listen for posts itself, which saves it a turn of trio's scheduler."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.doorbell = doorbell.Doorbell()
+        # The listener sets this and then reads `_woken`, and `post` does the reverse.
+        self.listener: Flag | None = None
+
+    def _call_soon(self, function: Callable[[], None]) -> None:
+        if self.listener is None:
+            self._token.run_sync_soon(function)
+        else:
+            self.doorbell.ring()
+
+    def task_flag(self) -> Flag:
+        return self.flag() if self.listener is not None else _ListeningFlag(self)
+
+    @uninterrupted
+    async def listen(self, flag: "_ListeningFlag") -> bool:
+        """Make the posted calls until the flag is set. False if the waiter must do without."""
+        if self.listener is not None or flag.is_set():
+            return False
+        self.listener = flag
+        try:
+            # A drain that is already on its way by the other route would not ring.
+            while not self._woken:
+                flag.asleep = True
+                await trio.lowlevel.wait_readable(self.doorbell.fd)
+                flag.asleep = False
+                self.doorbell.answer()
+                self._awake()
+                if flag.is_set():
+                    return True
+            return False
+        finally:
+            self.listener, flag.asleep = None, False
+            if self._woken:
+                self._token.run_sync_soon(self._awake)
+
+
+class _ListeningFlag:
+    def __init__(self, bridge: _ListeningBridge) -> None:
+        self.asleep = False  # On the doorbell, where the event would not wake it.
+        self._bridge = bridge
+        self._event = trio.Event()
+
+    def set(self) -> None:
+        self._event.set()
+        if self.asleep:
+            self._bridge.doorbell.ring()
+
+    def is_set(self) -> bool:
+        return self._event.is_set()
+
+    async def wait(self) -> None:
+        if not await self._bridge.listen(self):
+            await self._event.wait()
+
+
 class _Token:
     """Something to hold a weak reference to."""
 
@@ -177,9 +242,21 @@ class _AsyncioBridge(Bridge):
         self._loop = weakref.proxy(loop)  # The table of bridges must not keep its keys alive.
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
         self._runner: Callable[[], asyncio.Runner | None] = lambda: None
+        self._doorbell = None
+        if doorbell.AVAILABLE and isinstance(loop, asyncio.SelectorEventLoop):
+            self._doorbell = doorbell.Doorbell()
+            contextvars.Context().run(loop.add_reader, self._doorbell.fd, self._answer)
 
     def _call_soon(self, function: Callable[[], None]) -> None:
-        self._loop.call_soon_threadsafe(function)
+        if self._doorbell is None:
+            self._loop.call_soon_threadsafe(function)
+        else:
+            self._doorbell.ring()
+
+    def _answer(self) -> None:
+        assert self._doorbell is not None
+        self._doorbell.answer()
+        self._awake()
 
     def flag(self) -> Flag:
         return asyncio.Event()
@@ -276,7 +353,7 @@ def current_bridge() -> Bridge:
     if trio.lowlevel.in_trio_task() and not (_forked_in_trio and asyncio._get_running_loop()):
         bridge = _trio_bridge.get()
         if bridge is None:
-            _trio_bridge.set(bridge := TrioBridge())
+            _trio_bridge.set(bridge := _ListeningBridge() if doorbell.AVAILABLE else TrioBridge())
         return bridge
     try:
         loop = asyncio.get_running_loop()

@@ -58,7 +58,7 @@ async def until(node: Node, *, or_dropped: bool = False, shield: bool = False) -
 
 
 async def _sleep(node: Node, bridge: Bridge, or_dropped: bool, shield: bool) -> None:
-    flag = bridge.flag()
+    flag = bridge.task_flag()
     wake = flag.set
     waiter = None if shield else ambient.current().running
     if waiter is not None:

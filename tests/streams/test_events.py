@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import millstream as ms
-from support import Hold, checkpoint, conformance
+from support import Hold, background, checkpoint, conformance, eventually
 
 
 @conformance
@@ -122,3 +122,19 @@ async def test_a_misused_event_says_what_it_takes(device):
         event.elapsed_time(device.default_stream)
     with pytest.raises(ms.DTypeError, match="async"):
         event.add_done_callback(callback)
+
+
+@conformance
+async def test_waiters_are_woken_after_the_first_of_them_has_given_up(device):
+    holds = [Hold(device.stream()), Hold(device.stream())]
+
+    async def wait(hold):
+        return await hold.task
+
+    async with background(wait, holds[0]) as first, background(wait, holds[1]) as second:
+        await holds[1].started()
+        holds[1].release("woken")
+        first.cancel()
+        await eventually(lambda: second.finished)
+    assert second.result == "woken"
+    holds[0].release()

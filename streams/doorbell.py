@@ -1,0 +1,23 @@
+"""A cheaper way to wake an event loop than its own, where the system has one."""
+
+import os
+import weakref
+
+AVAILABLE = hasattr(os, "eventfd")
+
+
+class Doorbell:
+    """A file descriptor that is readable from `ring`, on any thread, until `answer`."""
+
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+    def ring(self) -> None:
+        os.eventfd_write(self.fd, 1)
+
+    def answer(self) -> None:
+        try:
+            os.eventfd_read(self.fd)
+        except BlockingIOError:  # A forked child shares the descriptor, and may have been first.
+            return
