@@ -61,6 +61,7 @@ def _bind(kernel: "Kernel", device: KernelHost, signature: Signature) -> Binding
         targets = _targets(kernel, results, signature, choice)
         options = dict(signature.attributes)
         if targets:
+            kernel._check_takes_out()
             specs = tuple(layout.spec for layout, _ in targets)
             options["out"] = specs if several else specs[0]
         plan = choice.implementation.plan(*map(spec_of, choice.operands), **options)

@@ -202,6 +202,16 @@ class Kernel(Launchable):
                 "Operands go by position, and attributes by keyword."
             ) from None
 
+    def _check_takes_out(self) -> None:
+        """Likewise, once `infer` has given it an output."""
+        if self._parameters is not None and len(self._implementations) == 1:
+            taken = self._parameters.parameters.values()
+            if not any(each.name == "out" or each.kind is each.VAR_KEYWORD for each in taken):
+                raise DTypeError(
+                    f"Kernel {self.name}{self._parameters} has infer=, so it must take `out` and "
+                    "write its result there. Add that keyword, or leave infer= out."
+                )
+
     def _accumulates_into(self, position: int) -> bool:
         chosen = self._accumulates
         return chosen if isinstance(chosen, bool) else position in chosen

@@ -125,8 +125,8 @@ class LateLaunch(Work):
         self._relabel(node)
 
         if outs is None:
-            pairs = zip(self.outputs, layouts, strict=False)
-            targets = [output.allocate(layout, site) for output, layout in pairs]
+            # Not by `zip`: stopped halfway, CPython's can hide an output from the collector.
+            targets = [self.outputs[at].allocate(each, site) for at, each in enumerate(layouts)]
         elif self._direct:
             targets = [out.array for out in outs]
         else:

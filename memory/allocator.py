@@ -1,6 +1,7 @@
 """Where a device's memory comes from, and the little that the runtime does with its arrays."""
 
 import contextlib
+import functools
 import mmap
 import os
 import sys
@@ -175,6 +176,7 @@ class Span:
         }
 
 
+@functools.cache
 def _control_group_limits() -> list[Path]:
     """The files in which Linux may cap this process's memory."""
     root = Path("/sys/fs/cgroup")
@@ -184,4 +186,4 @@ def _control_group_limits() -> list[Path]:
             if line.startswith("0::/"):
                 group = Path(line.removeprefix("0::/"))
                 paths += [root / each / "memory.max" for each in (group, *group.parents)]
-    return paths
+    return [path for path in dict.fromkeys(paths) if os.path.exists(path)]

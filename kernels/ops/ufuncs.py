@@ -62,8 +62,8 @@ def ufunc_arguments(ufunc: np.ufunc) -> Callable[..., Call]:
     def arguments(*operands: Any, dtype: Any = None, where: Any = True) -> Call:
         if len(operands) not in (ufunc.nin, ufunc.nargs):
             raise DTypeError(
-                f"{ufunc.__name__!r} takes {ufunc.nin} operands, and then its {ufunc.nout} "
-                f"outputs if you give them, but got {len(operands)} arguments."
+                f"{ufunc.__name__!r} takes {ufunc.nin} operands by position, or {ufunc.nargs} "
+                f"arguments with its outputs, but got {len(operands)}."
             )
         if where is not True:
             raise UsageError(

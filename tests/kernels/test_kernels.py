@@ -185,6 +185,7 @@ async def test_an_authors_or_callers_slip_says_how_to_mend_it(device):
         "device.wrap": lambda: reverse(x, out=np.zeros(3)),
         "astype": lambda: reverse(x, out=device.zeros(3, "float32")),
         "ms.Spec": lambda: ms.kernel(same, infer=lambda x: (3,))(x),
+        "must take `out`": lambda: ms.kernel(lambda x: x, infer=same)(x),
         "needs infer": lambda: ms.kernel(same, accumulates=True),
         "device.stream": lambda: reverse(x, stream="copy"),
         "takes a stream": lambda: (ops.negative(x), ops.negative(x, stream=device)),
