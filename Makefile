@@ -37,7 +37,7 @@ gpu: $(LINKED) .venv/extra-test
 clean:
 	rm -rf .venv build *.egg-info
 
-INSTALL = $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
+INSTALL = $(BIN)/pip install --quiet --no-compile --config-settings editable_mode=strict --editable
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

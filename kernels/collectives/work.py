@@ -242,7 +242,11 @@ class CollectiveWork(Work):
         return ends
 
     def awaits(self) -> Iterable[Node]:
-        return [peer for part in self._parts for peer in self._transport.awaits(part.ticket)]
+        parts = self._parts
+        # Between two of its posts it is not waiting, and a peer's wait for it is about to end.
+        if not all(part.ticket.used for part in parts):
+            return ()
+        return [peer for part in parts for peer in self._transport.awaits(part.ticket)]
 
     def status(self) -> str | None:
         waits = [self._transport.status(part.ticket) for part in self._parts]

@@ -184,9 +184,8 @@ class LocalTransport:
             meeting = book.join(part)
             self._latest = max(self._latest, meeting.order)
             parts = book.close(meeting) if meeting.parts and meeting.full else None
-        if parts is None:
-            hub.stir()
-        elif (exchange := prepare(meeting, parts)) is not None:
+        hub.stir()  # Even if this meeting is complete: the task may have posted to another too.
+        if parts is not None and (exchange := prepare(meeting, parts)) is not None:
             hub.carry(exchange)
 
     def withdraw(self, ticket: Ticket, site: Site, excuse: str) -> bool:

@@ -10,6 +10,7 @@ import trio
 
 import millstream as ms
 from millstream.scheduler.transports import movement
+from millstream.scheduler.transports.local import LocalTransport
 from millstream.streams import deadlock
 from support import Blocker, Hold, eventually, on_each_loop
 
@@ -331,3 +332,21 @@ def test_no_schedule_changes_a_result():
         await ms.run_ranks(worker, size=3)
 
     ms.testing.explore(program, runs=25)
+
+
+async def test_a_call_that_is_halfway_through_its_posts_is_in_no_cycle(monkeypatch):
+    post = LocalTransport.post
+
+    def post_and_search(self, part):
+        post(self, part)
+        self._hub._search()  # As the loop may, while a worker is between a send and its receive.
+
+    monkeypatch.setattr(LocalTransport, "post", post_and_search)
+
+    async def worker(comm):
+        hold = Hold(comm.device.default_stream)
+        received = comm.send_recv(np.ones(1), dst=0, src=0)
+        hold.release()
+        return await received.numpy()
+
+    assert await ms.run_ranks(worker, size=1) == {0: 1}
