@@ -60,8 +60,9 @@ def _bind(kernel: "Kernel", device: KernelHost, signature: Signature) -> Binding
             continue
         targets = _targets(kernel, results, signature, choice)
         options = dict(signature.attributes)
-        if targets:
+        if targets and choice.implementation.device == HOST:  # Others may return their result.
             kernel._check_takes_out()
+        if targets:
             specs = tuple(layout.spec for layout, _ in targets)
             options["out"] = specs if several else specs[0]
         plan = choice.implementation.plan(*map(spec_of, choice.operands), **options)
