@@ -1,0 +1,39 @@
+"""Schedule strings that a release wrote take the very same steps today."""
+
+import functools
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+import millstream as ms
+from millstream.testing.stage import leaves
+
+HERE = Path(__file__).parent
+GALLERY = json.loads((HERE / "fixtures/gallery-version-1.json").read_text())
+CORE = json.loads((HERE / "fixtures/core-version-1.json").read_text())
+
+
+@pytest.mark.parametrize("name", GALLERY)
+def test_a_gallery_bug_fails_as_it_did_and_its_twin_passes(name):
+    example = runpy.run_path(str(HERE.parents[1] / f"examples/gallery/{name}.py"))
+    for schedule in GALLERY[name]["buggy"]:
+        with pytest.raises(Exception) as caught:
+            ms.testing.replay(example["buggy"], schedule)
+        assert not isinstance(caught.value, ms.testing.ReplayDiverged)
+        assert isinstance(leaves(caught.value)[0], example["SYMPTOM"])
+    for schedule in GALLERY[name]["mended"]:
+        ms.testing.replay(example["mended"], schedule)
+
+
+@pytest.mark.parametrize("name", CORE)
+def test_a_program_that_uses_everything_does_not_diverge(name):
+    programs = runpy.run_path(str(HERE / "test_the_core.py"))
+    program = {
+        "collectives": lambda: ms.run_ranks(programs["mixed_collectives"], size=3),
+        "graphs": programs["graph_replays"],
+        "devices": programs["borrowed_and_copied"],
+    }.get(name) or functools.partial(programs["generated"], int(name.rpartition("-")[2]))
+    for schedule in CORE[name]:
+        ms.testing.replay(program, schedule)

@@ -1,0 +1,24 @@
+"""Traces that a release wrote load whole."""
+
+import collections
+from pathlib import Path
+
+import millstream as ms
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def test_version_1_with_ranks_and_graphs():
+    tasks = ms.load_trace(FIXTURES / "version-1-ranks.json").tasks()
+    each_rank = {"upload": 1, "step": 1, "reduced": 2, "all_reduce": 2, "download": 3}
+    for rank in (0, 1):
+        assert collections.Counter(task.name for task in tasks if task.rank == rank) == each_rank
+    assert {(task.state, task.span) for task in tasks} == {("ok", "step")}
+    assert (tasks[0].shapes, tasks[0].end_us) == ("float64[8, 8]", 63.749)
+
+
+def test_version_1_with_a_failure_and_unfinished_tasks():
+    failed, *others = ms.load_trace(FIXTURES / "version-1-unfinished.json").tasks()
+    assert failed.error.startswith("ValueError: invalid literal")
+    assert failed.source == 'pin.py:57  bad = a.submit(int, "x")'
+    assert sorted(task.state for task in others) == ["queued", "queued", "running", "skipped"]
