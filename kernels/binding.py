@@ -10,7 +10,7 @@ import numpy as np
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.base.options import at_least
 from millstream.base.sites import caller, locate
-from millstream.kernels import blocks
+from millstream.kernels import tiling
 from millstream.kernels.plans import Binding, Plan, PlanCache, release_plan
 from millstream.kernels.selection import HOST, Choice, choices
 from millstream.kernels.signature import Form, Signature, snapshot, spec_of
@@ -224,7 +224,7 @@ def _assemble(
     by_block = spread = None
     if plan.divisible and direct and fills and all(_broadcasts(e, outputs[0]) for e in layouts):
         by_block, arity = plan.run, len(signature.operands)
-        spread = blocks.spread(by_block, arity, outputs[0], label, device._core.executor)
+        spread = tiling.spread(by_block, arity, outputs[0], label, device._core.executor)
     return Binding(
         label,
         call,

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from millstream.base.sites import Site, caller
 from millstream.kernels.binding import obtain
-from millstream.kernels.late import launch_late
+from millstream.kernels.dynamic import launch_dynamic
 from millstream.kernels.plans import Binding, PlanCache
-from millstream.kernels.request import Request, pack, stream_for
+from millstream.kernels.request import LaunchRequest, pack, stream_for
 from millstream.kernels.signature import SCALARS, Unhashable, attributes_key
 from millstream.memory.buffer import Buffer
 from millstream.memory.history import Region
@@ -149,7 +149,7 @@ def launch(
     if binding is None or not binding.simple or owner._core.recorder is not None:
         site, held = _submission or (caller(), None)
         stream = stream_for(stream, *args, out, attributes.get("add_to"))
-        task = _launch_any(Request.of(kernel, stream, args, out, attributes, site), held)
+        task = _launch_any(LaunchRequest.of(kernel, stream, args, out, attributes, site), held)
         return task.out if _submission is None else task
 
     core = owner._core
@@ -254,11 +254,11 @@ def _attributes_key(attributes: dict[str, Any]) -> object:
         return _MISS
 
 
-def _launch_any(request: Request, plans: PlanCache | None) -> Task:
+def _launch_any(request: LaunchRequest, plans: PlanCache | None) -> Task:
     if (recorder := request.stream._core.recorder) is not None:
         return recorder.launch(request, plans)
     if request.is_late:
-        return launch_late(request, plans)
+        return launch_dynamic(request, plans)
     stream, site, given = request.stream, request.site, request.outs
     binding = obtain(request.kernel, stream._device, request.signature(), plans)
     arrays = [each._array if type(each) is Buffer else each for each in request.operands]

@@ -13,8 +13,8 @@ from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.byteset import overlap
 from millstream.memory.history import Region
 from millstream.memory.spec import Layout
+from millstream.streams.dynamic_output import upload_result
 from millstream.streams.node import Node
-from millstream.streams.results import upload_result
 from millstream.streams.stream import Stream, current_stream
 from millstream.streams.task import Task
 from millstream.streams.work import Work
@@ -46,7 +46,7 @@ def _device_of(values: Sequence[object]) -> object:
 
 
 @attrs.define
-class Request:
+class LaunchRequest:
     kernel: "Kernel"
     stream: Stream
     site: Site
@@ -67,7 +67,7 @@ class Request:
         out: Any,
         attributes: dict[str, Any],
         site: Site,
-    ) -> "Request":
+    ) -> "LaunchRequest":
         stream._core.check_open()
         attributes = dict(attributes)
         add_to = attributes.pop("add_to", None)

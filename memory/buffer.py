@@ -12,7 +12,7 @@ from millstream.memory.allocator import Allocator, Array, HostArray
 from millstream.memory.history import Region
 from millstream.memory.lease import Lease
 from millstream.memory.operators import Operators
-from millstream.memory.pending import Outcome, Pending, Placed
+from millstream.memory.pending import DynamicShape, Pending, Placed
 from millstream.memory.spec import DType, Layout, Shape, ShapeLike, as_integers
 
 
@@ -56,7 +56,7 @@ class Buffer(Operators):
         return cls(lease, block.layout, 0, lease.storage, block.array)
 
     @classmethod
-    def _awaiting(cls, lease: Lease, source: Outcome | Pending) -> Self:
+    def _awaiting(cls, lease: Lease, source: DynamicShape | Pending) -> Self:
         buffer = cls(lease, None, 0, lease.storage, None)
         buffer._pending = source if isinstance(source, Pending) else Pending(source)
         return buffer
@@ -76,7 +76,7 @@ class Buffer(Operators):
     def dtype(self) -> DType | None:
         layout = self._known()
         if self._pending is not None:
-            return self._pending.outcome.dtype
+            return self._pending.source.dtype
         return layout.dtype if layout else None
 
     @property
@@ -181,7 +181,7 @@ class Buffer(Operators):
     def __repr__(self) -> str:
         state = "" if self._lease.owner is not None else ", freed"
         try:
-            ready = self._pending is None or self._pending.outcome.layout is not None
+            ready = self._pending is None or self._pending.source.layout is not None
             return (
                 f"<Buffer {self._place().resolve().layout if ready else 'of unknown shape'}{state}>"
             )
@@ -224,10 +224,10 @@ class Buffer(Operators):
 
     def _known(self) -> Layout | None:
         pending = self._pending
-        if pending is not None and pending.outcome.layout is not None:
+        if pending is not None and pending.source.layout is not None:
             layout, self._offset, self._array = pending.resolve()
             if self._lease.owner is not None:
-                self._region = self._region_of(layout, self._offset, pending.outcome.layout)
+                self._region = self._region_of(layout, self._offset, pending.source.layout)
             self._layout, self._pending = layout, None
         return self._layout
 

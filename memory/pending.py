@@ -21,7 +21,7 @@ class Placed(NamedTuple):
 
 
 @attrs.define(eq=False)
-class Outcome:
+class DynamicShape:
     """An output of unknown shape. Its producer publishes it, on a worker, just before it ends."""
 
     allocator: Allocator
@@ -39,29 +39,29 @@ class Outcome:
 class Pending:
     """The place of an output of unknown shape, or of a view of one."""
 
-    outcome: Outcome
+    source: DynamicShape
     contiguous: bool = True  # Whether that is certain, whatever the shape turns out to be.
     _parent: "Pending | None" = None
     _step: Step | None = None
     _found: tuple[Layout, int] | None = None
 
     def view(self, step: Step, *, keeps_order: bool) -> "Pending":
-        return Pending(self.outcome, self.contiguous and keeps_order, self, step)
+        return Pending(self.source, self.contiguous and keeps_order, self, step)
 
     def resolve(self) -> Placed:
         """Apply the views to the published shape. Raises ShapeError if one doesn't fit it."""
-        outcome = self.outcome
-        assert outcome.layout is not None
+        source = self.source
+        assert source.layout is not None
         chain = []
         link = self
         while link._found is None and link._parent is not None:
             chain.append(link)
             link = link._parent
-        layout, offset = link._found or (outcome.layout, 0)
+        layout, offset = link._found or (source.layout, 0)
         for link in reversed(chain):
             assert link._step is not None
             layout, moved = link._step(layout)
             offset += moved
             link._found = layout, offset
-        array = outcome.allocator.array(outcome.segment, outcome.base + offset, layout)
+        array = source.allocator.array(source.segment, source.base + offset, layout)
         return Placed(layout, offset, array)

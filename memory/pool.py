@@ -100,12 +100,12 @@ class Pool:
         block.site = site
         return Lease(self._owner, self._returns, block, storage)
 
-    def promise(self) -> Lease:
+    def lease_unsized(self) -> Lease:
         """A lease whose size is yet to be known."""
         return Lease(self._owner, self._returns, None, Storage(None))
 
     def fill(self, lease: Lease, layout: Layout, site: Site) -> tuple[Any, int, Array]:
-        """Give a promised lease idle memory. Returns its segment, offset and array."""
+        """Give an unsized lease idle memory. Returns its segment, offset and array."""
         with self._lock:
             block = lease.block = self._take(layout, None, site, None)
             lease.base, lease.storage.layout = block.offset, layout

@@ -6,8 +6,8 @@ from millstream.base.sites import Site
 from millstream.kernels import ops
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import layout_of
+from millstream.streams.dynamic_output import upload_result
 from millstream.streams.node import Node
-from millstream.streams.results import upload_result
 from millstream.streams.stream import current_stream
 from millstream.streams.task import Task
 from millstream.streams.transfers import Download, Upload, check_fits

@@ -11,7 +11,7 @@ from millstream.streams.core import Core
 from millstream.streams.failure import Failure, add_note
 from millstream.streams.node import Node
 from millstream.testing.errors import LeakError
-from millstream.testing.pictures import unfinished
+from millstream.testing.reports import unfinished
 
 LOST = "This failure was lost: it was only logged, and never retrieved."
 

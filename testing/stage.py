@@ -25,7 +25,7 @@ from millstream.scheduler.simulator.world import World
 from millstream.streams import ambient
 from millstream.streams.bridge import TrioBridge
 from millstream.streams.core import Core
-from millstream.testing.pictures import standstill
+from millstream.testing.reports import standstill
 from millstream.testing.trio_loop import Loop
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from millstream.scheduler.simulator.world import Move
 from millstream.streams import deadlock
 from millstream.streams.failure import inherited
 from millstream.streams.functions import FunctionWork
-from millstream.testing.pictures import whereabouts
+from millstream.testing.reports import whereabouts
 
 _VERBS = {
     "issue": "the issue",

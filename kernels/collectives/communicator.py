@@ -10,7 +10,13 @@ from millstream.base.sites import Site, caller
 from millstream.kernels.collectives import calls, work
 from millstream.kernels.collectives.calls import Kind
 from millstream.kernels.collectives.membership import Membership
-from millstream.kernels.collectives.request import Request, Role, as_op, as_rank, plain_key
+from millstream.kernels.collectives.request import (
+    CollectiveRequest,
+    Role,
+    as_op,
+    as_rank,
+    plain_key,
+)
 from millstream.kernels.collectives.transport import Channel, Ticket
 from millstream.kernels.request import stream_for
 from millstream.memory.buffer import Buffer
@@ -31,7 +37,7 @@ class Collective(Launchable):
         self.name = kind.name
         self._comm = comm
         self._kind = kind
-        self._plans: dict[Hashable, work.Plan] = {}
+        self._plans: dict[Hashable, work.CollectivePlan] = {}
         self._keywords = [
             *(["op"] if kind.reduces else []),
             *(["root"] if kind.from_root or kind.to_root else []),
@@ -65,7 +71,7 @@ class Collective(Launchable):
 
     def _plan(
         self, stream: Any, args: tuple[Any, ...], keywords: dict[str, Any], site: Site
-    ) -> tuple[work.Plan, Request]:
+    ) -> tuple[work.CollectivePlan, CollectiveRequest]:
         """A plain call that has been made before needn't be checked or described again."""
         device = self._comm.device
         stream = current_stream(device) if stream is None else stream
@@ -74,9 +80,9 @@ class Collective(Launchable):
         if plan is not None:
             operands = list(args) if plan.roles[0].sends else []
             outs = None if keywords.get("out") is None else [keywords["out"]]
-            return plan, Request(self.name, stream, site, operands, outs=outs)
+            return plan, CollectiveRequest(self.name, stream, site, operands, outs=outs)
         roles, request = self._request(stream, args, keywords, site)
-        plan = work.Plan.of(request, roles)
+        plan = work.CollectivePlan.of(request, roles)
         if key is not None:
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
@@ -111,7 +117,7 @@ class Collective(Launchable):
 
     def _request(
         self, stream: Any, args: tuple[Any, ...], keywords: dict[str, Any], site: Site
-    ) -> tuple[Sequence[Role], Request]:
+    ) -> tuple[Sequence[Role], CollectiveRequest]:
         device = self._comm.device
         stream = current_stream(device) if stream is None else stream_for(stream)
         if stream._device is not device:
@@ -126,7 +132,7 @@ class Collective(Launchable):
         if args and self.name in ("barrier", "recv"):
             raise DTypeError(f"{self.name} takes no positional arguments.")
         roles = self._roles(keywords)
-        request = Request(self.name, stream, site)
+        request = CollectiveRequest(self.name, stream, site)
         request.take_operands(roles[0], args)
         if (out := keywords.get("out")) is not None:
             request.take_outs(out)
@@ -135,7 +141,7 @@ class Collective(Launchable):
         return roles, request
 
 
-class Transfer(Collective):
+class PointToPoint(Collective):
     """A send, a recv, or both at once."""
 
     def __init__(self, comm: "Communicator", name: str, ends: Sequence[str]) -> None:
@@ -233,17 +239,17 @@ class Communicator:
     @functools.cached_property
     def send(self) -> Collective:
         """`(x, dst=)`: a task that ends once `dst` has received `x`."""
-        return Transfer(self, "send", ["dst"])
+        return PointToPoint(self, "send", ["dst"])
 
     @functools.cached_property
     def recv(self) -> Collective:
         """`(src=)`: what `src` sends next. Its shape is dynamic, unless it is given `out=`."""
-        return Transfer(self, "recv", ["src"])
+        return PointToPoint(self, "recv", ["src"])
 
     @functools.cached_property
     def send_recv(self) -> Collective:
         """`(x, dst=, src=)`: a send and a recv at once, so that neither waits for the other."""
-        return Transfer(self, "send_recv", ["dst", "src"])
+        return PointToPoint(self, "send_recv", ["dst", "src"])
 
     def subgroup(self, ranks: Iterable[int]) -> "Communicator | None":
         """A new group of these ranks, numbered in this order. None for a rank that isn't in it.

@@ -96,7 +96,7 @@ def as_rank(name: str, value: Any, size: int) -> int:
 
 
 @attrs.define
-class Request:
+class CollectiveRequest:
     """The buffers of a call. Arrays among its arguments are uploaded as it is made."""
 
     name: str

@@ -12,8 +12,8 @@ import numpy as np
 from millstream.base.sites import Site
 from millstream.kernels.collectives.calls import Call, Layouts
 from millstream.memory.allocator import Allocator, Array, HostArray
+from millstream.streams.dynamic_output import DynamicOutput
 from millstream.streams.node import Node
-from millstream.streams.results import LateOutput
 
 _SMALL_BYTES = 32 << 10
 
@@ -64,7 +64,7 @@ class Part:
         node: Node,
         allocator: Allocator,
         operands: Sequence[Array],
-        outs: Sequence[Array | LateOutput],
+        outs: Sequence[Array | DynamicOutput],
         done: Callable[["Part", BaseException | None], None],
     ) -> None:
         self.ticket = ticket
@@ -81,7 +81,7 @@ class Part:
         """Where its results go, now that their shapes are known. Raises OutOfMemoryError."""
         arrays = []
         for out, layout in zip(self._outs, layouts, strict=True):
-            array = out.allocate(layout, self.site) if isinstance(out, LateOutput) else out
+            array = out.allocate(layout, self.site) if isinstance(out, DynamicOutput) else out
             if not (self._allocator.on_host and array.flags.c_contiguous):
                 self._staged.append((array, np.empty(layout.shape, layout.dtype)))
                 array = self._staged[-1][1]
@@ -94,7 +94,7 @@ class Part:
                 for target, values in self._staged:
                     self._allocator.from_host(target, values)
                 for out in self._outs:
-                    if type(out) is LateOutput:
+                    if type(out) is DynamicOutput:
                         out.publish()
             except Exception as storing:
                 error = storing

@@ -9,15 +9,15 @@ import numpy as np
 
 from millstream.kernels.collectives.calls import BARRIER, Call, result_dtype
 from millstream.kernels.collectives.membership import Membership
-from millstream.kernels.collectives.request import Request, Role, check_room
+from millstream.kernels.collectives.request import CollectiveRequest, Role, check_room
 from millstream.kernels.collectives.transport import Part, Ticket, is_small
 from millstream.memory.buffer import Buffer
 from millstream.memory.pending import Pending, Placed
 from millstream.memory.spec import DType, Layout, layout_of
+from millstream.streams.dynamic_output import DynamicOutput
 from millstream.streams.failure import Failure, cancelled
 from millstream.streams.functions import Loan
 from millstream.streams.node import Node
-from millstream.streams.results import LateOutput
 from millstream.streams.task import Task
 from millstream.streams.transfers import CHEAP_BYTES
 from millstream.streams.work import PENDING, Work
@@ -25,7 +25,7 @@ from millstream.tracing.records import Detail, Label
 
 
 @attrs.frozen
-class Plan:
+class CollectivePlan:
     """All about a call that follows from its layouts and keywords, and so can be used again."""
 
     roles: Sequence[Role]  # Only `send_recv` has two: a send, and a recv.
@@ -36,7 +36,7 @@ class Plan:
     prompt: bool  # It ends as soon as all have joined, on any transport.
 
     @classmethod
-    def of(cls, request: Request, roles: Sequence[Role]) -> "Plan":
+    def of(cls, request: CollectiveRequest, roles: Sequence[Role]) -> "CollectivePlan":
         calls, role = describe_early(request, roles), roles[-1]
         inputs = [buffer._layout for buffer in request.operands if buffer._layout]
         outs: Sequence[Layout] = ()
@@ -55,13 +55,18 @@ class Plan:
         return cls(roles, calls, label, aliased, light, prompt)
 
 
-def launch(membership: Membership, request: Request, plan: Plan, tickets: Sequence[Ticket]) -> Task:
+def launch(
+    membership: Membership,
+    request: CollectiveRequest,
+    plan: CollectivePlan,
+    tickets: Sequence[Ticket],
+) -> Task:
     stream, site, role = request.stream, request.site, plan.roles[-1]
     work = CollectiveWork(membership, request, plan, tickets)
     read = request.operands
     if type(request.counts) is Buffer:
         read = [*read, request.counts]
-    late: list[LateOutput] = []
+    late: list[DynamicOutput] = []
     outs = written = request.outs or []
     if request.outs is None:
         outs = written = _allocate(request, role, plan.calls[-1] if plan.calls else None, late)
@@ -92,7 +97,7 @@ def launch(membership: Membership, request: Request, plan: Plan, tickets: Sequen
     return Task(node, work, tuple(outs) if request.several else outs[0] if outs else None)
 
 
-def describe_early(request: Request, roles: Sequence[Role]) -> list[Call] | None:
+def describe_early(request: CollectiveRequest, roles: Sequence[Role]) -> list[Call] | None:
     """Each role's call, or None if that must wait until the task is ready."""
     inputs = [buffer._layout for buffer in request.operands if buffer._layout]
     outs = request.like
@@ -115,7 +120,7 @@ def _describe(
 
 
 def _allocate(
-    request: Request, role: Role, call: Call | None, late: list[LateOutput]
+    request: CollectiveRequest, role: Role, call: Call | None, late: list[DynamicOutput]
 ) -> list[Buffer]:
     """The outputs of a call without `out=`. Those of unknown shape are added to `late`."""
     stream = request.stream
@@ -129,7 +134,7 @@ def _allocate(
         if role.sends:
             dtypes = [foresee_dtype(each, role.op) for each in request.operands]
         if role.receives:
-            late += [LateOutput(pool, dtype) for dtype in dtypes]
+            late += [DynamicOutput(pool, dtype) for dtype in dtypes]
             return [output.buffer() for output in late]
         # Empty, yet written by the task, so that every rank can await it and learn of a failure.
         layouts = [layout_of((0,), np.dtype(dtype)) for dtype in dtypes]
@@ -140,7 +145,7 @@ def _allocate(
 def foresee_dtype(operand: Buffer, op: str | None) -> DType | None:
     # Not `operand.dtype`, which would make a dynamic shape known if its producer is over.
     place = operand._place()
-    dtype = place.outcome.dtype if isinstance(place, Pending) else place.layout.dtype
+    dtype = place.source.dtype if isinstance(place, Pending) else place.layout.dtype
     return None if dtype is None else result_dtype(dtype, op)
 
 
@@ -151,7 +156,11 @@ class CollectiveWork(Work):
     _error: BaseException | None = None
 
     def __init__(
-        self, membership: Membership, request: Request, plan: Plan, tickets: Sequence[Ticket]
+        self,
+        membership: Membership,
+        request: CollectiveRequest,
+        plan: CollectivePlan,
+        tickets: Sequence[Ticket],
     ) -> None:
         self.label = plan.label
         self.light = plan.light
@@ -184,7 +193,7 @@ class CollectiveWork(Work):
     def _prepare(self, node: Node) -> list[Part]:
         allocator = self._allocator
         operands = [place.resolve() for place in self._operands]
-        late = bool(self.outs) and type(self.outs[0]) is LateOutput
+        late = bool(self.outs) and type(self.outs[0]) is DynamicOutput
         places = [] if late else [place.resolve() for place in self.outs]
         calls = self._plan.calls
         if calls is None:

@@ -4,38 +4,40 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from millstream.kernels import blocks
-from millstream.kernels.graphs.program import Base, Call, Fused, View
-from millstream.kernels.graphs.table import Table
+from millstream.kernels import tiling
+from millstream.kernels.graphs.program import Base, FusedStep, KernelStep, View
+from millstream.kernels.graphs.table import ArrayTable
 from millstream.memory.spec import Layout, Shape, layout_of
 from millstream.streams import parallel
 from millstream.streams.failure import cancelled
 
 if TYPE_CHECKING:
-    from millstream.kernels.graphs.code import Run
+    from millstream.kernels.graphs.interpreter import Run
 
 # As an `Instruction` does, but with positions among one block's arrays.
-_Member = tuple[Any, list[int], int, Call]
+_Member = tuple[Any, list[int], int, KernelStep]
 
 
 class Blockwise:
-    def __init__(self, step: Fused, table: Table) -> None:
-        self._seats = step.seats
+    def __init__(self, step: FusedStep, table: ArrayTable) -> None:
+        self._threads = step.threads
         used = [each for member in step.members for each in (*member.operands, *member.outs)]
         views = list(dict.fromkeys(each for each in used if type(each) is View))
         shared = [view for view in views if view.base not in step.private]
         private = [view for view in views if view.base in step.private]
 
         shape = _layout(step.members[0].outs[0]).shape
-        aligned = blocks.align([_layout(view) for view in shared], shape)
+        aligned = tiling.align([_layout(view) for view in shared], shape)
         pairs = zip(shared, aligned, strict=True)
         self._slots = [table.slot(view._replace(layout=layout)) for view, layout in pairs]
-        self._blocks = blocks.cut(aligned[0].shape, step.block)
+        self._blocks = tiling.cut(aligned[0].shape, step.block)
 
-        # Each seat's scratch, in the shape of a full block and of the last of a row.
+        # Each thread's scratch, in the shape of a full block and of the last of a row.
         self._scratch = {
-            (seat, shape): [table.slot(_block_of(step, view.base, seat, shape)) for view in private]
-            for seat in range(step.seats)
+            (thread, shape): [
+                table.slot(_block_of(step, view.base, thread, shape)) for view in private
+            ]
+            for thread in range(step.threads)
             for shape in {shape for _, shape in self._blocks}
         }
         self._scalars: list[Any] = []
@@ -65,11 +67,11 @@ class Blockwise:
             for place, slots in self._scratch.items()
         }
 
-        def job(seat: int, block: int) -> None:
+        def job(thread: int, block: int) -> None:
             if node.cancel_requested:
                 raise cancelled(node)
             key, shape = cuts[block]
-            arrays = [each[key] for each in shared] + rest[seat, shape]
+            arrays = [each[key] for each in shared] + rest[thread, shape]
             try:
                 for call, operands, out, member in members:  # noqa: B007 - the handler names it.
                     if len(operands) == 2:
@@ -80,7 +82,7 @@ class Blockwise:
                 member.blame(error)
                 raise
 
-        return parallel.share(node, len(cuts), job, seats=self._seats, then=run.resume)
+        return parallel.share(node, len(cuts), job, seats=self._threads, then=run.resume)
 
 
 def _layout(view: View) -> Layout:
@@ -88,8 +90,8 @@ def _layout(view: View) -> Layout:
     return view.layout
 
 
-def _block_of(step: Fused, base: Base, seat: int, shape: Shape) -> View:
-    row = _layout(step.scratch).nbytes // step.seats
-    offset = step.scratch.offset + seat * row + step.private[base]
+def _block_of(step: FusedStep, base: Base, thread: int, shape: Shape) -> View:
+    row = _layout(step.scratch).nbytes // step.threads
+    offset = step.scratch.offset + thread * row + step.private[base]
     dtype: np.dtype[Any] = _layout(base.root).dtype
     return View(step.scratch.base, layout_of(shape, dtype), offset)

@@ -40,12 +40,12 @@ def _overlaps(places: tuple[tuple[int, Layout | None, int], ...]) -> Overlaps:
 
 
 @attrs.define(eq=False)
-class Entry:
+class CacheEntry:
     recording: Recording
     report: str
     captured: dict[Lease, int]  # The allocations that it holds by reference, numbered.
     shared: Hashable = ()  # Which of those the arguments that it was recorded for lie in.
-    held: Sequence[object] = ()  # So that no other object takes an id that is in its key.
+    kept: Sequence[object] = ()  # So that no other object takes an id that is in its key.
 
     def sharing(self, buffers: Sequence[Buffer]) -> Hashable:
         captured = self.captured
@@ -68,12 +68,12 @@ class Cache:
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
+        self._entries: OrderedDict[Hashable, CacheEntry] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def find(self, key: Hashable, buffers: Sequence[Buffer]) -> tuple[Entry | None, Hashable]:
+    def find(self, key: Hashable, buffers: Sequence[Buffer]) -> tuple[CacheEntry | None, Hashable]:
         """The entry for this call if there is one, and the key that it is to be under."""
         entry = self._entries.get(key)
         if entry is not None and not entry.stale:
@@ -85,20 +85,20 @@ class Cache:
             return entry, key
         return None, key
 
-    def add(self, key: Hashable, entry: Entry, identified: Sequence[object]) -> None:
+    def add(self, key: Hashable, entry: CacheEntry, identified: Sequence[object]) -> None:
         entries = weakref.ref(self._entries)
 
         def forget(_: object) -> None:
             if (live := entries()) is not None:
                 live.pop(key, None)
 
-        entry.held = [_hold(each, forget) for each in identified]
+        entry.kept = [_keep(each, forget) for each in identified]
         self._entries[key] = entry
         while len(self._entries) > self._capacity:
             self._entries.popitem(last=False)
 
 
-def _hold(value: object, forget: object) -> object:
+def _keep(value: object, forget: object) -> object:
     """Weakly if possible, so that a model's recordings, and its buffers, go when it does."""
     try:
         return weakref.ref(value, forget)  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ from millstream.base.errors import DTypeError, UsageError
 from millstream.base.options import at_least
 from millstream.base.sites import Site, caller
 from millstream.kernels.graphs import explain, passes, trees
-from millstream.kernels.graphs.cache import Cache, Entry, Overlaps, overlaps
+from millstream.kernels.graphs.cache import Cache, CacheEntry, Overlaps, overlaps
 from millstream.kernels.graphs.placeholders import refusal
 from millstream.kernels.graphs.program import Program
 from millstream.kernels.graphs.recorder import Recorder
@@ -21,7 +21,7 @@ from millstream.kernels.request import stream_for
 from millstream.memory.buffer import Buffer, Writes
 from millstream.streams import parallel
 from millstream.streams.bridge import uninterrupted
-from millstream.streams.results import upload_result
+from millstream.streams.dynamic_output import upload_result
 from millstream.streams.stream import Launchable, Stream
 from millstream.streams.task import Task
 
@@ -86,7 +86,7 @@ class Graph(Launchable):
             return recorder.task(self._invoke(call, call.buffers))
         return _replay(self._entry(call).recording, call, site)
 
-    def _entry(self, call: "_Call") -> Entry:
+    def _entry(self, call: "_Call") -> CacheEntry:
         caches = call.stream._device._graphs
         cache: Cache | None = caches.get(self._definition)
         if cache is None:
@@ -98,7 +98,7 @@ class Graph(Launchable):
             cache.add(key, entry, call.identified)
         return entry
 
-    def _record(self, call: "_Call", shared: Overlaps) -> Entry:
+    def _record(self, call: "_Call", shared: Overlaps) -> CacheEntry:
         device = call.stream._device
         recorder = Recorder(self.name, device)
         results: dict[Any, Result] = {}
@@ -121,13 +121,13 @@ class Graph(Launchable):
             list(results),
             on_host=device._allocator.on_host,
             asynchronous=device._core.asynchronous,
-            seats=parallel.seats(device._core.executor),
+            threads=parallel.seats(device._core.executor),
         )
         reports = explain.recorded(program) | passes.optimise(program, self._definition.skip)
         report = explain.describe(self.name, program, reports)
         leases = dict.fromkeys(buffer._lease for buffer in recorder.captured)
         captured = {lease: number for number, lease in enumerate(leases)}
-        entry = Entry(Recording(self.name, program, returned, device), report, captured)
+        entry = CacheEntry(Recording(self.name, program, returned, device), report, captured)
         entry.shared = entry.sharing(call.buffers)
         return entry
 
@@ -188,7 +188,7 @@ class _Call:
                 operand = self._buffer(operand, site)
             self.buffers.append(operand)
             pending = operand._pending
-            form = operand._layout or (pending.outcome.dtype, pending.contiguous)
+            form = operand._layout or (pending.source.dtype, pending.contiguous)
             self.key += (form, operand._lease.writable)
 
     def _buffer(self, operand: Any, site: Site) -> Any:

@@ -15,7 +15,7 @@ from millstream.streams.task import Task
 _NOWHERE: deque[Lease] = deque(maxlen=0)
 
 
-class Promise(Lease):
+class PlaceholderLease(Lease):
     """A lease of memory that only replays will have."""
 
     __slots__ = ("expired", "graph")
@@ -35,7 +35,7 @@ class Placeholder(Buffer):
 
     __slots__ = ()
 
-    _lease: Promise
+    _lease: PlaceholderLease
 
     def _at(self, layout: Layout, offset: int) -> Self:
         return type(self)(self._lease, layout, offset, self._region, None)

@@ -76,7 +76,7 @@ MAIN: LaneName = ("branch", 0, 0)
 
 
 @attrs.define(eq=False, kw_only=True)
-class Step:
+class GraphStep:
     label: Label
     site: Site
     stream: int  # Which of the recorded streams it was on.
@@ -116,7 +116,7 @@ class Step:
 
 
 @attrs.define(eq=False, kw_only=True)
-class Call(Step):
+class KernelStep(GraphStep):
     """A kernel whose plan is known."""
 
     kernel: Kernel
@@ -136,7 +136,7 @@ class Call(Step):
 
 
 @attrs.define(eq=False, kw_only=True)
-class Late(Step):
+class DynamicStep(GraphStep):
     """A kernel that is planned in each replay, since a shape is dynamic."""
 
     kernel: Kernel
@@ -150,7 +150,7 @@ class Late(Step):
 
 
 @attrs.define(eq=False, kw_only=True)
-class Collective(Step):
+class CollectiveStep(GraphStep):
     collective: Any
     keywords: Mapping[str, Any]
     count: int  # How many arguments a rank that sends nothing is to pass, as None.
@@ -163,30 +163,30 @@ class Collective(Step):
 
 
 @attrs.define(eq=False, kw_only=True)
-class Clean(Step):
+class CleanStep(GraphStep):
     """Zeroes its outputs."""
 
 
 @attrs.define(eq=False, kw_only=True)
-class Copy(Step):
+class CopyStep(GraphStep):
     """Copies each operand to its output, which is either the very same view or apart from all."""
 
 
 @attrs.define(eq=False, kw_only=True)
-class Upload(Step):
+class UploadStep(GraphStep):
     values: HostArray
 
 
 @attrs.define(eq=False, kw_only=True)
-class Fused(Step):
+class FusedStep(GraphStep):
     """Elementwise calls of one shape, run a block at a time.
 
     What only they use never leaves the cache: each thread keeps one block of it, in `scratch`.
     """
 
-    members: list[Call]
+    members: list[KernelStep]
     block: int  # In elements.
-    seats: int  # The most threads that may work on it.
+    threads: int  # The most threads that may work on it.
     private: dict[Base, int]  # Where in a thread's scratch the block of each such base is.
     scratch: View  # Bytes, a row for each thread.
 
@@ -214,7 +214,7 @@ class Fused(Step):
 class Segment:
     """Steps that run in a row, as one task of a lane."""
 
-    steps: list[Step]
+    steps: list[GraphStep]
     lane: LaneName = MAIN
     after: list["Segment"] = attrs.field(factory=list)  # On other lanes.
     # The position of the last step on each lane that it comes after.
@@ -224,11 +224,11 @@ class Segment:
 @attrs.define(eq=False)
 class Program:
     arguments: list[Base]
-    steps: list[Step]
+    steps: list[GraphStep]
     results: list[View]
     on_host: bool  # Whether the device's arrays are NumPy's.
     asynchronous: bool
-    seats: int  # How many threads may share a step.
+    threads: int  # How many threads may share a step.
     # The steps again, in the same order on each lane. None if they all run in a row.
     segments: list[Segment] | None = None
 
@@ -238,7 +238,7 @@ class Program:
 
     @property
     def communicates(self) -> bool:
-        return any(isinstance(step, Collective) for step in self.steps)
+        return any(isinstance(step, CollectiveStep) for step in self.steps)
 
     @property
     def interleaved(self) -> bool:
@@ -246,7 +246,7 @@ class Program:
 
         A step then must not be made to wait with another, which might be waiting for that one.
         """
-        return len({step.stream for step in self.steps if isinstance(step, Collective)}) > 1
+        return len({step.stream for step in self.steps if isinstance(step, CollectiveStep)}) > 1
 
     def bases(self) -> list[Base]:
         """Those in use, in the order of their first use."""
@@ -277,6 +277,6 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def listed(steps: Sequence[Step], most: int = 8) -> str:
+def listed(steps: Sequence[GraphStep], most: int = 8) -> str:
     names = ", ".join(step.label.name for step in steps[:most])
     return names if len(steps) <= most else f"{names} and {len(steps) - most} more"

@@ -10,29 +10,33 @@ import numpy as np
 from millstream.base.errors import UsageError
 from millstream.base.sites import Site
 from millstream.kernels.binding import obtain
-from millstream.kernels.collectives.request import Request as Exchange
-from millstream.kernels.collectives.request import Role
+from millstream.kernels.collectives.request import CollectiveRequest, Role
 from millstream.kernels.collectives.work import describe_early, foresee_dtype
-from millstream.kernels.graphs.placeholders import Placeholder, Promise, RecordedTask, refusal
+from millstream.kernels.dynamic import DynamicLaunch
+from millstream.kernels.graphs.placeholders import (
+    Placeholder,
+    PlaceholderLease,
+    RecordedTask,
+    refusal,
+)
 from millstream.kernels.graphs.program import (
     Base,
-    Call,
-    Clean,
-    Collective,
-    Late,
-    Step,
-    Upload,
+    CleanStep,
+    CollectiveStep,
+    DynamicStep,
+    GraphStep,
+    KernelStep,
+    UploadStep,
     View,
     total_label,
 )
-from millstream.kernels.late import LateLaunch
 from millstream.kernels.plans import PlanCache
-from millstream.kernels.request import Request, pack
+from millstream.kernels.request import LaunchRequest, pack
 from millstream.kernels.signature import snapshot
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.lease import Lease
-from millstream.memory.pending import Outcome, Pending
+from millstream.memory.pending import DynamicShape, Pending
 from millstream.memory.spec import DType, Layout, layout_of
 from millstream.streams import ambient
 from millstream.streams.functions import FunctionWork
@@ -47,11 +51,11 @@ class Recorder:
     def __init__(self, name: str, device: Any) -> None:
         self.name = name
         self.device = device
-        self.steps: list[Step] = []
+        self.steps: list[GraphStep] = []
         self.arguments: list[Base] = []
         self._errors = np.geterr()
         self._streams: dict[Stream, int] = {}
-        self._promised: dict[Lease, Base] = {}
+        self._placeholders: dict[Lease, Base] = {}
         self._captured: dict[Lease | Pending, Base] = {}
         self._sharing: dict[Lease, list[Base]] = {}  # The external bases of each real lease.
 
@@ -71,8 +75,8 @@ class Recorder:
         finally:
             for core in cores:
                 core.recorder = None
-            for lease in self._promised:
-                assert isinstance(lease, Promise)
+            for lease in self._placeholders:
+                assert isinstance(lease, PlaceholderLease)
                 lease.expire()
 
     def stand_in(self, buffers: Sequence[Buffer], overlaps: Sequence[Any]) -> list[Buffer]:
@@ -86,7 +90,7 @@ class Recorder:
             if position in same:
                 stand_ins.append(stand_ins[same[position]])
             elif (pending := buffer._pending) is not None:
-                stand_ins.append(self._unknown(base, pending.outcome.dtype, pending.contiguous))
+                stand_ins.append(self._unknown(base, pending.source.dtype, pending.contiguous))
             else:
                 stand_ins.append(self._known(base))
             stand_ins[-1]._lease.writable = buffer._lease.writable
@@ -96,7 +100,7 @@ class Recorder:
 
     def view(self, buffer: Buffer) -> View:
         buffer._check(self.device)
-        base = self._promised.get(buffer._lease)
+        base = self._placeholders.get(buffer._lease)
         if base is None:
             return View(self._capture(buffer), buffer._layout, buffer._offset)
         return View(base, buffer._layout, buffer._offset, buffer._pending)
@@ -110,14 +114,20 @@ class Recorder:
     def upload(self, stream: Stream, values: HostArray, out: Buffer, site: Site) -> Task:
         common, outs = self._origin(stream, site), [self.view(out)]
         label = total_label("upload", outs, "copy")
-        return self._add(Upload(label=label, outs=outs, values=values, **common), out)
+        return self._add(UploadStep(label=label, outs=outs, values=values, **common), out)
 
     def clean(self, stream: Stream, buffers: Sequence[Buffer], out: Any, site: Site) -> Task:
         common, outs = self._origin(stream, site), [self.view(buffer) for buffer in buffers]
-        return self._add(Clean(label=total_label("atomic_clean", outs), outs=outs, **common), out)
+        return self._add(
+            CleanStep(label=total_label("atomic_clean", outs), outs=outs, **common), out
+        )
 
     def communicate(
-        self, collective: Any, roles: Sequence[Role], request: Exchange, keywords: dict[str, Any]
+        self,
+        collective: Any,
+        roles: Sequence[Role],
+        request: CollectiveRequest,
+        keywords: dict[str, Any],
     ) -> Task:
         common, role = self._origin(request.stream, request.site), roles[-1]
         has_counts = isinstance(request.counts, Buffer)
@@ -128,7 +138,7 @@ class Recorder:
         fixed = {name: value for name, value in keywords.items() if name not in ("out", "counts")}
         if request.counts is not None and not has_counts:
             fixed["counts"] = request.counts
-        step = Collective(
+        step = CollectiveStep(
             label=total_label(request.name, [*operands, *outs], "collective"),
             operands=operands,
             outs=outs,
@@ -142,7 +152,7 @@ class Recorder:
         )
         return self._add(step, pack(buffers, request.several))
 
-    def launch(self, request: Request, plans: PlanCache | None) -> Task:
+    def launch(self, request: LaunchRequest, plans: PlanCache | None) -> Task:
         kernel, origin = request.kernel, self._origin(request.stream, request.site)
         operands = [
             self.view(each) if isinstance(each, Buffer) else each for each in request.operands
@@ -173,7 +183,7 @@ class Recorder:
             return refusal(self.name, "waits for an event from outside", site, "Wait before it.")
         return refusal(self.name, "reads a value, or takes it off the device", site)
 
-    def _add(self, step: Step, out: Any) -> Task:
+    def _add(self, step: GraphStep, out: Any) -> Task:
         self.steps.append(step)
         return self.task(out)
 
@@ -181,7 +191,7 @@ class Recorder:
         self._check_device(stream._device, site)
         return {"site": site, "stream": self._streams.setdefault(stream, len(self._streams))}
 
-    def _received(self, request: Exchange, role: Role, layouts: Any) -> list[Buffer]:
+    def _received(self, request: CollectiveRequest, role: Role, layouts: Any) -> list[Buffer]:
         """The outputs of a collective that has no `out=`."""
         if not (role.receives or role.kind.to_root):
             return []
@@ -197,8 +207,8 @@ class Recorder:
         return self._unknown(Base("dynamic", None), dtype, True)
 
     def _call(
-        self, request: Request, plans: PlanCache | None, common: dict[str, Any]
-    ) -> tuple[Step, Any]:
+        self, request: LaunchRequest, plans: PlanCache | None, common: dict[str, Any]
+    ) -> tuple[GraphStep, Any]:
         kernel, operands = request.kernel, common["operands"]
         signature = request.signature()
         if request.outs and not (kernel._elementwise and not kernel._accumulates):
@@ -212,7 +222,7 @@ class Recorder:
         buffers = request.outs or [self._known(Base("temporary", e)) for e in binding.outputs]
         outs = [self.view(buffer) for buffer in buffers]
         scratch = [Base("temporary", layout).root for layout in binding.scratch]
-        step = Call(
+        step = KernelStep(
             label=binding.label,
             binding=binding,
             outs=outs,
@@ -223,30 +233,32 @@ class Recorder:
         return step, pack(buffers, binding.several)
 
     def _late(
-        self, request: Request, plans: PlanCache | None, common: dict[str, Any]
-    ) -> tuple[Step, Any]:
-        trial = LateLaunch(request, plans)  # It raises what a submit would.
+        self, request: LaunchRequest, plans: PlanCache | None, common: dict[str, Any]
+    ) -> tuple[GraphStep, Any]:
+        trial = DynamicLaunch(request, plans)  # It raises what a submit would.
         if request.outs is None:
             dtypes, several = trial.foresee()
             buffers = [self._dynamic(dtype) for dtype in dtypes]
         else:
             buffers, several = list(request.outs), len(request.outs) > 1
         outs = [self.view(buffer) for buffer in buffers]
-        step = Late(label=trial.label, plans=plans, outs=outs, allocates=not request.outs, **common)
+        step = DynamicStep(
+            label=trial.label, plans=plans, outs=outs, allocates=not request.outs, **common
+        )
         return step, pack(buffers, several)
 
-    def _promise(self, base: Base) -> Promise:
-        lease = Promise(self.device, self.name)
-        self._promised[lease] = base
+    def _lease_for(self, base: Base) -> PlaceholderLease:
+        lease = PlaceholderLease(self.device, self.name)
+        self._placeholders[lease] = base
         return lease
 
     def _known(self, base: Base) -> Buffer:
-        lease = self._promise(base)
+        lease = self._lease_for(base)
         return Placeholder(lease, base.layout, 0, lease.storage, None)
 
     def _unknown(self, base: Base, dtype: DType | None, contiguous: bool) -> Buffer:
-        pending = Pending(Outcome(self.device._allocator, dtype), contiguous)
-        return Placeholder._awaiting(self._promise(base), pending)
+        pending = Pending(DynamicShape(self.device._allocator, dtype), contiguous)
+        return Placeholder._awaiting(self._lease_for(base), pending)
 
     def _capture(self, buffer: Buffer) -> Base:
         lease, pending = buffer._lease, buffer._pending

@@ -4,11 +4,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from millstream.base.sites import Site
-from millstream.kernels.graphs import accesses, anew, trees
-from millstream.kernels.graphs.code import Code, Run
+from millstream.kernels.graphs import accesses, dynamic_steps, trees
+from millstream.kernels.graphs.interpreter import Code, Run
 from millstream.kernels.graphs.lanes import Fork, Inner
-from millstream.kernels.graphs.program import Base, Collective, Program, Segment, View, lane_title
-from millstream.kernels.graphs.table import Roots, Table, buffer_of, region_of
+from millstream.kernels.graphs.program import (
+    Base,
+    CollectiveStep,
+    Program,
+    Segment,
+    View,
+    lane_title,
+)
+from millstream.kernels.graphs.table import ArrayTable, Roots, buffer_of, region_of
 from millstream.memory.buffer import Buffer
 from millstream.memory.history import Region
 from millstream.streams.failure import Failure
@@ -54,12 +61,12 @@ class Recording:
         self._arguments = program.arguments
         self._results = program.results
         self._returned = returned
-        self._table = Table(device._allocator)
+        self._table = ArrayTable(device._allocator)
         self._segments = program.segments
         self._code = {
             segment: Code(name, segment.steps, self._table)
             for segment in program.segments or ()
-            if not isinstance(segment.steps[0], Collective)
+            if not isinstance(segment.steps[0], CollectiveStep)
         }
         self._whole = None if program.segments else Code(name, program.steps, self._table)
 
@@ -99,8 +106,8 @@ class Recording:
             table = self._allocate(stream, roots, site)
             for segment in remaining:
                 lane = fork.lane(lane_title(segment.lane), [added[each] for each in segment.after])
-                if isinstance(step := segment.steps[0], Collective):
-                    anew.communicate(step, lane, roots)
+                if isinstance(step := segment.steps[0], CollectiveStep):
+                    dynamic_steps.communicate(step, lane, roots)
                 else:
                     lane._enqueue(_run(self._code[segment], table, stream, roots), site)
                 added[segment] = lane.last
@@ -109,7 +116,7 @@ class Recording:
         except BaseException as error:
             # Each collective takes its number all the same, so that the ranks stay in step.
             for segment in remaining:
-                if isinstance(step := segment.steps[0], Collective):
+                if isinstance(step := segment.steps[0], CollectiveStep):
                     step.collective._refuse(step.keywords, step.site, error)
             fork.call_off(Failure(error))
             raise
@@ -141,5 +148,5 @@ class Recording:
 
 def _run(code: Code, table: list[Any], stream: Stream, roots: Roots) -> Run:
     for slot, step in code.late:
-        table[slot] = anew.prepare(step, stream, roots)
+        table[slot] = dynamic_steps.prepare(step, stream, roots)
     return Run(code, table)

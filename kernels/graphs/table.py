@@ -82,7 +82,7 @@ class _Derived:
         return entry[0]
 
 
-class Table:
+class ArrayTable:
     def __init__(self, allocator: Allocator) -> None:
         self.allocator = allocator
         self._fixed: list[Any] = []

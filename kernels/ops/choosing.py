@@ -6,8 +6,8 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, UsageError
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.blocks import BLOCK_BYTES, blocks
 from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.ops.multipass import BLOCK_BYTES, blocks
 from millstream.kernels.plans import Plan
 from millstream.memory.spec import Spec
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.blocks import rowwise
 from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.ops.multipass import rowwise
 from millstream.kernels.plans import Plan
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import DType, Shape, Spec, as_shape

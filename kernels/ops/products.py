@@ -8,8 +8,8 @@ import numpy as np
 
 from millstream.base.errors import ShapeError
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.blocks import workspace_for
 from millstream.kernels.ops.defining import op
+from millstream.kernels.ops.multipass import workspace_for
 from millstream.kernels.ops.ufuncs import loop_dtypes, ufunc_arguments
 from millstream.kernels.plans import Plan
 from millstream.memory.spec import DType, Spec

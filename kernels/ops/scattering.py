@@ -9,8 +9,8 @@ import numpy as np
 from millstream.base.errors import DTypeError, ShapeError
 from millstream.kernels.kernel import Kernel
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.blocks import BLOCK_BYTES, workspace_for
 from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.ops.multipass import BLOCK_BYTES, workspace_for
 from millstream.kernels.plans import Plan
 from millstream.memory.spec import DType, Spec, as_shape
 

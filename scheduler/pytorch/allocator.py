@@ -13,8 +13,8 @@ from millstream.memory.allocator import Foreign, HostAllocator, HostArray, Span
 from millstream.memory.spec import ALIGNMENT, DType, Layout, Shape, layout_of
 from millstream.scheduler.pytorch import arrays, guard
 from millstream.scheduler.pytorch.arrays import TORCH_DTYPES, Bytes, Native
-from millstream.scheduler.pytorch.channels import Channels
 from millstream.scheduler.pytorch.drivers import Driver
+from millstream.scheduler.pytorch.native_streams import NativeStreams
 
 
 @attrs.define
@@ -135,35 +135,35 @@ class StagingAllocator(_TorchAllocator):
     While a task is being issued, a copy joins its stream. Elsewhere it is complete on return.
     """
 
-    def __init__(self, driver: Driver, channels: Channels) -> None:
+    def __init__(self, driver: Driver, streams: NativeStreams) -> None:
         super().__init__(driver)
-        self._channels = channels
+        self._streams = streams
 
     def _storage(self, nbytes: int) -> torch.UntypedStorage:
         # PyTorch hands out memory that queued work still uses, if that is on the current stream.
-        stream = self._channels.idle_stream
+        stream = self._streams.idle_stream
         with self._driver.using(stream):
             storage = super()._storage(nbytes)
         self._driver.record(stream).synchronize()
         return storage
 
     def to_host(self, array: Native) -> HostArray:
-        with self._channels.ordered() as channel:
+        with self._streams.ordered() as native:
             values = self.download(array)
-            channel.drain()
+            native.drain()
         return values
 
     def download(self, array: Native) -> HostArray:
         # The result is ordinary memory, since pinned memory is scarce and the caller may keep it.
         values = np.empty(array.shape, arrays.dtype_of(array))
-        with self._channels.ordered() as channel:
+        with self._streams.ordered() as native:
             tensor, staged = self._staging(values.shape, values.dtype)
             tensor.copy_(arrays.gather(array), non_blocking=True)
-            channel.then(functools.partial(np.copyto, values, staged))
+            native.then(functools.partial(np.copyto, values, staged))
         return values
 
     def from_host(self, target: Native, values: HostArray) -> None:
-        with self._channels.ordered() as channel:
+        with self._streams.ordered() as native:
             tensor, staged = self._staging(tuple(target.shape), arrays.dtype_of(target))
             staged[...] = values
             if isinstance(target, Bytes):
@@ -171,14 +171,14 @@ class StagingAllocator(_TorchAllocator):
                 arrays.scatter(target, on_device.copy_(tensor, non_blocking=True))
             else:
                 target.copy_(tensor, non_blocking=True)
-            channel.then(lambda: staged)  # Which keeps the memory until the device has read it.
+            native.then(lambda: staged)  # Which keeps the memory until the device has read it.
 
     def copy(self, target: Native, source: Native) -> None:
-        with self._channels.ordered():
+        with self._streams.ordered():
             super().copy(target, source)
 
     def zero(self, array: Native) -> None:
-        with self._channels.ordered():
+        with self._streams.ordered():
             super().zero(array)
 
     def _staging(self, shape: Shape, dtype: DType) -> tuple[torch.Tensor, HostArray]:

@@ -112,7 +112,7 @@ class _Moment:
         return (other._time - self._time) / 1e6
 
 
-class Host:
+class HostDriver:
     """PyTorch's CPU, whose streams are the threads that call it."""
 
     is_host = True
@@ -164,10 +164,14 @@ def open_driver(kind: str) -> Driver:
             f"so the index must be {'0' if count == 1 else f'from 0 to {count - 1}'}."
         )
     if name == "cpu":
-        return driver_of(Host.device)
+        return driver_of(HostDriver.device)
     return driver_of(torch.device(name, int(index) if colon else module.current_device()))
 
 
 @functools.cache
 def driver_of(device: torch.device) -> Driver:
-    return Host() if device.type == "cpu" else Accelerator(device, torch.get_device_module(device))
+    return (
+        HostDriver()
+        if device.type == "cpu"
+        else Accelerator(device, torch.get_device_module(device))
+    )

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from millstream.scheduler.pytorch.channels import Channels
 from millstream.scheduler.pytorch.drivers import Driver
 from millstream.scheduler.pytorch.fences import fault_of
+from millstream.scheduler.pytorch.native_streams import NativeStreams
 from millstream.scheduler.threads import Threads
 from millstream.streams.core import Core
 from millstream.streams.node import Lane, Node
@@ -26,60 +26,60 @@ class Issuer(Threads):
 
     asynchronous = True
 
-    def __init__(self, workers: int, driver: Driver, channels: Channels) -> None:
+    def __init__(self, workers: int, driver: Driver, streams: NativeStreams) -> None:
         super().__init__(workers)
         self._driver = driver
-        self._channels = channels
-        self._here = channels.here
+        self._streams = streams
+        self._here = streams.here
 
     def start(self, core: Core) -> None:
         super().start(core)
         self._execute = self._complete if core.debug else self._issue
 
     def run(self, node: Node) -> object:
-        work, channel = node.work, self._here.channel
+        work, native = node.work, self._here.native
         assert work is not None
-        if channel is None:
+        if native is None:
             return self._run_to_end(node, work)
         # Even work that had to wait for its operands need not hold a worker until it is complete.
         work.native = True
         result = self._core.call(node)
         if result is PENDING:
             work.native = False
-            channel.drain()
+            native.drain()
         return result
 
     def close(self, *, wait: bool) -> None:
         super().close(wait=wait)
-        self._channels.close(wait=wait)
+        self._streams.close(wait=wait)
 
     def _issue(self, node: Node) -> Sequence[Lane] | None:
         work, here = node.work, self._here
         assert work is not None
         if not _uses_device(node, work):
-            self._channels.leave()
+            self._streams.leave()
             return self._core.execute(node)
         traced = node.submitted is not None
         brief = work.cheap or (work.inline and node.label.nbytes <= BRIEF_BYTES)
         try:
-            channel = here.channel
-            if channel is None or here.lane is not node.lane:
-                channel = self._channels.enter(node.lane)
-            if channel.unfenced and (node.deps or traced or not brief):
-                channel.fence()
+            native = here.native
+            if native is None or here.lane is not node.lane:
+                native = self._streams.enter(node.lane)
+            if native.unfenced and (node.deps or traced or not brief):
+                native.fence()
             for dep in node.deps:
                 if not dep.done:
-                    channel.follow(dep)
-            channel.add(node, self._driver.record(channel.stream) if traced else None)
+                    native.follow(dep)
+            native.add(node, self._driver.record(native.stream) if traced else None)
         except Exception as error:
-            self._channels.leave()
+            self._streams.leave()
             self._core.fail_device(node, fault_of(error))
             return self._complete(node)
         woken = self._core.execute(node)
         if not node.issued:
-            channel.remove(node)
-        elif traced or not brief or node.label is RECORD or self.now() > channel.opened + BATCH_NS:
-            channel.fence()
+            native.remove(node)
+        elif traced or not brief or node.label is RECORD or self.now() > native.opened + BATCH_NS:
+            native.fence()
         return woken
 
     def _complete(self, node: Node) -> Sequence[Lane] | None:
@@ -91,7 +91,7 @@ class Issuer(Threads):
         if not _uses_device(node, work):
             return self._core.call(node)
         work.native = False
-        with self._channels.ordered(node.lane):
+        with self._streams.ordered(node.lane):
             return self._core.call(node)
 
     def _serve(self, *args: Any) -> None:
@@ -102,7 +102,7 @@ class Issuer(Threads):
         try:
             super()._drive(*args)
         finally:
-            self._channels.leave()
+            self._streams.leave()
 
 
 def _uses_device(node: Node, work: Work) -> bool:

@@ -34,7 +34,7 @@ class Fence:
             pass
 
 
-class Channel:
+class NativeStream:
     """A native stream. While it has fences outstanding, a thread sleeps on the oldest."""
 
     def __init__(

@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from millstream.base.units import size_text
-from millstream.kernels.graphs.program import Base, LaneName, Program, Segment, Step, View
+from millstream.kernels.graphs.program import Base, GraphStep, LaneName, Program, Segment, View
 from millstream.memory.spec import layout_of, round_up
 
 _ALIGNMENT = 64  # A cache line, so that two lanes never write to the same one.
@@ -80,7 +80,7 @@ def _best(slots: list[_Slot], size: int) -> _Slot | None:
 
 def _lives(program: Program) -> dict[Base, _Life]:
     segments = program.segments or [Segment(program.steps)]
-    segment_of: dict[Step, Segment] = {step: each for each in segments for step in each.steps}
+    segment_of: dict[GraphStep, Segment] = {step: each for each in segments for step in each.steps}
     returned = program.returned
     lives: dict[Base, _Life] = {}
     for position, step in enumerate(program.steps):

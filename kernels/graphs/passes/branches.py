@@ -2,16 +2,16 @@
 
 import math
 
-from millstream.kernels import blocks
+from millstream.kernels import tiling
 from millstream.kernels.graphs.passes.order import conflicts, predecessors
 from millstream.kernels.graphs.program import (
-    Call,
-    Collective,
-    Fused,
+    CollectiveStep,
+    DynamicStep,
+    FusedStep,
+    GraphStep,
+    KernelStep,
     LaneName,
-    Late,
     Program,
-    Step,
     counted,
 )
 
@@ -28,7 +28,7 @@ def assign(program: Program) -> str:
     if communicates:
         program.steps = _by_round(program)
         for step in program.steps:
-            step.lane = ("comm" if isinstance(step, Collective) else "branch", step.stream, 0)
+            step.lane = ("comm" if isinstance(step, CollectiveStep) else "branch", step.stream, 0)
     # An asynchronous device would have to stop for the host, which costs more than it gains.
     costs = [cost(step) if _leaves_cores(step) else 0 for step in program.steps]
     if not program.asynchronous and sum(costs) >= 2 * WORTHWHILE:
@@ -41,14 +41,14 @@ def assign(program: Program) -> str:
     return f"{counted(len(lanes) - talking, 'stream')} of compute{also}"
 
 
-def _by_round(program: Program) -> list[Step]:
+def _by_round(program: Program) -> list[GraphStep]:
     """The steps with all that needs no collective's result first, then all that needs one, and on.
 
     Collectives stay in their order.
     """
     steps, interleaved = program.steps, program.interleaved
     data, every = conflicts(steps), predecessors(steps)
-    talks = [isinstance(step, Collective) for step in steps]
+    talks = [isinstance(step, CollectiveStep) for step in steps]
     rounds: list[int] = []
     latest = 0  # The round of the last step that must keep its order.
     for position, before in enumerate(every):
@@ -61,7 +61,7 @@ def _by_round(program: Program) -> list[Step]:
     return [steps[position] for position in sorted(range(len(steps)), key=rounds.__getitem__)]
 
 
-def _spread(steps: list[Step], costs: list[float], *, by_stream: bool) -> None:
+def _spread(steps: list[GraphStep], costs: list[float], *, by_stream: bool) -> None:
     """A step follows its latest predecessor, unless that lane is busy and its branch is long."""
     before = predecessors(steps)
     weights = list(costs)  # With the longest run of steps that wait for nothing else.
@@ -74,7 +74,7 @@ def _spread(steps: list[Step], costs: list[float], *, by_stream: bool) -> None:
     free: dict[LaneName, float] = {}
     for position, step in enumerate(steps):
         ready = max((ends[other] for other in before[position]), default=0.0)
-        if isinstance(step, Collective):
+        if isinstance(step, CollectiveStep):
             ends.append(ready)
             continue
         lanes = [("branch", step.stream * by_stream, number) for number in range(_MOST_BRANCHES)]
@@ -90,20 +90,22 @@ def _spread(steps: list[Step], costs: list[float], *, by_stream: bool) -> None:
         ends.append(free[lane])
 
 
-def _leaves_cores(step: Step) -> bool:
+def _leaves_cores(step: GraphStep) -> bool:
     """Whether it computes on one core, so that another step could use the others."""
-    return not (isinstance(step, Collective) or (isinstance(step, Fused) and step.seats > 1))
+    return not (
+        isinstance(step, CollectiveStep) or (isinstance(step, FusedStep) and step.threads > 1)
+    )
 
 
-def cost(step: Step) -> float:
+def cost(step: GraphStep) -> float:
     """A guess at its time on one core, in microseconds."""
-    members = step.members if isinstance(step, Fused) else [step]
-    if all(isinstance(each, Call) and each.binding.by_block for each in members):
-        return sum(blocks.effort(each.label) for each in members) / _BYTES_PER_MICROSECOND
+    members = step.members if isinstance(step, FusedStep) else [step]
+    if all(isinstance(each, KernelStep) and each.binding.by_block for each in members):
+        return sum(tiling.effort(each.label) for each in members) / _BYTES_PER_MICROSECOND
     moving = step.label.nbytes / _BYTES_PER_MICROSECOND
-    if isinstance(step, Call | Late) and not step.kernel._inline:
+    if isinstance(step, KernelStep | DynamicStep) and not step.kernel._inline:
         return moving + WORTHWHILE  # A user's kernel may take any time.
-    if isinstance(step, Call) and step.kernel.name == "matmul":
+    if isinstance(step, KernelStep) and step.kernel.name == "matmul":
         inner: int = step.operands[0].layout.shape[-1]
         return moving + math.prod(step.binding.outputs[0].shape) * inner / _PRODUCTS_PER_MICROSECOND
     return moving

@@ -7,7 +7,13 @@ the collectives, their sizes, and whether an all-reduce needs the result of one 
 from collections.abc import Hashable
 
 from millstream.kernels.graphs.passes.order import conflicts, predecessors
-from millstream.kernels.graphs.program import Collective, Program, Step, counted, total_label
+from millstream.kernels.graphs.program import (
+    CollectiveStep,
+    GraphStep,
+    Program,
+    counted,
+    total_label,
+)
 
 BUCKET_BYTES = 1 << 20
 """Beyond this the transfer outweighs the meeting, and starting early matters more."""
@@ -20,12 +26,14 @@ def fill(program: Program) -> str:
         return "no all-reduces"
     steps, interleaved = program.steps, program.interleaved
     data, every = conflicts(steps), predecessors(steps)
-    buckets: list[list[Collective]] = []
-    order: list[Step] = []
-    deferred: list[Step] = []  # Those that need the open bucket, and so must come after all of it.
+    buckets: list[list[CollectiveStep]] = []
+    order: list[GraphStep] = []
+    deferred: list[
+        GraphStep
+    ] = []  # Those that need the open bucket, and so must come after all of it.
     tainted: set[int] = set()  # Their positions, and its members'.
     for position, step in enumerate(steps):
-        if isinstance(step, Collective):
+        if isinstance(step, CollectiveStep):
             if not (buckets and _fits(buckets[-1], step)) or data[position] & tainted:
                 order += deferred
                 buckets.append([])
@@ -47,23 +55,23 @@ def fill(program: Program) -> str:
         last.operands = [each for step in bucket for each in step.operands]
         last.outs = [out for step in bucket for out in step.outs]
         last.label = total_label("all_reduce", [*last.operands, *last.outs], "collective")
-    absorbed: set[Step] = {step for bucket in fused for step in bucket[:-1]}
+    absorbed: set[GraphStep] = {step for bucket in fused for step in bucket[:-1]}
     program.steps = [step for step in (*order, *deferred) if step not in absorbed]
     return f"fused {sum(map(len, fused))} all-reduces into {counted(len(fused), 'bucket')}"
 
 
-def _fits(bucket: list[Collective], step: Collective) -> bool:
+def _fits(bucket: list[CollectiveStep], step: CollectiveStep) -> bool:
     key = _key(step)
     room = sum(map(_nbytes, (*bucket, step))) <= BUCKET_BYTES
     return key is not None and key == _key(bucket[0]) and room and len(bucket) < _MOST_MEMBERS
 
 
-def _key(step: Collective) -> Hashable:
+def _key(step: CollectiveStep) -> Hashable:
     """Equal for those that may share a call. None if this one can't."""
     if step.label.name != "all_reduce" or any(v.layout is None for v in (*step.reads, *step.outs)):
         return None
     return step.collective, step.keywords.get("op", "sum"), step.stream
 
 
-def _nbytes(step: Collective) -> int:
+def _nbytes(step: CollectiveStep) -> int:
     return sum(view.layout.nbytes for view in step.reads if view.layout is not None)

@@ -3,11 +3,11 @@
 from millstream.kernels.graphs.accesses import Cover
 from millstream.kernels.graphs.program import (
     Base,
-    Call,
-    Clean,
-    Late,
+    CleanStep,
+    DynamicStep,
+    GraphStep,
+    KernelStep,
     Program,
-    Step,
     View,
     counted,
     total_label,
@@ -17,19 +17,21 @@ from millstream.kernels.staging import Staging
 
 def insert(program: Program) -> str:
     """Also reports on the selection of kernels, which recording has made."""
-    steps: list[Step] = []
+    steps: list[GraphStep] = []
     for step in program.steps:
-        if isinstance(step, Call) and step.cleans:
+        if isinstance(step, KernelStep) and step.cleans:
             label = total_label("atomic_clean", step.cleans)
-            steps.append(Clean(label=label, site=step.site, stream=step.stream, outs=step.cleans))
+            steps.append(
+                CleanStep(label=label, site=step.site, stream=step.stream, outs=step.cleans)
+            )
             step.cleans = ()
         steps.append(step)
     inserted, program.steps = len(steps) - len(program.steps), steps
 
-    calls = [step.binding.call for step in steps if isinstance(step, Call)]
+    calls = [step.binding.call for step in steps if isinstance(step, KernelStep)]
     staged = [each for each in calls if isinstance(each, Staging)]
     casts = sum(len(each.staged_operands) + len(each.staged_outputs) for each in staged)
-    late = sum(isinstance(step, Late) for step in steps)
+    late = sum(isinstance(step, DynamicStep) for step in steps)
     return (
         f"planned {counted(len(calls), 'kernel')}, with {counted(casts, 'cast')} and "
         f"{counted(inserted, 'atomic clean')}" + (f"; {late} of dynamic shape" if late else "")
@@ -38,31 +40,31 @@ def insert(program: Program) -> str:
 
 def merge(program: Program) -> str:
     """Cleans are neighbours if only accumulating kernels, on other bytes, stand between them."""
-    steps: list[Step] = []
-    first: Clean | None = None
+    steps: list[GraphStep] = []
+    first: CleanStep | None = None
     between: list[View] = []
     interleaved = program.interleaved
     for step in program.steps:
         if first is not None and (interleaved or first.stream != step.stream):
             first = None
-        if isinstance(step, Clean) and not step.late:
+        if isinstance(step, CleanStep) and not step.late:
             if first and not any(out.overlaps(view) for out in step.outs for view in between):
                 first.outs = [*first.outs, *step.outs]
                 continue
             first, between = step, []
-        elif isinstance(step, Call) and step.kernel._accumulates:
+        elif isinstance(step, KernelStep) and step.kernel._accumulates:
             between += (*step.reads, *step.writes)
         else:
             first = None
         steps.append(step)
     merged, program.steps = len(program.steps) - len(steps), steps
     for step in steps:
-        if isinstance(step, Clean) and len(step.outs) > 1 and not step.late:
+        if isinstance(step, CleanStep) and len(step.outs) > 1 and not step.late:
             _join_adjacent(step)
     return f"merged {counted(merged, 'atomic clean')}" if merged else "no two are neighbours"
 
 
-def _join_adjacent(clean: Clean) -> None:
+def _join_adjacent(clean: CleanStep) -> None:
     clean.label = total_label("atomic_clean", clean.outs)
     covers: dict[Base, Cover] = {}
     for out in clean.outs:

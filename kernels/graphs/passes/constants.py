@@ -4,7 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from millstream.kernels.graphs.program import Call, Program, Step, Upload, View, counted
+from millstream.kernels.graphs.program import (
+    GraphStep,
+    KernelStep,
+    Program,
+    UploadStep,
+    View,
+    counted,
+)
 
 _WEAK = (int, float, complex)
 
@@ -15,26 +22,26 @@ def fold(program: Program) -> str:
     writers = program.writers()
     # A step that is launched anew in each replay needs a buffer.
     pinned = program.returned | {v.base for step in program.steps if step.late for v in step.reads}
-    steps: list[Step] = []
+    steps: list[GraphStep] = []
     for step in program.steps:
-        if isinstance(step, Upload) and _fills(step):
+        if isinstance(step, UploadStep) and _fills(step):
             base = step.outs[0].base
             if writers[base] == 1 and base not in pinned:
                 base.kind, base.values = "constant", step.values
                 continue
         steps.append(step)
     uploads, program.steps = len(program.steps) - len(steps), steps
-    scalars = sum(_convert_scalars(step) for step in steps if isinstance(step, Call))
+    scalars = sum(_convert_scalars(step) for step in steps if isinstance(step, KernelStep))
     return f"folded {counted(uploads, 'upload')} and {counted(scalars, 'scalar')}"
 
 
-def _fills(step: Upload) -> bool:
+def _fills(step: UploadStep) -> bool:
     out = step.outs[0]
     exact = out.layout is not None and out.layout.dtype == step.values.dtype
     return out.base.kind == "temporary" and out == out.base.root and exact
 
 
-def _convert_scalars(step: Call) -> int:
+def _convert_scalars(step: KernelStep) -> int:
     """A ufunc takes as long to convert a Python number as to add a thousand floats."""
     ufunc = step.kernel.ufunc
     places = [place for place, each in enumerate(step.operands) if type(each) in _WEAK]

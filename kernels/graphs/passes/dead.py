@@ -1,12 +1,12 @@
 """Drop the steps whose results nothing needs."""
 
-from millstream.kernels.graphs.program import Program, Step, listed
+from millstream.kernels.graphs.program import GraphStep, Program, listed
 
 
 def drop(program: Program) -> str:
     live = program.returned
-    kept: list[Step] = []
-    dropped: list[Step] = []
+    kept: list[GraphStep] = []
+    dropped: list[GraphStep] = []
     for step in reversed(program.steps):
         needed = any(view.base.external or view.base in live for view in step.writes)
         if needed or step.effects or step.written:

@@ -5,8 +5,16 @@ from typing import TypeGuard
 
 import numpy as np
 
-from millstream.kernels import blocks
-from millstream.kernels.graphs.program import Base, Call, Fused, Program, Step, View, listed
+from millstream.kernels import tiling
+from millstream.kernels.graphs.program import (
+    Base,
+    FusedStep,
+    GraphStep,
+    KernelStep,
+    Program,
+    View,
+    listed,
+)
 from millstream.memory.spec import ALIGNMENT, layout_of, round_up
 from millstream.tracing.records import Label
 
@@ -19,13 +27,13 @@ _LONGEST = 64
 def fuse(program: Program) -> str:
     uses = Counter(view.base for step in program.steps for view in (*step.reads, *step.writes))
     uses.update(program.returned)
-    steps: list[Step] = []
-    chain: list[Call] = []
+    steps: list[GraphStep] = []
+    chain: list[KernelStep] = []
     longest = 1 if program.interleaved else _LONGEST
 
     def close() -> None:
         outgrows = len(chain) > 1 and _size(chain[0]) * _widest(chain) > BLOCK_BYTES
-        worthwhile = outgrows or (chain and _seats(chain, program) > 1)
+        worthwhile = outgrows or (chain and _threads(chain, program) > 1)
         steps.extend([_fused(list(chain), uses, program)] if worthwhile else chain)
         chain.clear()
 
@@ -41,24 +49,24 @@ def fuse(program: Program) -> str:
             steps.append(step)
     close()
     program.steps = steps
-    chains = [f"({listed(step.members)})" for step in steps if isinstance(step, Fused)]
+    chains = [f"({listed(step.members)})" for step in steps if isinstance(step, FusedStep)]
     return f"fused {', '.join(chains)}" if chains else "no elementwise chain outgrows the cache"
 
 
-def _is_fusable(step: Step) -> TypeGuard[Call]:
-    if not (isinstance(step, Call) and step.binding.by_block):
+def _is_fusable(step: GraphStep) -> TypeGuard[KernelStep]:
+    if not (isinstance(step, KernelStep) and step.binding.by_block):
         return False
     large = _size(step) * _widest([step]) > BLOCK_BYTES // 2 and _size(step) > 1
     return large and not _conflict(step, step, unless_same=True)
 
 
-def _extends(chain: list[Call], step: Call) -> bool:
+def _extends(chain: list[KernelStep], step: KernelStep) -> bool:
     alike = _shape(step) == _shape(chain[0]) and step.stream == chain[0].stream
     apart = not any(_conflict(step, each, unless_same=True) for each in chain)
     return alike and apart
 
 
-def _conflict(first: Step, second: Step, *, unless_same: bool = False) -> bool:
+def _conflict(first: GraphStep, second: GraphStep, *, unless_same: bool = False) -> bool:
     """The very same elements are no obstacle to blocks: each is used within its own block."""
     return any(
         written.overlaps(view) and not (unless_same and written == view)
@@ -68,33 +76,33 @@ def _conflict(first: Step, second: Step, *, unless_same: bool = False) -> bool:
     )
 
 
-def _shape(step: Call) -> tuple[int, ...]:
+def _shape(step: KernelStep) -> tuple[int, ...]:
     return step.binding.outputs[0].shape
 
 
-def _size(step: Call) -> int:
+def _size(step: KernelStep) -> int:
     return step.binding.outputs[0].size
 
 
-def _widest(chain: list[Call]) -> int:
+def _widest(chain: list[KernelStep]) -> int:
     views = [view for step in chain for view in (*step.reads, *step.outs)]
     return max(view.layout.dtype.itemsize for view in views if view.layout is not None)
 
 
-def _seats(chain: list[Call], program: Program) -> int:
-    effort = sum(blocks.effort(step.label) for step in chain)
-    return program.seats if effort >= blocks.SHARED_BYTES else 1
+def _threads(chain: list[KernelStep], program: Program) -> int:
+    effort = sum(tiling.effort(step.label) for step in chain)
+    return program.threads if effort >= tiling.SHARED_BYTES else 1
 
 
-def _fused(chain: list[Call], uses: Counter[Base], program: Program) -> Fused:
+def _fused(chain: list[KernelStep], uses: Counter[Base], program: Program) -> FusedStep:
     for step in chain:
         uses.subtract(view.base for view in step.scratch)
         step.scratch = ()
     views: list[View] = [view for step in chain for view in (*step.reads, *step.outs)]
     outs = {step.outs[0] for step in chain}
     counts = Counter(views)
-    seats = _seats(chain, program)
-    block = max(1, min(BLOCK_BYTES // _widest(chain), -(-_size(chain[0]) // (2 * seats))))
+    threads = _threads(chain, program)
+    block = max(1, min(BLOCK_BYTES // _widest(chain), -(-_size(chain[0]) // (2 * threads))))
     private: dict[Base, int] = {}
     row = 0
     for view, count in counts.items():
@@ -106,13 +114,13 @@ def _fused(chain: list[Call], uses: Counter[Base], program: Program) -> Fused:
         private.clear()  # Work that nothing needs, which is still to be cut along something.
     layouts = [view.layout for view in counts if view.layout and view.base not in private]
     name = "+".join(step.label.name for step in chain)
-    return Fused(
+    return FusedStep(
         label=Label(name, "kernel", layouts, sum(each.nbytes for each in layouts), "fused"),
         site=chain[0].site,
         stream=chain[0].stream,
         members=chain,
         block=block,
-        seats=seats,
+        threads=threads,
         private=private,
-        scratch=Base("temporary", layout_of((seats * row,), np.dtype("uint8"))).root,
+        scratch=Base("temporary", layout_of((threads * row,), np.dtype("uint8"))).root,
     )

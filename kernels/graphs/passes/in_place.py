@@ -3,7 +3,7 @@
 A matmul's bias and activation so work on the product where it lies, while it is still in cache.
 """
 
-from millstream.kernels.graphs.program import Base, Call, Program, Step, View, counted
+from millstream.kernels.graphs.program import Base, GraphStep, KernelStep, Program, View, counted
 from millstream.kernels.ops.copying import assign
 
 LEAST_BYTES = 4 << 10
@@ -11,15 +11,15 @@ LEAST_BYTES = 4 << 10
 
 
 def overwrite(program: Program) -> str:
-    users: dict[Base, list[Step]] = {}
+    users: dict[Base, list[GraphStep]] = {}
     for step in program.steps:
         for view in (*step.reads, *step.writes):
             users.setdefault(view.base, []).append(step)
     returned = program.returned
     merged: dict[Base, Base] = {}
-    copies: set[Step] = set()
+    copies: set[GraphStep] = set()
     for step in program.steps:
-        if not (isinstance(step, Call) and step.binding.by_block):
+        if not (isinstance(step, KernelStep) and step.binding.by_block):
             continue
         out = step.outs[0]
         if not _is_temporary(out) or users[out.base][0] is not step or out in step.reads:

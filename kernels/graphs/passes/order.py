@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import attrs
 
-from millstream.kernels.graphs.program import Base, Collective, Step, View
+from millstream.kernels.graphs.program import Base, CollectiveStep, GraphStep, View
 
 
 @attrs.define
@@ -13,7 +13,7 @@ class _Users:
     readers: list[int] = attrs.field(factory=list)
 
 
-def conflicts(steps: Sequence[Step]) -> list[set[int]]:
+def conflicts(steps: Sequence[GraphStep]) -> list[set[int]]:
     """For each step, the earlier ones that share bytes with it, and so must end before it."""
     history: dict[Base, dict[View, _Users]] = {}
     found = []
@@ -36,7 +36,7 @@ def conflicts(steps: Sequence[Step]) -> list[set[int]]:
     return found
 
 
-def predecessors(steps: Sequence[Step]) -> list[set[int]]:
+def predecessors(steps: Sequence[GraphStep]) -> list[set[int]]:
     """The conflicts, and the order that each recorded stream gave to its steps with effects.
 
     Collectives are in one order and kernels in another, so that a kernel which only one rank runs
@@ -47,7 +47,7 @@ def predecessors(steps: Sequence[Step]) -> list[set[int]]:
     for position, step in enumerate(steps):
         if step.effects:
             barrier = step.label.name == "barrier"
-            for kind in (True, False) if barrier else (isinstance(step, Collective),):
+            for kind in (True, False) if barrier else (isinstance(step, CollectiveStep),):
                 if (step.stream, kind) in last:
                     found[position].add(last[step.stream, kind])
                 last[step.stream, kind] = position

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from millstream.kernels.graphs.program import Base, Call, Program, Step, View, listed
+from millstream.kernels.graphs.program import Base, GraphStep, KernelStep, Program, View, listed
 from millstream.kernels.signature import SCALARS, attributes_key, freeze
 
 
 def drop(program: Program) -> str:
     writers, returned = program.writers(), program.returned
     versions: Counter[Base] = Counter()
-    earlier: dict[Hashable, Step] = {}
+    earlier: dict[Hashable, GraphStep] = {}
     renamed: dict[Base, Base] = {}
-    kept: list[Step] = []
-    dropped: list[Step] = []
+    kept: list[GraphStep] = []
+    dropped: list[GraphStep] = []
 
     def rename(view: View) -> View:
         return view._replace(base=renamed[view.base]) if view.base in renamed else view
@@ -24,7 +24,7 @@ def drop(program: Program) -> str:
     for step in program.steps:
         step.rewrite(rename)
         settled = all(out.base.kind == "temporary" and writers[out.base] == 1 for out in step.outs)
-        if isinstance(step, Call) and settled and _is_pure(step):
+        if isinstance(step, KernelStep) and settled and _is_pure(step):
             first = earlier.setdefault(_key(step, versions), step)
             pairs = [(out.base, same.base) for out, same in zip(step.outs, first.outs, strict=True)]
             # Two results must stay two buffers, since the caller may change one.
@@ -41,7 +41,7 @@ def drop(program: Program) -> str:
     return f"reused the results of {listed(dropped)}" if dropped else "nothing is computed twice"
 
 
-def _is_pure(step: Call) -> bool:
+def _is_pure(step: KernelStep) -> bool:
     fills = all(out == out.base.root for out in step.outs)
     plain = all(map(_is_data, step.attributes.values()))
     return fills and plain and not (step.effects or step.written or step.adds)
@@ -55,7 +55,7 @@ def _is_data(value: Any) -> bool:
     return type(value) in SCALARS or isinstance(value, known)
 
 
-def _key(step: Call, versions: Counter[Base]) -> Hashable:
+def _key(step: KernelStep, versions: Counter[Base]) -> Hashable:
     operands = [
         (each, versions[each.base]) if type(each) is View else freeze(each)
         for each in step.operands

@@ -4,7 +4,14 @@ import math
 
 from millstream.kernels.graphs.passes.branches import cost
 from millstream.kernels.graphs.passes.order import predecessors
-from millstream.kernels.graphs.program import Collective, LaneName, Program, Segment, Step, counted
+from millstream.kernels.graphs.program import (
+    CollectiveStep,
+    GraphStep,
+    LaneName,
+    Program,
+    Segment,
+    counted,
+)
 
 Clock = dict[LaneName, int]
 
@@ -27,7 +34,7 @@ def cut(program: Program) -> str:
     segment_of: list[Segment] = []
     growing: dict[LaneName, Segment] = {}
     for position, (step, lane) in enumerate(zip(steps, lanes, strict=True)):
-        alone = isinstance(step, Collective)
+        alone = isinstance(step, CollectiveStep)
         if alone or waits[position] or lane not in growing:
             after = [segment_of[other] for other in waits[position]]
             growing[lane] = Segment([], lane, after, clocks[position])
@@ -40,7 +47,7 @@ def cut(program: Program) -> str:
     return f"{count} among {counted(len(program.segments), 'segment')}"
 
 
-def _gather(steps: list[Step], lanes: list[LaneName], before: list[set[int]]) -> None:
+def _gather(steps: list[GraphStep], lanes: list[LaneName], before: list[set[int]]) -> None:
     """Have a step that waits also wait for what its lane will need a moment later."""
     waiting: dict[LaneName, tuple[int, float]] = {}  # The step, and the lane's time since.
     for position, (step, lane) in enumerate(zip(steps, lanes, strict=True)):
@@ -50,7 +57,7 @@ def _gather(steps: list[Step], lanes: list[LaneName], before: list[set[int]]) ->
             before[first] |= foreign
         elif foreign:
             first, since = position, 0
-        waiting[lane] = first, math.inf if isinstance(step, Collective) else since + cost(step)
+        waiting[lane] = first, math.inf if isinstance(step, CollectiveStep) else since + cost(step)
 
 
 def _waits(lanes: list[LaneName], before: list[set[int]]) -> tuple[list[list[int]], list[Clock]]:

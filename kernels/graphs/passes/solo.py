@@ -1,6 +1,6 @@
 """In a group of one there is nobody to wait for, so a reduction or a broadcast is a plain copy."""
 
-from millstream.kernels.graphs.program import Collective, Copy, Program, Step, counted
+from millstream.kernels.graphs.program import CollectiveStep, CopyStep, GraphStep, Program, counted
 
 
 def simplify(program: Program) -> str:
@@ -9,8 +9,8 @@ def simplify(program: Program) -> str:
     return f"{counted(len(copies), 'collective')} with no peer to wait for" if copies else "none"
 
 
-def _is_copy(step: Step) -> bool:
-    if not isinstance(step, Collective) or step.collective._comm.size > 1:
+def _is_copy(step: GraphStep) -> bool:
+    if not isinstance(step, CollectiveStep) or step.collective._comm.size > 1:
         return False
     if step.label.name not in ("all_reduce", "reduce", "broadcast"):
         return False
@@ -20,7 +20,7 @@ def _is_copy(step: Step) -> bool:
     return alike and not any(out.overlaps(x) for out in moved for x in step.operands)
 
 
-def _copy(step: Step) -> Copy:
-    return Copy(
+def _copy(step: GraphStep) -> CopyStep:
+    return CopyStep(
         label=step.label, site=step.site, stream=step.stream, operands=step.operands, outs=step.outs
     )

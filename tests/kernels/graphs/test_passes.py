@@ -42,7 +42,7 @@ async def record():
             returned = function(*recorder.stand_in([argument], ()))
             returned = returned if isinstance(returned, tuple) else (returned,)
             results = [recorder.view(each) for each in returned if each is not None]
-        program = Program(recorder.arguments, recorder.steps, results, True, False, seats=2)
+        program = Program(recorder.arguments, recorder.steps, results, True, False, threads=2)
         for each in passes:
             each(program)
         return program

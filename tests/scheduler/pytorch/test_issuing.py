@@ -9,7 +9,7 @@ import trio
 
 import millstream as ms
 from millstream import ops
-from millstream.scheduler.pytorch import channels, clock, executor
+from millstream.scheduler.pytorch import clock, executor, native_streams
 from support import Hold, background, eventually
 from support.fake_gpu import FakeGpu
 
@@ -89,7 +89,7 @@ async def test_a_long_kernel_delays_no_news_but_of_what_follows_it(gpu):
         hold.release()
         await issued(long.task)
         await before
-        for _ in range(2 * channels.MOST_STREAMS):
+        for _ in range(2 * native_streams.MOST_STREAMS):
             assert list(await ops.add(before.out, 1, stream=other).numpy()) == [3] * 4
         assert await other.run(np.sum, before.out) == 8
         assert not long.task.done()
@@ -108,7 +108,7 @@ async def test_each_stream_keeps_a_native_stream_of_its_own(gpu):
 
 
 async def test_streams_beyond_the_native_ones_share_them_in_order(gpu, monkeypatch):
-    monkeypatch.setattr(channels, "MOST_STREAMS", 3)
+    monkeypatch.setattr(native_streams, "MOST_STREAMS", 3)
     async with ms.open_device("torch:cpu") as device:
         streams = [device.stream() for _ in range(10)]
         totals = [stream.upload(np.zeros(2)) for stream in streams]

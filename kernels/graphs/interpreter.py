@@ -10,8 +10,15 @@ from typing import Any
 import numpy as np
 
 from millstream.kernels.graphs.blockwise import Blockwise
-from millstream.kernels.graphs.program import Call, Clean, Copy, Fused, Step, Upload
-from millstream.kernels.graphs.table import Table
+from millstream.kernels.graphs.program import (
+    CleanStep,
+    CopyStep,
+    FusedStep,
+    GraphStep,
+    KernelStep,
+    UploadStep,
+)
+from millstream.kernels.graphs.table import ArrayTable
 from millstream.streams import ambient
 from millstream.streams.failure import cancelled
 from millstream.streams.node import Node
@@ -19,7 +26,7 @@ from millstream.streams.transfers import CHEAP_BYTES
 from millstream.streams.work import PENDING, Work
 from millstream.tracing.records import Detail, Label
 
-Instruction = tuple[int, Callable[..., Any], int, int, int, Step]
+Instruction = tuple[int, Callable[..., Any], int, int, int, GraphStep]
 """How to call what, with the slots of two operands and of the output. It adds next to nothing."""
 
 Batch = tuple[list[Instruction], bool]
@@ -37,7 +44,7 @@ _BATCH = 32  # Cheap steps between looks at the clock, and the most that the loo
 class Code:
     """A run of steps, compiled against a table. Any number of replays can use it at once."""
 
-    def __init__(self, name: str, steps: Sequence[Step], table: Table) -> None:
+    def __init__(self, name: str, steps: Sequence[GraphStep], table: ArrayTable) -> None:
         self.name = name
         self.late = [(table.reserve(), step) for step in steps if step.late]
         late_slots = {step: slot for slot, step in self.late}
@@ -45,29 +52,31 @@ class Code:
         self.label = Label(name, "kernel", (), sum(step.label.nbytes for step in steps))
         self.cheap = len(steps) <= _BATCH and all(map(_is_cheap, steps))
         self.inline = all(_is_ours(step) for step in steps)
-        self.native = not self.late and all(s.binding.native for s in steps if isinstance(s, Call))
+        self.native = not self.late and all(
+            s.binding.native for s in steps if isinstance(s, KernelStep)
+        )
         # In one order everywhere, or two replays could each hold a gate that the other needs.
         self.gates = sorted({gate for step in steps for gate in step.gates}, key=id)
 
 
-def _is_cheap(step: Step) -> bool:
-    if isinstance(step, Call):
+def _is_cheap(step: GraphStep) -> bool:
+    if isinstance(step, KernelStep):
         return step.binding.cheap
     return (
-        isinstance(step, Clean | Copy | Upload)
+        isinstance(step, CleanStep | CopyStep | UploadStep)
         and not step.late
         and step.label.nbytes <= CHEAP_BYTES
     )
 
 
-def _is_ours(step: Step) -> bool:
-    return step.binding.inline if isinstance(step, Call) else not step.late
+def _is_ours(step: GraphStep) -> bool:
+    return step.binding.inline if isinstance(step, KernelStep) else not step.late
 
 
-def _drops_gil(step: Step) -> bool:
-    if isinstance(step, Call):
+def _drops_gil(step: GraphStep) -> bool:
+    if isinstance(step, KernelStep):
         return step.binding.by_block is not None or step.binding.call is np.matmul
-    return isinstance(step, Fused)
+    return isinstance(step, FusedStep)
 
 
 def _batched(instructions: list[Instruction]) -> Iterator[Batch]:
@@ -77,21 +86,21 @@ def _batched(instructions: list[Instruction]) -> Iterator[Batch]:
             yield batch, not cheap and _drops_gil(batch[0][-1])
 
 
-def _compile(step: Step, table: Table, late_slots: dict[Step, int]) -> Instruction:
-    if isinstance(step, Call):
+def _compile(step: GraphStep, table: ArrayTable, late_slots: dict[GraphStep, int]) -> Instruction:
+    if isinstance(step, KernelStep):
         return _call(step, table)
-    if isinstance(step, Fused):
+    if isinstance(step, FusedStep):
         return _other(Blockwise(step, table), step)
     if step.late:
         slot = late_slots[step]
         return _other(step.wrap(lambda arrays, run: run.perform(arrays[slot])), step)
-    if isinstance(step, Copy):
+    if isinstance(step, CopyStep):
         return _copy(step, table)
     allocator, outs = table.allocator, [table.slot(out) for out in step.outs]
 
     def fill(arrays: list[Any], run: Run) -> None:
         for out in outs:
-            if isinstance(step, Upload):
+            if isinstance(step, UploadStep):
                 allocator.from_host(arrays[out], step.values)
             else:
                 allocator.zero(arrays[out])
@@ -99,7 +108,7 @@ def _compile(step: Step, table: Table, late_slots: dict[Step, int]) -> Instructi
     return _other(fill, step)
 
 
-def _copy(step: Copy, table: Table) -> Instruction:
+def _copy(step: CopyStep, table: ArrayTable) -> Instruction:
     pairs = zip(step.outs, step.operands, strict=True)
     slots = [(table.slot(out), table.slot(source)) for out, source in pairs if out != source]
     allocator = table.allocator
@@ -111,7 +120,7 @@ def _copy(step: Copy, table: Table) -> Instruction:
     return _other(copy, step)
 
 
-def _call(step: Call, table: Table) -> Instruction:
+def _call(step: KernelStep, table: ArrayTable) -> Instruction:
     function, several = step.wrap(step.binding.call), step.binding.several
     operands = [table.slot(each) for each in (*step.operands, *step.scratch)]
     outs = [table.slot(out) for out in step.outs]
@@ -129,7 +138,7 @@ def _call(step: Call, table: Table) -> Instruction:
     return _other(call, step)
 
 
-def _other(call: Callable[[list[Any], "Run"], object], step: Step) -> Instruction:
+def _other(call: Callable[[list[Any], "Run"], object], step: GraphStep) -> Instruction:
     return _OTHER, call, 0, 0, 0, step
 
 
@@ -194,7 +203,7 @@ class Run(Work):
                     elif call(table, self) is PENDING:
                         return PENDING
             except Exception as error:
-                if not isinstance(step, Fused):  # Which knows the very member.
+                if not isinstance(step, FusedStep):  # Which knows the very member.
                     step.blame(error)
                 raise
             if self._parts is not None:

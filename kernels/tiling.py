@@ -73,11 +73,11 @@ def spread(
     run: Callable[..., Any], arity: int, out: Layout, label: Label, executor: Executor
 ) -> Callable[..., object] | None:
     """What runs a launch of a divisible plan on the free workers, if that can pay."""
-    seats = parallel.seats(executor)
-    if seats == 1 or effort(label) < SHARED_BYTES or out.size <= 1:
+    threads = parallel.seats(executor)
+    if threads == 1 or effort(label) < SHARED_BYTES or out.size <= 1:
         return None
     # Blocks are large, since one pass has no use for the cache, but enough to share evenly.
-    elements = max(1, min(_BLOCK_BYTES // out.dtype.itemsize, out.size // (4 * seats)))
+    elements = max(1, min(_BLOCK_BYTES // out.dtype.itemsize, out.size // (4 * threads)))
     shape = out.shape
     keys = [key for key, _ in cut(shape, elements)]
 
@@ -88,11 +88,11 @@ def spread(
             return None
         full = [_broadcast(each, shape) for each in operands]
 
-        def job(seat: int, block: int) -> None:
+        def job(thread: int, block: int) -> None:
             key = keys[block]
             run(*[each[key] if type(each) is np.ndarray else each for each in full], out=out[key])
 
-        return parallel.share(node, len(keys), job, seats=seats)
+        return parallel.share(node, len(keys), job, seats=threads)
 
     return launch
 

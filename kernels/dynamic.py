@@ -10,15 +10,15 @@ from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.base.sites import Site
 from millstream.kernels.binding import check_out, obtain
 from millstream.kernels.plans import Binding, PlanCache
-from millstream.kernels.request import Request, pack
+from millstream.kernels.request import LaunchRequest, pack
 from millstream.kernels.signature import Signature, snapshot, spec_of
 from millstream.memory.allocator import Array
 from millstream.memory.buffer import Buffer
 from millstream.memory.pending import Pending, Placed
 from millstream.memory.spec import Layout, Spec, as_integers, layout_of
 from millstream.streams import ambient
+from millstream.streams.dynamic_output import DynamicOutput
 from millstream.streams.node import Node
-from millstream.streams.results import LateOutput
 from millstream.streams.task import Task
 from millstream.streams.work import Work
 from millstream.tracing.records import Detail, Label
@@ -26,20 +26,22 @@ from millstream.tracing.records import Detail, Label
 _CLEAN = Label("atomic_clean", "kernel")
 
 
-def launch_late(request: Request, plans: PlanCache | None) -> Task:
-    work, outs, several = prepare_late(request, plans)
+def launch_dynamic(request: LaunchRequest, plans: PlanCache | None) -> Task:
+    work, outs, several = prepare_dynamic(request, plans)
     return request.stream._put(work, request.site, request.after, pack(outs, several))
 
 
-def prepare_late(request: Request, plans: PlanCache | None) -> tuple[Work, list[Buffer], bool]:
+def prepare_dynamic(
+    request: LaunchRequest, plans: PlanCache | None
+) -> tuple[Work, list[Buffer], bool]:
     """The work, its outputs, and whether they are a tuple."""
     kernel, stream = request.kernel, request.stream
-    work = LateLaunch(request, plans)
+    work = DynamicLaunch(request, plans)
     if request.outs is not None:
         outs, several = list(request.outs), len(request.outs) > 1
     else:
         dtypes, several = work.foresee()
-        work.outputs = [LateOutput(stream._device._pool, dtype) for dtype in dtypes]
+        work.outputs = [DynamicOutput(stream._device._pool, dtype) for dtype in dtypes]
         outs = [output.buffer() for output in work.outputs]
     work.count = len(outs)
     work.reads, work.writes = request.accesses(outs)
@@ -47,11 +49,11 @@ def prepare_late(request: Request, plans: PlanCache | None) -> tuple[Work, list[
     return work, outs, several
 
 
-class LateLaunch(Work):
+class DynamicLaunch(Work):
     count = 0
-    outputs: Sequence[LateOutput] = ()
+    outputs: Sequence[DynamicOutput] = ()
 
-    def __init__(self, request: Request, plans: PlanCache | None) -> None:
+    def __init__(self, request: LaunchRequest, plans: PlanCache | None) -> None:
         kernel = self._kernel = request.kernel
         known = [buffer._layout for buffer in request.buffers if buffer._layout is not None]
         self.label = Label(kernel.name, "kernel", known, sum(layout.nbytes for layout in known))

@@ -2,34 +2,40 @@
 
 from typing import Any
 
-from millstream.kernels.graphs.program import Collective, Late, Step, Upload, View
+from millstream.kernels.dynamic import prepare_dynamic
+from millstream.kernels.graphs.program import (
+    CollectiveStep,
+    DynamicStep,
+    GraphStep,
+    UploadStep,
+    View,
+)
 from millstream.kernels.graphs.table import Roots, buffer_of
-from millstream.kernels.late import prepare_late
-from millstream.kernels.request import Request
+from millstream.kernels.request import LaunchRequest
 from millstream.streams import transfers
 from millstream.streams.stream import Stream
 from millstream.streams.work import Work
 
 
-def prepare(step: Step, stream: Stream, roots: Roots) -> Work:
+def prepare(step: GraphStep, stream: Stream, roots: Roots) -> Work:
     """The work of a step of dynamic shape. The outputs that it allocates are added to `roots`."""
-    allocates = isinstance(step, Late) and step.allocates
+    allocates = isinstance(step, DynamicStep) and step.allocates
     outs = () if allocates else tuple(buffer_of(out, roots) for out in step.outs)
-    if isinstance(step, Upload):
+    if isinstance(step, UploadStep):
         return transfers.Upload(step.values, outs[0], stream._device._allocator)
-    if not isinstance(step, Late):
+    if not isinstance(step, DynamicStep):
         return transfers.Clean(outs, stream._device._allocator)
-    request = Request(
+    request = LaunchRequest(
         step.kernel, stream, step.site, dict(step.attributes), outs or None, step.adds
     )
     request.operands, request.written = _operands(step, roots), tuple(step.written)
-    work, buffers, _ = prepare_late(request, step.plans)
+    work, buffers, _ = prepare_dynamic(request, step.plans)
     if allocates:
         roots.update(zip((out.base for out in step.outs), buffers, strict=True))
     return work
 
 
-def communicate(step: Collective, stream: Stream, roots: Roots) -> None:
+def communicate(step: CollectiveStep, stream: Stream, roots: Roots) -> None:
     """Submit a collective. The outputs that it allocates are added to `roots`."""
     operands, keywords = _operands(step, roots), dict(step.keywords)
     if step.has_counts:
@@ -43,5 +49,5 @@ def communicate(step: Collective, stream: Stream, roots: Roots) -> None:
         roots.update(zip((out.base for out in step.outs), buffers, strict=True))
 
 
-def _operands(step: Step, roots: Roots) -> list[Any]:
+def _operands(step: GraphStep, roots: Roots) -> list[Any]:
     return [buffer_of(each, roots) if type(each) is View else each for each in step.operands]
