@@ -20,8 +20,9 @@ from millstream.base.errors import (
     UsageError,
 )
 from millstream.kernels.collectives.communicator import Communicator
+from millstream.kernels.decorator import kernel
 from millstream.kernels.graphs.graph import Graph, graph
-from millstream.kernels.kernel import Kernel, kernel
+from millstream.kernels.kernel import Kernel
 from millstream.kernels.plans import Plan
 from millstream.kernels.prepared import Prepared
 from millstream.kernels.registry import find_kernel
@@ -33,10 +34,10 @@ from millstream.scheduler.pytorch.waiting import wait_for
 from millstream.scheduler.ranks import run_ranks
 from millstream.scheduler.statistics import Statistics
 from millstream.streams.ambient import cancel_requested, span
-from millstream.streams.functions import deferred
 from millstream.streams.queue import Queue
 from millstream.streams.scope import scope
 from millstream.streams.stream import Stream, current_stream
+from millstream.streams.suspending import deferred
 from millstream.streams.task import Event, Task
 from millstream.tracing.traces import Trace, load_trace, trace
 

@@ -14,11 +14,13 @@ _LIBRARY = tuple(
     f"millstream.{folder}." for folder in ("memory", "streams", "kernels", "scheduler")
 )
 _in_library: dict[str, bool] = {}
+# Compiled functions have no frames, so there the innermost frame may be the user's already.
+_OWN_FRAMES = 2 if __file__.endswith(".py") else 0
 
 
 def caller() -> Site:
     """The innermost line on the stack that is the user's rather than the library's."""
-    frame = sys._getframe(2)
+    frame = sys._getframe(_OWN_FRAMES)
     while True:
         code = frame.f_code
         ours = _in_library.get(code.co_filename)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 import attrs
 import numpy as np
@@ -11,33 +11,23 @@ from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.base.options import at_least
 from millstream.base.sites import caller, locate
 from millstream.kernels import tiling
-from millstream.kernels.plans import Binding, Plan, PlanCache, release_plan
+from millstream.kernels.context import KernelContext
+from millstream.kernels.definition import Definition
+from millstream.kernels.plans import Binding, Plan, PlanCache, placement_of, release_plan
 from millstream.kernels.selection import HOST, Choice, choices
 from millstream.kernels.signature import Form, Signature, snapshot, spec_of
 from millstream.kernels.staging import Staging
 from millstream.memory.spec import Layout, Spec, layout_of
-from millstream.streams import ambient
-from millstream.streams.stream import Host
+from millstream.streams.engine.node import running
+from millstream.streams.engine.work import Kind
 from millstream.tracing.records import Label
-
-if TYPE_CHECKING:
-    from millstream.kernels.kernel import Kernel
 
 CHEAP_ELEMENTS = 1024
 """A built-in kernel on arrays no larger takes a few microseconds: less than queueing it would."""
 
 
-class KernelHost(Host, Protocol):
-    """What a kernel asks of its device."""
-
-    kind: str
-    plans: PlanCache
-    _kernel_kinds: tuple[str, ...]  # Whose implementations it runs, the most specific first.
-    _backed_off: set[str]
-
-
 def obtain(
-    kernel: "Kernel", device: KernelHost, signature: Signature, plans: PlanCache | None = None
+    kernel: Definition, context: KernelContext, signature: Signature, plans: PlanCache | None = None
 ) -> Binding:
     """The binding for this signature, from the cache if it is there."""
     inferred = None
@@ -45,16 +35,16 @@ def obtain(
         # A plan is made for the shapes that the values give, and never for the values.
         inferred = _infer(kernel, signature.operands, signature)
     key = signature.key(kernel._token, inferred)
-    if plans is None or plans is device.plans:
-        plans, key = device.plans, key if kernel._cache else None
-    return plans._obtain(key, lambda: _bind(kernel, device, signature))
+    if plans is None or plans is context.plans:
+        plans, key = context.plans, key if kernel._cache else None
+    return plans._obtain(key, lambda: _bind(kernel, context, signature))
 
 
-def _bind(kernel: "Kernel", device: KernelHost, signature: Signature) -> Binding:
+def _bind(kernel: Definition, context: KernelContext, signature: Signature) -> Binding:
     signature = attrs.evolve(signature, attributes=snapshot(dict(signature.attributes)))
     kernel._check_call(len(signature.operands), signature.attributes)
-    kinds = dict.fromkeys([*device._kernel_kinds, HOST])
-    for choice in choices(kernel._implementations, list(kinds), signature, device._allocator):
+    kinds = dict.fromkeys([*context.kernel_kinds, HOST])
+    for choice in choices(kernel._implementations, list(kinds), signature, context.allocator):
         results, several = _infer(kernel, choice.operands, signature)
         if not all(map(choice.takes, results)):
             continue
@@ -71,18 +61,19 @@ def _bind(kernel: "Kernel", device: KernelHost, signature: Signature) -> Binding
         if not isinstance(plan, Plan):
             raise UsageError(f"The plan step of {kernel.name!r} must return an ms.Plan: {plan!r}.")
         try:
-            binding = _assemble(kernel, device, signature, choice, plan, targets, several)
+            binding = _assemble(kernel, context, signature, choice, plan, targets, several)
         except BaseException:
             if plan.release is not None:
                 release_plan(plan.release)
             raise
         if plan.release is not None:
-            device.plans._release_with(binding, plan.release)
+            context.plans._release_with(binding, plan.release)
         return binding
     given = ", ".join(_describe(form) for form in signature.operands)
+    kind = context.engine.origin.kind
     supported = "".join(f"\n  {each}" for each in kernel._implementations) or " nothing yet."
     raise DTypeError(
-        f"Kernel {kernel.name!r} has no implementation for ({given}) on {device.kind!r}, even "
+        f"Kernel {kernel.name!r} has no implementation for ({given}) on {kind!r}, even "
         f"with casts that lose nothing. Convert the operands with astype(). It supports:{supported}"
     )
 
@@ -92,7 +83,7 @@ def _describe(form: Form) -> str:
 
 
 def _infer(
-    kernel: "Kernel", operands: Sequence[Form], signature: Signature
+    kernel: Definition, operands: Sequence[Form], signature: Signature
 ) -> tuple[tuple[Layout, ...], bool]:
     """The outputs' layouts, and whether they come as a tuple."""
     if kernel._infer is None:
@@ -115,7 +106,7 @@ def _infer(
     return tuple(layout_of(spec.shape, spec.dtype) for spec in specs), several and bool(specs)
 
 
-def check_out(kernel: "Kernel", result: Layout | Spec, out: Layout) -> None:
+def check_out(kernel: Definition, result: Layout | Spec, out: Layout) -> None:
     """Raise unless `out` can take this result."""
     if result.shape != out.shape and not (kernel._elementwise and _broadcasts(result, out)):
         raise ShapeError(
@@ -134,7 +125,7 @@ def _broadcasts(result: Layout | Spec, out: Layout) -> bool:
 
 
 def _targets(
-    kernel: "Kernel", results: tuple[Layout, ...], signature: Signature, choice: Choice
+    kernel: Definition, results: tuple[Layout, ...], signature: Signature, choice: Choice
 ) -> list[tuple[Layout, bool]]:
     """The layout that the plan writes each result in, and whether that is scratch."""
     if signature.outs is None:
@@ -157,8 +148,8 @@ def _targets(
 
 
 def _assemble(
-    kernel: "Kernel",
-    device: KernelHost,
+    kernel: Definition,
+    context: KernelContext,
     signature: Signature,
     choice: Choice,
     plan: Plan,
@@ -184,24 +175,25 @@ def _assemble(
     if workspace is not None and plan.clean_workspace:
         cleans.append(len(outputs) + workspace)
 
-    on_host = choice.implementation.device == HOST or device._allocator.on_host
-    backed_off = choice.implementation.device not in device._kernel_kinds
-    if backed_off and kernel.name not in device._backed_off:
-        device._backed_off.add(kernel.name)
-        message = f"{device.kind!r} has no {kernel.name!r} for these operands, so the CPU runs it."
-        running = ambient.current().running  # Which is this launch, if it is planned late.
-        site = running.site if running is not None and running.label.category == "kernel" else None
+    on_host = choice.implementation.device == HOST or context.allocator.on_host
+    backed_off = choice.implementation.device not in context.kernel_kinds
+    if backed_off and kernel.name not in context.backed_off:
+        context.backed_off.add(kernel.name)
+        kind = context.engine.origin.kind
+        message = f"{kind!r} has no {kernel.name!r} for these operands, so the CPU runs it."
+        task = running.get()  # Which is this launch, if it is planned late.
+        site = task.site if task is not None and task.kind is Kind.KERNEL else None
         warnings.warn_explicit(message, RuntimeWarning, *locate(site or caller()))
     guarded = on_host and not kernel._inline
     call = plan.run
     if not (on_host or kernel._inline):
         needs_out = bool(kernel._accumulates or kernel._bounded)
-        call = device._allocator.guard(kernel.name, call, needs_out)
+        call = context.allocator.guard(kernel.name, call, needs_out)
     if scratch or backed_off or guarded or kernel._per_worker or not outputs:
         call = Staging(
             kernel.name,
             call,
-            device._allocator,
+            context.allocator,
             arity=len(signature.operands),
             written=signature.written,
             staged_operands=staged_operands,
@@ -211,7 +203,7 @@ def _assemble(
             backed_off=backed_off,
             guarded=guarded,
             per_worker=kernel._per_worker,
-            locals=device._core.locals,
+            engine=context.engine,
         )
     layouts = [form for form in (*signature.operands, *outputs) if isinstance(form, Layout)]
     note = "backed off to the CPU" if backed_off else ""
@@ -219,12 +211,12 @@ def _assemble(
     alone = not (kernel._gates or kernel._per_worker or backed_off)
     has_scalars = not all(isinstance(form, Layout) for form in signature.operands)
     label = Label(kernel.name, "kernel", layouts, sum(layout.nbytes for layout in layouts), note)
-    direct = alone and device._allocator.on_host and not (staged_operands or staged_outputs)
+    direct = alone and context.allocator.on_host and not (staged_operands or staged_outputs)
     fills = len(outputs) == 1 and not (several or cleans or signature.adds or signature.written)
     by_block = spread = None
     if plan.divisible and direct and fills and all(_broadcasts(e, outputs[0]) for e in layouts):
         by_block, arity = plan.run, len(signature.operands)
-        spread = tiling.spread(by_block, arity, outputs[0], label, device._core.executor)
+        spread = tiling.spread(by_block, arity, outputs[0], label, context.engine.executor)
     return Binding(
         label,
         call,
@@ -233,10 +225,14 @@ def _assemble(
         tuple(cleans),
         several,
         # A shared launch may outlast its `run`, and a cheap one is over when that returns.
-        cheap=kernel._inline and small and alone and spread is None,
-        inline=kernel._inline,
+        placement=placement_of(
+            cheap=kernel._inline and small and alone and spread is None,
+            built_in=kernel._inline,
+            native=not backed_off,
+            nbytes=label.nbytes,
+        ),
+        built_in=kernel._inline,
         on_host=on_host,
-        native=not backed_off,
         gates=kernel._gates,
         check=plan.check if has_scalars else None,
         by_block=by_block,

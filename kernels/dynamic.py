@@ -9,42 +9,41 @@ import numpy as np
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.base.sites import Site
 from millstream.kernels.binding import check_out, obtain
+from millstream.kernels.context import context_of
 from millstream.kernels.plans import Binding, PlanCache
-from millstream.kernels.request import LaunchRequest, pack
+from millstream.kernels.request import KernelCall, pack
 from millstream.kernels.signature import Signature, snapshot, spec_of
 from millstream.memory.allocator import Array
 from millstream.memory.buffer import Buffer
 from millstream.memory.pending import Pending, Placed
 from millstream.memory.spec import Layout, Spec, as_integers, layout_of
-from millstream.streams import ambient
 from millstream.streams.dynamic_output import DynamicOutput
-from millstream.streams.node import Node
+from millstream.streams.engine.node import Node, running
+from millstream.streams.engine.work import Kind, Placement, Work
 from millstream.streams.task import Task
-from millstream.streams.work import Work
-from millstream.tracing.records import Detail, Label
+from millstream.tracing.records import Label
 
 _CLEAN = Label("atomic_clean", "kernel")
 
 
-def launch_dynamic(request: LaunchRequest, plans: PlanCache | None) -> Task:
-    work, outs, several = prepare_dynamic(request, plans)
-    return request.stream._put(work, request.site, request.after, pack(outs, several))
+def launch_dynamic(call: KernelCall, plans: PlanCache | None) -> Task:
+    work, outs, several = prepare_dynamic(call, plans)
+    call.intake.commit(work)
+    return call.stream._put(work, call.site, pack(outs, several))
 
 
-def prepare_dynamic(
-    request: LaunchRequest, plans: PlanCache | None
-) -> tuple[Work, list[Buffer], bool]:
+def prepare_dynamic(call: KernelCall, plans: PlanCache | None) -> tuple[Work, list[Buffer], bool]:
     """The work, its outputs, and whether they are a tuple."""
-    kernel, stream = request.kernel, request.stream
-    work = DynamicLaunch(request, plans)
-    if request.outs is not None:
-        outs, several = list(request.outs), len(request.outs) > 1
+    kernel, stream = call.kernel, call.stream
+    work = DynamicLaunch(call, plans)
+    if call.outs is not None:
+        outs, several = list(call.outs), len(call.outs) > 1
     else:
         dtypes, several = work.foresee()
-        work.outputs = [DynamicOutput(stream._device._pool, dtype) for dtype in dtypes]
+        work.outputs = [DynamicOutput(stream._context.pool, dtype) for dtype in dtypes]
         outs = [output.buffer() for output in work.outputs]
     work.count = len(outs)
-    work.reads, work.writes = request.accesses(outs)
+    work.reads, work.writes = call.accesses(outs)
     work.gates = kernel._gates
     return work, outs, several
 
@@ -53,28 +52,29 @@ class DynamicLaunch(Work):
     count = 0
     outputs: Sequence[DynamicOutput] = ()
 
-    def __init__(self, request: LaunchRequest, plans: PlanCache | None) -> None:
-        kernel = self._kernel = request.kernel
-        known = [buffer._layout for buffer in request.buffers if buffer._layout is not None]
-        self.label = Label(kernel.name, "kernel", known, sum(layout.nbytes for layout in known))
-        self.inputs = request.inputs
-        self._device = request.stream._device
+    def __init__(self, call: KernelCall, plans: PlanCache | None) -> None:
+        kernel = self._kernel = call.kernel
+        known = [buffer._layout for buffer in call.buffers if buffer._layout is not None]
+        label = Label(kernel.name, "kernel", known, sum(layout.nbytes for layout in known))
+        super().__init__(label, Kind.KERNEL, Placement.WORKER)
+        self.inputs = call.intake.inputs
+        self._context = context_of(call.stream)
         self._plans = plans
         self._operands = [
-            each._place() if isinstance(each, Buffer) else each for each in request.operands
+            each._place() if isinstance(each, Buffer) else each for each in call.operands
         ]
-        self._outs = None if request.outs is None else [out._place() for out in request.outs]
-        self._value_positions = request.value_positions
+        self._outs = None if call.outs is None else [out._place() for out in call.outs]
+        self._value_positions = call.value_positions
         self._direct = kernel._infer is not None and not kernel._bounded  # It writes `out` itself.
         self._signature = Signature(
             (),
-            snapshot(request.attributes),
-            written=request.written,
-            adds=request.adds,
-            aliased=self._direct and request.aliased,
+            snapshot(call.attributes),
+            written=call.written,
+            adds=call.adds,
+            aliased=self._direct and call.aliased,
         )
         self._signature.key(None)  # Refuses a buffer among the attributes.
-        kernel._check_call(len(self._operands), request.attributes)
+        kernel._check_call(len(self._operands), call.attributes)
         self._leases: list[Any] = []  # Scratch, held until the task ends.
         self._binding: Binding | None = None
         unknown = any(type(each) is Pending for each in (*self._operands, *(self._outs or ())))
@@ -100,15 +100,15 @@ class DynamicLaunch(Work):
         if outs and self._direct:
             signature.outs = tuple(out.layout for out in outs)
         signature.values = {place: self._value(operands[place]) for place in self._value_positions}
-        return obtain(self._kernel, self._device, signature, self._plans)
+        return obtain(self._kernel, self._context, signature, self._plans)
 
     def _value(self, operand: Any) -> Any:
         if type(operand) is not Placed:
             return operand
-        return np.array(self._device._allocator.to_host(operand.array))[()]
+        return np.array(self._context.allocator.to_host(operand.array))[()]
 
     def run(self, node: Node) -> None:
-        ambient.enter_task(node)
+        running.set(node)
         operands = [each.resolve() if type(each) is Pending else each for each in self._operands]
         outs = None if self._outs is None else [out.resolve() for out in self._outs]
         if self._binding is None:
@@ -124,7 +124,7 @@ class DynamicLaunch(Work):
             self._binding.check(*arrays)
         if self._kernel._infer is not None:
             self._check_count(len(layouts))
-        self._relabel(node)
+        node.relabel(self, self._binding.label)
 
         if outs is None:
             # Not by `zip`: stopped halfway, CPython's can hide an output from the collector.
@@ -149,22 +149,16 @@ class DynamicLaunch(Work):
 
     def _clean(self, node: Node, arrays: Sequence[Array]) -> None:
         """The outputs don't exist until this task runs, so their clean is a part of it."""
-        now = node.lane.core.now
+        now = node.lane.engine.now
         start = now()
         for array in arrays:
-            self._device._allocator.zero(array)
-        if node.submitted is not None:
-            node.detail = Detail(parts=[(_CLEAN, start, now())])
+            self._context.allocator.zero(array)
+        if node.timed and node.work is self:  # In a replay, the step as a whole is a part.
+            node.tell().parts = [(_CLEAN, start, now())]
 
     def _temporary(self, layout: Layout, site: Site) -> Array:
-        self._leases.append(self._device._pool.allocate(layout, None, site, wait=False))
+        self._leases.append(self._context.pool.allocate(layout, None, site, wait=False))
         return self._leases[-1].block.array
-
-    def _relabel(self, node: Node) -> None:
-        assert self._binding is not None
-        label = self._binding.label
-        # The bytes stay as they were counted into the stream's backlog.
-        node.label = Label(label.name, "kernel", label.shapes, node.label.nbytes, label.note)
 
     def _check_count(self, count: int) -> None:
         if count != self.count:
@@ -189,16 +183,16 @@ class DynamicLaunch(Work):
         if self._binding.on_host or result is None:
             # With several, storing one might overwrite an operand that the next is a view of.
             results = [np.array(each, copy=len(results) > 1 or None) for each in results]
-            specs = [Spec(each.shape, each.dtype) for each in results]
+            specs: list[Spec | Layout] = [Spec(each.shape, each.dtype) for each in results]
         else:
-            specs = [self._device._allocator.adopt(each).layout for each in results]
+            specs = [self._context.allocator.adopt(each).layout for each in results]
         layouts = [layout_of(spec.shape, spec.dtype) for spec in specs]
         return list(zip(layouts, results, strict=True))
 
     def _keep(
         self, results: list[tuple[Layout, Any]], outs: Sequence[Placed] | None, site: Site
     ) -> None:
-        allocator = self._device._allocator
+        allocator = self._context.allocator
         for position, (layout, values) in enumerate(results):
             store = allocator.from_host if isinstance(values, np.ndarray) else allocator.copy
             if outs is None:
@@ -218,7 +212,7 @@ class DynamicLaunch(Work):
                 f"Bounded kernel {self._kernel.name!r} must return the shape of each output."
             )
         layouts = [self._within(*pair) for pair in zip(shapes, bounds, strict=True)]
-        allocator = self._device._allocator
+        allocator = self._context.allocator
         for position, layout in enumerate(layouts):
             if outs is None:
                 self.outputs[position].publish(layout)
@@ -240,7 +234,7 @@ class DynamicLaunch(Work):
         return layout_of(shape, bound.dtype)
 
     def release(self) -> None:
-        self.reads = self.writes = self.inputs = self.outputs = ()
+        self.outputs = ()
         self._leases.clear()
         self._binding = self._outs = self._plans = None
         self._operands = []

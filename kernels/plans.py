@@ -1,18 +1,39 @@
 """Plans, and the cache that keeps them."""
 
-import threading
+import heapq
+import itertools
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import attrs
+import numpy as np
 
+from millstream.base.locks import Lock
+from millstream.base.log import logger
 from millstream.base.options import at_least
 from millstream.memory.spec import Layout, Spec
-from millstream.streams.bridge import logger
-from millstream.streams.node import Gate
+from millstream.streams.engine.gate import Gate
+from millstream.streams.engine.work import Placement
 from millstream.tracing.records import Label
+
+_BRIEF_BYTES = 1 << 20
+"""A built-in op on no more than this takes a GPU about as long as its launch takes the host."""
+
+_KEYWORD_ONLY = (np.maximum, np.minimum)  # They take a third positional argument for a slip.
+
+
+def placement_of(*, cheap: bool, built_in: bool, native: bool, nbytes: int) -> Placement:
+    if cheap:
+        return Placement.SPOT
+    if not native:
+        return Placement.WORKER
+    return Placement.BRIEF if built_in and nbytes <= _BRIEF_BYTES else Placement.DEVICE
+
+
+def takes_out_by_position(function: object) -> bool:
+    """A ufunc is a tenth faster when it is given its output so."""
+    return type(function) is np.ufunc and function not in _KEYWORD_ONLY
 
 
 @attrs.frozen
@@ -48,20 +69,22 @@ class Binding:
     scratch: tuple[Layout, ...]  # Cast operands, staged outputs, and the workspace.
     cleans: tuple[int, ...]  # Positions in outputs + scratch that must be zeroed first.
     several: bool  # Whether the outputs come as a tuple.
-    cheap: bool
-    inline: bool
+    placement: Placement
+    built_in: bool  # Whether it is declared `inline`.
     on_host: bool  # Whether the implementation takes NumPy arrays.
-    native: bool
     gates: tuple[Gate, ...]
     check: Callable[..., object] | None
     by_block: Callable[..., Any] | None = None  # As `by_block(*pieces, out=piece)`.
     spread: Callable[..., object] | None = None  # In place of `call`, to use the free workers.
     simple: bool = attrs.field(init=False)  # Whether the short launch path can take it.
+    by_position: bool = attrs.field(init=False)  # Whether `call` takes `out` so.
     key: Hashable = None
+    last_use: int = 0
 
     def __attrs_post_init__(self) -> None:
         extras = self.several or self.scratch or self.cleans or self.spread
         self.simple = len(self.outputs) == 1 and not extras
+        self.by_position = self.simple and takes_out_by_position(self.call)
 
 
 @attrs.frozen
@@ -77,53 +100,67 @@ class PlanCache:
 
     def __init__(self, capacity: int = 1024) -> None:
         self._capacity = at_least(0, "The plan cache's size", capacity)
-        # A hit takes no lock: it reads one dict and reorders the other, each atomically.
         self._by_key: dict[Hashable, Binding] = {}
-        self._by_age: OrderedDict[Binding, None] = OrderedDict()
-        self._hits = self._misses = 0
-        self._lock = threading.RLock()  # Launches of dynamic shape are planned on workers.
+        # A hit takes no lock. It stamps its binding with the next tick, which also counts it.
+        self._tick = itertools.count().__next__
+        self._lock = Lock()  # For the rest. Launches of dynamic shape are planned on workers.
+        self._other_ticks = self._misses = 0
+        self._by_age: list[tuple[int, Binding]] = []  # A heap, by stamps that may be out of date.
         self._releases: set[Callable[[], object]] = set()
 
     def resize(self, capacity: int) -> None:
         """Keep at most this many plans from now on."""
         self._capacity = at_least(0, "The plan cache's size", capacity)
-        self._evict(self._capacity)
+        self._lock.call(self._evict, self._capacity)
 
     def clear(self) -> None:
-        self._evict(0)
+        self._lock.call(self._evict, 0)
 
     def statistics(self) -> PlanStatistics:
-        return PlanStatistics(self._hits, self._misses, len(self._by_key), self._capacity)
-
-    def _hit(self, binding: Binding) -> None:
-        self._hits += 1
-        try:  # noqa: SIM105 - this is on the launch path, where `suppress` would show.
-            self._by_age.move_to_end(binding)
-        except KeyError:  # A worker has just evicted it.
-            pass
+        return self._lock.call(self._statistics)
 
     def _obtain(self, key: Hashable, build: Callable[[], Binding]) -> Binding:
         """The cached binding, or else a new one. A key of None is not cached."""
         binding = self._by_key.get(key)
         if binding is not None:
-            self._hit(binding)
+            binding.last_use = self._tick()
             return binding
-        self._misses += 1
+        self._lock.call(self._count_miss)
         binding = build()
         if key is not None:
             binding.key = key
-            with self._lock:
-                if self._by_key.setdefault(key, binding) is binding:
-                    self._by_age[binding] = None
-            self._evict(self._capacity)
+            self._lock.call(self._add, binding)
         return binding
 
-    def _evict(self, down_to: int) -> None:
-        evicted = []  # Held until the lock is free, since dropping one runs its release hook.
-        with self._lock:
-            while len(self._by_age) > down_to:
-                evicted.append(self._by_age.popitem(last=False)[0])
-                del self._by_key[evicted[-1].key]
+    def _statistics(self) -> PlanStatistics:
+        hits = self._stamp() - self._other_ticks + 1
+        return PlanStatistics(hits, self._misses, len(self._by_key), self._capacity)
+
+    def _stamp(self) -> int:
+        self._other_ticks += 1
+        return self._tick()
+
+    def _count_miss(self) -> None:
+        self._misses += 1
+
+    def _add(self, binding: Binding) -> list[Binding]:
+        if binding.key not in self._by_key:
+            binding.last_use = self._stamp()
+            heapq.heappush(self._by_age, (binding.last_use, binding))
+            self._by_key[binding.key] = binding
+        return self._evict(self._capacity)
+
+    def _evict(self, down_to: int) -> list[Binding]:
+        """Returns them, so that their release hooks run outside the lock."""
+        evicted = []
+        while len(self._by_age) > down_to:
+            stamp, binding = self._by_age[0]
+            if stamp == binding.last_use or not down_to:
+                self._by_key.pop(binding.key, None)
+                evicted.append(heapq.heappop(self._by_age)[1])
+            else:
+                heapq.heapreplace(self._by_age, (binding.last_use, binding))
+        return evicted
 
     def _release_with(self, binding: Binding, hook: Callable[[], object]) -> None:
         def release() -> None:

@@ -1,27 +1,27 @@
 """Launches that are planned ahead, and hold their plan."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from millstream.base.errors import ShapeError, UsageError
 from millstream.base.sites import Site, caller
 from millstream.kernels.binding import obtain
-from millstream.kernels.launch import Submission, launch
+from millstream.kernels.context import context_of
+from millstream.kernels.definition import Definition
+from millstream.kernels.launch import launch_task
 from millstream.kernels.plans import Binding, PlanCache
 from millstream.kernels.request import stream_for
 from millstream.kernels.signature import SCALARS, Form, Signature, snapshot
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.spec import Layout, Spec, as_dtype, layout_of
-from millstream.streams.stream import Launchable, Stream
+from millstream.streams.context import BaseStream
+from millstream.streams.submitting import Launchable
 from millstream.streams.task import Task
 
-if TYPE_CHECKING:
-    from millstream.kernels.kernel import Kernel
 
-
-class _Held(PlanCache):
+class _OwnPlans(PlanCache):
     """A prepared launch's own plans: the first, and any for other kinds of `out=`."""
 
     def __init__(self, name: str, operands: tuple[Form, ...]) -> None:
@@ -43,7 +43,7 @@ class Prepared(Launchable):
 
     def __init__(
         self,
-        kernel: "Kernel",
+        kernel: Definition,
         stream: Any,
         args: Sequence[Any],
         out: Any,
@@ -55,8 +55,8 @@ class Prepared(Launchable):
         if kernel._arguments is not None:
             args, out, attributes = kernel._normalize(args, out, attributes)
         out = out if add_to is None else add_to
-        self._device = stream_for(stream, *args, out)._device
-        self._device._core.check_open()
+        self._context = context_of(stream_for(stream, *args, out))
+        self._context.engine.check_open()
         forms = tuple(self._form(arg) for arg in args)
         if any(isinstance(forms[place], Layout) for place in kernel._values if place < len(args)):
             raise UsageError(f"{kernel.name!r} can't be prepared: its shape depends on a buffer.")
@@ -69,8 +69,8 @@ class Prepared(Launchable):
             adds=add_to is not None,
             values={place: args[place] for place in kernel._values if place < len(args)},
         )
-        self._plans = _Held(kernel.name, forms)
-        obtain(kernel, self._device, signature, self._plans)
+        self._plans = _OwnPlans(kernel.name, forms)
+        obtain(kernel, self._context, signature, self._plans)
 
     def __call__(
         self, /, *args: Any, out: Any = None, stream: Any = None, add_to: Any = None
@@ -79,13 +79,12 @@ class Prepared(Launchable):
         return self._launch(stream_for(stream, *args, out), args, options, caller()).out
 
     def _launch(
-        self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
-        if stream._device is not self._device:
-            raise UsageError(f"{self._kernel.name!r} was prepared for {self._device!r} alone.")
-        options = {**self._attributes, **kwargs, "_submission": Submission(site, self._plans)}
-        task: Task = launch(self._kernel, *args, stream=stream, **options)
-        return task
+        if stream._context is not self._context:
+            raise UsageError(f"{self._kernel.name!r} was prepared for {self._context!r} alone.")
+        options = {**self._attributes, **kwargs}
+        return launch_task(self._kernel, stream, args, options, site, self._plans)
 
     def _form(self, arg: Any) -> Form:
         if type(arg) in SCALARS:
@@ -95,7 +94,7 @@ class Prepared(Launchable):
         if not isinstance(arg, Buffer):
             spec = arg if isinstance(arg, Spec) else np.asarray(arg)
             return layout_of(spec.shape, as_dtype(spec.dtype))
-        arg._check(self._device)
+        arg._check(self._context)
         layout = arg._known()
         if layout is None:
             raise UsageError("A launch can't be prepared for a shape that is not known yet.")

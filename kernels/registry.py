@@ -1,36 +1,25 @@
 """Finding kernels by name, in this process and in the libraries that plug in."""
 
 import difflib
-import importlib
-import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from millstream.base.errors import KernelError
-from millstream.streams.stream import Launchable
-
-if TYPE_CHECKING:
-    from millstream.kernels.kernel import Kernel
+from millstream.kernels import ops
+from millstream.kernels.definition import defined
+from millstream.kernels.kernel import Kernel
+from millstream.streams.submitting import Launchable
 
 ENTRY_POINTS = "millstream.kernels"
 
-_defined: "weakref.WeakValueDictionary[str, Kernel]" = weakref.WeakValueDictionary()
 
-
-def remember(kernel: "Kernel") -> None:
-    _defined[kernel.name] = kernel
-
-
-def find_kernel(name: str) -> "Kernel":
+def find_kernel(name: str) -> Kernel:
     """The built-in op of this name, or else the latest kernel that was defined with it.
 
     `"library:name"` looks in the module that the entry point `library` of the group
     `millstream.kernels` names, importing it if need be.
     """
     library, _, bare = name.rpartition(":")
-    if library:
-        kernels = _kernels_in(_load(library))
-    else:
-        kernels = {**_defined, **_kernels_in(importlib.import_module("millstream.kernels.ops"))}
+    kernels = _kernels_in(_load(library)) if library else {**defined, **_kernels_in(ops)}
     if bare not in kernels:
         close = difflib.get_close_matches(bare, kernels, n=1)
         advice = f"Did you mean {close[0]!r}?" if close else "Import the module that defines it."

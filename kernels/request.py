@@ -1,74 +1,68 @@
 """A kernel call in its general form, checked and put in order."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
 
 from millstream.base.errors import DTypeError, UsageError
 from millstream.base.sites import Site
+from millstream.kernels.definition import Definition
 from millstream.kernels.signature import SCALARS, Signature
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.byteset import overlap
 from millstream.memory.history import Region
 from millstream.memory.spec import Layout
-from millstream.streams.dynamic_output import upload_result
-from millstream.streams.node import Node
-from millstream.streams.stream import Stream, current_stream
+from millstream.streams import ambient
+from millstream.streams.context import BaseStream, DeviceContext
+from millstream.streams.operands import Operands
 from millstream.streams.task import Task
-from millstream.streams.work import Work
-
-if TYPE_CHECKING:
-    from millstream.kernels.kernel import Kernel
 
 
-def stream_for(stream: object, *values: object) -> Stream:
+def stream_for(stream: object, *values: object) -> BaseStream:
     """`stream` if given, else the current stream of the device that the first buffer is on."""
-    if isinstance(stream, Stream):
+    if isinstance(stream, BaseStream):
         return stream
     if stream is not None:
         raise DTypeError(f"stream= takes a stream from device.stream(), not {stream!r}.")
-    return current_stream(_device_of(values))
+    return ambient.stream(_device_of(values))
 
 
-def _device_of(values: Sequence[object]) -> object:
+def _device_of(values: Sequence[object]) -> DeviceContext | None:
     for value in values:
         if isinstance(value, Writes):
             value = value.buffer
         elif isinstance(value, Task):
             value = value.out
         if isinstance(value, Buffer):
-            return value._owner()
+            return cast(DeviceContext, value._owner())
         if type(value) is tuple and (device := _device_of(value)) is not None:
             return device
     return None
 
 
 @attrs.define
-class LaunchRequest:
-    kernel: "Kernel"
-    stream: Stream
-    site: Site
+class KernelCall:
+    kernel: Definition
+    intake: Operands
     attributes: dict[str, Any]
     outs: tuple[Buffer, ...] | None
     adds: bool
     operands: list[Any] = attrs.field(factory=list)  # Buffers, scalars and None.
     written: tuple[int, ...] = ()
-    after: list[Node] = attrs.field(factory=list)
-    inputs: list[Work] = attrs.field(factory=list)
 
     @classmethod
     def of(
         cls,
-        kernel: "Kernel",
-        stream: Stream,
+        kernel: Definition,
+        stream: BaseStream,
         args: Sequence[Any],
         out: Any,
         attributes: dict[str, Any],
         site: Site,
-    ) -> "LaunchRequest":
-        stream._core.check_open()
+    ) -> "KernelCall":
+        stream._context.engine.check_open()
         attributes = dict(attributes)
         add_to = attributes.pop("add_to", None)
         if add_to is not None and not kernel._accumulates:
@@ -76,33 +70,32 @@ class LaunchRequest:
         if add_to is not None and out is not None:
             raise UsageError("Pass out= to replace what a buffer holds, or add_to=, but not both.")
         outs = _outs(stream, out if add_to is None else add_to)
-        request = cls(kernel, stream, site, attributes, outs, add_to is not None)
+        call = cls(kernel, Operands(stream, site), attributes, outs, add_to is not None)
         for arg in args:
-            request.operands.append(request._operand(arg))
-        return request
+            call.operands.append(call._operand(arg))
+        return call
 
     def _operand(self, arg: Any) -> Any:
         if type(arg) in SCALARS:
             return arg
-        stream = self.stream
         if isinstance(arg, Writes):
-            arg.buffer._check(stream._device, write=True)
             self.written += (len(self.operands),)
-            return arg.buffer
-        if not isinstance(arg, Buffer):
-            task = producer(stream, arg, self.site)
-            self.after.append(task._node)
-            self.inputs.append(task._work)
-            arg = task.out
-        stream._require(arg, f"An operand of {self.kernel.name!r}")
-        return arg
+        return self.intake.buffer(arg, f"An operand of {self.kernel.name!r}")
+
+    @property
+    def stream(self) -> BaseStream:
+        return self.intake.stream
+
+    @property
+    def site(self) -> Site:
+        return self.intake.site
 
     @property
     def buffers(self) -> list[Buffer]:
         return [operand for operand in self.operands if isinstance(operand, Buffer)]
 
     @property
-    def is_late(self) -> bool:
+    def is_dynamic(self) -> bool:
         """Whether it can't be planned until its operands have been computed."""
         kernel = self.kernel
         return (
@@ -148,21 +141,14 @@ def _form(operand: Any) -> Any:
     return operand._layout if isinstance(operand, Buffer) else type(operand)
 
 
-def producer(stream: Stream, operand: object, site: Site) -> Task:
-    """The task whose output stands for an operand that is an array, or a task itself."""
-    if not isinstance(operand, Task):
-        return stream._upload(operand, None, site)
-    return upload_result(stream, operand, site) if operand.out is None else operand
-
-
-def _outs(stream: Stream, out: Any) -> tuple[Buffer, ...] | None:
+def _outs(stream: BaseStream, out: Any) -> tuple[Buffer, ...] | None:
     if out is None:
         return None
     outs = tuple(out) if isinstance(out, tuple | list) else (out,)
     for position, each in enumerate(outs):
         if isinstance(each, np.ndarray):
             raise DTypeError("out= needs a Buffer. Wrap the array with device.wrap(array).")
-        stream._require(each, "out=", write=True)
+        stream._context.require(each, "out=", True)
         known = [other for other in outs[:position] if other._layout and each._layout]
         if any(may_overlap(each, other) for other in known):
             raise UsageError("A kernel's outputs must not share memory. Give each its own buffer.")

@@ -9,7 +9,8 @@ import numpy as np
 
 from millstream.base.errors import UsageError
 from millstream.memory.allocator import Allocator, Array
-from millstream.streams.locals import WorkerLocals
+from millstream.streams import locals as worker_locals
+from millstream.streams.engine.engine import Engine
 
 
 @attrs.frozen
@@ -29,7 +30,7 @@ class Staging:
     backed_off: bool
     guarded: bool  # Whether it is a user's function of NumPy arrays, whose slips can be caught.
     per_worker: Callable[[], AbstractContextManager[Any]] | None
-    locals: WorkerLocals
+    engine: Engine
 
     def __call__(self, *arrays: Any, out: Any) -> Any:
         copy = self.allocator.copy
@@ -81,7 +82,8 @@ class Staging:
             options["out"] = tuple(outs) if several else outs[0]
         if extras:
             options["workspace"] = extras[0]
-        if self.per_worker is not None and (state := self.locals.get(self.per_worker)) is not None:
+        state = self.per_worker and worker_locals.get(self.engine, self.per_worker)
+        if state is not None:
             options["state"] = state
         result = self.run(*operands, **options)
         if self.guarded and outs and isinstance(result, np.ndarray) and result.size:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from millstream.memory.spec import Layout, Shape, layout_of
-from millstream.streams import parallel
-from millstream.streams.executor import Executor
-from millstream.streams.node import Node
+from millstream.streams.engine import helpers
+from millstream.streams.engine.node import Node
+from millstream.streams.engine.roles import Executor
 from millstream.tracing.records import Label
 
 Key = tuple[int | slice, ...]
@@ -73,7 +73,7 @@ def spread(
     run: Callable[..., Any], arity: int, out: Layout, label: Label, executor: Executor
 ) -> Callable[..., object] | None:
     """What runs a launch of a divisible plan on the free workers, if that can pay."""
-    threads = parallel.seats(executor)
+    threads = helpers.most_threads(executor)
     if threads == 1 or effort(label) < SHARED_BYTES or out.size <= 1:
         return None
     # Blocks are large, since one pass has no use for the cache, but enough to share evenly.
@@ -92,7 +92,7 @@ def spread(
             key = keys[block]
             run(*[each[key] if type(each) is np.ndarray else each for each in full], out=out[key])
 
-        return parallel.share(node, len(keys), job, seats=threads)
+        return helpers.share(node, len(keys), job, threads=threads)
 
     return launch
 

@@ -7,9 +7,8 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from millstream.memory.footprints import ENDLESS, Footprint
 from millstream.memory.spec import Layout
-
-ENDLESS = 2**62
 
 
 @attrs.frozen(eq=False)
@@ -78,6 +77,8 @@ def overlap(first: Layout, second: Layout, distance: int) -> bool:
         return False
     if first.contiguous and second.contiguous:
         return True
+    if not Footprint.of(first, 0).meets(Footprint.of(second, distance)):
+        return False
     try:
         phantoms = _Phantom(first, 0), _Phantom(second, distance)
         return bool(np.shares_memory(*phantoms, max_work=100_000))  # type: ignore[arg-type]

@@ -1,20 +1,22 @@
 """Who last touched which bytes.
 
-Each distinct view of an allocation is a `Region` that remembers its last writer and the readers
-since. Overlap is worked out once, when a region is first used, so that an access looks only at the
-regions it shares bytes with. All of this belongs to the loop's thread while a buffer lives.
+An allocation, and each distinct view of it, is a `Region` that remembers its last writer and the
+readers since. Tasks on one lane run in order anyway, so which views overlap is asked only
+between lanes. All of this belongs to the loop's thread while a buffer lives.
 """
 
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from millstream.memory.byteset import ByteSet, overlap
-from millstream.memory.extents import Extents
+from millstream.memory.footprints import EVERYTHING, Footprint
 from millstream.memory.spec import Layout
+from millstream.memory.view_index import ViewIndex
 
-# Below this size a collection isn't worth sweeping.
-_CROWD = 32
+_CROWD = 32  # Below this size a collection isn't worth sweeping.
+_FEW = 16
+_MOST_KNOWN = 2048
 
 
 class User(Protocol):
@@ -36,28 +38,66 @@ class User(Protocol):
         """Whether no later task can need to know of it."""
 
 
+Access: TypeAlias = tuple[Any, "Region", bool]
+"""A user, a region that it uses, and whether it writes that."""
+
+
 class Region:
     """Some bytes of an allocation."""
 
-    __slots__ = ("crowd", "marks", "overlapping", "readers", "views", "writer")
+    __slots__ = ("_crowd", "marks", "readers", "views", "writer")
 
-    writer: Any
-    readers: dict[Hashable, Any]  # The latest on each lane, which implies the others.
-    crowd: int  # How many readers there may be before the spent ones are swept out.
-    overlapping: dict["Region", None]  # An ordered set, itself included. Empty until attached.
-    marks: list[Any]  # The allocation's failed bytes: one list, shared by all its regions.
-    views: "_Views | None"  # Shared likewise, once the allocation has a view.
+    def __init__(self, marks: list[Any], views: "ViewHistory | None") -> None:
+        self.writer: Any = None
+        self.readers: dict[Hashable, Any] = {}  # The latest on each lane, which implies the rest.
+        self.marks = marks  # The allocation's failed bytes: one list, shared by all its regions.
+        self.views = views  # Shared likewise, once the allocation has a view.
+        self._crowd = _CROWD  # How many readers there may be before the spent ones are swept out.
 
     def bytes(self) -> ByteSet:
         raise NotImplementedError
 
-    def attach(self) -> dict["Region", None]:
-        return self.overlapping
+    def footprint(self) -> Footprint:
+        return EVERYTHING
 
-    def users(self) -> Iterator[User]:
-        if self.writer is not None:
-            yield self.writer
-        yield from self.readers.values()
+    def allocation(self) -> "Storage":
+        raise NotImplementedError
+
+    def own_accesses(self) -> list[Access]:
+        """The uses of this very region."""
+        found: list[Access] = [] if self.writer is None else [(self.writer, self, True)]
+        for reader in self.readers.values():
+            found.append((reader, self, False))
+        return found
+
+    def accesses(self) -> list[Access]:
+        """The uses of every region that shares a byte with this one."""
+        found = self.allocation().own_accesses()
+        if self.views is not None:
+            found += [each for each in self.views.accesses() if each[1].overlaps(self)]
+        return found
+
+    def _has_conflicts(self, lane: Hashable, writing: bool) -> bool:
+        if self.writer is not None and self.writer.lane is not lane:
+            return True
+        return writing and len(self.readers) > (lane in self.readers)
+
+    def _forget(self) -> None:
+        self.writer = None
+        self.readers.clear()
+
+    def _add_conflicts(self, lane: Hashable, writing: bool, found: list[Any]) -> None:
+        writer = self.writer
+        if writer is not None and writer.lane is not lane:
+            found.append(writer)
+        if writing and self.readers:
+            for theirs, reader in self.readers.items():
+                if theirs is not lane:
+                    found.append(reader)
+
+    def _sweep_readers(self) -> None:
+        self.readers = {lane: each for lane, each in self.readers.items() if not each.spent}
+        self._crowd = max(_CROWD, 2 * len(self.readers))
 
 
 class Storage(Region):
@@ -66,15 +106,10 @@ class Storage(Region):
     __slots__ = ("holds", "layout", "shared")
 
     def __init__(self, layout: Layout | None) -> None:
+        Region.__init__(self, [], None)
         self.layout = layout  # None while the shape is unknown.
-        self.writer = None
-        self.readers = {}
-        self.crowd = _CROWD
-        self.overlapping = {self: None}
-        self.marks = []
-        self.views = None
         # Users that order nothing, but during which the memory must not be reused.
-        self.holds: Sequence[User] = ()
+        self.holds: deque[User] | None = None
         self.shared = False  # Whether it has been carved among several leases.
 
     @property
@@ -86,13 +121,18 @@ class Storage(Region):
         layout = self.layout
         return ByteSet.of(layout, 0) if layout and layout.size else ByteSet.everything()
 
+    def allocation(self) -> "Storage":
+        return self
+
     def region(self, layout: Layout, offset: int) -> Region:
         if self.views is None:
-            self.views = _Views(self)
-        return self.views.known.get((layout, offset)) or View(self.views, layout, offset)
+            self.views = ViewHistory(self)
+        return self.views.region(layout, offset)
 
     def hold(self, user: User) -> None:
-        holds = self.holds = self.holds if isinstance(self.holds, deque) else deque()
+        if self.holds is None:
+            self.holds = deque()
+        holds = self.holds
         # Each call looks at two, in turn, which clears out the ended ones as fast as they come.
         for _ in range(min(2, len(holds))):
             if holds[0].done:
@@ -101,205 +141,187 @@ class Storage(Region):
                 holds.rotate(-1)
         holds.append(user)
 
-    def unfinished(self) -> list[User]:
-        found = [hold for hold in self.holds if not hold.done] if self.holds else []
-        for region in self.overlapping:
-            if region.writer is not None and not region.writer.done:
-                found.append(region.writer)
-            for reader in region.readers.values():
-                if not reader.done:
-                    found.append(reader)
+    def unfinished(self, where: Footprint | None = None) -> list[User]:
+        """The users that have not ended. With `where`, only those that may touch those bytes."""
+        found: list[User] = []
+        if self.writer is not None and not self.writer.done:
+            found.append(self.writer)
+        for user in self.readers.values():
+            if not user.done:
+                found.append(user)
+        if self.holds is not None or self.views is not None:
+            others = list(self.holds or ())
+            if self.views is not None and where is not None:
+                others += self.views.users_within(where)
+            elif self.views is not None:
+                others += [access[0] for access in self.views.accesses()]
+            found += [user for user in others if not user.done]
         return found
-
-    def unfinished_within(self, low: int, high: int) -> list[User]:
-        """For one part of several. The loop may be using the others, so this reads snapshots."""
-        users = list(self.holds)
-        for region in list(self.overlapping):
-            if type(region) is not View or (region.low < high and low < region.high):
-                users += (region.writer, *region.readers.values())
-        return [user for user in users if user is not None and not user.done]
-
-    def renew(self, lane: Hashable) -> bool:
-        """Become a new allocation's storage, if that is simple. `lane` is as for `reallocate`."""
-        if self.views is not None or self.marks or self.holds or self.shared:
-            return False
-        readers = self.readers
-        if lane is None:
-            self.writer = None
-            readers.clear()
-            return True
-        # Its history stays, all on the lane whose next write of everything will replace it.
-        alone = not readers or (len(readers) == 1 and lane in readers)
-        return alone and self.writer is not None and self.writer.lane is lane
 
     def dissolve(self) -> None:
         """Break the cycles among the regions, so that they go without the garbage collector."""
         if self.views is not None:
-            for region in self.views.attached:
-                region.overlapping.clear()
-            self.views.known.clear()
-            self.views.attached = Extents()
+            self.views.dissolve()
             self.views = None
-        self.overlapping.clear()
 
 
-class View(Region):
+class Subregion(Region):
     """The bytes of one view."""
 
-    __slots__ = ("high", "layout", "low", "offset", "swept")
+    __slots__ = ("_footprint", "is_empty", "layout", "offset")
 
-    views: "_Views"
-
-    def __init__(self, views: "_Views", layout: Layout, offset: int) -> None:
-        self.writer = None
-        self.readers = {}
-        self.crowd = _CROWD
-        self.overlapping = {}
-        self.marks = views.storage.marks
-        self.views = views
+    def __init__(self, views: "ViewHistory", layout: Layout, offset: int) -> None:
+        Region.__init__(self, views.storage.marks, views)
         self.layout = layout
         self.offset = offset
-        self.low = offset + layout.low
-        self.high = offset + layout.high
-        self.swept = False
+        self.is_empty = not layout.size
+        self._footprint: Footprint | None = None
 
     def bytes(self) -> ByteSet:
         return ByteSet.of(self.layout, self.offset)
 
-    def attach(self) -> dict[Region, None]:
-        self.views.attach(self)
-        return self.overlapping
+    def allocation(self) -> Storage:
+        assert self.views is not None
+        return self.views.storage
+
+    def footprint(self) -> Footprint:
+        if self._footprint is None:
+            self._footprint = Footprint.of(self.layout, self.offset)
+        return self._footprint
+
+    def overlaps(self, other: Region) -> bool:
+        if not isinstance(other, Subregion):
+            return not self.is_empty
+        return overlap(self.layout, other.layout, other.offset - self.offset)
 
 
-class _Views:
-    """The attached views of one allocation."""
+class ViewHistory:
+    """The uses of one allocation's views, since all of it was last written.
+
+    While the views are few, an access looks at each. Beyond that, it asks a `ViewIndex`.
+    """
+
+    __slots__ = ("_few", "_index", "_known", "storage")
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self.known: dict[tuple[Layout, int], View] = {}
-        self.attached: Extents[View] = Extents()
-        self._count = 0
-        self._respite = 0  # Uses of a crowded region that are to pass before it is swept again.
-        self._crowd = _CROWD
+        self._known: dict[tuple[Layout, int], Subregion] = {}
+        self._few: list[Subregion] = []  # In the order of their first use.
+        self._index: ViewIndex | None = None
 
-    def attach(self, view: View) -> None:
-        layout = view.layout
-        if view.swept:
-            self._crowd += 2  # It was swept out while still in use, so sweeps come too often.
-        neighbours: list[Region] = [
-            other
-            for other in self.attached.meeting(view)
-            if overlap(layout, other.layout, other.offset - view.offset)
-        ]
-        if layout.size:
-            neighbours.append(self.storage)
-        view.overlapping = dict.fromkeys([view, *neighbours])
-        for other in neighbours:
-            other.overlapping[view] = None
-        self.attached.add(view)
-        self._count += 1
-        self.known[layout, view.offset] = view
+    def region(self, layout: Layout, offset: int) -> Subregion:
+        """Equal views share a region, so that a later use takes the place of an earlier one."""
+        key = layout, offset
+        region = self._known.get(key)
+        if region is None:
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            region = self._known[key] = Subregion(self, layout, offset)
+        return region
 
-    def tidy(self, used: Region) -> None:
-        """Detach views that have nothing left to tell, if there are enough to slow things."""
-        if self._count > self._crowd:
-            self._sweep(list(self.attached))
-            self._crowd = max(self._crowd, 2 * self._count)
-        elif len(used.overlapping) > _CROWD:
-            self._respite -= 1
-            if self._respite < 0:
-                self._sweep([other for other in used.overlapping if isinstance(other, View)])
-                # Those that are left are in use, and sweeping costs far more than passing them.
-                self._respite = _CROWD if len(used.overlapping) > _CROWD else 0
+    def add_conflicts(
+        self, lane: Hashable, region: Region, writing: bool, found: list[Any]
+    ) -> None:
+        if region is not self.storage:
+            self._take_up(region)
+        if self._index is not None:
+            self.storage._add_conflicts(lane, writing, found)
+            found += self._index.conflicts(lane, region, writing)
+            return
+        others: list[Region] = []
+        for other in self._few:
+            if other._has_conflicts(lane, writing) and other.overlaps(region):
+                others.append(other)
+        if others:
+            others = self._in_order(region, [self.storage, *others])
+        else:
+            others.append(self.storage)
+        for each in others:
+            each._add_conflicts(lane, writing, found)
 
-    def _sweep(self, candidates: list[View]) -> None:
-        spent = [view for view in candidates if all(user.spent for user in view.users())]
-        for view in spent:
-            neighbours, view.overlapping = view.overlapping, {}
-            for other in neighbours:
-                other.overlapping.pop(view, None)
-            view.swept = True
-            view.writer = None
-            view.readers.clear()
-            self.known.pop((view.layout, view.offset), None)
-            self.attached.remove(view)
-        self._count -= len(spent)
+    def note(self, user: User, lane: Hashable, region: Subregion) -> None:
+        self._take_up(region)
+        if self._index is not None:
+            self._index.note(user, lane, region)
+
+    def accesses(self) -> list[Any]:
+        if self._index is not None:
+            return self._index.accesses()
+        return [access for region in self._few for access in region.own_accesses()]
+
+    def users_within(self, where: Footprint) -> list[User]:
+        if self._index is not None:
+            return self._index.users_within(where)
+        return [user for user, region, _ in self.accesses() if region.footprint().meets(where)]
+
+    def clear(self) -> None:
+        """A write of everything implies all that came before it."""
+        self._index = None
+        for region in self._few:
+            region._forget()
+
+    def dissolve(self) -> None:
+        self._index, self._few = None, []
+        self._known.clear()
+
+    def _take_up(self, region: Any) -> None:
+        if self._index is not None or region in self._few:
+            return
+        region._forget()  # Any users that it still has are from before the last write of everything.
+        if len(self._few) < _FEW:
+            self._few.append(region)
+        else:
+            self._index, self._few = ViewIndex(self.accesses()), []
+
+    def _in_order(self, region: Region, others: list[Region]) -> list[Region]:
+        """A task waits for its conflicts from the last back, so stored schedules rely on this order.
+
+        It is the region itself, the older views by width and place, the whole, and the newer views.
+        """
+        few = self._few
+        age = few.index(region) if isinstance(region, Subregion) else -1
+        widths = [(each.layout.high - each.layout.low).bit_length() for each in few]
+        places = {self.storage: (2, 0, 0), region: (0, 0, 0)}
+        for position, each in enumerate(few):
+            if position < age:
+                places[each] = 1, widths.index(widths[position]), each.offset + each.layout.low
+            elif position > age:
+                places[each] = 3, position, 0
+        return sorted(others, key=places.__getitem__)
 
 
 def conflicts(lane: Hashable, reads: Sequence[Region], writes: Sequence[Region]) -> list[Any]:
     """The users on other lanes that these accesses must come after, finished or not."""
-    found = []
+    found: list[Any] = []
     for region in reads:
-        for other in region.overlapping or region.attach():
-            writer = other.writer
-            if writer is not None and writer.lane is not lane:
-                found.append(writer)
+        _add_conflicts(lane, region, False, found)
     for region in writes:
-        for other in region.overlapping or region.attach():
-            writer = other.writer
-            if writer is not None and writer.lane is not lane:
-                found.append(writer)
-            if other.readers:
-                for reader in other.readers.values():
-                    if reader.lane is not lane:
-                        found.append(reader)
+        _add_conflicts(lane, region, True, found)
     return found
 
 
+def _add_conflicts(lane: Hashable, region: Region, writing: bool, found: list[Any]) -> None:
+    if region.views is None:
+        region._add_conflicts(lane, writing, found)
+    elif not (isinstance(region, Subregion) and region.is_empty):
+        region.views.add_conflicts(lane, region, writing, found)
+
+
 def record(user: User, reads: Sequence[Region], writes: Sequence[Region]) -> None:
-    """Enter accesses that have just been through `conflicts`."""
-    viewed = False
+    """Enter accesses that have just been through `conflicts`. Doing so twice does no harm."""
+    lane = user.lane
     for region in reads:
-        readers = region.readers
-        readers[user.lane] = user
-        if len(readers) > region.crowd:
-            region.readers = {lane: each for lane, each in readers.items() if not each.spent}
-            region.crowd = max(_CROWD, 2 * len(region.readers))
-        if region.views is not None:
-            viewed = True
+        if region.views is not None and isinstance(region, Subregion):
+            region.views.note(user, lane, region)
+        region.readers[lane] = user
+        if len(region.readers) > region._crowd:
+            region._sweep_readers()
     for region in writes:
         if region.views is not None:
-            viewed = True
-            if type(region) is Storage:
-                _supersede(region)
+            if isinstance(region, Subregion):
+                region.views.note(user, lane, region)
+            else:
+                region.views.clear()
         region.writer = user
         if region.readers:
             region.readers.clear()
-    if viewed:
-        # Only now, when each region holds its new user and so is safe from the sweep.
-        for region in (*reads, *writes):
-            if region.views is not None:
-                region.views.tidy(region)
-
-
-def record_alone(user: User, reads: Sequence[Region], written: Region) -> bool:
-    """`conflicts` and `record` in one, for the usual case: no views, and no other lane.
-
-    Returns False, having done nothing, in any other.
-    """
-    lane = user.lane
-    for region in reads:
-        writer = region.writer
-        if region.views is not None or (writer is not None and writer.lane is not lane):
-            return False
-        if lane not in region.readers and len(region.readers) >= region.crowd:
-            return False
-    writer, readers = written.writer, written.readers
-    if written.views is not None or (writer is not None and writer.lane is not lane):
-        return False
-    if readers:
-        if len(readers) > 1 or lane not in readers:
-            return False
-        readers.clear()
-    for region in reads:
-        if region is not written:
-            region.readers[lane] = user
-    written.writer = user
-    return True
-
-
-def _supersede(storage: Storage) -> None:
-    """A write of everything implies all that came before it."""
-    for region in storage.overlapping:
-        region.writer = None
-        region.readers.clear()

@@ -16,12 +16,12 @@ class Lease:
     __slots__ = ("_returns", "base", "block", "owner", "storage", "writable")
 
     def __init__(self, owner: Any, returns: Returns, block: Block | None, storage: Storage) -> None:
-        self.owner = owner  # The device, or None once freed: one test tells that it is usable.
-        self.block = block  # None while the size is unknown, and once the pool has it back.
+        self._returns = returns
         self.storage = storage
         self.base = 0 if block is None else block.offset  # The storage's place in the segment.
         self.writable = True
-        self._returns = returns
+        self.block = block  # None while the size is unknown, and once the pool has it back.
+        self.owner = owner  # The device's context, or None once freed.
 
     def free(self) -> None:
         # As a finalizer this runs on any thread, even inside the pool, so it may only append.
@@ -29,4 +29,7 @@ class Lease:
             self.owner = None
             self._returns.append(self)
 
-    __del__ = free
+    def __del__(self) -> None:
+        if getattr(self, "block", None) is not None:  # Ctrl-C may have cut `__init__` short.
+            self.owner = None
+            self._returns.append(self)

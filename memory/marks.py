@@ -8,41 +8,48 @@ no marks, and otherwise holds one index of them.
 """
 
 import itertools
-import threading
+import os
 from collections.abc import Iterable
 from typing import Any
 
-from millstream.memory.byteset import ENDLESS, ByteSet, overlap
+from millstream.base.locks import Lock
+from millstream.memory.byteset import ByteSet, overlap
 from millstream.memory.extents import Extents
-from millstream.memory.history import Region, Storage, View
+from millstream.memory.footprints import EVERYTHING, Footprint
+from millstream.memory.history import Region, Storage, Subregion
 from millstream.memory.spec import Layout
 
 # Tasks on different bytes of one allocation may run at once, and share its marks.
-_lock = threading.Lock()
+_lock = Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_lock.reset)
 _ages = itertools.count()
 
 
 class Mark:
     """A region's bytes. They are listed only if a part heals, since there may be millions."""
 
-    __slots__ = ("age", "cause", "fence", "high", "layout", "left", "low", "offset")
+    __slots__ = ("age", "ban", "cause", "footprint", "layout", "left", "offset")
 
-    def __init__(self, region: Region, cause: object = None, *, fence: bool = False) -> None:
+    def __init__(self, region: Region, cause: object = None, *, ban: bool = False) -> None:
         self.cause = cause
-        # A fence stops writers, and stays until it is lifted. Other marks stop readers.
-        self.fence = fence
+        # A ban stops writers, and stays until it is lifted. Other marks stop readers.
+        self.ban = ban
         self.age = next(_ages)
         self.left: ByteSet | None = None
         layout: Layout | None
-        if isinstance(region, View):
+        if isinstance(region, Subregion):
             layout, offset = region.layout, region.offset
         else:
             assert isinstance(region, Storage)
             # An output with no bytes must still be able to carry its producer's failure.
             layout, offset = region.layout if region.nbytes else None, 0
         self.layout, self.offset = layout, offset
-        self.low = -ENDLESS if layout is None else offset + layout.low
-        self.high = ENDLESS if layout is None else offset + layout.high
+        self.footprint = EVERYTHING if layout is None else Footprint.of(layout, offset)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.footprint.low == self.footprint.high
 
     def bytes(self) -> ByteSet:
         if self.left is not None:
@@ -51,7 +58,7 @@ class Mark:
 
     def touches(self, access: "Mark") -> bool:
         if self.layout is None or access.layout is None:
-            return access.low < access.high
+            return not access.is_empty
         if not overlap(self.layout, access.layout, access.offset - self.offset):
             return False
         return self.left is None or bool(self.left & access.bytes())
@@ -66,53 +73,61 @@ class Mark:
 
 def find(region: Region, *, writing: bool) -> Any:
     """The cause of the oldest mark that forbids this access, or None."""
-    with _lock:
-        found = _touching(region, Mark(region), fences=writing)
+    found = _lock.call(_touching, region, Mark(region), writing)
     return min(found, key=lambda mark: mark.age).cause if found else None
 
 
 def overwrite(region: Region, cause: object = None) -> None:
     """The region's bytes are now spoilt by `cause`, or good if that is None."""
-    access = Mark(region, cause)
-    whole = isinstance(region, Storage)
-    with _lock:
-        spoilt = _touching(region, access, fences=False)
-        _remove(region, [mark for mark in spoilt if whole or mark.heal(access)])
-        if cause is not None:
-            _add(region, access)
+    _lock.call(_overwrite, region, Mark(region, cause))
 
 
-def fence(regions: Iterable[Region], cause: object) -> None:
-    with _lock:
-        for region in regions:
-            _add(region, Mark(region, cause, fence=True))
+def ban(regions: Iterable[Region], cause: object) -> None:
+    for region in regions:
+        _lock.call(_add, region, Mark(region, cause, ban=True))
 
 
 def lift(regions: Iterable[Region], cause: object) -> None:
-    """Take away the fences that were put up for `cause`."""
-    with _lock:
-        for region in regions:
-            fences = _touching(region, Mark(region), fences=True)
-            _remove(region, [mark for mark in fences if mark.cause is cause])
+    """Take away the bans that were made for `cause`."""
+    for region in regions:
+        _lock.call(_lift, region, cause)
 
 
-def _touching(region: Region, access: Mark, *, fences: bool) -> list[Mark]:
+# The two below return what they remove, so that an exception's frames go outside the lock.
+
+
+def _overwrite(region: Region, access: Mark) -> list[Mark]:
+    whole = isinstance(region, Storage)
+    spoilt = _touching(region, access, False)
+    healed = _remove(region, [mark for mark in spoilt if whole or mark.heal(access)])
+    if access.cause is not None:
+        _add(region, access)
+    return healed
+
+
+def _lift(region: Region, cause: object) -> list[Mark]:
+    bans = _touching(region, Mark(region), True)
+    return _remove(region, [mark for mark in bans if mark.cause is cause])
+
+
+def _touching(region: Region, access: Mark, bans: bool) -> list[Mark]:
     if not region.marks:
         return []
-    near: list[Mark] = region.marks[0].meeting(access)
+    near: list[Mark] = region.marks[0].meeting(access.footprint)
     whole = isinstance(region, Storage)
-    return [mark for mark in near if mark.fence == fences and (whole or mark.touches(access))]
+    return [mark for mark in near if mark.ban == bans and (whole or mark.touches(access))]
 
 
 def _add(region: Region, mark: Mark) -> None:
-    if mark.low < mark.high:
+    if not mark.is_empty:
         if not region.marks:
             region.marks.append(Extents[Mark]())
         region.marks[0].add(mark)
 
 
-def _remove(region: Region, marks: list[Mark]) -> None:
+def _remove(region: Region, marks: list[Mark]) -> list[Mark]:
     for mark in marks:
         region.marks[0].remove(mark)
     if marks and not region.marks[0]:
         region.marks.clear()
+    return marks

@@ -7,18 +7,21 @@ in use then are parked.
 """
 
 import gc
-import threading
+import operator
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from threading import get_ident
 from typing import Any, TypeAlias
 
 import attrs
 
 from millstream.base.errors import OutOfMemoryError
+from millstream.base.locks import Lock, inside
 from millstream.base.sites import Site, quote
 from millstream.base.units import size_text
 from millstream.memory.allocator import Allocator, Array
 from millstream.memory.blocks import Block, FreeList, first_run
+from millstream.memory.footprints import Footprint
 from millstream.memory.history import Storage, User
 from millstream.memory.lease import Lease
 from millstream.memory.parked import Parked, lane_of
@@ -28,9 +31,13 @@ from millstream.tracing import records
 After: TypeAlias = Callable[[Sequence[User], Site, Callable[[], None] | None], User]
 """Makes a user that ends after all the given ones, once it has run the action."""
 
+_Waits: TypeAlias = list[tuple[Sequence[User], Callable[[], None] | None]] | None
+"""Where the pool notes what a block's next owner must wait for. None if that can't wait."""
+
 _SEGMENT = 2 << 20  # The least that is asked of the system.
 _SPARE = 64 << 20  # Cache that may be kept beyond twice the peak.
 _MOST_BINS = 256
+_size = operator.attrgetter("size")
 
 
 @attrs.frozen
@@ -61,44 +68,25 @@ class Pool:
         self._after = after
         self._origin = origin
         self._now = now
+        self._thread = get_ident()  # The loop's.
         self._returns: deque[Lease] = deque()  # Appended to from anywhere, without the lock.
-        # The loop's thread takes it for nearly all that follows; workers, for late outputs.
-        # Reentrant, since a finalizer that the collector runs in here may ask for statistics.
-        self._lock = threading.RLock()
+        # For the rest. The loop's thread takes it, and workers do for outputs of dynamic shape.
+        self._lock = Lock(self._forget_cache)
         self._live: set[Block] = set()
+        self._returned_parts: list[Lease] = []  # Left for the loop's thread to collect.
         self._bins: dict[tuple[Hashable, int], list[Block]] = {}
         self._parked = Parked()
         self._free = FreeList()
         self._in_use = self._reserved = self._peak = 0
 
-    def allocate(self, layout: Layout, lane: Hashable, site: Site, *, wait: bool = True) -> Lease:
+    def allocate(self, layout: Layout, lane: Hashable, site: Site, wait: bool = True) -> Lease:
         """Memory whose first user is to be a write of all of it on `lane`, if that isn't None.
 
         Unless `wait` is false, the memory may come with a wait for its last users.
         """
-        storage = Storage(layout)
-        with self._lock:
-            block = self._take(layout, lane, site, storage if wait else None)
-        return Lease(self._owner, self._returns, block, storage)
-
-    def reallocate(self, layout: Layout, lane: Hashable, site: Site) -> Lease:
-        """Like `allocate`, but `lane` may be None only on a device with no task unfinished.
-
-        In a chain of small kernels, what was freed last is what is wanted next. It is then handed
-        straight on, and as the pool's books don't change, that needs no lock.
-        """
-        try:
-            freed = self._returns.pop()
-        except IndexError:
-            return self.allocate(layout, lane, site)
-        block, storage = freed.block, freed.storage
-        # The layout comes last, with no call after it during which a worker might `shrink` it.
-        if block is None or not storage.renew(lane) or block.layout is not layout:
-            self._returns.append(freed)
-            return self.allocate(layout, lane, site)
-        freed.block = None
-        block.site = site
-        return Lease(self._owner, self._returns, block, storage)
+        lease = Lease(self._owner, self._returns, None, Storage(layout))
+        self._provide(lease, layout, lane, site, wait)
+        return lease
 
     def lease_unsized(self) -> Lease:
         """A lease whose size is yet to be known."""
@@ -106,97 +94,169 @@ class Pool:
 
     def fill(self, lease: Lease, layout: Layout, site: Site) -> tuple[Any, int, Array]:
         """Give an unsized lease idle memory. Returns its segment, offset and array."""
-        with self._lock:
-            block = lease.block = self._take(layout, None, site, None)
-            lease.base, lease.storage.layout = block.offset, layout
-            if lease.owner is None:
-                self._returns.append(lease)  # It was freed when there was nothing to return.
-                self._collect_returns()
-            return block.segment, block.offset, block.array
+        lease.storage.layout = layout
+        segment, offset = self._provide(lease, layout, None, site, False).segment, lease.base
+        if lease.owner is None:
+            self._returns.append(lease)  # It was freed when there was nothing to return.
+        return segment, offset, self.allocator.array(segment, offset, layout)
 
     def shrink(self, lease: Lease, layout: Layout) -> None:
         """Take back the end of a filled lease, which its producer didn't need."""
-        with self._lock:
-            block = lease.block
-            if block is None:
-                return
-            block.layout = lease.storage.layout = layout
-            block.array = self.allocator.array(block.segment, block.offset, layout)
-            if layout.padded < block.size:
-                self._count(layout.padded - block.size)
-                self._free.add(block.split(layout.padded))
+        self._lock.call(self._shrink, lease, layout)
 
     def carve(self, lease: Lease, spans: Sequence[tuple[int, int]]) -> list[Lease]:
         """Free a lease but for these byte ranges of its storage. Returns a lease for each."""
-        with self._lock:
-            rest, lease.block = lease.block, None
-            assert rest is not None
-            site, storage, base = rest.site, lease.storage, lease.base
-            storage.shared = True
-            self._live.remove(rest)
-            self._count(-rest.size)
-            rest.layout = rest.array = None
-            earlier = rest.users
-            leases: dict[int, Lease] = {}
-            for start, stop, members in _clusters(spans):
-                assert rest is not None
-                if base + start > rest.offset:
-                    gap, rest = rest, rest.split(base + start - rest.offset)
-                    self._bin(gap, [*earlier, *_users_of(gap, base, storage)])
-                kept = rest
-                rest = kept.split(stop - start) if stop - start < kept.size else None
-                kept.site = site
-                self._live.add(kept)
-                self._count(kept.size)
-                part = Lease(self._owner, self._returns, kept, storage)
-                part.base = base
-                leases.update(dict.fromkeys(members, part))
-            if rest is not None:
-                self._bin(rest, [*earlier, *_users_of(rest, base, storage)])
-            lease.free()
-            return [leases[position] for position in range(len(spans))]
+        parts = self._lock.call(self._carve, lease, spans)
+        lease.free()
+        return parts
 
     def owns(self, block: Block) -> bool:
         return block in self._live
 
     def trim(self) -> None:
-        with self._lock:
-            self._collect_returns()
-            self._merge_bins()
-            self._release_idle(down_to=0)
-            self._count(0)
+        if not inside():
+            self._lock.call(self._trim)
 
     def statistics(self) -> MemoryStatistics:
-        with self._lock:
-            self._collect_returns()
-            live = len(self._live)
-            return MemoryStatistics(self._in_use, self._reserved, self._peak, self.limit, live)
+        if not inside():
+            self._lock.call(self._collect_returns)
+        return MemoryStatistics(
+            self._in_use, self._reserved, self._peak, self.limit, len(self._live)
+        )
 
-    def _take(self, layout: Layout, lane: Hashable, site: Site, waiter: Storage | None) -> Block:
-        if self._returns:
+    def biggest(self, count: int) -> list[Block]:
+        """The largest live blocks."""
+        return sorted(self._live.copy(), key=_size, reverse=True)[:count]
+
+    def _provide(
+        self, lease: Lease, layout: Layout, lane: Hashable, site: Site, wait: bool
+    ) -> Block:
+        if inside():
+            # This is a finalizer or a signal handler, and the books may be in mid-change.
+            size = layout.padded
+            return self._assign(lease, Block(self.allocator.reserve(size), 0, size, size), layout)
+        waits: _Waits = [] if wait else None
+        block = self._lock.call(self._take, lease, layout, lane, site, waits)
+        if block is None and layout.padded <= self.limit:
+            gc.collect()
+            self.trim()
+            block = self._lock.call(self._take, lease, layout, lane, site, waits)
+        if block is None:
+            raise OutOfMemoryError(self._lock.call(self._report, layout, wait))
+        if waits:
+            lease.storage.writer = self._after(waits[0][0], site, waits[0][1])
+        return block
+
+    # All below runs under the lock.
+
+    def _take(
+        self, lease: Lease, layout: Layout, lane: Hashable, site: Site, waits: _Waits
+    ) -> Block | None:
+        block = self._take_last_freed(layout, lane) if len(self._returns) == 1 else None
+        if block is None:
             self._collect_returns()
-        size = layout.padded
-        key = (None, size)
-        if lane is not None and (lane, size) in self._bins:
-            key = (lane, size)  # type: ignore[assignment]
+            size = layout.padded
+            block = (
+                self._take_binned(lane, size)
+                or self._parked.take_own(lane, size)
+                or self._find(size, waits)
+            )
+            if block is None:
+                return None
+            self._assign(lease, block, layout)
+            self._live.add(block)
+            self._count(size)
+        else:
+            self._assign(lease, block, layout)
+        block.site = site
+        return block
+
+    def _assign(self, lease: Lease, block: Block, layout: Layout) -> Block:
+        if block.layout is not layout:
+            block.array = self.allocator.array(block.segment, block.offset, layout)
+            block.layout = layout
+        lease.base = block.offset
+        lease.block = block
+        return block
+
+    def _take_last_freed(self, layout: Layout, lane: Hashable) -> Block | None:
+        """In a chain of small kernels it is what is wanted next, and the books needn't change."""
+        freed: Lease = self._returns[0]
+        block = freed.block
+        if block is None or block.layout is not layout or freed.storage.shared:
+            return None
+        users = self._last_users(freed, block)
+        for user in users:
+            if user.lane is not lane:
+                return None
+        if block not in self._live or (not users and (lane, block.size) in self._bins):
+            return None
+        block.users = users
+        freed.storage.dissolve()
+        freed.block = None
+        self._returns.popleft()
+        return block
+
+    def _take_binned(self, lane: Hashable, size: int) -> Block | None:
+        key = (lane, size) if (lane, size) in self._bins else (None, size)
         blocks = self._bins.get(key)
         if blocks is None:
-            block = (
-                self._parked.take_own(lane, size)
-                or self._find(size, site, waiter)
-                or self._last_resort(layout, site, waiter)
-            )
-        else:
-            block = blocks.pop()
-            if not blocks:
-                del self._bins[key]
-        if block.layout is not layout:
-            block.layout = layout
-            block.array = self.allocator.array(block.segment, block.offset, layout)
-        block.site = site
-        self._live.add(block)
-        self._count(size)
-        return block
+            return None
+        if len(blocks) == 1:
+            del self._bins[key]
+        return blocks.pop()
+
+    def _shrink(self, lease: Lease, layout: Layout) -> None:
+        block = lease.block
+        if block is None:
+            return
+        lease.storage.layout = layout
+        self._assign(lease, block, layout)
+        if layout.padded < block.size:
+            self._count(layout.padded - block.size)
+            self._free.add(block.split(layout.padded))
+
+    def _carve(self, lease: Lease, spans: Sequence[tuple[int, int]]) -> list[Lease]:
+        rest, lease.block = lease.block, None
+        assert rest is not None
+        site, storage, base = rest.site, lease.storage, lease.base
+        storage.shared = True
+        self._live.remove(rest)
+        self._count(-rest.size)
+        rest.layout = rest.array = None
+        earlier = rest.users
+        leases: dict[int, Lease] = {}
+        for start, stop, members in _clusters(spans):
+            assert rest is not None
+            if base + start > rest.offset:
+                gap, rest = rest, rest.split(base + start - rest.offset)
+                self._bin(gap, [*earlier, *_users_of(gap, base, storage)])
+            kept = rest
+            rest = kept.split(stop - start) if stop - start < kept.size else None
+            kept.site = site
+            part = Lease(self._owner, self._returns, kept, storage)
+            part.base = base
+            self._live.add(kept)
+            self._count(kept.size)
+            leases.update(dict.fromkeys(members, part))
+        if rest is not None:
+            self._bin(rest, [*earlier, *_users_of(rest, base, storage)])
+        return [leases[position] for position in range(len(spans))]
+
+    def _trim(self) -> None:
+        self._collect_returns()
+        self._merge_bins()
+        self._release_idle(down_to=0)
+        self._count(0)
+
+    def _forget_cache(self) -> None:
+        """After an interrupted change, the books may show a byte in two places. So keep only the
+        live blocks. A segment goes back to the system once nothing uses it."""
+        self._bins, self._parked, self._free = {}, Parked(), FreeList()
+        for block in self._live:
+            block.before = block.after = None
+            block.segment_size = block.size
+        self._in_use = self._reserved = sum([block.size for block in self._live])
 
     def _count(self, change: int) -> None:
         self._in_use += change
@@ -207,22 +267,32 @@ class Pool:
 
     def _collect_returns(self) -> None:
         while self._returns:
-            try:
-                lease = self._returns.popleft()
-            except IndexError:  # `reallocate` takes no lock, and has just had it.
-                return
-            block, lease.block = lease.block, None
-            if block is None:
-                continue
-            storage = lease.storage
-            users = _users_of(block, lease.base, storage)
-            if block.users and storage.writer is None:
-                users += block.users  # No write came that would have implied the earlier users.
-            if not storage.shared:
-                storage.dissolve()
+            lease: Lease = self._returns[0]
+            if lease.storage.shared:  # Its history is still in use, for the other parts.
+                self._returned_parts.append(lease)
+            else:
+                self._collect(lease)
+                lease.storage.dissolve()
+            self._returns.popleft()
+        if self._returned_parts and get_ident() == self._thread:
+            for lease in self._returned_parts:
+                self._collect(lease)
+            self._returned_parts.clear()
+
+    def _collect(self, lease: Lease) -> None:
+        block = lease.block
+        if block is not None and block in self._live:
+            users = self._last_users(lease, block)
             self._live.remove(block)
+            lease.block = None
             self._count(-block.size)
             self._bin(block, users)
+
+    def _last_users(self, lease: Lease, block: Block) -> list[User]:
+        users = _users_of(block, lease.base, lease.storage)
+        if lease.storage.writer is None and block.users:
+            users += block.users  # No write came that would have implied the earlier users.
+        return users
 
     def _bin(self, block: Block, users: Sequence[User]) -> None:
         block.users = users
@@ -236,13 +306,13 @@ class Pool:
                 block.users = [user for user in block.users if not user.done]
                 (self._parked if block.users else self._free).add(block)
 
-    def _find(self, size: int, site: Site, waiter: Storage | None) -> Block | None:
+    def _find(self, size: int, waits: _Waits) -> Block | None:
         if len(self._bins) <= _MOST_BINS and (block := self._free.take(size)):
             return block
         self._merge_bins()
         if block := self._free.take(size) or self._grow(size):
             return block
-        return None if waiter is None else self._queue_behind_users(size, site, waiter)
+        return None if waits is None else self._queue_behind_users(size, waits)
 
     def _grow(self, size: int) -> Block | None:
         # Nothing idle fits. Without this, ever larger requests would fill the limit with cache.
@@ -279,17 +349,17 @@ class Pool:
         block.unlink()
         self._reserved -= block.size
 
-    def _queue_behind_users(self, size: int, site: Site, waiter: Storage) -> Block | None:
+    def _queue_behind_users(self, size: int, waits: list[Any]) -> Block | None:
         """At the limit: take freed blocks that are still in use, and wait for their users."""
         block = self._parked.take_soonest(size)
         if block is None and not self.allocator.can_discard:
             block = self._join(size)
         if block is None:
-            return self._trade(size, site, waiter)
+            return self._trade(size, waits)
         if block.size > size:
             block.layout = None
             self._parked.add(block.split(size))
-        waiter.writer = self._after(block.users, site, None)
+        waits.append((block.users, None))
         return block
 
     def _join(self, size: int) -> Block | None:
@@ -306,7 +376,7 @@ class Pool:
         joined.users, joined.layout = list(users), None
         return joined
 
-    def _trade(self, size: int, site: Site, waiter: Storage) -> Block | None:
+    def _trade(self, size: int, waits: list[Any]) -> Block | None:
         """Swap scattered blocks for a segment that isn't touched until they have been released."""
         self._release_idle(down_to=0)
         lacking = self._reserved + size - self.limit
@@ -327,18 +397,10 @@ class Pool:
                 self.allocator.discard(block.segment, block.offset, block.size)
 
         users = [user for block in traded for user in block.users]
-        waiter.writer = self._after(users, site, release)
+        waits.append((users, release))
         return fresh
 
-    def _last_resort(self, layout: Layout, site: Site, waiter: Storage | None) -> Block:
-        if layout.padded <= self.limit:
-            gc.collect()
-            self.trim()
-            if block := self._find(layout.padded, site, waiter):
-                return block
-        raise OutOfMemoryError(self._report(layout, late=waiter is None))
-
-    def _report(self, layout: Layout, *, late: bool) -> str:
+    def _report(self, layout: Layout, could_wait: bool) -> str:
         largest_free = max((block.size for block in self._free), default=0)
         lines = [
             f"No room for {layout} ({size_text(layout.nbytes)}) under the memory limit of "
@@ -346,14 +408,14 @@ class Pool:
             f"{size_text(self._reserved - self._in_use)} cached, "
             f"largest free block {size_text(largest_free)}."
         ]
-        biggest = sorted(self._live, key=lambda block: -block.size)[:5]
+        biggest = self.biggest(5)
         if biggest:
             lines.append(f"The biggest of {len(self._live)} live buffers:")
         for block in biggest:
             made = quote(block.site) if block.site else ""
             lines.append(f"  {size_text(block.size):>10}  {block.layout or 'part'}  {made}")
         lines.append("Drop or free() the buffers that you no longer need, or raise memory_limit.")
-        if late:
+        if not could_wait:
             lines.append(
                 "An output of unknown shape can't wait for memory that queued tasks still use: "
                 "stream.throttle() keeps fewer of them queued."
@@ -365,7 +427,8 @@ def _users_of(block: Block, base: int, storage: Storage) -> list[User]:
     """The storage's unfinished users, as far as they concern this block of it."""
     if not storage.shared:
         return storage.unfinished()
-    return storage.unfinished_within(block.offset - base, block.offset - base + block.size)
+    start = block.offset - base
+    return storage.unfinished(Footprint.between(start, start + block.size))
 
 
 def _clusters(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int, list[int]]]:

@@ -1,17 +1,18 @@
 """Buffers over memory that the caller owns."""
 
-import threading
 from typing import Any
 
 import attrs
 
 from millstream.base.errors import UsageError
+from millstream.base.locks import Lock
 from millstream.base.sites import Site, quote
 from millstream.memory.allocator import Allocator
 from millstream.memory.blocks import Block
 from millstream.memory.buffer import Buffer
 from millstream.memory.byteset import overlap
 from millstream.memory.extents import Extents
+from millstream.memory.footprints import Footprint
 from millstream.memory.history import Storage
 from millstream.memory.lease import Lease
 from millstream.memory.pool import After
@@ -26,14 +27,16 @@ class _Claim:
     address: int  # Of its first element.
     site: Site
     users: list[Any] | None = None  # Once it is freed, its tasks that were unfinished.
+    footprint: Footprint = attrs.field(init=False)
 
-    @property
-    def low(self) -> int:
-        return self.address + self.layout.low
+    def __attrs_post_init__(self) -> None:
+        self.footprint = Footprint.of(self.layout, self.address)
 
-    @property
-    def high(self) -> int:
-        return self.address + self.layout.high
+    def covers(self, other: "_Claim") -> bool:
+        mine, theirs = self.footprint, other.footprint
+        if self.layout is other.layout and self.address == other.address:
+            return True
+        return not mine.period and mine.low <= theirs.low and theirs.high <= mine.high
 
     @property
     def lapsed(self) -> bool:
@@ -41,7 +44,8 @@ class _Claim:
 
     def append(self, lease: Lease) -> None:
         """As the place that the lease returns to."""
-        self.users = lease.storage.unfinished()
+        if self.users is None:
+            self.users = lease.storage.unfinished()
         lease.storage.dissolve()
         lease.block = None
 
@@ -52,25 +56,40 @@ class _Claims:
     def __init__(self) -> None:
         self._claims: Extents[_Claim] = Extents()
         self._crowd = _CROWD
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
-    def stake(self, claim: _Claim) -> list[Any]:
-        """Returns the tasks of freed buffers over the same memory. Raises if one is still live."""
-        with self._lock:
-            if len(self._claims) > self._crowd:
-                self._unlapsed(list(self._claims))
-                self._crowd = max(_CROWD, 2 * len(self._claims))
-            users: list[Any] = []
-            for other in self._unlapsed(self._claims.meeting(claim)):
-                if overlap(claim.layout, other.layout, other.address - claim.address):
-                    if other.users is None:
-                        raise UsageError(
-                            f"This memory is wrapped already, at {quote(other.site)}. "
-                            "Use that buffer or a view of it, or free() it first."
-                        )
-                    users += other.users
-            self._claims.add(claim)
-            return users
+    def predecessors(self, claim: _Claim) -> list[Any]:
+        """The tasks of freed buffers over the same memory. Raises if one is still live."""
+        users: list[Any] = []
+        for other in self._lock.call(self._overlapping, claim):
+            if other.users is None:
+                raise UsageError(
+                    f"This memory is wrapped already, at {quote(other.site)}. "
+                    "Use that buffer or a view of it, or free() it first."
+                )
+            users += other.users
+        return users
+
+    def stake(self, claim: _Claim) -> None:
+        """Its buffer comes after the predecessors, so it stands for those that it covers."""
+        self._lock.call(self._stake, claim)
+
+    def _stake(self, claim: _Claim) -> None:
+        covered = [other for other in self._overlapping(claim) if claim.covers(other)]
+        self._claims.add(claim)
+        for other in covered:
+            if other.users is not None:
+                self._claims.remove(other)
+        if len(self._claims) > self._crowd:
+            self._unlapsed(list(self._claims))
+            self._crowd = max(_CROWD, 2 * len(self._claims))
+
+    def _overlapping(self, claim: _Claim) -> list[_Claim]:
+        return [
+            other
+            for other in self._unlapsed(self._claims.meeting(claim.footprint))
+            if overlap(claim.layout, other.layout, other.address - claim.address)
+        ]
 
     def _unlapsed(self, claims: list[_Claim]) -> list[_Claim]:
         """Forgets the others."""
@@ -97,7 +116,7 @@ class Wrapped:
         layout = foreign.layout
         storage = Storage(layout)
         claim = _Claim(layout, foreign.address - layout.low, site)
-        users = _claims.stake(claim)
+        users = _claims.predecessors(claim)
         unfinished = foreign.unfinished()
         if users or unfinished:
             storage.writer = self._after(users, site, unfinished)
@@ -106,4 +125,5 @@ class Wrapped:
         block.array = self._allocator.array(foreign.segment, block.offset, layout)
         lease = Lease(self._owner, claim, block, storage)
         lease.writable = foreign.writable
+        _claims.stake(claim)
         return Buffer._over(lease)

@@ -1,18 +1,18 @@
 """The kinds of device, and what each is made of."""
 
-import contextlib
 import importlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 import attrs
 
+from millstream.base.contexts import bracket
 from millstream.base.errors import DeviceError
 from millstream.memory.allocator import Allocator, HostAllocator
 from millstream.memory.pool import Pool
 from millstream.scheduler.options import Options
 from millstream.scheduler.threads import Threads, default_workers
-from millstream.streams.executor import Executor
+from millstream.streams.engine.roles import Executor
 
 
 @attrs.frozen
@@ -41,14 +41,12 @@ _MODULES = {
 _override: ContextVar[Callable[[Options], Backend] | None] = ContextVar("backend", default=None)
 
 
-@contextlib.contextmanager
+@bracket
 def overridden(opener: Callable[[Options], Backend]) -> Iterator[None]:
     """Within this, every device that is opened gets its back end from `opener`."""
     token = _override.set(opener)
-    try:
-        yield
-    finally:
-        _override.reset(token)
+    yield
+    _override.reset(token)
 
 
 def make_backend(options: Options) -> Backend:

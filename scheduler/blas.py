@@ -13,7 +13,7 @@ from typing import Any
 
 import threadpoolctl  # type: ignore[import-untyped]
 
-from millstream.streams.bridge import logger
+from millstream.base.log import logger
 
 # A worker that got this little of a core over its last slice was asleep, not merely crowded.
 _ASLEEP = 1 / 16

@@ -4,15 +4,21 @@ import atexit
 import contextlib
 import os
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable
 
 from millstream.base.errors import ClosedError, UsageError
+from millstream.base.log import logger
+from millstream.kernels.context import KernelContext
 from millstream.scheduler import blas
 from millstream.scheduler.options import Options
-from millstream.streams import ambient, deadlock, threadsafe
-from millstream.streams.bridge import current_bridge, logger, uninterrupted
-from millstream.streams.core import Core
-from millstream.streams.node import Node
+from millstream.streams import ambient
+from millstream.streams import locals as worker_locals
+from millstream.streams.checks import deadlock
+from millstream.streams.engine.node import ISSUED, RUNNING, SUSPENDED, Node, running
+from millstream.streams.loop.bridge import uninterrupted
+from millstream.streams.loop.current import current_bridge
+from millstream.streams.scope import RootScope
+from millstream.streams.tracer import Tracer
 from millstream.streams.waiting import until
 
 EXIT_PATIENCE = 2.0
@@ -27,30 +33,27 @@ _open: dict["Lifetime", None] = {}
 
 
 class Lifetime:
-    """Keeps a device among the open ones until it ends.
+    """Keeps a device among the open ones until it ends."""
 
-    `release` gives back what tasks use, and is called only if none of them is left running.
-    """
-
-    def __init__(
-        self, device: object, core: Core, options: Options, release: Callable[[], None]
-    ) -> None:
-        self._device = device
-        self._core = core
-        self._release = release
+    def __init__(self, context: KernelContext, root: RootScope, options: Options) -> None:
+        self._context = context
+        self._root = root
+        self._engine = engine = context.engine
+        self._tracer = Tracer(engine)
+        self._why_closed: str | None = None  # If not by its owner.
         self._closing = False
-        self._closed = core.bridge.flag()
+        self._closed = engine.bridge.flag()
         self._blas_limit = blas.Limit(options.blas_threads)
         self._standby = self._close_with_loop()
         _finish(anext(self._standby))
-        self._stop_watching = core.bridge.call_when_closed(lambda: self.abandon(_LOOP_ENDED))
+        self._stop_watching = engine.bridge.call_when_closed(lambda: self.abandon(_LOOP_ENDED))
         _open[self] = None
-        ambient.open_devices.append(device)
+        ambient.open_devices.append(context)
 
     @uninterrupted
     async def close(self, error: BaseException | None) -> None:
         """Close, after a block that raised `error` or else ended normally."""
-        core = self._core
+        engine = self._engine
         if error is None:
             self._check_may_close()
         elif self._closing:
@@ -59,13 +62,19 @@ class Lifetime:
             await (current_bridge().checkpoint() if self not in _open else self._closed.wait())
             return
         self._closing = True
+        # Lest callers keep it open for ever, only what its tasks and callbacks submit is still
+        # taken: from threads at once, and on the loop once the present tasks are over.
+        self._context.entrance.restrict(_is_inside_task)
+        self._root.on_second_round = lambda: engine.restrict(
+            lambda: engine.bridge.draining or _is_inside_task()
+        )
         try:
-            await core.root.leave(error)
+            await self._root.leave(error)
         except GeneratorExit as exit:
             error = exit
             raise
         finally:
-            core.thread = None
+            engine.close(self._why_closed)
             try:
                 if not isinstance(error, GeneratorExit):
                     await self._flush()
@@ -74,38 +83,40 @@ class Lifetime:
 
     def abandon(self, reason: str) -> list[Node]:
         """End without the loop, which will never run again. Returns the tasks still on a thread."""
-        core = self._core
+        engine = self._engine
         if self not in _open:
             return []
         self._closing = True
-        core.thread, core.why_closed = None, reason
-        tasks = [node for node in core.unfinished() if not (node.is_marker or node.dropped)]
+        self._why_closed = reason
+        engine.close(reason)
+        tasks = [node for node in engine.unfinished() if not (node.is_marker or node.dropped)]
         for node in sorted(tasks, key=lambda node: -node.id):
             with contextlib.suppress(RuntimeError):  # An async function's, from the dead loop.
-                core.cancel(node, abandon=True)
+                engine.cancel(node, True)
         if tasks:
             logger.warning("%s Unfinished tasks, now cancelled: %d.", reason, len(tasks))
-        core.stranded = True
-        core.cut_loose()
-        _finish(core.root.leave(GeneratorExit()))  # Logs the failures that nobody retrieved.
+        engine.strand()
+        engine.cut_loose()
+        _finish(self._root.leave(GeneratorExit()))  # Logs the failures that nobody retrieved.
         self._shut_down()
         return [node for node in tasks if _is_on_thread(node)]
 
     def disown(self) -> None:
         """In a forked child, which has the device's memory but none of its threads."""
-        self._closing = self._core.stranded = True
-        self._core.thread = None
+        self._closing = True
+        self._engine.close()
+        self._engine.strand()
         self._forget()
 
     def _check_may_close(self) -> None:
-        core = self._core
-        core.check_thread()
+        engine = self._engine
+        engine.check_thread()
         if self not in _open:
             return
-        if current_bridge() is not core.bridge:
+        if current_bridge() is not engine.bridge:
             raise UsageError("A device can be closed only in the event loop that opened it.")
-        running = ambient.current().running
-        if running is not None and running.lane.core is core and not running.done:
+        task = running.get()
+        if task is not None and task.lane.engine is engine and not task.done:
             raise UsageError("A task can't close its own device. Close it from outside.")
 
     async def _close_with_loop(self) -> AsyncGenerator[None]:
@@ -114,45 +125,48 @@ class Lifetime:
             yield
         finally:
             if not self._closing:
-                self._core.why_closed = _LOOP_ENDED
+                self._why_closed = _LOOP_ENDED
                 await self.close(ClosedError(_LOOP_ENDED))
 
     async def _flush(self) -> None:
         """Let cancelled tasks pass through, so that nothing which waits for them is stranded."""
-        core = self._core
-        if any(node.state == "running" and not node.dropped for node in core.unfinished()):
-            core.root.cancel()  # A second Ctrl-C has ended the wait for them.
-            if any(node.cancel_requested and not node.dropped for node in core.unfinished()):
-                core.stranded = True
+        engine = self._engine
+        if any(_is_on_thread(node) or node.state is SUSPENDED for node in engine.unfinished()):
+            self._root.cancel()  # A second Ctrl-C has ended the wait for them.
+            if any(node.cancel_requested and not node.dropped for node in engine.unfinished()):
+                engine.strand()
                 return
-        core.cut_loose()
-        for lane in list(core.busy):
+        engine.cut_loose()
+        for lane in engine.busy_lanes():
             if (last := lane.last()) is not None:
                 await until(last, shield=True)
-        core.bridge.drain()
+        engine.bridge.drain()
 
     def _shut_down(self) -> None:
         if self not in _open:
             return
-        core = self._core
+        engine = self._engine
         self._forget()
-        drained = next(core.unfinished(), None) is None
+        drained = not engine.busy_lanes()
         try:
-            core.executor.close(wait=drained)
+            engine.executor.close(drained)
         finally:
-            threadsafe.break_promises(core)
+            self._context.entrance.close(self._why_closed)
             self._blas_limit.lift()
             with contextlib.suppress(RuntimeError):  # Its waiters may have lost their loop.
                 self._closed.set()
-        core.locals.close()
-        if core.error_hook is not None:
-            core.error_hook.close()
-        if drained:
-            self._release()
+        worker_locals.tear_down(engine)
+        if self._root.hook is not None:
+            self._root.hook.close()
+        if drained:  # Otherwise a task may still be using these.
+            self._context.recordings.clear()
+            self._context.plans._close()
+            self._context.pool.trim()
 
     def _forget(self) -> None:
         del _open[self]
-        ambient.open_devices.remove(self._device)
+        ambient.open_devices.remove(self._context)
+        self._tracer.close()
         self._stop_watching()
         with contextlib.suppress(RuntimeError):  # It is the one that is closing the device.
             _finish(self._standby.aclose())
@@ -165,17 +179,21 @@ def _finish(awaitable: Awaitable[object]) -> None:
 
 
 def _is_on_thread(node: Node) -> bool:
-    work = node.work
-    return work is not None and node.state == "running" and not (work.suspended or node.dropped)
+    return node.state in (RUNNING, ISSUED) and not node.dropped
+
+
+def _is_inside_task() -> bool:
+    task = running.get()
+    return task is not None and not task.done
 
 
 def _at_exit() -> None:
     # Workers are daemons, which the interpreter would stop in the middle of whatever they do.
-    running = [node for lifetime in list(_open) for node in lifetime.abandon(_EXITING)]
+    left = [node for lifetime in list(_open) for node in lifetime.abandon(_EXITING)]
     deadline = time.monotonic() + EXIT_PATIENCE
-    while (running := list(filter(_is_on_thread, running))) and time.monotonic() < deadline:
+    while (left := list(filter(_is_on_thread, left))) and time.monotonic() < deadline:
         time.sleep(0.005)
-    for node in running:
+    for node in left:
         logger.warning("Exiting without waiting for %s", deadlock.name(node))
 
 

@@ -1,16 +1,16 @@
 """Opening a device, for a block or until it is closed."""
 
-import sys
 from collections.abc import Callable, Generator
 from types import TracebackType
 from typing import Any, Literal
 
-from millstream.base.errors import DeviceError, UsageError
+from millstream.base.errors import UsageError
 from millstream.scheduler.backends import make_backend
 from millstream.scheduler.device import Device
 from millstream.scheduler.options import MAX_TASKS, Options
-from millstream.streams import ambient
-from millstream.streams.bridge import current_bridge, uninterrupted
+from millstream.streams.ambient import current_device
+from millstream.streams.loop.bridge import uninterrupted
+from millstream.streams.loop.current import current_bridge
 
 
 class Opening:
@@ -24,11 +24,9 @@ class Opening:
     def _open(self) -> Device:
         if self._device is not None:
             raise UsageError("Each open_device() call opens one device. Call it again.")
-        if not getattr(sys, "_is_gil_enabled", lambda: True)():
-            raise DeviceError("millstream relies on the GIL. Run this Python with -X gil=1.")
         self._device = Device(make_backend(self._options), current_bridge(), self.rank)
-        self._outer = ambient.current().device
-        ambient.update(device=self._device)
+        self._outer = current_device.get()
+        current_device.set(self._device._context)
         return self._device
 
     @uninterrupted
@@ -46,7 +44,7 @@ class Opening:
         try:
             await self._device._close(error)
         finally:
-            ambient.update(device=self._outer)
+            current_device.set(self._outer)
 
     def __await__(self) -> Generator[Any, None, Device]:
         yield from current_bridge().checkpoint().__await__()

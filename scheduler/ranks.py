@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
 from millstream.base.errors import DTypeError, UsageError
+from millstream.base.log import log_error
 from millstream.base.options import at_least
 from millstream.kernels.collectives.communicator import Communicator, world
 from millstream.kernels.collectives.membership import Membership, Taken
@@ -16,13 +17,17 @@ from millstream.scheduler.opening import Opening, open_device
 from millstream.scheduler.transports.local import Hub
 from millstream.scheduler.transports.mpi.job import connect
 from millstream.scheduler.transports.reports import is_effect
-from millstream.streams import ambient
-from millstream.streams.bridge import Bridge, current_bridge, logger, uninterrupted
-from millstream.streams.failure import add_note, summary
+from millstream.streams.context import entered
+from millstream.streams.engine.failure import add_note, summary
+from millstream.streams.engine.work import Kind
+from millstream.streams.loop.bridge import Bridge, uninterrupted
+from millstream.streams.loop.current import current_bridge
 from millstream.streams.waiting import until
 
 Result = TypeVar("Result")
 Worker = Callable[[Communicator], Awaitable[Any]]
+
+_USERS_CODE = (Kind.FUNCTION, Kind.BORROW)
 
 
 class Job(Protocol):
@@ -126,6 +131,7 @@ class Crew:
         self._bridge = bridge
         self._running: dict[int, Callable[[], object]] = {}  # What cancels each.
         self._memberships: dict[int, Membership] = {}
+        self._devices: dict[int, Device] = {}
         self._cancelled: set[int] = set()
         self._over = bridge.flag()
         job.on_failure = self.cancel
@@ -147,7 +153,7 @@ class Crew:
                 await self._bridge.wait_shielded(self._over)
                 for rank, error in self.errors.items():
                     if not is_effect(error):
-                        logger.error("Rank %d failed as it was cancelled.", rank, exc_info=error)
+                        log_error("Rank %d failed as it was cancelled.", rank, error=error)
             raise
 
     def cancel(self) -> None:
@@ -159,7 +165,7 @@ class Crew:
                     # The cause of it all may be a failure that this rank has yet to await.
                     if (failure := membership.spread) is not None:
                         self._record(rank, failure.retrieve())
-                    _settle_echoes(membership.device, self.errors.values())
+                    _settle_echoes(self._devices[rank], self.errors.values())
                 cancel()
 
     def _fail(self, rank: int, error: BaseException) -> None:
@@ -179,11 +185,11 @@ class Crew:
             self._over.set()
 
     async def _live(self, worker: Worker, rank: int, opening: Opening) -> None:
-        ambient.update(stream=None, outer_streams=())
+        entered.set(None)
         try:
             async with opening as device:
-                membership = Membership(self._job.attach(rank, device), device)
-                self._memberships[rank] = membership
+                membership = Membership(self._job.attach(rank, device), device._context)
+                self._memberships[rank], self._devices[rank] = membership, device
                 try:
                     self.results[rank] = await _call(worker, world(membership))
                     await _submitters_ended(device)
@@ -203,7 +209,7 @@ class Crew:
             self._fail(rank, first)
             for other in group.exceptions:
                 if not (is_effect(other) or summary(other) == summary(first)):
-                    logger.error("Another task of rank %d failed.", rank, exc_info=other)
+                    log_error("Another task of rank %d failed.", rank, error=other)
 
 
 async def _call(worker: Worker, comm: Communicator) -> Any:
@@ -215,13 +221,13 @@ async def _call(worker: Worker, comm: Communicator) -> Any:
 
 async def _submitters_ended(device: Device) -> None:
     """Wait until no function or callback is left that could submit a collective."""
-    core = device._core
+    engine = device._engine
     while True:
-        nodes = [each for each in core.unfinished() if not each.dropped]
-        core.bridge.drain()
-        nodes += core.unfinished()
+        nodes = [each for each in engine.unfinished() if not each.dropped]
+        engine.bridge.drain()
+        nodes += engine.unfinished()
         last = max(
-            (each for each in nodes if each.callbacks or each.label.category == "function"),
+            (each for each in nodes if each.callbacks or each.kind in _USERS_CODE),
             key=lambda node: (not node.dropped, node.id),
             default=None,
         )
@@ -233,7 +239,7 @@ async def _submitters_ended(device: Device) -> None:
 def _settle_echoes(device: Device, errors: Iterable[BaseException]) -> None:
     """Keep a closing device from logging what only repeats, or follows from, a rank's error."""
     told = {summary(error) for error in errors}
-    for failure in device._core.root.failures():
+    for failure in device._root.failures():
         if is_effect(failure.error) or summary(failure.error) in told:
             failure.retrieve()
 

@@ -1,17 +1,18 @@
 """How a device is doing, in numbers and in words."""
 
-import os
 from typing import Any
 
 import attrs
 
-from millstream.kernels.plans import PlanCache, PlanStatistics
-from millstream.memory.pool import MemoryStatistics, Pool
+from millstream.kernels.context import KernelContext
+from millstream.kernels.plans import PlanStatistics
+from millstream.memory.pool import MemoryStatistics
 from millstream.scheduler.threads import Threads, WorkerStatistics
-from millstream.streams import deadlock
-from millstream.streams.core import Core
-from millstream.streams.node import Gate, Lane, Node
-from millstream.streams.work import HOLD, POOL
+from millstream.streams.checks import deadlock
+from millstream.streams.engine.engine import Engine
+from millstream.streams.engine.gate import Gate
+from millstream.streams.engine.node import DROPPED, QUEUED, Lane, Node
+from millstream.streams.engine.work import Kind
 
 _MOST_LINES = 40
 
@@ -43,31 +44,22 @@ class Statistics:
         return attrs.asdict(self)
 
 
-def take(core: Core, pool: Pool, plans: PlanCache) -> Statistics:
-    if os.getpid() != core.pid:  # The pool's lock may be held by a thread that is not here.
-        core.check_thread()
-    # Successes are what is left over, to spare launches a counter. Read in this order, a task that
-    # is changing state can only make them too few.
-    submitted, unfinished = core.submitted, core.queued
-    endings = dict(core.endings)
-    core.succeeded = max(core.succeeded, submitted - unfinished - sum(endings.values()))
-    tasks = TaskStatistics(
-        submitted,
-        unfinished,
-        succeeded=core.succeeded,
-        failed=endings["failed"],
-        skipped=endings["skipped"],
-        cancelled=endings["cancelled"],
+def take(context: KernelContext) -> Statistics:
+    engine = context.engine
+    engine.check_process()  # In a forked child, a thread that is not there may hold a lock.
+    executor = engine.executor
+    return Statistics(
+        context.pool.statistics(),
+        context.plans.statistics(),
+        TaskStatistics(*engine.counts()),
+        executor.statistics() if isinstance(executor, Threads) else WorkerStatistics(),
+        len({lane.track for lane in engine.busy_lanes()}),
     )
-    executor = core.executor
-    workers = executor.statistics() if isinstance(executor, Threads) else WorkerStatistics()
-    lasts = (lane.last() for lane in list(core.busy))
-    busy = len({last.track for last in lasts if last is not None and not last.done})
-    return Statistics(pool.statistics(), plans.statistics(), tasks, workers, busy)
 
 
-def describe(core: Core) -> str:
-    heads = [(nodes, lane) for lane in list(core.busy) if (nodes := lane.unfinished())]
+def describe(engine: Engine) -> str:
+    engine.check_process()
+    heads = [(nodes, lane) for lane in engine.busy_lanes() if (nodes := lane.unfinished())]
     heads.sort(key=lambda entry: entry[0][0].id)
     lines = [line for nodes, lane in heads[:_MOST_LINES] for line in _describe_lane(lane, nodes)]
     if len(heads) > _MOST_LINES:
@@ -76,17 +68,17 @@ def describe(core: Core) -> str:
 
 
 def _describe_lane(lane: Lane, nodes: list[Node]) -> list[str]:
-    head, blocker = nodes[0], lane.blocker
+    head, blocker = nodes[0], lane.blocked_by()
     behind = sum(not node.is_marker for node in nodes[1:])
     work = head.work
-    if head.state != "queued":
+    if head.state not in (QUEUED, DROPPED):
         doing = (work is not None and work.status()) or "is running"
     elif isinstance(blocker, Gate):
         doing = f"waits its turn, with {blocker.capacity} allowed at once"
     elif blocker is None:
         doing = "waits for a worker"
-    elif blocker.label is POOL or blocker.label is HOLD:
-        users = [deadlock.name(dep) for dep in blocker.deps if not dep.done]
+    elif blocker.kind in (Kind.POOL, Kind.HOLD):
+        users = [deadlock.name(dep) for dep in blocker.waits_for()]
         doing = f"waits for memory from {users[0] if users else 'an abandoned task'}"
     else:
         doing = f"waits for {deadlock.name(blocker)}"

@@ -1,22 +1,36 @@
-"""The threaded back end: a few workers drive any number of lanes."""
+"""The threaded back end: a few workers drive any number of lanes.
+
+Only one worker at a time is on its way to the lanes that are ready. When it takes one and leaves
+others, it rouses the next. So no lane waits while a worker sleeps, and yet a burst of tiny tasks
+wakes one thread or two, rather than one for each.
+"""
 
 import heapq
-import itertools
 import os
+import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from queue import SimpleQueue
 
 import attrs
 
+from millstream.base.errors import DeviceError
+from millstream.base.locks import Lock
+from millstream.base.log import logger
 from millstream.scheduler import blas
-from millstream.streams.bridge import logger
-from millstream.streams.core import Core
-from millstream.streams.node import Lane, Node
+from millstream.streams import locals as worker_locals
+from millstream.streams.engine.engine import Engine
+from millstream.streams.engine.node import Lane, Node
+from millstream.streams.engine.roles import Executor
 
 # A worker draining small tasks holds the GIL, and the interpreter would take it away only after
-# 5 ms. It lets go this often instead, and then also gives way to an equal that has no worker.
+# 5 ms, or never if the worker is compiled. It lets go this often instead, and then also gives way
+# to an equal that has no worker.
 _SLICE_NS = 400_000
+
+_clock = time.perf_counter_ns
+_has_gil = getattr(sys, "_is_gil_enabled", lambda: True)
 
 
 def default_workers() -> int:
@@ -35,159 +49,231 @@ class WorkerStatistics:
 
 
 class _Worker:
+    """It is parked, or on its way to the ready lanes, or else busy."""
+
     def __init__(self) -> None:
-        self.lane: Lane | None = None  # Handed to it while it is parked. None tells it to stop.
-        self.bell = threading.Lock()
-        self.bell.acquire()
+        self.bell: SimpleQueue[None] = SimpleQueue()  # A ring too many only wakes it for nothing.
+        self.thread: threading.Thread | None = None
+        self.busy = False
+        self.slice_end = 0
 
 
-class Threads:
-    """Workers start on demand, and park on a lock of their own when there is nothing to run."""
+class Threads(Executor):
+    """Workers start on demand, and park when there is nothing to run."""
 
-    inline = True
-    asynchronous = False
-    now = staticmethod(time.perf_counter_ns)
-
-    def __init__(self, workers: int, *, share_blas: bool = False) -> None:
-        self.workers = workers
+    def __init__(
+        self, workers: int, *, share_blas: bool = False, asynchronous: bool = False
+    ) -> None:
+        width = min(workers, blas.usable_cores())
+        Executor.__init__(self, shares_loop=True, asynchronous=asynchronous, width=width)
+        self._limit = workers
         self._share_blas = share_blas
-        self.width = min(workers, blas.usable_cores())
-        self._lock = threading.Lock()  # For the rest. Taken per hand-over, never per task.
-        self._threads: list[threading.Thread] = []
+        self._lock = Lock(self._rouse_all)  # For the rest.
+        self._workers: list[_Worker] = []  # One counts from before its thread starts.
         self._parked: list[_Worker] = []  # The latest goes first, while its caches are warm.
-        # A heap of lanes that wait for a worker. It is empty unless all of them are busy.
-        self._ready: list[tuple[int, int, Lane]] = []
-        self._arrivals = itertools.count()
+        self._busy = 0
+        self._ready: list[tuple[int, int, Lane]] = []  # A heap of the lanes that want a worker.
+        self._arrivals = 0
         self._closed = False
+        self._warned = False
 
-    def start(self, core: Core) -> None:
-        self._core = core
-        self._execute: Callable[[Node], Sequence[Lane] | None] = core.execute
+    def start(self, engine: Engine) -> None:
+        self._engine = engine
 
     def run(self, node: Node) -> object:
-        return self._core.call(node)
+        return self._engine.call(node)
 
-    @property
-    def started(self) -> int:
-        return len(self._threads)
-
-    def statistics(self) -> WorkerStatistics:
-        with self._lock:
-            started = 0 if self._closed else len(self._threads)
-            busy = started - len(self._parked)
-            return WorkerStatistics(self.workers, started, busy, len(self._ready))
+    def now(self) -> int:
+        return _clock()
 
     def spare(self) -> int:
-        return self.width - (len(self._threads) - len(self._parked) + len(self._ready))
+        return self.width - self._busy - len(self._ready)
+
+    def statistics(self) -> WorkerStatistics:
+        return self._lock.call(self._statistics)
 
     def wake(self, lane: Lane) -> None:
-        with self._lock:
-            if self._parked:
-                worker = self._parked.pop()
-                worker.lane = lane
-                worker.bell.release()
-                return
-            if self._closed:
-                return
-            if len(self._threads) < self.workers and self._spawn(lane):
-                return
-            if not (lane.queue and self._core.suits_loop(lane.queue[0])):
-                heapq.heappush(self._ready, (lane.priority, next(self._arrivals), lane))
-                return
-        # The busy workers may be waiting for this very task, so the loop takes it.
-        self._core.bridge.post(self._core.advance, lane)
-
-    def _spawn(self, lane: Lane) -> bool:
-        worker = _Worker()
-        worker.lane = lane
-        name = f"millstream-worker-{len(self._threads)}"
-        # A daemon, so that a device left open can't keep the interpreter from exiting.
-        thread = threading.Thread(target=self._serve, args=(worker,), name=name, daemon=True)
+        recruits: list[_Worker] = []
         try:
-            thread.start()
-        except RuntimeError:
-            if not self._threads:
+            if not self._lock.call(self._enqueue, lane, recruits):
+                # The busy workers may be waiting for this very task, so the loop takes it.
+                self._engine.bridge.post(self._engine.advance, lane)
+            elif recruits:
+                self._start(recruits[0])
+        except BaseException as error:
+            if recruits:
+                self._dismiss(recruits[0], error)
+            if not (recruits and isinstance(error, RuntimeError)):
                 raise
-            self.workers = len(self._threads)
-            logger.warning("The system allows no more threads; using %d workers.", self.workers)
-            return False
-        self._threads.append(thread)
+
+    def close(self, wait: bool) -> None:
+        self._closed = True
+        self._lock.call(self._rouse_all)
+        for worker in self._workers.copy() if wait else ():
+            if worker.thread is not None:
+                worker.thread.join()
+
+    def execute(self, node: Node) -> Sequence[Lane]:
+        return self._engine.execute(node)
+
+    def attach_thread(self) -> None:
+        """A worker's thread has started."""
+
+    def leave_lanes(self) -> None:
+        """This worker has run all that it could without going back to the ready lanes."""
+
+    # Under the lock.
+
+    def _enqueue(self, lane: Lane, recruits: list[_Worker]) -> bool:
+        """False if the loop is to take the lane. A worker to be started is added to `recruits`."""
+        if len(self._ready) >= len(self._workers) - self._busy and not self._closed:
+            if len(self._workers) < self._limit:
+                recruits.append(_Worker())
+                self._workers.append(recruits[0])
+            elif self._engine.suits_loop(lane):
+                return False
+        self._arrivals += 1
+        heapq.heappush(self._ready, (lane.priority, self._arrivals, lane))
+        self._rouse_one()
         return True
 
-    def close(self, *, wait: bool) -> None:
-        with self._lock:
-            self._closed = True
-            parked, self._parked = self._parked, []
-        for worker in parked:
-            worker.bell.release()
-        if wait:
-            for thread in self._threads:
-                thread.join()
+    def _rouse_one(self) -> None:
+        if self._parked and len(self._parked) + self._busy == len(self._workers):
+            self._parked.pop().bell.put(None)
+
+    def _rouse_all(self) -> None:
+        self._parked.clear()
+        for worker in self._workers:
+            worker.bell.put(None)
+
+    def _next(self, worker: _Worker) -> Lane | None:
+        """A lane for the worker. With none, it is parked, unless it is to stop."""
+        if worker.busy:
+            worker.busy = False
+            self._busy -= 1
+        elif worker in self._parked:
+            self._parked.remove(worker)
+        elif worker not in self._workers:
+            return None
+        if not self._ready:
+            self._parked.append(worker)
+            return None
+        worker.busy = True
+        self._busy += 1
+        lane: Lane = heapq.heappop(self._ready)[2]
+        if self._ready:
+            self._rouse_one()
+        return lane
+
+    def _outranks(self, lane: Lane, expired: bool) -> bool:
+        """Whether a lane that no other worker is free for is to go before this one."""
+        if len(self._ready) <= len(self._workers) - self._busy:
+            return False
+        priority = self._ready[0][0]
+        return priority < lane.priority or (expired and priority == lane.priority)
+
+    def _strike_off(self, worker: _Worker) -> list[Lane]:
+        """Returns the ready lanes, if no worker is left for them."""
+        if worker in self._workers and not worker.busy:
+            self._workers.remove(worker)
+            worker.bell.put(None)
+            self._rouse_all()
+        if self._workers:
+            return []
+        lanes = [entry[2] for entry in sorted(self._ready)]
+        self._ready.clear()
+        return lanes
+
+    def _statistics(self) -> WorkerStatistics:
+        started = 0 if self._closed else len(self._workers)
+        demand = self._busy + len(self._ready)
+        return WorkerStatistics(
+            self._limit, started, min(demand, started), max(0, demand - started)
+        )
+
+    # Starting and serving.
+
+    def _start(self, worker: _Worker) -> None:
+        name = f"millstream-worker-{len(self._workers) - 1}"
+        # A daemon, so that a device left open can't keep the interpreter from exiting.
+        thread = threading.Thread(target=self._serve, args=(worker,), name=name, daemon=True)
+        thread.start()
+        worker.thread = thread
+
+    def _dismiss(self, worker: _Worker, cause: BaseException) -> None:
+        """Its thread has not started, or may not have. A later wake will try again."""
+        lanes = self._lock.call(self._strike_off, worker)
+        if not isinstance(cause, RuntimeError):
+            self._engine.wake(lanes)
+        elif not (lanes or self._warned):
+            self._warned = True
+            logger.warning("The system allows no more threads just now, so workers are short.")
+        for lane in lanes if isinstance(cause, RuntimeError) else ():
+            error = DeviceError(
+                f"No worker thread could be started ({cause}). Raise the system's limit on threads "
+                "or on memory, and submit the task again."
+            )
+            self._engine.bridge.post(self._engine.reject, lane, error)
 
     def _serve(self, worker: _Worker) -> None:
+        self.attach_thread()
         share = blas.Share(automatic=self._share_blas)
         try:
-            while worker.lane is not None:
-                if share.computes:
-                    share.begin()
-                self._drive(worker, share)
-                if share.computes:
-                    share.rest()
-                with self._lock:
-                    if self._ready:
-                        worker.lane = heapq.heappop(self._ready)[2]
-                        continue
-                    if self._closed:
-                        return
-                    self._parked.append(worker)
-                worker.bell.acquire()
+            while True:
+                lane = self._lock.call(self._next, worker)
+                if lane is not None:
+                    self._work(worker, lane, share)
+                    lane = None
+                if self._closed or worker not in self._workers:
+                    return
+                worker.bell.get()
         finally:
             share.rest()
-            self._core.locals.close()
+            worker_locals.tear_down(self._engine)
 
-    def _drive(self, worker: _Worker, share: blas.Share) -> None:
-        """Run the worker's lane, and those that it unblocks, until none of them can go on."""
-        core, execute, ready, now = self._core, self._execute, self._ready, self.now
-        lane, worker.lane = worker.lane, None
-        assert lane is not None
-        if ready and self._outranked(lane, expired=False):
-            core.pass_on([lane])
-            return
-        slice_end = now() + _SLICE_NS
-        node = core.begin(lane)
+    def _work(self, worker: _Worker, lane: Lane | None, share: blas.Share) -> None:
+        """Drive lanes until none is ready, and the worker is parked."""
+        if share.computes:
+            share.begin()
+        worker.slice_end = _clock() + _SLICE_NS
+        while lane is not None:
+            self._drive(worker, lane, share)
+            self.leave_lanes()
+            lane = self._lock.call(self._next, worker)
+        if share.computes:
+            share.rest()
+
+    def _drive(self, worker: _Worker, lane: Lane, share: blas.Share) -> None:
+        """Run a lane, and those that it unblocks, until none of them can go on."""
+        engine = self._engine
+        node = engine.begin(lane)
         while node is not None:
-            woken = execute(node)
-            if woken is None:
-                return
-            expired = (node.ended or now()) > slice_end
+            lanes = self.execute(node)
+            expired = (node.ended if node.ended > 0 else _clock()) > worker.slice_end
+            # Going on with a lane that this task has unblocked saves waking another worker.
+            fallback = len(lanes) == 2 and not expired and lanes[0].priority == lanes[1].priority
+            if len(lanes) > 1 and not fallback:
+                engine.wake(lanes[:-1])
             if expired:
-                share.worked(now() - slice_end + _SLICE_NS)
-                if woken:
-                    core.pass_on(woken)
-                    woken = ()
-                if lane.queue:
-                    time.sleep(0)
-                slice_end = now() + _SLICE_NS
-            if woken and len(woken) == 1 and woken[0].priority == lane.priority and not ready:
-                heir = woken[0]
-                node = core.begin(lane)
-                # Going on with the lane that this one has unblocked saves waking another worker.
-                if node is None and heir.core is core:
-                    lane = heir
-                    node = core.begin(lane)
+                self._end_slice(worker, share, bool(lanes))
+            node = self._go_on(lanes[-1], expired) if lanes else None
+            if fallback:
+                if node is None:
+                    node = self._go_on(lanes[0], False)
                 else:
-                    core.pass_on(woken)
-                continue
-            if woken:
-                core.pass_on(woken)
-            if ready and self._outranked(lane, expired):
-                core.pass_on([lane])
-                return
-            node = core.begin(lane)
+                    engine.wake(lanes[:1])
 
-    def _outranked(self, lane: Lane, expired: bool) -> bool:
-        try:
-            priority = self._ready[0][0]
-        except IndexError:  # Another worker has just taken it.
-            return False
-        return priority < lane.priority or (expired and priority == lane.priority)
+    def _go_on(self, lane: Lane, expired: bool) -> Node | None:
+        if lane.engine is not self._engine:
+            lane.engine.executor.wake(lane)
+        elif len(self._ready) and self._lock.call(self._outranks, lane, expired):
+            self.wake(lane)
+        else:
+            return self._engine.begin(lane)
+        return None
+
+    def _end_slice(self, worker: _Worker, share: blas.Share, has_more: bool) -> None:
+        share.worked(_clock() - worker.slice_end + _SLICE_NS)
+        if (has_more or self._ready) and _has_gil():
+            time.sleep(0)
+        worker.slice_end = _clock() + _SLICE_NS

@@ -1,18 +1,16 @@
 """Outputs whose shape is learnt only when their task runs."""
 
-from typing import Any
-
 from millstream.base.sites import Site
-from millstream.memory.allocator import Array
+from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
 from millstream.memory.pending import DynamicShape
 from millstream.memory.pool import Pool
 from millstream.memory.spec import DType, Layout, layout_of
-from millstream.streams.node import Node
-from millstream.streams.stream import Stream
+from millstream.streams.context import BaseStream
+from millstream.streams.engine.node import Node, Outcome
+from millstream.streams.engine.work import Kind, Placement, Work
 from millstream.streams.task import Task
 from millstream.streams.transfers import snapshot
-from millstream.streams.work import Work
 from millstream.tracing.records import Label
 
 
@@ -42,14 +40,15 @@ class DynamicOutput:
         self._shape.publish(self._segment, self._base, smaller or self._layout)
 
 
-class _ResultUpload(Work):
-    label = Label("upload", "copy")
+_UPLOAD = Label("upload", "copy")
 
-    def __init__(self, source: Work, output: DynamicOutput, device: Any) -> None:
+
+class _Arrival(Work):
+    def __init__(self, source: Outcome, output: DynamicOutput, allocator: Allocator) -> None:
+        super().__init__(_UPLOAD, Kind.COPY, Placement.WORKER, (), (output.region,))
         self.inputs = (source,)
-        self.writes = (output.region,)
         self._output = output
-        self._allocator = device._allocator
+        self._allocator = allocator
 
     def run(self, node: Node) -> None:
         values = snapshot(self.inputs[0].result)
@@ -58,12 +57,21 @@ class _ResultUpload(Work):
         self._output.publish()
 
     def release(self) -> None:
-        self.inputs = self.writes = ()
-        del self._output
+        vars(self).pop("_output", None)
 
 
-def upload_result(stream: Stream, task: Task, site: Site) -> Task:
-    """Upload what a function returns, once it has."""
-    output = DynamicOutput(stream._device._pool)
-    work = _ResultUpload(task._work, output, stream._device)
-    return stream._put(work, site, (task._node,), output.buffer())
+class ResultUpload:
+    """A request to upload what a function returns, once it has."""
+
+    def __init__(self, stream: BaseStream, source: Outcome, site: Site) -> None:
+        self.source = source
+        self.outcome = Outcome()
+        self._stream = stream
+        self._site = site
+        self._output = DynamicOutput(stream._context.pool)
+        self.out = self._output.buffer()
+
+    def submit(self) -> Task:
+        work = _Arrival(self.source, self._output, self._stream._context.allocator)
+        node = self._stream._enqueue(work, self._site, (), self.outcome)
+        return Task(node, self.outcome, self.out)

@@ -1,13 +1,13 @@
 """`on_error`: the last stop of a failure that no scope or waiter will see to."""
 
-import threading
 from collections.abc import Callable
 
-from millstream.streams import deadlock
-from millstream.streams.bridge import Bridge, logger
-from millstream.streams.failure import Failure, inherited
-from millstream.streams.node import Node
-from millstream.streams.waiting import fire, watch
+from millstream.base.locks import Lock
+from millstream.base.log import log_error, logger
+from millstream.streams.checks import deadlock
+from millstream.streams.engine.failure import Failure, set_context
+from millstream.streams.engine.node import Node
+from millstream.streams.loop.bridge import Bridge
 
 _MOST_SEARCHED = 1000  # With more tasks queued, a flood of failures would take quadratic time.
 
@@ -18,20 +18,16 @@ class ErrorHook:
     def __init__(self, on_error: Callable[[BaseException], object], bridge: Bridge) -> None:
         self._on_error = on_error
         self._bridge = bridge
-        self._lock = threading.Lock()
+        self._lock = Lock()
         # Those not yet reported, each with the task that raised it and those that it has skipped.
         self._pending: dict[Failure, list[Node]] = {}
         self._closed = False
-        self.awaited: dict[Node, None] = {}  # The tasks that the loop is waiting for.
 
     def report(self, failure: Failure, node: Node) -> None:
         """From any thread."""
-        if failure.settled or failure.excused is node.scope:
+        if failure.settled or failure.excused is node.owner:
             return
-        with self._lock:
-            nodes = self._pending.setdefault(failure, [])
-            nodes.append(node)
-            is_new = len(nodes) == 1
+        is_new = self._lock.call(self._keep, failure, node)
         if self._closed:
             self.close()
         elif is_new:
@@ -40,54 +36,58 @@ class ErrorHook:
     def close(self) -> None:
         """The loop may never run again, so from now on failures are logged."""
         self._closed = True
-        with self._lock:
-            pending, self._pending = self._pending, {}
-        for failure in pending:
+        for failure in self._pending.copy():
+            if self._lock.call(self._pending.pop, failure, None) is None:
+                continue
             if not (failure.settled or failure.logged):
                 failure.logged = True
-                logger.error("A task failed as its device closed.", exc_info=failure.error)
+                log_error("A task failed as its device closed.", error=failure.error)
+
+    def _keep(self, failure: Failure, node: Node) -> bool:
+        nodes = self._pending.setdefault(failure, [])
+        nodes.append(node)
+        return len(nodes) == 1
 
     def _after_callbacks(self, failure: Failure, node: Node) -> None:
         if node.done or node.dropped:
-            fire(node)
+            node.lane.engine.fire(node)
             self._deliver(failure)
         else:
-            watch(node, lambda: self._deliver(failure))
+            node.lane.engine.watch(node, lambda: self._deliver(failure))
 
     def _deliver(self, failure: Failure) -> None:
         nodes = self._pending.get(failure)
         if nodes is None:
             return
         seen = len(nodes)
-        if not failure.settled and any(node.awaited for node in nodes):
+        if not failure.settled and any(node in node.lane.engine.awaited for node in nodes):
             # The waiter is about to resume. Should it be cancelled first, the failure is ours.
             self._bridge.post(self._deliver, failure)
             return
         if not failure.settled and (reader := self._awaited_reader(failure, seen)):
-            watch(reader, lambda: self._deliver(failure))
+            reader.lane.engine.watch(reader, lambda: self._deliver(failure))
             return
-        with self._lock:
-            self._pending.pop(failure, None)
+        self._lock.call(self._pending.pop, failure, None)
         if not failure.settled:
             try:
                 self._on_error(failure.retrieve())
             except Exception as error:
                 if error.__context__ is None and error is not failure.error:
-                    error.__context__ = failure.error
+                    set_context(error, failure.error)
                 logger.exception("on_error itself failed.")
 
     def _awaited_reader(self, failure: Failure, seen: int) -> Node | None:
         """A task that the failure is about to skip, on its way to one that is awaited."""
 
         def is_next(node: Node) -> bool:
-            work = node.work
-            return work is not None and inherited(work) is failure
+            return node.lane.engine.inherited(node) is failure
 
         skipped = self._pending.get(failure)
         if skipped is None:
             return None
-        if skipped[0].lane.core.queued <= _MOST_SEARCHED:
-            for target in self.awaited:
+        engine = skipped[0].lane.engine
+        if engine.counts()[1] <= _MOST_SEARCHED:
+            for target in engine.awaited:
                 if (path := deadlock.find_path(target, is_next)) is not None:
                     return path[-1][0] if path else target
         # A worker may have skipped more during the search, behind its back.

@@ -7,23 +7,26 @@ from millstream.base.errors import UsageError
 from millstream.base.sites import Site
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
-from millstream.streams import ambient, deadlock
-from millstream.streams.bridge import uninterrupted
-from millstream.streams.node import Node
-from millstream.streams.precedence import see
-from millstream.streams.stream import Host
+from millstream.streams.checks.happens_before import see
+from millstream.streams.checks.races import observe
+from millstream.streams.context import DeviceContext
+from millstream.streams.engine.node import Node, Outcome, running
+from millstream.streams.loop.bridge import uninterrupted
 from millstream.streams.task import Task
 from millstream.streams.transfers import Borrow, Download
-from millstream.streams.waiting import observe, watch
+from millstream.streams.waiting import awaiting, current_body, wait_inside_task
 
 
-@uninterrupted
-def read(device: Host, buffer: Buffer, site: Site) -> Coroutine[Any, Any, HostArray]:
-    """Submit the copy now, on no stream, and return what awaits it."""
-    work = Download(buffer, device._allocator)
+def download(context: DeviceContext, buffer: Buffer, site: Site) -> Task:
+    """A copy that is on no stream, and waits only for the buffer's writers."""
+    work, outcome = Download(buffer, context.allocator), Outcome()
     work.exempt = True
-    task = Task(device._core.submit(work, device._core.lone_lane(), site), work)
-    return _values(task, buffer if buffer._pending is not None else None)
+    return Task(context.submit(work, context.engine.lone_lane(), site, (), outcome), outcome)
+
+
+def read(context: DeviceContext, buffer: Buffer, site: Site) -> Coroutine[Any, Any, HostArray]:
+    """Submit the copy now, and return what awaits it."""
+    return _values(download(context, buffer, site), buffer if buffer._pending is not None else None)
 
 
 async def _values(task: Task, of_unknown_shape: Buffer | None) -> HostArray:
@@ -31,6 +34,7 @@ async def _values(task: Task, of_unknown_shape: Buffer | None) -> HostArray:
         values: HostArray = await task
     except BaseException:
         task.cancel()
+        del task, of_unknown_shape  # The traceback holds this frame, and both hold the exception.
         raise
     if of_unknown_shape is not None:
         of_unknown_shape._known()
@@ -40,59 +44,70 @@ async def _values(task: Task, of_unknown_shape: Buffer | None) -> HostArray:
 class Borrowing:
     """The block of `async with buffer.borrow()`, which is a task for as long as it lasts."""
 
-    def __init__(self, device: Host, buffer: Buffer, write: bool, site: Site) -> None:
-        self._device = device
+    def __init__(self, context: DeviceContext, buffer: Buffer, write: bool, site: Site) -> None:
+        self._context = context
         self._buffer = buffer
         self._write = write
         self._site = site
-        self._node: Node | None = None
-        self._inside_task = False
+        self._outcome: Outcome | None = None
 
     @uninterrupted
     async def __aenter__(self) -> HostArray:
-        core, allocator, buffer = self._device._core, self._device._allocator, self._buffer
-        if self._node is not None:
+        if self._outcome is not None:
             raise UsageError("Each borrow() call lends the buffer once. Call it again.")
-        buffer._check(self._device, write=self._write)
-        ready = core.bridge.flag()
-        work = Borrow(buffer, self._write, allocator, ready.set)
-        node = self._node = core.submit(work, core.lone_lane(), self._site)
-        watch(node, ready.set, or_dropped=True)
-        self._outer = ambient.current().running
+        self._buffer._check(self._context, self._write)
+        self._outcome = Outcome()
         try:
-            if self._outer is not None:
-                deadlock.begin_wait(self._outer, node)
-                self._inside_task = True
-            await ready.wait()
-            if work.failure is not None:
-                raise work.failure.retrieve()
-            buffer._known()
+            return await self._enter(self._outcome)
         except BaseException:
-            self._end_wait()
-            core.resolve(node)  # Not `cancel`, which would spoil bytes that nothing has touched.
+            self._end()  # Not by `cancel`, which would spoil bytes that nothing has touched.
+            del self  # The traceback holds this frame, and the buffer may hold the exception.
             raise
+
+    async def _enter(self, outcome: Outcome) -> HostArray:
+        context, engine = self._context, self._context.engine
+        ready = engine.bridge.flag()
+        work = Borrow(self._buffer, self._write, context.allocator, ready.set)
+        node = context.submit(work, engine.lone_lane(), self._site, (), outcome)
+        engine.watch(node, ready.set, True)
+        wait = awaiting(node)
+        await (ready.wait() if wait is None else wait_inside_task(engine.bridge, ready, wait))
+        if outcome.failure is not None:
+            try:
+                raise outcome.failure.retrieve()
+            finally:
+                del self, outcome
+        self._buffer._known()
         see(node.lane, node.id)
-        self._native = buffer._array
-        self._array = allocator.to_host(self._native).view()
+        self._native = self._buffer._array
+        self._array = context.allocator.to_host(self._native).view()
         self._array.flags.writeable = self._write
         # Awaiting a later task that conflicts with the loan is now a deadlock that can be seen.
-        ambient.update(running=node)
+        self._outer = running.get(), current_body.get()
+        self._enclosing = awaiting(node)
+        if self._enclosing is not None:
+            self._enclosing.begin()
+        running.set(node)
+        current_body.set((node, engine.bridge.body()))
         return self._array
 
     @uninterrupted
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        node, allocator = self._node, self._device._allocator
-        assert node is not None
-        ambient.update(running=self._outer)
-        self._end_wait()
-        self._array.flags.writeable = False
         try:
-            if self._write and not allocator.on_host:
-                allocator.from_host(self._native, self._array)
-        finally:
-            node.lane.core.resolve(node)
-            observe(node)
+            running.set(self._outer[0])
+            current_body.set(self._outer[1])
+            if self._enclosing is not None:
+                self._enclosing.end()
+            self._array.flags.writeable = False
+            if self._write and not self._context.allocator.on_host:
+                self._context.allocator.from_host(self._native, self._array)
+            self._end()
+        except BaseException:
+            self._end()
+            raise
 
-    def _end_wait(self) -> None:
-        if self._inside_task and self._outer is not None and self._node is not None:
-            deadlock.end_wait(self._outer, self._node)
+    def _end(self) -> None:
+        node: Node | None = getattr(self._outcome, "node", None)  # The submit may have raised.
+        if node is not None:
+            self._context.engine.resolve(node)
+            observe(node)

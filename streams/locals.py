@@ -1,29 +1,37 @@
-"""State that is set up once on each thread that runs tasks, and torn down on that thread."""
+"""State that is set up once on each thread that runs a device's tasks, and torn down there."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
-from millstream.streams.bridge import logger
+from millstream.base.log import logger
+from millstream.streams.engine.engine import Engine
+
+SetUp: TypeAlias = Callable[[], AbstractContextManager[Any]]
 
 
-class WorkerLocals(threading.local):
+class _Entered(threading.local):
     def __init__(self) -> None:
-        self._entered: dict[Hashable, tuple[AbstractContextManager[Any], Any]] = {}
+        self.by_engine: dict[Engine, dict[SetUp, tuple[AbstractContextManager[Any], Any]]] = {}
 
-    def get(self, set_up: Callable[[], AbstractContextManager[Any]]) -> Any:
-        """What `set_up()` yields, entered on this thread's first call."""
-        if set_up not in self._entered:
-            manager = set_up()
-            self._entered[set_up] = manager, manager.__enter__()
-        return self._entered[set_up][1]
 
-    def close(self) -> None:
-        """Tear down all of this thread's, latest first."""
-        while self._entered:
-            set_up, (manager, _) = self._entered.popitem()
-            try:
-                manager.__exit__(None, None, None)
-            except Exception:
-                logger.exception("The tear-down of %r failed.", set_up)
+_here = _Entered()
+
+
+def get(engine: Engine, set_up: SetUp) -> Any:
+    """What `set_up()` yields, entered on this thread's first call."""
+    entered = _here.by_engine.setdefault(engine, {})
+    if set_up not in entered:
+        manager = set_up()
+        entered[set_up] = manager, manager.__enter__()
+    return entered[set_up][1]
+
+
+def tear_down(engine: Engine) -> None:
+    """All of this thread's, latest first."""
+    for set_up, (manager, _) in reversed(_here.by_engine.pop(engine, {}).items()):
+        try:
+            manager.__exit__(None, None, None)
+        except Exception:
+            logger.exception("The tear-down of %r failed.", set_up)

@@ -1,24 +1,28 @@
 """Scopes, which own tasks and see to it that no failure is lost."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Self
 
 from millstream.base.errors import UsageError
-from millstream.streams import ambient
-from millstream.streams.bridge import current_bridge, logger, uninterrupted
-from millstream.streams.failure import Failure
-from millstream.streams.node import Node, next_id
-from millstream.streams.waiting import observe, until, worth_waiting_for
+from millstream.base.locks import Lock
+from millstream.base.log import log_error
+from millstream.streams.checks.races import observe
+from millstream.streams.engine.engine import Engine
+from millstream.streams.engine.failure import Failure
+from millstream.streams.engine.node import Node, next_id
+from millstream.streams.engine.roles import Owner, current_owner
+from millstream.streams.error_hook import ErrorHook
+from millstream.streams.loop.bridge import uninterrupted
+from millstream.streams.loop.current import current_bridge
+from millstream.streams.waiting import until, worth_waiting_for
 from millstream.tracing.records import Track
 
 MOST_FAILURES = 100
-_CROWD = 64
 
 
-class Scope:
+class Scope(Owner):
     """`async with ms.scope():` owns the tasks submitted inside, on every device that is open.
 
     Left normally, it waits for them and raises the failures that nobody has retrieved. Left by an
@@ -26,25 +30,22 @@ class Scope:
     """
 
     def __init__(self) -> None:
-        self.id = 0  # Positive while it is open.
-        self.parent: Scope | None = None
-        self.nodes: list[Node] = []  # The loop's own.
-        self._crowd = _CROWD
+        super().__init__()
         self._entered = False
         self._pid = os.getpid()
         # Each unsettled failure, with its first task on each stream. Workers add to it.
         self._failures: dict[Failure, dict[Track, int]] = {}
-        self._lock = threading.RLock()
+        self._lock = Lock()  # For adding to that, and for closing.
 
     async def __aenter__(self) -> Self:
         if self._entered:
             raise UsageError("A scope can be entered only once. Call ms.scope() again.")
         self._entered = True
         self.id = next_id()
-        self.parent = ambient.current().scope
+        self.parent = current_owner.get()
         while self.parent is not None and not self.parent.id:
             self.parent = self.parent.parent
-        ambient.update(scope=self)
+        current_owner.set(self)
         return self
 
     @uninterrupted
@@ -58,10 +59,11 @@ class Scope:
             if self._pid == os.getpid():  # A forked child has none of the tasks to wait for.
                 await self.leave(error)
         finally:
-            ambient.update(scope=self.parent)
+            current_owner.set(self.parent)
 
     async def leave(self, error: BaseException | None) -> None:
         """Close the scope, after a body that raised `error` or else ended normally."""
+        aborted = error is not None
         try:
             if isinstance(error, GeneratorExit):  # It may not wait.
                 self.cancel()
@@ -69,29 +71,28 @@ class Scope:
                 await self._abort(error)
             else:
                 await self._drain()
-        except BaseException as interruption:
-            error = interruption
+        except BaseException:
+            aborted = True
             raise
         finally:
-            with self._lock:
-                self.id = 0
-                kept = sorted(self._failures.items(), key=lambda item: min(item[1].values()))
-                failures = [failure for failure, _ in kept if not failure.settled]
-                self._failures.clear()
+            kept = sorted(
+                self._lock.call(self._seal).items(), key=lambda item: min(item[1].values())
+            )
+            failures = [failure for failure, _ in kept if not failure.settled]
             self._close()
-            if error is not None:
+            if aborted:
                 for failure in failures:
                     self._log(failure, "its scope was left by another exception")
-        if error is None and failures:
+        if failures and not aborted:
             errors = [failure.retrieve() for failure in failures]
             raise BaseExceptionGroup("Tasks failed, and nothing awaited them", errors)
 
     def cancel(self) -> list[Node]:
         """Cancel all its tasks. Returns those that must be waited for all the same."""
-        nodes = [node for node in self._unfinished() if not node.lane.core.stranded]
+        nodes = [node for node in self._unfinished() if not node.lane.engine.stranded]
         # The last go first, so that none starts because the one before it has gone.
         for node in reversed(nodes):
-            node.lane.core.cancel(node, abandon=True)
+            node.lane.engine.cancel(node, True)
         return [node for node in nodes if not (node.dropped or node.is_marker)]
 
     async def _drain(self) -> None:
@@ -131,79 +132,110 @@ class Scope:
             observe(node)
         self.nodes = []
 
-    def enlist(self, node: Node) -> None:
-        """Own a task, and now and then forget those that no longer matter."""
-        self.nodes.append(node)
-        if len(self.nodes) > self._crowd:
-            self.nodes = [each for each in self.nodes if each.callbacks or not each.spent]
-            self._crowd = max(_CROWD, 2 * len(self.nodes))
-
     def report(self, failure: Failure, node: Node) -> None:
-        """`node` has ended in `failure`. From any thread."""
         if failure.settled or failure.excused is self:
             return
-        with self._lock:
-            is_open = self.id > 0
-            if is_open and (failure in self._failures or len(self._failures) < MOST_FAILURES):
-                if failure not in self._failures:
-                    failure.scopes.append(self)
-                firsts = self._failures.setdefault(failure, {})
-                firsts[node.track] = min(node.id, firsts.get(node.track, node.id))
-                if failure.settled:  # Just now, perhaps too early to tell this scope.
-                    self.forget(failure)
-                return
-        heir = node.lane.core.owner(self)
-        if not is_open and heir is not self:
+        was_open, kept = self._lock.call(self._keep, failure, node)
+        if kept:
+            if failure.settled:  # Just now, perhaps too early to tell this scope.
+                self._forget(failure)
+        elif not was_open and (heir := node.lane.engine.owner(self)) is not self:
             heir.report(failure, node)
         else:
             self._log(failure, f"its scope is closed or keeps {MOST_FAILURES} failures already")
 
     def failures(self) -> list[Failure]:
         """Those that it keeps now."""
-        with self._lock:
-            return list(self._failures)
+        return list(self._failures.copy())
 
-    def forget(self, failure: Failure) -> None:
-        with self._lock:
-            self._failures.pop(failure, None)
+    def first_failure(self, before: int, track: Track | None, origin: object) -> Failure | None:
+        """The earliest unsettled one of the tasks on `track`, or else on the device."""
+        covered = [
+            (first, failure)
+            for failure, firsts in self._failures.copy().items()
+            for each, first in firsts.copy().items()
+            if first < before and not failure.settled
+            if (each.origin is origin if track is None else each is track)
+        ]
+        return min(covered, key=lambda entry: entry[0])[1] if covered else None
 
-    def raise_first(self, before: int, track: Track | None, origin: object) -> None:
-        """Raise the earliest unsettled failure of the tasks on `track`, or else on the device."""
-        with self._lock:
-            covered = [
-                (first, failure)
-                for failure, firsts in self._failures.items()
-                for each, first in firsts.items()
-                if first < before and not failure.settled
-                if (each.origin is origin if track is None else each is track)
-            ]
-        if covered:
-            raise min(covered, key=lambda entry: entry[0])[1].retrieve()
+    def _keep(self, failure: Failure, node: Node) -> tuple[bool, bool]:
+        """Returns whether the scope is open, and whether it keeps the failure."""
+        firsts = self._failures.get(failure)
+        if not self.id or (firsts is None and len(self._failures) >= MOST_FAILURES):
+            return self.id > 0, False
+        if firsts is None:
+            failure.keepers.append(self._forget)
+            self._failures[failure] = {node.track: node.id}
+        else:
+            firsts[node.track] = min(node.id, firsts.get(node.track, node.id))
+        return True, True
+
+    def _forget(self, failure: Failure) -> None:
+        self._failures.pop(failure, None)
+
+    def _seal(self) -> dict[Failure, dict[Track, int]]:
+        self.id = 0
+        kept, self._failures = self._failures, {}
+        return kept.copy()
 
     def _log(self, failure: Failure, reason: str) -> None:
         if not failure.logged:
             failure.logged = True
-            logger.error("A task failed, and %s.", reason, exc_info=failure.error)
+            log_error("A task failed, and %s.", reason, error=failure.error)
 
 
 class RootScope(Scope):
     """A device's own scope. Leaving it ends every task on the device, whoever owns it."""
 
-    def __init__(self, unfinished: Callable[[], Iterable[Node]]) -> None:
+    def __init__(self, unfinished: Callable[[], Iterable[Node]], hook: ErrorHook | None) -> None:
         super().__init__()
         self.id = next_id()
+        self.hook = hook
+        self.on_second_round: Callable[[], None] = lambda: None
+        """Called when the tasks that it had as it was left are over."""
         self._all = unfinished
+        self._rounds = 0
+
+    def report(self, failure: Failure, node: Node) -> None:
+        if self.hook is None:
+            super().report(failure, node)
+        else:
+            self.hook.report(failure, node)
+
+    def report_unread(self, error: BaseException, node: Node) -> bool:
+        engine = node.lane.engine
+        if self.hook is None or not engine.is_open:
+            return False
+        engine.bridge.post(self.hook.report, Failure(error), node)
+        return True
+
+    def cancel(self) -> list[Node]:
+        self._count_round()
+        return super().cancel()
+
+    def _count_round(self) -> None:
+        self._rounds += 1
+        if self._rounds == 2:
+            self.on_second_round()
 
     def _unfinished(self) -> list[Node]:
         return sorted(self._all(), key=lambda node: node.id)
 
     def _outstanding(self) -> list[Node]:
+        self._count_round()
         nodes = self._unfinished()
         # After the snapshot, so that a task which ended before it has its callbacks called.
         current_bridge().drain()
         # Its own list has the tasks with callbacks, which those may have submitted just now.
         nodes = [*(nodes or self._unfinished()), *self.nodes]
         return [node for node in nodes if _is_outstanding(node)]
+
+
+def first_failure(engine: Engine, before: int, track: Track | None) -> Failure | None:
+    """What a `synchronize` raises, of the failures that the caller's scope keeps."""
+    owner = engine.owner(current_owner.get())
+    return owner.first_failure(before, track, engine.origin) if isinstance(owner, Scope) else None
 
 
 def _is_outstanding(node: Node) -> bool:

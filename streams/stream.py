@@ -3,74 +3,46 @@
 import concurrent.futures
 import math
 from collections.abc import Coroutine, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Self, cast
 
 from millstream.base.errors import DTypeError, UsageError
 from millstream.base.options import at_least
 from millstream.base.sites import Site, caller
-from millstream.memory.allocator import Allocator
 from millstream.memory.buffer import Buffer
-from millstream.memory.pool import Pool
-from millstream.memory.spec import layout_of
-from millstream.streams import ambient, deadlock, threadsafe
-from millstream.streams.arguments import Arguments
-from millstream.streams.bridge import uninterrupted
-from millstream.streams.core import Core
-from millstream.streams.functions import function_work
-from millstream.streams.node import Lane, Node, next_id
-from millstream.streams.precedence import see
+from millstream.streams import ambient, submitting
+from millstream.streams.checks.happens_before import see, see_backlog_below
+from millstream.streams.context import BaseStream, DeviceContext, stream_lane
+from millstream.streams.engine.node import Node, next_id
+from millstream.streams.engine.work import Kind, marker
+from millstream.streams.scope import first_failure
+from millstream.streams.submitting import submit_at
 from millstream.streams.task import Event, Task
 from millstream.streams.throttle import Room, Throttle
-from millstream.streams.transfers import Clean, Download, Upload, check_fits, snapshot
-from millstream.streams.waiting import until
-from millstream.streams.work import RECORD, WAIT, Marker, Work
+from millstream.streams.transfers import Download, UploadRequest
+from millstream.streams.waiting import awaiting, current_body, until
 from millstream.tracing.records import Track
-
-
-class Host(Protocol):
-    """What a stream asks of its device."""
-
-    _core: Core
-    _pool: Pool
-    _allocator: Allocator
-
-
-class Launchable:
-    """Work that lowers itself to tasks, as a kernel does."""
-
-    def _launch(
-        self, stream: "Stream", args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
-    ) -> Task:
-        raise NotImplementedError
 
 
 def current_stream(device: Any = None) -> "Stream":
     """The ambient stream if it is on `device`, else that device's default stream."""
-    stream = ambient.current().stream
-    if stream is None or (device is not None and stream._device is not device):
-        stream = (device or ambient.device())._default_stream
-    assert stream is not None
-    return stream
+    return cast(Stream, ambient.stream(None if device is None else device._context))
 
 
-class Stream:
+class Stream(BaseStream):
     """A queue of tasks that run one at a time, in order. Made by `device.stream()`.
 
     `with stream:` makes it the ambient stream of the current async task.
     """
 
-    def __init__(self, device: Host, track: Track, priority: int) -> None:
-        self._device: Any = device
-        self._core = device._core
-        self._lane = Lane(self._core, track, priority)
-        # The lane that its next task will be on, if that is known: the pool reuses memory by it.
-        self._reuse_lane: Lane | None = self._lane
+    def __init__(self, context: DeviceContext, track: Track, priority: int) -> None:
+        super().__init__(context, stream_lane(context, track, priority))
+        self._engine = context.engine
         self._throttle: Throttle | None = None
 
     @property
     def device(self) -> Any:
         """The `ms.Device` that it belongs to."""
-        return self._device
+        return self._context.device
 
     @property
     def name(self) -> str:
@@ -81,16 +53,14 @@ class Stream:
         return self._lane.priority
 
     def __enter__(self) -> Self:
-        self._core.check_open()
+        self._engine.check_open()
         ambient.enter_stream(self)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         ambient.leave_stream()
 
-    def submit(self, work: Any, /, *args: Any, **kwargs: Any) -> Task:
-        """Queue a kernel, a plain or async function, or `ms.deferred(start)`. Never blocks."""
-        return self._submit(work, args, kwargs, caller())
+    submit = submitting.submit
 
     def run(self, work: Any, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
         """Await this to submit the work and get its result. Cancelling that cancels the task."""
@@ -100,14 +70,15 @@ class Stream:
     async def _run(
         self, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Any:
-        self._core.check_open()
-        if (check := self._core.bridge.raise_if_cancelled()) is not None:
+        self._engine.check_open()
+        if (check := self._engine.bridge.raise_if_cancelled()) is not None:
             await check
-        task = self._submit(work, args, kwargs, site)
+        task = submit_at(self, work, args, kwargs, site)
         try:
             return await task
         except BaseException:
             task.cancel()
+            del task, args, kwargs  # The traceback holds this frame, and they hold the exception.
             raise
 
     def submit_threadsafe(
@@ -115,22 +86,23 @@ class Stream:
     ) -> concurrent.futures.Future[Any]:
         """`submit`, from any thread. The future gets the task's outcome, and can cancel it."""
         site = caller()
-        return threadsafe.submit(self._core, lambda: self._submit(work, args, kwargs, site))
+        self._engine.check_process()
+        return self._context.entrance.submit(lambda: submit_at(self, work, args, kwargs, site))
 
     def upload(self, array: Any, out: Buffer | None = None) -> Buffer:
         """Copy a snapshot of `array` to the device: later changes to `array` don't show."""
-        buffer: Buffer = self._upload(array, out, caller()).out
+        buffer: Buffer = self._context.take(UploadRequest(self, array, out, caller())).out
         return buffer
 
     def download(self, buffer: Buffer) -> Task:
         """A task, in this stream's order, whose result is a NumPy copy of the buffer."""
-        self._require(buffer, "download()")
-        return self._put(Download(buffer, self._device._allocator), caller())
+        self._context.require(buffer, "download()")
+        return self._put(Download(buffer, self._context.allocator), caller())
 
     def record(self) -> Event:
         """The point after all that the stream holds now."""
-        if self._core.recorder is not None:
-            return self._core.recorder.task()
+        if self._context.sink is not None:
+            return self._context.sink.task()
         return Event(self._mark(caller()))
 
     def wait_event(self, event: Event) -> None:
@@ -149,21 +121,24 @@ class Stream:
             raise DTypeError(
                 f"wait_stream() takes a stream, not {other!r}. For an event, use wait_event()."
             )
-        if self._core.recorder is None:  # A replay is ordered by its data.
+        if self._context.sink is None:  # A replay is ordered by its data.
             site = caller()
             self._wait_for(other._mark(site), site)
 
     async def synchronize(self) -> None:
         """Wait for the tasks submitted so far, and raise the first failure not yet retrieved."""
-        core = self._core
-        core.check_open()
+        self._engine.check_open()
         before = next_id()
         await self._drained()
-        core.owner(ambient.current().scope).raise_first(before, self._lane.track, core.origin)
+        if (failure := first_failure(self._engine, before, self._lane.track)) is not None:
+            try:
+                raise failure.retrieve()
+            finally:
+                del failure  # The traceback holds this frame.
 
     async def throttle(self, n: int | None = None, *, nbytes: int | None = None) -> None:
         """Wait until fewer than `n` tasks are unfinished, and they touch fewer than `nbytes`."""
-        self._core.check_open()
+        self._engine.check_open()
         if n is None and nbytes is None:
             raise UsageError("throttle() needs a limit: a number of tasks, nbytes=, or both.")
         room = Room(
@@ -171,88 +146,39 @@ class Stream:
             math.inf if nbytes is None else at_least(1, "nbytes", nbytes),
         )
         if self._throttle is None:
-            self._throttle = Throttle(self._lane.backlog, self._core.bridge)
-        waiter, in_order = ambient.current().running, not self._lane.track.concurrent
-        if waiter is not None and not room.exists_in(self._lane.backlog):
-            for node in room.blockers(self._unfinished(), in_order=in_order):
-                deadlock.begin_wait(waiter, node)
-                deadlock.end_wait(waiter, node)
-        await self._throttle.wait(room, inside_task=waiter is not None)
-        if self._core.races is not None:
-            for node in room.blockers(self._unobserved(), in_order=in_order):
-                see(node.lane, node.id)
+            self._throttle = Throttle(self._lane.backlog, self._engine.bridge)
+        inside_task = current_body.get() is not None
+        if inside_task and not room.exists_in(self._lane.backlog):
+            for node in self._blockers(room):
+                awaiting(node)  # Raises if that could never end.
+        await self._throttle.wait(room, inside_task=inside_task)
+        self._observe(room)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}, {self._lane.backlog.tasks} unfinished>"
 
-    def _require(self, buffer: object, call: str, *, write: bool = False) -> None:
-        if not isinstance(buffer, Buffer):
-            raise DTypeError(f"{call} needs a Buffer, not a {type(buffer).__name__}.")
-        buffer._check(self._device, write=write)
-
-    @uninterrupted
-    def _submit(self, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site) -> Task:
-        if isinstance(work, Launchable):
-            return work._launch(self, args, kwargs, site)
-        self._core.check_open()
-        lowered = function_work(
-            work, Arguments(self._device, args, kwargs, self._device._allocator)
-        )
-        return Task(lowered.submit(self, site), lowered)
-
-    @uninterrupted
-    def _upload(self, array: Any, out: Buffer | None, site: Site) -> Task:
-        self._core.check_open()
-        values = snapshot(array)
-        if out is None:
-            layout = layout_of(values.shape, values.dtype)
-            out = self._device._allocate(layout, self._reuse_lane, site)
-        else:
-            self._require(out, "out=", write=True)
-            if out._layout is not None:
-                check_fits(values, out._layout)
-        if self._core.recorder is not None:
-            return self._core.recorder.upload(self, values, out, site)
-        return self._put(Upload(values, out, self._device._allocator), site, out=out)
-
-    def _clean(self, buffers: Sequence[Buffer], site: Site, after: Sequence[Node] = ()) -> Task:
-        """Zero buffers in one task."""
-        for buffer in buffers:
-            self._require(buffer, "atomic_clean()", write=True)
-        out = buffers[0] if len(buffers) == 1 else tuple(buffers)
-        if self._core.recorder is not None:
-            return self._core.recorder.clean(self, buffers, out, site)
-        return self._put(Clean(buffers, self._device._allocator), site, after, out)
-
-    def _put(self, work: Work, site: Site, after: Sequence[Node] = (), out: Any = None) -> Task:
-        return Task(self._enqueue(work, site, after), work, out)
-
     # A queue differs from a stream in the methods below.
 
-    def _enqueue(self, work: Work, site: Site, after: Sequence[Node] = ()) -> Node:
-        return self._core.submit(work, self._lane, site, after)
-
-    def _preflight(self, work: Work, site: Site, after: Sequence[Node]) -> None:
-        self._core.preflight(work, self._lane, site, after)
-
     def _mark(self, site: Site) -> Node:
-        return self._enqueue(Marker(RECORD), site)
+        return self._enqueue(marker(Kind.RECORD), site, (), None)
 
     def _wait_for(self, node: Node, site: Site) -> None:
-        self._enqueue(Marker(WAIT), site, (node,))
+        self._enqueue(marker(Kind.WAIT), site, (node,), None)
 
-    def _unfinished(self) -> Sequence[Node]:
-        return self._lane.unfinished()
+    def _blockers(self, room: Room) -> Sequence[Node]:
+        """Tasks that have to be over for there to be room."""
+        node = room.blocker(self._lane)
+        return () if node is None else (node,)
 
-    def _unobserved(self) -> Sequence[Node]:
-        return self._lane.unobserved or ()
+    def _observe(self, room: Room) -> None:
+        see_backlog_below(self._lane, room.tasks, room.nbytes)
 
     async def _drained(self) -> None:
-        lane, core = self._lane, self._core
+        lane, bridge = self._lane, self._engine.bridge
         before, last = next_id(), lane.last()
         if last is None:
-            await core.bridge.checkpoint()
-            core.bridge.drain()
+            await bridge.checkpoint()
+            bridge.drain()
         else:
             await until(last)
         see(lane, before)

@@ -3,14 +3,14 @@
 import contextvars
 import inspect
 from collections.abc import Callable, Generator
-from threading import get_ident
 from typing import Any, Self
 
 from millstream.base.errors import DTypeError, InvalidStateError
-from millstream.streams.failure import Failure
-from millstream.streams.node import Node
-from millstream.streams.waiting import observe, until, watch
-from millstream.streams.work import Work
+from millstream.streams.checks.races import observe
+from millstream.streams.engine.failure import Failure
+from millstream.streams.engine.node import NOT_YET, Node, Outcome
+from millstream.streams.tracer import state_word
+from millstream.streams.waiting import until
 
 
 class Event:
@@ -41,31 +41,31 @@ class Event:
             raise DTypeError(
                 f"A callback can't be async, as {fn!r} is. Use stream.submit(function, task)."
             )
-        node = self._node
-        context = contextvars.copy_context()
+        node, engine = self._node, self._node.lane.engine
+        pending = [(contextvars.copy_context(), self)]
 
         def call() -> None:
             observe(node)
             try:
-                context.run(fn, self)
+                if pending:
+                    # With no names for these, a traceback through this frame doesn't hold the task.
+                    pending[0][0].run(fn, pending.pop()[1])
             except BaseException as error:
-                node.lane.core.report(Failure.of(error, node, "a callback of"), node)
+                engine.report(Failure.of(error, node, "a callback of"), node)
 
-        watch(node, call, or_dropped=True)
-        node.lane.core.adopt_callback(node)
+        engine.watch(node, call, True)
+        engine.adopt_callback(node)
 
     def elapsed_time(self, end: "Event") -> float:
         """The milliseconds from this event to `end`. Both must be done."""
         if not isinstance(end, Event):
             raise DTypeError(f"elapsed_time() takes an event from stream.record(), not {end!r}.")
-        if not (self.done() and end.done()) or self._node.ended is None or end._node.ended is None:
+        if not (self.done() and end.done()) or NOT_YET in (self._node.ended, end._node.ended):
             raise InvalidStateError("Both events must be done. Await them before elapsed_time().")
         return (end._node.ended - self._node.ended) / 1e6
 
     def _check_thread(self) -> None:
-        core = self._node.lane.core
-        if core.thread != get_ident():
-            core.check_thread()
+        self._node.lane.engine.check_thread()
 
     def __repr__(self) -> str:
         state = "done" if self._node.done else "pending"
@@ -75,40 +75,46 @@ class Event:
 class Task(Event):
     """Submitted work. Await it for its result. As an event, it is the point just after itself."""
 
-    __slots__ = ("_work", "out")
+    __slots__ = ("_outcome", "out")
 
-    def __init__(self, node: Node, work: Work, out: Any = None) -> None:
+    def __init__(self, node: Node, outcome: Outcome, out: Any = None) -> None:
         self._node = node
-        self._work = work
+        self._outcome = outcome
         self.out = out
         """A kernel's output buffer, or a tuple of them, usable at once. None for a function."""
 
     def __await__(self) -> Generator[Any, None, Any]:
         self._check_thread()
         node = self._node
-        hook = node.lane.core.error_hook
-        node.awaited += 1
-        if hook is not None:
-            hook.awaited[node] = None
+        engine = node.lane.engine
         try:
-            yield from until(node, or_dropped=True).__await__()
+            engine.add_waiter(node)
+            yield from until(node, True).__await__()
         finally:
-            node.awaited -= 1
-            if hook is not None and not node.awaited:
-                del hook.awaited[node]
-        return self._outcome()
+            engine.remove_waiter(node)
+        if self._outcome.failure is None:
+            return self._outcome.result if self.out is None else self.out
+        try:
+            raise self._outcome.failure.retrieve()
+        finally:
+            del self  # The traceback holds this frame, and the task holds the exception.
 
     def result(self) -> Any:
         """What `await` would give. The task must be done."""
         self._require_done()
-        return self._outcome()
+        if self._outcome.failure is None:
+            return self._outcome.result if self.out is None else self.out
+        try:
+            raise self._outcome.failure.retrieve()
+        finally:
+            del self
 
     def exception(self) -> BaseException | None:
         """Its error, which this settles, or None. Raises `TaskCancelled` if it was cancelled."""
+        if self.cancelled():
+            self.result()
         self._require_done()
-        failure = self._work.failure
-        if failure is not None and failure.excused:
-            raise failure.retrieve()
+        failure = self._outcome.failure
         return None if failure is None else failure.retrieve()
 
     def cancel(self) -> bool:
@@ -117,21 +123,22 @@ class Task(Event):
         Otherwise return False. A function that is running then sees `ms.cancel_requested()`.
         """
         self._check_thread()
-        return not self._node.dropped and self._node.lane.core.cancel(self._node)
+        return not self._node.dropped and self._node.lane.engine.cancel(self._node)
 
     def cancelled(self) -> bool:
         """Whether it was cancelled, or skipped because a task that it needed was."""
-        failure = self._work.failure if self._node.done or self._node.dropped else None
+        failure = self._outcome.failure if self._node.done or self._node.dropped else None
         return failure is not None and failure.excused is not None and self.done()
 
     def _require_done(self) -> None:
         if not self.done():
             raise InvalidStateError(f"{self._node} is not done. Await it first.")
 
-    def _outcome(self) -> Any:
-        if self._work.failure is not None:
-            raise self._work.failure.retrieve()
-        return self._work.result if self.out is None else self.out
+    def _reporter(self) -> Callable[[BaseException], bool]:
+        node = self._node
+        return lambda error: node.lane.engine.root.report_unread(error, node)
 
     def __repr__(self) -> str:
-        return f"<Task {self._node}, {'cancelled' if self._node.dropped else self._node.state}>"
+        return (
+            f"<Task {self._node}, {'cancelled' if self._node.dropped else state_word(self._node)}>"
+        )

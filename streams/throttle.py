@@ -2,12 +2,11 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
 
 import attrs
 
-from millstream.streams.bridge import Bridge, Flag
-from millstream.streams.node import Backlog, Node
+from millstream.streams.engine.node import Backlog, Lane, Node
+from millstream.streams.loop.bridge import Bridge, Flag
 
 
 @attrs.frozen
@@ -20,18 +19,22 @@ class Room:
     def exists_in(self, backlog: Backlog) -> bool:
         return backlog.tasks < self.tasks and backlog.nbytes < self.nbytes
 
-    def blockers(self, nodes: Sequence[Node], *, in_order: bool) -> list[Node]:
-        """Those that have to be over for there to be room. If they run in order, the last one."""
-        tasks = (node for node in reversed(nodes) if not node.is_marker)
-        if not in_order:
-            return [node for node in tasks if self.tasks <= 1 or node.label.nbytes >= self.nbytes]
-        left = Backlog()
-        for node in tasks:
-            left.tasks += 1
-            left.nbytes += node.label.nbytes
-            if not self.exists_in(left):
-                return [node]
-        return []
+    def blocker(self, lane: Lane) -> Node | None:
+        """The last of a stream's tasks that have to be over for there to be room."""
+        tasks, nbytes, most = lane.backlog.tasks, lane.backlog.nbytes, 4
+        seen = 0
+        while len(nodes := lane.unfinished(most)) > seen:  # As a rule, the first is the one.
+            for node in nodes[seen:]:
+                if not node.is_marker:
+                    tasks, nbytes = tasks - 1, nbytes - node.nbytes
+                    if tasks < self.tasks and nbytes < self.nbytes:
+                        return node
+            seen, most = len(nodes), 4 * most
+        return None
+
+    def excludes(self, node: Node) -> bool:
+        """Whether there is no room while this task is unfinished, whatever the others do."""
+        return self.tasks <= 1 or node.nbytes >= self.nbytes
 
 
 class Throttle:
@@ -65,14 +68,15 @@ class Throttle:
     async def _until_there_is(self, room: Room) -> None:
         flag = self._bridge.flag()
         self._watching[flag] = room
-        self._backlog.watcher = self._look
         try:
+            if self._look not in self._backlog.watchers:
+                self._backlog.watchers.append(self._look)
             self._look()  # The last task may have ended just before there was a watcher.
             await flag.wait()
         finally:
             self._watching.pop(flag, None)
             if not self._watching:
-                self._backlog.watcher = None
+                self._backlog.watchers.clear()
 
     def _look(self) -> None:
         """From any thread."""

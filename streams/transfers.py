@@ -6,15 +6,20 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
+from millstream.base.sites import Site
 from millstream.memory.allocator import Allocator, HostArray
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import Layout, as_dtype
-from millstream.streams.node import Node
-from millstream.streams.work import PENDING, Work
+from millstream.memory.spec import Layout, as_dtype, layout_of
+from millstream.streams.context import BaseStream
+from millstream.streams.engine.node import Node, Outcome
+from millstream.streams.engine.work import PENDING, Kind, Placement, Work, marker_label
+from millstream.streams.task import Task
 from millstream.tracing.records import Label
 
 CHEAP_BYTES = 32 << 10
 """Copying or zeroing this much takes about a microsecond: far less than waking a worker."""
+
+_NOTHING = np.empty(0)
 
 
 def snapshot(values: object) -> HostArray:
@@ -43,13 +48,16 @@ def _label(name: str, category: Any, buffers: Sequence[Buffer]) -> Label:
 class Transfer(Work):
     """Work on whole buffers that needs no plan."""
 
-    def __init__(self, label: Label, allocator: Allocator, buffers: Sequence[Buffer]) -> None:
-        self.label = label
+    def __init__(
+        self, label: Label, kind: Kind, allocator: Allocator, buffers: Sequence[Buffer]
+    ) -> None:
+        if any(buffer._layout is None for buffer in buffers):
+            placement = Placement.WORKER
+        else:
+            placement = Placement.SPOT if label.nbytes <= CHEAP_BYTES else Placement.DEVICE
+        super().__init__(label, kind, placement)
         self._allocator = allocator
         self._places = [buffer._place() for buffer in buffers]
-        known = len(label.shapes) == len(buffers)
-        self.cheap = known and label.nbytes <= CHEAP_BYTES
-        self.native = known
 
     def _overwrites(self, buffers: Sequence[Buffer]) -> None:
         self.writes = [buffer._region for buffer in buffers]
@@ -57,13 +65,12 @@ class Transfer(Work):
         self.reads = [buffer._region for buffer in buffers if buffer._pending is not None]
 
     def release(self) -> None:
-        self.reads = self.writes = ()
         self._places.clear()
 
 
 class Upload(Transfer):
     def __init__(self, values: HostArray, out: Buffer, allocator: Allocator) -> None:
-        super().__init__(_label("upload", "copy", [out]), allocator, [out])
+        super().__init__(_label("upload", "copy", [out]), Kind.COPY, allocator, [out])
         self._overwrites([out])
         self._values = values
 
@@ -74,12 +81,12 @@ class Upload(Transfer):
 
     def release(self) -> None:
         super().release()
-        del self._values
+        self._values = _NOTHING
 
 
 class Download(Transfer):
     def __init__(self, source: Buffer, allocator: Allocator) -> None:
-        super().__init__(_label("download", "copy", [source]), allocator, [source])
+        super().__init__(_label("download", "copy", [source]), Kind.COPY, allocator, [source])
         self.reads = [source._region]
 
     def run(self, node: Node) -> HostArray:
@@ -88,7 +95,7 @@ class Download(Transfer):
 
 class Clean(Transfer):
     def __init__(self, buffers: Sequence[Buffer], allocator: Allocator) -> None:
-        super().__init__(_label("atomic_clean", "kernel", buffers), allocator, buffers)
+        super().__init__(_label("atomic_clean", "kernel", buffers), Kind.KERNEL, allocator, buffers)
         self._overwrites(buffers)
 
     def run(self, node: Node) -> None:
@@ -99,17 +106,69 @@ class Clean(Transfer):
 class Borrow(Transfer):
     """Holds a buffer's place in the order while the host has its memory."""
 
-    light = exempt = True
-
     def __init__(
         self, buffer: Buffer, write: bool, allocator: Allocator, on_ready: Callable[[], None]
     ) -> None:
-        super().__init__(_label("borrow", "function", [buffer]), allocator, [buffer])
-        self.cheap = self.native = False
+        super().__init__(_label("borrow", "function", [buffer]), Kind.BORROW, allocator, [buffer])
+        self.placement, self.exempt = Placement.LOOP, True
         self.reads = [buffer._region]
         self.writes = self.reads if write else ()
         self._on_ready = on_ready
 
     def run(self, node: Node) -> object:
-        node.lane.core.bridge.post(self._on_ready)
+        node.lane.engine.bridge.post(self._on_ready)
         return PENDING
+
+
+class UploadRequest:
+    """A snapshot of an array, and the buffer that is to get it."""
+
+    def __init__(self, stream: BaseStream, array: object, out: object, site: Site) -> None:
+        context = stream._context
+        context.engine.check_open()
+        self.stream = stream
+        self.site = site
+        self.values = snapshot(array)
+        self.outcome = Outcome()
+        if out is None:
+            layout = layout_of(self.values.shape, self.values.dtype)
+            self.out = context.allocate(layout, stream._reuse_lane, site)
+        else:
+            self.out = context.require(out, "out=", True)
+            if self.out._layout is not None:
+                check_fits(self.values, self.out._layout)
+
+    def submit(self) -> Task:
+        work = Upload(self.values, self.out, self.stream._context.allocator)
+        return Task(self.stream._enqueue(work, self.site, (), self.outcome), self.outcome, self.out)
+
+
+class CleanRequest:
+    """Buffers to be zeroed, in one task."""
+
+    def __init__(
+        self, stream: BaseStream, buffers: Sequence[Any], site: Site, after: Sequence[Node] = ()
+    ) -> None:
+        self.stream = stream
+        self.site = site
+        self.buffers = [stream._context.require(each, "atomic_clean()", True) for each in buffers]
+        self.out = buffers[0] if len(buffers) == 1 else tuple(buffers)
+        self._after = after
+
+    def submit(self) -> Task:
+        work = Clean(self.buffers, self.stream._context.allocator)
+        return self.stream._put(work, self.site, self.out, self._after)
+
+
+class PoolWait(Work):
+    """Stands for the last users of memory that the pool has handed on."""
+
+    def __init__(self, action: Callable[[], None] | None, asynchronous: bool) -> None:
+        # On a GPU, the action may wait for work that the program has queued there itself.
+        placement = Placement.WORKER if asynchronous else Placement.LOOP
+        super().__init__(marker_label(Kind.POOL), Kind.POOL, placement)
+        self._action = action
+
+    def run(self, node: Node) -> None:
+        if self._action is not None:
+            self._action()

@@ -1,98 +1,86 @@
-"""How the loop learns that a task has ended. All of this runs on the loop's thread."""
+"""How an async task waits for a device's task. All of this runs on the loop's thread."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextvars import ContextVar
 
 from millstream.base.errors import UsageError
-from millstream.streams import ambient, deadlock
-from millstream.streams.bridge import Bridge, current_bridge, logger, uninterrupted
-from millstream.streams.node import Node
-from millstream.streams.precedence import see
+from millstream.base.log import logger
+from millstream.streams.checks.deadlock import Await
+from millstream.streams.checks.races import observe
+from millstream.streams.engine.node import SUSPENDED, Node
+from millstream.streams.loop.bridge import Body, Bridge, Flag, uninterrupted
+from millstream.streams.loop.current import current_bridge
 
+current_body: ContextVar[tuple[Node, Body] | None] = ContextVar("millstream body", default=None)
+"""The async function or borrow whose block this code is in, or was started from."""
 
-def watch(node: Node, callback: Callable[[], object], *, or_dropped: bool = False) -> None:
-    """Call `callback` once, soon after the task's end. It must not raise."""
-    if node.callbacks is None:
-        node.callbacks = {}
-    node.callbacks[callback] = or_dropped
-    # A worker sets `done` and then looks for callbacks, so at least one of us sees the other.
-    if node.done or (or_dropped and node.dropped):
-        node.lane.core.bridge.post(fire, node)
-
-
-def fire(node: Node) -> None:
-    """Call the callbacks that are due."""
-    callbacks = node.callbacks
-    if not callbacks:
-        return
-    if node.done:
-        node.callbacks = None
-        due = list(callbacks)
-    else:
-        due = [each for each, or_dropped in callbacks.items() if or_dropped and node.dropped]
-        for callback in due:
-            del callbacks[callback]
-    for callback in due:
-        callback()
+_FIRST_REVIEW, _LONGEST_REVIEW = 0.05, 1.0  # Seconds between looks at a doubtful await.
 
 
 @uninterrupted
-async def until(node: Node, *, or_dropped: bool = False, shield: bool = False) -> None:
+async def until(node: Node, or_dropped: bool = False, shield: bool = False) -> None:
     """Wait for a task's end, and for the callbacks of it and of the tasks before it."""
-    core = node.lane.core
-    # Finding the running loop would show, beside a cheap kernel.
-    bridge = core.bridge if node.done and core.thread is not None else current_bridge()
+    engine = node.lane.engine
+    bridge = engine.bridge
     if node.done or (or_dropped and node.dropped):
+        if not (engine.is_open and bridge.is_current()):
+            bridge = current_bridge()
         if not shield:
             await bridge.checkpoint()
-    elif core.stranded or core.bridge is not bridge:
-        core.check_open()
+    elif engine.stranded or not bridge.is_current():
+        engine.check_open()
         raise UsageError(f"{node} can be awaited only in the event loop of its device.")
     else:
-        await _sleep(node, bridge, or_dropped, shield)
+        inner = None if shield or current_body.get() is None else awaiting(node)
+        flag = bridge.task_flag() if inner is None and not shield else bridge.flag()
+        wake = flag.set
+        try:
+            engine.watch(node, wake, or_dropped)
+            if shield:
+                await bridge.wait_shielded(flag)
+            else:
+                await (flag.wait() if inner is None else wait_inside_task(bridge, flag, inner))
+        finally:
+            engine.unwatch(node, wake)
     if bridge.inbox:
         bridge.drain()
     if node.callbacks:
-        fire(node)
-    if core.races is not None or node.lane.waits is not None:
-        observe(node)
+        bridge.call_as_posted(engine.fire, node)
+    observe(node)
 
 
-async def _sleep(node: Node, bridge: Bridge, or_dropped: bool, shield: bool) -> None:
-    flag = bridge.task_flag()
-    wake = flag.set
-    waiter = None if shield else ambient.current().running
-    if waiter is not None:
-        deadlock.begin_wait(waiter, node)
-    watch(node, wake, or_dropped=or_dropped)
+def awaiting(target: Node) -> Await | None:
+    """The caller's wait for `target`, if that can hold up a task. Raises if it could never end."""
+    inside = current_body.get()
+    if inside is None or inside[0].done or (tie := inside[1].tie()) is None:
+        return None
+    return Await(inside[0], target, tie)
+
+
+async def wait_inside_task(bridge: Bridge, flag: Flag, wait: Await) -> None:
     try:
-        await (bridge.wait_shielded(flag) if shield else flag.wait())
+        wait.begin()
+        pause = _FIRST_REVIEW
+        while wait.doubtful:
+            await bridge.wait_at_most(flag, pause)
+            if flag.is_set():
+                return
+            wait.review()
+            pause = min(2 * pause, _LONGEST_REVIEW)
+        await flag.wait()
     finally:
-        if node.callbacks:
-            node.callbacks.pop(wake, None)
-        if waiter is not None:
-            deadlock.end_wait(waiter, node)
+        wait.end()
 
 
 def worth_waiting_for(cancelled: Sequence[Node], error: BaseException) -> bool:
     """Whether a scope that `error` has left is to wait for these. A second Ctrl-C says no."""
     presses = current_bridge().interruptions(error)
     if presses == 1:
-        works = ((node, node.work) for node in cancelled)
-        if on_threads := [node for node, work in works if work is not None and not work.suspended]:
+        on_threads = [node for node in cancelled if not (node.done or node.state is SUSPENDED)]
+        if on_threads:
             logger.warning(
                 "Interrupted. Waiting for %s%s to return. Press Ctrl-C again to stop waiting.",
                 on_threads[0],
                 f" and {len(on_threads) - 1} more" if len(on_threads) > 1 else "",
             )
     return presses < 2
-
-
-def observe(node: Node) -> None:
-    """The host has seen that the task is over, which orders all that it submits from now on."""
-    lane = node.lane
-    races = lane.core.races
-    if node.dropped:
-        if races is not None:
-            races.excuse(node)
-    elif (races is not None or lane.waits is not None) and node.done:
-        see(lane, node.id)

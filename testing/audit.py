@@ -1,15 +1,16 @@
 """What a run may do wrong without raising: lose a failure, or leave a task behind."""
 
-import contextlib
 import logging
 import threading
 from collections.abc import Iterator, Sequence
 
+from millstream.base.contexts import bracket
 from millstream.base.errors import CollectiveError, TaskCancelled
-from millstream.streams.bridge import logger
-from millstream.streams.core import Core
-from millstream.streams.failure import Failure, add_note
-from millstream.streams.node import Node
+from millstream.base.log import logger
+from millstream.streams.engine.engine import Engine
+from millstream.streams.engine.failure import Failure, add_note
+from millstream.streams.engine.node import Node
+from millstream.streams.engine.roles import Observer
 from millstream.testing.errors import LeakError
 from millstream.testing.reports import unfinished
 
@@ -19,15 +20,15 @@ ECHOES = (CollectiveError, TaskCancelled)
 """Errors that only pass on the news of some other task's end."""
 
 
-class Audit:
+class Audit(Observer):
     def __init__(self) -> None:
         self._failures: dict[Failure, None] = {}
         self._logged: list[BaseException] = []
 
-    def note(self, failure: Failure, node: Node) -> None:
+    def failed(self, failure: Failure, node: Node) -> None:
         self._failures[failure] = None
 
-    @contextlib.contextmanager
+    @bracket
     def listening(self, *, quiet: bool) -> Iterator[None]:
         """Note the errors that this thread logs, and if `quiet` keep them out of the log."""
         thread = threading.get_ident()
@@ -40,10 +41,8 @@ class Audit:
             return not quiet
 
         logger.addFilter(note)
-        try:
-            yield
-        finally:
-            logger.removeFilter(note)
+        yield
+        logger.removeFilter(note)
 
     def lost(self) -> BaseException | None:
         """The first error that reached nothing but the log."""
@@ -59,16 +58,16 @@ class Audit:
 
 def _is_lost(failure: Failure) -> bool:
     # An error can have a second way out, as a rank's has. Being raised lengthens its traceback.
-    was_raised = failure.error.__traceback__ is not failure._traceback
+    was_raised = failure.error.__traceback__ is not failure.traceback
     return failure.logged and not (failure.settled or was_raised)
 
 
-def leak(cores: Sequence[Core], who: str, remedy: str) -> LeakError | None:
+def leak(engines: Sequence[Engine], who: str, remedy: str) -> LeakError | None:
     """The error for tasks that are still to run, if there are any."""
     leaky = [
-        core
-        for core in cores
-        if any(not (node.dropped or node.is_marker) for node in core.unfinished())
+        engine
+        for engine in engines
+        if any(not (node.dropped or node.is_marker) for node in engine.unfinished())
     ]
     if not leaky:
         return None

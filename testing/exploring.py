@@ -11,7 +11,7 @@ import attrs
 
 from millstream.base.errors import MillstreamError, UsageError
 from millstream.base.options import at_least
-from millstream.streams.failure import summary
+from millstream.streams.engine.failure import summary
 from millstream.testing.audit import LOST
 from millstream.testing.errors import ReplayDiverged, ScheduleFailure
 from millstream.testing.policies import Policy

@@ -14,15 +14,15 @@ _MOST_BUFFERS = 5
 
 
 async def check_tasks(device: Device) -> None:
-    core = device._core
+    engine = device._engine
     deadline = time.monotonic() + _GRACE  # Not the loop's clock, which the test may have stopped.
     remedy = f"They had {_GRACE:g} s to end. Await or cancel them before the test returns."
     while time.monotonic() < deadline:
-        if all(node.dropped for node in core.unfinished()):
+        if all(node.dropped for node in engine.unfinished()):
             return
         time.sleep(0.001)
-        await core.bridge.checkpoint()
-    if error := leak([core], "The test", remedy):
+        await engine.bridge.checkpoint()
+    if error := leak([engine], "The test", remedy):
         raise error
 
 
@@ -32,7 +32,7 @@ def check_memory(device: Device) -> None:
             gc.collect(generation)
     memory = device.statistics().memory
     if memory.in_use:
-        biggest = sorted(device._pool._live, key=lambda block: -block.size)[:_MOST_BUFFERS]
+        biggest = device._context.pool.biggest(_MOST_BUFFERS)
         made = [f"  {block.layout}  {quote(block.site)}" for block in biggest if block.site]
         headline = (
             f"The test left {size_text(memory.in_use)} in buffers that something still holds:"

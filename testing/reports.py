@@ -7,7 +7,7 @@ from trio.lowlevel import Task
 
 from millstream.base.sites import Site, quote
 from millstream.scheduler import statistics
-from millstream.streams.core import Core
+from millstream.streams.engine.engine import Engine
 
 _NOT_THE_PROGRAM = ("trio", "millstream", "contextlib")
 _MOST_TASKS = 20
@@ -24,22 +24,24 @@ def whereabouts(task: Task) -> tuple[str, Site] | None:
     return (frames[0].f_code.co_name, (frames[-1].f_code, frames[-1].f_lasti)) if frames else None
 
 
-def standstill(tasks: Sequence[Task], cores: Sequence[Core]) -> str:
+def standstill(tasks: Sequence[Task], engines: Sequence[Engine]) -> str:
     places = [place for task in tasks if (place := whereabouts(task)) is not None]
     lines = [f"  {name}() waits at {quote(site)}" for name, site in places[:_MOST_TASKS]]
     if len(places) > _MOST_TASKS:
         lines.append(f"  ... and {len(places) - _MOST_TASKS} more async tasks.")
-    return "\n".join([*lines, unfinished(cores) or "No task on a stream is unfinished."])
+    return "\n".join([*lines, unfinished(engines) or "No task on a stream is unfinished."])
 
 
-def unfinished(cores: Sequence[Core]) -> str:
+def unfinished(engines: Sequence[Engine]) -> str:
     """Each device's `describe()`, or nothing if none has an unfinished task."""
-    busy = [core for core in cores if next(core.unfinished(), None) is not None]
+    busy = [engine for engine in engines if engine.busy_lanes()]
     lines = []
-    for core in busy[:_MOST_DEVICES]:
-        rank = core.origin.rank
-        lines.append(f"On device {core.origin.kind!r}{'' if rank is None else f' of rank {rank}'}:")
-        lines.append(textwrap.indent(statistics.describe(core), "  "))
+    for engine in busy[:_MOST_DEVICES]:
+        rank = engine.origin.rank
+        lines.append(
+            f"On device {engine.origin.kind!r}{'' if rank is None else f' of rank {rank}'}:"
+        )
+        lines.append(textwrap.indent(statistics.describe(engine), "  "))
     if len(busy) > _MOST_DEVICES:
         lines.append(f"... and {len(busy) - _MOST_DEVICES} more devices.")
     return "\n".join(lines)

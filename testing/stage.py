@@ -23,8 +23,8 @@ from millstream.scheduler.options import Options
 from millstream.scheduler.simulator import simulated
 from millstream.scheduler.simulator.world import World
 from millstream.streams import ambient
-from millstream.streams.bridge import TrioBridge
-from millstream.streams.core import Core
+from millstream.streams.engine.engine import Engine
+from millstream.streams.loop.trio_bridge import TrioBridge
 from millstream.testing.reports import standstill
 from millstream.testing.trio_loop import Loop
 
@@ -84,7 +84,7 @@ class Stage(World):
         self.stopping = False  # The outcome is settled, and what is left is cleaning up.
         self.waited_outside = False
         self._ordering = ordering
-        self._cores: list[Core] = []
+        self._engines: list[Engine] = []
         self._loop = Loop(self)
         self._scope = trio.CancelScope()
         self._misuse: BaseException | None = None
@@ -116,7 +116,7 @@ class Stage(World):
         try:
             contextvars.copy_context().run(self._loop.run, functools.partial(self._main, program))
         finally:
-            for device in [each for each in ambient.open_devices if each._core in self._cores]:
+            for device in [each for each in ambient.open_devices if each.engine in self._engines]:
                 ambient.open_devices.remove(device)
         if (error := self._misuse or _find_interrupt(self.error)) is not None:
             raise error
@@ -143,8 +143,8 @@ class Stage(World):
             options = attrs.evolve(options, ordering=self._ordering)
         return simulated(options, self)
 
-    def opened(self, core: Core) -> None:
-        self._cores.append(core)
+    def opened(self, engine: Engine) -> None:
+        self._engines.append(engine)
 
     def stop(self, error: BaseException) -> None:
         """Make this the run's outcome, unless it has one, and cancel the program."""
@@ -158,7 +158,7 @@ class Stage(World):
         if self._stuck:
             raise self._loop.abandon()
         self._stuck = True
-        picture = standstill(self._loop.tasks(), self._cores)
+        picture = standstill(self._loop.tasks(), self._engines)
         self.stop(DeadlockError(f"{headline}\n{picture}"))
 
     def rouse(self) -> None:

@@ -8,8 +8,7 @@ from trio.lowlevel import Task
 
 from millstream.base.sites import quote
 from millstream.scheduler.simulator.world import Move
-from millstream.streams import deadlock
-from millstream.streams.failure import inherited
+from millstream.streams.checks import deadlock
 from millstream.streams.functions import FunctionWork
 from millstream.testing.reports import whereabouts
 
@@ -58,7 +57,9 @@ class DeviceStep(Step):
         """Its phase, or None if it may have effects beyond those of its phase."""
         phase, node = self._subject.phase, self._subject.node
         work = node.work
-        if work is None or work.gates or node.lane.gate or node.dropped or inherited(work):
+        if work is None or work.gates or node.lane.gate or node.dropped:
+            return None
+        if node.lane.engine.inherited(node) is not None:
             return None
         return None if phase == "start" and type(work) is not FunctionWork else phase
 

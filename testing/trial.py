@@ -1,7 +1,6 @@
 """One run in which a policy chooses every step."""
 
 import collections
-import contextlib
 import functools
 import gc
 import operator
@@ -11,12 +10,13 @@ from collections.abc import Callable, Iterator
 import attrs
 from trio.lowlevel import Task
 
+from millstream.base.contexts import bracket
 from millstream.base.errors import OutOfMemoryError, UsageError
 from millstream.base.sites import Site, quote
 from millstream.scheduler.simulator.world import Move
-from millstream.streams import deadlock
-from millstream.streams.core import Core
-from millstream.streams.node import Lane, Node
+from millstream.streams.checks import deadlock
+from millstream.streams.engine.engine import Engine
+from millstream.streams.engine.node import Lane, Node
 from millstream.testing.audit import ECHOES, Audit, leak
 from millstream.testing.errors import InjectedFault
 from millstream.testing.policies import Policy
@@ -105,13 +105,13 @@ class Trial(Stage):
     def now(self) -> int:
         return round(self.seconds * 1e9) + self.steps * _STEP_NS
 
-    def opened(self, core: Core) -> None:
-        super().opened(core)
-        core.on_failure = self._audit.note
+    def opened(self, engine: Engine) -> None:
+        super().opened(engine)
+        engine.attach(self._audit)
 
     def returned(self) -> None:
         remedy = "Await them, or open the device with `async with`, which waits for them."
-        if not self.failed and (error := leak(self._cores, "The program", remedy)):
+        if not self.failed and (error := leak(self._engines, "The program", remedy)):
             self.error = error
 
     def advance_to(self, seconds: float) -> None:
@@ -255,7 +255,7 @@ class Trial(Stage):
         if move.phase in ("issue", "start") and _is_victim(node) and self._happens("cancel"):
             self._tell(f"cancel {deadlock.name(node)}")
             self._injected.append(None)
-            node.lane.core.cancel(node)
+            node.lane.engine.cancel(node)
 
     def fault(self, node: Node) -> BaseException | None:
         if not (self._deals_faults and _is_victim(node) and self._happens("fail")):
@@ -278,7 +278,8 @@ class Trial(Stage):
 
 def _is_victim(node: Node) -> bool:
     """Whether it is a task that the program submitted, and so could fail or be cancelled."""
-    return node.work is not None and node.work.is_task and not node.work.exempt
+    work = node.work
+    return work is not None and node.counted and not work.exempt
 
 
 @functools.lru_cache(maxsize=1024)
@@ -286,7 +287,7 @@ def _checksum(name: str) -> int:
     return zlib.crc32(name.encode(errors="replace"))
 
 
-@contextlib.contextmanager
+@bracket
 def _collecting_only_on_demand() -> Iterator[None]:
     """Within this, a collection happens only when asked for, and sees only the run's objects."""
     was_enabled = gc.isenabled()

@@ -1,11 +1,12 @@
 """What the runtime hands to a recorder.
 
-Recording must cost next to nothing, so the runtime appends its own task records, as they are, at
-submit. They go on changing as the tasks run, and are read only when a trace is asked for.
+Recording must cost next to nothing, so the runtime appends a view of each of its own tasks at
+submit. These go on changing as the tasks run, and are read only when a trace is asked for.
 """
 
+import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, Protocol, TypeAlias
 
 import attrs
@@ -104,3 +105,36 @@ class Log:
 
 active: list[Log] = []
 """The logs now recording. Changed in place, since the runtime keeps a reference to the list."""
+
+_subscribers: list[Callable[[bool], None]] = []
+_changing = threading.RLock()
+
+
+def start(log: Log) -> None:
+    with _changing:
+        active.append(log)
+        if len(active) == 1:
+            _announce()
+
+
+def stop(log: Log) -> None:
+    with _changing:
+        active.remove(log)
+        if not active:
+            _announce()
+
+
+def subscribe(subscriber: Callable[[bool], None]) -> None:
+    """Tell it whether any log is recording: now, and whenever that changes."""
+    with _changing:
+        _subscribers.append(subscriber)
+        subscriber(bool(active))
+
+
+def unsubscribe(subscriber: Callable[[bool], None]) -> None:
+    _subscribers.remove(subscriber)
+
+
+def _announce() -> None:
+    for subscriber in _subscribers.copy():
+        subscriber(bool(active))

@@ -1,6 +1,5 @@
 """`trace`, `load_trace`, and the `Trace` that both give."""
 
-import contextlib
 import math
 import os
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 
+from millstream.base.contexts import bracket
 from millstream.base.errors import TraceWarning, UsageError
 from millstream.base.options import at_least
 from millstream.tracing import records
@@ -93,18 +93,16 @@ class _Recording:
         return timeline
 
 
-@contextlib.contextmanager
+@bracket
 def trace(*, last: int | None = None) -> Iterator[Trace]:
     """Records the tasks that are submitted inside the block, on every device in the process.
 
     With `last`, only that many of the latest are kept, so that a server can record for ever.
     """
     recording = _Recording(None if last is None else at_least(1, "last", last))
-    records.active.append(recording.log)
-    try:
-        yield Trace(recording.read)
-    finally:
-        records.active.remove(recording.log)
+    records.start(recording.log)
+    yield Trace(recording.read)
+    records.stop(recording.log)
 
 
 def load_trace(

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from millstream.base.errors import DTypeError, MillstreamError, UsageError
 from millstream.base.sites import Site, caller
@@ -20,10 +20,12 @@ from millstream.kernels.collectives.request import (
 from millstream.kernels.collectives.transport import Channel, Ticket
 from millstream.kernels.request import stream_for
 from millstream.memory.buffer import Buffer
-from millstream.streams.bridge import uninterrupted
-from millstream.streams.failure import summary
-from millstream.streams.recording import Recorder
-from millstream.streams.stream import Launchable, Stream, current_stream
+from millstream.streams.context import BaseStream
+from millstream.streams.engine.failure import summary
+from millstream.streams.loop.bridge import uninterrupted
+from millstream.streams.operands import Operands
+from millstream.streams.stream import Stream
+from millstream.streams.submitting import Launchable
 from millstream.streams.task import Task
 
 WORLD = "world"
@@ -53,13 +55,15 @@ class Collective(Launchable):
     def __repr__(self) -> str:
         return f"<Collective {self.name!r} of {self._comm!r}>"
 
-    @uninterrupted
     def _launch(
         self, stream: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
-        recorder: Recorder | None = self._comm.device._core.recorder
-        if recorder is not None:
-            return recorder.communicate(self, *self._request(stream, args, kwargs, site), kwargs)
+        return self._comm._membership.context.take(Participation(self, stream, args, kwargs, site))
+
+    @uninterrupted
+    def _submit(
+        self, stream: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+    ) -> Task:
         tickets: list[Ticket] = []
         try:
             self._take(kwargs, tickets)
@@ -73,14 +77,14 @@ class Collective(Launchable):
         self, stream: Any, args: tuple[Any, ...], keywords: dict[str, Any], site: Site
     ) -> tuple[work.CollectivePlan, CollectiveRequest]:
         """A plain call that has been made before needn't be checked or described again."""
-        device = self._comm.device
-        stream = current_stream(device) if stream is None else stream
-        key = plain_key(device, stream, args, keywords)
+        context = self._comm._membership.context
+        stream = context.current_stream() if stream is None else stream
+        key = plain_key(context, stream, args, keywords)
         plan = self._plans.get(key)
         if plan is not None:
             operands = list(args) if plan.roles[0].sends else []
             outs = None if keywords.get("out") is None else [keywords["out"]]
-            return plan, CollectiveRequest(self.name, stream, site, operands, outs=outs)
+            return plan, CollectiveRequest(self.name, Operands(stream, site), operands, outs=outs)
         roles, request = self._request(stream, args, keywords, site)
         plan = work.CollectivePlan.of(request, roles)
         if key is not None:
@@ -118,11 +122,11 @@ class Collective(Launchable):
     def _request(
         self, stream: Any, args: tuple[Any, ...], keywords: dict[str, Any], site: Site
     ) -> tuple[Sequence[Role], CollectiveRequest]:
-        device = self._comm.device
-        stream = current_stream(device) if stream is None else stream_for(stream)
-        if stream._device is not device:
+        context = self._comm._membership.context
+        stream = context.current_stream() if stream is None else stream_for(stream)
+        if stream._context is not context:
             raise UsageError(
-                f"{stream!r} is on {stream._device!r}, but this rank's device is {device!r}. "
+                f"{stream!r} is on {stream._context!r}, but this rank's device is {context!r}. "
                 "Use a stream from comm.device."
             )
         for keyword in keywords:
@@ -132,13 +136,29 @@ class Collective(Launchable):
         if args and self.name in ("barrier", "recv"):
             raise DTypeError(f"{self.name} takes no positional arguments.")
         roles = self._roles(keywords)
-        request = CollectiveRequest(self.name, stream, site)
+        request = CollectiveRequest(self.name, Operands(stream, site))
         request.take_operands(roles[0], args)
         if (out := keywords.get("out")) is not None:
             request.take_outs(out)
         if (counts := keywords.get("counts")) is not None and roles[0].sends:
             request.take_counts(counts, roles[0].size)
         return roles, request
+
+
+class Participation(NamedTuple):
+    """A request to take part in a collective. It is checked only once it has taken its number."""
+
+    collective: Collective
+    stream: BaseStream | None
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+    site: Site
+
+    def submit(self) -> Task:
+        return self.collective._submit(self.stream, self.args, self.keywords, self.site)
+
+    def check(self) -> tuple[Sequence[Role], CollectiveRequest]:
+        return self.collective._request(self.stream, self.args, self.keywords, self.site)
 
 
 class PointToPoint(Collective):
@@ -172,8 +192,8 @@ class PointToPoint(Collective):
 class Communicator:
     """One rank's handle on a group. `ms.run_ranks` gives each worker the one for all ranks.
 
-    Its collectives are kernels: they return at once, take `out=` and `stream=`, and can be passed
-    to `stream.submit`. A group's ranks must submit its collectives in the same order.
+    Its collectives are called as kernels are: they return at once, take `out=` and `stream=`, and
+    can be passed to `stream.submit`. A group's ranks must submit them in the same order.
     """
 
     def __init__(self, membership: Membership, channel: Channel) -> None:
@@ -183,7 +203,7 @@ class Communicator:
         self.rank = channel.members.index(membership.transport.rank)
         """This rank's place in the group, from 0."""
         self.size = len(channel.members)
-        self.device: Any = membership.device
+        self.device: Any = membership.context.device
         """This rank's own `ms.Device`."""
 
     @property
@@ -256,7 +276,7 @@ class Communicator:
 
         It doesn't wait. Each member must call it with the same list, and the others need not.
         """
-        self.device._core.check_open()
+        self._membership.context.engine.check_open()
         if not isinstance(ranks, Iterable) or isinstance(ranks, Buffer):
             raise DTypeError(f"subgroup() takes a list of ranks, not {ranks!r}.")
         chosen = [as_rank("Each of subgroup()'s ranks", rank, self.size) for rank in ranks]

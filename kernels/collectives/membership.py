@@ -1,26 +1,28 @@
 """What all the communicators of one rank share."""
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from millstream.base.errors import ClosedError
 from millstream.kernels.collectives.transport import Channel, Ticket, Transport
-from millstream.streams.failure import Failure, summary
-from millstream.streams.node import Node
-from millstream.streams.work import Work
+from millstream.streams.context import DeviceContext
+from millstream.streams.engine.failure import Failure, summary
+from millstream.streams.engine.node import Node, Outcome
 
 Taken: TypeAlias = dict[tuple[str, int], int]
 """How many tickets a rank has taken, by channel key and seat."""
 
 
 class Membership:
-    def __init__(self, transport: Transport, device: Any) -> None:
+    def __init__(self, transport: Transport, context: DeviceContext) -> None:
         self.transport = transport
-        self.device = device
+        self.context = context
         self.taken: Taken = {}
         self.groups: dict[str, int] = {}  # How many it has made with each list of ranks.
         self.left = False
-        self._let_down: Work | None = None  # A task whose failure has failed its peers as well.
+        self._let_down: Outcome | None = (
+            None  # Of a task whose failure has failed its peers as well.
+        )
 
     @property
     def spread(self) -> Failure | None:
@@ -30,7 +32,7 @@ class Membership:
 
     def take(self, channel: Channel, seat: int) -> Ticket:
         """The next number on a channel. It must be posted or withdrawn, whatever happens."""
-        self.device._core.check_open()
+        self.context.engine.check_open()
         if self.left:
             raise ClosedError("This rank's worker has returned, so it can join nothing more.")
         key = channel.key, seat
@@ -45,7 +47,7 @@ class Membership:
         else:
             excuse = f"failed with {summary(failure.error)}"
             if not failure.excused and self.spread is None:
-                self._let_down = node.work
+                self._let_down = node.outcome
         for ticket in tickets:
             if not ticket.used:
                 self.transport.withdraw(ticket, node.site, excuse)

@@ -21,13 +21,12 @@ from millstream.kernels.collectives.calls import (
     Layouts,
     packed,
 )
-from millstream.kernels.request import may_overlap, producer
+from millstream.kernels.request import may_overlap
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Layout, as_integers
-from millstream.streams.node import Node
-from millstream.streams.stream import Stream
+from millstream.streams.context import BaseStream
+from millstream.streams.operands import Operands
 from millstream.streams.task import Task
-from millstream.streams.work import Work
 
 
 @attrs.frozen(slots=False)
@@ -97,19 +96,16 @@ def as_rank(name: str, value: Any, size: int) -> int:
 
 @attrs.define
 class CollectiveRequest:
-    """The buffers of a call. Arrays among its arguments are uploaded as it is made."""
+    """The buffers of a call."""
 
     name: str
-    stream: Stream
-    site: Site
+    intake: Operands
     operands: list[Buffer] = attrs.field(factory=list)
     counts: Any = None  # Numbers, or a buffer of them.
     outs: list[Buffer] | None = None
     like: list[Layout] | None = None  # What a broadcast's receiver says that it expects.
     count: int = 1  # Of its results.
     several: bool = False  # Whether they are a tuple.
-    after: list[Node] = attrs.field(factory=list)
-    inputs: list[Work] = attrs.field(factory=list)
 
     def take_operands(self, role: Role, args: Sequence[Any]) -> None:
         self.several = len(args) > 1
@@ -136,7 +132,7 @@ class CollectiveRequest:
         if len(outs) != count:
             raise UsageError(f"out= has {len(outs)} buffers, but {self.name} gives {count} here.")
         for each in outs:
-            self.stream._require(each, "out=", write=True)
+            self.stream._context.require(each, "out=", True)
         if count > 1 and any(outs[a]._layout and outs[b]._layout for a, b in _overlapping(outs)):
             raise UsageError(f"The outputs of {self.name} must not share memory.")
         self.outs = outs
@@ -146,15 +142,15 @@ class CollectiveRequest:
         self.counts = self.buffer(counts) if computed else as_counts(counts, size)
 
     def buffer(self, arg: Any) -> Buffer:
-        stream = self.stream
-        if not isinstance(arg, Buffer):
-            task = producer(stream, arg, self.site)
-            self.after.append(task._node)
-            self.inputs.append(task._work)
-            arg = task.out
-        stream._require(arg, f"An operand of {self.name}")
-        buffer: Buffer = arg
-        return buffer
+        return self.intake.buffer(arg, f"An operand of {self.name}")
+
+    @property
+    def stream(self) -> BaseStream:
+        return self.intake.stream
+
+    @property
+    def site(self) -> Site:
+        return self.intake.site
 
     def aliased(self, kind: Kind) -> Sequence[int]:
         """The positions of the operands that a result might overwrite before they are read."""
@@ -169,20 +165,20 @@ class CollectiveRequest:
 
 
 def plain_key(
-    device: object, stream: object, args: Sequence[Any], keywords: dict[str, Any]
+    context: object, stream: object, args: Sequence[Any], keywords: dict[str, Any]
 ) -> Hashable:
     """All that a call's plan depends on. None unless it is plain: at most one buffer in and one
     out, usable and of known shape, and either the same or in separate allocations."""
-    if len(args) > 1 or not (isinstance(stream, Stream) and stream._device is device):
+    if len(args) > 1 or not (isinstance(stream, BaseStream) and stream._context is context):
         return None
     key: list[Hashable] = []
     operand = args[0] if args else None
     if args:
-        if not _is_plain(operand, device):
+        if not _is_plain(operand, context):
             return None
         key.append(args[0]._layout)
     for name, value in keywords.items():
-        if name == "out" and _is_plain(value, device) and value._lease.writable:
+        if name == "out" and _is_plain(value, context) and value._lease.writable:
             if operand is not None and value is not operand and value._lease is operand._lease:
                 return None
             key += (name, value._layout, value is operand)
@@ -193,8 +189,8 @@ def plain_key(
     return tuple(key)
 
 
-def _is_plain(value: Any, device: object) -> bool:
-    return type(value) is Buffer and value._lease.owner is device and value._layout is not None
+def _is_plain(value: Any, context: object) -> bool:
+    return type(value) is Buffer and value._lease.owner is context and value._layout is not None
 
 
 def _holds_buffers(values: Sequence[object]) -> bool:

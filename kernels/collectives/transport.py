@@ -13,7 +13,7 @@ from millstream.base.sites import Site
 from millstream.kernels.collectives.calls import Call, Layouts
 from millstream.memory.allocator import Allocator, Array, HostArray
 from millstream.streams.dynamic_output import DynamicOutput
-from millstream.streams.node import Node
+from millstream.streams.engine.node import Node
 
 _SMALL_BYTES = 32 << 10
 

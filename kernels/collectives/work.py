@@ -15,13 +15,13 @@ from millstream.memory.buffer import Buffer
 from millstream.memory.pending import Pending, Placed
 from millstream.memory.spec import DType, Layout, layout_of
 from millstream.streams.dynamic_output import DynamicOutput
-from millstream.streams.failure import Failure, cancelled
-from millstream.streams.functions import Loan
-from millstream.streams.node import Node
+from millstream.streams.engine.failure import Failure, cancelled
+from millstream.streams.engine.loans import Loan
+from millstream.streams.engine.node import Node
+from millstream.streams.engine.work import PENDING, Kind, Placement, Work
 from millstream.streams.task import Task
 from millstream.streams.transfers import CHEAP_BYTES
-from millstream.streams.work import PENDING, Work
-from millstream.tracing.records import Detail, Label
+from millstream.tracing.records import Label
 
 
 @attrs.frozen
@@ -32,7 +32,7 @@ class CollectivePlan:
     calls: Sequence[Call] | None
     label: Label
     aliased: Sequence[int]
-    light: bool
+    placement: Placement
     prompt: bool  # It ends as soon as all have joined, on any transport.
 
     @classmethod
@@ -50,9 +50,10 @@ class CollectivePlan:
         # Posting is quick, unless the operands must first be copied.
         plain = not aliased and all(layout.contiguous for layout in known)
         light = calls is not None and (plain or label.nbytes <= CHEAP_BYTES)
-        light = light and request.stream._device._allocator.on_host
+        light = light and request.stream._context.allocator.on_host
+        placement = Placement.LOOP if light else Placement.WORKER
         prompt = role.kind is BARRIER or (role.kind.reduces and bool(calls and is_small(calls[0])))
-        return cls(roles, calls, label, aliased, light, prompt)
+        return cls(roles, calls, label, aliased, placement, prompt)
 
 
 def launch(
@@ -82,19 +83,15 @@ def launch(
 
     transport, loan = membership.transport, None
     if transport.remote and not plan.prompt:
-        storages = [buffer._lease.storage for buffer in (*read, *written)]
-        loan = work.loan = Loan(work, stream._core, site, storages)
-    try:
-        node = stream._enqueue(work, site, request.after)
-    except BaseException:
-        work.end_loan()
-        raise
+        loan = work.loan = Loan(stream._context.engine, site, [*work.reads, *work.writes])
+    request.intake.commit(work)
+    task = stream._put(work, site, tuple(outs) if request.several else outs[0] if outs else None)
     if loan is not None:
-        loan.bind(node)
+        loan.bind(task._node)
     for ticket in tickets:
         if not ticket.used:
-            transport.expect(ticket, node)
-    return Task(node, work, tuple(outs) if request.several else outs[0] if outs else None)
+            transport.expect(ticket, task._node)
+    return task
 
 
 def describe_early(request: CollectiveRequest, roles: Sequence[Role]) -> list[Call] | None:
@@ -124,7 +121,7 @@ def _allocate(
 ) -> list[Buffer]:
     """The outputs of a call without `out=`. Those of unknown shape are added to `late`."""
     stream = request.stream
-    pool = stream._device._pool
+    pool = stream._context.pool
     if not (role.receives or role.kind.to_root):
         return []
     if call is not None and call.outs is not None:
@@ -162,13 +159,12 @@ class CollectiveWork(Work):
         plan: CollectivePlan,
         tickets: Sequence[Ticket],
     ) -> None:
-        self.label = plan.label
-        self.light = plan.light
-        self.inputs = request.inputs
+        super().__init__(plan.label, Kind.COLLECTIVE, plan.placement)
+        self.inputs = request.intake.inputs
         self.tickets = tickets
         self._plan = plan
         self._operands = [buffer._place() for buffer in request.operands]
-        self._allocator = request.stream._device._allocator
+        self._allocator = request.stream._context.allocator
         counts = request.counts
         self._counts = counts._place() if type(counts) is Buffer else counts
         self._membership = membership
@@ -177,15 +173,13 @@ class CollectiveWork(Work):
 
     def run(self, node: Node) -> object:
         try:
-            parts = self._parts = self._prepare(node)
-        except BaseException as error:
+            parts = self._parts = self._parts or self._prepare(node)
+        except Exception as error:
             self.forgo(node, Failure(error))
             raise
-        if node.submitted is not None:
+        if node.timed:
             ticket = self.tickets[-1]
-            node.detail = Detail(
-                meeting=f"{self._transport.name}:{ticket.channel.key}#{ticket.number}"
-            )
+            node.tell().meeting = f"{self._transport.name}:{ticket.channel.key}#{ticket.number}"
         for part in parts:
             self._transport.post(part)
         return PENDING
@@ -222,11 +216,12 @@ class CollectiveWork(Work):
         self._ticket_over(node, error)
 
     def _ticket_over(self, node: Node, error: BaseException | None) -> None:
-        self._error = self._error or error
+        if self._error is None:
+            self._error = error
         if next(self._ended) == len(self.tickets):
             error, self._error = self._error, None
             self.end_loan()
-            node.lane.core.resolve(node, None, error)
+            node.lane.engine.resolve(node, None, error)
 
     def end_loan(self) -> None:
         loan, self.loan = self.loan, None
@@ -237,7 +232,7 @@ class CollectiveWork(Work):
         self.end_loan()
         self._membership.withdraw(self.tickets, node, failure)
 
-    def interrupt(self, node: Node, *, abandon: bool) -> bool:
+    def interrupt(self, node: Node, abandon: bool) -> bool:
         """A collective can be called off for as long as it is waiting for its peers."""
         ends = False
         for ticket in self.tickets:
@@ -246,9 +241,12 @@ class CollectiveWork(Work):
                 self._ticket_over(node, cancelled(node))
         if abandon and (loan := self.loan) is not None:
             loan.abandon(node)
-            node.lane.core.resolve(node, error=cancelled(node))
+            node.lane.engine.resolve(node, error=cancelled(node))
             return True
         return ends
+
+    def needs_peers(self) -> bool:
+        return True
 
     def awaits(self) -> Iterable[Node]:
         parts = self._parts
@@ -262,5 +260,5 @@ class CollectiveWork(Work):
         return ", and ".join(filter(None, waits)) or None
 
     def release(self) -> None:
-        self.reads = self.writes = self.inputs = self.outs = self._parts = ()
+        self.outs = self._parts = ()
         self._operands, self._counts = [], None

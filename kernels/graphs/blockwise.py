@@ -1,6 +1,6 @@
 """Running fused elementwise calls a block at a time, across the free workers."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -8,14 +8,20 @@ from millstream.kernels import tiling
 from millstream.kernels.graphs.program import Base, FusedStep, KernelStep, View
 from millstream.kernels.graphs.table import ArrayTable
 from millstream.memory.spec import Layout, Shape, layout_of
-from millstream.streams import parallel
-from millstream.streams.failure import cancelled
-
-if TYPE_CHECKING:
-    from millstream.kernels.graphs.interpreter import Run
+from millstream.streams.engine import helpers
+from millstream.streams.engine.failure import cancelled
+from millstream.streams.engine.node import Node
 
 # As an `Instruction` does, but with positions among one block's arrays.
 _Member = tuple[Any, list[int], int, KernelStep]
+
+
+class Pass(Protocol):
+    """A replay's pass through its steps, of which this is one."""
+
+    node: Node
+
+    def resume(self) -> object: ...
 
 
 class Blockwise:
@@ -59,7 +65,7 @@ class Blockwise:
             for each in step.members
         ]
 
-    def __call__(self, table: list[Any], run: "Run") -> object:
+    def __call__(self, table: list[Any], run: Pass) -> object:
         node, members, cuts = run.node, self._members, self._blocks
         shared = [table[slot] for slot in self._slots]
         rest = {
@@ -82,7 +88,7 @@ class Blockwise:
                 member.blame(error)
                 raise
 
-        return parallel.share(node, len(cuts), job, seats=self._threads, then=run.resume)
+        return helpers.share(node, len(cuts), job, threads=self._threads, then=run.resume)
 
 
 def _layout(view: View) -> Layout:

@@ -11,31 +11,32 @@ from millstream.kernels.graphs.program import (
     View,
 )
 from millstream.kernels.graphs.table import Roots, buffer_of
-from millstream.kernels.request import LaunchRequest
+from millstream.kernels.request import KernelCall
 from millstream.streams import transfers
-from millstream.streams.stream import Stream
-from millstream.streams.work import Work
+from millstream.streams.context import BaseStream
+from millstream.streams.engine.work import Work
+from millstream.streams.operands import Operands
 
 
-def prepare(step: GraphStep, stream: Stream, roots: Roots) -> Work:
+def prepare(step: GraphStep, stream: BaseStream, roots: Roots) -> Work:
     """The work of a step of dynamic shape. The outputs that it allocates are added to `roots`."""
     allocates = isinstance(step, DynamicStep) and step.allocates
     outs = () if allocates else tuple(buffer_of(out, roots) for out in step.outs)
     if isinstance(step, UploadStep):
-        return transfers.Upload(step.values, outs[0], stream._device._allocator)
+        return transfers.Upload(step.values, outs[0], stream._context.allocator)
     if not isinstance(step, DynamicStep):
-        return transfers.Clean(outs, stream._device._allocator)
-    request = LaunchRequest(
-        step.kernel, stream, step.site, dict(step.attributes), outs or None, step.adds
+        return transfers.Clean(outs, stream._context.allocator)
+    call = KernelCall(
+        step.kernel, Operands(stream, step.site), dict(step.attributes), outs or None, step.adds
     )
-    request.operands, request.written = _operands(step, roots), tuple(step.written)
-    work, buffers, _ = prepare_dynamic(request, step.plans)
+    call.operands, call.written = _operands(step, roots), tuple(step.written)
+    work, buffers, _ = prepare_dynamic(call, step.plans)
     if allocates:
         roots.update(zip((out.base for out in step.outs), buffers, strict=True))
     return work
 
 
-def communicate(step: CollectiveStep, stream: Stream, roots: Roots) -> None:
+def communicate(step: CollectiveStep, stream: BaseStream, roots: Roots) -> None:
     """Submit a collective. The outputs that it allocates are added to `roots`."""
     operands, keywords = _operands(step, roots), dict(step.keywords)
     if step.has_counts:

@@ -11,6 +11,7 @@ import attrs
 from millstream.base.errors import DTypeError, UsageError
 from millstream.base.options import at_least
 from millstream.base.sites import Site, caller
+from millstream.kernels.context import context_of
 from millstream.kernels.graphs import explain, passes, trees
 from millstream.kernels.graphs.cache import Cache, CacheEntry, Overlaps, overlaps
 from millstream.kernels.graphs.placeholders import refusal
@@ -19,15 +20,17 @@ from millstream.kernels.graphs.recorder import Recorder
 from millstream.kernels.graphs.recording import Recording, Result
 from millstream.kernels.request import stream_for
 from millstream.memory.buffer import Buffer, Writes
-from millstream.streams import parallel
-from millstream.streams.bridge import uninterrupted
-from millstream.streams.dynamic_output import upload_result
-from millstream.streams.stream import Launchable, Stream
+from millstream.streams import ambient
+from millstream.streams.context import BaseStream
+from millstream.streams.engine.helpers import most_threads
+from millstream.streams.loop.bridge import uninterrupted
+from millstream.streams.operands import Operands
+from millstream.streams.submitting import Launchable
 from millstream.streams.task import Task
 
 
 @attrs.define(eq=False)
-class _Definition:
+class _GraphDefinition:
     """What a graph shares with its bound methods. Devices keep their recordings under it."""
 
     function: Callable[..., Any]
@@ -42,7 +45,7 @@ class Graph(Launchable):
     Call it like the function, with `stream=` if need be, or pass it to `stream.submit`.
     """
 
-    def __init__(self, definition: _Definition) -> None:
+    def __init__(self, definition: _GraphDefinition) -> None:
         self._definition = definition
         self._instance: Sequence[object] = ()  # The one that it is a method of, if any.
 
@@ -63,7 +66,7 @@ class Graph(Launchable):
     def explain(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> str:
         """Print and return what each pass does for these arguments, without running the graph."""
         call = _Call(self._instance, stream, args, kwargs, caller())
-        if call.stream._core.recorder is not None:
+        if call.context.sink is not None:
             raise UsageError("explain() can't be called while a graph is being recorded.")
         report = self._entry(call).report
         print(report)
@@ -73,7 +76,7 @@ class Graph(Launchable):
         return f"<Graph {self.name!r}>"
 
     def _launch(
-        self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
         if "stream" in kwargs:
             raise UsageError("stream.submit() already names the stream. Leave stream= out.")
@@ -81,13 +84,13 @@ class Graph(Launchable):
 
     def _submit(self, stream: Any, args: Sequence[Any], kwargs: dict[str, Any], site: Site) -> Task:
         call = _Call(self._instance, stream, args, kwargs, site)
-        recorder = call.stream._core.recorder
-        if recorder is not None:
-            return recorder.task(self._invoke(call, call.buffers))
-        return _replay(self._entry(call).recording, call, site)
+        if (sink := call.context.sink) is not None:
+            call.intake.commit(None)
+            return sink.task(self._invoke(call, call.buffers))
+        return _replay(self._entry(call).recording, call)
 
     def _entry(self, call: "_Call") -> CacheEntry:
-        caches = call.stream._device._graphs
+        caches = call.context.recordings
         cache: Cache | None = caches.get(self._definition)
         if cache is None:
             cache = caches[self._definition] = Cache(self._definition.cache_size)
@@ -99,8 +102,8 @@ class Graph(Launchable):
         return entry
 
     def _record(self, call: "_Call", shared: Overlaps) -> CacheEntry:
-        device = call.stream._device
-        recorder = Recorder(self.name, device)
+        context = call.context
+        recorder = Recorder(self.name, context)
         results: dict[Any, Result] = {}
 
         def take(leaf: Any) -> Any:
@@ -114,20 +117,22 @@ class Graph(Launchable):
             stand_ins = recorder.stand_in(call.buffers, shared)
             returned = trees.transform(self._invoke(call, stand_ins), take)
         for buffer in (*call.buffers, *recorder.captured):
-            buffer._check(device)  # The function may have freed it.
+            buffer._check(context)  # The function may have freed it.
         program = Program(
             recorder.arguments,
             recorder.steps,
             list(results),
-            on_host=device._allocator.on_host,
-            asynchronous=device._core.asynchronous,
-            threads=parallel.seats(device._core.executor),
+            on_host=context.allocator.on_host,
+            asynchronous=context.engine.executor.asynchronous,
+            threads=most_threads(context.engine.executor),
         )
         reports = explain.recorded(program) | passes.optimise(program, self._definition.skip)
         report = explain.describe(self.name, program, reports)
         leases = dict.fromkeys(buffer._lease for buffer in recorder.captured)
         captured = {lease: number for number, lease in enumerate(leases)}
-        entry = CacheEntry(Recording(self.name, program, returned, device), report, captured)
+        entry = CacheEntry(
+            Recording(self.name, program, returned, context.allocator), report, captured
+        )
         entry.shared = entry.sharing(call.buffers)
         return entry
 
@@ -137,8 +142,11 @@ class Graph(Launchable):
         args, kwargs = given = trees.transform(
             call.given, lambda leaf: next(remaining) if trees.is_operand(leaf) else leaf
         )
-        with call.stream:
+        ambient.enter_stream(call.stream)
+        try:
             result = self._definition.function(*self._instance, *args, **kwargs)
+        finally:
+            ambient.leave_stream()
         if inspect.isgenerator(result) or inspect.isasyncgen(result):
             raise UsageError(f"Graph {self.name!r} is a generator. Return its buffers in a list.")
         if inspect.iscoroutine(result):
@@ -157,7 +165,7 @@ class Graph(Launchable):
 class _Call:
     """A call's stream, its operands as buffers, and the key of all the rest."""
 
-    __slots__ = ("buffers", "given", "identified", "key", "sources", "stream")
+    __slots__ = ("buffers", "context", "given", "identified", "intake", "key", "stream")
 
     def __init__(
         self,
@@ -178,36 +186,26 @@ class _Call:
         self.given = args, kwargs
         self.identified = described.identified
         self.stream = stream_for(stream, *described.operands)
-        self.stream._core.check_open()
-        self.sources: list[Task] = []
+        self.context = context = context_of(self.stream)
+        context.engine.check_open()
+        self.intake = Operands(self.stream, site)
         self.buffers: list[Buffer] = []
         self.key: list[Hashable] = described.key
-        device = self.stream._device
         for operand in described.operands:
-            if type(operand) is not Buffer or operand._lease.owner is not device:
-                operand = self._buffer(operand, site)
+            if type(operand) is not Buffer or operand._lease.owner is not context:
+                operand = operand.buffer if isinstance(operand, Writes) else operand
+                operand = self.intake.buffer(operand, "A graph's operand")
             self.buffers.append(operand)
             pending = operand._pending
-            form = operand._layout or (pending.source.dtype, pending.contiguous)
+            form = (
+                operand._layout if pending is None else (pending.source.dtype, pending.contiguous)
+            )
             self.key += (form, operand._lease.writable)
-
-    def _buffer(self, operand: Any, site: Site) -> Any:
-        if isinstance(operand, Writes):
-            operand = operand.buffer
-        elif not isinstance(operand, Buffer):
-            if not isinstance(operand, Task):
-                operand = self.stream._upload(operand, None, site)
-            elif operand.out is None:
-                operand = upload_result(self.stream, operand, site)
-            self.sources.append(operand)
-            operand = operand.out
-        self.stream._require(operand, "A graph's operand")
-        return operand
 
 
 @uninterrupted
-def _replay(recording: Recording, call: _Call, site: Site) -> Task:
-    return recording.replay(call.stream, call.buffers, site, call.sources)
+def _replay(recording: Recording, call: _Call) -> Task:
+    return recording.replay(call.intake, call.buffers)
 
 
 def _first_await(code: Any) -> Site:
@@ -250,7 +248,7 @@ def graph(
         if not callable(function):
             raise DTypeError(f"@ms.graph goes on a function, not on {function!r}.")
         title = name or getattr(function, "__name__", type(function).__name__)
-        made = Graph(_Definition(function, title, cache_size, skipped))
+        made = Graph(_GraphDefinition(function, title, cache_size, skipped))
         functools.update_wrapper(made, function, updated=())
         return made
 

@@ -19,12 +19,12 @@ from millstream.kernels.graphs.program import (
     UploadStep,
 )
 from millstream.kernels.graphs.table import ArrayTable
-from millstream.streams import ambient
-from millstream.streams.failure import cancelled
-from millstream.streams.node import Node
+from millstream.kernels.plans import placement_of, takes_out_by_position
+from millstream.streams.engine.failure import cancelled
+from millstream.streams.engine.node import Node, running
+from millstream.streams.engine.work import PENDING, Kind, Placement, Work
 from millstream.streams.transfers import CHEAP_BYTES
-from millstream.streams.work import PENDING, Work
-from millstream.tracing.records import Detail, Label
+from millstream.tracing.records import Label
 
 Instruction = tuple[int, Callable[..., Any], int, int, int, GraphStep]
 """How to call what, with the slots of two operands and of the output. It adds next to nothing."""
@@ -32,9 +32,8 @@ Instruction = tuple[int, Callable[..., Any], int, int, int, GraphStep]
 Batch = tuple[list[Instruction], bool]
 """With whether it runs without the GIL."""
 
-# A ufunc is a tenth faster when given its output by position. Any other step is `call(table, run)`.
+# The forms of call. A step of the last form is `call(table, run)`.
 _BINARY_UFUNC, _UNARY_UFUNC, _BINARY, _UNARY, _OTHER = range(5)
-_KEYWORD_ONLY = (np.maximum, np.minimum)  # They take a third positional argument for a slip.
 
 _SLICE_NS = 400_000  # As between tasks: how long a worker may keep the GIL from the loop.
 _WAKE_NS = 60_000  # A step that is without the GIL for this long has given the loop its turn.
@@ -50,10 +49,12 @@ class Code:
         late_slots = {step: slot for slot, step in self.late}
         self.batches = list(_batched([_compile(step, table, late_slots) for step in steps]))
         self.label = Label(name, "kernel", (), sum(step.label.nbytes for step in steps))
-        self.cheap = len(steps) <= _BATCH and all(map(_is_cheap, steps))
-        self.inline = all(_is_ours(step) for step in steps)
-        self.native = not self.late and all(
-            s.binding.native for s in steps if isinstance(s, KernelStep)
+        kernels = [step for step in steps if isinstance(step, KernelStep)]
+        self.placement = placement_of(
+            cheap=len(steps) <= _BATCH and all(map(_is_cheap, steps)),
+            built_in=all(step.binding.built_in for step in kernels),
+            native=not (self.late or any(s.binding.placement is Placement.WORKER for s in kernels)),
+            nbytes=self.label.nbytes,
         )
         # In one order everywhere, or two replays could each hold a gate that the other needs.
         self.gates = sorted({gate for step in steps for gate in step.gates}, key=id)
@@ -61,16 +62,12 @@ class Code:
 
 def _is_cheap(step: GraphStep) -> bool:
     if isinstance(step, KernelStep):
-        return step.binding.cheap
+        return step.binding.placement is Placement.SPOT
     return (
         isinstance(step, CleanStep | CopyStep | UploadStep)
         and not step.late
         and step.label.nbytes <= CHEAP_BYTES
     )
-
-
-def _is_ours(step: GraphStep) -> bool:
-    return step.binding.inline if isinstance(step, KernelStep) else not step.late
 
 
 def _drops_gil(step: GraphStep) -> bool:
@@ -125,7 +122,7 @@ def _call(step: KernelStep, table: ArrayTable) -> Instruction:
     operands = [table.slot(each) for each in (*step.operands, *step.scratch)]
     outs = [table.slot(out) for out in step.outs]
     if len(operands) in (1, 2) and len(outs) == 1 and not several:
-        by_position = type(function) is np.ufunc and function not in _KEYWORD_ONLY
+        by_position = takes_out_by_position(function)
         forms = (_UNARY_UFUNC, _BINARY_UFUNC) if by_position else (_UNARY, _BINARY)
         return forms[len(operands) - 1], function, operands[0], operands[-1], outs[0], step
 
@@ -147,11 +144,8 @@ class Run(Work):
 
     node: Node
 
-    def __init__(self, code: Code, table: list[Any]) -> None:
-        self.label = code.label
-        self.cheap = code.cheap
-        self.inline = code.inline
-        self.native = code.native
+    def __init__(self, code: Code, table: list[Any], label: Label) -> None:
+        super().__init__(label, Kind.KERNEL, code.placement)
         self.gates = code.gates
         self._code: Any = code
         self._table = table
@@ -160,13 +154,12 @@ class Run(Work):
     def run(self, node: Node) -> object:
         self.node = node
         batches = self._code.batches
-        if node.submitted is not None:
-            node.detail = node.detail or Detail()
-            node.detail.parts = self._parts = []
+        if node.timed:
+            node.tell().parts = self._parts = []
             batches = [([each], drops_gil) for batch, drops_gil in batches for each in batch]
         self._batches = iter(batches)
-        if not self.cheap:
-            ambient.enter_task(node)
+        if self.placement is not Placement.SPOT:
+            running.set(node)
         return self._go()
 
     def resume(self) -> object:
@@ -177,11 +170,7 @@ class Run(Work):
 
     def perform(self, work: Work) -> None:
         """Run other work as a step."""
-        label = self.node.label
-        try:
-            copy_context().run(work.run, self.node)
-        finally:
-            self.node.label = label
+        copy_context().run(work.run, self.node)
 
     def _go(self) -> object:
         table, node, clock = self._table, self.node, time.perf_counter_ns
@@ -189,7 +178,7 @@ class Run(Work):
         in_slice = 0
         for batch, drops_gil in self._batches:
             if self._parts is not None:
-                self._part = batch[0][-1].label, node.lane.core.now()
+                self._part = batch[0][-1].label, node.lane.engine.now()
             try:
                 for form, call, first, second, out, step in batch:  # noqa: B007 - for the handler.
                     if form == _BINARY_UFUNC:
@@ -223,12 +212,11 @@ class Run(Work):
 
     def _end_part(self) -> None:
         assert self._parts is not None
-        self._parts.append((*self._part, self.node.lane.core.now()))
+        self._parts.append((*self._part, self.node.lane.engine.now()))
 
     def release(self) -> None:
-        for slot, _ in self._code.late:
+        for slot, _ in self._code.late if self._code else ():
             self._table[slot].release()
         self._code = None
         self._table = []
         self._batches = iter(())
-        self.reads = self.writes = self.inputs = ()

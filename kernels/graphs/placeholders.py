@@ -6,10 +6,12 @@ from typing import Any, NoReturn, Self
 
 from millstream.base.errors import ClosedError, DTypeError, UsageError
 from millstream.base.sites import Site, caller, quote
-from millstream.memory.buffer import Buffer, Owner
+from millstream.memory.buffer import Buffer
+from millstream.memory.elements import Owner
 from millstream.memory.history import Storage
 from millstream.memory.lease import Lease
 from millstream.memory.spec import Layout
+from millstream.streams.engine.node import Outcome
 from millstream.streams.task import Task
 
 _NOWHERE: deque[Lease] = deque(maxlen=0)
@@ -20,8 +22,8 @@ class PlaceholderLease(Lease):
 
     __slots__ = ("expired", "graph")
 
-    def __init__(self, device: object, graph: str) -> None:
-        super().__init__(device, _NOWHERE, None, Storage(None))
+    def __init__(self, owner: Owner, graph: str) -> None:
+        super().__init__(owner, _NOWHERE, None, Storage(None))
         self.graph = graph
         self.expired = False
 
@@ -66,7 +68,7 @@ class RecordedTask(Task):
     __slots__ = ("_graph",)
 
     def __init__(self, graph: str, out: Any = None) -> None:
-        super().__init__(None, None, out)  # type: ignore[arg-type]
+        super().__init__(None, Outcome(), out)  # type: ignore[arg-type]
         self._graph = graph
 
     def _check_thread(self) -> NoReturn:

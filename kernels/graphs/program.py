@@ -8,15 +8,15 @@ import attrs
 import numpy as np
 
 from millstream.base.sites import Site, quote
-from millstream.kernels.kernel import Kernel
+from millstream.kernels.definition import Definition
 from millstream.kernels.plans import Binding, PlanCache
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.byteset import overlap
 from millstream.memory.pending import Pending
 from millstream.memory.spec import Layout
-from millstream.streams.failure import add_note
-from millstream.streams.node import Gate
+from millstream.streams.engine.failure import add_note
+from millstream.streams.engine.gate import Gate
 from millstream.tracing.records import Label
 
 
@@ -119,7 +119,7 @@ class GraphStep:
 class KernelStep(GraphStep):
     """A kernel whose plan is known."""
 
-    kernel: Kernel
+    kernel: Definition
     binding: Binding
     attributes: Mapping[str, Any]
     scratch: Sequence[View] = ()
@@ -139,7 +139,7 @@ class KernelStep(GraphStep):
 class DynamicStep(GraphStep):
     """A kernel that is planned in each replay, since a shape is dynamic."""
 
-    kernel: Kernel
+    kernel: Definition
     attributes: Mapping[str, Any]
     plans: PlanCache | None
     allocates: bool  # Whether it makes its outputs, rather than being given them.

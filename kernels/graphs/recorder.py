@@ -1,17 +1,19 @@
 """Takes down what a function submits, in place of running it."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
+from millstream.base.contexts import bracket
 from millstream.base.errors import UsageError
 from millstream.base.sites import Site
 from millstream.kernels.binding import obtain
+from millstream.kernels.collectives.communicator import Participation
 from millstream.kernels.collectives.request import CollectiveRequest, Role
 from millstream.kernels.collectives.work import describe_early, foresee_dtype
+from millstream.kernels.context import KernelContext
 from millstream.kernels.dynamic import DynamicLaunch
 from millstream.kernels.graphs.placeholders import (
     Placeholder,
@@ -30,8 +32,9 @@ from millstream.kernels.graphs.program import (
     View,
     total_label,
 )
+from millstream.kernels.launch import LaunchRequest
 from millstream.kernels.plans import PlanCache
-from millstream.kernels.request import LaunchRequest, pack
+from millstream.kernels.request import KernelCall, pack
 from millstream.kernels.signature import snapshot
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
@@ -39,22 +42,23 @@ from millstream.memory.lease import Lease
 from millstream.memory.pending import DynamicShape, Pending
 from millstream.memory.spec import DType, Layout, layout_of
 from millstream.streams import ambient
-from millstream.streams.functions import FunctionWork
-from millstream.streams.stream import Stream
+from millstream.streams.context import BaseStream
+from millstream.streams.engine.work import Kind, Work
+from millstream.streams.sink import Request
 from millstream.streams.task import Task
-from millstream.streams.work import Work
+from millstream.streams.transfers import CleanRequest, UploadRequest
 
 
 class Recorder:
-    """The `streams.recording.Recorder` of one call."""
+    """The `Sink` of one call."""
 
-    def __init__(self, name: str, device: Any) -> None:
+    def __init__(self, name: str, context: KernelContext) -> None:
         self.name = name
-        self.device = device
+        self.context = context
         self.steps: list[GraphStep] = []
         self.arguments: list[Base] = []
         self._errors = np.geterr()
-        self._streams: dict[Stream, int] = {}
+        self._streams: dict[BaseStream, int] = {}
         self._placeholders: dict[Lease, Base] = {}
         self._captured: dict[Lease | Pending, Base] = {}
         self._sharing: dict[Lease, list[Base]] = {}  # The external bases of each real lease.
@@ -63,18 +67,17 @@ class Recorder:
     def captured(self) -> list[Buffer]:
         return [base.buffer for base in self._captured.values() if base.buffer is not None]
 
-    @contextlib.contextmanager
+    @bracket
     def listening(self) -> Iterator[None]:
         """Divert this thread's devices: the others too, lest their work be silently left out."""
-        thread = self.device._core.thread
-        cores = [each._core for each in list(ambient.open_devices) if each._core.thread == thread]
+        contexts = ambient.neighbours()
         try:
-            for core in cores:
-                core.recorder = self
+            for context in contexts:
+                context.sink = self
             yield
         finally:
-            for core in cores:
-                core.recorder = None
+            for context in contexts:
+                context.sink = None
             for lease in self._placeholders:
                 assert isinstance(lease, PlaceholderLease)
                 lease.expire()
@@ -99,7 +102,7 @@ class Recorder:
         return stand_ins
 
     def view(self, buffer: Buffer) -> View:
-        buffer._check(self.device)
+        buffer._check(self.context)
         base = self._placeholders.get(buffer._lease)
         if base is None:
             return View(self._capture(buffer), buffer._layout, buffer._offset)
@@ -107,22 +110,45 @@ class Recorder:
 
     # What the rest of the library hands over.
 
-    def allocate(self, device: object, layout: Layout, site: Site) -> Buffer:
-        self._check_device(device, site)
+    def allocate(self, owner: object, layout: Layout, site: Site) -> Buffer:
+        self._check_device(owner, site)
         return self._known(Base("temporary", layout))
 
-    def upload(self, stream: Stream, values: HostArray, out: Buffer, site: Site) -> Task:
+    def take(self, request: Request) -> Task:
+        match request:
+            case LaunchRequest():
+                return self._launch(request.call, request.plans)
+            case UploadRequest():
+                return self._upload(request.stream, request.values, request.out, request.site)
+            case CleanRequest():
+                return self._clean(request.stream, request.buffers, request.out, request.site)
+            case Participation():
+                return self._communicate(request.collective, *request.check(), request.keywords)
+        return request.submit()  # Which is refused.
+
+    def task(self, out: Any = None) -> Task:
+        return RecordedTask(self.name, out)
+
+    def refuse(self, work: Work, site: Site) -> UsageError:
+        if work.kind is Kind.FUNCTION:
+            doing = f"submits the function {work.label.name!r}"
+            return refusal(self.name, doing, site, "Make it an @ms.kernel, or submit it outside.")
+        if work.kind >= Kind.RECORD:
+            return refusal(self.name, "waits for an event from outside", site, "Wait before it.")
+        return refusal(self.name, "reads a value, or takes it off the device", site)
+
+    def _upload(self, stream: BaseStream, values: HostArray, out: Buffer, site: Site) -> Task:
         common, outs = self._origin(stream, site), [self.view(out)]
         label = total_label("upload", outs, "copy")
         return self._add(UploadStep(label=label, outs=outs, values=values, **common), out)
 
-    def clean(self, stream: Stream, buffers: Sequence[Buffer], out: Any, site: Site) -> Task:
+    def _clean(self, stream: BaseStream, buffers: Sequence[Buffer], out: Any, site: Site) -> Task:
         common, outs = self._origin(stream, site), [self.view(buffer) for buffer in buffers]
         return self._add(
             CleanStep(label=total_label("atomic_clean", outs), outs=outs, **common), out
         )
 
-    def communicate(
+    def _communicate(
         self,
         collective: Any,
         roles: Sequence[Role],
@@ -130,6 +156,7 @@ class Recorder:
         keywords: dict[str, Any],
     ) -> Task:
         common, role = self._origin(request.stream, request.site), roles[-1]
+        request.intake.commit(None)
         has_counts = isinstance(request.counts, Buffer)
         operands = [self.view(each) for each in [*request.operands, *[request.counts] * has_counts]]
         calls = describe_early(request, roles)
@@ -152,8 +179,9 @@ class Recorder:
         )
         return self._add(step, pack(buffers, request.several))
 
-    def launch(self, request: LaunchRequest, plans: PlanCache | None) -> Task:
+    def _launch(self, request: KernelCall, plans: PlanCache | None) -> Task:
         kernel, origin = request.kernel, self._origin(request.stream, request.site)
+        request.intake.commit(None)
         operands = [
             self.view(each) if isinstance(each, Buffer) else each for each in request.operands
         ]
@@ -167,28 +195,17 @@ class Recorder:
             "kernel": kernel,
             "attributes": snapshot(request.attributes),
         }
-        record = self._late if request.is_late else self._call
+        record = self._dynamic_launch if request.is_dynamic else self._call
         step, out = record(request, plans, common)
         step.effects = bool(kernel._gates or kernel._per_worker or not step.outs)
         return self._add(step, out)
-
-    def task(self, out: Any = None) -> Task:
-        return RecordedTask(self.name, out)
-
-    def refuse(self, work: Work, site: Site) -> UsageError:
-        if isinstance(work, FunctionWork):
-            doing = f"submits the function {work.label.name!r}"
-            return refusal(self.name, doing, site, "Make it an @ms.kernel, or submit it outside.")
-        if work.label.category == "marker":
-            return refusal(self.name, "waits for an event from outside", site, "Wait before it.")
-        return refusal(self.name, "reads a value, or takes it off the device", site)
 
     def _add(self, step: GraphStep, out: Any) -> Task:
         self.steps.append(step)
         return self.task(out)
 
-    def _origin(self, stream: Stream, site: Site) -> dict[str, Any]:
-        self._check_device(stream._device, site)
+    def _origin(self, stream: BaseStream, site: Site) -> dict[str, Any]:
+        self._check_device(stream._context, site)
         return {"site": site, "stream": self._streams.setdefault(stream, len(self._streams))}
 
     def _received(self, request: CollectiveRequest, role: Role, layouts: Any) -> list[Buffer]:
@@ -207,7 +224,7 @@ class Recorder:
         return self._unknown(Base("dynamic", None), dtype, True)
 
     def _call(
-        self, request: LaunchRequest, plans: PlanCache | None, common: dict[str, Any]
+        self, request: KernelCall, plans: PlanCache | None, common: dict[str, Any]
     ) -> tuple[GraphStep, Any]:
         kernel, operands = request.kernel, common["operands"]
         signature = request.signature()
@@ -216,7 +233,7 @@ class Recorder:
             inputs = [each for each in operands if type(each) is View]
             aliased = any(self.view(out).overlaps(each) for out in request.outs for each in inputs)
             signature = attrs.evolve(signature, aliased=aliased)
-        binding = obtain(kernel, self.device, signature, plans)
+        binding = obtain(kernel, self.context, signature, plans)
         if binding.check is not None:
             binding.check(*(_blank(each) if type(each) is View else each for each in operands))
         buffers = request.outs or [self._known(Base("temporary", e)) for e in binding.outputs]
@@ -232,8 +249,8 @@ class Recorder:
         )
         return step, pack(buffers, binding.several)
 
-    def _late(
-        self, request: LaunchRequest, plans: PlanCache | None, common: dict[str, Any]
+    def _dynamic_launch(
+        self, request: KernelCall, plans: PlanCache | None, common: dict[str, Any]
     ) -> tuple[GraphStep, Any]:
         trial = DynamicLaunch(request, plans)  # It raises what a submit would.
         if request.outs is None:
@@ -248,7 +265,7 @@ class Recorder:
         return step, pack(buffers, several)
 
     def _lease_for(self, base: Base) -> PlaceholderLease:
-        lease = PlaceholderLease(self.device, self.name)
+        lease = PlaceholderLease(self.context, self.name)
         self._placeholders[lease] = base
         return lease
 
@@ -257,7 +274,7 @@ class Recorder:
         return Placeholder(lease, base.layout, 0, lease.storage, None)
 
     def _unknown(self, base: Base, dtype: DType | None, contiguous: bool) -> Buffer:
-        pending = Pending(DynamicShape(self.device._allocator, dtype), contiguous)
+        pending = Pending(DynamicShape(self.context.allocator, dtype), contiguous)
         return Placeholder._awaiting(self._lease_for(base), pending)
 
     def _capture(self, buffer: Buffer) -> Base:
@@ -275,9 +292,9 @@ class Recorder:
         return base
 
     def _check_device(self, device: object, site: Site) -> None:
-        if device is not self.device:
+        if device is not self.context:
             advice = "A graph runs on the device of its arguments, or else of stream=."
-            raise refusal(self.name, f"is for {self.device!r} but uses {device!r}", site, advice)
+            raise refusal(self.name, f"is for {self.context!r} but uses {device!r}", site, advice)
 
 
 def _alias(first: Base, second: Base) -> None:

@@ -3,25 +3,29 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from millstream.base.sites import Site
 from millstream.kernels.graphs import accesses, dynamic_steps, trees
+from millstream.kernels.graphs.branch_streams import Branch
 from millstream.kernels.graphs.interpreter import Code, Run
-from millstream.kernels.graphs.lanes import Fork, Inner
 from millstream.kernels.graphs.program import (
     Base,
     CollectiveStep,
+    LaneName,
     Program,
     Segment,
     View,
     lane_title,
 )
 from millstream.kernels.graphs.table import ArrayTable, Roots, buffer_of, region_of
+from millstream.memory.allocator import Allocator
 from millstream.memory.buffer import Buffer
 from millstream.memory.history import Region
-from millstream.streams.failure import Failure
-from millstream.streams.stream import Stream
+from millstream.streams.context import BaseStream
+from millstream.streams.engine.branches import Fork
+from millstream.streams.engine.failure import Failure
+from millstream.streams.engine.node import Outcome
+from millstream.streams.engine.work import Work
+from millstream.streams.operands import Operands
 from millstream.streams.task import Task
-from millstream.streams.work import Work
 from millstream.tracing.records import Category, Label
 
 
@@ -57,11 +61,11 @@ class _Regions(NamedTuple):
 
 
 class Recording:
-    def __init__(self, name: str, program: Program, returned: Any, device: Any) -> None:
+    def __init__(self, name: str, program: Program, returned: Any, allocator: Allocator) -> None:
         self._arguments = program.arguments
         self._results = program.results
         self._returned = returned
-        self._table = ArrayTable(device._allocator)
+        self._table = ArrayTable(allocator)
         self._segments = program.segments
         self._code = {
             segment: Code(name, segment.steps, self._table)
@@ -74,45 +78,49 @@ class Recording:
         # The arena goes last, so that it and an output of its size don't swap blocks at each call.
         temporaries = (base for base in bases if base.kind == "temporary")
         self._fresh = sorted(temporaries, key=program.returned.__contains__, reverse=True)
-        own = [base.root for base in bases if base.kind in ("temporary", "dynamic")]
+        self._own = [base for base in bases if base.kind in ("temporary", "dynamic")]
         reads, writes = accesses.declared(program)
-        self._reads, self._writes = _Regions.of(reads), _Regions.of([*writes, *own])
+        self._reads, self._writes = _Regions.of(reads), _Regions.of(writes)
 
         shapes = [view.layout for view in (*(b.root for b in self._arguments), *self._results)]
         nbytes = sum(step.label.nbytes for step in program.steps)
         category: Category = "annotation" if program.segments else "kernel"
         self._label = Label(name, category, [each for each in shapes if each], nbytes, "a graph")
 
-    def replay(
-        self, stream: Stream, buffers: Sequence[Buffer], site: Site, sources: Sequence[Task]
-    ) -> Task:
-        """Submit it as one task, which takes the results of `sources`."""
-        roots = dict(zip(self._arguments, buffers, strict=True))
-        after = [each._node for each in sources] if sources else ()
+    def replay(self, intake: Operands, buffers: Sequence[Buffer]) -> Task:
+        """Submit it as one task."""
+        stream, roots = intake.stream, dict(zip(self._arguments, buffers, strict=True))
         if self._whole is None:
-            return self._fork(stream, roots, site, sources, after)
-        work = _run(self._whole, self._allocate(stream, roots, site), stream, roots)
-        work.label = self._label
-        out = self._declare(work, roots, sources)
-        return Task(stream._enqueue(work, site, after), work, out)
+            return self._fork(intake, roots)
+        table = self._allocate(intake, roots)
+        work = _run(self._whole, table, self._label, stream, roots)
+        self._declare(work, roots, intake)
+        work.writes = [*work.writes, *[roots[base]._region for base in self._own]]
+        return stream._put(work, intake.site, self._out(roots))
 
-    def _fork(
-        self, stream: Stream, roots: Roots, site: Site, sources: Sequence[Task], after: Any
-    ) -> Task:
-        fork = Fork(self._label, stream, site)
-        added: dict[Segment, Inner] = {}
+    def _fork(self, intake: Operands, roots: Roots) -> Task:
+        stream, site = intake.stream, intake.site
+        fork = Fork(self._label, stream._context.engine, site)
+        branches: dict[LaneName, Branch] = {}
+        added: dict[Segment, Outcome] = {}
         remaining = iter(self._segments or ())
         try:
-            table = self._allocate(stream, roots, site)
+            table = self._allocate(intake, roots)
+            self._declare(fork, roots, intake)
             for segment in remaining:
-                lane = fork.lane(lane_title(segment.lane), [added[each] for each in segment.after])
+                if segment.lane not in branches:
+                    branches[segment.lane] = Branch(fork, stream, lane_title(segment.lane))
+                branch = branches[segment.lane]
+                branch.after = [added[each] for each in segment.after]
                 if isinstance(step := segment.steps[0], CollectiveStep):
-                    dynamic_steps.communicate(step, lane, roots)
+                    dynamic_steps.communicate(step, branch, roots)
                 else:
-                    lane._enqueue(_run(self._code[segment], table, stream, roots), site)
-                added[segment] = lane.last
-            out = self._declare(fork, roots, sources)
-            return Task(fork.submit(stream, after), fork, out)
+                    code = self._code[segment]
+                    branch._put(_run(code, table, code.label, stream, roots), site)
+                added[segment] = branch.last
+            fork.join()
+            fork.writes = [*fork.writes, *[roots[base]._region for base in self._own]]
+            task = stream._put(fork, site, self._out(roots))
         except BaseException as error:
             # Each collective takes its number all the same, so that the ranks stay in step.
             for segment in remaining:
@@ -120,20 +128,22 @@ class Recording:
                     step.collective._refuse(step.keywords, step.site, error)
             fork.call_off(Failure(error))
             raise
+        fork.bind(task._node)
+        return task
 
-    def _allocate(self, stream: Stream, roots: Roots, site: Site) -> list[Any]:
+    def _allocate(self, intake: Operands, roots: Roots) -> list[Any]:
         """Add the outputs and the arena to `roots`, and return the table of arrays."""
-        allocate, lane = stream._device._pool.allocate, stream._reuse_lane
+        allocate, lane = intake.stream._context.allocate, intake.stream._reuse_lane
         for base in self._fresh:
-            roots[base] = Buffer._over(allocate(base.layout, lane, site))
+            assert base.layout is not None
+            roots[base] = allocate(base.layout, lane, intake.site)
         return self._table.fill(roots)
 
-    def _declare(self, work: Work, roots: Roots, sources: Sequence[Task]) -> Any:
-        """Tell the work what it touches, and return what the caller gets."""
+    def _declare(self, work: Work, roots: Roots, intake: Operands) -> None:
+        """Tell the work what it touches of the caller's, and submit the uploads that it needs."""
         work.reads, work.writes = self._reads.find(roots), self._writes.find(roots)
-        if sources:
-            work.inputs = [each._work for each in sources]
-        return self._out(roots)
+        work.inputs = intake.inputs
+        intake.commit(work)
 
     def _out(self, roots: Roots) -> Any:
         results = [buffer_of(view, roots) for view in self._results]
@@ -146,7 +156,7 @@ class Recording:
         )
 
 
-def _run(code: Code, table: list[Any], stream: Stream, roots: Roots) -> Run:
+def _run(code: Code, table: list[Any], label: Label, stream: BaseStream, roots: Roots) -> Run:
     for slot, step in code.late:
         table[slot] = dynamic_steps.prepare(step, stream, roots)
-    return Run(code, table)
+    return Run(code, table, label)

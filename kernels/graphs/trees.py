@@ -9,7 +9,7 @@ import numpy as np
 
 from millstream.kernels.signature import Unhashable, freeze
 from millstream.memory.buffer import Buffer, Writes
-from millstream.streams.arguments import field_names
+from millstream.streams.containers import field_names
 from millstream.streams.task import Task
 
 _ATOMS = frozenset({bool, bytes, int, str, type(None)})

@@ -12,8 +12,11 @@ from millstream.kernels.plans import Plan
 from millstream.kernels.request import stream_for
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.spec import DType, Spec, as_dtype
-from millstream.streams.stream import Launchable, Stream
+from millstream.streams.context import BaseStream
+from millstream.streams.stream import Stream
+from millstream.streams.submitting import Launchable
 from millstream.streams.task import Task
+from millstream.streams.transfers import CleanRequest
 
 __all__ = ["ascontiguousarray", "astype", "atomic_clean", "copy", "copyto"]
 
@@ -27,11 +30,11 @@ class _AtomicClean(Launchable):
         return self._launch(stream_for(stream, *buffers), buffers, {}, caller()).out
 
     def _launch(
-        self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
         if kwargs:
             raise UsageError(f"atomic_clean takes only buffers, not {', '.join(kwargs)}.")
-        return stream._clean(args, site)
+        return stream._context.take(CleanRequest(stream, args, site))
 
 
 atomic_clean = _AtomicClean()

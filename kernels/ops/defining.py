@@ -13,7 +13,9 @@ from millstream.kernels.kernel import Kernel
 from millstream.kernels.plans import Plan
 from millstream.kernels.request import stream_for
 from millstream.memory.spec import Spec
-from millstream.streams.stream import Launchable, Stream
+from millstream.streams.context import BaseStream
+from millstream.streams.stream import Stream
+from millstream.streams.submitting import Launchable
 from millstream.streams.task import Task
 
 Call: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
@@ -90,15 +92,15 @@ class Routed(Launchable):
         _document(self, self.name, route.__doc__, route)
 
     def __call__(self, /, *args: Any, stream: Stream | None = None, **keywords: Any) -> Any:
-        stream = stream_for(stream, *args, *keywords.values())
+        chosen = stream_for(stream, *args, *keywords.values())
         kernel, args, keywords = self._resolve(args, keywords)
-        return kernel(*args, stream=stream, **keywords)
+        return kernel(*args, stream=chosen, **keywords)
 
     def __repr__(self) -> str:
         return f"<Op {self.name!r}>"
 
     def _launch(
-        self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
         kernel, args, kwargs = self._resolve(args, kwargs)
         return kernel._launch(stream, args, kwargs, site)

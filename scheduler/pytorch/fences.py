@@ -12,7 +12,7 @@ import attrs
 from millstream.base.errors import DeviceError
 from millstream.scheduler.pytorch.clock import Clock
 from millstream.scheduler.pytorch.drivers import Driver, NativeEvent
-from millstream.streams.node import Lane, Node
+from millstream.streams.engine.node import ISSUED, NOT_YET, Lane, Node
 
 Issued: TypeAlias = dict[Node, NativeEvent | None]
 """Tasks in the order of issue. A traced one has the event that was recorded just before it."""
@@ -58,7 +58,7 @@ class NativeStream:
         return bool(self.threads or self._fences)
 
     def add(self, node: Node, start: NativeEvent | None) -> None:
-        """The first fence after the core has called the task issued is to complete it."""
+        """The first fence after the engine has called the task issued is to complete it."""
         with self._lock:
             if not self.unfenced:
                 self.opened = perf_counter_ns()
@@ -67,7 +67,7 @@ class NativeStream:
     def remove(self, node: Node) -> None:
         """The task was not issued after all."""
         with self._lock:
-            del self.unfenced[node]
+            self.unfenced.pop(node, None)
 
     def then(self, action: Callable[[], object]) -> None:
         """Call `action` when what the stream holds now is complete, before its tasks end."""
@@ -76,7 +76,7 @@ class NativeStream:
 
     def follow(self, node: Node) -> None:
         """Order the stream's later work after an issued task."""
-        other: Any = node.lane.native
+        other: Any = node.lane.annexed(NativeStream)
         fence = None if other is self else other.fence_after(node)
         if fence is not None:
             if fence.event is not None:
@@ -100,7 +100,7 @@ class NativeStream:
 
     def fence(self) -> Fence:
         with self._lock:
-            nodes = {node: start for node, start in self.unfenced.items() if node.issued}
+            nodes = {node: start for node, start in self.unfenced.items() if node.state is ISSUED}
             fence = Fence(nodes, self._actions, perf_counter_ns())
             fence.passed.acquire()
             try:
@@ -120,28 +120,30 @@ class NativeStream:
         while more:
             fence = self._fences[0]
             try:
-                self._await(fence)
+                ended = self._await(fence)
             except Exception as error:
-                fence.fault = fence.fault or fault_of(error)
+                ended, fence.fault = NOT_YET, fence.fault or fault_of(error)
             fence.actions.clear()
             for node in fence.nodes:
-                node.lane.core.complete(node, fence.fault)
+                node.lane.engine.complete(node, fence.fault, ended)
             with self._lock:
                 self._fences.popleft()
                 more = bool(self._fences)
             fence.passed.release()
 
-    def _await(self, fence: Fence) -> None:
+    def _await(self, fence: Fence) -> int:
+        """Returns when the device reached it."""
         if fence.event is None:
-            return
+            return NOT_YET
         fence.event.synchronize()
         for action in fence.actions:
             action()
         ended = self._clock.time_of(fence.event, fence.recorded)
         for node, start in fence.nodes.items():
-            node.ended = ended
-            if start is not None and node.started is not None:
-                node.started = min(ended, self._clock.time_of(start, node.started))
+            if start is not None and node.started != NOT_YET:
+                started = min(ended, self._clock.time_of(start, node.started))
+                node.lane.engine.restart_clock(node, started)
+        return ended
 
 
 def fault_of(cause: Exception) -> DeviceError:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 
+from millstream.base.contexts import bracket
 from millstream.scheduler.pytorch.clock import Clock
 from millstream.scheduler.pytorch.drivers import Driver
 from millstream.scheduler.pytorch.fences import NativeStream
-from millstream.streams.node import Lane
+from millstream.streams.engine.node import Lane
 
 # PyTorch deals out 32 streams of each priority in rotation, so more would only be the same again.
 MOST_STREAMS = 31
@@ -37,7 +38,7 @@ class NativeStreams:
         """Put this thread on the lane's stream. With no lane, on one that is idle if it can be."""
         self.leave()
         with self._lock:
-            assigned = None if lane is None else lane.native
+            assigned = None if lane is None else lane.annexed(NativeStream)
             native = assigned if isinstance(assigned, NativeStream) else self._assign(lane)
             native.threads += 1
         here = self.here
@@ -60,17 +61,18 @@ class NativeStreams:
         with contextlib.suppress(RuntimeError):  # A fault, which the fences report.
             here.context.__exit__(None, None, None)
 
-    @contextlib.contextmanager
+    @bracket
     def ordered(self, lane: Lane | None = None) -> Iterator[NativeStream]:
         """Stay on this thread's stream. If it is on none, enter one, and drain it at the end."""
         if self.here.native is not None:
             yield self.here.native
             return
-        with contextlib.ExitStack() as stack:
-            stack.callback(self.leave)
+        try:
             native = self.enter(lane)
-            stack.callback(native.drain)
             yield native
+            native.drain()
+        finally:
+            self.leave()
 
     def close(self, *, wait: bool) -> None:
         self._watchers.shutdown(wait=wait)
@@ -84,7 +86,7 @@ class NativeStreams:
             native = NativeStream(self._driver, stream, self._clock, self._spawn)
             streams.append(native)
         if lane is not None:
-            lane.native = native
+            lane.annex()[NativeStream] = native
             # A host read or a queue's task has a lane to itself, and needs a stream only that once.
             if not lane.track.concurrent:
                 native.lanes.add(lane)

@@ -6,7 +6,7 @@ from typing import Any
 import trio
 
 from millstream.base.errors import DeviceError, DTypeError
-from millstream.streams.bridge import current_bridge
+from millstream.streams.loop.current import current_bridge
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-2
 

@@ -8,7 +8,8 @@ from millstream.scheduler.simulator.costs import CostModel
 from millstream.scheduler.simulator.executor import Simulator
 from millstream.scheduler.simulator.memory import GarbagePool, ValuesAllocator
 from millstream.scheduler.simulator.world import Guest, World
-from millstream.streams.bridge import Bridge, current_bridge
+from millstream.streams.loop.bridge import Bridge
+from millstream.streams.loop.current import current_bridge
 
 # The devices of one loop share a clock, for as long as any of them lives.
 _guests = weakref.WeakValueDictionary[Bridge, Guest]()
@@ -16,7 +17,9 @@ _guests = weakref.WeakValueDictionary[Bridge, Guest]()
 
 def simulated(options: Options, world: World) -> Backend:
     """A back end whose steps `world` takes. It runs the CPU's kernels."""
-    executor = Simulator(world, asynchronous=not options.debug)
+    executor = Simulator(
+        world, like_cpu=world.like_cpu and options.kind == "cpu", debug=options.debug
+    )
     if world.shapes is not None:
         return Backend(executor, world.shapes, ("sim", "cpu"), options)
     allocator = ValuesAllocator(world, executor)

@@ -9,7 +9,7 @@ import attrs
 
 from millstream.base.errors import UsageError
 from millstream.memory.spec import Layout
-from millstream.streams.node import Node
+from millstream.streams.engine.node import Node
 
 
 @attrs.frozen

@@ -1,4 +1,4 @@
-"""Drives the core one move at a time, leaving the order and the timing to a `World`.
+"""Drives the engine one move at a time, leaving the order and the timing to a `World`.
 
 A kernel's values are computed when it is issued, so that its errors are its own and not faults of
 the device. Nothing that keeps to the rules can read them before it has completed.
@@ -10,135 +10,138 @@ from collections.abc import Callable
 import trio
 
 from millstream.kernels.collectives.transport import Part
-from millstream.memory.history import Region, Storage
+from millstream.memory.history import Storage
 from millstream.scheduler.simulator.world import Move, World
 from millstream.scheduler.transports.exchange import Exchange
-from millstream.streams.core import Core
-from millstream.streams.failure import Failure, inherited
-from millstream.streams.node import Lane, Node
-from millstream.streams.work import PENDING, Work
+from millstream.streams.engine.engine import Engine
+from millstream.streams.engine.failure import Failure
+from millstream.streams.engine.helpers import Helper
+from millstream.streams.engine.node import ISSUED, Lane, Node
+from millstream.streams.engine.roles import Executor
+from millstream.streams.engine.work import PENDING, Kind, Placement, Work
 
-_NO_THREAD = 0
+_WIDTH = 3  # A task and two helpers, so that helpers can also overtake each other.
 
 
-class Simulator:
-    inline = False
+class Simulator(Executor):
+    """Acts as a GPU does. Or, `like_cpu`, runs cheap work on the spot and lends helpers."""
 
-    def __init__(self, world: World, *, asynchronous: bool) -> None:
-        self.asynchronous = asynchronous
-        self.now = world.now
+    def __init__(self, world: World, *, like_cpu: bool, debug: bool) -> None:
+        super().__init__(
+            shares_loop=like_cpu,
+            asynchronous=not (like_cpu or debug),
+            width=_WIDTH if like_cpu else 1,
+        )
         # For memory that still had users when it was handed on: what to do at its next first use.
         self.before_use: dict[Storage, Callable[[], None]] = {}
         self._world = world
         self._behind: dict[Node, list[Lane]] = {}  # The lanes whose next completion waits for it.
         self._closed = False
 
-    def start(self, core: Core) -> None:
-        self._core = core
-        self._world.opened(core)
+    def start(self, engine: Engine) -> None:
+        self._engine = engine
+        self._world.opened(engine)
 
-    def close(self, *, wait: bool) -> None:
+    def now(self) -> int:
+        return self._world.now()
+
+    def spare(self) -> int:
+        return self.width - 1
+
+    def close(self, wait: bool) -> None:
         self._closed = True
         self.before_use.clear()
 
     def wake(self, lane: Lane) -> None:
+        first = lane.first()
+        if first is not None and first.kind is Kind.HELPER and isinstance(first.work, Helper):
+            first.work.arrive()  # So that it may end long after the thread that it helps.
         self._world.soon(functools.partial(self._look_at, lane))
 
     def _look_at(self, lane: Lane) -> None:
         """Offer the lane's next move, after passing any markers, whose order nobody can tell."""
-        core = self._core
-        while lane.queue:
-            node = lane.queue[0]
-            work = _work(node)
+        engine = self._engine
+        while (node := lane.first()) is not None and not lane.runner:
             # Which task gets through a gate first is a choice, so that is left to its move.
-            may_wait = (node.deps or lane.flying) and not (work.gates or lane.gate)
-            if may_wait and not core._is_ready(node):
+            may_wait = (node.deps or lane.flying) and not (_work(node).gates or lane.gate)
+            if may_wait and not engine.is_ready(lane):
                 return
-            if not node.is_marker:
-                issues = self.asynchronous and work.native
-                self._world.offer(Move("issue" if issues else "start", node, self._start), 0)
+            if not node.is_marker or node.kind is Kind.HELPER:
+                self._world.offer(Move("issue" if node.issuable else "start", node, self._start), 0)
                 return
-            if core.begin(lane) is None or not self._execute(node):
+            if engine.begin(lane) is None or not self._execute(node):
                 return
-        core.pass_on([lane])
 
     def _start(self, node: Node) -> None:
-        if self._closed or self._core.begin(node.lane) is None:
+        if self._closed or node.lane.first() is not node or self._engine.begin(node.lane) is None:
             return
-        work = _work(node)
-        if self.before_use:
-            for region in (*work.reads, *work.writes):
-                if (prepare := self.before_use.pop(_storage(region), None)) is not None:
-                    prepare()
-        if self._takes_time_first(node, work):
+        self._prepare_memory(node)
+        if self._takes_time_first(node):
             self._world.offer(Move("run", node, self._run), self._world.duration(node))
         else:
             self._run(node)
 
-    def _takes_time_first(self, node: Node, work: Work) -> bool:
+    def _prepare_memory(self, node: Node) -> None:
+        if self.before_use:
+            work = _work(node)
+            for region in (*work.reads, *work.writes):
+                if (prepare := self.before_use.pop(region.allocation(), None)) is not None:
+                    prepare()
+
+    def _takes_time_first(self, node: Node) -> bool:
         """Whether it is a worker's, or an async function that has a cost to pay."""
-        category = node.label.category
-        if work.native and self.asynchronous:
+        # A collective's time runs once its peers have come too.
+        if node.issuable or node.kind in (Kind.COLLECTIVE, Kind.HELPER):
             return False
-        if category == "collective":  # Its time runs once its peers have come too.
+        has_cost = node.kind is Kind.FUNCTION and self._world.cost is not None
+        if node.placement is Placement.LOOP and not has_cost:
             return False
-        if work.light and (work.exempt or category != "function" or self._world.cost is None):
-            return False
-        return not (node.dropped or inherited(work))
+        return not (node.dropped or self._engine.inherited(node))
 
     def _run(self, node: Node) -> None:
         if self._execute(node):
             self._look_at(node.lane)
 
     def _execute(self, node: Node) -> bool:
-        """Returns whether the lane is still ours."""
-        woken = self._core.execute(node)
-        if woken is None:
-            return False
-        if node.issued and node.lane.flying and node.lane.flying[0] is node:
-            self._fly(node.lane)
-        self._core.pass_on(woken)
-        return True
+        """Returns whether the task's lane has more to do."""
+        lane, lanes = node.lane, self._engine.execute(node, node.issuable)
+        if node.state is ISSUED and lane.flying and lane.flying[0] is node:
+            self._fly(lane)
+        has_more = bool(lanes) and lanes[-1] is lane
+        self._engine.wake(lanes[:-1] if has_more else lanes)
+        return has_more
 
     def run(self, node: Node) -> object:
-        work = _work(node)
-        if work.native or node.is_marker:
-            return self._call(node, work)
+        self._prepare_memory(node)  # It may be running inside its submit, with no move of its own.
+        if self._engine.debug:
+            return self._engine.call(node)
+        if node.placement <= Placement.DEVICE or node.is_marker:
+            return self._call(node)
         # What a function does shows before its task is done, so the end is a move of its own.
-        result, error = None, None
         try:
-            result = self._call(node, work)
-        except BaseException as caught:
-            error = caught
-        if result is not PENDING:
-            end = functools.partial(self._end, result=result, error=error)
-            self._world.offer(Move("end", node, end), 0)
-        del error  # Its traceback holds this frame.
+            if (result := self._call(node)) is not PENDING:
+                self._offer_end(node, result, None)
+        except BaseException as error:
+            self._offer_end(node, None, error)
         return PENDING
 
-    def _end(self, node: Node, result: object, error: BaseException | None) -> None:
-        self._core.resolve(node, result, error)
+    def _offer_end(self, node: Node, result: object, error: BaseException | None) -> None:
+        end = functools.partial(self._engine.resolve, result=result, error=error)
+        self._world.offer(Move("end", node, end), 0)
 
     @trio.lowlevel.disable_ki_protection
-    def _call(self, node: Node, work: Work) -> object:
-        core = self._core
-        if work.light or node.is_marker:
-            return self._fail_or_call(node, work)
-        if self._world.shapes and work.native and node.label.category == "kernel":
+    def _call(self, node: Node) -> object:
+        if node.placement is Placement.LOOP or (node.is_marker and node.kind is not Kind.HELPER):
+            return self._fail_or_call(node)
+        if self._world.shapes and node.placement <= Placement.DEVICE and node.kind is Kind.KERNEL:
             return None
-        # What a worker may not do to the device is refused here too.
-        threads = core.home, core.thread
-        core.home, core.thread = _NO_THREAD, core.thread and _NO_THREAD
-        try:
-            return self._fail_or_call(node, work)
-        finally:
-            core.home, core.thread = threads
+        return self._engine.call_as_worker(self._fail_or_call, node)
 
-    def _fail_or_call(self, node: Node, work: Work) -> object:
+    def _fail_or_call(self, node: Node) -> object:
         if (error := self._world.fault(node)) is not None:
-            work.forgo(node, Failure(error))
+            _work(node).forgo(node, Failure(error))
             raise error
-        return self._core.call(node)
+        return self._engine.call(node)
 
     def carry(self, exchange: Exchange) -> None:
         """All ranks have joined a collective. It ends on each when the slowest would be through."""
@@ -156,14 +159,13 @@ class Simulator:
         """Set the lane's oldest issued task going, once those that it is ordered after are over."""
         while lane.flying:
             node = lane.flying[0]
-            for dep in node.deps:
-                if not dep.done:
-                    self._behind.setdefault(dep, []).append(lane)
-                    return
-            if node.started is not None:
-                node.started = self.now()
+            if deps := node.waits_for():
+                self._behind.setdefault(deps[0], []).append(lane)
+                return
+            if node.timed:
+                self._engine.restart_clock(node, self.now())
             if not node.is_marker:
-                delay = 0 if _work(node).failure else self._world.duration(node)
+                delay = 0 if node.failure else self._world.duration(node)
                 self._world.offer(Move("complete", node, self._land), delay)
                 return
             self._complete(node)
@@ -173,7 +175,7 @@ class Simulator:
         self._fly(node.lane)
 
     def _complete(self, node: Node) -> None:
-        self._core.complete(node)
+        self._engine.complete(node)
         for lane in self._behind.pop(node, ()):
             self._world.soon(functools.partial(self._fly, lane))
 
@@ -183,12 +185,6 @@ def _finish(exchange: Exchange, part: Part, node: Node) -> None:
 
 
 def _work(node: Node) -> Work:
-    assert node.work is not None
-    return node.work
-
-
-def _storage(region: Region) -> Storage:
-    if isinstance(region, Storage):
-        return region
-    assert region.views is not None
-    return region.views.storage
+    work = node.work
+    assert work is not None
+    return work

@@ -8,7 +8,7 @@ import numpy as np
 from millstream.base.sites import Site
 from millstream.memory.allocator import HostAllocator
 from millstream.memory.blocks import Block
-from millstream.memory.history import Storage
+from millstream.memory.lease import Lease
 from millstream.memory.pool import Pool
 from millstream.memory.spec import Layout
 from millstream.scheduler.simulator.executor import Simulator
@@ -36,12 +36,12 @@ class GarbagePool(Pool):
 
     allocator: ValuesAllocator
 
-    def _take(self, layout: Layout, lane: Any, site: Site, waiter: Storage | None) -> Block:
+    def _provide(self, lease: Lease, layout: Layout, lane: Any, site: Site, wait: bool) -> Block:
         self.allocator.world.allocating(site)
-        block = super()._take(layout, lane, site, waiter)
+        block = super()._provide(lease, layout, lane, site, wait)
         spoil = functools.partial(_spoil, block.segment, block.offset, block.size)
-        if waiter is not None and not all(user.done for user in block.users):
-            self.allocator.executor.before_use[waiter] = spoil
+        if wait and not all(user.done for user in block.users):
+            self.allocator.executor.before_use[lease.storage] = spoil
         else:
             spoil()
         return block

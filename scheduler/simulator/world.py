@@ -12,9 +12,9 @@ import attrs
 from millstream.base.sites import Site
 from millstream.scheduler.simulator.costs import Cost, CostInfo, nanoseconds
 from millstream.scheduler.simulator.shapes import ShapesAllocator
-from millstream.streams.bridge import Bridge
-from millstream.streams.core import Core
-from millstream.streams.node import Node
+from millstream.streams.engine.engine import Engine
+from millstream.streams.engine.node import Node
+from millstream.streams.loop.bridge import Bridge
 
 Phase: TypeAlias = Literal["issue", "complete", "start", "run", "end"]
 """A kernel or copy is issued and then completes. Any other task starts, runs and ends."""
@@ -32,6 +32,7 @@ class Move:
 class World(abc.ABC):
     cost: Cost | None = None  # Without one, tasks take no set time.
     shapes: ShapesAllocator | None = None  # All devices' memory, if they are to hold no values.
+    like_cpu = False  # Whether a "cpu" device chooses as the real one does, or acts as a GPU.
 
     def __init__(self) -> None:
         self._chores: deque[Callable[[], None]] = deque()
@@ -65,7 +66,7 @@ class World(abc.ABC):
 
     # What a test harness may hook into.
 
-    def opened(self, core: Core) -> None:  # noqa: B027
+    def opened(self, engine: Engine) -> None:  # noqa: B027
         """A device has joined."""
 
     def fault(self, node: Node) -> BaseException | None:

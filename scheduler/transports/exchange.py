@@ -1,9 +1,7 @@
 """The last stretch of a collective in one process: all have joined, so move the data and end it."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from contextvars import Context
-from threading import get_ident
+from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 from millstream.base.errors import CollectiveError
@@ -13,12 +11,9 @@ from millstream.memory.allocator import HostArray
 from millstream.scheduler.transports import movement, reports
 from millstream.scheduler.transports.meetings import Meeting
 from millstream.scheduler.transports.reports import Entry, peer_failed
-from millstream.streams.failure import Failure, summary
-from millstream.streams.node import Lane, Node
-from millstream.streams.work import Marker
-from millstream.tracing.records import Label
+from millstream.streams.engine.failure import summary
+from millstream.streams.engine.helpers import Helper
 
-_ASSIST = Label("assist", "marker")
 # Reading and writing this much takes about as long as waking the workers and then the loop would.
 _QUICK_BYTES = 4 << 20
 _SLOW_FLOATS = 32  # How many times longer NumPy takes over half and extended floats.
@@ -72,21 +67,21 @@ class Exchange:
             self.finish()
             return
         steps = self._steps()
-        # Taking from either is atomic, so the workers share the steps with no lock.
-        remaining, ended, total = iter(steps), itertools.count(1), len(steps)
+        # Taking from a count is atomic, so the workers share the steps with no lock.
+        taken, ended, total = itertools.count(), itertools.count(1), len(steps)
 
         def work() -> None:
-            for step in remaining:
-                self._take(step)
+            while (position := next(taken)) < total:
+                self._take(steps[position])
                 if next(ended) == total:
                     steps.clear()
                     self.finish()
 
         wanted = min(total, weight // _BYTES_PER_WORKER, _MOST_WORKERS)
         helpers = [part.node for part in self.parts[:wanted]]
-        on_loop = get_ident() == helpers[0].lane.core.home
+        on_loop = helpers[0].lane.engine.is_home()
         for node in helpers if on_loop else helpers[1:]:
-            _assist(node, work)
+            node.lane.engine.assist(node, Helper(work))
         if not on_loop:
             work()
 
@@ -101,35 +96,6 @@ class Exchange:
             self._error = error
 
 
-class _Assistance(Marker):
-    """A share of a collective's work. It is on no stream: the collective's task owns it."""
-
-    cheap = native = False
-
-    def __init__(self, work: Callable[[], None]) -> None:
-        super().__init__(_ASSIST)
-        self.context = Context()
-        self._work = work
-
-    def run(self, node: Node) -> None:
-        self._work()
-
-    def forgo(self, node: Node, failure: Failure) -> None:
-        self._work()  # A device's fault doesn't reach the host's arrays, and the peers are waiting.
-
-    def release(self) -> None:
-        del self._work
-
-
-def _assist(task: Node, work: Callable[[], None]) -> None:
-    """From any thread, have a worker of the task's device call `work`."""
-    core = task.lane.core
-    lane = Lane(core, core.host_track, task.lane.priority)
-    lane.queue.append(Node(_Assistance(work), lane, task.site, core.root))
-    lane.idle = False
-    core.executor.wake(lane)
-
-
 @runtime_checkable
 class Carrier(Protocol):
     """An executor that takes the place of `Exchange.carry`, say to model the time that it takes."""
@@ -140,7 +106,7 @@ class Carrier(Protocol):
 
 def prepare(meeting: Meeting, parts: Sequence[Part]) -> Exchange | None:
     """The exchange among all the parts of a meeting. Or None, having failed them."""
-    joined = parts[0].node.lane.core.now()
+    joined = parts[0].node.lane.engine.now()
     for part in parts:
         part.joined = joined
     channel, number = meeting.channel, meeting.number

@@ -18,15 +18,16 @@ from millstream.scheduler.transports import reports
 from millstream.scheduler.transports.exchange import Carrier, Exchange, prepare
 from millstream.scheduler.transports.meetings import NEARLY, Book, Meeting
 from millstream.scheduler.transports.reports import Entry
-from millstream.streams import deadlock
-from millstream.streams.bridge import Bridge, Flag
-from millstream.streams.node import Lane, Node
+from millstream.streams.checks import deadlock
+from millstream.streams.engine.node import Lane, Node
+from millstream.streams.engine.roles import Observer
+from millstream.streams.loop.bridge import Bridge, Flag
 
 _runs = itertools.count(1)
 _MOST_DESCRIBED = 8
 
 
-class Hub:
+class Hub(Observer):
     """Where the ranks of one `run_ranks` meet."""
 
     def __init__(self, size: int, timeout: float, bridge: Bridge) -> None:
@@ -46,12 +47,12 @@ class Hub:
         self._timer: tuple[Callable[[], object], Flag] | None = None  # Its cancel, and its end.
 
     def attach(self, rank: int, device: Device) -> "LocalTransport":
-        core = device._core
+        engine = device._engine
         self._devices[rank] = device
-        self._clock = core.now
-        core.on_block = self._blocked
-        if isinstance(core.executor, Carrier):
-            self.carry = core.executor.carry
+        self._clock = engine.now
+        engine.attach(self)
+        if isinstance(engine.executor, Carrier):
+            self.carry = engine.executor.carry
         return LocalTransport(self, rank)
 
     def depart(self, rank: int, taken: Taken) -> None:
@@ -64,7 +65,7 @@ class Hub:
     async def conclude(self, *, interrupted: bool) -> dict[int, BaseException]:
         self._closed = True
         for device in self._devices.values():
-            device._core.on_block = None
+            device._engine.detach(self)
         self._devices.clear()
         if self._timer is not None:
             cancel, ended = self._timer
@@ -87,9 +88,9 @@ class Hub:
             self._searching = True
             self._bridge.post(self._search)
 
-    def _blocked(self, lane: Lane) -> None:
-        blocker = lane.blocker
-        if isinstance(blocker, Node) and blocker.lane.core is not lane.core:
+    def blocked(self, lane: Lane) -> None:
+        blocker = lane.blocked_by()
+        if isinstance(blocker, Node) and blocker.lane.engine is not lane.engine:
             self._entangled = True
         self.stir()
 
@@ -170,7 +171,7 @@ class LocalTransport:
                 return
             meeting = self._book.meeting(ticket.channel, ticket.number)
             meeting.expected[ticket.seat] = node
-            if meeting.order <= self._latest or node.lane.gate is not None:
+            if meeting.order <= self._latest or node.lane.track.concurrent:
                 self._hub.suspects[ticket] = None
             self._latest = max(self._latest, meeting.order)
         self._hub.stir()

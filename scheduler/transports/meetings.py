@@ -16,7 +16,7 @@ from millstream.kernels.collectives.membership import Taken
 from millstream.kernels.collectives.transport import Channel, Part, Ticket
 from millstream.scheduler.transports import reports
 from millstream.scheduler.transports.reports import BrokenGroupError, Entry, peer_failed
-from millstream.streams.node import Node
+from millstream.streams.engine.node import Node
 
 Verdict: TypeAlias = tuple[Callable[[str], Exception], str]
 """An error, of which each part gets a copy of its own."""

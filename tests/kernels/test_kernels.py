@@ -6,7 +6,7 @@ import pytest
 
 import millstream as ms
 from millstream import ops
-from millstream.streams.work import PENDING
+from millstream.streams.engine.work import PENDING
 from support import Blocker, Hold, conformance, eventually
 
 
@@ -217,15 +217,15 @@ async def test_debug_runs_a_ready_task_inside_submit_and_raises_there():
 
 async def test_a_launch_that_workers_share_is_never_taken_for_a_cheap_one(monkeypatch):
     monkeypatch.setattr("millstream.kernels.tiling.SHARED_BYTES", 64)
-    monkeypatch.setattr("millstream.streams.parallel.seats", lambda executor: 2)
+    monkeypatch.setattr("millstream.streams.engine.helpers.most_threads", lambda executor: 2)
     finish = []
 
-    def share(node, blocks, job, *, seats):
+    def share(node, blocks, job, *, threads):
         """As when a helper is still at work after the leader has run out of blocks."""
-        finish.append(lambda: node.lane.core.resolve(node, [job(0, n) for n in range(blocks)]))
+        finish.append(lambda: node.lane.engine.resolve(node, [job(0, n) for n in range(blocks)]))
         return PENDING
 
-    monkeypatch.setattr("millstream.streams.parallel.share", share)
+    monkeypatch.setattr("millstream.streams.engine.helpers.share", share)
     async with ms.open_device() as device:
         task = device.stream().submit(ops.add, np.zeros(16), 1)
         await eventually(lambda: finish)

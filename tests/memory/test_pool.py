@@ -1,8 +1,8 @@
 """The pool by itself, with stand-ins for tasks."""
 
-import collections
 import itertools
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import numpy as np
@@ -219,34 +219,10 @@ async def test_running_far_ahead_takes_linear_time(at_limit):
     await assert_linear(program, 100)
 
 
-def test_statistics_from_another_thread_may_meet_a_block_being_handed_on():
+def test_a_freed_part_is_collected_only_by_the_thread_that_uses_the_others():
     pool = make_pool(1 << 20, Paper())
-
-    class Snatched(collections.deque):
-        def popleft(self):
-            kept.append(pool.reallocate(of_size(8), None, SITE))
-            return super().popleft()
-
-    kept, pool._returns = [], Snatched()
-    pool.allocate(of_size(8), None, SITE).free()
-    assert pool.statistics().buffers == len(kept) == 1
-
-
-def test_a_freed_part_may_be_collected_while_the_loop_uses_the_others():
-    class Overtaken(User):
-        @property
-        def done(self):
-            record(User(object()), [storage], [])
-            return False
-
-        @done.setter
-        def done(self, value):
-            pass
-
-    pool = make_pool(1 << 20, Paper())
-    whole = pool.allocate(of_size(1024), None, SITE)
-    storage = whole.storage
-    freed, _kept = pool.carve(whole, [(0, 512), (512, 1024)])
-    record(Overtaken("a"), [storage], [])
+    freed, _kept = pool.carve(pool.allocate(of_size(1024), None, SITE), [(0, 512), (512, 1024)])
     freed.free()
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(pool.statistics).result().in_use == 1024
     assert pool.statistics().in_use == 512

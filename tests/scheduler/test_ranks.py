@@ -11,7 +11,7 @@ import trio
 import millstream as ms
 from millstream.scheduler.transports import movement
 from millstream.scheduler.transports.local import LocalTransport
-from millstream.streams import deadlock
+from millstream.streams.checks import deadlock
 from support import Blocker, Hold, eventually, on_each_loop
 
 TIMEOUT = 30  # Far beyond any of these tests: a cycle that took this long was not proved.

@@ -1,4 +1,3 @@
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -80,10 +79,15 @@ async def test_an_idle_worker_is_parked_and_runs_no_code():
     async with ms.open_device() as device:
         hold = Hold(device.stream())
         await hold.started()
-        executor = device._core.executor
-        await eventually(lambda: len(executor._parked) == len(workers()))
-        for thread in workers():
-            assert sys._current_frames()[thread.ident].f_code.co_name == "_serve"
+        await eventually(lambda: not device.statistics().workers.busy)
+        clock = time.pthread_getcpuclockid(workers()[0].ident)
+
+        def has_stood_still():
+            before = time.clock_gettime_ns(clock)
+            time.sleep(0.02)
+            return time.clock_gettime_ns(clock) == before
+
+        await eventually(has_stood_still)
         hold.release()
 
 

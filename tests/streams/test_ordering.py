@@ -138,7 +138,7 @@ async def test_many_views_and_readers_do_not_pile_up(device):
     for start in range(300):
         await device.stream().submit(len, x[start : start + 5])
         await device.stream().submit(len, x)
-    assert len(x._region.overlapping) < 100
+    assert len(x._region.accesses()) < 100
     assert len(x._region.readers) < 100
 
 

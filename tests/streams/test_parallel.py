@@ -87,7 +87,7 @@ async def test_a_helper_gives_its_worker_to_a_task_that_needs_one():
         task = device.stream().submit(divisible(hold), np.arange(64))
         await eventually(lambda: len(blockers) == 2)
         other = device.stream().submit(len, blocks_done)
-        leader, helper = (each.ident for each in device._core.executor._threads)
+        leader, helper = sorted(blockers, key=lambda ident: threading._active[ident].name)
         blockers[helper].release()
         assert await other == 1
         assert not task.done()

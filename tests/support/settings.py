@@ -75,6 +75,7 @@ def conformance(test=None, *, threads=False, settings=SETTINGS, **options):
         async def main():
             async with ms.open_device(setting.kind, **options) as device:
                 await test(device, **fixtures)
+                device._engine.validate()
             return device
 
         before = set(threading.enumerate())
@@ -103,6 +104,7 @@ def _parametrized(run, test, name, values, hidden=None):
 
 
 def assert_nothing_left(device, threads_before):
+    device._engine.validate()
     assert device.statistics().tasks.unfinished == 0
     assert not [
         thread

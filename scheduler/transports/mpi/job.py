@@ -13,8 +13,8 @@ from millstream.scheduler.transports.mpi.link import GRACE, Link, link
 from millstream.scheduler.transports.mpi.poller import Poller
 from millstream.scheduler.transports.mpi.timeouts import Timeouts
 from millstream.scheduler.transports.mpi.transport import MpiTransport
-from millstream.streams.bridge import Bridge
-from millstream.streams.failure import summary
+from millstream.streams.engine.failure import summary
+from millstream.streams.loop.bridge import Bridge
 
 
 class _Failure(NamedTuple):

@@ -25,8 +25,8 @@ from millstream.scheduler.transports.mpi.flows import Flow, Route
 from millstream.scheduler.transports.mpi.link import Link, Request
 from millstream.scheduler.transports.mpi.poller import LINGER
 from millstream.scheduler.transports.reports import Entry
-from millstream.streams.failure import summary
-from millstream.streams.node import Node
+from millstream.streams.engine.failure import summary
+from millstream.streams.engine.node import Node
 
 _NO_TAG = -1
 _now = time.perf_counter_ns
@@ -198,7 +198,7 @@ class MpiTransport:
 
     def _begin(self, meeting: Meeting, part: Part) -> None:
         channel, ticket, entries = meeting.channel, part.ticket, meeting.entries
-        part.joined = part.node.lane.core.now()
+        part.joined = part.node.lane.engine.now()
         self._slow[channel.key] = _now() - meeting.since > 3e9 * LINGER
         calls = [call for seat in range(len(entries)) if (call := entries[seat].call)]
         small = all(map(is_small, calls))

@@ -307,7 +307,7 @@ async def test_one_graph_serves_several_devices_and_keeps_none_alive():
         results = [double(upload(device, [1])) for device in (first, second)]
         assert [each.device for each in results] == [first, second]
         assert [await values(each) for each in results] == [[2], [2]]
-    assert not first._graphs
+    assert not first._context.recordings
 
 
 @conformance

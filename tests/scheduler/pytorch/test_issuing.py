@@ -10,6 +10,7 @@ import trio
 import millstream as ms
 from millstream import ops
 from millstream.scheduler.pytorch import clock, executor, native_streams
+from millstream.streams.engine.node import ISSUED
 from support import Hold, background, eventually
 from support.fake_gpu import FakeGpu
 
@@ -39,7 +40,7 @@ class Long:
 
 
 def issued(task):
-    return eventually(lambda: task._node.issued)
+    return eventually(lambda: task._node.state >= ISSUED)
 
 
 async def test_kernels_are_issued_across_streams_while_their_source_still_runs(gpu):

@@ -1,36 +1,35 @@
-"""A failure, shared by the task that raised it and all that were skipped because of it."""
+"""A failure, shared by the task that raised it and all that were skipped because of it.
+
+An exception may be frozen, or falsy. So nothing here assigns to one, or asks for its truth.
+"""
 
 import contextlib
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from millstream.base.errors import TaskCancelled
 from millstream.base.sites import locate, quote, where
-from millstream.memory import marks
-from millstream.streams.node import Node
-from millstream.streams.work import Work
-
-if TYPE_CHECKING:
-    from millstream.streams.scope import Scope
+from millstream.streams.engine.node import Node
+from millstream.streams.engine.roles import Owner
 
 _MOST_NOTES = 16  # One exception object can be raised by any number of tasks.
 
 
 class Failure:
-    __slots__ = ("_traceback", "error", "excused", "logged", "scopes", "settled")
+    __slots__ = ("error", "excused", "keepers", "logged", "settled", "traceback")
 
-    def __init__(self, error: BaseException, excused: "Scope | None" = None) -> None:
+    def __init__(self, error: BaseException, excused: Owner | None = None) -> None:
         self.error = error
+        self.traceback = error.__traceback__  # As it first was.
         self.excused = excused  # For a cancellation, the scope in which it is no failure.
         self.settled = False
         self.logged = False
-        self.scopes: list[Scope] = []  # Those that keep it.
-        self._traceback = error.__traceback__
+        self.keepers: list[Callable[[Failure], object]] = []  # Told when it is settled.
 
     @classmethod
     def of(cls, error: BaseException, node: Node, doing: str = "task") -> "Failure":
         """The failure of `node`, with a note that says which task that is."""
         if isinstance(error, TaskCancelled) and node.cancel_requested:
-            return cls(error, excused=node.scope)
+            return cls(error, excused=node.owner)
         path, line = locate(node.site)
         source = quote(node.site).removeprefix(where(node.site))
         add_note(error, f"in {doing} {node}, submitted at {path}:{line}{source}")
@@ -38,14 +37,15 @@ class Failure:
 
     @classmethod
     def cancellation(cls, node: Node) -> "Failure":
-        return cls(cancelled(node), excused=node.scope)
+        return cls(cancelled(node), excused=node.owner)
 
     def retrieve(self) -> BaseException:
         """Settle it, and return its error with the traceback that it first had."""
         self.settled = True
-        while self.scopes:
-            self.scopes.pop().forget(self)
-        return self.error.with_traceback(self._traceback)
+        keepers, self.keepers = self.keepers, []
+        for forget in keepers:
+            forget(self)
+        return BaseException.with_traceback(self.error, self.traceback)
 
 
 def cancelled(node: Node) -> TaskCancelled:
@@ -59,28 +59,20 @@ def shed_frames(error: BaseException) -> None:
     """
     link: BaseException | None = error
     while link is not None and link.__traceback__ is not None:
-        link.__traceback__ = link.__context__ = None
+        BaseException.with_traceback(link, None)
+        set_context(link, None)
         link = link.__cause__
 
 
+def set_context(error: BaseException, context: BaseException | None) -> None:
+    vars(BaseException)["__context__"].__set__(error, context)
+
+
 def add_note(error: BaseException, note: str) -> None:
-    with contextlib.suppress(AttributeError, TypeError):  # A frozen exception takes no notes.
+    with contextlib.suppress(Exception):  # A frozen exception takes no notes.
         notes = getattr(error, "__notes__", ())
         if note not in notes and len(notes) < _MOST_NOTES:
             error.add_note(note)
-
-
-def inherited(work: Work) -> Failure | None:
-    """The failure that keeps this work from running, if there is one."""
-    for source in work.inputs:
-        if source.failure is not None:
-            return source.failure
-    for regions, writing in ((work.reads, False), (work.writes, True)):
-        for region in regions:
-            if region.marks and (cause := marks.find(region, writing=writing)):
-                assert isinstance(cause, Failure)
-                return cause
-    return None
 
 
 def summary(error: BaseException) -> str:

@@ -1,0 +1,1 @@
+"""Races, what happens before what, and deadlocks."""

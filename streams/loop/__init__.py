@@ -1,0 +1,1 @@
+"""The bridge to the event loop, and calls from other threads."""

@@ -1,0 +1,189 @@
+"""The bridge to asyncio, on any of its loops."""
+
+import asyncio
+import contextlib
+import contextvars
+import signal
+import sys
+import weakref
+from collections.abc import Awaitable, Callable
+
+from millstream.streams.loop import doorbell
+from millstream.streams.loop.asyncio_ties import AsyncioBody
+from millstream.streams.loop.bridge import Body, Bridge, Flag, OnExit
+
+_NEVER = 1e9  # Seconds.
+
+_bridges = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Bridge]()
+
+
+def bridge(loop: asyncio.AbstractEventLoop) -> Bridge:
+    found = _bridges.get(loop)
+    if found is None:
+        found = _bridges[loop] = _AsyncioBridge(loop)
+    return found
+
+
+class _FutureFlag:
+    """Half the cost of an `asyncio.Event`."""
+
+    __slots__ = ("_future",)
+
+    def __init__(self, future: asyncio.Future[None]) -> None:
+        self._future = future
+
+    def set(self) -> None:
+        if not self._future.done():
+            self._future.set_result(None)
+
+    def is_set(self) -> bool:
+        return self._future.done()
+
+    def wait(self) -> Awaitable[None]:
+        return self._future
+
+
+def _anyio_shield() -> contextlib.AbstractContextManager[object]:
+    """A cancelled scope of anyio's cancels its tasks at every turn of the loop, unless shielded."""
+    if "anyio._backends._asyncio" not in sys.modules:
+        return contextlib.nullcontext()
+    shield: contextlib.AbstractContextManager[object] = sys.modules["anyio"].CancelScope(
+        shield=True
+    )
+    return shield
+
+
+def _cancel_again(task: asyncio.Task[object], requests: int, message: object) -> None:
+    """Unless whoever asked has withdrawn the request, as a timeout does when its block is left."""
+    if task.cancelling() >= requests and not task.done():
+        task.uncancel()
+        task.cancel(message)
+
+
+class _Token:
+    """Something to hold a weak reference to."""
+
+
+class _AsyncioBridge(Bridge):
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__()
+        self._loop = weakref.proxy(loop)  # The table of bridges must not keep its keys alive.
+        self._loop_ref = weakref.ref(loop)
+        self._tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
+        self._runner: Callable[[], asyncio.Runner | None] = lambda: None
+        self._doorbell = None
+        if doorbell.AVAILABLE and isinstance(loop, asyncio.SelectorEventLoop):
+            self._doorbell = doorbell.Doorbell()
+            contextvars.Context().run(loop.add_reader, self._doorbell.fd, self._answer)
+
+    def _call_soon(self, function: Callable[[], None]) -> None:
+        if self._doorbell is None:
+            self._loop.call_soon_threadsafe(function)
+        else:
+            self._doorbell.ring()
+
+    def _answer(self) -> None:
+        assert self._doorbell is not None
+        try:
+            self._doorbell.answer()
+            self._awake()
+        except BaseException:  # Ctrl-C, after which the loop may be run again.
+            self._doorbell.ring()
+            raise
+
+    def is_current(self) -> bool:
+        loop = asyncio._get_running_loop()
+        return loop is not None and loop is self._loop_ref()
+
+    def flag(self) -> Flag:
+        return asyncio.Event()
+
+    def task_flag(self) -> Flag:
+        return _FutureFlag(asyncio.get_running_loop().create_future())
+
+    def checkpoint(self) -> Awaitable[None]:
+        return asyncio.sleep(0)
+
+    def raise_if_cancelled(self) -> None:
+        return None
+
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        return asyncio.sleep(seconds)
+
+    async def wait_at_most(self, flag: Flag, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await flag.wait()
+
+    async def wait_shielded(self, flag: Flag) -> None:
+        task, put_off = asyncio.current_task(), None
+        on_its_way_out = self.is_cancellation(sys.exception())
+        with _anyio_shield():
+            while not flag.is_set():
+                try:
+                    await flag.wait()
+                except asyncio.CancelledError as error:
+                    if self.interruptions(error) > 1:
+                        raise
+                    if task is not None and task.cancelling() and not on_its_way_out:
+                        put_off = task, task.cancelling(), error.args[0] if error.args else None
+        if put_off is not None:
+            self._loop.call_soon(_cancel_again, *put_off)
+
+    def body(self) -> Body:
+        return AsyncioBody()
+
+    def call_when_closed(self, function: Callable[[], object]) -> Callable[[], None]:
+        # A loop tells nobody that it has closed, but it lets go of its timers' arguments.
+        token = _Token()
+        finalizer = weakref.finalize(token, function)
+        finalizer.atexit = False
+        timer = self._loop.call_later(
+            _NEVER, lambda _: finalizer.detach(), token, context=contextvars.Context()
+        )
+        held = weakref.ref(timer)
+
+        def stop() -> None:
+            if finalizer.detach() and (timer := held()) is not None:
+                timer.cancel()
+
+        return stop
+
+    def interruptions(self, error: BaseException) -> int:
+        # `asyncio.run` makes a plain cancellation of Ctrl-C, and only its handler keeps count.
+        handler = getattr(signal.getsignal(signal.SIGINT), "func", None)
+        runner = getattr(handler, "__self__", None)
+        if isinstance(runner, asyncio.Runner) and getattr(runner, "_loop", None) == self._loop:
+            self._runner = weakref.ref(runner)
+        presses = getattr(self._runner(), "_interrupt_count", 0)
+        if presses and (self.is_cancellation(error) or isinstance(error, KeyboardInterrupt)):
+            return int(presses)
+        return super().interruptions(error)
+
+    def spawn(
+        self,
+        function: Callable[[], Awaitable[object]],
+        context: contextvars.Context,
+        on_exit: OnExit,
+    ) -> Callable[[], object]:
+        async def run() -> None:
+            try:
+                result = await function()
+            except (asyncio.CancelledError, GeneratorExit):
+                raise
+            except BaseException as error:  # SystemExit, say, would stop the loop.
+                on_exit(None, error, False)
+            else:
+                on_exit(result, None, False)
+
+        def forget(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if task.cancelled():  # Perhaps before `run` took its first step.
+                on_exit(None, None, True)
+            elif (error := task.exception()) is not None:  # Ctrl-C came in `run` itself.
+                on_exit(None, error, False)
+
+        task: asyncio.Task[None] = self._loop.create_task(run(), context=context)
+        self._tasks.add(task)
+        task.add_done_callback(forget)
+        return task.cancel

@@ -1,0 +1,32 @@
+"""Which event loop is running."""
+
+import asyncio
+import os
+
+import trio
+
+from millstream.base.errors import UsageError
+from millstream.streams.loop import asyncio_bridge, trio_bridge
+from millstream.streams.loop.bridge import Bridge
+
+# A child that was forked in a trio task seems to be in it for good, even if it then runs asyncio.
+_forked_in_trio = False
+
+
+def _after_fork() -> None:
+    global _forked_in_trio
+    _forked_in_trio = trio.lowlevel.in_trio_task()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def current_bridge() -> Bridge:
+    """The bridge to the loop that is running this code."""
+    loop = asyncio._get_running_loop()
+    if trio.lowlevel.in_trio_task() and not (_forked_in_trio and loop):
+        return trio_bridge.bridge()
+    if loop is None:
+        raise UsageError("millstream needs a running trio or asyncio event loop.")
+    return asyncio_bridge.bridge(loop)

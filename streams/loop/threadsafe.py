@@ -1,0 +1,145 @@
+"""Submitting from other threads, through `concurrent.futures`."""
+
+import concurrent.futures
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable
+from concurrent.futures import InvalidStateError
+from threading import get_ident
+from typing import Any, Protocol, Self
+
+from millstream.base.errors import ClosedError, DeadlockError
+from millstream.base.log import log_error
+from millstream.streams.loop.bridge import Bridge
+
+
+class Submitted(Protocol):
+    """A task, as far as a future needs one."""
+
+    def add_done_callback(self, fn: Callable[[Self], object]) -> None: ...
+    def cancel(self) -> bool: ...
+    def cancelled(self) -> bool: ...
+    def exception(self) -> BaseException | None: ...
+    def result(self) -> Any: ...
+
+    def _reporter(self) -> Callable[[BaseException], bool]:
+        """What passes an error of the task's to `on_error`, if there is one, from any thread."""
+
+
+class TaskFuture(concurrent.futures.Future[Any]):
+    """Pending until its task ends, so that it can be cancelled until then.
+
+    If it is dropped with its failure unread, that goes to `on_error`, or else to the log.
+    """
+
+    _unread: BaseException | None = None
+    _report: Callable[[BaseException], bool] | None = None
+    _started = False
+
+    def __init__(self, loop_thread: int) -> None:
+        super().__init__()
+        self._loop_thread = loop_thread
+
+    def result(self, timeout: float | None = None) -> Any:
+        try:
+            if (error := self.exception(timeout)) is not None:  # The base asks for its truth.
+                raise error
+            return super().result()
+        finally:
+            self = error = None  # type: ignore[assignment]  # The traceback holds this frame.
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if timeout is None and get_ident() == self._loop_thread and not self.done():
+            raise DeadlockError(
+                "Waiting for this future would block the event loop that has to complete it. "
+                "On the loop's thread, use `await stream.submit(...)`."
+            )
+        error = super().exception(timeout)
+        self._unread = None
+        return error
+
+    def _fail(self, error: BaseException) -> None:
+        self._unread = error
+        with contextlib.suppress(InvalidStateError):
+            self.set_exception(error)
+
+    def __del__(self) -> None:
+        error = self._unread
+        if error is not None and not (self._report is not None and self._report(error)):
+            log_error("submit_threadsafe() failed, and nobody asked.", error=error)
+
+
+class Entrance:
+    """Where other threads' calls come in to one device. Made on the loop's thread."""
+
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge = bridge
+        self._loop_thread = get_ident()
+        self._pending: set[TaskFuture] = set()
+        self._admits: Callable[[], bool] | None = None
+        self._why_closed = "The device is closed. Stop the submitting threads before it closes."
+
+    def submit(self, submit_on_loop: Callable[[], Submitted]) -> TaskFuture:
+        future = TaskFuture(self._loop_thread)
+        self._pending.add(future)
+        # Only now: `close` sets this and then looks at the futures, so one sees the other.
+        if self._admits is not None and not self._admits():
+            self._pending.discard(future)
+            raise ClosedError(self._why_closed)
+        future.add_done_callback(self._forget)
+        self._bridge.post(self._start, future, contextvars.copy_context(), submit_on_loop)
+        return future
+
+    def restrict(self, admits: Callable[[], bool]) -> None:
+        """From now on, take a call only if `admits()`."""
+        self._admits = admits
+
+    def close(self, reason: str | None) -> None:
+        """Leave no thread waiting for a device that has closed."""
+        self._why_closed = reason or self._why_closed
+        self._admits = lambda: False
+        for future in self._pending.copy():
+            with contextlib.suppress(InvalidStateError):
+                future.set_exception(ClosedError(self._why_closed))
+
+    def _forget(self, future: Any) -> None:
+        self._pending.discard(future)
+        if future.cancelled():
+            future.set_running_or_notify_cancel()  # Only then does `futures.wait` see it.
+
+    def _start(
+        self, future: TaskFuture, context: contextvars.Context, submit: Callable[[], Submitted]
+    ) -> None:
+        if future.done():
+            return
+        if future._started:
+            future._fail(KeyboardInterrupt("The loop was interrupted as it submitted this."))
+            return
+        future._started = True
+        try:
+            task = context.run(submit)
+        except Exception as error:
+            future._fail(error)
+            del future  # The traceback holds this frame.
+            return
+        future._report = task._reporter()
+        context.run(task.add_done_callback, functools.partial(_finish, future))
+        future.add_done_callback(functools.partial(self._pass_cancellation_on, [task]))
+
+    def _pass_cancellation_on(self, held: list[Submitted], future: Any) -> None:
+        task = held.pop()  # A future keeps its callbacks, and the task would keep the error.
+        if future.cancelled():
+            self._bridge.post(task.cancel)
+
+
+def _finish(future: TaskFuture, task: Submitted) -> None:
+    if future.done():
+        return  # Nobody will see the outcome, so a failure stays with its scope.
+    if task.cancelled():
+        future.cancel()
+    elif (error := task.exception()) is not None:
+        future._fail(error)
+    else:
+        with contextlib.suppress(InvalidStateError):  # Its thread has just cancelled it.
+            future.set_result(task.result())

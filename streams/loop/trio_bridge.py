@@ -1,0 +1,161 @@
+"""The bridge to trio."""
+
+import contextvars
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from millstream.streams.loop import doorbell
+from millstream.streams.loop.bridge import Body, Bridge, Flag, OnExit, Tie, always, uninterrupted
+
+_installed = trio.lowlevel.RunVar["TrioBridge | None"]("millstream bridge", default=None)
+
+
+def bridge() -> Bridge:
+    """That of the current run."""
+    found = _installed.get()
+    if found is None:
+        found = _ListeningBridge() if doorbell.AVAILABLE else TrioBridge()
+        found.install()
+    return found
+
+
+class _Body:
+    """A task waits for all that runs in the nurseries that it opens, and for nothing else."""
+
+    def __init__(self) -> None:
+        self._task = trio.lowlevel.current_task()
+        self._earlier = self._task.child_nurseries
+
+    def tie(self) -> Tie | None:
+        task, nursery = trio.lowlevel.current_task(), None
+        while task is not self._task:
+            if (nursery := task.parent_nursery) is None:
+                return None
+            task = nursery.parent_task
+        return None if nursery in self._earlier else always
+
+
+class TrioBridge(Bridge):
+    def __init__(self) -> None:
+        super().__init__()
+        self._token = trio.lowlevel.current_trio_token()
+
+    def install(self) -> None:
+        """Make this the bridge of the current run."""
+        _installed.set(self)
+
+    def _call_soon(self, function: Callable[[], None]) -> None:
+        self._token.run_sync_soon(function)
+
+    def is_current(self) -> bool:
+        return trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is self._token
+
+    def flag(self) -> Flag:
+        return trio.Event()
+
+    checkpoint = staticmethod(trio.lowlevel.checkpoint)
+
+    raise_if_cancelled = staticmethod(trio.lowlevel.checkpoint_if_cancelled)
+
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        return trio.sleep(seconds)
+
+    async def wait_at_most(self, flag: Flag, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            await flag.wait()
+
+    def body(self) -> Body:
+        return _Body()
+
+    async def wait_shielded(self, flag: Flag) -> None:
+        with trio.CancelScope(shield=True):
+            await flag.wait()
+
+    def spawn(
+        self,
+        function: Callable[[], Awaitable[object]],
+        context: contextvars.Context,
+        on_exit: OnExit,
+    ) -> Callable[[], object]:
+        scope = trio.CancelScope()
+
+        async def run() -> None:
+            result, error, cancelled = None, None, True
+            try:
+                with scope:
+                    result = await function()
+                    cancelled = False
+            except trio.Cancelled:  # The whole run is ending.
+                raise
+            except BaseException as caught:  # A system task must not raise.
+                error, cancelled = caught, False
+            finally:
+                on_exit(result, error, cancelled)
+                del error  # Its traceback holds this frame.
+
+        try:
+            trio.lowlevel.spawn_system_task(run, name="millstream task", context=context)
+        except RuntimeError:  # The run has all but ended.
+            on_exit(None, None, True)
+        return scope.cancel
+
+
+class _ListeningBridge(TrioBridge):
+    """Lets one waiter listen for posts itself, which saves it a turn of trio's scheduler."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.doorbell = doorbell.Doorbell()
+        # The listener sets this and then reads `_woken`, and `post` does the reverse.
+        self.listener: Flag | None = None
+
+    def _call_soon(self, function: Callable[[], None]) -> None:
+        if self.listener is None:
+            self._token.run_sync_soon(function)
+        else:
+            self.doorbell.ring()
+
+    def task_flag(self) -> Flag:
+        return self.flag() if self.listener is not None else _ListeningFlag(self)
+
+    @uninterrupted
+    async def listen(self, flag: "_ListeningFlag") -> bool:
+        """Make the posted calls until the flag is set. False if the waiter must do without."""
+        if self.listener is not None or flag.is_set():
+            return False
+        self.listener = flag
+        try:
+            # A drain that is already on its way by the other route would not ring.
+            while not self._woken:
+                flag.asleep = True
+                await trio.lowlevel.wait_readable(self.doorbell.fd)
+                flag.asleep = False
+                self.doorbell.answer()
+                self._awake()
+                if flag.is_set():
+                    return True
+            return False
+        finally:
+            self.listener, flag.asleep = None, False
+            if self._woken:
+                self._token.run_sync_soon(self._awake)
+
+
+class _ListeningFlag:
+    def __init__(self, bridge: _ListeningBridge) -> None:
+        self.asleep = False  # On the doorbell, where the event would not wake it.
+        self._bridge = bridge
+        self._event = trio.Event()
+
+    def set(self) -> None:
+        self._event.set()
+        if self.asleep:
+            self._bridge.doorbell.ring()
+
+    def is_set(self) -> bool:
+        return self._event.is_set()
+
+    async def wait(self) -> None:
+        if not await self._bridge.listen(self):
+            await self._event.wait()

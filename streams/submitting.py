@@ -1,0 +1,50 @@
+"""What `stream.submit` makes of the work that it is given."""
+
+import inspect
+from typing import Any
+
+from millstream.base.errors import DTypeError
+from millstream.base.sites import Site, caller
+from millstream.streams.arguments import Arguments
+from millstream.streams.context import BaseStream
+from millstream.streams.engine.work import Placement
+from millstream.streams.functions import FunctionWork, is_async
+from millstream.streams.suspending import AsyncWork, Deferred, DeferredWork
+from millstream.streams.task import Task
+
+_WORKER, _LOOP = Placement.WORKER, Placement.LOOP
+
+
+class Launchable:
+    """Work that lowers itself to tasks, as a kernel does."""
+
+    def _launch(
+        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+    ) -> Task:
+        raise NotImplementedError
+
+
+def submit(stream: BaseStream, work: Any, /, *args: Any, **kwargs: Any) -> Task:
+    """Queue a kernel, a plain or async function, or `ms.deferred(start)`. Never blocks."""
+    return submit_at(stream, work, args, kwargs, caller())
+
+
+def submit_at(
+    stream: BaseStream, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+) -> Task:
+    if isinstance(work, Launchable):
+        return work._launch(stream, args, kwargs, site)
+    stream._context.engine.check_open()
+    arguments = Arguments(stream, args, kwargs, site)
+    if callable(work):
+        if is_async(work):
+            return stream._put(AsyncWork(work, arguments, _LOOP), site)
+        return stream._put(FunctionWork(work, arguments, _WORKER), site)
+    if isinstance(work, Deferred):
+        return DeferredWork(work.start, arguments, _WORKER).submit(stream, site)
+    if inspect.iscoroutine(work):
+        work.close()
+    raise DTypeError(
+        f"Can't submit {work!r}, which is not callable. "
+        "Pass the function and then its arguments: submit(f, x), not submit(f(x))."
+    )
