@@ -6,8 +6,8 @@ signal handler may call back into the library, and Ctrl-C may raise. So:
 - A thread knows whether it is inside one of these locks. Code that could have interrupted it asks
   `inside()`, and if so leaves its call with `later`, to be made when the thread lets go. That is
   why no thread waits for itself, and none holds two of them in order to change something.
-- Taking the lock is one `dict.setdefault`, which is atomic in every build and also records the
-  owner. After an exception, a thread can therefore take it "again" without knowing whether it
+- Taking the lock is one atomic step, which also records the owner.
+  After an exception, a thread can therefore take it "again" without knowing whether it
   still has it, mend what it was changing, and only then let go.
 - A thread that finds it taken doesn't queue for it, but steps aside and tries again. A queued
   thread would be handed the lock while it still lacked the GIL, and two threads would then take
@@ -16,10 +16,10 @@ signal handler may call back into the library, and Ctrl-C may raise. So:
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from millstream.base import native
 from millstream.base.log import logger
 
 T = TypeVar("T")
@@ -28,15 +28,16 @@ _SPINS = 50  # Without the GIL, the holder is running too, and is done within th
 
 
 class _Thread:
-    __slots__ = ("holding", "inbox")
+    __slots__ = ("holding", "id", "inbox")
 
     def __init__(self) -> None:
+        self.id = native.thread_id()
         self.holding: Lock | None = None
-        self.inbox: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
+        self.inbox: list[tuple[Callable[..., object], tuple[object, ...]]] = []
 
     def empty_inbox(self) -> None:
         while self.inbox:
-            function, args = self.inbox.popleft()
+            function, args = self.inbox.pop(0)
             try:
                 function(*args)
             except Exception:
@@ -53,13 +54,13 @@ _local = _Local()
 
 def inside() -> bool:
     """Whether this code has interrupted its own thread in the middle of a locked change."""
-    thread: _Thread = _local.thread
+    thread: _Thread = native.thread_of(_local)
     return thread.holding is not None
 
 
 def later(function: Callable[..., object], *args: object) -> None:
     """Call `function` as soon as this thread is inside no lock, which may be now."""
-    thread: _Thread = _local.thread
+    thread: _Thread = native.thread_of(_local)
     if thread.holding is None:
         function(*args)
     else:
@@ -69,55 +70,76 @@ def later(function: Callable[..., object], *args: object) -> None:
 class Lock:
     """`mend` makes the guarded state whole, if an exception has cut a `call` short."""
 
-    __slots__ = ("_mend", "_owner")
+    __slots__ = ("_latch", "_mend")
 
     def __init__(self, mend: Callable[[], None] | None = None) -> None:
-        self._owner: dict[None, _Thread] = {}
+        self._latch = native.new_latch()
         self._mend = mend
 
-    def acquire(self) -> None:
-        """For a caller that is not `inside()`, and that sees to exceptions itself."""
-        thread: _Thread = _local.thread
+    def enter(self) -> bool:
+        """Take the lock, unless the caller is `inside()`. The caller sees to exceptions itself."""
+        thread: _Thread = native.thread_of(_local)
+        if thread.holding is not None:
+            return False
         thread.holding = self
-        if self._owner.setdefault(None, thread) is not thread:
+        if native.claim(self._latch, None, thread.id) != thread.id:
+            self._wait(thread)
+        return True
+
+    def acquire(self) -> None:
+        """The same, for a caller that is inside no lock, or that may have this one already."""
+        thread: _Thread = native.thread_of(_local)
+        thread.holding = self
+        if native.claim(self._latch, None, thread.id) != thread.id:
             self._wait(thread)
 
     def release(self) -> None:
-        self._release(None)
+        thread: _Thread = native.thread_of(_local)
+        native.vacate(self._latch, None)
+        thread.holding = None
+        if thread.inbox:
+            thread.empty_inbox()
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function` under the lock. A caller that is `inside()` may only read."""
-        thread: _Thread = _local.thread
+        result: T = self.apply(function, args)
+        return result
+
+    def apply(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """`call`, in a form that compiled code can call in C."""
+        thread: _Thread = native.thread_of(_local)
         outer = thread.holding
-        if outer is not None and self._owner.get(None) is thread:
+        if outer is not None and native.holder(self._latch, None) == thread.id:
             return function(*args)
         try:
-            self.acquire()
+            thread.holding = self
+            if native.claim(self._latch, None, thread.id) != thread.id:
+                self._wait(thread)
             result = function(*args)
-            self._release(outer)
+            self._leave(thread, outer)
         except BaseException:
             self.acquire()
             try:
                 if self._mend is not None:
                     self._mend()
             finally:
-                self._release(outer)
+                self._leave(thread, outer)
             raise
         return result
 
     def reset(self) -> None:
         """In a forked child, which lacks the thread that may have held it."""
-        self._owner.clear()
+        self._latch = native.new_latch()
 
-    def _release(self, outer: "Lock | None") -> None:
-        thread: _Thread = self._owner.pop(None)
+    def _leave(self, thread: _Thread, outer: "Lock | None") -> None:
+        native.vacate(self._latch, None)
         thread.holding = outer
         if outer is None and thread.inbox:
             thread.empty_inbox()
 
     def _wait(self, thread: _Thread) -> None:
         tries = 0
-        while self._owner.setdefault(None, thread) is not thread:
+        while native.claim(self._latch, None, thread.id) != thread.id:
             tries += 1
             if tries > _SPINS:
                 time.sleep(0)

@@ -4,31 +4,43 @@ import functools
 import linecache
 import os
 import sys
-from types import CodeType
-from typing import TypeAlias
+import types
+from typing import Any, TypeAlias
 
-Site: TypeAlias = tuple[CodeType, int]
+from millstream.base import native
+
+Site: TypeAlias = tuple[types.CodeType, int]
 """A code object and the offset of an instruction in it."""
 
 _LIBRARY = tuple(
     f"millstream.{folder}." for folder in ("memory", "streams", "kernels", "scheduler")
 )
 _in_library: dict[str, bool] = {}
-# Compiled functions have no frames, so there the innermost frame may be the user's already.
-_OWN_FRAMES = 2 if __file__.endswith(".py") else 0
+# The tasks of one line share its site, so the garbage collector has less to look through.
+_REMEMBERED = 256
+_recent: list[Any] = [(None, 0)] * _REMEMBERED
+_frame_at = sys._getframe
 
 
 def caller() -> Site:
     """The innermost line on the stack that is the user's rather than the library's."""
-    frame = sys._getframe(_OWN_FRAMES)
+    # Compiled functions have no frames, so there the innermost frame may be the user's already.
+    frame = _frame_at(0 if native.IS_COMPILED else 2)
     while True:
-        code = frame.f_code
+        code, offset = frame.f_code, frame.f_lasti
+        place = (offset >> 1) % _REMEMBERED
+        site: Site = _recent[place]
+        if site[0] is code and site[1] == offset:
+            return site
         ours = _in_library.get(code.co_filename)
         if ours is None:
             module = f"{frame.f_globals.get('__name__')}."
             ours = _in_library[code.co_filename] = module.startswith(_LIBRARY)
-        if not ours or frame.f_back is None:
-            return code, frame.f_lasti
+        if not ours:
+            site = _recent[place] = code, offset
+            return site
+        if frame.f_back is None:
+            return code, offset
         frame = frame.f_back
 
 
@@ -39,7 +51,7 @@ def locate(site: Site) -> tuple[str, int]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _line_number(code: CodeType, offset: int) -> int:
+def _line_number(code: types.CodeType, offset: int) -> int:
     lines = (line for start, end, line in code.co_lines() if start <= offset < end)
     return next(lines, None) or code.co_firstlineno
 

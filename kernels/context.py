@@ -18,7 +18,7 @@ class KernelContext(DeviceContext):
         ops: object,
         kernel_kinds: tuple[str, ...],
     ) -> None:
-        super().__init__(device, engine, allocator, ops)
+        DeviceContext.__init__(self, device, engine, allocator, ops)
         self.kernel_kinds = kernel_kinds  # Whose implementations it runs, the most specific first.
         self.plans = PlanCache()
         self.backed_off: set[str] = set()  # The kernels for which it has warned of that.

@@ -2,14 +2,13 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import numpy as np
 
 from millstream.base.errors import DTypeError, MillstreamError, UsageError
-from millstream.base.options import at_least
 from millstream.kernels.selection import Implementation
 from millstream.streams.engine.gate import Gate
 
@@ -23,56 +22,24 @@ class Definition:
     ufunc: np.ufunc | None = None
     """The elementwise ufunc that a launch with no attributes amounts to, if there is one."""
 
-    def __init__(
-        self,
-        name: str,
-        *,
-        infer: Callable[..., Any] | None = None,
-        accumulates: bool | Sequence[int] = False,
-        outputs: int | Callable[..., int | None] | None = None,
-        values: Sequence[int] = (),
-        bounded: bool = False,
-        exclusive: bool = False,
-        per_worker: Callable[[], AbstractContextManager[Any]] | None = None,
-        cache: bool = True,
-        elementwise: bool = False,
-        casting: Literal["no", "safe", "same_kind", "unsafe"] = "no",
-        inline: bool = False,
-        arguments: Callable[..., tuple[Sequence[Any], dict[str, Any]]] | None = None,
-        arity: int | None = None,
-    ) -> None:
-        if infer is None and (accumulates or values or bounded):
-            raise UsageError(f"Kernel {name!r} needs infer= for accumulates, values or bounded.")
-        if not (infer is None or callable(infer)):
-            raise UsageError(f"infer= takes a function of the operands' specs, not {infer!r}.")
-        if not (isinstance(values, Collection) and isinstance(accumulates, bool | Collection)):
-            raise UsageError("values= and accumulates= take positions as a sequence, like (0,).")
-        if casting not in ("no", "equiv", "safe", "same_kind", "unsafe"):
-            raise UsageError(f"casting= takes a rule of numpy.can_cast, not {casting!r}.")
-        if accumulates and bounded:
-            raise UsageError(f"Kernel {name!r} can't both accumulate and be bounded.")
-        if not (outputs is None or callable(outputs)):
-            at_least(0, "outputs", outputs)
-        self.name = name
-        self._infer = infer
-        self._accumulates = accumulates
-        self._outputs = outputs
-        self._values = tuple(values)
-        self._bounded = bounded
-        self._gates = (Gate(1),) if exclusive else ()
-        self._per_worker = per_worker
-        self._cache = cache
-        self._elementwise = elementwise
-        self._casting = casting
-        self._inline = inline
-        self._arguments = arguments
-        self._arity = arity
-        # Whether a launch needs nothing but a cached plan and its one output.
-        self._plain = infer is not None and not (accumulates or values or bounded)
-        self._implementations: list[Implementation] = []
-        self._parameters: inspect.Signature | None = None
-        self._token = object()  # Stands for it in plan keys, until its implementations change.
-        defined[name] = self
+    name: str
+    _infer: Callable[..., Any] | None
+    _accumulates: bool | Sequence[int]
+    _outputs: int | Callable[..., int | None] | None
+    _values: tuple[int, ...]
+    _bounded: bool
+    _gates: tuple[Gate, ...]
+    _per_worker: Callable[[], AbstractContextManager[Any]] | None
+    _cache: bool
+    _elementwise: bool
+    _casting: Literal["no", "safe", "same_kind", "unsafe"]
+    _inline: bool
+    _arguments: Callable[..., tuple[Sequence[Any], dict[str, Any]]] | None
+    _arity: int  # Negative if it has none.
+    _plain: bool  # Whether a launch needs nothing but a cached plan and its one output.
+    _implementations: list[Implementation]
+    _parameters: inspect.Signature | None
+    _token: object  # Stands for it in plan keys, until its implementations change.
 
     def _normalize(
         self, args: Sequence[Any], out: Any, keywords: dict[str, Any]

@@ -2,28 +2,28 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Self, TypeVar
 
 from numpy.typing import DTypeLike
 
 from millstream.base.errors import DTypeError, UsageError
-from millstream.base.sites import Site
-from millstream.kernels.definition import Definition
-from millstream.kernels.launch import launch, launch_task
+from millstream.base.options import at_least
+from millstream.kernels.definition import defined
+from millstream.kernels.launch import Launcher
 from millstream.kernels.plans import Plan
 from millstream.kernels.prepared import Prepared
 from millstream.kernels.selection import HOST, Implementation
 from millstream.memory.spec import as_dtype
-from millstream.streams.context import BaseStream
+from millstream.streams.engine.gate import Gate
 from millstream.streams.submitting import Launchable
-from millstream.streams.task import Task
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 DTypes = DTypeLike | Iterable[DTypeLike | tuple[DTypeLike, ...]]
 
 
-class Kernel(Definition, Launchable):
+class Kernel(Launcher, Launchable):
     """An operation, with any number of implementations. `@ms.kernel` makes one with its first.
 
     Calling it submits a task and returns the output. Positional arguments are operands, and
@@ -55,7 +55,55 @@ class Kernel(Definition, Launchable):
             and skips `arguments`.
     """
 
-    __call__ = launch
+    def __init__(
+        self,
+        name: str,
+        *,
+        infer: Callable[..., Any] | None = None,
+        accumulates: bool | Sequence[int] = False,
+        outputs: int | Callable[..., int | None] | None = None,
+        values: Sequence[int] = (),
+        bounded: bool = False,
+        exclusive: bool = False,
+        per_worker: Callable[[], AbstractContextManager[Any]] | None = None,
+        cache: bool = True,
+        elementwise: bool = False,
+        casting: Literal["no", "safe", "same_kind", "unsafe"] = "no",
+        inline: bool = False,
+        arguments: Callable[..., tuple[Sequence[Any], dict[str, Any]]] | None = None,
+        arity: int | None = None,
+    ) -> None:
+        if infer is None and (accumulates or values or bounded):
+            raise UsageError(f"Kernel {name!r} needs infer= for accumulates, values or bounded.")
+        if not (infer is None or callable(infer)):
+            raise UsageError(f"infer= takes a function of the operands' specs, not {infer!r}.")
+        if not (isinstance(values, Collection) and isinstance(accumulates, bool | Collection)):
+            raise UsageError("values= and accumulates= take positions as a sequence, like (0,).")
+        if casting not in ("no", "equiv", "safe", "same_kind", "unsafe"):
+            raise UsageError(f"casting= takes a rule of numpy.can_cast, not {casting!r}.")
+        if accumulates and bounded:
+            raise UsageError(f"Kernel {name!r} can't both accumulate and be bounded.")
+        if not (outputs is None or callable(outputs)):
+            at_least(0, "outputs", outputs)
+        self.name = name
+        self._infer = infer
+        self._accumulates = accumulates
+        self._outputs = outputs
+        self._values = tuple(values)
+        self._bounded = bounded
+        self._gates = (Gate(1),) if exclusive else ()
+        self._per_worker = per_worker
+        self._cache = cache
+        self._elementwise = elementwise
+        self._casting = casting
+        self._inline = inline
+        self._arguments = arguments
+        self._arity = -1 if arity is None else arity
+        self._plain = infer is not None and not (accumulates or values or bounded)
+        self._implementations = []
+        self._parameters = None
+        self._token = object()
+        defined[name] = self
 
     def implement(
         self, *, device: str = HOST, dtypes: DTypes | None = None, contiguous: bool = False
@@ -100,15 +148,14 @@ class Kernel(Definition, Launchable):
         """Plan a launch now, and hold the plan. A `Spec` can stand for a contiguous operand."""
         return Prepared(self, stream, args, out, attributes)
 
+    def __copy__(self) -> Self:
+        return self  # As for a function.
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     def __repr__(self) -> str:
         return f"<Kernel {self.name!r}>"
-
-    def _launch(
-        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
-    ) -> Task:
-        if "stream" in kwargs:
-            raise UsageError("stream.submit() already names the stream. Leave stream= out.")
-        return launch_task(self, stream, args, kwargs, site, None)
 
 
 def _alternatives(dtypes: Any) -> tuple[Any, ...]:

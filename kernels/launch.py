@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from millstream.base.errors import UsageError
 from millstream.base.sites import Site, caller
 from millstream.kernels.binding import obtain
-from millstream.kernels.context import context_of
+from millstream.kernels.context import KernelContext, context_of
 from millstream.kernels.definition import Definition
 from millstream.kernels.dynamic import launch_dynamic
 from millstream.kernels.plans import Binding, PlanCache
@@ -28,21 +29,13 @@ _MISS = object()  # Makes a key that no plan has.
 class Launch(Work):
     """A launch whose plan and memory are known at submit."""
 
-    __slots__ = ("_arrays", "_binding", "_out")
+    __slots__ = ("_arrays", "_binding", "_out", "_x", "_y")
 
-    def __init__(
-        self,
-        binding: Binding,
-        arrays: tuple[Any, ...],
-        out: Any,
-        reads: Sequence[Region],
-        writes: Sequence[Region],
-    ) -> None:
-        Work.__init__(self, binding.label, _KERNEL, binding.placement, reads, writes)
-        self.gates = binding.gates
-        self._binding: Any = binding
-        self._arrays = arrays
-        self._out = out
+    _binding: Any
+    _arrays: tuple[Any, ...] | None
+    _x: Any  # A ufunc's two operands are here instead, which spares the garbage collector.
+    _y: Any
+    _out: Any
 
     def run(self, node: Node) -> object:
         binding, arrays = self._binding, self._arrays
@@ -50,15 +43,32 @@ class Launch(Work):
             running.set(node)
             if binding.spread is not None:
                 return binding.spread(node, arrays, self._out)
-        if len(arrays) == 2 and binding.by_position:
-            binding.call(arrays[0], arrays[1], self._out)
+        if arrays is None:
+            binding.call(self._x, self._y, self._out)
         else:
             binding.call(*arrays, out=self._out)
         return None
 
     def release(self) -> None:
-        self._binding = self._out = None
-        self._arrays = ()
+        self._binding = self._arrays = self._x = self._y = self._out = None
+
+
+def _new_launch(
+    binding: Binding,
+    arrays: tuple[Any, ...],
+    out: Any,
+    reads: Sequence[Region],
+    writes: Sequence[Region],
+) -> Launch:
+    work = Launch.__new__(Launch)
+    work.declare(binding.label, _KERNEL, binding.placement, reads, writes)
+    work.gates = binding.gates
+    work._binding, work._out = binding, out
+    if binding.by_position and len(arrays) == 2:
+        work._arrays, work._x, work._y = None, arrays[0], arrays[1]
+    else:
+        work._arrays = arrays
+    return work
 
 
 class LaunchRequest:
@@ -83,7 +93,8 @@ class LaunchRequest:
         outs, scratch = memory[: len(binding.outputs)], memory[len(binding.outputs) :]
         arrays += [each._array for each in scratch]
         out_arrays = pack([out._array for out in outs], binding.several)
-        work = Launch(binding, tuple(arrays), out_arrays, *call.accesses(memory))
+        reads, writes = call.accesses(memory)
+        work = _new_launch(binding, tuple(arrays), out_arrays, reads, writes)
         work.inputs = call.intake.inputs
         call.intake.commit(work, 1 if binding.cleans else 0)
         if binding.cleans:
@@ -94,15 +105,27 @@ class LaunchRequest:
         return stream._put(work, site, pack(outs, binding.several))
 
 
-def launch(
-    kernel: Definition, /, *args: Any, out: Any = None, stream: Any = None, **attributes: Any
-) -> Any:
-    """Submit the kernel, and return its output."""
-    site = caller()
-    if (attributes or len(args) != kernel._arity) and kernel._arguments is not None:
-        args, out, attributes = kernel._normalize(args, out, attributes)
-    made = _relaunch(kernel, args, out, stream, attributes, site, None, None)
-    return _request(kernel, args, out, stream, attributes, site, None).out if made is None else made
+class Launcher(Definition):
+    """The two ways to launch a kernel. They are here so as to be compiled."""
+
+    def __call__(
+        self, /, *args: Any, out: Any = None, stream: Any = None, **attributes: Any
+    ) -> Any:
+        """Submit the kernel, and return its output."""
+        site = caller()
+        if self._arguments is not None and (attributes or len(args) != self._arity):
+            args, out, attributes = self._normalize(args, out, attributes)
+        made = _relaunch(self, args, out, stream, attributes, site, None, None)
+        if made is None:
+            return _request(self, args, out, stream, attributes, site, None).out
+        return made
+
+    def _launch(
+        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+    ) -> Task:
+        if "stream" in kwargs:
+            raise UsageError("stream.submit() already names the stream. Leave stream= out.")
+        return launch_task(self, stream, args, kwargs, site, None)
 
 
 def launch_task(
@@ -113,9 +136,9 @@ def launch_task(
     site: Site,
     plans: PlanCache | None,
 ) -> Task:
-    """The same, for a caller that wants the task. `out` is taken out of `attributes`."""
+    """Submit the kernel, and return its task. `out` is taken out of `attributes`."""
     out = attributes.pop("out", None)
-    if (attributes or len(args) != kernel._arity) and kernel._arguments is not None:
+    if kernel._arguments is not None and (attributes or len(args) != kernel._arity):
         args, out, attributes = kernel._normalize(args, out, attributes)
     outcome = Outcome()
     made = _relaunch(kernel, args, out, stream, attributes, site, plans, outcome)
@@ -145,7 +168,7 @@ def _relaunch(
     given: Any,
     attributes: dict[str, Any],
     site: Site,
-    plans: Any,
+    plans: PlanCache | None,
     outcome: Outcome | None,
 ) -> Any:
     """Submit a call whose plan is cached and simple, and which has therefore been checked before.
@@ -154,8 +177,17 @@ def _relaunch(
     """
     if not kernel._plain or len(args) > _MOST_OPERANDS:
         return None
+    target: Elements | None = None
+    if out is not None:
+        if type(out) is not Buffer:
+            return None
+        target = out
+    # No plan is cached for an operand's layout of None, so a shape that isn't known misses.
+    out_form = None if target is None else target._layout
+    options = _attributes_key(attributes) if attributes else None
+
     owner = None
-    forms: tuple[Any, ...]
+    key: tuple[Any, ...]
     arrays: tuple[Any, ...]
     reads: tuple[Region, ...]
     if len(args) == 2 and type(args[0]) is Buffer and type(args[1]) is Buffer:
@@ -165,56 +197,56 @@ def _relaunch(
         owner = x._lease.owner
         if owner is not y._lease.owner:
             return None
-        forms, arrays, reads = (x._layout, y._layout), (x._array, y._array), (x._region, y._region)
+        key = kernel._token, out_form, options, x._layout, y._layout
+        arrays, reads = (x._array, y._array), (x._region, y._region)
     else:
-        forms = arrays = reads = ()
+        key, arrays, reads = (kernel._token, out_form, options), (), ()
         for arg in args:
             if type(arg) is Buffer:
                 x = arg
                 if reads and x._lease.owner is not owner:
                     return None
                 owner = x._lease.owner
-                forms, arrays, reads = (*forms, x._layout), (*arrays, x._array), (*reads, x._region)
+                key += (x._layout,)
+                arrays += (x._array,)
+                reads += (x._region,)
             elif type(arg) in SCALARS:
-                forms, arrays = (*forms, type(arg)), (*arrays, arg)
+                key += (type(arg),)
+                arrays += (arg,)
             else:
                 return None
         if not reads:
             owner = stream_for(given, out, attributes.get("add_to"))._context
     if owner is None or not (given is None or isinstance(given, BaseStream)):
         return None
-    context = owner
+    context: KernelContext = owner
     stream: BaseStream = context.current_stream() if given is None else given
     if stream._context is not context or context.sink is not None:
         return None
 
-    target: Elements | None = None
-    if out is not None:
-        if type(out) is not Buffer:
-            return None
-        target = out
-        if target._lease.owner is not owner or not target._lease.writable or target._layout is None:
+    if target is not None:
+        if target._lease.owner is not owner or not target._lease.writable or out_form is None:
             return None
         if not kernel._elementwise and _shares_storage(target._region, reads):
             return None
-    # No plan is cached for an operand's layout of None, so a shape that isn't known misses.
-    out_form = None if target is None else target._layout
-    key = kernel._token, forms, out_form, _attributes_key(attributes) if attributes else None
     if plans is None:
-        plans = owner.plans
+        plans = context.plans
     binding = plans._by_key.get(key)
     if binding is None or not binding.simple:
         return None
 
     if binding.check is not None:
         binding.check(*arrays)
-    binding.last_use = plans._tick()
+    binding.last_use = next(plans._ticks)
     if target is None:
         context.engine.check_open()
-        target = context.allocate(binding.outputs[0], stream._reuse_lane, site)
-    stream._enqueue(
-        Launch(binding, arrays, target._array, reads, (target._region,)), site, (), outcome
-    )
+        layout = binding.outputs[0]
+        lease = context.pool.reallocate(layout, stream._reuse_lane, site)
+        assert lease.block is not None
+        target = Buffer.__new__(Buffer)
+        target._place_at(lease, layout, 0, lease.storage, lease.block.array)
+    work = _new_launch(binding, arrays, target._array, reads, target._regions)
+    stream._enqueue(work, site, (), outcome)
     return target
 
 

@@ -56,35 +56,47 @@ class Plan:
     divisible: bool = attrs.field(default=False, kw_only=True)
 
 
-@attrs.define(eq=False)
 class Binding:
     """A plan fitted to one signature: all that a launch needs but its memory.
 
     The cache and each unfinished launch hold it, and the plan is released when the last lets go.
     """
 
-    label: Label
-    call: Callable[..., Any]  # As `call(*operands, *scratch, out=...)`.
-    outputs: tuple[Layout, ...]
-    scratch: tuple[Layout, ...]  # Cast operands, staged outputs, and the workspace.
-    cleans: tuple[int, ...]  # Positions in outputs + scratch that must be zeroed first.
-    several: bool  # Whether the outputs come as a tuple.
-    placement: Placement
-    built_in: bool  # Whether it is declared `inline`.
-    on_host: bool  # Whether the implementation takes NumPy arrays.
-    gates: tuple[Gate, ...]
-    check: Callable[..., object] | None
-    by_block: Callable[..., Any] | None = None  # As `by_block(*pieces, out=piece)`.
-    spread: Callable[..., object] | None = None  # In place of `call`, to use the free workers.
-    simple: bool = attrs.field(init=False)  # Whether the short launch path can take it.
-    by_position: bool = attrs.field(init=False)  # Whether `call` takes `out` so.
-    key: Hashable = None
-    last_use: int = 0
-
-    def __attrs_post_init__(self) -> None:
-        extras = self.several or self.scratch or self.cleans or self.spread
-        self.simple = len(self.outputs) == 1 and not extras
-        self.by_position = self.simple and takes_out_by_position(self.call)
+    def __init__(
+        self,
+        label: Label,
+        call: Callable[..., Any],
+        outputs: tuple[Layout, ...],
+        scratch: tuple[Layout, ...],
+        cleans: tuple[int, ...],
+        several: bool,
+        *,
+        placement: Placement,
+        built_in: bool,
+        on_host: bool,
+        gates: tuple[Gate, ...],
+        check: Callable[..., object] | None,
+        by_block: Callable[..., Any] | None,
+        spread: Callable[..., object] | None,
+    ) -> None:
+        self.label = label
+        self.call = call  # As `call(*operands, *scratch, out=...)`.
+        self.outputs = outputs
+        self.scratch = scratch  # Cast operands, staged outputs, and the workspace.
+        self.cleans = cleans  # Positions in outputs + scratch that must be zeroed first.
+        self.several = several  # Whether the outputs come as a tuple.
+        self.placement = placement
+        self.built_in = built_in  # Whether it is declared `inline`.
+        self.on_host = on_host  # Whether the implementation takes NumPy arrays.
+        self.gates = gates
+        self.check = check
+        self.by_block = by_block  # As `by_block(*pieces, out=piece)`.
+        self.spread = spread  # In place of `call`, to use the free workers.
+        # Whether the short launch path can take it, and whether `call` takes `out` by position.
+        self.simple = len(outputs) == 1 and not (several or scratch or cleans or spread)
+        self.by_position = self.simple and takes_out_by_position(call)
+        self.key: Hashable = None
+        self.last_use = 0
 
 
 @attrs.frozen
@@ -102,7 +114,7 @@ class PlanCache:
         self._capacity = at_least(0, "The plan cache's size", capacity)
         self._by_key: dict[Hashable, Binding] = {}
         # A hit takes no lock. It stamps its binding with the next tick, which also counts it.
-        self._tick = itertools.count().__next__
+        self._ticks = itertools.count()
         self._lock = Lock()  # For the rest. Launches of dynamic shape are planned on workers.
         self._other_ticks = self._misses = 0
         self._by_age: list[tuple[int, Binding]] = []  # A heap, by stamps that may be out of date.
@@ -123,7 +135,7 @@ class PlanCache:
         """The cached binding, or else a new one. A key of None is not cached."""
         binding = self._by_key.get(key)
         if binding is not None:
-            binding.last_use = self._tick()
+            binding.last_use = next(self._ticks)
             return binding
         self._lock.call(self._count_miss)
         binding = build()
@@ -138,7 +150,7 @@ class PlanCache:
 
     def _stamp(self) -> int:
         self._other_ticks += 1
-        return self._tick()
+        return next(self._ticks)
 
     def _count_miss(self) -> None:
         self._misses += 1

@@ -30,10 +30,10 @@ class _OwnPlans(PlanCache):
         self._operands = operands
 
     def _obtain(self, key: Hashable, build: Callable[[], Binding]) -> Binding:
-        if isinstance(key, tuple) and key[1] != self._operands:
+        if isinstance(key, tuple) and key[3:] != self._operands:
             raise ShapeError(
                 f"{self._name!r} was prepared for {_describe(self._operands)}, but given "
-                f"{_describe(key[1])}. Prepare it for these too, or call the kernel itself."
+                f"{_describe(key[3:])}. Prepare it for these too, or call the kernel itself."
             )
         return super()._obtain(key, build)
 

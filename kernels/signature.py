@@ -44,7 +44,7 @@ class Signature:
         if self.written or self.adds or self.aliased or inferred:
             outs = (outs, self.written, self.adds, self.aliased, inferred)
         try:
-            return (token, self.operands, outs, attributes_key(self.attributes))
+            return (token, outs, attributes_key(self.attributes), *self.operands)
         except Unhashable:
             return None
 

@@ -12,6 +12,7 @@ from millstream.memory.history import Region
 from millstream.memory.lease import Lease
 from millstream.memory.pending import DynamicShape, Pending, Placed
 from millstream.memory.spec import Layout
+from millstream.memory.views import index_plainly, plain_key
 
 _learning = Lock()  # Any thread may ask for a shape, and so be the first to learn it.
 
@@ -34,16 +35,23 @@ class Elements:
 
     __slots__ = (
         *("__weakref__", "_array", "_layout", "_lease", "_offset", "_pending", "_region"),
-        "_was_pending",
+        *("_regions", "_was_pending"),
     )
 
     def __init__(
         self, lease: Lease, layout: Layout | None, offset: int, region: Region, array: Array
     ) -> None:
+        self._place_at(lease, layout, offset, region, array)
+
+    def _place_at(
+        self, lease: Lease, layout: Layout | None, offset: int, region: Region, array: Array
+    ) -> None:
+        """`__init__` as a method, which compiled code can call in C."""
         self._lease = lease
         self._layout = layout
         self._offset = offset
         self._region = region
+        self._regions = (region,)  # As the writes of each launch into it.
         self._array = array
         # Set while `_layout` is None. It stays so until the program has seen the shape, even if
         # that is known, so that where a shape error is raised never depends on timing.
@@ -63,10 +71,10 @@ class Elements:
         return buffer
 
     def __getitem__(self, key: object) -> Self:
-        layout, plain = self._layout, views.plain_key(key)
+        layout, plain = self._layout, plain_key(key)
         if layout is not None and plain is not None:
             self._owner().check_thread()
-            chosen, moved = views.index_plainly(layout, plain)
+            chosen, moved = index_plainly(layout, plain)
             return self._at(chosen, self._offset + moved)
         basic = views.basic_key(key)
         if basic is None:
@@ -74,11 +82,18 @@ class Elements:
         return self._view(views.indexing(basic), views.is_run(basic))
 
     def __setitem__(self, key: object, values: object) -> None:
-        if views.plain_key(key) is None and views.basic_key(key) is None:
+        plain = plain_key(key)
+        if plain is None and views.basic_key(key) is None:
             self._op("setitem")(self, key, values)
             return
-        target = self[key]
         # `x[i] += y` has changed the view in place by the time that Python assigns it back.
+        if plain is not None and self._layout is not None and isinstance(values, Elements):
+            given: Elements = values
+            if given._lease is self._lease and given._lease.owner is not None:
+                chosen, moved = index_plainly(self._layout, plain)
+                if given._layout is chosen and given._offset == self._offset + moved:
+                    return
+        target = self[key]
         if not (isinstance(values, Elements) and target._is(values)):
             self._op("copyto")(target, values, casting="unsafe")
 
@@ -126,6 +141,7 @@ class Elements:
         self._offset, self._array = place.offset, place.array
         if self._lease.owner is not None:
             self._region = self._region_of(place.layout, place.offset, pending.source.layout)
+            self._regions = (self._region,)
         self._layout, self._pending = place.layout, None
 
     def _view(self, step: views.Step, keeps_order: bool = False) -> Self:
@@ -138,11 +154,15 @@ class Elements:
 
     def _at(self, layout: Layout, offset: int) -> Self:
         """Another view of the same allocation, `offset` bytes from its start."""
-        lease, allocator = self._lease, self._owner().allocator
+        lease, owner = self._lease, self._owner()
         block = lease.block
         assert block is not None
-        array = allocator.array(block.segment, lease.base + offset, layout)
         region = self._region_of(layout, offset, block.layout)
+        array = region.array
+        if array is None:
+            array = owner.allocator.array(block.segment, lease.base + offset, layout)
+            if region is not lease.storage:
+                region.array = array
         return type(self)(lease, layout, offset, region, array)
 
     def _region_of(self, layout: Layout, offset: int, allocated: Layout | None) -> Region:

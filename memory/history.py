@@ -45,13 +45,15 @@ Access: TypeAlias = tuple[Any, "Region", bool]
 class Region:
     """Some bytes of an allocation."""
 
-    __slots__ = ("_crowd", "marks", "readers", "views", "writer")
+    __slots__ = ("_crowd", "_writer_lane", "array", "marks", "readers", "views", "writer")
 
     def __init__(self, marks: list[Any], views: "ViewHistory | None") -> None:
         self.writer: Any = None
+        self._writer_lane: Hashable = None
         self.readers: dict[Hashable, Any] = {}  # The latest on each lane, which implies the rest.
         self.marks = marks  # The allocation's failed bytes: one list, shared by all its regions.
         self.views = views  # Shared likewise, once the allocation has a view.
+        self.array: Any = None  # A view's, kept for when an equal view is made.
         self._crowd = _CROWD  # How many readers there may be before the spent ones are swept out.
 
     def bytes(self) -> ByteSet:
@@ -78,18 +80,18 @@ class Region:
         return found
 
     def _has_conflicts(self, lane: Hashable, writing: bool) -> bool:
-        if self.writer is not None and self.writer.lane is not lane:
+        if self.writer is not None and self._writer_lane is not lane:
             return True
         return writing and len(self.readers) > (lane in self.readers)
 
     def _forget(self) -> None:
-        self.writer = None
-        self.readers.clear()
+        self.writer = self._writer_lane = None
+        if self.readers:
+            self.readers.clear()
 
     def _add_conflicts(self, lane: Hashable, writing: bool, found: list[Any]) -> None:
-        writer = self.writer
-        if writer is not None and writer.lane is not lane:
-            found.append(writer)
+        if self.writer is not None and self._writer_lane is not lane:
+            found.append(self.writer)
         if writing and self.readers:
             for theirs, reader in self.readers.items():
                 if theirs is not lane:
@@ -129,6 +131,10 @@ class Storage(Region):
             self.views = ViewHistory(self)
         return self.views.region(layout, offset)
 
+    def wait_for(self, user: User) -> None:
+        """Have every use of this new allocation come after `user`."""
+        self._writer_lane, self.writer = user.lane, user
+
     def hold(self, user: User) -> None:
         if self.holds is None:
             self.holds = deque()
@@ -157,6 +163,23 @@ class Storage(Region):
                 others += [access[0] for access in self.views.accesses()]
             found += [user for user in others if not user.done]
         return found
+
+    def renew(self, lane: Hashable) -> list[User] | None:
+        """Forget its users, so as to serve a new allocation on `lane`, and return them.
+
+        Returns None, having done nothing, if one on another lane may still use it.
+        """
+        if self.views is not None or self.marks or self.holds or self.shared:
+            return None
+        if self.writer is None or (self._writer_lane is not lane and not self.writer.done):
+            return None
+        users = [self.writer]
+        for theirs, reader in self.readers.items():
+            if theirs is not lane and not reader.done:
+                return None
+            users.append(reader)
+        self._forget()
+        return users
 
     def dissolve(self) -> None:
         """Break the cycles among the regions, so that they go without the garbage collector."""
@@ -222,7 +245,9 @@ class ViewHistory:
     def add_conflicts(
         self, lane: Hashable, region: Region, writing: bool, found: list[Any]
     ) -> None:
-        if region is not self.storage:
+        if isinstance(region, Subregion):
+            if region.is_empty:
+                return
             self._take_up(region)
         if self._index is not None:
             self.storage._add_conflicts(lane, writing, found)
@@ -267,14 +292,14 @@ class ViewHistory:
     def _take_up(self, region: Any) -> None:
         if self._index is not None or region in self._few:
             return
-        region._forget()  # Any users that it still has are from before the last write of everything.
+        region._forget()  # Any users that it has are from before the last write of everything.
         if len(self._few) < _FEW:
             self._few.append(region)
         else:
             self._index, self._few = ViewIndex(self.accesses()), []
 
     def _in_order(self, region: Region, others: list[Region]) -> list[Region]:
-        """A task waits for its conflicts from the last back, so stored schedules rely on this order.
+        """A task waits for its conflicts from the last back, so stored schedules need this order.
 
         It is the region itself, the older views by width and place, the whole, and the newer views.
         """
@@ -294,23 +319,24 @@ def conflicts(lane: Hashable, reads: Sequence[Region], writes: Sequence[Region])
     """The users on other lanes that these accesses must come after, finished or not."""
     found: list[Any] = []
     for region in reads:
-        _add_conflicts(lane, region, False, found)
+        if region.views is not None:
+            region.views.add_conflicts(lane, region, False, found)
+        elif region.writer is not None and region._writer_lane is not lane:
+            found.append(region.writer)
     for region in writes:
-        _add_conflicts(lane, region, True, found)
+        if region.views is not None:
+            region.views.add_conflicts(lane, region, True, found)
+        else:
+            region._add_conflicts(lane, True, found)
     return found
 
 
-def _add_conflicts(lane: Hashable, region: Region, writing: bool, found: list[Any]) -> None:
-    if region.views is None:
-        region._add_conflicts(lane, writing, found)
-    elif not (isinstance(region, Subregion) and region.is_empty):
-        region.views.add_conflicts(lane, region, writing, found)
-
-
-def record(user: User, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+def record(user: User, lane: Hashable, reads: Sequence[Region], writes: Sequence[Region]) -> None:
     """Enter accesses that have just been through `conflicts`. Doing so twice does no harm."""
-    lane = user.lane
+    written = writes[0] if writes else None
     for region in reads:
+        if region is written:  # The write implies the read.
+            continue
         if region.views is not None and isinstance(region, Subregion):
             region.views.note(user, lane, region)
         region.readers[lane] = user
@@ -322,6 +348,6 @@ def record(user: User, reads: Sequence[Region], writes: Sequence[Region]) -> Non
                 region.views.note(user, lane, region)
             else:
                 region.views.clear()
-        region.writer = user
+        region._writer_lane, region.writer = lane, user
         if region.readers:
             region.readers.clear()

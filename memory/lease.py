@@ -13,15 +13,24 @@ class Returns(Protocol):
 class Lease:
     """Shared by a buffer and its views, and by no task: when it goes, the memory is freed."""
 
-    __slots__ = ("_returns", "base", "block", "owner", "storage", "writable")
+    __slots__ = ("_returns", "base", "block", "owner", "settled", "storage", "writable")
 
     def __init__(self, owner: Any, returns: Returns, block: Block | None, storage: Storage) -> None:
+        self.block = block  # None while the size is unknown, and once the pool has it back.
         self._returns = returns
         self.storage = storage
         self.base = 0 if block is None else block.offset  # The storage's place in the segment.
         self.writable = True
-        self.block = block  # None while the size is unknown, and once the pool has it back.
+        self.settled = False  # Whether it had its size from the start, and so no task changes it.
         self.owner = owner  # The device's context, or None once freed.
+
+    def successor(self, owner: Any, block: Block) -> "Lease":
+        """A lease on what this settled one has given up."""
+        heir = Lease.__new__(Lease)
+        heir._returns, heir.storage, heir.base = self._returns, self.storage, self.base
+        heir.writable = heir.settled = True
+        heir.block, heir.owner = block, owner
+        return heir
 
     def free(self) -> None:
         # As a finalizer this runs on any thread, even inside the pool, so it may only append.
@@ -30,6 +39,6 @@ class Lease:
             self._returns.append(self)
 
     def __del__(self) -> None:
-        if getattr(self, "block", None) is not None:  # Ctrl-C may have cut `__init__` short.
+        if self.block is not None:
             self.owner = None
             self._returns.append(self)

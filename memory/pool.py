@@ -38,6 +38,7 @@ _SEGMENT = 2 << 20  # The least that is asked of the system.
 _SPARE = 64 << 20  # Cache that may be kept beyond twice the peak.
 _MOST_BINS = 256
 _size = operator.attrgetter("size")
+_pop = deque.pop
 
 
 @attrs.frozen
@@ -86,7 +87,29 @@ class Pool:
         """
         lease = Lease(self._owner, self._returns, None, Storage(layout))
         self._provide(lease, layout, lane, site, wait)
+        lease.settled = True
         return lease
+
+    def reallocate(self, layout: Layout, lane: Hashable, site: Site) -> Lease:
+        """`allocate`, for a kernel's output.
+
+        In a chain of kernels, what was freed last is what is wanted next. It is then handed on at
+        once. That needs no lock: whoever pops a lease has it alone, and the books don't change.
+        """
+        if not self._returns or inside():
+            return self.allocate(layout, lane, site)
+        try:
+            freed: Lease = _pop(self._returns)
+        except IndexError:
+            return self.allocate(layout, lane, site)
+        block, users = freed.block, None
+        if block is not None and freed.settled and block.layout is layout:
+            users = freed.storage.renew(lane)
+        if block is None or users is None:
+            self._returns.append(freed)
+            return self.allocate(layout, lane, site)
+        block.users, block.site, freed.block = users, site, None
+        return freed.successor(self._owner, block)
 
     def lease_unsized(self) -> Lease:
         """A lease whose size is yet to be known."""
@@ -144,7 +167,7 @@ class Pool:
         if block is None:
             raise OutOfMemoryError(self._lock.call(self._report, layout, wait))
         if waits:
-            lease.storage.writer = self._after(waits[0][0], site, waits[0][1])
+            lease.storage.wait_for(self._after(waits[0][0], site, waits[0][1]))
         return block
 
     # All below runs under the lock.
@@ -152,22 +175,18 @@ class Pool:
     def _take(
         self, lease: Lease, layout: Layout, lane: Hashable, site: Site, waits: _Waits
     ) -> Block | None:
-        block = self._take_last_freed(layout, lane) if len(self._returns) == 1 else None
+        self._collect_returns()
+        size = layout.padded
+        block = (
+            self._take_binned(lane, size)
+            or self._parked.take_own(lane, size)
+            or self._find(size, waits)
+        )
         if block is None:
-            self._collect_returns()
-            size = layout.padded
-            block = (
-                self._take_binned(lane, size)
-                or self._parked.take_own(lane, size)
-                or self._find(size, waits)
-            )
-            if block is None:
-                return None
-            self._assign(lease, block, layout)
-            self._live.add(block)
-            self._count(size)
-        else:
-            self._assign(lease, block, layout)
+            return None
+        self._assign(lease, block, layout)
+        self._live.add(block)
+        self._count(size)
         block.site = site
         return block
 
@@ -177,24 +196,6 @@ class Pool:
             block.layout = layout
         lease.base = block.offset
         lease.block = block
-        return block
-
-    def _take_last_freed(self, layout: Layout, lane: Hashable) -> Block | None:
-        """In a chain of small kernels it is what is wanted next, and the books needn't change."""
-        freed: Lease = self._returns[0]
-        block = freed.block
-        if block is None or block.layout is not layout or freed.storage.shared:
-            return None
-        users = self._last_users(freed, block)
-        for user in users:
-            if user.lane is not lane:
-                return None
-        if block not in self._live or (not users and (lane, block.size) in self._bins):
-            return None
-        block.users = users
-        freed.storage.dissolve()
-        freed.block = None
-        self._returns.popleft()
         return block
 
     def _take_binned(self, lane: Hashable, size: int) -> Block | None:
@@ -267,13 +268,15 @@ class Pool:
 
     def _collect_returns(self) -> None:
         while self._returns:
-            lease: Lease = self._returns[0]
+            try:
+                lease: Lease = self._returns.popleft()
+            except IndexError:  # `reallocate` has just had it.
+                break
             if lease.storage.shared:  # Its history is still in use, for the other parts.
                 self._returned_parts.append(lease)
             else:
                 self._collect(lease)
                 lease.storage.dissolve()
-            self._returns.popleft()
         if self._returned_parts and get_ident() == self._thread:
             for lease in self._returned_parts:
                 self._collect(lease)
@@ -282,17 +285,13 @@ class Pool:
     def _collect(self, lease: Lease) -> None:
         block = lease.block
         if block is not None and block in self._live:
-            users = self._last_users(lease, block)
+            users = _users_of(block, lease.base, lease.storage)
+            if lease.storage.writer is None and block.users:
+                users += block.users  # No write came that would have implied the earlier users.
             self._live.remove(block)
             lease.block = None
             self._count(-block.size)
             self._bin(block, users)
-
-    def _last_users(self, lease: Lease, block: Block) -> list[User]:
-        users = _users_of(block, lease.base, lease.storage)
-        if lease.storage.writer is None and block.users:
-            users += block.users  # No write came that would have implied the earlier users.
-        return users
 
     def _bin(self, block: Block, users: Sequence[User]) -> None:
         block.users = users

@@ -119,7 +119,7 @@ class Wrapped:
         users = _claims.predecessors(claim)
         unfinished = foreign.unfinished()
         if users or unfinished:
-            storage.writer = self._after(users, site, unfinished)
+            storage.wait_for(self._after(users, site, unfinished))
         span = layout.high - layout.low
         block = Block(foreign.segment, -layout.low, span, span, layout=layout, site=site)
         block.array = self._allocator.array(foreign.segment, block.offset, layout)

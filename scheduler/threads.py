@@ -15,6 +15,7 @@ from queue import SimpleQueue
 
 import attrs
 
+from millstream.base import native
 from millstream.base.errors import DeviceError
 from millstream.base.locks import Lock
 from millstream.base.log import logger
@@ -29,7 +30,6 @@ from millstream.streams.engine.roles import Executor
 # to an equal that has no worker.
 _SLICE_NS = 400_000
 
-_clock = time.perf_counter_ns
 _has_gil = getattr(sys, "_is_gil_enabled", lambda: True)
 
 
@@ -65,29 +65,28 @@ class Threads(Executor):
         self, workers: int, *, share_blas: bool = False, asynchronous: bool = False
     ) -> None:
         width = min(workers, blas.usable_cores())
-        Executor.__init__(self, shares_loop=True, asynchronous=asynchronous, width=width)
+        Executor.__init__(
+            self,
+            shares_loop=True,
+            asynchronous=asynchronous,
+            wraps_work=asynchronous,
+            width=width,
+        )
         self._limit = workers
         self._share_blas = share_blas
         self._lock = Lock(self._rouse_all)  # For the rest.
         self._workers: list[_Worker] = []  # One counts from before its thread starts.
         self._parked: list[_Worker] = []  # The latest goes first, while its caches are warm.
         self._busy = 0
-        self._ready: list[tuple[int, int, Lane]] = []  # A heap of the lanes that want a worker.
-        self._arrivals = 0
+        self._arrivals = 0  # `ready` is a heap of lanes, each after its priority and its number.
         self._closed = False
         self._warned = False
 
     def start(self, engine: Engine) -> None:
         self._engine = engine
 
-    def run(self, node: Node) -> object:
-        return self._engine.call(node)
-
-    def now(self) -> int:
-        return _clock()
-
     def spare(self) -> int:
-        return self.width - self._busy - len(self._ready)
+        return self.width - self._busy - len(self.ready)
 
     def statistics(self) -> WorkerStatistics:
         return self._lock.call(self._statistics)
@@ -95,7 +94,7 @@ class Threads(Executor):
     def wake(self, lane: Lane) -> None:
         recruits: list[_Worker] = []
         try:
-            if not self._lock.call(self._enqueue, lane, recruits):
+            if not self._lock.apply(self._enqueue, (lane, recruits)):
                 # The busy workers may be waiting for this very task, so the loop takes it.
                 self._engine.bridge.post(self._engine.advance, lane)
             elif recruits:
@@ -113,8 +112,9 @@ class Threads(Executor):
             if worker.thread is not None:
                 worker.thread.join()
 
-    def execute(self, node: Node) -> Sequence[Lane]:
-        return self._engine.execute(node)
+    def issue(self, node: Node) -> Sequence[Lane]:
+        """On an asynchronous device, in place of `engine.execute`."""
+        raise NotImplementedError
 
     def attach_thread(self) -> None:
         """A worker's thread has started."""
@@ -126,14 +126,14 @@ class Threads(Executor):
 
     def _enqueue(self, lane: Lane, recruits: list[_Worker]) -> bool:
         """False if the loop is to take the lane. A worker to be started is added to `recruits`."""
-        if len(self._ready) >= len(self._workers) - self._busy and not self._closed:
+        if len(self.ready) >= len(self._workers) - self._busy and not self._closed:
             if len(self._workers) < self._limit:
                 recruits.append(_Worker())
                 self._workers.append(recruits[0])
             elif self._engine.suits_loop(lane):
                 return False
         self._arrivals += 1
-        heapq.heappush(self._ready, (lane.priority, self._arrivals, lane))
+        heapq.heappush(self.ready, (lane.priority, self._arrivals, lane))
         self._rouse_one()
         return True
 
@@ -155,21 +155,21 @@ class Threads(Executor):
             self._parked.remove(worker)
         elif worker not in self._workers:
             return None
-        if not self._ready:
+        if not self.ready:
             self._parked.append(worker)
             return None
         worker.busy = True
         self._busy += 1
-        lane: Lane = heapq.heappop(self._ready)[2]
-        if self._ready:
+        lane: Lane = heapq.heappop(self.ready)[2]
+        if self.ready:
             self._rouse_one()
         return lane
 
     def _outranks(self, lane: Lane, expired: bool) -> bool:
         """Whether a lane that no other worker is free for is to go before this one."""
-        if len(self._ready) <= len(self._workers) - self._busy:
+        if len(self.ready) <= len(self._workers) - self._busy:
             return False
-        priority = self._ready[0][0]
+        priority = self.ready[0][0]
         return priority < lane.priority or (expired and priority == lane.priority)
 
     def _strike_off(self, worker: _Worker) -> list[Lane]:
@@ -180,13 +180,13 @@ class Threads(Executor):
             self._rouse_all()
         if self._workers:
             return []
-        lanes = [entry[2] for entry in sorted(self._ready)]
-        self._ready.clear()
+        lanes = [entry[2] for entry in sorted(self.ready)]
+        self.ready.clear()
         return lanes
 
     def _statistics(self) -> WorkerStatistics:
         started = 0 if self._closed else len(self._workers)
-        demand = self._busy + len(self._ready)
+        demand = self._busy + len(self.ready)
         return WorkerStatistics(
             self._limit, started, min(demand, started), max(0, demand - started)
         )
@@ -235,11 +235,11 @@ class Threads(Executor):
         """Drive lanes until none is ready, and the worker is parked."""
         if share.computes:
             share.begin()
-        worker.slice_end = _clock() + _SLICE_NS
+        worker.slice_end = native.clock() + _SLICE_NS
         while lane is not None:
             self._drive(worker, lane, share)
             self.leave_lanes()
-            lane = self._lock.call(self._next, worker)
+            lane = self._lock.apply(self._next, (worker,))
         if share.computes:
             share.rest()
 
@@ -248,32 +248,28 @@ class Threads(Executor):
         engine = self._engine
         node = engine.begin(lane)
         while node is not None:
-            lanes = self.execute(node)
-            expired = (node.ended if node.ended > 0 else _clock()) > worker.slice_end
-            # Going on with a lane that this task has unblocked saves waking another worker.
-            fallback = len(lanes) == 2 and not expired and lanes[0].priority == lanes[1].priority
-            if len(lanes) > 1 and not fallback:
+            if self.asynchronous:
+                lanes = self.issue(node)
+            else:
+                lanes = engine.execute(node, False, worker.slice_end)
+            if len(lanes) > 1:
                 engine.wake(lanes[:-1])
+            expired = native.clock() > worker.slice_end
             if expired:
-                self._end_slice(worker, share, bool(lanes))
+                self._end_slice(worker, share, len(lanes) > 0)
             node = self._go_on(lanes[-1], expired) if lanes else None
-            if fallback:
-                if node is None:
-                    node = self._go_on(lanes[0], False)
-                else:
-                    engine.wake(lanes[:1])
 
     def _go_on(self, lane: Lane, expired: bool) -> Node | None:
         if lane.engine is not self._engine:
             lane.engine.executor.wake(lane)
-        elif len(self._ready) and self._lock.call(self._outranks, lane, expired):
+        elif len(self.ready) and self._lock.apply(self._outranks, (lane, expired)):
             self.wake(lane)
         else:
             return self._engine.begin(lane)
         return None
 
     def _end_slice(self, worker: _Worker, share: blas.Share, has_more: bool) -> None:
-        share.worked(_clock() - worker.slice_end + _SLICE_NS)
-        if (has_more or self._ready) and _has_gil():
+        share.worked(native.clock() - worker.slice_end + _SLICE_NS)
+        if (has_more or self.ready) and _has_gil():
             time.sleep(0)
-        worker.slice_end = _clock() + _SLICE_NS
+        worker.slice_end = native.clock() + _SLICE_NS

@@ -5,11 +5,11 @@ from contextvars import ContextVar
 
 from millstream.base.contexts import bracket
 from millstream.base.errors import UsageError
+from millstream.streams.checks.awaits import current_body
 from millstream.streams.context import BaseStream, DeviceContext, entered
 from millstream.streams.engine.node import running
 from millstream.streams.engine.roles import current_owner
 from millstream.streams.tracer import current_span
-from millstream.streams.waiting import current_body
 
 current_device: ContextVar[DeviceContext | None] = ContextVar("millstream device", default=None)
 """For kernels that have no buffer to tell them."""

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
+from millstream.base import native
 from millstream.base.errors import DTypeError
 from millstream.base.sites import Site
 from millstream.memory.allocator import Allocator, HostArray
@@ -24,7 +25,6 @@ Entered: TypeAlias = "tuple[BaseStream, Entered] | None"
 """The stream of the innermost `with stream:`, and those around it."""
 
 entered: ContextVar[Entered] = ContextVar("millstream stream", default=None)
-_entered = entered.get
 
 
 class DeviceContext:
@@ -51,7 +51,7 @@ class DeviceContext:
 
     def current_stream(self) -> "BaseStream":
         """The ambient stream if it is on this device, else the default stream."""
-        innermost = _entered()
+        innermost = native.value_of(entered)
         if innermost is not None:
             stream: BaseStream = innermost[0]
             if stream._context is self:
@@ -108,7 +108,10 @@ class BaseStream:
     def _enqueue(
         self, work: Work, site: Site, after: Sequence[Node], outcome: Outcome | None
     ) -> Node:
-        return self._context.submit(work, self._lane, site, after, outcome)
+        context = self._context
+        if context.sink is None:
+            return context.engine.submit(work, self._lane, site, after, outcome)
+        return context.submit(work, self._lane, site, after, outcome)
 
     def _preflight(self, work: Work, site: Site, after: Sequence[Node], tasks: int) -> None:
         """Raise now if it would be refused, as the last of this many tasks."""

@@ -6,7 +6,7 @@ from millstream.base.locks import Lock
 from millstream.base.log import log_error, logger
 from millstream.streams.checks import deadlock
 from millstream.streams.engine.failure import Failure, set_context
-from millstream.streams.engine.node import Node
+from millstream.streams.engine.node import Node, fire
 from millstream.streams.loop.bridge import Bridge
 
 _MOST_SEARCHED = 1000  # With more tasks queued, a flood of failures would take quadratic time.
@@ -50,22 +50,24 @@ class ErrorHook:
 
     def _after_callbacks(self, failure: Failure, node: Node) -> None:
         if node.done or node.dropped:
-            node.lane.engine.fire(node)
+            fire(node)
             self._deliver(failure)
         else:
-            node.lane.engine.watch(node, lambda: self._deliver(failure))
+            node.watch(lambda: self._deliver(failure))
 
     def _deliver(self, failure: Failure) -> None:
         nodes = self._pending.get(failure)
         if nodes is None:
             return
         seen = len(nodes)
-        if not failure.settled and any(node in node.lane.engine.awaited for node in nodes):
+        if not failure.settled and any(
+            node in (node.lane.engine.root.awaited or ()) for node in nodes
+        ):
             # The waiter is about to resume. Should it be cancelled first, the failure is ours.
             self._bridge.post(self._deliver, failure)
             return
         if not failure.settled and (reader := self._awaited_reader(failure, seen)):
-            reader.lane.engine.watch(reader, lambda: self._deliver(failure))
+            reader.watch(lambda: self._deliver(failure))
             return
         self._lock.call(self._pending.pop, failure, None)
         if not failure.settled:
@@ -87,7 +89,7 @@ class ErrorHook:
             return None
         engine = skipped[0].lane.engine
         if engine.counts()[1] <= _MOST_SEARCHED:
-            for target in engine.awaited:
+            for target in engine.root.awaited or ():
                 if (path := deadlock.find_path(target, is_next)) is not None:
                     return path[-1][0] if path else target
         # A worker may have skipped more during the search, behind its back.

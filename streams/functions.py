@@ -2,8 +2,9 @@
 
 import functools
 import inspect
-import types
 from collections.abc import Callable
+from inspect import CO_COROUTINE
+from types import BuiltinFunctionType, CoroutineType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from millstream.streams.engine.node import Node, running
 from millstream.streams.engine.work import Kind, Placement, Work
 from millstream.tracing.records import Label
 
-_NATIVE = frozenset({types.BuiltinFunctionType, np.ufunc, type})
+_NATIVE = frozenset({BuiltinFunctionType, np.ufunc, type})
 _FUNCTION = Kind.FUNCTION
 _set_running = running.set
 
@@ -24,10 +25,10 @@ def is_async(function: Any) -> bool:
     # The common kinds first, since `inspect` takes as long as all the rest of a submit.
     if type(function) in _NATIVE:
         return False
-    if type(function) is types.MethodType:
+    if type(function) is MethodType:
         function = function.__func__
-    if type(function) is types.FunctionType and not function.__dict__:
-        return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
+    if type(function) is FunctionType and not function.__dict__:
+        return bool(function.__code__.co_flags & CO_COROUTINE)
     while isinstance(function, functools.partial):
         function = function.func
     if not inspect.isroutine(function):
@@ -36,6 +37,8 @@ def is_async(function: Any) -> bool:
 
 
 def _name(function: Any) -> str:
+    if type(function) is FunctionType:
+        return function.__name__
     while isinstance(function, functools.partial):
         function = function.func
     name = getattr(function, "__name__", None)
@@ -56,7 +59,7 @@ class FunctionWork(Work):
         self, function: Callable[..., Any], arguments: Arguments, placement: Placement
     ) -> None:
         label = _label(_name(function), arguments.layouts, arguments.nbytes)
-        Work.__init__(self, label, _FUNCTION, placement, arguments.reads, arguments.writes)
+        self.declare(label, _FUNCTION, placement, arguments.reads, arguments.writes)
         self.inputs = arguments.inputs
         self._function = function
         self._arguments = arguments
@@ -64,7 +67,7 @@ class FunctionWork(Work):
     def run(self, node: Node) -> object:
         _set_running(node)
         result = self._arguments.call(self._function, ())
-        if type(result) is types.CoroutineType:
+        if type(result) is CoroutineType:
             result.close()
             raise DTypeError(
                 f"{self.label.name!r} is a plain function, but returned a coroutine. Submit the "

@@ -7,6 +7,7 @@ from millstream.base.errors import UsageError
 from millstream.base.sites import Site
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
+from millstream.streams.checks.awaits import awaiting, current_body, wait_inside_task
 from millstream.streams.checks.happens_before import see
 from millstream.streams.checks.races import observe
 from millstream.streams.context import DeviceContext
@@ -14,7 +15,6 @@ from millstream.streams.engine.node import Node, Outcome, running
 from millstream.streams.loop.bridge import uninterrupted
 from millstream.streams.task import Task
 from millstream.streams.transfers import Borrow, Download
-from millstream.streams.waiting import awaiting, current_body, wait_inside_task
 
 
 def download(context: DeviceContext, buffer: Buffer, site: Site) -> Task:
@@ -69,7 +69,7 @@ class Borrowing:
         ready = engine.bridge.flag()
         work = Borrow(self._buffer, self._write, context.allocator, ready.set)
         node = context.submit(work, engine.lone_lane(), self._site, (), outcome)
-        engine.watch(node, ready.set, True)
+        node.watch(ready.set, True)
         wait = awaiting(node)
         await (ready.wait() if wait is None else wait_inside_task(engine.bridge, ready, wait))
         if outcome.failure is not None:

@@ -192,6 +192,7 @@ class RootScope(Scope):
         super().__init__()
         self.id = next_id()
         self.hook = hook
+        self.awaited = None if hook is None else {}
         self.on_second_round: Callable[[], None] = lambda: None
         """Called when the tasks that it had as it was left are over."""
         self._all = unfinished
@@ -202,6 +203,9 @@ class RootScope(Scope):
             super().report(failure, node)
         else:
             self.hook.report(failure, node)
+
+    def adopt_callback(self, node: Node) -> None:
+        self.enlist(node)
 
     def report_unread(self, error: BaseException, node: Node) -> bool:
         engine = node.lane.engine

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import math
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from typing import Any, Self, cast
 
 from millstream.base.errors import DTypeError, UsageError
@@ -10,6 +10,7 @@ from millstream.base.options import at_least
 from millstream.base.sites import Site, caller
 from millstream.memory.buffer import Buffer
 from millstream.streams import ambient, submitting
+from millstream.streams.checks.awaits import awaiting, current_body
 from millstream.streams.checks.happens_before import see, see_backlog_below
 from millstream.streams.context import BaseStream, DeviceContext, stream_lane
 from millstream.streams.engine.node import Node, next_id
@@ -19,7 +20,8 @@ from millstream.streams.submitting import submit_at
 from millstream.streams.task import Event, Task
 from millstream.streams.throttle import Room, Throttle
 from millstream.streams.transfers import Download, UploadRequest
-from millstream.streams.waiting import awaiting, current_body, until
+from millstream.streams.waiter import Waiter
+from millstream.streams.waiting import until
 from millstream.tracing.records import Track
 
 
@@ -37,6 +39,7 @@ class Stream(BaseStream):
     def __init__(self, context: DeviceContext, track: Track, priority: int) -> None:
         super().__init__(context, stream_lane(context, track, priority))
         self._engine = context.engine
+        self._check_cancelled = context.engine.bridge.check_cancelled
         self._throttle: Throttle | None = None
 
     @property
@@ -61,24 +64,31 @@ class Stream(BaseStream):
         ambient.leave_stream()
 
     submit = submitting.submit
-
-    def run(self, work: Any, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
-        """Await this to submit the work and get its result. Cancelling that cancels the task."""
-        # The line is taken now: inside `gather`, say, the coroutine's own caller is the event loop.
-        return self._run(work, args, kwargs, caller())
+    run = submitting.run
 
     async def _run(
         self, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Any:
-        self._engine.check_open()
-        if (check := self._engine.bridge.raise_if_cancelled()) is not None:
-            await check
+        if self._check_cancelled is not None:
+            self._engine.check_open()
+            await self._check_cancelled()
+        # This is `await task` written out, since each layer of awaiting shows with many clients.
         task = submit_at(self, work, args, kwargs, site)
+        waiter = Waiter(task._node, True, True)
         try:
-            return await task
+            try:
+                if (sleep := waiter.begin()) is not None:
+                    await sleep
+                waiter.catch_up()
+            finally:
+                waiter.end()
+            outcome = task._outcome
+            if outcome.failure is not None:
+                raise outcome.failure.retrieve()
+            return outcome.result if task._out is None else task._out
         except BaseException:
             task.cancel()
-            del task, args, kwargs  # The traceback holds this frame, and they hold the exception.
+            task = outcome = args = kwargs = None  # type: ignore[assignment]  # See `Task.__await__`.
             raise
 
     def submit_threadsafe(

@@ -1,6 +1,7 @@
 """What `stream.submit` makes of the work that it is given."""
 
 import inspect
+from collections.abc import Coroutine
 from typing import Any
 
 from millstream.base.errors import DTypeError
@@ -27,6 +28,13 @@ class Launchable:
 def submit(stream: BaseStream, work: Any, /, *args: Any, **kwargs: Any) -> Task:
     """Queue a kernel, a plain or async function, or `ms.deferred(start)`. Never blocks."""
     return submit_at(stream, work, args, kwargs, caller())
+
+
+def run(stream: Any, work: Any, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+    """Await this to submit the work and get its result. Cancelling that cancels the task."""
+    # The line is taken now: inside `gather`, say, the coroutine's own caller is the event loop.
+    running: Coroutine[Any, Any, Any] = stream._run(work, args, kwargs, caller())
+    return running
 
 
 def submit_at(

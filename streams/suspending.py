@@ -10,6 +10,7 @@ import attrs
 from millstream.base.errors import DTypeError
 from millstream.base.locks import later
 from millstream.base.sites import Site
+from millstream.streams.checks.awaits import current_body
 from millstream.streams.context import BaseStream
 from millstream.streams.engine.failure import Failure, cancelled
 from millstream.streams.engine.loans import Loan
@@ -17,7 +18,6 @@ from millstream.streams.engine.node import Node, running
 from millstream.streams.engine.work import PENDING
 from millstream.streams.functions import FunctionWork, is_async
 from millstream.streams.task import Task
-from millstream.streams.waiting import current_body
 
 
 @attrs.frozen

@@ -8,18 +8,17 @@ from typing import Any, Self
 from millstream.base.errors import DTypeError, InvalidStateError
 from millstream.streams.checks.races import observe
 from millstream.streams.engine.failure import Failure
-from millstream.streams.engine.node import NOT_YET, Node, Outcome
+from millstream.streams.engine.node import NOT_YET
+from millstream.streams.handle import Handle
 from millstream.streams.tracer import state_word
+from millstream.streams.waiter import Waiter
 from millstream.streams.waiting import until
 
 
-class Event:
+class Event(Handle):
     """A fixed point in a stream's order. It carries no failure."""
 
-    __slots__ = ("__weakref__", "_node")
-
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    __slots__ = ()
 
     def __await__(self) -> Generator[Any, None, Any]:
         self._check_thread()
@@ -53,8 +52,8 @@ class Event:
             except BaseException as error:
                 engine.report(Failure.of(error, node, "a callback of"), node)
 
-        engine.watch(node, call, True)
-        engine.adopt_callback(node)
+        node.watch(call, True)
+        node.owner.adopt_callback(node)
 
     def elapsed_time(self, end: "Event") -> float:
         """The milliseconds from this event to `end`. Both must be done."""
@@ -75,25 +74,24 @@ class Event:
 class Task(Event):
     """Submitted work. Await it for its result. As an event, it is the point just after itself."""
 
-    __slots__ = ("_outcome", "out")
+    __slots__ = ()
 
-    def __init__(self, node: Node, outcome: Outcome, out: Any = None) -> None:
-        self._node = node
-        self._outcome = outcome
-        self.out = out
+    @property
+    def out(self) -> Any:
         """A kernel's output buffer, or a tuple of them, usable at once. None for a function."""
+        return self._out
 
     def __await__(self) -> Generator[Any, None, Any]:
         self._check_thread()
-        node = self._node
-        engine = node.lane.engine
+        waiter = Waiter(self._node, True, True)
         try:
-            engine.add_waiter(node)
-            yield from until(node, True).__await__()
+            if (sleep := waiter.begin()) is not None:
+                yield from sleep.__await__()
+            waiter.catch_up()
         finally:
-            engine.remove_waiter(node)
+            waiter.end()
         if self._outcome.failure is None:
-            return self._outcome.result if self.out is None else self.out
+            return self._outcome.result if self._out is None else self._out
         try:
             raise self._outcome.failure.retrieve()
         finally:
@@ -103,7 +101,7 @@ class Task(Event):
         """What `await` would give. The task must be done."""
         self._require_done()
         if self._outcome.failure is None:
-            return self._outcome.result if self.out is None else self.out
+            return self._outcome.result if self._out is None else self._out
         try:
             raise self._outcome.failure.retrieve()
         finally:

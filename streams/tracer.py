@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextvars import ContextVar
 
+from millstream.base import native
 from millstream.base.sites import Site
 from millstream.streams.engine import node as states
 from millstream.streams.engine.branches import Fork
@@ -24,7 +25,6 @@ _WORDS: dict[states.State, records.State] = {
     states.SKIPPED: "skipped",
 }
 _logs = records.active
-_span = current_span.get
 _POOL, _HOLD, _FORK = Kind.POOL, Kind.HOLD, Kind.FORK
 
 
@@ -40,7 +40,7 @@ class TaskRecord:
     def __init__(self, node: Node, submitted: int) -> None:
         self._node = node
         self.submitted = submitted
-        self.span = _span()
+        self.span = native.value_of(current_span)
         self.causes: Sequence[tuple[int, Reason]] = ()
 
     @property

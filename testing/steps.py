@@ -57,7 +57,7 @@ class DeviceStep(Step):
         """Its phase, or None if it may have effects beyond those of its phase."""
         phase, node = self._subject.phase, self._subject.node
         work = node.work
-        if work is None or work.gates or node.lane.gate or node.dropped:
+        if work is None or node.gates or node.dropped:
             return None
         if node.lane.engine.inherited(node) is not None:
             return None

@@ -42,11 +42,13 @@ class Issuer(Threads):
         with self._streams.ordered(node.lane):
             return self.engine.call(node)
 
-    def execute(self, node: Node) -> Sequence[Lane]:
+    def issue(self, node: Node) -> Sequence[Lane]:
         engine, here = self.engine, self._here
         if engine.debug or not _uses_device(node):
             self._streams.leave()
             return engine.execute(node)
+        if node.timed:
+            engine.restart_clock(node, engine.now())
         brief = node.placement <= Placement.BRIEF
         try:
             native, deps = here.native, node.waits_for()
@@ -70,7 +72,7 @@ class Issuer(Threads):
             node.timed
             or not brief
             or node.kind is Kind.RECORD
-            or self.now() > native.opened + BATCH_NS
+            or engine.now() > native.opened + BATCH_NS
         ):
             native.fence()
         return lanes

@@ -28,6 +28,8 @@ class Simulator(Executor):
 
     def __init__(self, world: World, *, like_cpu: bool, debug: bool) -> None:
         super().__init__(
+            clock=world.now,
+            wraps_work=True,
             shares_loop=like_cpu,
             asynchronous=not (like_cpu or debug),
             width=_WIDTH if like_cpu else 1,
@@ -41,9 +43,6 @@ class Simulator(Executor):
     def start(self, engine: Engine) -> None:
         self._engine = engine
         self._world.opened(engine)
-
-    def now(self) -> int:
-        return self._world.now()
 
     def spare(self) -> int:
         return self.width - 1
@@ -63,7 +62,7 @@ class Simulator(Executor):
         engine = self._engine
         while (node := lane.first()) is not None and not lane.runner:
             # Which task gets through a gate first is a choice, so that is left to its move.
-            may_wait = (node.deps or lane.flying) and not (_work(node).gates or lane.gate)
+            may_wait = (node.deps or lane.flying) and not node.gates
             if may_wait and not engine.is_ready(lane):
                 return
             if not node.is_marker or node.kind is Kind.HELPER:
@@ -76,6 +75,8 @@ class Simulator(Executor):
         if self._closed or node.lane.first() is not node or self._engine.begin(node.lane) is None:
             return
         self._prepare_memory(node)
+        if node.timed:
+            self._engine.restart_clock(node, self._engine.now())
         if self._takes_time_first(node):
             self._world.offer(Move("run", node, self._run), self._world.duration(node))
         else:
@@ -163,7 +164,7 @@ class Simulator(Executor):
                 self._behind.setdefault(deps[0], []).append(lane)
                 return
             if node.timed:
-                self._engine.restart_clock(node, self.now())
+                self._engine.restart_clock(node, self._engine.now())
             if not node.is_marker:
                 delay = 0 if node.failure else self._world.duration(node)
                 self._world.offer(Move("complete", node, self._land), delay)

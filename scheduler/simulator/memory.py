@@ -36,6 +36,9 @@ class GarbagePool(Pool):
 
     allocator: ValuesAllocator
 
+    def reallocate(self, layout: Layout, lane: Any, site: Site) -> Lease:
+        return self.allocate(layout, lane, site)
+
     def _provide(self, lease: Lease, layout: Layout, lane: Any, site: Site, wait: bool) -> Block:
         self.allocator.world.allocating(site)
         block = super()._provide(lease, layout, lane, site, wait)

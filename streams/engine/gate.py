@@ -19,27 +19,33 @@ class Gate:
 
     def enter(self, node: Node) -> bool:
         """Take a place, or else join the line."""
-        return self._lock.call(self._enter, node)
+        entered: bool = self._lock.apply(_enter, (self, node))
+        return entered
 
     def leave(self, node: Node) -> Node | None:
         """Returns the task that gets its place. A second call completes one that was cut short."""
-        return self._lock.call(self._leave, node)
-
-    def _enter(self, node: Node) -> bool:
-        if node in self.holders:
-            return True
-        if len(self.holders) < self.capacity:
-            self._waiting.pop(node, None)
-            self.holders.add(node)
-            return True
-        self._waiting[node] = None
-        return False
-
-    def _leave(self, node: Node) -> Node | None:
-        self.holders.discard(node)
-        self._waiting.pop(node, None)
-        if not self._waiting or len(self.holders) >= self.capacity:
-            return None
-        heir = self._waiting.popitem(last=False)[0]
-        self.holders.add(heir)
+        heir: Node | None = self._lock.apply(_leave, (self, node))
         return heir
+
+
+def _enter(gate: Gate, node: Node) -> bool:
+    if node in gate.holders:
+        return True
+    if len(gate.holders) < gate.capacity:
+        gate._waiting.pop(node, None)
+        gate.holders.add(node)
+        return True
+    gate._waiting[node] = None
+    return False
+
+
+def _leave(gate: Gate, node: Node) -> Node | None:
+    if node in gate.holders:
+        gate.holders.remove(node)
+    else:
+        gate._waiting.pop(node, None)
+    if not gate._waiting or len(gate.holders) >= gate.capacity:
+        return None
+    heir = gate._waiting.popitem(False)[0]
+    gate.holders.add(heir)
+    return heir

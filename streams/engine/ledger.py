@@ -6,6 +6,7 @@ states are the truth. The rest follows from them, which is what `repair` and `va
 
 from collections import deque
 
+from millstream.base import native
 from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.frontier import Frontier
 from millstream.streams.engine.node import (
@@ -30,6 +31,7 @@ NOBODY = 1
 """As a lane's runner while its first task is suspended. No thread has this number."""
 
 _HOLD = Kind.HOLD
+_append, _popleft = deque.append, deque.popleft  # Compiled, finding one costs as much as its call.
 
 
 class Ledger:
@@ -45,11 +47,11 @@ class Ledger:
 
     def append(self, node: Node) -> None:
         lane = node.lane
-        lane.queue.append(node)
+        _append(lane.queue, node)
         if node.deps is not None:
             if lane.dependents is None:
                 lane.dependents = deque()
-            lane.dependents.append(node)
+            _append(lane.dependents, node)
         if lane.epoch != self._epoch:
             self._mark_busy(lane, node)
         if node.counted:
@@ -74,11 +76,14 @@ class Ledger:
             if self.closing:
                 deps[:] = [dep for dep in deps if not is_foreign(dep, lane)]
             # So that each is passed once, however often the lane wakes.
-            while deps and deps[-1].done:
+            while deps:
+                dep = deps[-1]
+                if dep.state < SUCCEEDED:
+                    break
                 deps.pop()
             for dep in reversed(deps):
                 issued = dep.state is ISSUED and dep.lane.engine is lane.engine
-                if not (dep.done or (issued and node.issuable)):
+                if dep.state < SUCCEEDED and not (issued and node.issuable):
                     return dep
         if lane.flying and not node.issuable:
             return lane.flying[-1]
@@ -103,10 +108,10 @@ class Ledger:
     def start(self, node: Node, runner: int) -> None:
         node.lane.runner = runner
         if node.state is QUEUED:
-            _move(node, RUNNING)
+            node.state = RUNNING
 
     def drop(self, node: Node, failure: Failure) -> None:
-        node.failure = failure
+        node.failure, node.doubtful = failure, True
         _move(node, DROPPED)
 
     def suspend(self, node: Node) -> bool:
@@ -134,16 +139,22 @@ class Ledger:
         node.lane.flying.append(node)
         self._pop(node)
 
-    def retire(self, node: Node, ending: State) -> None:
-        lane, was_issued = node.lane, node.state is ISSUED
-        _move(node, ending)
+    def retire(self, node: Node) -> bool:
+        """Move a task to its ending. Returns whether its lane's next task now has its turn."""
+        lane, ending, was_issued = node.lane, node.ending, node.state is ISSUED
+        is_usual = ending is SUCCEEDED and node.state is RUNNING
+        if not is_usual and ending not in TRANSITIONS[node.state]:
+            raise _illegal(node, ending)
+        assert ending is not None
+        node.state = ending
         if was_issued:
             assert lane.flying is not None
             lane.flying.popleft()
         else:
             self._pop(node)
-        if not (lane.queue or lane.flying):
-            self._mark_idle(lane)
+        node._work = node.context = node.outcome = None
+        if node.deps:
+            node.deps.clear()
         if node.counted:
             self.unfinished -= 1
             if ending is SUCCEEDED:
@@ -153,6 +164,43 @@ class Ledger:
             backlog = lane.backlog
             backlog.tasks -= 1
             backlog.nbytes -= node.nbytes
+        if lane.queue:
+            return not was_issued
+        if not lane.flying:
+            self._mark_idle(lane)
+        return False
+
+    def start_next(self, ended: Node, has_more: bool, watched: bool) -> Node | None:
+        """If just one lane can go on after a task, and plainly can, start its first task.
+
+        If the task has unblocked a lane and its own lane is now blocked, that is so too, but an
+        engine that is `watched` has to tell of the blocking. Otherwise this changes nothing.
+        """
+        lane, runner = ended.lane, native.thread_id()
+        if not ended.waiters:
+            return self._start_if_ready(lane, runner) if has_more else None
+        heir: Lane = ended.waiters[0]
+        if len(ended.waiters) > 1 or heir.engine is not lane.engine or heir.blocker is not ended:
+            return None
+        blocker = self.dependency(lane.queue[0]) if has_more else None
+        if has_more and (watched or blocker is None or blocker.lane.engine is not lane.engine):
+            return None
+        node = self._start_if_ready(heir, runner) if heir.priority == lane.priority else None
+        if node is not None:
+            ended.waiters = heir.blocker = None
+            if blocker is not None:
+                lane.blocker = blocker
+                self.follow(blocker, lane)
+        return node
+
+    def _start_if_ready(self, lane: Lane, runner: int) -> Node | None:
+        node: Node = lane.queue[0]
+        if node.gates or lane.runner or (node.deps and self.dependency(node) is not None):
+            return None
+        lane.runner = runner
+        if node.state is QUEUED:
+            node.state = RUNNING
+        return node
 
     def frontier(self) -> Frontier | None:
         """Once these tasks have ended, so have all that there are now."""
@@ -231,10 +279,10 @@ class Ledger:
     def _pop(self, node: Node) -> None:
         lane = node.lane
         lane.runner = 0
-        lane.queue.popleft()
+        _popleft(lane.queue)
         if node.deps is not None:
             assert lane.dependents is not None
-            lane.dependents.popleft()
+            _popleft(lane.dependents)
 
     def _mark_busy(self, lane: Lane, node: Node) -> None:
         if self.busy.pop(lane, True):
@@ -251,8 +299,12 @@ class Ledger:
 
 def _move(node: Node, state: State) -> None:
     if state not in TRANSITIONS[node.state]:
-        raise AssertionError(f"{node} can't go from {node.state.name} to {state.name}.")
+        raise _illegal(node, state)
     node.state = state
+
+
+def _illegal(node: Node, state: State | None) -> AssertionError:
+    return AssertionError(f"{node} can't go from {node.state!r} to {state!r}.")
 
 
 def is_foreign(dep: Node, lane: Lane) -> bool:

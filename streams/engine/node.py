@@ -3,10 +3,11 @@
 import enum
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any
 
+from millstream.base import native
 from millstream.base.locks import Lock
 from millstream.base.sites import Site
 from millstream.streams.engine.work import Kind, Placement, Work
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
     from millstream.streams.engine.gate import Gate
     from millstream.streams.engine.roles import Owner
 
-next_id = itertools.count(1).__next__
+_ids = itertools.count(1)
+next_id = _ids.__next__
 """Orders tasks, scopes and devices by when they began."""
 
 running: ContextVar["Node | None"] = ContextVar("millstream task", default=None)
@@ -59,7 +61,7 @@ TRANSITIONS: dict[State, tuple[State, ...]] = {
     ISSUED: (*_ENDINGS, DISCARDED),
 }
 
-_FIRST_MARKER = Kind.RECORD
+_KERNEL, _FIRST_MARKER = Kind.KERNEL, Kind.RECORD
 _LAST_ISSUABLE = Placement.DEVICE
 
 
@@ -70,42 +72,44 @@ class Node:
         *("__weakref__", "_label", "_relabelled", "_work", "callbacks", "cancel_requested"),
         *("context", "counted", "deps", "detail", "ended", "ending", "failure", "id", "is_marker"),
         *("issuable", "kind", "lane", "nbytes", "outcome", "owner", "placement", "site"),
-        *("started", "state", "timed", "verdict", "waiters"),
+        *("started", "state", "timed", "verdict", "waiters", "gates", "doubtful"),
     )
 
-    def __init__(self, work: Work, lane: "Lane", site: Site, owner: "Owner") -> None:
-        # These never change.
-        self.id = next_id()
-        self.lane = lane
-        self.site = site
-        self.owner = owner
-        self.kind = work.kind
-        self.placement = work.placement
-        self.nbytes = work.nbytes
-        self.is_marker = work.kind >= _FIRST_MARKER
-        self.counted = not self.is_marker and lane.fork is None  # A program submitted it itself.
-        self._label = work.label
+    # These never change.
+    id: int
+    lane: "Lane"
+    site: Site
+    owner: "Owner"
+    kind: Kind
+    placement: Placement
+    nbytes: int
+    gates: Sequence["Gate"]  # Its lane's, and its work's.
+    is_marker: bool
+    counted: bool  # Whether a program submitted it: neither a marker nor a step of a replay.
+    _label: Label
 
-        # These change under the engine's lock.
-        self.state = QUEUED
-        self._work: Work | None = work
-        self.issuable = lane.flying is not None and work.placement <= _LAST_ISSUABLE
-        self.cancel_requested = False
-        self.deps: list[Node] | None = None  # What it comes after, if unfinished at its submit.
-        self.waiters: list[Lane] | None = None  # The lanes that it blocks.
-        self.verdict: tuple[object, Any] | None = None  # The result and error that resolved it.
-        # A callback's value tells whether dropping the task is enough to call it.
-        self.callbacks: dict[Callable[[], object], bool] | None = None
+    # These change under the engine's lock.
+    state: State
+    _work: Work | None
+    issuable: bool
+    doubtful: bool  # Whether it might not run even if no task of the device has failed.
+    cancel_requested: bool
+    deps: "list[Node] | None"  # What it comes after, if that was unfinished at its submit.
+    waiters: "list[Lane] | None"  # The lanes that it blocks.
+    verdict: tuple[object, Any] | None  # The result and the error that it was resolved with.
+    # The loop's thread only. A value tells whether dropping the task is enough to call its key.
+    callbacks: dict[Callable[[], object], bool] | None
 
-        # These belong to the thread that has the task in hand.
-        self.context: Context | None = None  # The submitter's, unless it runs inside the submit.
-        self.outcome: Outcome | None = None
-        self.failure: Failure | None = None
-        self.ending: State | None = None  # The final state that it is bound for.
-        self.timed = False  # Whether an observer wants `started` and `detail`.
-        self.started = self.ended = NOT_YET
-        self.detail: Detail | None = None
-        self._relabelled: Label | None = None
+    # These belong to the thread that has the task in hand.
+    context: Context | None  # The submitter's, unless it runs inside the submit.
+    outcome: "Outcome | None"
+    failure: "Failure | None"
+    ending: State | None  # The final state that it is bound for.
+    timed: bool  # Whether an observer wants `started` and `detail`.
+    started: int
+    ended: int
+    detail: Detail | None
+    _relabelled: Label | None
 
     @property
     def done(self) -> bool:
@@ -134,9 +138,21 @@ class Node:
     def track(self) -> Track:
         return self.lane.track
 
+    def is_over(self, or_dropped: bool) -> bool:
+        return self.state >= SUCCEEDED or (or_dropped and self.doubtful and self.dropped)
+
     def waits_for(self) -> list["Node"]:
         """The unfinished tasks that it comes after, other than by its lane's order."""
         return [dep for dep in self.deps.copy() if not dep.done] if self.deps else []
+
+    def watch(self, callback: Callable[[], object], or_dropped: bool = False) -> None:
+        """Call `callback` on the loop, soon after its end. Only Ctrl-C can make it come twice."""
+        if self.lane.lock.apply(_watch, (self, callback, or_dropped)):
+            self.lane.engine.bridge.post(fire, self)
+
+    def unwatch(self, callback: Callable[[], object]) -> None:
+        if self.callbacks:
+            self.callbacks.pop(callback, None)
 
     def time(self) -> None:
         """From an observer, at submit: note when it starts, and what it has to tell."""
@@ -190,34 +206,25 @@ class Lane:
         *("fork", "gate", "lock", "priority", "queue", "runner", "since", "track"),
     )
 
-    def __init__(
-        self,
-        engine: "Engine",
-        lock: Lock,
-        track: Track,
-        priority: int,
-        backlog: Backlog,
-        asynchronous: bool,
-    ) -> None:
-        # These never change once it is in use.
-        self.engine = engine
-        self.lock = lock
-        self.track = track
-        self.priority = priority
-        self.backlog = backlog
-        self.gate: Gate | None = None  # Each of its tasks must pass it.
-        self.fork: Fork | None = None  # The replay of which it is a branch.
+    # These never change once it is in use.
+    engine: "Engine"
+    lock: Lock
+    track: Track
+    priority: int
+    backlog: Backlog
+    gate: "Gate | None"  # Each of its tasks must pass it.
+    fork: "Fork | None"  # The replay of which it is a branch.
 
-        # These change under the engine's lock.
-        self.queue: deque[Node] = deque()  # The first stays until it has ended or been issued.
-        self.flying: deque[Node] | None = deque() if asynchronous else None  # Those issued.
-        self.dependents: deque[Node] | None = None  # Those in the queue that have `deps`.
-        self.runner = 0  # The thread that has the first task in hand.
-        self.blocker: Node | Gate | None = None  # What the first task was last found to wait for.
-        self.since = 0  # The id of the task that last made it busy.
-        self.epoch = 0  # See `Ledger.busy`.
+    # These change under the engine's lock.
+    queue: deque[Node]  # The first stays until it has ended or been issued.
+    flying: deque[Node] | None  # On an asynchronous device, those issued.
+    dependents: deque[Node] | None  # Those in the queue that have `deps`.
+    runner: int  # The thread that has the first task in hand, or 0.
+    blocker: "Node | Gate | None"  # What the first task was last found to wait for.
+    since: int  # The id of the task that last made it busy.
+    epoch: int  # See `Ledger.busy`.
 
-        self._annex: dict[object, Any] | None = None
+    _annex: dict[object, Any] | None
 
     def annex(self) -> dict[object, Any]:
         """Where an observer or an executor keeps what it knows of the lane, by its own key."""
@@ -263,3 +270,73 @@ class Lane:
 
     def _blocked_by(self) -> "Node | Gate | None":
         return self.blocker
+
+
+# These two are functions since, compiled, a constructor's arguments have no types.
+
+
+def new_node(work: Work, lane: Lane, site: Site, owner: "Owner") -> Node:
+    node = Node.__new__(Node)
+    node.id = next(_ids)
+    node.lane = lane
+    node.site = site
+    node.owner = owner
+    node.kind = work.kind
+    node.placement = work.placement
+    node.nbytes = work.nbytes
+    node.gates = work.gates if lane.gate is None else (lane.gate, *work.gates)
+    node.is_marker = work.kind is not _KERNEL and work.kind >= _FIRST_MARKER
+    node.counted = lane.fork is None and not node.is_marker
+    node._label = work.label
+    node.state = QUEUED
+    node._work = work
+    node.issuable = lane.flying is not None and work.placement <= _LAST_ISSUABLE
+    node.doubtful = lane.fork is not None or bool(work.inputs)
+    node.started = node.ended = NOT_YET
+    if not native.IS_COMPILED:
+        node.cancel_requested = node.timed = False
+        node.deps = node.waiters = node.verdict = node.callbacks = node.context = None
+        node.outcome = node.failure = node.ending = node.detail = node._relabelled = None
+    return node
+
+
+def new_lane(
+    engine: "Engine",
+    lock: Lock,
+    track: Track,
+    priority: int,
+    backlog: Backlog,
+    gate: "Gate | None",
+    asynchronous: bool,
+) -> Lane:
+    lane = Lane.__new__(Lane)
+    lane.engine = engine
+    lane.lock = lock
+    lane.track = track
+    lane.priority = priority
+    lane.backlog = backlog
+    lane.gate = gate
+    lane.queue = deque()
+    lane.flying = deque() if asynchronous else None
+    lane.runner = lane.since = lane.epoch = 0
+    lane.fork = lane.dependents = lane.blocker = lane._annex = None
+    return lane
+
+
+def _watch(node: Node, callback: Callable[[], object], or_dropped: bool) -> bool:
+    if node.callbacks is None:
+        node.callbacks = {}
+    node.callbacks[callback] = or_dropped
+    return node.is_over(or_dropped)
+
+
+def fire(node: Node) -> None:
+    """Call the task's callbacks that are due. On the loop's thread."""
+    callbacks = node.callbacks
+    if not callbacks:
+        return
+    for callback in list(callbacks):
+        or_dropped = callbacks.get(callback)
+        if or_dropped is not None and node.is_over(or_dropped):
+            callback()
+            callbacks.pop(callback, None)  # Only now, lest Ctrl-C make it go uncalled.

@@ -1,8 +1,8 @@
 """Those whom the engine works with: whoever owns its tasks, runs them, or only looks on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from millstream.base.sites import Site
 from millstream.streams.engine.node import Lane, Node
@@ -22,14 +22,21 @@ class Owner:
         self.id = 0  # Positive while it is open.
         self.parent: Owner | None = None
         self.nodes: list[Node] = []  # The loop's thread only.
+        # If it wants to know: how many are waiting for each task's outcome. The loop's thread only.
+        self.awaited: dict[Node, int] | None = None
         self._crowd = _CROWD
 
     def enlist(self, node: Node) -> None:
         """Own a task, and now and then forget those that no longer matter."""
         self.nodes.append(node)
         if len(self.nodes) > self._crowd:
-            self.nodes = [each for each in self.nodes if each.callbacks or not each.spent]
+            self.nodes = still_needed(self.nodes)
             self._crowd = max(_CROWD, 2 * len(self.nodes))
+
+    def adopt_callback(self, node: Node) -> None:
+        """Wait for a callback of the task's. This may have forgotten the task itself."""
+        if self.id and (node.done or node.is_marker):
+            self.enlist(node)
 
     def report(self, failure: "Failure", node: Node) -> None:
         """`node` has ended in `failure`. From any thread, perhaps twice."""
@@ -38,6 +45,11 @@ class Owner:
     def report_unread(self, error: BaseException, node: Node) -> bool:
         """Nobody read the future that had the task's error. Returns whether this takes it."""
         return False
+
+
+def still_needed(nodes: list[Node]) -> list[Node]:
+    """Those of the tasks that whoever keeps a list of them can't yet forget."""
+    return [each for each in nodes if each.callbacks or not each.spent]
 
 
 current_owner: ContextVar[Owner | None] = ContextVar("millstream scope", default=None)
@@ -49,7 +61,21 @@ class Executor:
     A wake is only a hint, and one too many does no harm: `begin` gives each task to one caller.
     """
 
-    def __init__(self, *, shares_loop: bool, asynchronous: bool, width: int = 1) -> None:
+    def __init__(
+        self,
+        *,
+        clock: Callable[[], int] | None = None,
+        shares_loop: bool,
+        asynchronous: bool,
+        wraps_work: bool,
+        width: int,
+    ) -> None:
+        self.clock = clock
+        """The time in nanoseconds, unless that is `time.perf_counter_ns`."""
+        self.ready: list[Any] = []
+        """Not empty while any lane is waiting for a thread."""
+        self.wraps_work = wraps_work
+        """Whether work is to be run through `run`."""
         self.shares_loop = shares_loop
         """Whether work that needs no worker may run on the loop's thread."""
         self.asynchronous = asynchronous
@@ -71,10 +97,6 @@ class Executor:
 
     def run(self, node: Node) -> object:
         """Return `engine.call(node)`, with whatever the device needs set up around it."""
-        raise NotImplementedError
-
-    def now(self) -> int:
-        """The time in nanoseconds."""
         raise NotImplementedError
 
     def spare(self) -> int:

@@ -61,15 +61,24 @@ class Work:
         reads: Sequence[Region] = (),
         writes: Sequence[Region] = (),
     ) -> None:
+        self.declare(label, kind, placement, reads, writes)
+
+    def declare(
+        self,
+        label: Label,
+        kind: Kind,
+        placement: Placement,
+        reads: Sequence[Region],
+        writes: Sequence[Region],
+    ) -> None:
+        """`__init__` as a method, which a compiled subclass can call in C."""
         self.label = label  # For traces and reports alone.
         self.kind = kind
         self.placement = placement
         self.nbytes = label.nbytes  # Its weight in a stream's backlog.
         self.reads = reads
         self.writes = writes  # A region that is changed in place is in both.
-        self.inputs: Sequence[
-            Outcome
-        ] = ()  # It comes after these tasks, and shares their failures.
+        self.inputs: Sequence[Outcome] = ()  # It comes after these, and shares their failures.
         self.gates: Sequence[Gate] = ()
         # The host's own reads are ordered by their data even under explicit ordering.
         self.exempt = False

@@ -10,9 +10,10 @@ from collections.abc import Awaitable, Callable
 
 from millstream.streams.loop import doorbell
 from millstream.streams.loop.asyncio_ties import AsyncioBody
-from millstream.streams.loop.bridge import Body, Bridge, Flag, OnExit
+from millstream.streams.loop.bridge import Body, Bridge, Flag, OneShot, OnExit
 
 _NEVER = 1e9  # Seconds.
+_running_loop, _Future = asyncio._get_running_loop, asyncio.Future
 
 _bridges = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Bridge]()
 
@@ -22,25 +23,6 @@ def bridge(loop: asyncio.AbstractEventLoop) -> Bridge:
     if found is None:
         found = _bridges[loop] = _AsyncioBridge(loop)
     return found
-
-
-class _FutureFlag:
-    """Half the cost of an `asyncio.Event`."""
-
-    __slots__ = ("_future",)
-
-    def __init__(self, future: asyncio.Future[None]) -> None:
-        self._future = future
-
-    def set(self) -> None:
-        if not self._future.done():
-            self._future.set_result(None)
-
-    def is_set(self) -> bool:
-        return self._future.done()
-
-    def wait(self) -> Awaitable[None]:
-        return self._future
 
 
 def _anyio_shield() -> contextlib.AbstractContextManager[object]:
@@ -92,20 +74,18 @@ class _AsyncioBridge(Bridge):
             raise
 
     def is_current(self) -> bool:
-        loop = asyncio._get_running_loop()
+        loop = _running_loop()
         return loop is not None and loop is self._loop_ref()
 
     def flag(self) -> Flag:
         return asyncio.Event()
 
-    def task_flag(self) -> Flag:
-        return _FutureFlag(asyncio.get_running_loop().create_future())
+    def one_shot(self) -> OneShot | None:
+        loop = _running_loop()
+        return _Future(loop=loop) if loop is not None and loop is self._loop_ref() else None
 
     def checkpoint(self) -> Awaitable[None]:
         return asyncio.sleep(0)
-
-    def raise_if_cancelled(self) -> None:
-        return None
 
     def sleep(self, seconds: float) -> Awaitable[None]:
         return asyncio.sleep(seconds)

@@ -3,13 +3,12 @@
 import abc
 import asyncio
 import contextvars
-from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import Protocol, TypeAlias
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Protocol, TypeAlias
 
 import trio
 
-from millstream.base.log import logger
+from millstream.streams.loop.inbox import Inbox
 
 uninterrupted = trio.lowlevel.enable_ki_protection
 """Under trio, puts Ctrl-C off until a function's next checkpoint. Not for compiled modules."""
@@ -27,6 +26,14 @@ class Flag(Protocol):
     def wait(self) -> Awaitable[object]: ...
 
 
+class OneShot(Protocol):
+    """The part of an `asyncio.Future` that a waiter needs."""
+
+    def done(self) -> bool: ...
+    def set_result(self, result: None, /) -> None: ...
+    def __await__(self) -> Generator[Any, None, object]: ...
+
+
 class Body(Protocol):
     """The async task that runs some block of code."""
 
@@ -34,75 +41,15 @@ class Body(Protocol):
         """Whether it waits for the current task. None if it never will while in that block."""
 
 
-class Bridge(abc.ABC):
+class Bridge(Inbox, abc.ABC):
     """One event loop. Only `post`, `add` and `ring` may be called from other threads."""
 
-    def __init__(self) -> None:
-        self.inbox: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
-        self.draining = False  # Whether the code that is running was called by `drain`.
-        self._woken = False  # Whether a drain is on its way. Two at once would be harmless.
-
-    def post(self, function: Callable[..., object], *args: object) -> None:
-        """Call `function` on the loop, in order. Only Ctrl-C can make that happen twice."""
-        self.inbox.append((function, args))
-        self.ring()
-
-    def add(self, function: Callable[..., object], *args: object) -> None:
-        """The half of `post` that may be done under a lock. `ring` must follow."""
-        self.inbox.append((function, args))
-
-    def ring(self) -> None:
-        """Wake the loop, once for each batch."""
-        if self._woken:
-            return
-        try:
-            self._woken = True
-            self._call_soon(self._awake)
-        except (RuntimeError, ReferenceError):  # With the loop gone, nobody is left to tell.
-            pass
-        except BaseException:
-            self._call_soon(self._awake)
-            raise
-
-    def _awake(self) -> None:
-        try:
-            self._woken = False
-            self.drain()
-        except BaseException:
-            self._call_soon(self._awake)
-            raise
+    check_cancelled: Callable[[], Awaitable[None]] | None = None
+    """Raises if the current task is cancelled. Under asyncio, one that is running never is."""
 
     @uninterrupted
     def drain(self) -> None:
-        """Make the calls posted so far. Those that they post wait, so the loop gets its turn."""
-        inbox = self.inbox
-        if not inbox or self.draining:
-            return
-        try:
-            self.draining = True
-            for _ in range(len(inbox)):
-                function, args = inbox[0]  # It stays until it has been made.
-                try:
-                    function(*args)
-                except Exception:  # One that escaped would end trio's whole run.
-                    logger.exception("Internal error in %r", function)
-                inbox.popleft()
-            self.draining = False
-        except BaseException:
-            self.draining = False
-            self.ring()
-            raise
-
-    def call_as_posted(self, function: Callable[..., object], *args: object) -> None:
-        """Call `function` now, ahead of its turn."""
-        was_draining, self.draining = self.draining, True
-        try:
-            function(*args)
-        finally:
-            self.draining = was_draining
-
-    @abc.abstractmethod
-    def _call_soon(self, function: Callable[[], None]) -> None: ...
+        self._make_calls()
 
     @abc.abstractmethod
     def is_current(self) -> bool:
@@ -111,16 +58,12 @@ class Bridge(abc.ABC):
     @abc.abstractmethod
     def flag(self) -> Flag: ...
 
-    def task_flag(self) -> Flag:
-        """A flag for one wait of one waiter, which a posted call is likely to set soon."""
-        return self.flag()
+    @abc.abstractmethod
+    def one_shot(self) -> OneShot | None:
+        """For one wait, which a posted call is likely to end soon. None unless `is_current`."""
 
     @abc.abstractmethod
     def checkpoint(self) -> Awaitable[None]: ...
-
-    @abc.abstractmethod
-    def raise_if_cancelled(self) -> Awaitable[None] | None:
-        """What to await for that, if anything: under asyncio a running task is never cancelled."""
 
     @abc.abstractmethod
     def sleep(self, seconds: float) -> Awaitable[None]: ...

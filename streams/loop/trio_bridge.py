@@ -1,12 +1,22 @@
 """The bridge to trio."""
 
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any
 
 import trio
 
 from millstream.streams.loop import doorbell
-from millstream.streams.loop.bridge import Body, Bridge, Flag, OnExit, Tie, always, uninterrupted
+from millstream.streams.loop.bridge import (
+    Body,
+    Bridge,
+    Flag,
+    OneShot,
+    OnExit,
+    Tie,
+    always,
+    uninterrupted,
+)
 
 _installed = trio.lowlevel.RunVar["TrioBridge | None"]("millstream bridge", default=None)
 
@@ -36,6 +46,38 @@ class _Body:
         return None if nursery in self._earlier else always
 
 
+class _Shot:
+    """A `trio.Event` for one waiter, at half the cost."""
+
+    def __init__(self) -> None:
+        self._done = False
+        self._task: trio.lowlevel.Task | None = None
+
+    def done(self) -> bool:
+        return self._done
+
+    @uninterrupted
+    def set_result(self, result: None, /) -> None:
+        task, self._task, self._done = self._task, None, True
+        if task is not None:
+            trio.lowlevel.reschedule(task)
+
+    def __await__(self) -> Generator[Any, None, object]:
+        return self._wait().__await__()
+
+    @uninterrupted
+    async def _wait(self) -> None:
+        if self._done:
+            await trio.lowlevel.checkpoint()
+        else:
+            self._task = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(self._abort)
+
+    def _abort(self, raise_cancel: object) -> trio.lowlevel.Abort:
+        self._task = None
+        return trio.lowlevel.Abort.SUCCEEDED
+
+
 class TrioBridge(Bridge):
     def __init__(self) -> None:
         super().__init__()
@@ -54,9 +96,12 @@ class TrioBridge(Bridge):
     def flag(self) -> Flag:
         return trio.Event()
 
+    def one_shot(self) -> OneShot | None:
+        return _Shot() if self.is_current() else None
+
     checkpoint = staticmethod(trio.lowlevel.checkpoint)
 
-    raise_if_cancelled = staticmethod(trio.lowlevel.checkpoint_if_cancelled)
+    check_cancelled = staticmethod(trio.lowlevel.checkpoint_if_cancelled)
 
     def sleep(self, seconds: float) -> Awaitable[None]:
         return trio.sleep(seconds)
@@ -108,7 +153,7 @@ class _ListeningBridge(TrioBridge):
         super().__init__()
         self.doorbell = doorbell.Doorbell()
         # The listener sets this and then reads `_woken`, and `post` does the reverse.
-        self.listener: Flag | None = None
+        self.listener: OneShot | None = None
 
     def _call_soon(self, function: Callable[[], None]) -> None:
         if self.listener is None:
@@ -116,13 +161,15 @@ class _ListeningBridge(TrioBridge):
         else:
             self.doorbell.ring()
 
-    def task_flag(self) -> Flag:
-        return self.flag() if self.listener is not None else _ListeningFlag(self)
+    def one_shot(self) -> OneShot | None:
+        if not self.is_current():
+            return None
+        return _Shot() if self.listener is not None else _ListeningShot(self)
 
     @uninterrupted
-    async def listen(self, flag: "_ListeningFlag") -> bool:
-        """Make the posted calls until the flag is set. False if the waiter must do without."""
-        if self.listener is not None or flag.is_set():
+    async def listen(self, flag: "_ListeningShot") -> bool:
+        """Make the posted calls until the wait is over. False if the waiter must do without."""
+        if self.listener is not None or flag.done():
             return False
         self.listener = flag
         try:
@@ -133,7 +180,7 @@ class _ListeningBridge(TrioBridge):
                 flag.asleep = False
                 self.doorbell.answer()
                 self._awake()
-                if flag.is_set():
+                if flag.done():
                     return True
             return False
         finally:
@@ -142,20 +189,18 @@ class _ListeningBridge(TrioBridge):
                 self._token.run_sync_soon(self._awake)
 
 
-class _ListeningFlag:
+class _ListeningShot(_Shot):
     def __init__(self, bridge: _ListeningBridge) -> None:
-        self.asleep = False  # On the doorbell, where the event would not wake it.
+        super().__init__()
+        self.asleep = False  # On the doorbell, where being rescheduled would not wake it.
         self._bridge = bridge
-        self._event = trio.Event()
 
-    def set(self) -> None:
-        self._event.set()
+    def set_result(self, result: None, /) -> None:
+        super().set_result(result)
         if self.asleep:
             self._bridge.doorbell.ring()
 
-    def is_set(self) -> bool:
-        return self._event.is_set()
-
-    async def wait(self) -> None:
-        if not await self._bridge.listen(self):
-            await self._event.wait()
+    def __await__(self) -> Generator[Any, None, object]:
+        if not (yield from self._bridge.listen(self).__await__()):
+            yield from super().__await__()
+        return None

@@ -115,7 +115,7 @@ class PoolMachine(RuleBasedStateMachine):
 
     def use(self, user, lease, *, write):
         regions = [lease.storage]
-        record(user, [] if write else regions, regions if write else [])
+        record(user, user.lane, [] if write else regions, regions if write else [])
         self.uses.append((user, place(lease)))
 
     @precondition(lambda self: self.live)
@@ -197,7 +197,7 @@ def test_blocks_left_by_short_lived_streams_do_not_pile_up(done):
     for _ in range(3000):
         user = User(object(), done=done)
         lease = pool.allocate(of_size(8), user.lane, SITE)
-        record(user, [], [lease.storage])
+        record(user, user.lane, [], [lease.storage])
         lease.free()
         pool.statistics()
         user.done = True
@@ -212,8 +212,8 @@ async def test_running_far_ahead_takes_linear_time(at_limit):
         pool = make_pool(limit, Paper(), lambda users, site, action: User(object()))
         for _ in range(count):
             lease = pool.allocate(of_size(size), "producer", SITE)
-            record(User("producer"), [], [lease.storage])
-            record(User("consumer"), [lease.storage], [])
+            record(User("producer"), "producer", [], [lease.storage])
+            record(User("consumer"), "consumer", [lease.storage], [])
             lease.free()
 
     await assert_linear(program, 100)

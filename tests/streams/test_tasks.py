@@ -385,6 +385,7 @@ async def test_another_thread_is_refused(device):
     x = stream.upload(np.ones(1))
     task = stream.submit(abs, 1)
     x + x  # So that the next one finds its plan.
+    await device.default_stream.synchronize()
     uses = [device.stream, stream.record, task.done, task.cancel, x.numpy, x.free, lambda: x + x]
     for use in [*uses, lambda: stream.submit(abs, 1), lambda: device.empty(1), lambda: x[0]]:
         with pytest.raises(RuntimeError, match="submit_threadsafe"):

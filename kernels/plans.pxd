@@ -1,0 +1,20 @@
+cimport cython
+
+@cython.final
+cdef class Binding:
+    cdef object __weakref__
+    cdef readonly object label, call, placement, check, by_block, spread
+    cdef readonly tuple outputs, scratch, cleans, gates
+    cdef readonly bint several, built_in, on_host, simple, by_position
+    cdef object key
+    cdef long long last_use
+
+cdef class PlanCache:
+    cdef dict _by_key
+    cdef object _capacity, _ticks, _lock, _other_ticks, _misses, _by_age, _releases
+
+    @cython.locals(binding=Binding)
+    cpdef _obtain(self, key, build)
+    cpdef _add(self, Binding binding)
+    @cython.locals(binding=Binding)
+    cpdef _evict(self, down_to)

@@ -1,0 +1,12 @@
+cimport cython
+
+from millstream.memory.history cimport Storage
+
+cdef class Lease:
+    cdef public object owner, block, base
+    cdef readonly Storage storage
+    cdef public bint writable, settled
+    cdef object _returns
+
+    @cython.locals(heir=Lease)
+    cdef Lease successor(self, owner, block)

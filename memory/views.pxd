@@ -1,0 +1,2 @@
+cpdef plain_key(key)
+cdef _plain_item(item)

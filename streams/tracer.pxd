@@ -1,0 +1,24 @@
+cimport cython
+
+from millstream.base cimport native
+from millstream.streams.engine.engine cimport Engine
+from millstream.streams.engine.node cimport Node
+from millstream.streams.engine.roles cimport Observer
+from millstream.streams.engine.work cimport Work
+
+@cython.final
+cdef class TaskRecord:
+    cdef readonly Node _node
+    cdef readonly long long submitted
+    cdef readonly object span
+    cdef public object causes
+
+cdef class Tracer(Observer):
+    cdef Engine _engine
+    cdef list _first_steps
+
+    @cython.locals(record=TaskRecord)
+    cpdef submitted(self, Node node, Work work, earlier, after)
+
+@cython.locals(dep=Node)
+cdef _causes(Node node, earlier, after)
