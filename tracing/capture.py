@@ -11,19 +11,20 @@ import numpy as np
 
 from millstream.base.sites import Site, quote
 from millstream.tracing import records
+from millstream.tracing.columns import NEVER, NO_INDEX, NO_TIME, Numbering
 from millstream.tracing.peers import with_peer_flows
+from millstream.tracing.ring import whole_stretch
+from millstream.tracing.spans import Span
 from millstream.tracing.timeline import (
-    NO_INDEX,
-    NO_TIME,
     Category,
     Flows,
     Label,
     Lane,
     Memory,
-    Numbering,
     Reason,
     Samples,
     State,
+    Step,
     Tasks,
     Timeline,
 )
@@ -34,7 +35,7 @@ _REASONS = {reason.word: int(reason) for reason in Reason}
 _NO_DETAIL = records.Detail()
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 
-_NOT_YET = 2**62
+_NOT_YET = NEVER
 """The end of an unfinished task, until the end of the trace is known."""
 
 
@@ -45,17 +46,20 @@ def launcher_rank() -> int | None:
 
 
 def capture(log: records.Log, opened: int) -> Timeline:
-    """The log as it stands. `opened` is when recording began, by `time.perf_counter_ns`."""
+    """The log as it stands. `opened` is when recording began, by `time.perf_counter_ns`.
+
+    A bounded log has room for one task more than it shows, to tell whether it has dropped any.
+    """
     # Copying a deque is atomic, whereas iterating fails if another thread appends.
     logged, samples = list(log.tasks), list(log.memory)
     wrapped = len(logged) == log.tasks.maxlen
     builder = _Builder(wrapped)
-    for record in logged:
+    for record in logged[1:] if wrapped else logged:
         builder.add(record)
 
     tasks = Tasks.from_rows(builder.rows)
-    if wrapped and len(tasks):
-        oldest = int(tasks.submitted.min())
+    if wrapped:
+        oldest = tasks.submitted[tasks.submitted != NO_TIME].min(initial=_NOT_YET).item()
         samples = [sample for sample in samples if sample[1] >= oldest]
     start, end = _window(tasks, [sample[1] for sample in samples], opened)
     tasks = attrs.evolve(
@@ -69,6 +73,8 @@ def capture(log: records.Log, opened: int) -> Timeline:
 
     origins = dict.fromkeys([track.origin for track in builder.streams] + [s[0] for s in samples])
     named_ranks = {origin.rank for origin in origins if origin.rank is not None}
+    if len(named_ranks) > 1:
+        named_ranks.update(range(max(named_ranks)))  # A rank may have done nothing at all.
     own_rank = min(named_ranks, default=launcher_rank())
     devices = _name_devices(origins, own_rank or 0)
     timeline = Timeline(
@@ -78,6 +84,15 @@ def capture(log: records.Log, opened: int) -> Timeline:
         ],
         labels=list(builder.labels),
         meetings=list(builder.meetings),
+        steps=[
+            # A span's time counts only inside the trace, which a simulation's clock never is.
+            Step(
+                name,
+                (own_rank or 0) if rank is None else rank,
+                when if start <= when <= end else NO_TIME,
+            )
+            for name, rank, when in builder.steps
+        ],
         tasks=tasks,
         flows=Flows.from_rows(builder.flows),
         memory=_memory_curves(samples, devices),
@@ -87,7 +102,10 @@ def capture(log: records.Log, opened: int) -> Timeline:
         end=end,
         epoch=time.time_ns() - time.perf_counter_ns(),
     )
-    return with_peer_flows(timeline.select(np.ones(len(tasks), bool)).rebased())
+    timeline = timeline.rebased()
+    if wrapped:
+        timeline = whole_stretch(timeline)
+    return with_peer_flows(timeline.select(np.ones(len(tasks), bool)))
 
 
 def _window(tasks: Tasks, sample_times: Sequence[int], opened: int) -> tuple[int, int]:
@@ -152,10 +170,11 @@ class _Builder:
 
     def __init__(self, wrapped: bool) -> None:
         self.rows: list[tuple[int, ...]] = []
-        self.flows: list[tuple[int, int, int]] = []
+        self.flows: list[tuple[int, ...]] = []
         self.streams: dict[records.Track, _Stream] = {}
         self.labels = Numbering[Label]()
         self.meetings = Numbering[str]()
+        self.steps = Numbering[tuple[str, int | None, int]]()  # A name, a rank and an opening.
         self._wrapped = wrapped
         self._label_numbers: dict[tuple[records.Label, Site, str | None, str], int] = {}
         # By record id: a task itself, or the tasks that a marker stands after.
@@ -174,9 +193,8 @@ class _Builder:
             causes = self._latest_of_each_stream([*causes, *self._causes(record)])
 
         if record.label.category == "annotation":
-            self._add_task(
-                record, stream, []
-            )  # It is drawn, but what follows waits for its causes.
+            # It is drawn, but what follows waits for its causes.
+            self._add_task(record, stream, [])
         if record.label.category in ("marker", "annotation"):
             self._behind[record.id] = [*causes, stream.last] if stream.last else causes
             # Of a queue's markers, only the waits hold up what follows.
@@ -252,19 +270,26 @@ class _Builder:
         row, lane = len(self.rows), stream.lane
         label = self._label(record.label, record, detail.error)
         meeting = self.meetings[detail.meeting] if detail.meeting else NO_INDEX
-        self.rows.append(
-            (lane, label, state, reason, meeting, submitted, head, ready, start, joined, end)
-        )
+        step = self._step(record)
+        life = submitted, head, ready, start, joined, end
+        self.rows.append((lane, label, state, reason, meeting, step, NO_INDEX, *life))
         if causes:
             sources = {c.row: c.reason for c in causes if c.row != NO_INDEX and c.lane != lane}
-            self.flows += [(source, row, why) for source, why in sources.items()]
+            self.flows += [(source, row, why, False) for source, why in sources.items()]
         for part, *times in detail.parts:
             # A GPU's parts are timed as they are issued, which may be long before their task runs.
             part_start, part_end = (min(max(time, start), end) for time in times)
             label = self._label(part, record, "", Category.PART)
-            unknown = (Reason.UNKNOWN, NO_INDEX, NO_TIME, NO_TIME, NO_TIME)
+            unknown = (Reason.UNKNOWN, NO_INDEX, step, NO_INDEX, NO_TIME, NO_TIME, NO_TIME)
             self.rows.append((lane, label, State.OK, *unknown, part_start, NO_TIME, part_end))
         return _Cause(end, row, lane, reason)
+
+    def _step(self, record: records.Record) -> int:
+        span, rank = record.span, record.track.origin.rank
+        if isinstance(span, Span):
+            outermost = span.outermost()
+            return self.steps[str(outermost), rank, outermost.opened]
+        return self.steps[span.partition("/")[0], rank, NO_TIME] if span else NO_INDEX
 
     def _label(
         self,

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from millstream.tracing.timeline import NO_TIME, Category, Column, Lane, Timeline
+from millstream.tracing.columns import NO_TIME, Column
+from millstream.tracing.timeline import Category, Lane, Timeline
 
 
 def lanes_in_order(timeline: Timeline) -> Iterator[tuple[int, Lane, Column]]:

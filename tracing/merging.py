@@ -7,26 +7,23 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
+from millstream.tracing.columns import NO_INDEX, NO_TIME, Numbering, lookup
 from millstream.tracing.peers import with_peer_flows
-from millstream.tracing.timeline import (
-    NO_INDEX,
-    NO_TIME,
-    Category,
-    Flows,
-    Label,
-    Lane,
-    Numbering,
-    State,
-    Tasks,
-    Timeline,
-)
+from millstream.tracing.ring import DROPPED
+from millstream.tracing.timeline import Category, Flows, Label, Lane, State, Step, Tasks, Timeline
 
 
 def merge(timelines: Sequence[Timeline]) -> Timeline:
     if len(timelines) == 1:
         return timelines[0]
     ordered = sorted(_with_ranks(timelines), key=lambda timeline: timeline.ranks[0])
-    return with_peer_flows(_match_foreign_collectives(_join(_aligned(ordered)).rebased()))
+    joined = _join(_aligned(ordered))
+    return with_peer_flows(_match_foreign_collectives(joined.shifted(-_beginning(joined))))
+
+
+def _beginning(timeline: Timeline) -> int:
+    """The earliest time, which is before the window if older tasks were dropped or cropped."""
+    return int(timeline.tasks.start.min(initial=timeline.start))
 
 
 def _with_ranks(timelines: Sequence[Timeline]) -> list[Timeline]:
@@ -41,6 +38,7 @@ def _as_rank(timeline: Timeline, rank: int) -> Timeline:
         timeline,
         ranks=[rank],
         lanes=[attrs.evolve(lane, rank=rank) for lane in timeline.lanes],
+        steps=[step._replace(rank=rank) for step in timeline.steps],
         memory=[attrs.evolve(curve, rank=rank) for curve in timeline.memory],
     )
 
@@ -68,7 +66,7 @@ def _aligned(timelines: Sequence[Timeline]) -> list[Timeline]:
             if all(end < other.start or other.end < start for other in placed):
                 offset = placed[0].start - timeline.start
                 note = "Some files share no time with the others, so they were moved to the start."
-                timeline = attrs.evolve(timeline, notes=[*timeline.notes, note])
+                timeline = timeline.noting(note)
         for key, (arrived, joined) in meetings.items():
             before = seen.get(key, (arrived + offset, joined + offset))
             seen[key] = max(before[0], arrived + offset), min(before[1], joined + offset)
@@ -88,34 +86,49 @@ def _join(timelines: Sequence[Timeline]) -> Timeline:
     # Files of one rank, such as a profiler's successive windows, continue each other's lanes.
     lanes, labels, meetings = Numbering[tuple[Lane, int]](), Numbering[Label](), Numbering[str]()
     tasks, flows, rows_before = [], [], 0
+    steps: list[Step] = []
     for timeline in timelines:
         namesakes: dict[Lane, itertools.count[int]] = collections.defaultdict(itertools.count)
         lane = lanes.column((each, next(namesakes[each])) for each in timeline.lanes)
         label = labels.column(timeline.labels)
-        meeting = np.append(meetings.column(timeline.meetings), NO_INDEX)
         own, links = timeline.tasks, timeline.flows
         tasks.append(
             attrs.evolve(
-                own, lane=lane[own.lane], label=label[own.label], meeting=meeting[own.meeting]
+                own,
+                lane=lane[own.lane],
+                label=label[own.label],
+                meeting=lookup(meetings.column(timeline.meetings), own.meeting),
+                step=lookup(np.arange(len(timeline.steps)) + len(steps), own.step),
+                launcher=lookup(np.arange(len(own)) + rows_before, own.launcher),
             )
         )
         source, target = links.source + rows_before, links.target + rows_before
         flows.append(attrs.evolve(links, source=source, target=target))
         rows_before += len(own)
+        steps += timeline.steps
     return Timeline(
         lanes=[lane for lane, _ in lanes],
         labels=list(labels),
         meetings=list(meetings),
+        steps=steps,
         tasks=Tasks.joined_from(tasks),
         flows=Flows.joined_from(flows),
         memory=[curve for each in timelines for curve in each.memory],
         ranks=sorted({rank for each in timelines for rank in each.ranks}),
-        start=min(each.start for each in timelines),
+        start=_window_start(timelines),
         end=max(each.end for each in timelines),
         epoch=timelines[0].epoch,
         linked=all(each.linked for each in timelines),
         notes=list(dict.fromkeys(note for each in timelines for note in each.notes)),
     )
+
+
+def _window_start(timelines: Sequence[Timeline]) -> int:
+    """Where the first file begins, or later if a rank has dropped its older tasks."""
+    by_start = sorted(timelines, key=lambda timeline: timeline.start)
+    first_of_rank = {rank: each for each in reversed(by_start) for rank in each.ranks}
+    whole_from = (each.start for each in first_of_rank.values() if DROPPED in each.notes)
+    return max(whole_from, default=by_start[0].start)
 
 
 def _match_foreign_collectives(timeline: Timeline) -> Timeline:
@@ -126,12 +139,12 @@ def _match_foreign_collectives(timeline: Timeline) -> Timeline:
     if len(timeline.ranks) < 2:
         return timeline
     tasks, meetings = timeline.tasks, list(timeline.meetings)
-    is_foreign = timeline.by_lane(lambda lane: lane.foreign) == 1
-    rank = timeline.by_lane(lambda lane: lane.rank)
-    rows = np.flatnonzero(is_foreign & (timeline.categories() == Category.COLLECTIVE))
-    rows = rows[np.lexsort((tasks.start[rows], rank[rows], tasks.label[rows]))]
+    rank, names = timeline.task_ranks(), Numbering[str]()
+    name = timeline.by_label(lambda label: names[label.name])
+    rows = np.flatnonzero(timeline.is_foreign() & (timeline.categories() == Category.COLLECTIVE))
+    rows = rows[np.lexsort((tasks.start[rows], rank[rows], name[rows]))]
     meeting = tasks.meeting.copy()
-    for same in np.split(rows, np.flatnonzero(np.diff(tasks.label[rows])) + 1):
+    for same in np.split(rows, np.flatnonzero(np.diff(name[rows])) + 1):
         times = len(same) // len(timeline.ranks)
         if not times or not np.array_equal(rank[same], np.repeat(timeline.ranks, times)):
             continue

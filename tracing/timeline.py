@@ -4,20 +4,23 @@ Tasks are kept as columns, since a trace may hold millions. Times are integer na
 """
 
 import enum
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeVar
 
 import attrs
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
-Column: TypeAlias = NDArray[np.integer[Any]]
-Mask: TypeAlias = NDArray[np.bool_]
-
-NO_TIME = -(2**62)
-"""A time that is unknown or has not come. It is earlier than all others, so `max` ignores it."""
-
-NO_INDEX = -1
+from millstream.tracing.columns import (
+    NO_INDEX,
+    NO_TIME,
+    Column,
+    Mask,
+    Numbering,
+    Table,
+    holding,
+    lookup,
+)
 
 
 class Named(enum.IntEnum):
@@ -60,6 +63,7 @@ class Reason(Named):
     WORKER = 4
     UNKNOWN = 5
     HOST = 6
+    BACKLOG = 7  # Only of a step, whose stream is still busy with work from outside it.
 
 
 class Label(NamedTuple):
@@ -73,6 +77,27 @@ class Label(NamedTuple):
     source: str = ""
     span: str = ""
     error: str = ""
+    op: str = ""  # The framework's operator that launched another profiler's task.
+
+
+class Step(NamedTuple):
+    """A range on the host. Its work is whatever it launched, whenever that ran."""
+
+    name: str
+    rank: int
+    opened: int = NO_TIME
+    closed: int = NO_TIME
+
+    def shifted(self, offset: int) -> "Step":
+        opened, closed = (time if time == NO_TIME else time + offset for time in self[2:])
+        return Step(self.name, self.rank, opened, closed)
+
+
+class Prediction(NamedTuple):
+    """How a timeline was derived from a recorded one."""
+
+    factors: Mapping[str, float]
+    recorded: int  # The recorded timeline's duration.
 
 
 @attrs.frozen
@@ -86,53 +111,8 @@ class Lane:
     foreign: bool = False  # Recorded by another profiler, which says less about waits.
 
 
-@attrs.frozen(eq=False)
-class Table:
-    """Columns of one length."""
-
-    def __len__(self) -> int:
-        return len(getattr(self, attrs.fields(type(self))[0].name))
-
-    @classmethod
-    def of(cls, length: int, **given: ArrayLike) -> Self:
-        """A table of the given columns, and of blanks for the rest."""
-        columns = {}
-        for field in attrs.fields(cls):
-            dtype, blank = field.metadata["dtype"], field.metadata["blank"]
-            if field.name in given:
-                columns[field.name] = np.asarray(given[field.name], dtype)
-            else:
-                columns[field.name] = np.full(length, blank, dtype)
-        return cls(**columns)
-
-    @classmethod
-    def from_rows(cls, rows: Sequence[Sequence[int]]) -> Self:
-        names = list(attrs.fields_dict(cls))
-        columns = np.array(rows, np.int64).reshape(len(rows), len(names)).T.copy()
-        return cls.of(len(rows), **dict(zip(names, columns, strict=True)))
-
-    @classmethod
-    def joined_from(cls, tables: Sequence[Self]) -> Self:
-        if not tables:
-            return cls.of(0)
-        names = attrs.fields_dict(cls)
-        return cls(**{name: np.concatenate([getattr(t, name) for t in tables]) for name in names})
-
-    def lists(self) -> list[list[int]]:
-        """The columns in order, for a loop in Python."""
-        return [column.tolist() for column in attrs.astuple(self, recurse=False)]
-
-    def __getitem__(self, rows: Column | Mask | slice) -> Self:
-        names = attrs.fields_dict(type(self))
-        return type(self)(**{name: getattr(self, name)[rows] for name in names})
-
-
-def holding(dtype: type, blank: int = 0) -> dict[str, object]:
-    """The metadata of a table's column."""
-    return {"dtype": dtype, "blank": blank}
-
-
 _TIMES = holding(np.int64, NO_TIME)
+_INDICES = holding(np.int32, NO_INDEX)
 
 
 @attrs.frozen(eq=False)
@@ -145,7 +125,10 @@ class Tasks(Table):
     # What it waited for between `head` and `ready`.
     reason: Column = attrs.field(metadata=holding(np.int8, Reason.UNKNOWN))
     # Shared by all ranks' parts in one collective.
-    meeting: Column = attrs.field(metadata=holding(np.int32, NO_INDEX))
+    meeting: Column = attrs.field(metadata=_INDICES)
+    step: Column = attrs.field(metadata=_INDICES)
+    # The row of the host's call that launched it. Only other profilers record such calls.
+    launcher: Column = attrs.field(metadata=_INDICES)
     submitted: Column = attrs.field(metadata=_TIMES)
     head: Column = attrs.field(metadata=_TIMES)  # Nothing on its own stream is before it any more.
     ready: Column = attrs.field(metadata=_TIMES)  # Nor on any other.
@@ -160,6 +143,14 @@ class Tasks(Table):
     def never_started(self) -> Mask:
         never: Mask = (self.state >= State.QUEUED) & (self.start == self.end)
         return never
+
+    def work_start(self) -> Column:
+        """When each task began to work: a collective first waits for its peers."""
+        return np.maximum(self.start, self.joined)
+
+    def issued(self) -> Column:
+        """When the host handed each task over, which a slow launch call does only at its end."""
+        return np.where(self.reason == Reason.HOST, self.ready, self.submitted)
 
     def shifted(self, offset: int) -> "Tasks":
         def shift(times: Column) -> Column:
@@ -176,6 +167,7 @@ class Flows(Table):
     source: Column = attrs.field(metadata=holding(np.int64))
     target: Column = attrs.field(metadata=holding(np.int64))
     reason: Column = attrs.field(metadata=holding(np.int8))
+    inferred: Column = attrs.field(metadata=holding(np.int8))  # 1 if only the timing shows it.
 
 
 @attrs.frozen(eq=False)
@@ -208,22 +200,47 @@ class Timeline:
     flows: Flows
     ranks: Sequence[int]  # Sorted, and never empty.
     meetings: Sequence[str] = ()
+    steps: Sequence[Step] = ()
     memory: Sequence[Memory] = ()
     start: int = 0  # The window that is analysed and first shown.
     end: int = 0
     epoch: int = 0  # Time zero, on the wall clock or on the profiler's own.
     ranked: bool = True  # False if the source named no rank, so that another may be given.
-    linked: bool = True  # False if the source doesn't record what its streams waited for.
+    linked: bool = True  # False if there is no telling what its streams waited for.
     notes: Sequence[str] = ()  # What is missing from the source, or wrong with it.
+    prediction: Prediction | None = None
 
     def categories(self) -> Column:
         """Each task's category."""
+        return self._categories
+
+    @functools.cached_property
+    def _categories(self) -> Column:
         return self.by_label(lambda label: label.category)
+
+    def work(self) -> Mask:
+        """Which slices are work. Some is on no stream, such as the ops of a CPU-only profile."""
+        return self.categories() <= Category.COLLECTIVE
 
     def stream_tasks(self) -> Mask:
         """Which slices are tasks of a stream or queue, and so count as its work."""
         on_stream: Mask = self.by_lane(lambda lane: lane.kind != "other") == 1
-        return on_stream & (self.categories() <= Category.COLLECTIVE)
+        return on_stream & self.work()
+
+    def task_ranks(self) -> Column:
+        return self.by_lane(lambda lane: lane.rank)
+
+    def task_devices(self) -> Column:
+        """For each task, a number that it shares with those of the same device of the same rank."""
+        devices = Numbering[tuple[int, str]]()
+        return self.by_lane(lambda lane: devices[lane.rank, lane.device])
+
+    def is_foreign(self) -> Mask:
+        foreign: Mask = self.by_lane(lambda lane: lane.foreign) == 1
+        return foreign
+
+    def noting(self, *notes: str) -> "Timeline":
+        return attrs.evolve(self, notes=[*self.notes, *notes])
 
     def by_label(self, value: Callable[[Label], int]) -> Column:
         return np.array([value(label) for label in self.labels], np.int32)[self.tasks.label]
@@ -241,6 +258,7 @@ class Timeline:
         return attrs.evolve(
             self,
             tasks=self.tasks.shifted(offset),
+            steps=[step.shifted(offset) for step in self.steps],
             memory=[curve.shifted(offset) for curve in self.memory],
             start=self.start + offset,
             end=self.end + offset,
@@ -253,19 +271,24 @@ class Timeline:
         lanes, lane = _still_used(self.lanes, tasks.lane)
         labels, label = _still_used(self.labels, tasks.label)
         meetings, meeting = _still_used(self.meetings, tasks.meeting)
+        steps, step = _still_used(self.steps, tasks.step)
         flows = self.flows[keep[self.flows.source] & keep[self.flows.target]]
-        moved_to = np.cumsum(keep) - 1
+        moved_to = np.where(keep, np.cumsum(keep) - 1, NO_INDEX)
+        launcher = lookup(moved_to, tasks.launcher)
         return attrs.evolve(
             self,
             lanes=lanes,
             labels=labels,
             meetings=meetings,
-            tasks=attrs.evolve(tasks, lane=lane, label=label, meeting=meeting),
+            steps=steps,
+            tasks=attrs.evolve(
+                tasks, lane=lane, label=label, meeting=meeting, step=step, launcher=launcher
+            ),
             flows=attrs.evolve(flows, source=moved_to[flows.source], target=moved_to[flows.target]),
         )
 
     def of_rank(self, rank: int) -> "Timeline":
-        part = self.select(self.by_lane(lambda lane: lane.rank) == rank)
+        part = self.select(self.task_ranks() == rank)
         memory = [curve for curve in self.memory if curve.rank == rank]
         return attrs.evolve(part, ranks=[rank], memory=memory)
 
@@ -283,7 +306,6 @@ class Timeline:
 
 
 Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 
 
 def _still_used(items: Sequence[Item], indices: Column) -> tuple[list[Item], Column]:
@@ -292,14 +314,3 @@ def _still_used(items: Sequence[Item], indices: Column) -> tuple[list[Item], Col
     moved_to = np.full(len(items) + 1, NO_INDEX, np.int32)
     moved_to[used] = np.arange(len(used))
     return [items[index] for index in used.tolist()], moved_to[indices]
-
-
-class Numbering(dict[Key, int], Generic[Key]):
-    """Gives each distinct key the next number."""
-
-    def __missing__(self, key: Key) -> int:
-        number = self[key] = len(self)
-        return number
-
-    def column(self, keys: Iterable[Key]) -> Column:
-        return np.fromiter(map(self.__getitem__, keys), np.int32)

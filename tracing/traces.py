@@ -6,24 +6,28 @@ import os
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-import attrs
 import numpy as np
 
 from millstream.base.errors import TraceWarning, UsageError
 from millstream.base.options import at_least
 from millstream.tracing import records
 from millstream.tracing.analysis.critical import critical_path
-from millstream.tracing.analysis.results import Summary, TaskInfo
-from millstream.tracing.analysis.summary import describe_tasks, summarise
+from millstream.tracing.analysis.diff import Diff, compare
+from millstream.tracing.analysis.report import Summary
+from millstream.tracing.analysis.results import TaskInfo
+from millstream.tracing.analysis.summary import summarise
+from millstream.tracing.analysis.tasks import describe_path, describe_tasks
+from millstream.tracing.analysis.what_if import what_if
 from millstream.tracing.capture import capture
-from millstream.tracing.formats.dialects import compile_patterns
 from millstream.tracing.formats.saving import save
 from millstream.tracing.formats.source import DEFAULT_MAX_BYTES
 from millstream.tracing.merging import merge
 from millstream.tracing.page import notebook_frame
+from millstream.tracing.patterns import compile_pattern, compile_patterns
+from millstream.tracing.steps import with_steps
 from millstream.tracing.timeline import Timeline
 
 
@@ -36,12 +40,14 @@ class Trace:
     def __init__(self, read: Callable[[], Timeline]) -> None:
         self._read = read
 
-    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+    def save(self, path: str | os.PathLike[str], *, before: "Trace | None" = None) -> list[Path]:
         """Writes Chrome trace JSON (`.json`, `.json.gz`) or a page (`.html`), atomically.
 
         With `{rank}` in the path, each rank gets a file of its own. Returns the files written.
+        With `before`, a page also shows what changed since that trace.
         """
-        return save(self._read(), path)
+        changes = None if before is None else before.diff(self).to_dict()
+        return save(self._read(), path, changes)
 
     def summary(self) -> Summary:
         """Busy and idle time, overlap, the top kernels and more. Print it to read it."""
@@ -57,7 +63,7 @@ class Trace:
         """The chain of tasks that decided when the last one ended, if the trace can tell."""
         timeline = self._read()
         path = critical_path(timeline)
-        return list(describe_tasks(timeline, path.rows)) if path else None
+        return describe_path(timeline, path) if path else None
 
     def crop(self, start_us: float | None = None, end_us: float | None = None) -> "Trace":
         """The tasks that ran or waited in a window, which is all that the figures then cover."""
@@ -72,14 +78,38 @@ class Trace:
         cropped = timeline.cropped(round(max(start, timeline.start)), round(min(end, timeline.end)))
         return Trace(lambda: cropped)
 
+    def with_steps(self, pattern: str) -> "Trace":
+        """The trace whose steps are the spans or ranges that a regular expression matches."""
+        timeline = with_steps(self._read(), compile_pattern(pattern))
+        if not timeline.steps:
+            timeline = timeline.noting(f"No steps: no span or range matches {pattern!r}.")
+        return Trace(lambda: timeline)
+
+    def diff(self, after: "Trace") -> Diff:
+        """What changed from this trace to another, by kernel, step and wait reason."""
+        if not isinstance(after, Trace):
+            raise UsageError(
+                f"diff takes a trace, as in before.diff(ms.load_trace(path)), not {after!r}"
+            )
+        return compare(self._read(), after._read())
+
+    def what_if(self, factors: Mapping[str, float]) -> "Trace":
+        """The trace that would result if some tasks took so many times as long.
+
+        Each key is a regular expression for a task's name or category, as in `{"matmul": 0.5}`.
+        Dependencies and the host's own delays are kept.
+        """
+        predicted = what_if(self._read(), factors)
+        return Trace(lambda: predicted)
+
     def _repr_html_(self) -> str:
         return notebook_frame(self._read())
 
 
 class _Recording:
     def __init__(self, last: int | None) -> None:
-        # A task allocates once and frees once, as a rule.
-        self.log = records.Log(deque(maxlen=last), deque(maxlen=last and 2 * last))
+        # One task more shows whether any were dropped. A task allocates and frees once, as a rule.
+        self.log = records.Log(deque(maxlen=last and last + 1), deque(maxlen=last and 2 * last))
         self._opened = time.perf_counter_ns()
         self._final: Timeline | None = None
 
@@ -112,7 +142,7 @@ def load_trace(
     communication: str | Iterable[str] = (),
     max_bytes: int = DEFAULT_MAX_BYTES,
 ) -> Trace:
-    """Reads our traces, PyTorch's, MindSpore's, JAX's or plain Chrome ones onto one timeline.
+    """Reads traces onto one timeline: ours, PyTorch's, Nsight's, MindSpore's, JAX's or Chrome's.
 
     A kernel whose name matches a regular expression in `communication` counts as communication,
     besides those known. A gzipped file may unpack to `max_bytes` at most.
@@ -124,9 +154,9 @@ def load_trace(
     patterns = compile_patterns(communication)
     timelines = []
     for path in paths:
-        timeline, problems = load(path, patterns, max_bytes)
+        found, problems = load(path, patterns, max_bytes)
         for problem in problems:
             warnings.warn(problem, TraceWarning, stacklevel=2)
-        timelines.append(attrs.evolve(timeline, notes=[*timeline.notes, *problems]))
+        timelines += [timeline.noting(*problems) for timeline in found]
     merged = merge(timelines)
     return Trace(lambda: merged)

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from millstream.base.errors import MillstreamError
-from millstream.cli import demo, run, summary, view
+from millstream.cli import demo, diff, run, summary, view
 from millstream.tracing.text import printable
 
-COMMANDS: tuple[ModuleType, ...] = (demo, view, summary, run)
+COMMANDS: tuple[ModuleType, ...] = (demo, view, summary, diff, run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

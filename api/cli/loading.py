@@ -1,16 +1,22 @@
 """The options of the commands that read traces."""
 
 import argparse
+import contextlib
+import json
+import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from millstream.base.errors import UsageError
 from millstream.tracing.formats.source import DEFAULT_MAX_BYTES
 from millstream.tracing.text import printable
 
 if TYPE_CHECKING:
+    from millstream.tracing.analysis.diff import Diff
+    from millstream.tracing.analysis.report import Summary
     from millstream.tracing.traces import Trace
 
 _MICROSECONDS = {"ns": 1e-3, "us": 1, "µs": 1, "ms": 1e3, "s": 1e6}
@@ -27,18 +33,46 @@ def _quantity(units: Mapping[str, float], example: str) -> Callable[[str], float
     return parse
 
 
+def _factor(text: str) -> tuple[str, float]:
+    pattern, equals, factor = text.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if equals:
+            return pattern, float(factor)
+    raise argparse.ArgumentTypeError(f"expected something like matmul=0.5, not {text!r}")
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
+    """The arguments of a command that looks at one run."""
     time = _quantity(_MICROSECONDS, "250us, 40ms or 1.5s")
     parser.add_argument(
         "traces",
         nargs="+",
         metavar="TRACE",
-        help="a trace of millstream, PyTorch, MindSpore, JAX or Chrome; give each rank's file",
+        help="a trace of millstream, PyTorch, Nsight, MindSpore, JAX or Chrome; one for each rank",
     )
     parser.add_argument(
         "--start", type=time, metavar="TIME", help="leave out what comes before, as in 40ms"
     )
     parser.add_argument("--end", type=time, metavar="TIME", help="leave out what comes after")
+    parser.add_argument(
+        "--what-if",
+        type=_factor,
+        action="append",
+        default=[],
+        metavar="PATTERN=FACTOR",
+        help="predict the run if tasks of that name or category took FACTOR times as long; "
+        "may be repeated",
+    )
+    add_reading_options(parser)
+
+
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--step",
+        metavar="PATTERN",
+        help="take the spans or ranges with such names as steps "
+        "(default: the outermost spans, or each ProfilerStep)",
+    )
     parser.add_argument(
         "--communication",
         action="append",
@@ -56,14 +90,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def load(args: argparse.Namespace) -> "Trace":
+    """The run that the arguments of `configure` ask for."""
+    trace = read(args, args.traces)
+    if args.start is not None or args.end is not None:
+        trace = trace.crop(args.start, args.end)
+    return trace.what_if(dict(args.what_if)) if args.what_if else trace
+
+
+def read(args: argparse.Namespace, paths: Sequence[str]) -> "Trace":
     from millstream.tracing.traces import load_trace
 
     with warnings.catch_warnings(record=True, action="always") as problems:
-        trace = load_trace(
-            *args.traces, communication=args.communication, max_bytes=int(args.max_bytes)
-        )
+        trace = load_trace(*paths, communication=args.communication, max_bytes=int(args.max_bytes))
     for problem in problems or ():
         print(f"millstream: warning: {printable(str(problem.message))}", file=sys.stderr)
-    if args.start is None and args.end is None:
-        return trace
-    return trace.crop(args.start, args.end)
+    return trace if args.step is None else trace.with_steps(args.step)
+
+
+def check_output(output: str, inputs: Sequence[str]) -> None:
+    """Fails now, rather than after the reading, if the output can't or mustn't be written."""
+    from millstream.tracing.formats.saving import check_destination
+
+    check_destination(output)
+    if os.path.exists(output) and any(os.path.samefile(output, each) for each in inputs):
+        raise UsageError(f"{output}: is one of the traces being read; choose another with -o")
+
+
+def show(result: "Summary | Diff", *, as_json: bool) -> None:
+    import msgspec
+
+    # The standard library indents in Python, which for many steps takes longer than the analysis.
+    print(msgspec.json.format(json.dumps(result.to_dict())) if as_json else result)

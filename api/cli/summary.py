@@ -1,7 +1,6 @@
-"""Say how busy each stream in a trace was, and what it waited for."""
+"""Say where a trace's time went, by stream, step, kernel, op and line."""
 
 import argparse
-import json
 
 from millstream.cli import loading
 
@@ -12,6 +11,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    summary = loading.load(args).summary()
-    print(json.dumps(summary.to_dict(), indent=2) if args.json else summary)
+    loading.show(loading.load(args).summary(), as_json=args.json)
     return 0

@@ -4,7 +4,6 @@ import argparse
 import os
 import re
 
-from millstream.base.errors import UsageError
 from millstream.cli import loading
 from millstream.tracing.text import printable
 
@@ -20,13 +19,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from millstream.tracing.formats.saving import check_destination
-
-    stem = re.sub(r"(\.json)?(\.gz)?$", "", os.path.basename(args.traces[0]), flags=re.IGNORECASE)
+    stem = re.sub(
+        r"(\.json|\.sqlite)?(\.gz)?$", "", os.path.basename(args.traces[0]), flags=re.IGNORECASE
+    )
     output = args.output or f"{stem[:200]}.html"
-    check_destination(output)
-    if os.path.exists(output) and any(os.path.samefile(output, each) for each in args.traces):
-        raise UsageError(f"{output}: is one of the traces being read; choose another with -o")
+    loading.check_output(output, args.traces)
     for path in loading.load(args).save(output):
         print(printable(str(path)))
     return 0

@@ -65,9 +65,9 @@ def test_other_accelerators_are_known_by_their_stream(load):
 
 
 def test_communication_patterns_can_be_added(load):
-    events = kernel("gemm", 0, 10), kernel("deep_ep::dispatch", 5, 10, stream=8)
+    events = kernel("gemm", 0, 10), kernel("fabric::exchange", 5, 10, stream=8)
     assert load(*events).summary().ranks[0].overlap_pct is None
-    assert load(*events, communication="deep_ep").summary().ranks[0].overlap_pct == 50
+    assert load(*events, communication="fabric").summary().ranks[0].overlap_pct == 50
     with pytest.raises(ms.UsageError, match="regular expression"):
         load(*events, communication=["("])
 

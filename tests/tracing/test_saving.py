@@ -37,7 +37,7 @@ def test_a_file_of_version_1_is_still_read():
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"version": 2}, "upgrade"), ({"lanes": 3}, "damaged")]
+    ("change", "message"), [({"version": 3}, "upgrade"), ({"lanes": 3}, "damaged")]
 )
 def test_a_newer_or_damaged_header_is_refused(tmp_path, change, message):
     document = json.loads((FIXTURES / "version-1.json").read_text())

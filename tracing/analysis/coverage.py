@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from millstream.tracing.timeline import Column
+from millstream.tracing.columns import Column
 
 
 class Coverage:
@@ -37,3 +37,26 @@ class Coverage:
         covered: Column = np.diff(running[np.searchsorted(self._starts, self._origins)])
         added, self._covered = (covered - self._covered).astype(np.int64), covered
         return added
+
+    def intervals(self) -> tuple[Column, Column, Column]:
+        """What is covered, as disjoint intervals: the group, start and end of each."""
+        group = (self._starts // self._stride).astype(np.int64)
+        origin = self._origins[group] - self._window[0]
+        return (
+            group,
+            (self._starts - origin).astype(np.int64),
+            (self._ends - origin).astype(np.int64),
+        )
+
+    def within(self, group: Column, start: Column, end: Column) -> Column:
+        """How much of each interval is covered in its group."""
+        running = np.r_[0, np.cumsum(self._ends - self._starts)]
+        reach = np.r_[0, self._ends]
+
+        def covered_by(time: Column) -> Column:
+            point = self._origins[group] - self._window[0] + time.clip(*self._window)
+            begun = np.searchsorted(self._starts, point, "right")
+            covered: Column = running[begun] - np.maximum(reach[begun] - point, 0)
+            return covered
+
+        return (covered_by(end) - covered_by(start)).astype(np.int64)

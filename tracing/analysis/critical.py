@@ -3,14 +3,16 @@
 import attrs
 import numpy as np
 
-from millstream.tracing.analysis.usage import work_start
-from millstream.tracing.timeline import NO_INDEX, Column, Mask, Reason, Timeline
+from millstream.tracing.analysis.awaits import blocking_calls
+from millstream.tracing.columns import NO_INDEX, Chronology, Column, Mask, lookup
+from millstream.tracing.timeline import Reason, Timeline
 
 
 @attrs.frozen(eq=False)
 class Path:
     rows: Column  # From the first task to the last.
     work: Column  # What each added to the path's length.
+    inferred: Mask  # Whether the link to each from the one before is only inferred.
     gaps: dict[Reason, int]  # The time between them.
 
 
@@ -23,7 +25,7 @@ def critical_path(timeline: Timeline) -> Path | None:
     # From here on a task goes by its place in order of ending, so the later has the greater.
     rows = np.flatnonzero(ran)
     rows = rows[np.argsort(tasks.end[rows], kind="stable")]
-    before, decisive = _predecessors(timeline, rows)
+    before, decisive, inferred = _predecessors(timeline, rows)
 
     places, steps = [], before.data
     place = len(rows) - 1
@@ -31,14 +33,17 @@ def critical_path(timeline: Timeline) -> Path | None:
         places.append(place)
         place = steps[place]
     chain = np.array(places[::-1])
-    return _account(timeline, rows[chain], rows[decisive[chain]])
+    return _account(timeline, rows[chain], rows[decisive[chain]], inferred[chain])
 
 
-def _predecessors(timeline: Timeline, rows: Column) -> tuple[Column, Column]:
-    """What each task waited for last, and whose wait that was: its own, or its last peer's."""
+def _predecessors(timeline: Timeline, rows: Column) -> tuple[Column, Column, Mask]:
+    """What each task waited for last, whose wait that was, and whether that is inferred.
+
+    The wait is the task's own, or its last peer's.
+    """
     tasks, flows = timeline.tasks, timeline.flows
     places = np.arange(len(rows))
-    lane, submitted, end = tasks.lane[rows], tasks.submitted[rows], tasks.end[rows]
+    lane, submitted, end = tasks.lane[rows], tasks.issued()[rows], tasks.end[rows]
     place_of = np.full(len(tasks), NO_INDEX)
     place_of[rows] = places
 
@@ -50,18 +55,32 @@ def _predecessors(timeline: Timeline, rows: Column) -> tuple[Column, Column]:
 
     source, target = place_of[flows.source], place_of[flows.target]
     ordinary = (flows.reason != Reason.PEERS) & (source < target)
+    in_lane = before.copy()
     np.maximum.at(before, target[ordinary], source[ordinary])
+    inferred = np.zeros(len(rows), bool)
+    inferred[target[ordinary & (flows.inferred == 1) & (before[target] == source)]] = True
 
     # If it was submitted after all that, the host was late, as a rule from awaiting a task.
     late = submitted > np.where(before == NO_INDEX, timeline.start, end[before])
-    rank = timeline.by_lane(lambda lane: timeline.ranks.index(lane.rank))[rows]
-    before[late] = _last_in_group(rank, _ended_by(end, submitted[late], places[late]), late)
+    rank = timeline.task_ranks()[rows]
+    last_to_end = _last_in_group(rank, _ended_by(end, submitted[late], places[late]), late)
+    awaited = lookup(place_of, _just_awaited(timeline, rows[late]))
+    is_known = (awaited >= before[late]) & (awaited != NO_INDEX) & (awaited < places[late])
+    before[late] = np.where(is_known, awaited, last_to_end)
+    inferred[late] = before[late] != in_lane[late]
 
     decisive = places
     peers = (flows.reason == Reason.PEERS) & (source != NO_INDEX) & (target != NO_INDEX)
     peers[peers] = before[source[peers]] < target[peers]
     decisive[target[peers]] = source[peers]
-    return before[decisive].astype(np.int64), decisive
+    return before[decisive].astype(np.int64), decisive, inferred[decisive]
+
+
+def _just_awaited(timeline: Timeline, rows: Column) -> Column:
+    """What the host waited for in its last blocking call before it launched each of these."""
+    awaits, rank = blocking_calls(timeline), timeline.task_ranks()
+    calls = Chronology(awaits.task, rank[awaits.task], awaits.until)
+    return calls.latest(rank[rows], timeline.tasks.submitted[rows])
 
 
 def _ended_by(end: Column, time: Column, place: Column) -> Column:
@@ -78,18 +97,19 @@ def _last_in_group(group: Column, limit: Column, asking: Mask | slice) -> Column
     return np.where((found >= 0) & (place >= 0), place, NO_INDEX)
 
 
-def _account(timeline: Timeline, rows: Column, decisive: Column) -> Path:
+def _account(timeline: Timeline, rows: Column, decisive: Column, inferred: Mask) -> Path:
     tasks, window = timeline.tasks, (timeline.start, timeline.end)
     end = tasks.end[rows].clip(*window)
     released = np.r_[timeline.start, end[:-1]]
-    working = work_start(tasks)[rows].clip(released, end)
+    working = tasks.work_start()[rows].clip(released, end)
     started = tasks.start[decisive].clip(released, working)
-    submitted = tasks.submitted[decisive].clip(released, started)
-    foreign = timeline.by_lane(lambda lane: lane.foreign)[decisive] == 1
+    submitted = tasks.issued()[decisive].clip(released, started)
+    foreign = timeline.is_foreign()[decisive]
     gaps = {
         Reason.PEERS: working - started,
         Reason.WORKER: (started - submitted)[~foreign],
         Reason.UNKNOWN: (started - submitted)[foreign],
         Reason.HOST: submitted - released,
     }
-    return Path(rows, end - working, {reason: int(gap.sum()) for reason, gap in gaps.items()})
+    totals = {reason: int(gap.sum()) for reason, gap in gaps.items()}
+    return Path(rows, end - working, inferred, totals)

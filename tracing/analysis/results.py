@@ -1,9 +1,11 @@
 """What a trace tells Python. Times are microseconds from its beginning, as in its JSON."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Literal
 
 import attrs
+
+from millstream.tracing.timeline import Reason
 
 
 @attrs.frozen(kw_only=True)
@@ -23,9 +25,12 @@ class TaskInfo:
     end_us: float | None
     waits_us: Mapping[str, float]  # By reason, from when it was first in its stream.
     after: Mapping[int, str]  # The ids of tasks on other streams that it follows, and why.
+    inferred: Sequence[int]  # The ids of tasks that it follows only by the evidence of timing.
+    missing_ranks: Sequence[int]  # Those that never came to this collective.
     shapes: str
     source: str
     span: str
+    step: str
     error: str
 
 
@@ -42,17 +47,47 @@ class StreamSummary:
 
 
 @attrs.frozen(kw_only=True)
+class ThreadSummary:
+    name: str
+    process: str
+    slices: int
+    busy_us: float
+
+
+@attrs.frozen(kw_only=True)
+class StepSummary:
+    """A step, and the work that it launched."""
+
+    id: int
+    name: str
+    start_us: float  # When it was opened or, if the host ran ahead, when the device got to it.
+    duration_us: float  # Until it was closed and its work was done.
+    tasks: int
+    busy_us: float
+    compute_us: float
+    communication_us: float
+    exposed_communication_us: float
+    idle_us: float
+    idle_by_reason_us: Mapping[str, float]
+
+
+@attrs.frozen(kw_only=True)
 class RankSummary:
     rank: int
     overlap_pct: float | None  # Of communication time. None without communication.
     compute_us: float
     communication_us: float
+    exposed_communication_us: float  # With no compute on the same device.
     kept_waiting_us: float | None  # How long its peers waited for it, added up.
     streams: Sequence[StreamSummary]
+    threads: Sequence[ThreadSummary]  # The host's, if the rank has no streams.
+    steps: Sequence[StepSummary]
 
 
 @attrs.frozen(kw_only=True)
 class KernelSummary:
+    """The work of one kernel, or all that one op or line launched."""
+
     name: str
     tasks: int
     total_us: float
@@ -61,29 +96,23 @@ class KernelSummary:
 @attrs.frozen(kw_only=True)
 class CriticalPath:
     tasks: int
+    inferred: int  # How many of the links between them the trace doesn't record.
     work_us: float
     gaps_us: Mapping[str, float]  # By reason.
     top_kernels: Sequence[KernelSummary]
 
 
 @attrs.frozen(kw_only=True)
-class Summary:
-    """A figure is None where the trace lacks what it needs, and `notes` then says what."""
+class Finding:
+    """One sentence about what matters most, and what it is about."""
 
-    start_us: float
-    duration_us: float
-    ranks: Sequence[RankSummary]
-    top_kernels: Sequence[KernelSummary]
-    critical_path: CriticalPath | None
-    straggler: int | None  # The rank that kept the others waiting longest.
-    unfinished: Sequence[TaskInfo]  # Those at the heads of their streams, up to 20.
-    notes: Sequence[str]
+    kind: Literal["what_if", "hang", "failure", "straggler", "slow_step", "steps", "slow_launch"]
+    text: str
+    rank: int | None = None
+    task: int | None = None  # A task's id.
+    step: int | None = None  # A step's id.
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `millstream summary --json` prints."""
-        return attrs.asdict(self)
 
-    def __str__(self) -> str:
-        from millstream.tracing.analysis.report import report
-
-        return report(self)
+def by_word(times: Mapping[Reason, int]) -> dict[str, float]:
+    """Nanoseconds by reason, as the results give them."""
+    return {reason.word: time / 1000 for reason, time in times.items() if time > 0}

@@ -5,21 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from millstream.tracing.analysis.coverage import Coverage
-from millstream.tracing.timeline import (
-    NO_TIME,
-    Category,
-    Column,
-    Mask,
-    Numbering,
-    Reason,
-    Tasks,
-    Timeline,
-)
-
-
-def work_start(tasks: Tasks) -> Column:
-    """When each task began to work: a collective first waits for its peers."""
-    return np.maximum(tasks.start, tasks.joined)
+from millstream.tracing.columns import NO_TIME, Column, Mask, largest, total
+from millstream.tracing.timeline import Category, Reason, Timeline
 
 
 def busy_and_idle(timeline: Timeline) -> tuple[Column, dict[Reason, Column]]:
@@ -30,7 +17,7 @@ def busy_and_idle(timeline: Timeline) -> tuple[Column, dict[Reason, Column]]:
     def cover(which: Mask, start: Column, end: Column) -> Column:
         return coverage.add(tasks.lane[which], start[which], end[which])
 
-    busy = cover(is_task, work_start(tasks), tasks.end)
+    busy = cover(is_task, tasks.work_start(), tasks.end)
     idle = dict.fromkeys(Reason, np.zeros_like(busy))
     idle[Reason.PEERS] = cover(is_task & (tasks.joined != NO_TIME), tasks.start, tasks.joined)
 
@@ -42,12 +29,13 @@ def busy_and_idle(timeline: Timeline) -> tuple[Column, dict[Reason, Column]]:
     idle[Reason.EVENT] += cover(timeline.categories() == Category.WAIT, tasks.start, tasks.end)
 
     # Between ready and started, our own tasks lack only a worker. Of others', we can't tell.
-    foreign = timeline.by_lane(lambda lane: lane.foreign) == 1
+    foreign = timeline.is_foreign()
     idle[Reason.WORKER] = cover(is_task & ~foreign, ready, tasks.start)
     launched = is_task & (tasks.submitted != NO_TIME)
     knows_launches = np.bincount(tasks.lane[launched], minlength=len(busy)) > 0
     explainable = is_task & (tasks.head != NO_TIME) & knows_launches[tasks.lane]
-    unknown = cover(explainable, tasks.head, tasks.start)
+    in_launch = tasks.reason == Reason.HOST
+    unknown = cover(explainable, np.where(in_launch, ready, tasks.head), tasks.start)
 
     rest = timeline.end - timeline.start - busy - unknown - sum(idle.values())
     idle[Reason.HOST] = np.where(knows_launches, rest, 0)
@@ -61,19 +49,22 @@ class Overlap(NamedTuple):
     both: int
 
 
-def overlap_by_rank(timeline: Timeline) -> dict[int, Overlap]:
+def compute_by_device(timeline: Timeline) -> tuple[Coverage, Column]:
+    """When each of `task_devices` ran a kernel or a function, and for how long in all."""
+    tasks, device = timeline.tasks, timeline.task_devices()
+    computes = timeline.categories() <= Category.FUNCTION
+    coverage = Coverage(len(timeline.lanes), timeline.start, timeline.end)
+    return coverage, coverage.add(device[computes], tasks.start[computes], tasks.end[computes])
+
+
+def overlap_by_rank(timeline: Timeline, computing: Coverage, compute: Column) -> dict[int, Overlap]:
     """Taken on each device and then added up, since one's compute hides no other's traffic."""
-    tasks, categories = timeline.tasks, timeline.categories()
-    devices = Numbering[tuple[int, str]]()
-    device = timeline.by_lane(lambda lane: devices[lane.rank, lane.device])
-
-    def cover(coverage: Coverage, which: Mask) -> Column:
-        return coverage.add(device[which], tasks.start[which], tasks.end[which])
-
-    together, alone = (Coverage(len(devices), timeline.start, timeline.end) for _ in range(2))
-    compute = cover(together, categories <= Category.FUNCTION)
-    exposed = cover(together, categories == Category.COLLECTIVE)
-    communication = cover(alone, categories == Category.COLLECTIVE)
-    figures = np.stack([compute, communication, communication - exposed], axis=1)
-    ranks = np.array([rank for rank, _ in devices])
+    tasks, device, count = timeline.tasks, timeline.task_devices(), len(timeline.lanes)
+    talks = timeline.categories() == Category.COLLECTIVE
+    talking = Coverage(count, timeline.start, timeline.end)
+    communication = talking.add(device[talks], tasks.start[talks], tasks.end[talks])
+    intervals = talking.intervals()
+    both = total(count, intervals[0], computing.within(*intervals))
+    figures = np.stack([compute, communication, both], axis=1)
+    ranks = largest(count, device, timeline.task_ranks())
     return {rank: Overlap(*figures[ranks == rank].sum(0).tolist()) for rank in timeline.ranks}

@@ -1,18 +1,16 @@
 """What a slice means in the files of PyTorch, MindSpore and Ascend, and JAX."""
 
+import enum
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import attrs
 
-from millstream.base.errors import UsageError
+from millstream.tracing import kernel_names
 from millstream.tracing.timeline import Category
 
 Scalar: TypeAlias = str | int | float | None
-
-_COMMUNICATION = r"(?i)^(void )?(nccl|rccl|msccl|hccl|hcom)"
-_COPY = re.compile(r"(?i)mem(cpy|set)|Copy(Device|Host|Buffer)|Fill(Buffer|Memory)|dma")
 
 _TORCH_COPIES = {"gpu_memcpy", "gpu_memset", "memcpy", "memset"}
 _TORCH_NOT_WORK = re.compile(r".*(_sync|annotation|_range|cuda_event|overhead)$")
@@ -30,9 +28,28 @@ class Place(NamedTuple):
     category: Scalar
     pid: Scalar
     tid: Scalar
-    stream: Scalar
-    task_type: Scalar  # Ascend's.
-    launch_type: Scalar  # MindSpore's, on a GPU.
+    stream: Scalar = None
+    task_type: Scalar = None  # Ascend's.
+    launch_type: Scalar = None  # MindSpore's, on a GPU.
+    hlo_category: Scalar = None  # XLA's.
+
+
+class Role(enum.IntEnum):
+    """The part that a slice on the host plays in a launch."""
+
+    NONE = 0
+    RANGE = 1
+    FRAME = 2
+    OP = 3
+    PROFILER = 4  # The profiler's record of its own session, which is no part of the run.
+
+
+_TORCH_ROLES = {
+    "cpu_op": Role.OP,
+    "operator": Role.OP,
+    "python_function": Role.FRAME,
+    "user_annotation": Role.RANGE,
+}
 
 
 class Meaning(NamedTuple):
@@ -40,7 +57,8 @@ class Meaning(NamedTuple):
     device: str
     lane: str
     on_stream: bool = False
-    by_name: bool = False  # The category is a kernel's, unless the name shows a copy.
+    by_name: Callable[[str], Category] | None = None  # Tells the category better, where given.
+    role: Role = Role.NONE
 
 
 @attrs.define
@@ -55,9 +73,8 @@ class Names:
 class Dialects:
     """Tells the profiler by each event's place, so files that mix several are read too."""
 
-    def __init__(self, names: Names, communication: Iterable[re.Pattern[str]]) -> None:
+    def __init__(self, names: Names) -> None:
         self._names = names
-        self._communication = [re.compile(_COMMUNICATION), *communication]
         self._npus = [pid for pid, name in names.processes.items() if name == "Ascend Hardware"]
 
     def meaning(self, place: Place) -> Meaning:
@@ -67,7 +84,7 @@ class Dialects:
         label = self._names.labels.get(pid, "")
         known = (
             self._ascend(place, process, thread, label)
-            or _jax(process, thread)
+            or _jax(place, process, thread)
             or _torch(place, thread, label)
             or _mindspore_gpu(place)
         )
@@ -78,13 +95,7 @@ class Dialects:
             device = label
         elif process and pid.isdecimal():
             device = f"{process} ({pid})"
-        return Meaning(Category.HOST, device, thread or _numbered("thread", tid))
-
-    def category(self, name: str, category: Category, by_name: bool) -> Category:
-        """A stream's task, told more exactly by its name."""
-        if any(pattern.search(name) for pattern in self._communication):
-            return Category.COLLECTIVE
-        return Category.COPY if by_name and _COPY.match(name) else category
+        return Meaning(Category.HOST, device, thread or _numbered("thread", tid), role=_role(place))
 
     def _ascend(self, place: Place, process: str, thread: str, label: str) -> Meaning | None:
         if process not in ("Ascend Hardware", "HCCL", "Communication"):
@@ -109,14 +120,17 @@ class Dialects:
         return Meaning(category, device, thread or f"Stream {place.tid}", on_stream=True)
 
 
-def _jax(process: str, thread: str) -> Meaning | None:
+def _jax(place: Place, process: str, thread: str) -> Meaning | None:
     device = re.search(r"/device:(\w+:\d+)", process)
     if not device:
         return None
     if thread.startswith("Stream #"):
-        return Meaning(Category.KERNEL, device[1], thread, on_stream=True, by_name=True)
+        return Meaning(Category.KERNEL, device[1], thread, on_stream=True, by_name=_kernel_or_copy)
     if device[1].startswith("TPU") and thread == "XLA Ops":
-        return Meaning(Category.KERNEL, device[1], thread, on_stream=True)
+        kind = str(place.hlo_category or "")
+        # The category of an asynchronous op doesn't say what it does, but its name does.
+        by_name = kernel_names.xla_category if not kind or kind.startswith("async") else None
+        return Meaning(kernel_names.xla_category(kind), device[1], thread, True, by_name)
     return Meaning(Category.ANNOTATION, device[1], thread)
 
 
@@ -134,10 +148,21 @@ def _torch(place: Place, thread: str, label: str) -> Meaning | None:
     if _TORCH_NOT_WORK.match(category):
         on_device = place.stream is not None or category.startswith("gpu_")
         return Meaning(Category.ANNOTATION, device, lane) if on_device else None
+    if has_stream and re.search("memcpy|memset", category):
+        return Meaning(Category.COPY, device, lane, on_stream=True)
     if has_stream:
-        kind = Category.COPY if re.search("memcpy|memset", category) else Category.KERNEL
-        return Meaning(kind, device, lane, on_stream=True, by_name=True)
+        return Meaning(Category.KERNEL, device, lane, on_stream=True, by_name=_kernel_or_copy)
     return None
+
+
+def _kernel_or_copy(name: str) -> Category:
+    return Category.COPY if kernel_names.is_copy(name) else Category.KERNEL
+
+
+def _role(place: Place) -> Role:
+    if place.category == "Trace":
+        return Role.PROFILER
+    return _TORCH_ROLES.get(str(place.category).lower(), Role.NONE)
 
 
 def _mindspore_gpu(place: Place) -> Meaning | None:
@@ -153,13 +178,3 @@ def _numbered(noun: str, identity: str) -> str:
     if identity == "None":
         return noun
     return f"{noun} {identity}" if identity.lstrip("-").isdecimal() else identity
-
-
-def compile_patterns(patterns: str | Iterable[str]) -> list[re.Pattern[str]]:
-    compiled = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        try:
-            compiled.append(re.compile(pattern))
-        except re.error as error:
-            raise UsageError(f"{pattern!r} is not a regular expression: {error}") from None
-    return compiled

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from millstream.base.errors import TraceError
-from millstream.tracing.timeline import Column
+from millstream.tracing.columns import Column
 
 Event = TypeVar("Event")
 

@@ -1,40 +1,28 @@
 """Reads another profiler's Chrome trace.
 
-Events are first gathered into columns, with no step of Python for each. What they mean is decided
-afterwards, once for each distinct place and name, since the metadata may well come last.
+Events are only gathered into columns here. What they mean can't be decided yet, since the metadata
+may well come last.
 """
 
 import collections
-import re
-from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import msgspec
 import numpy as np
 
 from millstream.base.errors import TraceError
-from millstream.tracing.formats.dialects import Dialects, Meaning, Names, Place, Scalar
+from millstream.tracing.columns import NO_TIME, Numbering
+from millstream.tracing.formats.callers import Details, describe_shapes, users_line
+from millstream.tracing.formats.dialects import Names, Place, Scalar
 from millstream.tracing.formats.document import Document
-from millstream.tracing.formats.launches import StreamWait, with_launches_and_waits
+from millstream.tracing.formats.launches import StreamWait
+from millstream.tracing.formats.profile import Profile, Slices
 from millstream.tracing.formats.times import nanoseconds, parse_nanoseconds
-from millstream.tracing.timeline import (
-    NO_TIME,
-    Category,
-    Column,
-    Flows,
-    Label,
-    Lane,
-    Memory,
-    Numbering,
-    Samples,
-    State,
-    Table,
-    Tasks,
-    Timeline,
-    holding,
-)
+from millstream.tracing.timeline import Samples, State
+
+_ABSENT = msgspec.Raw(b"")
 
 
 class _Args(msgspec.Struct, frozen=True, gc=False):
@@ -43,6 +31,12 @@ class _Args(msgspec.Struct, frozen=True, gc=False):
     type: Scalar = None
     correlation: Scalar = None
     correlation_id: Scalar = None
+    hlo_category: Scalar = None
+    dims: msgspec.Raw = msgspec.field(name="Input Dims", default=_ABSENT)
+    dtypes: msgspec.Raw = msgspec.field(name="Input type", default=_ABSENT)
+    stack: msgspec.Raw = msgspec.field(name="Call stack", default=_ABSENT)
+    layout: msgspec.Raw = msgspec.field(name="shape_with_layout", default=_ABSENT)
+    op: msgspec.Raw = msgspec.field(name="hlo_op", default=_ABSENT)
     name: Any = None
     labels: Any = None
     wait_on_stream: Scalar = None
@@ -68,26 +62,20 @@ class _Distributed(msgspec.Struct):
     rank: int
 
 
-_PLACE = attrgetter("ph", "cat", "pid", "tid", "args.stream", "args.task_type", "args.type")
+_PLACE = attrgetter(
+    "ph", "cat", "pid", "tid", "args.stream", "args.task_type", "args.type", "args.hlo_category"
+)
 _SLICE_PHASES = frozenset("XBE")
-
-
-@attrs.frozen(eq=False)
-class _Slices(Table):
-    place: Column = attrs.field(metadata=holding(np.int32))
-    name: Column = attrs.field(metadata=holding(np.int32))
-    start: Column = attrs.field(metadata=holding(np.int64))
-    duration: Column = attrs.field(metadata=holding(np.int64))
-    # Shared by a task and the host's call that launched it. Zero if there is none.
-    correlation: Column = attrs.field(metadata=holding(np.int64))
+_DetailKey: TypeAlias = tuple[bytes, ...]
 
 
 class _Gathered:
     def __init__(self) -> None:
         self.places = Numbering[tuple[Scalar, ...]]()
         self.slice_names = Numbering[Scalar]()
+        self.details = Numbering[_DetailKey]({(b"",) * 5: 0})
         self.names = Names()
-        self.slices: list[_Slices] = []
+        self.slices: list[Slices] = []
         self.waits: list[StreamWait] = []
         self.memory: dict[str, list[Samples]] = collections.defaultdict(list)
         self.has_events = False
@@ -105,15 +93,23 @@ class _Gathered:
         # Hashing keeps an integer as it is, and makes one of JAX's strings.
         correlations = [hash(each.correlation or each.correlation_id or 0) for each in args]
         self.slices.append(
-            _Slices.of(
+            Slices.of(
                 len(slices),
                 place=self.places.column(map(_PLACE, slices)),
                 name=self.slice_names.column([event.name for event in slices]),
+                details=[
+                    self._detail(each) if each.dims or each.stack or each.layout or each.op else 0
+                    for each in args
+                ],
                 start=parse_nanoseconds([event.ts for event in slices]),
                 duration=nanoseconds([event.dur for event in slices]),
                 correlation=correlations,
             )
         )
+
+    def _detail(self, args: _Args) -> int:
+        texts = args.dims, args.dtypes, args.stack, args.layout, args.op
+        return self.details[tuple(map(bytes, texts))]
 
     def _add_name(self, event: _Event) -> None:
         pid, args = str(event.pid), event.args
@@ -143,7 +139,7 @@ class _Gathered:
             self.memory[f"GPU {number}" if kind else "CPU"].append(samples[time != NO_TIME])
 
 
-def read(document: Document, communication: Sequence[re.Pattern[str]]) -> Timeline:
+def read(document: Document) -> Profile:
     gathered = _Gathered()
     for batch in document.events(_Event):
         gathered.add(batch)
@@ -151,57 +147,45 @@ def read(document: Document, communication: Sequence[re.Pattern[str]]) -> Timeli
             raise TraceError('is not a trace: its entries are not events with a "ph"')
 
     places = [Place._make(place) for place in gathered.places]
-    slices = _Slices.joined_from(gathered.slices)
+    slices = Slices.joined_from(gathered.slices)
     gathered.slices.clear()
     timed = slices.start != NO_TIME
     if not timed.all():
         document.skipped += int((~timed).sum())
         slices = slices[timed]
-    slices, state = _pair_begins_with_ends(slices, places)
 
     info = document.field("distributedInfo", _Distributed)
-    rank = info.rank if info and 0 <= info.rank < 2**31 else None
-    dialects = Dialects(gathered.names, communication)
-    meanings = [dialects.meaning(place) for place in places]
-    lanes, lane_of_place = _lanes(places, meanings, rank or 0)
-    labels, label = _labels(slices, meanings, list(gathered.slice_names), dialects)
-
-    origin = int(slices.start.min()) if len(slices) else 0
-    start = slices.start - origin
-    end = start + slices.duration.clip(0, 2**62 - 1 - start)
-    lane = np.array(lane_of_place, np.int32)[slices.place]
-    timeline = Timeline(
-        lanes=lanes,
-        labels=labels,
-        tasks=Tasks.of(len(slices), lane=lane, label=label, state=state, start=start, end=end),
-        flows=Flows.of(0),
-        memory=[
-            _curve(rank or 0, device, parts).shifted(-origin)
-            for device, parts in gathered.memory.items()
-        ],
-        ranks=[rank or 0],
-        ranked=rank is not None,
-        end=int(end.max(initial=0)),
-        epoch=origin + (document.field("baseTimeNanoseconds", int) or 0),
+    return Profile(
+        slices=_pair_begins_with_ends(slices, places),
+        places=places,
+        slice_names=list(gathered.slice_names),
+        details=[_details(key) for key in gathered.details],
+        names=gathered.names,
+        waits=gathered.waits,
+        memory={device: Samples.joined_from(parts) for device, parts in gathered.memory.items()},
+        rank=info.rank if info and 0 <= info.rank < 2**31 else None,
+        epoch=document.field("baseTimeNanoseconds", int) or 0,
     )
-    streams = {
-        (str(place.pid), str(place.stream)): index
-        for place, meaning, index in zip(places, meanings, lane_of_place, strict=True)
-        if meaning.on_stream
-    }
-    return with_launches_and_waits(timeline, slices.correlation, gathered.waits, streams)
 
 
-def _curve(rank: int, device: str, parts: list[Samples]) -> Memory:
-    samples = Samples.joined_from(parts)
-    return Memory(rank, device, samples[np.argsort(samples.time, kind="stable")])
+def _details(key: _DetailKey) -> Details:
+    """What PyTorch says of an op, or XLA of a kernel, from the JSON text of those arguments."""
+    dims, dtypes, stack, layout, op = map(_decoded, key)
+    shapes = describe_shapes(dims, dtypes) or str(layout)
+    return Details(shapes, users_line(str(stack).split(";")) if stack else "", str(op))
 
 
-def _pair_begins_with_ends(slices: _Slices, places: list[Place]) -> tuple[_Slices, Column]:
+def _decoded(text: bytes) -> object:
+    try:
+        return msgspec.json.decode(text) if text else ""
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return ""
+
+
+def _pair_begins_with_ends(slices: Slices, places: list[Place]) -> Slices:
     """Makes a slice of each B event. One that is never closed runs to the end, unfinished."""
-    state = np.full(len(slices), State.OK, np.int8)
     if all(place.phase == "X" for place in places):
-        return slices, state
+        return slices
     phase = np.array([ord(str(place.phase)) for place in places], np.uint8)[slices.place]
     threads = Numbering[tuple[str, str]]()
     thread = threads.column((str(place.pid), str(place.tid)) for place in places)[slices.place]
@@ -221,46 +205,7 @@ def _pair_begins_with_ends(slices: _Slices, places: list[Place]) -> tuple[_Slice
     last = (slices.start + slices.duration.clip(0)).max(initial=NO_TIME)
     duration = np.where(phase == ord("B"), last - slices.start, slices.duration)
     duration[begins] = slices.start[ends] - slices.start[begins]
-    state[phase == ord("B")] = State.RUNNING
+    state = np.where(phase == ord("B"), State.RUNNING, State.OK).astype(np.int8)
     state[begins] = State.OK
     kept = phase != ord("E")
-    return attrs.evolve(slices, duration=duration)[kept], state[kept]
-
-
-def _lanes(places: list[Place], meanings: list[Meaning], rank: int) -> tuple[list[Lane], list[int]]:
-    """A lane for each thread, which is a stream if any of its events says so."""
-    threads = [(str(place.pid), str(place.tid)) for place in places]
-    best: dict[tuple[str, str], Meaning] = {}
-    for thread, meaning in zip(threads, meanings, strict=True):
-        if thread not in best or (meaning.on_stream and not best[thread].on_stream):
-            best[thread] = meaning
-
-    def natural_order(thread: tuple[str, str]) -> list[str]:
-        words = re.split(r"(\d+)", f"{best[thread].device} {best[thread].lane}")
-        return [word.zfill(20) if word.isdecimal() else word for word in words]
-
-    numbers = {thread: number for number, thread in enumerate(sorted(best, key=natural_order))}
-    lanes = [
-        Lane(rank, each.device, each.lane, "stream" if each.on_stream else "other", foreign=True)
-        for each in map(best.__getitem__, numbers)
-    ]
-    return lanes, [numbers[thread] for thread in threads]
-
-
-def _labels(
-    slices: _Slices, meanings: list[Meaning], names: list[Scalar], dialects: Dialects
-) -> tuple[list[Label], Column]:
-    roles = Numbering[tuple[Category, bool, bool]]()
-    role = roles.column((each.category, each.on_stream, each.by_name) for each in meanings)
-    pairs = slices.name.astype(np.int64) * len(roles) + role[slices.place]
-    used = np.flatnonzero(np.bincount(pairs))
-    labels, role_list = [], list(roles)
-    for pair in used.tolist():
-        name = str(names[pair // len(roles)])
-        category, on_stream, by_name = role_list[pair % len(roles)]
-        if on_stream and category <= Category.COLLECTIVE:
-            category = dialects.category(name, category, by_name)
-        labels.append(Label(name, category))
-    number = np.zeros(len(names) * len(roles), np.int32)
-    number[used] = np.arange(len(used))
-    return labels, number[pairs]
+    return attrs.evolve(slices, duration=duration, state=state)[kept]

@@ -1,7 +1,7 @@
 """Reads back what `writer` wrote."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Annotated, Literal, TypeAlias
 
@@ -10,27 +10,29 @@ import msgspec
 import numpy as np
 
 from millstream.base.errors import TraceError
+from millstream.tracing.columns import NO_INDEX, NO_TIME, Column, Numbering, lookup
 from millstream.tracing.formats.document import Document
 from millstream.tracing.formats.times import nanoseconds
 from millstream.tracing.formats.writer import VERSION
+from millstream.tracing.peers import stranded_parts, with_peer_flows
+from millstream.tracing.steps import with_steps
 from millstream.tracing.timeline import (
-    NO_INDEX,
-    NO_TIME,
     Category,
-    Column,
     Flows,
     Label,
     Lane,
     Memory,
-    Numbering,
+    Prediction,
     Reason,
     Samples,
     State,
+    Step,
     Tasks,
     Timeline,
 )
 
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+_Time: TypeAlias = Annotated[int, msgspec.Meta(ge=-(2**62), lt=2**62)]
 _Index: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
@@ -51,7 +53,20 @@ class _Device(msgspec.Struct):
     device: str
 
 
+class _Step(msgspec.Struct, gc=False):
+    name: str
+    rank: _Index
+    opened_ns: _Time = NO_TIME
+    closed_ns: _Time = NO_TIME
+
+
+class _Prediction(msgspec.Struct):
+    factors: dict[str, float]
+    recorded_ns: _Count
+
+
 class _Header(msgspec.Struct):
+    version: int
     tasks: int
     epoch_ns: int | float  # As `jq` leaves it.
     start_ns: _Count
@@ -62,6 +77,8 @@ class _Header(msgspec.Struct):
     notes: list[str]
     lanes: list[_Lane]
     memory: list[_Device]
+    steps: list[_Step] = []
+    prediction: _Prediction | None = None
 
 
 class _Args(msgspec.Struct, frozen=True, gc=False):
@@ -80,7 +97,11 @@ class _Args(msgspec.Struct, frozen=True, gc=False):
     source: str = ""
     span: str = ""
     error: str = ""
+    op: str = ""
+    step: _Index = NO_INDEX
+    launcher: _Index = NO_INDEX
     after: _Index = NO_INDEX
+    inferred: bool = False
     in_use: _Count = 0
     reserved: _Count = 0
 
@@ -123,24 +144,39 @@ def read(document: Document, communication: Sequence[re.Pattern[str]]) -> Timeli
     document.skipped += int((~usable).sum())
     document.truncated |= len(all_tasks) < header.tasks and not document.skipped
     curve = _joined(curve_ids)
-    return Timeline(
+    all_tasks = all_tasks if usable.all() else all_tasks[usable]
+    row_of = _row_finder(_joined(ids)[usable])
+    links = Flows.joined_from(flows)
+    links = attrs.evolve(links, source=row_of(links.source), target=row_of(links.target))
+    step = np.where(all_tasks.step < len(header.steps), all_tasks.step, NO_INDEX)
+    named: tuple[_Lane | _Step | _Device, ...] = (*header.lanes, *header.steps, *header.memory)
+    predicted = header.prediction
+    timeline = Timeline(
         lanes=[Lane(**msgspec.structs.asdict(lane)) for lane in header.lanes],
         labels=labels,
         meetings=list(meetings)[1:],
-        tasks=all_tasks if usable.all() else all_tasks[usable],
-        flows=_between_rows(Flows.joined_from(flows), _joined(ids)[usable]),
+        steps=[Step(*msgspec.structs.astuple(step)) for step in header.steps],
+        tasks=attrs.evolve(all_tasks, step=step, launcher=row_of(all_tasks.launcher)),
+        flows=links[(links.source != NO_INDEX) & (links.target != NO_INDEX)],
         memory=[
             Memory(each.rank, each.device, all_samples[curve == index])
             for index, each in enumerate(header.memory)
         ],
-        ranks=sorted({*header.ranks, *(each.rank for each in header.lanes)}) or [0],
+        ranks=sorted({*header.ranks, *(each.rank for each in named)}) or [0],
         ranked=header.ranked,
         linked=header.linked,
         start=header.start_ns,
         end=max(header.start_ns, header.end_ns),
         epoch=int(header.epoch_ns),
         notes=header.notes,
+        prediction=Prediction(predicted.factors, predicted.recorded_ns) if predicted else None,
     )
+    return _from_version_1(timeline) if header.version == 1 else timeline
+
+
+def _from_version_1(timeline: Timeline) -> Timeline:
+    """Version 1 has no steps, and blames a hung collective on the last rank that did come."""
+    return with_steps(with_peer_flows(timeline) if stranded_parts(timeline).any() else timeline)
 
 
 def _read_header(document: Document) -> _Header:
@@ -180,6 +216,8 @@ def _tasks(
         state=[_STATES.get(each.state, State.OK) for each in args],
         reason=[_REASONS.get(each.waited_for, Reason.UNKNOWN) for each in args],
         meeting=meetings.column([each.meeting for each in args]) - 1,
+        step=[each.step for each in args],
+        launcher=[each.launcher for each in args],
         submitted=nanoseconds([each.submitted for each in args]),
         head=nanoseconds([each.head for each in args]),
         ready=nanoseconds([each.ready for each in args]),
@@ -195,6 +233,7 @@ def _flows(finishes: list[_Event]) -> Flows:
         source=[event.args.after for event in finishes],
         target=[event.args.id for event in finishes],
         reason=[_REASONS.get(event.name, Reason.UNKNOWN) for event in finishes],
+        inferred=[event.args.inferred for event in finishes],
     )
 
 
@@ -207,14 +246,13 @@ def _samples(counts: list[_Event]) -> Samples:
     )
 
 
-def _between_rows(flows: Flows, ids: Column) -> Flows:
-    """Flows between ids as flows between rows. The two differ if events were lost or moved."""
-    if not len(ids):
-        return Flows.of(0)
+def _row_finder(ids: Column) -> Callable[[Column], Column]:
+    """Gives the rows that have certain ids. The two differ if events were lost or moved."""
     order = np.argsort(ids, kind="stable")
-    source, target = (
-        order[np.searchsorted(ids[order], wanted).clip(max=len(ids) - 1)]
-        for wanted in (flows.source, flows.target)
-    )
-    found = (ids[source] == flows.source) & (ids[target] == flows.target)
-    return attrs.evolve(flows, source=source, target=target)[found]
+    in_order = ids[order]
+
+    def rows(wanted: Column) -> Column:
+        found = lookup(order, np.searchsorted(in_order, wanted))
+        return np.where((wanted != NO_INDEX) & (lookup(ids, found) == wanted), found, NO_INDEX)
+
+    return rows

@@ -26,21 +26,25 @@ def check_destination(path: str | os.PathLike[str]) -> None:
         raise TraceError(f"{path}: {folder} is not a folder that can be written to")
 
 
-def save(timeline: Timeline, path: str | os.PathLike[str]) -> list[Path]:
+def save(
+    timeline: Timeline, path: str | os.PathLike[str], changes: dict[str, object] | None = None
+) -> list[Path]:
     check_destination(path)
     pattern = os.fspath(path)
+    if changes is not None and not pattern.lower().endswith(".html"):
+        raise TraceError(f"{path}: only a page can show changes; end the name in .html")
     if "{rank}" not in pattern:
-        return [_save_one(timeline, Path(pattern))]
+        return [_save_one(timeline, Path(pattern), changes)]
     return [
-        _save_one(timeline.of_rank(rank), Path(pattern.replace("{rank}", str(rank))))
+        _save_one(timeline.of_rank(rank), Path(pattern.replace("{rank}", str(rank))), changes)
         for rank in timeline.ranks
     ]
 
 
-def _save_one(timeline: Timeline, path: Path) -> Path:
+def _save_one(timeline: Timeline, path: Path, changes: dict[str, object] | None) -> Path:
     name = path.name.lower()
     if name.endswith(".html"):
-        pieces: Iterable[bytes] = [page(timeline, title=path.stem).encode()]
+        pieces: Iterable[bytes] = [page(timeline, path.stem).encode()]
     else:
         pieces = chrome_json(timeline)
     try:

@@ -11,17 +11,10 @@ import attrs
 import numpy as np
 
 from millstream.tracing import layout
-from millstream.tracing.timeline import (
-    NO_INDEX,
-    NO_TIME,
-    Label,
-    Numbering,
-    Reason,
-    State,
-    Timeline,
-)
+from millstream.tracing.columns import NO_INDEX, NO_TIME, Numbering
+from millstream.tracing.timeline import Label, Prediction, Reason, State, Step, Timeline
 
-VERSION = 1
+VERSION = 2
 
 _BATCH = 8192
 _DEPTH_POINTS = 2000
@@ -55,12 +48,24 @@ def _header(timeline: Timeline) -> str:
             "notes": list(timeline.notes),
             "lanes": [attrs.asdict(lane) for lane in timeline.lanes],
             "memory": [{"rank": curve.rank, "device": curve.device} for curve in timeline.memory],
+            "steps": [_step(step) for step in timeline.steps],
+            "prediction": timeline.prediction and _prediction(timeline.prediction),
         },
         "displayTimeUnit": "ns",
     }
     if len(timeline.ranks) == 1:
         header["distributedInfo"] = {"rank": timeline.ranks[0]}
     return json.dumps(header)[:-1] + ', "traceEvents": [\n'
+
+
+def _step(step: Step) -> dict[str, object]:
+    times = {"opened_ns": step.opened, "closed_ns": step.closed}
+    known = {key: time for key, time in times.items() if time != NO_TIME}
+    return {"name": step.name, "rank": step.rank, **known}
+
+
+def _prediction(prediction: Prediction) -> dict[str, object]:
+    return {"factors": dict(prediction.factors), "recorded_ns": prediction.recorded}
 
 
 def _metadata(kind: str, pid: int, tid: int, **args: object) -> str:
@@ -130,7 +135,7 @@ class _Events:
             batch = slice(first, first + _BATCH)
             numbers = range(len(timeline.tasks))[batch]
             rows = zip(numbers, *timeline.tasks[batch].lists(), strict=True)
-            for row, lane, label, state, reason, meeting, *times in rows:
+            for row, lane, label, state, reason, meeting, step, launcher, *times in rows:
                 submitted, head, ready, start, joined, end = times
                 opening, closing = shared[label]
                 args = f'"id":{row},"stream":{lane},"state":"{_STATES[state]}"'
@@ -148,6 +153,10 @@ class _Events:
                     args += f',"peers_joined":{joined / 1000}'
                 if meeting != NO_INDEX:
                     args += f',"meeting":{meetings[meeting]}'
+                if step != NO_INDEX:
+                    args += f',"step":{step}'
+                if launcher != NO_INDEX:
+                    args += f',"launcher":{launcher}'
                 when = f'"ts":{start / 1000},"dur":{(end - start) / 1000}'
                 yield f'{opening},{self._track(row)},{when},"args":{{{args}{closing}'
                 while flow is not None and flow[0] == row:
@@ -167,11 +176,12 @@ class _Events:
         # A collective has started by the time that its last peer does.
         arrives = np.maximum(leaves, tasks.start[flows.target])
         rows = zip(*flows.lists(), leaves.tolist(), arrives.tolist(), strict=True)
-        for number, (source, target, reason, left, arrived) in enumerate(rows, 1):
+        for number, (source, target, reason, inferred, left, arrived) in enumerate(rows, 1):
             both = f'"cat":"dependency","name":"{_REASONS[reason]}","id":{number}'
             start = f'"ph":"s",{both},{self._track(source)},"ts":{left / 1000}'
             finish = f'"ph":"f","bp":"e",{both},{self._track(target)},"ts":{arrived / 1000}'
-            args = f'"args":{{"after":{source},"id":{target}}}'
+            mark = ',"inferred":true' if inferred else ""
+            args = f'"args":{{"after":{source},"id":{target}{mark}}}'
             yield max(source, target), f"{{{start}}},\n{{{finish},{args}}}"
 
     def _track(self, row: int) -> str:

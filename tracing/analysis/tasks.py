@@ -1,0 +1,76 @@
+"""Single tasks, as Python is given them."""
+
+import collections
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from millstream.tracing.analysis.critical import Path
+from millstream.tracing.analysis.results import TaskInfo, by_word
+from millstream.tracing.columns import NO_INDEX, NO_TIME, Column
+from millstream.tracing.peers import missing_ranks
+from millstream.tracing.timeline import Reason, State, Timeline
+
+
+def describe_path(timeline: Timeline, path: Path) -> list[TaskInfo]:
+    """The path's tasks. One whose link to the task before is inferred has that in `inferred`."""
+    chain = list(describe_tasks(timeline, path.rows))
+    for place in np.flatnonzero(path.inferred).tolist():
+        task, before = chain[place], chain[place - 1]
+        if before.id not in task.inferred:
+            chain[place] = attrs.evolve(task, inferred=[*task.inferred, before.id])
+    return chain
+
+
+def describe_tasks(timeline: Timeline, rows: Column) -> Iterator[TaskInfo]:
+    def microseconds(time: int) -> float | None:
+        return None if time == NO_TIME else time / 1000
+
+    after: dict[int, dict[int, str]] = collections.defaultdict(dict)
+    flows = timeline.flows[np.isin(timeline.flows.target, rows)]
+    inferred = collections.defaultdict(list)
+    for source, target, why, is_inferred in zip(*flows.lists(), strict=True):
+        after[target][source] = Reason(why).word
+        if is_inferred:
+            inferred[target].append(source)
+    missing = missing_ranks(timeline)
+
+    chosen = timeline.tasks[rows]
+    columns = (rows.tolist(), chosen.never_started().tolist(), *chosen.lists())
+    for row, never_started, lane_number, label_number, state, reason, _, step, _, *times in zip(
+        *columns, strict=True
+    ):
+        submitted, head, ready, start, joined, end = times
+        lane, label = timeline.lanes[lane_number], timeline.labels[label_number]
+        waits = collections.Counter[Reason]()
+        if head != NO_TIME:
+            released = start if ready == NO_TIME else ready
+            waits[Reason(reason)] += released - head
+            waits[Reason.UNKNOWN if lane.foreign else Reason.WORKER] += start - released
+        waits[Reason.PEERS] += max(joined - start, 0)
+        waits_us = by_word(waits)
+        if head != NO_TIME and ready == NO_TIME:
+            waits_us.setdefault(Reason(reason).word, 0.0)  # It has only just begun to wait.
+        yield TaskInfo(
+            id=row,
+            name=label.name,
+            category=label.category.word,
+            rank=lane.rank,
+            device=lane.device,
+            stream=lane.name,
+            state=State(state).word,
+            submitted_us=microseconds(submitted),
+            ready_us=microseconds(ready),
+            start_us=None if never_started else start / 1000,
+            end_us=None if state in (State.QUEUED, State.RUNNING) else end / 1000,
+            waits_us=waits_us,
+            after=after.get(row, {}),
+            inferred=inferred.get(row, []),
+            missing_ranks=missing.get(row, []),
+            shapes=label.shapes,
+            source=label.source,
+            span=label.span,
+            step="" if step == NO_INDEX else timeline.steps[step].name,
+            error=label.error,
+        )

@@ -1,0 +1,157 @@
+"""The timeline that would result if some tasks were faster or slower."""
+
+import math
+import numbers
+from collections.abc import Mapping
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from millstream.base.errors import UsageError
+from millstream.tracing.analysis.schedule import HostClock, Schedule, reschedule
+from millstream.tracing.columns import (
+    NEVER,
+    NO_INDEX,
+    NO_TIME,
+    Chronology,
+    Column,
+    Numbering,
+    lookup,
+)
+from millstream.tracing.patterns import compile_pattern
+from millstream.tracing.peers import with_peer_flows
+from millstream.tracing.timeline import Category, Prediction, Reason, Step, Tasks, Timeline
+from millstream.tracing.waits import with_waits
+
+_UNLINKED = "This trace doesn't show what its streams waited for, so each was predicted by itself."
+
+
+def what_if(timeline: Timeline, factors: Mapping[str, float]) -> Timeline:
+    factor, notes = _factor_of_each_task(timeline, factors)
+    tasks, rows = timeline.tasks, np.flatnonzero(timeline.work())
+    parts, replay = _parts_of_replays(timeline, rows)
+    # A replay that matches takes its parts along. Otherwise it changes as its parts do.
+    factor[parts] = np.where(factor[replay] == 1, factor[parts], factor[replay])
+    old = tasks.end - tasks.work_start()
+    growth = old * (factor - 1)
+    growth += np.bincount(replay, growth[parts] * (factor[replay] == 1), len(tasks))
+    if not np.abs(growth).sum() < NEVER // 4:
+        raise UsageError(f"with {dict(factors)} the run would take decades; use smaller factors")
+
+    schedule = reschedule(timeline, rows, (old + growth).clip(0)[rows])
+    moved = _with_parts(tasks, _moved(timeline, rows, schedule), parts, replay, growth)
+    later = moved.end.max(initial=NO_TIME) - tasks.end.max(initial=NO_TIME)
+    earlier = timeline.prediction or Prediction({}, timeline.end - timeline.start)
+    combined = {key: earlier.factors.get(key, 1) * float(factors[key]) for key in factors}
+    predicted = attrs.evolve(
+        timeline,
+        tasks=moved,
+        steps=_moved_steps(timeline, schedule.host),
+        memory=[],  # When memory would be taken and freed is anyone's guess.
+        end=max(timeline.end + int(later), timeline.start),
+        prediction=Prediction({**earlier.factors, **combined}, earlier.recorded),
+    )
+    waiting = rows[tasks.ready[rows] != NO_TIME]
+    predicted = with_peer_flows(with_waits(predicted, waiting, moved.issued()[waiting]))
+    knows_waits = timeline.linked and timeline.stream_tasks().any()
+    return predicted.noting(*notes, *([] if knows_waits else [_UNLINKED]))
+
+
+def _factor_of_each_task(
+    timeline: Timeline, factors: Mapping[str, float]
+) -> tuple[NDArray[np.float64], list[str]]:
+    """Also a note for each pattern that matches nothing."""
+    if not isinstance(factors, Mapping):
+        raise UsageError(
+            f'what_if takes factors by pattern, as in {{"matmul": 0.5}}, not {factors!r}'
+        )
+    kinds = Numbering[tuple[str, Category]]()
+    kind = timeline.by_label(lambda label: kinds[label.name, label.category])
+    by_kind = np.ones(len(kinds))
+    notes: list[str] = []
+    for pattern, factor in factors.items():
+        if not (isinstance(factor, numbers.Real) and 0 <= factor < math.inf):
+            raise UsageError(
+                f"the factor for {pattern!r} must be a number from 0 up, "
+                f"such as 0.5 for twice as fast, not {factor!r}"
+            )
+        search = compile_pattern(pattern).search
+        matching = [
+            number
+            for (name, category), number in kinds.items()
+            if (category <= Category.PART and search(name))
+            or (category <= Category.COLLECTIVE and search(category.word))
+        ]
+        by_kind[matching] *= float(factor)
+        if not matching:
+            notes.append(f"No task's name or category matches {pattern!r}, so it changed nothing.")
+    return by_kind[kind], notes
+
+
+def _parts_of_replays(timeline: Timeline, rows: Column) -> tuple[Column, Column]:
+    """The rows of the kernels inside other tasks, in order, and those of the tasks."""
+    tasks = timeline.tasks
+    parts = np.flatnonzero(timeline.categories() == Category.PART)
+    if not len(parts):
+        return parts, parts
+    parts = parts[np.lexsort((tasks.start[parts], tasks.lane[parts]))]
+    began = Chronology(rows, tasks.lane[rows], tasks.start[rows])
+    replay = began.latest(tasks.lane[parts], tasks.start[parts])
+    return parts[replay != NO_INDEX], replay[replay != NO_INDEX]
+
+
+def _moved(timeline: Timeline, rows: Column, schedule: Schedule) -> Tasks:
+    """The work at its new times. Other slices move with their host, or with their device's work."""
+    tasks, rank, host = timeline.tasks, timeline.task_ranks(), schedule.host
+    start, end, joined = tasks.start.copy(), tasks.end.copy(), tasks.joined.copy()
+    start[rows], end[rows] = schedule.start, schedule.end
+    joined[rows] = np.where(joined[rows] == NO_TIME, NO_TIME, schedule.work_start)
+
+    on_host = np.flatnonzero(timeline.categories() == Category.HOST)
+    start[on_host] = host.moved(rank[on_host], start[on_host])
+    end[on_host] = host.moved(rank[on_host], end[on_host])
+    others = np.flatnonzero(np.isin(timeline.categories(), [Category.WAIT, Category.ANNOTATION]))
+    if len(others):
+        first = Chronology(rows, rank[rows], -tasks.start[rows]).latest(
+            rank[others], -start[others]
+        )
+        last = Chronology(rows, rank[rows], tasks.end[rows]).latest(rank[others], end[others])
+        end_shift = lookup(end - tasks.end, last, 0)
+        start_shift = np.where(first == NO_INDEX, end_shift, (start - tasks.start)[first])
+        start[others] += start_shift
+        end[others] += end_shift
+
+    end = end.clip(0)
+    start = start.clip(0, end)
+    submitted = np.minimum(host.moved(rank, tasks.submitted), start)
+    ready = np.where(
+        tasks.reason == Reason.HOST, submitted + tasks.ready - tasks.submitted, tasks.ready
+    )
+    head = np.where(
+        tasks.head == NO_TIME, NO_TIME, np.minimum(tasks.head + start - tasks.start, start)
+    )
+    return attrs.evolve(
+        tasks, submitted=submitted, head=head, ready=ready, start=start, joined=joined, end=end
+    )
+
+
+def _with_parts(
+    old: Tasks, new: Tasks, parts: Column, replay: Column, growth: NDArray[np.float64]
+) -> Tasks:
+    """Each part moves with its replay, and by as much as the parts before it have grown."""
+    grown = np.rint(growth[parts]).astype(np.int64)
+    before = np.cumsum(grown) - grown
+    _, first, number = np.unique(replay, return_index=True, return_inverse=True)
+    shift = (new.start[replay] - old.start[replay]) + before - before[first][number]
+    start, end = new.start.copy(), new.end.copy()
+    start[parts] = (old.start[parts] + shift).clip(new.start[replay], new.end[replay])
+    end[parts] = (old.end[parts] + shift + grown).clip(start[parts], new.end[replay])
+    return attrs.evolve(new, start=start, end=end)
+
+
+def _moved_steps(timeline: Timeline, host: HostClock) -> list[Step]:
+    rank, *times = np.array([step[1:] for step in timeline.steps], np.int64).reshape(-1, 3).T
+    opened, closed = (host.moved(rank, time).tolist() for time in times)
+    moved = zip(timeline.steps, opened, closed, strict=True)
+    return [Step(step.name, step.rank, *times) for step, *times in moved]

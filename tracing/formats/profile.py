@@ -1,0 +1,171 @@
+"""Another profiler's slices, as its reader gathers them, and the timeline that they make.
+
+What slices mean is decided once for each distinct place and name, not once for each slice.
+"""
+
+import re
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from millstream.tracing import kernel_names
+from millstream.tracing.columns import NEVER, Column, Numbering, Table, distinct, holding, outermost
+from millstream.tracing.formats.callers import Details, with_callers
+from millstream.tracing.formats.dialects import Dialects, Meaning, Names, Place, Role, Scalar
+from millstream.tracing.formats.launches import StreamWait, with_launches_and_waits
+from millstream.tracing.steps import with_steps
+from millstream.tracing.timeline import (
+    Category,
+    Flows,
+    Label,
+    Lane,
+    Memory,
+    Samples,
+    State,
+    Tasks,
+    Timeline,
+)
+
+_HOST_COLLECTIVE = re.compile(r"(gloo|mpi|ucc):\w")
+
+
+@attrs.frozen(eq=False)
+class Slices(Table):
+    place: Column = attrs.field(metadata=holding(np.int32))
+    name: Column = attrs.field(metadata=holding(np.int32))
+    details: Column = attrs.field(metadata=holding(np.int32))
+    state: Column = attrs.field(metadata=holding(np.int8, State.OK))
+    start: Column = attrs.field(metadata=holding(np.int64))
+    duration: Column = attrs.field(metadata=holding(np.int64))
+    # Shared by a task and the host's call that launched it. Zero if there is none.
+    correlation: Column = attrs.field(metadata=holding(np.int64))
+
+
+@attrs.frozen(kw_only=True)
+class Profile:
+    """One process, or one rank. The slices' columns are indices into the lists."""
+
+    slices: Slices
+    places: Sequence[Place]
+    slice_names: Sequence[Scalar]
+    details: Sequence[Details]  # The first is empty.
+    names: Names
+    waits: Sequence[StreamWait] = ()
+    memory: dict[str, Samples] = attrs.field(factory=dict)  # By device.
+    rank: int | None = None
+    epoch: int = 0
+
+
+def to_timeline(profile: Profile, communication: Sequence[re.Pattern[str]]) -> Timeline:
+    dialects, places, rank = Dialects(profile.names), profile.places, profile.rank or 0
+    meanings = [dialects.meaning(place) for place in places]
+    role = np.array([meaning.role for meaning in meanings], np.int8)
+    slices = profile.slices
+    if Role.PROFILER in role:
+        slices = slices[role[slices.place] != Role.PROFILER]
+    role = role[slices.place]
+
+    lanes, lane_of_place = _lanes(places, meanings, rank)
+    lane = np.array(lane_of_place, np.int32)[slices.place]
+    labels, label = _labels(slices, meanings, profile.slice_names, communication)
+    origin = int(slices.start.min()) if len(slices) else 0
+    start = slices.start - origin
+    end = start + slices.duration.clip(0, NEVER - 1 - start)
+    timeline = Timeline(
+        lanes=lanes,
+        labels=labels,
+        tasks=Tasks.of(
+            len(slices), lane=lane, label=label, state=slices.state, start=start, end=end
+        ),
+        flows=Flows.of(0),
+        memory=[_curve(rank, *each, origin) for each in profile.memory.items()],
+        ranks=[rank],
+        ranked=profile.rank is not None,
+        end=int(end.max(initial=0)),
+        epoch=origin + profile.epoch,
+    )
+
+    streams = {
+        (str(place.pid), str(place.stream)): index
+        for place, meaning, index in zip(places, meanings, lane_of_place, strict=True)
+        if meaning.on_stream
+    }
+    if streams:
+        timeline = with_launches_and_waits(timeline, slices.correlation, profile.waits, streams)
+    else:
+        timeline = _with_host_work(timeline, role, communication)
+    return with_steps(with_callers(timeline, role, slices.details, profile.details))
+
+
+def _curve(rank: int, device: str, samples: Samples, origin: int) -> Memory:
+    samples = samples[np.argsort(samples.time, kind="stable")]
+    return Memory(rank, device, attrs.evolve(samples, time=(samples.time - origin).clip(0)))
+
+
+def _lanes(
+    places: Sequence[Place], meanings: list[Meaning], rank: int
+) -> tuple[list[Lane], list[int]]:
+    """A lane for each thread, which is a stream if any of its events says so."""
+    threads = [(str(place.pid), str(place.tid)) for place in places]
+    best: dict[tuple[str, str], Meaning] = {}
+    for thread, meaning in zip(threads, meanings, strict=True):
+        if thread not in best or (meaning.on_stream and not best[thread].on_stream):
+            best[thread] = meaning
+
+    def natural_order(thread: tuple[str, str]) -> list[str]:
+        words = re.split(r"(\d+)", f"{best[thread].device} {best[thread].lane}")
+        return [word.zfill(20) if word.isdecimal() else word for word in words]
+
+    numbers = {thread: number for number, thread in enumerate(sorted(best, key=natural_order))}
+    lanes = [
+        Lane(rank, each.device, each.lane, "stream" if each.on_stream else "other", foreign=True)
+        for each in map(best.__getitem__, numbers)
+    ]
+    return lanes, [numbers[thread] for thread in threads]
+
+
+def _labels(
+    slices: Slices,
+    meanings: list[Meaning],
+    names: Sequence[Scalar],
+    communication: Sequence[re.Pattern[str]],
+) -> tuple[list[Label], Column]:
+    kinds = Numbering[Meaning]()
+    kind = kinds.column(meaning._replace(device="", lane="") for meaning in meanings)[slices.place]
+    examples, label = distinct(slices.name, kind)
+    labels, kind_list = [], list(kinds)
+    for name, number in zip(slices.name[examples].tolist(), kind[examples].tolist(), strict=True):
+        text, meaning = str(names[name]), kind_list[number]
+        category = meaning.by_name(text) if meaning.by_name else meaning.category
+        if (meaning.on_stream and category < Category.COLLECTIVE) and (
+            kernel_names.is_communication(text) or _matches(communication, text)
+        ):
+            category = Category.COLLECTIVE
+        labels.append(Label(text, category))
+    return labels, label
+
+
+def _matches(patterns: Sequence[re.Pattern[str]], name: str) -> bool:
+    return any(pattern.search(name) for pattern in patterns)
+
+
+def _with_host_work(
+    timeline: Timeline, role: Column, communication: Sequence[re.Pattern[str]]
+) -> Timeline:
+    """In a profile without a device, the work is the host's outermost ops and its collectives."""
+    if Role.OP not in role:
+        return timeline
+    tasks, patterns = timeline.tasks, [_HOST_COLLECTIVE, *communication]
+    talks = timeline.by_label(lambda label: _matches(patterns, label.name)) == 1
+    rows = np.flatnonzero((role == Role.OP) | (talks & (role == Role.RANGE)))
+    rows = rows[outermost(tasks.lane[rows], tasks.start[rows], tasks.end[rows])]
+    as_work = [
+        Label(name, Category.COLLECTIVE if _matches(patterns, name) else Category.FUNCTION)
+        for name, *_ in timeline.labels
+    ]
+    label = tasks.label.copy()
+    label[rows] += len(timeline.labels)
+    return attrs.evolve(
+        timeline, labels=[*timeline.labels, *as_work], tasks=attrs.evolve(tasks, label=label)
+    )

@@ -1,0 +1,92 @@
+"""Divides a timeline's work into steps, by the span or range that launched it."""
+
+import re
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+
+from millstream.tracing.columns import (
+    NO_INDEX,
+    NO_TIME,
+    Chronology,
+    Column,
+    Mask,
+    Numbering,
+    largest,
+    lookup,
+    outermost,
+)
+from millstream.tracing.timeline import Category, Step, Timeline
+
+_PROFILER_STEP = re.compile(r"^ProfilerStep")
+
+
+def with_steps(timeline: Timeline, pattern: re.Pattern[str] | None = None) -> Timeline:
+    """Steps are the outermost spans or `ProfilerStep`s, or else those that `pattern` matches."""
+    step = np.full(len(timeline.tasks), NO_INDEX, np.int32)
+    steps: list[Step] = []
+    for found, rows, own in (
+        _from_spans(timeline, pattern),
+        _from_ranges(timeline, pattern or _PROFILER_STEP),
+    ):
+        step[rows] = own + len(steps)
+        steps += found
+    return attrs.evolve(timeline, steps=steps, tasks=attrs.evolve(timeline.tasks, step=step))
+
+
+def _from_spans(
+    timeline: Timeline, pattern: re.Pattern[str] | None
+) -> tuple[list[Step], Column, Column]:
+    """The steps of our own tasks, the rows that are in one, and which one each is in."""
+
+    def step_name(span: str) -> str:
+        parts = span.split("/")
+        matching = (n for n, part in enumerate(parts, 1) if not pattern or pattern.search(part))
+        return "/".join(parts[: next(matching, 0)])
+
+    own = ~timeline.is_foreign()
+    if not own.any():
+        return [], np.zeros(0, np.int64), np.zeros(0, np.int64)
+    names = Numbering[str]({"": 0})
+    name = timeline.by_label(lambda label: names[step_name(label.span)])
+    rows = np.flatnonzero(own & (name != 0))
+    # Spans of one name stay apart if they lie in different outermost spans.
+    columns = name[rows], timeline.task_ranks()[rows], timeline.tasks.step[rows]
+    keys = Numbering[tuple[int, ...]]()
+    step = keys.column(zip(*(column.tolist() for column in columns), strict=True))
+    words = list(names)
+    return [Step(words[number], rank) for number, rank, _ in keys], rows, step
+
+
+def _from_ranges(timeline: Timeline, pattern: re.Pattern[str]) -> tuple[list[Step], Column, Column]:
+    """The same for another profiler's tasks.
+
+    Time decides, not the thread, since PyTorch launches a step's backward pass from another one.
+    """
+    tasks, rank, foreign = timeline.tasks, timeline.task_ranks(), timeline.is_foreign()
+    ranges = _ranges_named(timeline, pattern.search, foreign)
+    ranges = ranges[outermost(rank[ranges], tasks.start[ranges], tasks.end[ranges])]
+    columns = (tasks.label, rank, tasks.start, tasks.end)
+    steps = [
+        Step(timeline.labels[label].name, *rest)
+        for label, *rest in zip(*(column[ranges].tolist() for column in columns), strict=True)
+    ]
+
+    # Where a lane's launches are recorded, a task without one was launched before the profile.
+    has_launches = largest(len(timeline.lanes), tasks.lane, tasks.submitted) != NO_TIME
+    on_host = (timeline.categories()[ranges] == Category.HOST).any()
+    launched = np.where(has_launches[tasks.lane] & on_host, tasks.submitted, tasks.start)
+    rows = np.flatnonzero(foreign & timeline.work() & bool(steps))
+    opened = Chronology(np.arange(len(ranges)), rank[ranges], tasks.start[ranges])
+    step = opened.latest(rank[rows], launched[rows])
+    inside = launched[rows] < lookup(tasks.end[ranges], step, NO_TIME)
+    return steps, np.r_[ranges, rows[inside]], np.r_[np.arange(len(ranges)), step[inside]]
+
+
+def _ranges_named(timeline: Timeline, matches: Callable[[str], object], among: Mask) -> Column:
+    """The host's ranges of that name. Failing those, the ranges drawn on a device."""
+    names = {name for name in {label.name for label in timeline.labels} if matches(name)}
+    named = among & ~timeline.stream_tasks() & (timeline.by_label(lambda it: it.name in names) == 1)
+    on_host = named & (timeline.categories() == Category.HOST)
+    return np.flatnonzero(on_host if on_host.any() else named)
