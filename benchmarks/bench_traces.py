@@ -1,6 +1,9 @@
 """Recording, summarising and viewing traces."""
 
+import functools
+import itertools
 import json
+import math
 import os
 import random
 import shutil
@@ -18,6 +21,7 @@ import millstream as ms
 from millstream import ops
 
 LAUNCHES = 2000
+MILLION = 1_000_000
 LARGE = 100_000_000
 READ_WITH_JSON = "import json, sys; json.load(open(sys.argv[1], 'rb'))"
 
@@ -47,9 +51,17 @@ async def rows():
     async for row in recording():
         yield row
     with tempfile.TemporaryDirectory() as folder:
-        for name, write in [("PyTorch", write_pytorch), ("bare", write_bare), ("own", write_own)]:
+        writers = {
+            "PyTorch": write_pytorch,
+            "PyTorch with steps and stacks": write_with_stacks,
+            "bare": write_bare,
+            "own": write_own,
+        }
+        for name, write in writers.items():
             async for row in summarising(Path(folder), name, write):
                 yield row
+        async for row in predicting(Path(folder)):
+            yield row
         if shutil.which("chromium"):
             for row in await trio.to_thread.run_sync(viewing, Path(folder)):
                 yield row
@@ -99,7 +111,7 @@ async def summarising(folder, name, write):
         measured("tenth", "-m", "millstream", "summary", small),
         rounds=3,
     )
-    work = f"summary of {os.path.getsize(large) / 1e6:.0f} MB, {name} events"
+    work = f"summary of {os.path.getsize(large) / 1e6:.0f} MB, {name}"
     detail = f"{duration(ours)} against {duration(theirs)}"
     yield Row(work, median_ratio(ours, theirs), "x the time of json.load", detail, ceiling=1)
     detail = f"{peaks['ours'] / 1024:.0f} MiB against {peaks['theirs'] / 1024:.0f} MiB"
@@ -109,11 +121,23 @@ async def summarising(folder, name, write):
     yield Row(work, median_ratio(ours, tenth), "x the time for a tenth", detail, ceiling=10)
 
 
+async def predicting(folder):
+    write_events(
+        folder / "launched.json", itertools.islice(launched_events(), 2 * MILLION), math.inf
+    )
+    traces = {"PyTorch's": ms.load_trace(folder / "launched.json"), "own": await own(MILLION // 2)}
+    for name, trace in traces.items():
+        predict = functools.partial(trace.what_if, {"kernel_1|add": 0.5})
+        work = f"what_if on a million tasks, {name}"
+        yield await cost(
+            work, predict, trace.summary, baseline_name="of summary", ceiling=3, rounds=3
+        )
+
+
 def viewing(folder):
     from playwright.sync_api import sync_playwright
 
-    events = (event for _, event in zip(range(1_000_000), bare_events(), strict=False))
-    write_events(folder / "million.json", events, float("inf"))
+    write_events(folder / "million.json", itertools.islice(bare_events(), MILLION), math.inf)
     [page_file] = ms.load_trace(folder / "million.json").save(folder / "million.html")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
@@ -167,6 +191,35 @@ def pytorch_events():
         yield {**kernel, "ts": start, "args": kernel["args"] | call | launch}
 
 
+def launched_events():
+    """Each kernel with only its launch."""
+    return (event for event in pytorch_events() if event["cat"] in ("kernel", "cuda_runtime"))
+
+
+def events_with_stacks():
+    """The same as `pytorch_events`, with a module and a frame around each op, in steps of 100."""
+    ops = itertools.count()
+    for event in pytorch_events():
+        if event["cat"] == "cpu_op":
+            step, place = divmod(next(ops), 100)
+            around = {"ph": "X", "pid": event["pid"], "tid": event["tid"], "ts": event["ts"]}
+            if place == 0:
+                yield {
+                    **around,
+                    "cat": "user_annotation",
+                    "name": f"ProfilerStep#{step}",
+                    "dur": 400,
+                }
+            frame = {**around, "cat": "python_function", "args": {"Python id": 100 * step + place}}
+            yield {**frame, "name": f"nn.Module: Linear_{place}", "dur": 1}
+            yield {**frame, "name": f"model.py({place}): forward", "dur": 0.95}
+        yield event
+
+
+async def write_with_stacks(path, size):
+    write_events(path, events_with_stacks(), size)
+
+
 async def write_bare(path, size):
     write_events(path, bare_events(), size)
 
@@ -176,15 +229,18 @@ async def write_pytorch(path, size):
 
 
 async def write_own(path, size):
-    async def record(steps):
-        async with ms.open_device() as device:
-            first, second = device.stream("first"), device.stream("second")
-            x = first.upload(np.ones(16, "float32"))
-            with ms.trace() as trace:
-                for _ in range(steps):
-                    x = ops.add(ops.multiply(x, 0.5, stream=first), 1, stream=second)
-                    await second.throttle(1000)
-        trace.save(path)
+    (await own(5000)).save(path)
+    (await own(5000 * size // path.stat().st_size)).save(path)
 
-    await record(5000)
-    await record(5000 * size // path.stat().st_size)
+
+async def own(pairs):
+    """A recording of so many pairs of tasks, in steps of 50 pairs."""
+    async with ms.open_device() as device:
+        first, second = device.stream("first"), device.stream("second")
+        x = first.upload(np.ones(16, "float32"))
+        with ms.trace() as trace:
+            for pair in range(pairs):
+                with ms.span(f"step {pair // 50}"):
+                    x = ops.add(ops.multiply(x, 0.5, stream=first), 1, stream=second)
+                await second.throttle(1000)
+    return trace

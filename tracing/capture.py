@@ -12,9 +12,9 @@ import numpy as np
 from millstream.base.sites import Site, quote
 from millstream.tracing import records
 from millstream.tracing.columns import NEVER, NO_INDEX, NO_TIME, Numbering
+from millstream.tracing.host import Log, Span, with_awaits
 from millstream.tracing.peers import with_peer_flows
 from millstream.tracing.ring import whole_stretch
-from millstream.tracing.spans import Span
 from millstream.tracing.timeline import (
     Category,
     Flows,
@@ -45,13 +45,13 @@ def launcher_rank() -> int | None:
     return next((int(value) for value in values if value.isdecimal()), None)
 
 
-def capture(log: records.Log, opened: int) -> Timeline:
+def capture(log: Log, opened: int) -> Timeline:
     """The log as it stands. `opened` is when recording began, by `time.perf_counter_ns`.
 
     A bounded log has room for one task more than it shows, to tell whether it has dropped any.
     """
     # Copying a deque is atomic, whereas iterating fails if another thread appends.
-    logged, samples = list(log.tasks), list(log.memory)
+    logged, samples, awaits = list(log.tasks), list(log.memory), list(log.awaits)
     wrapped = len(logged) == log.tasks.maxlen
     builder = _Builder(wrapped)
     for record in logged[1:] if wrapped else logged:
@@ -102,10 +102,10 @@ def capture(log: records.Log, opened: int) -> Timeline:
         end=end,
         epoch=time.time_ns() - time.perf_counter_ns(),
     )
-    timeline = timeline.rebased()
+    timeline = with_awaits(timeline, awaits, devices).rebased()
     if wrapped:
         timeline = whole_stretch(timeline)
-    return with_peer_flows(timeline.select(np.ones(len(tasks), bool)))
+    return with_peer_flows(timeline.select(np.ones(len(timeline.tasks), bool)))
 
 
 def _window(tasks: Tasks, sample_times: Sequence[int], opened: int) -> tuple[int, int]:

@@ -227,6 +227,10 @@ class Timeline:
         on_stream: Mask = self.by_lane(lambda lane: lane.kind != "other") == 1
         return on_stream & self.work()
 
+    def in_window(self) -> Mask:
+        """Which slices touch the window. A timeline may also have some from before and after."""
+        return (self.tasks.start <= self.end) & (self.tasks.end >= self.start)
+
     def task_ranks(self) -> Column:
         return self.by_lane(lambda lane: lane.rank)
 

@@ -24,6 +24,7 @@ from millstream.tracing.analysis.what_if import what_if
 from millstream.tracing.capture import capture
 from millstream.tracing.formats.saving import save
 from millstream.tracing.formats.source import DEFAULT_MAX_BYTES
+from millstream.tracing.host import Log
 from millstream.tracing.merging import merge
 from millstream.tracing.page import notebook_frame
 from millstream.tracing.patterns import compile_pattern, compile_patterns
@@ -109,7 +110,11 @@ class Trace:
 class _Recording:
     def __init__(self, last: int | None) -> None:
         # One task more shows whether any were dropped. A task allocates and frees once, as a rule.
-        self.log = records.Log(deque(maxlen=last and last + 1), deque(maxlen=last and 2 * last))
+        self.log = Log(
+            tasks=deque(maxlen=last and last + 1),
+            memory=deque(maxlen=last and 2 * last),
+            awaits=deque(maxlen=last),
+        )
         self._opened = time.perf_counter_ns()
         self._final: Timeline | None = None
 

@@ -6,6 +6,7 @@ import logging
 import tempfile
 from pathlib import Path
 
+import anyio
 import numpy as np
 
 import millstream as ms
@@ -26,7 +27,7 @@ class Engine:
         # When workers are scarce, tokenizing goes first: it is brief, and fills the next batch.
         self._tokenizing = device.queue("tokenize", concurrency=2, priority=-1)
         self._lanes = [device.stream(f"model {number}") for number in range(lanes)]
-        self._reports = device.stream("timeline", priority=1)
+        self._drawing = anyio.CapacityLimiter(1)
         self._encoder = Encoder(checkpoint, device.default_stream)
 
     async def warm_up(self):
@@ -47,8 +48,8 @@ class Engine:
         """A page of the last seconds, or None if nothing is recorded."""
         if self._trace is None:
             return None
-        await self._reports.throttle(1)
-        return await self._reports.run(self._draw, seconds)
+        # As a task of the device, the drawing would be in its own picture, and unfinished.
+        return await anyio.to_thread.run_sync(self._draw, seconds, limiter=self._drawing)
 
     def statistics(self):
         return self._device.statistics().as_dict()

@@ -1,16 +1,16 @@
 """When the host stood still until a task had ended.
 
-No trace says so outright. Another profiler's shows the calls that block, and ours shows submits
-that come hard on the heels of a task's end.
+A trace shows the calls that block, and our own awaits, but not the task that each waited for.
+That is taken to be the last one to end before the host went on.
 """
 
 import re
+from collections.abc import Callable
 
 import attrs
 import numpy as np
 
 from millstream.tracing.columns import (
-    NEVER,
     NO_INDEX,
     NO_TIME,
     Chronology,
@@ -19,17 +19,16 @@ from millstream.tracing.columns import (
     Table,
     holding,
     lookup,
-    previous,
 )
+from millstream.tracing.host import AWAIT
 from millstream.tracing.timeline import Category, Timeline
 
-_SYNCHRONIZES = re.compile(
-    r"(cu|cuda|hip|mtia|aclrt)\w*Synchronize|(cuda|hip)(Free|Memcpy|MemcpyWithStream)$"
+_BLOCKS = re.compile(
+    rf"{AWAIT}$|(cu|hip|mtia|aclrt)\w*Synchronize|(cuda|hip)(Free|Memcpy|MemcpyWithStream)$"
 )
-_AWAIT = re.compile(r"\bawait\b")
+_TO_HOST = re.compile("DtoH|D2H")
 _FULL_QUEUE = 500  # CUDA holds up a launch when about 1,000 are unfinished on its stream.
 _WAKE_UP = 300_000  # The nanoseconds that an event loop may take from a task's end to a submit.
-_PROMPT_SHARE = 5  # After a long task it may take longer: up to this share of the wait.
 
 
 @attrs.frozen(eq=False)
@@ -42,33 +41,41 @@ class Awaits(Table):
 
 
 def all_awaits(timeline: Timeline) -> Awaits:
-    return Awaits.joined_from([blocking_calls(timeline), _full_queues(timeline), _own(timeline)])
+    found = [blocking_calls(timeline), _full_queues(timeline)]
+    return Awaits.joined_from([*found, _guessed(timeline)] if lacks_awaits(timeline) else found)
+
+
+def lacks_awaits(timeline: Timeline) -> bool:
+    """Whether the timeline has tasks of our own, but doesn't say when their host awaited them."""
+    own = timeline.categories()[~timeline.is_foreign()]
+    return len(own) > 0 and Category.HOST not in own
 
 
 def blocking_calls(timeline: Timeline) -> Awaits:
     """The calls that synchronize, and the copies to the host that return only when done."""
     tasks, rank = timeline.tasks, timeline.task_ranks()
-    launched = np.flatnonzero(tasks.launcher != NO_INDEX)
-    if not len(launched):
+    if Category.HOST not in timeline.categories():
         return Awaits.of(0)
-    synchronizes = _labelled(timeline, Category.HOST, _SYNCHRONIZES)
-    calls: Column = np.flatnonzero(synchronizes)
-    task = Chronology(launched, rank[launched], tasks.end[launched]).latest(
-        rank[calls], tasks.end[calls]
-    )
-    # A task that another thread launched meanwhile is not what the call waited for.
-    awaited = lookup(tasks.submitted, task, NEVER) <= tasks.start[calls]
-    calls, task = calls[awaited], task[awaited]
+    blocks = _labelled(timeline, Category.HOST, _BLOCKS.match)
+    launched = np.flatnonzero(tasks.submitted != NO_TIME)
+    copies = launched[_labelled(timeline, Category.COPY, _TO_HOST.search)[launched]]
+    copies = copies[tasks.end[copies] <= lookup(tasks.end, tasks.launcher[copies], NO_TIME)]
+    blocks[tasks.launcher[copies]] = True
+    calls = np.flatnonzero(blocks)
+    if not len(calls):
+        return Awaits.of(0)
 
-    copies = launched[_labelled(timeline, Category.COPY, re.compile("DtoH|D2H"))[launched]]
-    copies = copies[tasks.end[copies] <= tasks.end[tasks.launcher[copies]]]
-    copies = copies[~synchronizes[tasks.launcher[copies]]]
-    calls, task = np.r_[calls, tasks.launcher[copies]], np.r_[task, copies]
-    return Awaits.of(len(task), task=task, since=tasks.start[calls], until=tasks.end[calls])
+    until = tasks.end[calls]
+    task = Chronology(launched, rank[launched], tasks.end[launched]).latest(rank[calls], until)
+    # While other threads or coroutines go on submitting, the host is not standing still.
+    submits = Chronology(launched, rank[launched], tasks.submitted[launched])
+    last_submit = lookup(tasks.submitted, submits.latest(rank[calls], until - 1), NO_TIME)
+    since = np.maximum(tasks.start[calls], last_submit)
+    return Awaits.of(len(calls), task=task, since=since, until=until)[task != NO_INDEX]
 
 
-def _labelled(timeline: Timeline, category: Category, name: re.Pattern[str]) -> Mask:
-    found = timeline.by_label(lambda it: it.category == category and bool(name.search(it.name)))
+def _labelled(timeline: Timeline, category: Category, matches: Callable[[str], object]) -> Mask:
+    found = timeline.by_label(lambda it: it.category == category and bool(matches(it.name)))
     return found.astype(bool)
 
 
@@ -95,23 +102,23 @@ def _full_queues(timeline: Timeline) -> Awaits:
     return awaits[lookup(tasks.end, task, NO_TIME) > awaits.since]
 
 
-def _own(timeline: Timeline) -> Awaits:
+def _guessed(timeline: Timeline) -> Awaits:
     """Between two of a rank's submits, its host may have awaited the last task to end.
 
-    It did if that task reads a result back, if its line says `await`, or if the next submit came
-    right after it. Otherwise the pause is the host's own.
+    It is taken to have if that left the rank with nothing to do, or if it submitted right after.
     """
     tasks, rank = timeline.tasks, timeline.task_ranks()
     rows = np.flatnonzero(timeline.stream_tasks() & ~timeline.is_foreign())
     rows = rows[tasks.submitted[rows] != NO_TIME]
-    since = lookup(tasks.submitted[rows], previous(rank[rows], tasks.submitted[rows]), NEVER)
-    until = tasks.submitted[rows]
-    task = Chronology(rows, rank[rows], tasks.end[rows]).latest(rank[rows], until)
-    end = lookup(tasks.end, task, NO_TIME)
+    rows = rows[np.lexsort((tasks.submitted[rows], rank[rows]))]
+    rank, until = rank[rows], tasks.submitted[rows]
+    place = np.arange(len(rows)) - np.searchsorted(rank, rank)  # Among its rank's submits.
+    since = np.where(place == 0, until, np.roll(until, 1))
 
-    says_await = timeline.by_label(lambda label: bool(_AWAIT.search(label.source)))
-    reads_back = timeline.by_lane(lambda lane: (lane.name, lane.kind) == ("host", "queue"))
-    blocked, waking = end - np.minimum(since, end), until - np.maximum(end, since)
-    promptly = waking <= np.maximum(blocked // _PROMPT_SHARE, np.minimum(blocked, _WAKE_UP))
-    awaited = (blocked > 0) & (promptly | (lookup(says_await | reads_back, task, 0) == 1))
-    return Awaits.of(len(rows), task=task, since=since, until=until)[awaited]
+    ends = Chronology(rows, rank, tasks.end[rows])
+    task, drained = ends.latest(rank, until), ends.count(rank, until) >= place
+    end = np.maximum(lookup(tasks.end, task, NO_TIME), since)
+    blocked, waking = end - since, until - end
+    promptly = waking <= np.maximum(blocked // 5, np.minimum(blocked, _WAKE_UP))
+    awaits = Awaits.of(len(rows), task=task, since=since, until=until)
+    return awaits[(blocked > 0) & (drained | promptly)]

@@ -19,7 +19,7 @@ class Path:
 def critical_path(timeline: Timeline) -> Path | None:
     """None if there are no tasks, or if the trace doesn't say what its streams waited for."""
     tasks = timeline.tasks
-    ran = timeline.stream_tasks() & ~tasks.never_started() & (tasks.start <= timeline.end)
+    ran = timeline.stream_tasks() & ~tasks.never_started() & timeline.in_window()
     if not timeline.linked or not ran.any():
         return None
     # From here on a task goes by its place in order of ending, so the later has the greater.

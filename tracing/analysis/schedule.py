@@ -99,13 +99,13 @@ def reschedule(timeline: Timeline, rows: Column, lengths: Column) -> Schedule:
     flows = timeline.flows[timeline.flows.reason != Reason.PEERS]
     flows = flows[place[flows.target] != NO_INDEX]
     launched = np.flatnonzero(own.submitted != NO_TIME)
-    submitting = resumes.latest(rank[launched], own.submitted[launched])
+    issued = np.maximum(own.issued(), own.submitted)[launched]
     edges = [
         after_end(place[stream_predecessors(timeline, rows)], every),
         after_end(place[flows.source], place[flows.target]),
         after_end(_made_room(timeline, rows, own), every),
         after_end(awaited, resume),
-        after_host(submitting, np.maximum(own.issued(), own.submitted)[launched], launched),
+        after_host(resumes.latest(rank[launched], issued), issued, launched),
         after_host(previous(rank[awaited], awaits.until), awaits.since, resume),
         _Edges(parts, np.zeros_like(parts), first_meeting + meeting, own.start[parts]),
     ]

@@ -31,8 +31,7 @@ def summarise_steps(timeline: Timeline, computing: Coverage) -> Mapping[int, Seq
     count, window = len(timeline.steps), (timeline.start, timeline.end)
     rows = np.flatnonzero(timeline.work() & (timeline.tasks.step != NO_INDEX))
     own = timeline.tasks[rows]
-    in_window = (own.start <= timeline.end) & (own.end >= timeline.start)
-    tasks = np.bincount(own.step[in_window], minlength=count)
+    tasks = np.bincount(own.step[timeline.in_window()[rows]], minlength=count)
     busy = Coverage(count, *window).add(own.step, own.work_start(), own.end)
     start, end = _extents(timeline, rows, own, busy)
     idle = _idle(timeline, own, timeline.is_foreign()[rows], start, end)

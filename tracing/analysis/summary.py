@@ -78,8 +78,7 @@ def _count_by_lane(timeline: Timeline, which: Mask) -> list[int]:
 
 def _streams(timeline: Timeline) -> Mapping[int, Sequence[StreamSummary]]:
     tasks, is_task = timeline.tasks, timeline.stream_tasks()
-    # A cropped timeline also has the tasks that only waited in its window.
-    counted = is_task & (tasks.start <= timeline.end)
+    counted = is_task & timeline.in_window()
     counts = _count_by_lane(timeline, counted)
     failures = _count_by_lane(timeline, counted & (tasks.state == State.FAILED))
     unfinished = _count_by_lane(timeline, is_task & tasks.unfinished())

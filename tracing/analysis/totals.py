@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 
 from millstream.tracing.analysis.results import KernelSummary
-from millstream.tracing.columns import Column, Numbering, largest
-from millstream.tracing.timeline import Timeline
+from millstream.tracing.columns import Column, Numbering
+from millstream.tracing.timeline import Category, Timeline
 
 
 class Totals:
@@ -19,14 +19,14 @@ class Totals:
         used = np.flatnonzero(tasks)
         self._labels = [timeline.labels[index] for index in used.tolist()]
         self._tasks, self._times = tasks[used], np.bincount(label, times, count)[used]
-        self._foreign = (largest(count, label, timeline.is_foreign()[rows].astype(int)) == 1)[used]
+        launched = (timeline.is_foreign() & (timeline.categories() != Category.FUNCTION))[rows]
+        self._has_op = np.bincount(label[launched], minlength=count)[used] > 0
 
     @classmethod
     def of_work(cls, timeline: Timeline) -> Self:
         """All the work in the window, without a collective's wait for its peers."""
         tasks, window = timeline.tasks, (timeline.start, timeline.end)
-        ran = timeline.work() & ~tasks.never_started()
-        rows = np.flatnonzero(ran & (tasks.start <= timeline.end) & (tasks.end >= timeline.start))
+        rows = np.flatnonzero(timeline.work() & ~tasks.never_started() & timeline.in_window())
         worked = tasks.end[rows].clip(*window) - tasks.work_start()[rows].clip(*window)
         return cls(timeline, rows, worked)
 
@@ -34,9 +34,9 @@ class Totals:
         return self._grouped((label.name for label in self._labels), limit)
 
     def by_op(self, limit: int) -> list[KernelSummary]:
-        """Each of our own kernels is an op in itself."""
-        pairs = zip(self._labels, self._foreign.tolist(), strict=True)
-        ops = ((label.op or None) if foreign else label.name for label, foreign in pairs)
+        """Our own tasks, and the work of a host, are ops in themselves."""
+        pairs = zip(self._labels, self._has_op.tolist(), strict=True)
+        ops = ((label.op or None) if has_op else label.name for label, has_op in pairs)
         return self._grouped(ops, limit)
 
     def by_line(self, limit: int) -> list[KernelSummary]:

@@ -2,13 +2,14 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from millstream.base.errors import UsageError
+from millstream.tracing.analysis.awaits import lacks_awaits
 from millstream.tracing.analysis.schedule import HostClock, Schedule, reschedule
 from millstream.tracing.columns import (
     NEVER,
@@ -23,8 +24,6 @@ from millstream.tracing.patterns import compile_pattern
 from millstream.tracing.peers import with_peer_flows
 from millstream.tracing.timeline import Category, Prediction, Reason, Step, Tasks, Timeline
 from millstream.tracing.waits import with_waits
-
-_UNLINKED = "This trace doesn't show what its streams waited for, so each was predicted by itself."
 
 
 def what_if(timeline: Timeline, factors: Mapping[str, float]) -> Timeline:
@@ -48,14 +47,23 @@ def what_if(timeline: Timeline, factors: Mapping[str, float]) -> Timeline:
         timeline,
         tasks=moved,
         steps=_moved_steps(timeline, schedule.host),
-        memory=[],  # When memory would be taken and freed is anyone's guess.
+        memory=[],  # A trace doesn't say which task took or freed memory, so it can't be moved.
         end=max(timeline.end + int(later), timeline.start),
         prediction=Prediction({**earlier.factors, **combined}, earlier.recorded),
     )
     waiting = rows[tasks.ready[rows] != NO_TIME]
     predicted = with_peer_flows(with_waits(predicted, waiting, moved.issued()[waiting]))
-    knows_waits = timeline.linked and timeline.stream_tasks().any()
-    return predicted.noting(*notes, *([] if knows_waits else [_UNLINKED]))
+    return predicted.noting(*notes, *_caveats(timeline))
+
+
+def _caveats(timeline: Timeline) -> Iterator[str]:
+    if not (timeline.linked and timeline.stream_tasks().any()):
+        yield "This trace doesn't show what waited for what, so each lane was predicted by itself."
+    elif lacks_awaits(timeline):
+        yield (
+            "This trace doesn't record awaits. Where the host submitted after all its tasks had "
+            "ended, the prediction takes it to have awaited them."
+        )
 
 
 def _factor_of_each_task(

@@ -44,7 +44,7 @@ def users_line(frames: Iterable[str]) -> str:
 def with_callers(
     timeline: Timeline, role: Column, detail: Column, details: Sequence[Details]
 ) -> Timeline:
-    """Gives the work its `span`, `source`, `shapes` and `op`. Work on the host launches itself."""
+    """Gives the work its `span`, `source`, `shapes` and `op`. Work on the host is its own call."""
     tasks, names = timeline.tasks, [label.name for label in timeline.labels]
     on_host = timeline.work() & (role != Role.NONE)
     call = np.where(on_host, np.arange(len(tasks)), tasks.launcher)
@@ -58,8 +58,8 @@ def with_callers(
     is_module = is_frame & _named(timeline, [name.startswith(_MODULE) for name in names])
     is_line = is_frame & _named(timeline, [bool(_LINE.search(name)) for name in names])
     is_users = is_line & _named(timeline, [not _FRAMEWORK.search(name) for name in names])
-    op, line = stacks.innermost(role == Role.OP, call), stacks.innermost(is_users, call)
-    line = np.where(line == NO_INDEX, stacks.innermost(is_line, call), line)
+    op, line = stacks.around(role == Role.OP, call), stacks.around(is_users, call)
+    line = np.where(line == NO_INDEX, stacks.around(is_line, call), line)
     in_span = is_module | (role == Role.OP) | (role == Role.RANGE)
     spans, span = stacks.paths(in_span, call, [name.removeprefix(_MODULE) for name in names])
 
@@ -106,22 +106,22 @@ class _Stacks:
         for own in np.split(rows, np.flatnonzero(np.diff(tasks.lane[rows])) + 1):
             self._parent[own] = lookup(own, _parents(tasks.start[own], tasks.end[own]))
 
-    def innermost(self, wanted: Mask, rows: Column) -> Column:
-        """For each row, the innermost wanted slice that it is, or is inside, or NO_INDEX."""
+    def around(self, wanted: Mask, rows: Column) -> Column:
+        """For each row, the innermost wanted slice that it is inside, or NO_INDEX."""
         own = self._rows
         found = np.full_like(self._parent, NO_INDEX)
         found[own] = np.where(wanted[own], own, self._parent[own])
         # Each round doubles how far up an unanswered slice has looked.
         while not np.array_equal(further := found[found[own]], found[own]):
             found[own] = further
-        return found[rows]
+        return lookup(found[:-1], self._parent[rows])
 
     def paths(self, wanted: Mask, rows: Column, names: list[str]) -> tuple[list[str], Column]:
         """The wanted slices around each row as `outer/inner`: the texts, and each row's index."""
         own = self._rows[wanted[self._rows]]
         place = np.full_like(self._parent, NO_INDEX)
         place[own] = np.arange(len(own))
-        outer = place[self.innermost(wanted, self._parent[own])]
+        outer = place[self.around(wanted, own)]
 
         known = Numbering[tuple[int, int]]({(NO_INDEX, NO_INDEX): 0})
         path = [0] * (len(own) + 1)  # The last is that of NO_INDEX.
@@ -133,7 +133,7 @@ class _Stacks:
         for parent, label in list(known)[1:]:
             text = f"{texts[parent]}/{names[label]}" if parent else names[label]
             texts.append(text if len(text) <= _LONGEST_SPAN else _elided(text))
-        return texts, np.array(path)[place[self.innermost(wanted, rows)]]
+        return texts, np.array(path)[place[self.around(wanted, rows)]]
 
 
 def _elided(text: str) -> str:

@@ -1,7 +1,7 @@
 """Reads a Chrome trace document in batches of events, in memory that doesn't grow with it.
 
 The text is cut where an event seems to end and given to msgspec. If that parses, the cut was a
-true one. If not, an exact scan finds the cut, and faults that profilers are known for are mended.
+true one. If not, that stretch is read an entry at a time.
 """
 
 import re
@@ -12,19 +12,18 @@ import msgspec
 import numpy as np
 
 from millstream.base.errors import TraceError
-from millstream.tracing.columns import Column
+from millstream.tracing.formats.entries import clean, escape_name, find_entries, mend
 
 Event = TypeVar("Event")
 
-MAX_DEPTH = 500
 MAX_PIECE = 256 << 20  # Of one event, and of all that stands before the events or after them.
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
-_BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*\{")
+_BETWEEN_OBJECTS = re.compile(rb'\}\s*,\s*(\{\s*"\w*")')
 _SEPARATORS = b" \t\r\n,"
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
-_STRUCTURAL = bytes(byte in b'"{}[],' for byte in range(256))
+_STRUCTURAL = bytes(byte in b'"{}[]' for byte in range(256))
 _STEP = np.zeros(256, np.int8)
 _STEP[list(b"{[")], _STEP[list(b"}]")] = 1, -1
 
@@ -62,24 +61,25 @@ class Document:
             self._text = text = self._text.lstrip().lstrip(_SEPARATORS)
             if more and not text:
                 continue
-            cut = _likely_cut(text) if more else 0
-            if cut and (batch := decoder.strictly(memoryview(text)[:cut])) is not None:
+            if (cut := _likely_cut(text)) and (batch := decoder.whole(text[:cut])) is not None:
                 self._text = text[cut:]
                 yield batch
                 continue
 
-            cuts, closed = _exact_cuts(text)
-            if cuts:
-                batch, skipped = decoder.leniently(text, cuts)
-                self.skipped += skipped
-                self._text = text[cuts[-1] :]
-                yield batch
-            if closed:
+            try:
+                entries = find_entries(text, is_all=not more)
+            except RecursionError:
+                raise _too_deep() from None
+            self._text = text[entries.used :]
+            batch, skipped = decoder.one_by_one([text[start:end] for start, end in entries.spans])
+            self.skipped += skipped
+            yield batch
+            if entries.closed:
                 self._read_tail()
                 return
             if not more:
                 # The format lets a bare array go unclosed, since a process may die while writing.
-                self.truncated = self._is_object or bool(self._text.strip(_SEPARATORS))
+                self.truncated = self._is_object or bool(self._text)
                 return
 
     def _read_more(self) -> bool:
@@ -97,15 +97,12 @@ class Document:
 
     def _read_head(self) -> None:
         while True:
-            if _EVENTS_KEY.search(self._text):
-                positions, marks, depths = _scan(self._text)
-                arrays = positions[(marks == ord("[")) & (depths == 2)]
-                for key in _EVENTS_KEY.finditer(self._text):
-                    found = np.searchsorted(arrays, key.end() - 1)
-                    if found < len(arrays) and arrays[found] == key.end() - 1:
-                        self._read_fields(self._text[1 : key.start()])
-                        self._text = self._text[key.end() :]
-                        return
+            if keys := list(_EVENTS_KEY.finditer(self._text)):
+                lists = _field_lists(self._text[: keys[-1].end()])
+                if key := next((key for key in keys if key.end() - 1 in lists), None):
+                    self._read_fields(self._text[1 : key.start()])
+                    self._text = self._text[key.end() :]
+                    return
             if not self._read_more():
                 raise TraceError('is not a trace: it has no "traceEvents" list')
 
@@ -119,7 +116,7 @@ class Document:
             self.truncated = bool(tail)
 
     def _read_fields(self, text: bytes) -> bool:
-        text = _mend(_clean(b"{%b}" % text.strip(_SEPARATORS)))
+        text = mend(clean(b"{%b}" % text.strip(_SEPARATORS)))
         try:
             self.fields |= msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         except RecursionError:
@@ -130,58 +127,24 @@ class Document:
 
 
 def _too_deep() -> TraceError:
-    return TraceError(f"is not a trace: it is nested more than {MAX_DEPTH} levels deep")
+    return TraceError("is not a trace: it is nested too deeply")
 
 
 def _likely_cut(text: bytes) -> int:
-    cuts = [match.start() + 1 for match in _BETWEEN_EVENTS.finditer(text, len(text) - 16384)]
-    return cuts[-1] if cuts else 0
+    """Before the last object that starts with the first event's key, or else before any."""
+    found = list(_BETWEEN_OBJECTS.finditer(text, len(text) - 16384))
+    found = [match for match in found if text.startswith(match[1])] or found
+    return found[-1].start() + 1 if found else 0
 
 
-def _scan(text: bytes) -> tuple[Column, Column, Column]:
-    """The brackets and commas outside strings: their places, themselves, and the depth after."""
+def _field_lists(text: bytes) -> set[int]:
+    """The places of the brackets that open a list directly inside the outermost object."""
     text = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     positions = np.flatnonzero(np.frombuffer(text.translate(_STRUCTURAL), np.bool_))
     marks = np.frombuffer(text, np.uint8)[positions]
-    quotes = marks == ord('"')
-    outside = ~(np.logical_xor.accumulate(quotes) | quotes)
-    marks = marks[outside]
-    depths = np.cumsum(_STEP[marks], dtype=np.int32)
-    if depths.max(initial=0) > MAX_DEPTH:
-        raise _too_deep()
-    return positions[outside], marks, depths
-
-
-def _exact_cuts(text: bytes) -> tuple[list[int], bool]:
-    """Where each whole entry ends, and whether the last of those places closes the array."""
-    positions, marks, depths = _scan(text)
-    beyond = np.flatnonzero(depths < 0)
-    count = beyond[0] if len(beyond) else len(depths)
-    cuts = (positions + (marks != ord(",")))[:count][depths[:count] == 0].tolist()
-    return ([*cuts, int(positions[count])], True) if len(beyond) else (cuts, False)
-
-
-_CONTROLS_TO_SPACES = bytes(max(byte, 32) for byte in range(256))
-_TOKENS = re.compile(rb'"(?:[^"\\]++|\\.)*+"|-?\b(?:NaN|nan|Infinity|inf)\b')
-_ESCAPES = re.compile(
-    rb"\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f]..)|\\u[0-9a-f]{4}|\\(?-i:[\"\\/bfnrt])|\\",
-    re.IGNORECASE,
-)
-
-
-def _clean(text: bytes) -> bytes:
-    """Without raw control characters and invalid UTF-8."""
-    return text.translate(_CONTROLS_TO_SPACES).decode(errors="replace").encode()
-
-
-def _mend(text: bytes) -> bytes:
-    """Without NaN and infinities, stray backslashes (of Windows paths) and lone surrogates."""
-
-    def mend_escape(match: re.Match[bytes]) -> bytes:
-        return rb"\ufffd" if match["lone"] else rb"\\" if match[0] == b"\\" else match[0]
-
-    text = _ESCAPES.sub(mend_escape, text)
-    return _TOKENS.sub(lambda match: match[0] if match[0].startswith(b'"') else b"null", text)
+    outside = ~np.logical_xor.accumulate(marks == ord('"'))
+    depths = np.cumsum(_STEP[marks] * outside, dtype=np.int32)
+    return set(positions[outside & (marks == ord("[")) & (depths == 2)].tolist())
 
 
 class _Decoder(Generic[Event]):
@@ -189,33 +152,32 @@ class _Decoder(Generic[Event]):
         batch: Any = list[kind]  # type: ignore[valid-type]
         self._batch: msgspec.json.Decoder[list[Event]] = msgspec.json.Decoder(batch, strict=False)
 
-    def strictly(self, entries: bytes | memoryview) -> list[Event] | None:
+    def whole(self, entries: bytes) -> list[Event] | None:
+        """The events in a run of entries, if every one of them can be read."""
+        batch = self._strictly(entries)
+        return self._strictly(clean(entries)) if batch is None else batch
+
+    def one_by_one(self, entries: list[bytes]) -> tuple[list[Event], int]:
+        """The events that can be made out, and the number of entries that can't."""
+        salvaged = [self._salvage(entry) if entry.startswith(b"{") else None for entry in entries]
+        return [event for events in salvaged for event in events or ()], salvaged.count(None)
+
+    def _strictly(self, entries: bytes) -> list[Event] | None:
         try:
-            return self._batch.decode(b"".join((b"[", entries, b"]")))
+            return self._batch.decode(b"[%b]" % entries)
         except _UNREADABLE:
             return None
 
-    def leniently(self, text: bytes, cuts: list[int]) -> tuple[list[Event], int]:
-        """The events that can be made out, and the number of entries that can't."""
-        batch = self.strictly(_clean(text[: cuts[-1]].rstrip(_SEPARATORS)))
-        if batch is not None:
-            return batch, 0
-        batch, skipped = [], 0
-        for start, end in zip([0, *cuts], cuts, strict=False):
-            entry = text[start:end].strip(_SEPARATORS)
-            if entry.startswith(b"{") and (event := self._salvage(entry)):
-                batch += event
-            elif entry:
-                skipped += 1
-        return batch, skipped
-
     def _salvage(self, entry: bytes) -> list[Event] | None:
-        if event := self.strictly(entry) or self.strictly(entry := _mend(_clean(entry))):
+        if event := self._strictly(entry):
+            return event
+        entry = clean(entry)
+        if event := self._strictly(mend(entry)) or self._strictly(mend(escape_name(entry))):
             return event
         # Anyone may put anything in `args`, under the very names that we read.
         try:
-            fields = msgspec.json.decode(entry, type=dict[str, msgspec.Raw])
+            fields = msgspec.json.decode(mend(entry), type=dict[str, msgspec.Raw])
         except _UNREADABLE:
             return None
         fields.pop("args", None)
-        return self.strictly(msgspec.json.encode(fields))
+        return self._strictly(msgspec.json.encode(fields))

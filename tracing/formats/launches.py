@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import attrs
 import numpy as np
 
-from millstream.tracing.columns import NO_INDEX, NO_TIME, Column, largest, lookup
+from millstream.tracing.columns import NO_INDEX, NO_TIME, Column, Mask, largest, lookup
 from millstream.tracing.timeline import Category, Flows, Reason, Tasks, Timeline
 from millstream.tracing.waits import stream_predecessors, with_waits
 
@@ -36,7 +36,7 @@ def with_launches_and_waits(
     """Fills in the tasks' launches, the flows between them, and how long each waited for what."""
     rows = np.flatnonzero(timeline.stream_tasks())
     tasks = _with_launchers(timeline, rows, correlation)
-    returned = np.minimum(lookup(tasks.end, tasks.launcher[rows], NO_TIME), tasks.start[rows])
+    returned = _handed_over(tasks, rows, timeline.categories()[rows] == Category.COPY)
     recorded = _recorded_flows(rows, tasks.lane[rows], correlation, waits, streams)
     timeline = attrs.evolve(timeline, tasks=tasks, flows=recorded)
 
@@ -59,6 +59,13 @@ def _with_launchers(timeline: Timeline, rows: Column, correlation: Column) -> Ta
     launcher[rows] = np.where(correlation[call] == correlation[rows], call, NO_INDEX)
     submitted = np.minimum(lookup(tasks.start, launcher, NO_TIME), tasks.start)
     return attrs.evolve(tasks, launcher=launcher, submitted=submitted)
+
+
+def _handed_over(tasks: Tasks, rows: Column, is_copy: Mask) -> Column:
+    """When each launch call had done its part. One that outlasts its copy was waiting for that."""
+    returned = lookup(tasks.end, tasks.launcher[rows], NO_TIME)
+    blocks = is_copy & (returned >= tasks.end[rows])
+    return np.where(blocks, tasks.submitted[rows], np.minimum(returned, tasks.start[rows]))
 
 
 def _recorded_flows(

@@ -44,7 +44,7 @@ def save(
 def _save_one(timeline: Timeline, path: Path, changes: dict[str, object] | None) -> Path:
     name = path.name.lower()
     if name.endswith(".html"):
-        pieces: Iterable[bytes] = [page(timeline, path.stem).encode()]
+        pieces: Iterable[bytes] = [page(timeline, path.stem, changes).encode()]
     else:
         pieces = chrome_json(timeline)
     try:

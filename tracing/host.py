@@ -1,0 +1,66 @@
+"""What the runtime may tell a recorder about the host, besides its tasks and memory."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Self, TypeAlias
+
+import attrs
+import numpy as np
+
+from millstream.tracing import records
+from millstream.tracing.columns import Numbering
+from millstream.tracing.timeline import Category, Label, Lane, Tasks, Timeline
+
+AWAIT = "await"
+
+Await: TypeAlias = tuple[records.Origin, int, int]
+"""A device, when the program began to await something of it, and when the program went on."""
+
+
+@attrs.define(eq=False)
+class Log(records.Log):
+    awaits: deque[Await] = attrs.field(factory=deque)
+
+
+class Span(str):
+    """`outer/inner`, for one entry into a span.
+
+    A record's `span` may be plain text, but then a loop's spans of one name are a single step,
+    a slash in a name looks like nesting, and a step begins only with its first task.
+    """
+
+    opened: int  # By `time.perf_counter_ns`.
+    outer: "Span | None"
+
+    def __new__(cls, name: str, outer: "Span | None" = None) -> Self:
+        span = super().__new__(cls, name if outer is None else f"{outer}/{name}")
+        span.opened, span.outer = time.perf_counter_ns(), outer
+        return span
+
+    def outermost(self) -> "Span":
+        return self if self.outer is None else self.outer.outermost()
+
+
+def with_awaits(
+    timeline: Timeline, awaits: Iterable[Await], devices: Mapping[records.Origin, tuple[int, str]]
+) -> Timeline:
+    """Adds a lane of awaits to each device, of which `devices` has the rank and name."""
+    lanes = Numbering[tuple[int, str]]()
+    rows = [
+        (len(timeline.lanes) + lanes[devices[origin]], since, until)
+        for origin, since, until in awaits
+        if origin in devices and timeline.start <= until and since <= timeline.end
+    ]
+    if not rows:
+        return timeline
+    lane, since, until = np.array(rows, np.int64).T
+    start, end = (times.clip(timeline.start, timeline.end) for times in (since, until))
+    label = np.full(len(rows), len(timeline.labels))
+    slices = Tasks.of(len(rows), lane=lane, label=label, start=start, end=end)
+    return attrs.evolve(
+        timeline,
+        lanes=[*timeline.lanes, *(Lane(*device, "awaits", "other") for device in lanes)],
+        labels=[*timeline.labels, Label(AWAIT, Category.HOST)],
+        tasks=Tasks.joined_from([timeline.tasks, slices]),
+    )
