@@ -13,7 +13,9 @@ def browser_tab():
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield browser.new_page(offline=True)
+        tab = browser.new_page(offline=True)
+        tab.set_default_timeout(10_000)
+        yield tab
 
 
 @pytest.fixture

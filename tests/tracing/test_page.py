@@ -1,66 +1,10 @@
-"""The page, in real Chromium. `page` in a script is the viewer's own object."""
-
-import shutil
+"""The page's drawing, mouse and keys, in real Chromium."""
 
 import pytest
 
 import millstream as ms
+from support.pages import MIDDLE_OF, details, picture, pixel, rows, selected, window
 from support.traces import Script, eventful, kernel, write_events
-
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-
-MIDDLE_OF = """name => {
-    const task = page.model.search(name).next(0);
-    const time = (page.model.start[task] + page.model.end[task]) / 2;
-    return [page.view.x(time), page.canvas.getBoundingClientRect().top + page.painter.middle(task)];
-}"""
-
-
-@pytest.fixture(scope="module")
-def browser_tab():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield browser.new_page(viewport={"width": 1200, "height": 800}, offline=True)
-
-
-@pytest.fixture
-def show(browser_tab, tmp_path):
-    """Opens a trace, and checks at the end that the page raised nothing and fetched nothing."""
-    errors, requests = [], []
-    listeners = {"pageerror": lambda e: errors.append(e), "request": lambda r: requests.append(r)}
-
-    def show(trace, name="trace.html", scheme="light"):
-        browser_tab.emulate_media(color_scheme=scheme)
-        browser_tab.goto(trace.save(tmp_path / name)[0].as_uri())
-        browser_tab.wait_for_selector("body[data-ready]")
-        return browser_tab
-
-    for name, listener in listeners.items():
-        browser_tab.on(name, listener)
-    yield show
-    for name, listener in listeners.items():
-        browser_tab.remove_listener(name, listener)
-    assert errors == []
-    assert all(request.is_navigation_request() for request in requests)
-
-
-def window(tab):
-    return tab.evaluate("[page.view.from, page.view.to]")
-
-
-def picture(tab):
-    return tab.evaluate("page.draw(), page.canvas.toDataURL()")
-
-
-def pixel(tab, x, y):
-    script = """([x, y]) => {
-        page.draw();
-        y -= page.canvas.getBoundingClientRect().top;
-        return [...page.painter.context.getImageData(x, y, 1, 1).data.slice(0, 3)];
-    }"""
-    return tab.evaluate(script, [x, y])
 
 
 def test_the_summary_is_there_and_tasks_are_drawn_in_their_place(show):
@@ -126,9 +70,9 @@ def test_the_critical_path_and_the_theme_can_be_switched(show):
     marked = picture(tab)
     tab.keyboard.press("c")
     assert picture(tab) != marked
-    assert max(pixel(tab, 2, 60)) < 60
+    assert max(pixel(tab, 2, 140)) < 60
     tab.click("#theme")
-    assert min(pixel(tab, 2, 60)) > 200
+    assert min(pixel(tab, 2, 140)) > 200
 
 
 def test_names_stay_text(show):
@@ -166,3 +110,113 @@ def test_a_notebook_gets_the_page_in_a_frame(show, browser_tab):
     frame = browser_tab.frame_locator("iframe")
     frame.locator("body[data-ready]").wait_for()
     assert "matmul" in frame.locator("#kernels").inner_text()
+
+
+def test_a_notebook_without_a_charset_gets_the_same_page(show, browser_tab, tmp_path):
+    script = Script()
+    script.task(script.stream("é"), "a long name, " * 30, 0, 10)
+    notebook = tmp_path / "notebook.html"
+    notebook.write_bytes(script.trace._repr_html_().encode("ascii"))
+    browser_tab.goto(notebook.as_uri())
+    frame = browser_tab.frame_locator("iframe")
+    frame.locator("body[data-ready]").wait_for()
+    assert "10.0 µs" in frame.locator("#figures").inner_text()
+    frame.get_by_role("link", name="Path").click()  # A frame has no address to write to.
+    frame.get_by_role("link", name="its end").click()
+    assert frame.locator("#details > div").inner_text() == "kernel on é"
+
+
+def failure_and_its_victims():
+    script = Script()
+    main, other = script.stream("main"), script.stream("other")
+    script.task(main, "before", 0, 499)
+    error = "ValueError: " + "x" * 900 + "\nsecond line"
+    script.task(main, "broken", 499, 500, state="failed", error=error)
+    victim = script.task(main, "victim", 500, 500, state="skipped")
+    script.task(main, "after", 500, 1000)
+    script.task(other, "far victim", 500, 500, after=[(victim, "data")], state="skipped")
+    return script.trace
+
+
+def test_each_round_mark_selects_its_own_task_and_is_in_the_legend(show):
+    tab = show(failure_and_its_victims())
+    top = tab.locator("#canvas").bounding_box()["y"]
+    names = []
+    for mark in tab.evaluate("page.view.marks"):
+        tab.mouse.click(mark["x"] + 5, top + mark["y"])
+        names.append(selected(tab))
+    assert names == ["broken", "victim", "far victim"]
+    assert "✕failed" in tab.text_content("#legend") and "skipped" in tab.inner_text("#legend")
+
+
+def test_a_failure_and_the_tasks_that_it_spoilt_link_to_each_other(show):
+    tab = show(failure_and_its_victims())
+    tab.locator("#figures").get_by_role("link", name="1 failed").click()
+    tab.locator("#found").get_by_role("link", name="broken").click()
+    assert tab.inner_text("#details .error") == "ValueError: " + "x" * 900 + "\nsecond line"
+    for name in ("victim", "far victim", "broken"):
+        tab.locator("#details dd").get_by_role("link", name=name).first.click()
+        assert selected(tab) == name
+
+
+def test_the_unfinished_count_lists_those_tasks(show):
+    tab = show(eventful())
+    tab.locator("#figures").get_by_role("link", name="2 unfinished").click()
+    assert [row[0] for row in rows(tab, "found")] == ["stuck", "waiting"]
+
+
+def test_brackets_step_after_a_search_and_with_altgr(show):
+    tab = show(eventful())
+    tab.fill("#search", "replay")
+    tab.keyboard.press("Enter")
+    tab.keyboard.press("[")
+    assert (selected(tab), tab.input_value("#search")) == ("matmul", "replay")
+    tab.dispatch_event("#lanes", "keydown", {"key": "]", "ctrlKey": True, "altKey": True})
+    assert selected(tab) == "replay"
+    tab.dispatch_event("#lanes", "keydown", {"key": "]", "ctrlKey": True})
+    assert selected(tab) == "replay"
+
+
+def test_arrow_keys_scroll_whatever_has_the_focus(show):
+    tab = show(eventful(), size=(1200, 400))
+    tab.focus("#details")
+    tab.keyboard.press("ArrowDown")
+    assert tab.evaluate("page.lanes.scrollTop") == 0
+    tab.focus("#lanes")
+    tab.keyboard.press("ArrowDown")
+    assert tab.evaluate("page.lanes.scrollTop") > 0
+
+
+def test_at_700_pixels_the_details_are_in_view_and_the_search_box_stays_put(show):
+    tab = show(eventful(), size=(700, 720))
+    box = tab.locator("#search").bounding_box()
+    tab.fill("#search", "a")
+    assert tab.locator("#search").bounding_box() == box
+    tab.mouse.click(*tab.evaluate(MIDDLE_OF, "matmul"))
+    heading = tab.locator("#details h3").bounding_box()
+    assert selected(tab) == "matmul" and heading["y"] + heading["height"] < 720
+    assert tab.evaluate("document.documentElement.scrollWidth") == 700
+
+
+def test_cpp_kernels_are_named_by_what_tells_them_apart(show, tmp_path):
+    names = [
+        "void lib::(anonymous namespace)::scale<lib::Half, 4>(int, lib::Half*)",
+        "void lib::fill<float>(float*, int)",
+        "void lib::fill<float>(float*, long)",
+    ]
+    events = [kernel(name, 10 * n, 9 - n) for n, name in enumerate(names)]
+    tab = show(ms.load_trace(write_events(tmp_path / "cpp.json", events)))
+    tab.get_by_role("link", name="Kernels").click()
+    briefs = ["scale<Half, 4>", "fill<float>(float*, int)", "fill<float>(float*, long)"]
+    assert [row[0] for row in rows(tab, "kernels")] == briefs
+    tab.mouse.click(*tab.evaluate(MIDDLE_OF, "scale"))
+    assert details(tab)["full name"] == names[0]
+    assert tab.evaluate("shorten('a'.repeat(90) + '_nt', 20)").endswith("_nt")
+
+
+def test_the_figures_count_what_is_drawn(show, tmp_path):
+    events = [{"ph": "X", "name": "paint", "pid": 1, "tid": 1, "ts": ts, "dur": 1} for ts in (0, 2)]
+    tab = show(ms.load_trace(write_events(tmp_path / "plain.json", events)))
+    assert tab.inner_text("#figures").split("\n") == ["3.00 µs", "2 slices", "1 thread"]
+    tab = show(ms.load_trace(write_events(tmp_path / "one.json", [kernel("k", 0, 1)])))
+    assert tab.inner_text("#figures").split("\n") == ["1.00 µs", "1 task", "1 stream"]

@@ -1,6 +1,4 @@
-// Starts the page, and turns the mouse and the keyboard into changes of the view.
-
-const CLICK_SLOP = 3;
+// Starts the page, and holds the actions that keys, clicks and links share.
 
 class Page {
   constructor(model) {
@@ -10,16 +8,38 @@ class Page {
     this.lanes = byId("lanes");
     this.painter = new Painter(this.canvas, this.view);
     this.frame = null;
-    this.drag = null;
+    this.query = "";
+    this.matches = null;
+    this.order = "time";
+    this.grouping = "name";
+    this.subject = "kernels";
+    this.tab = "";
 
-    this.listenToPointer();
-    this.listenToControls();
-    addEventListener("keydown", (event) => this.onKey(event));
-    this.lanes.addEventListener("scroll", () => this.redraw());
-    new ResizeObserver(() => this.redraw()).observe(this.lanes);
-    this.showPath(this.view.showsPath);
+    showHeader(model);
+    this.fillTabs();
     this.rearrange();
     this.draw();
+    this.address = new Address(this);
+    this.address.restore();
+    this.draw();
+    new Pointer(this);
+    listenToKeys(this);
+    listenToControls(this);
+  }
+
+  fillTabs() {
+    const { model } = this;
+    fillWith("steps", stepsTab(model, this.order));
+    fillWith("streams", streamsTab(model));
+    fillWith("kernels", kernelsTab(model, this.view, this.grouping));
+  }
+
+  /** Does what the user asked for, then shows the outcome and puts it in the address. */
+  act(action, { repeats = false } = {}) {
+    action();
+    this.endHover();
+    if (repeats) this.address.saveSoon();
+    else this.address.save();
   }
 
   redraw() {
@@ -36,34 +56,95 @@ class Page {
       [canvas.width, canvas.height] = [width * this.ratio, height * this.ratio].map(Math.round);
       Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
     }
-    if (width > GUTTER && height) this.painter.paint();
+    if (width > view.gutter && height) this.painter.paint();
+  }
+
+  endHover() {
+    this.view.hovered = NONE;
+    byId("tooltip").hidden = true;
+    this.redraw();
   }
 
   rearrange() {
     this.view.arrange();
     byId("extent").style.height = `${this.view.extent}px`;
-    this.redraw();
+  }
+
+  toggle(group) {
+    group.open = !group.open;
+    this.rearrange();
+  }
+
+  /** Folds the devices with these numbers, and opens the rest. */
+  fold(numbers) {
+    this.view.groups.forEach((group, index) => (group.open = !numbers.has(String(index))));
+    this.rearrange();
+  }
+
+  /** Opens a device, and scrolls if the stretch of it that `locate` then gives is out of view. */
+  scrollTo(group, locate) {
+    const { lanes } = this;
+    if (!group.open) this.toggle(group);
+    const [top, bottom] = locate();
+    const height = lanes.clientHeight - AXIS_HEIGHT;
+    const first = lanes.scrollTop + AXIS_HEIGHT;
+    if (top >= first && bottom <= first + height) return;
+    lanes.scrollTop = top - AXIS_HEIGHT - Math.max(height - (bottom - top), 0) / 2;
   }
 
   select(task) {
     const { view, model } = this;
     view.selected = task;
-    const jump = (cause) => this.goTo(cause);
-    const parts = task === NONE ? overview(model.described) : describeTask(model, task, jump);
-    byId("details").replaceChildren(...parts);
-    this.redraw();
+    if (task !== NONE) fillWith("details", describeTask(model, task, true));
+    else if (view.band) fillWith("details", [...describeBand(model, view.band), sums(model, view)]);
+    else if (view.range) fillWith("details", [...describeRange(view.range), sums(model, view)]);
+    else fillWith("details", overview(model));
+    byId("details").scrollTop = 0;
+    fillWith("path", pathTab(model, task));
+    this.markSelectedRow();
+  }
+
+  /** Selects a task that was clicked. Another profiler's span is a slice, and is fitted too. */
+  pick(task) {
+    const { model, view } = this;
+    this.select(task);
+    if (model.label(task).category === "annotation") view.show(model.start[task], model.end[task]);
   }
 
   goTo(task) {
-    const { view, lanes } = this;
-    const row = this.model.row(task);
-    row.lane.group.open = true;
-    this.rearrange();
-    view.reveal(task);
-    const y = view.y(row);
-    const hidden = y < AXIS_HEIGHT || y + row.lane.pitch > view.height;
-    if (hidden) lanes.scrollTop = view.scroll + y - view.height / 2;
     this.select(task);
+    if (task === NONE) return;
+    const row = this.model.row(task);
+    this.scrollTo(row.lane.group, () => [row.top, row.top + row.height]);
+    this.view.reveal(task);
+  }
+
+  /** Makes the panels sum a band or a range, or with neither the whole trace. */
+  setScope(band, range) {
+    const { view, model } = this;
+    const changed = band || range || view.scope;
+    Object.assign(view, { band, range });
+    if (changed) fillWith("kernels", kernelsTab(model, view, this.grouping));
+    this.emphasise();
+    this.select(NONE);
+  }
+
+  measure(range) {
+    this.setScope(null, range && range[0] < range[1] ? range : null);
+    if (this.view.range) this.showTab("kernels");
+  }
+
+  goToBand(band) {
+    const { group } = band.row;
+    this.setScope(band, null);
+    this.scrollTo(group, () => [group.top, group.lanes.at(-1).rows[0].top]);
+    this.view.focus();
+  }
+
+  /** Search results stand out, or else the band's work among the rest of its rank's. */
+  emphasise() {
+    const { view, model, matches } = this;
+    view.emphasised = matches?.tally ?? (view.band && emphasisOn(model, view.band));
   }
 
   step(direction) {
@@ -73,19 +154,79 @@ class Page {
     this.goTo(Math.max(0, Math.min(task, this.model.count - 1)));
   }
 
-  search(query) {
-    const matches = (this.view.matches = query ? this.model.search(query) : null);
-    byId("matches").textContent = matches ? `${formatCount(matches.total)} found` : "";
-    this.redraw();
+  /** Goes one task along the critical path. From elsewhere, going back starts at its end. */
+  walkPath(direction) {
+    const { path, placeOnPath } = this.model;
+    if (!path.length) return;
+    const place = placeOnPath[this.view.selected] ?? NONE;
+    const entry = direction < 0 ? path.length - 1 : 0;
+    this.showPath(true);
+    this.showTab("path");
+    this.goTo(path[place === NONE ? entry : place + direction] ?? path[place]);
   }
 
-  nextMatch(backwards) {
-    const { matches, selected } = this.view;
-    if (!matches?.total) return;
-    const task = backwards ? matches.previous(Math.max(selected, 0)) : matches.next(selected + 1);
-    const place = formatCount(matches.over(0, task + 1));
-    byId("matches").textContent = `${place} of ${formatCount(matches.total)}`;
+  search(query) {
+    if (byId("search").value.trim() !== query) byId("search").value = query;
+    this.query = query;
+    this.listMatches();
+    this.emphasise();
+    this.showTab(query ? "found" : this.tab);
+  }
+
+  listMatches() {
+    const { model, query, order } = this;
+    const matches = (this.matches = query ? new Matches(model, query, order) : null);
+    byId("matches").textContent = matches ? `${formatCount(matches.length)} found` : "";
+    fillWith("found", matches ? matchesTab(model, matches, order) : []);
+    this.markSelectedRow();
+  }
+
+  nextMatch(direction) {
+    const { matches } = this;
+    if (!matches?.length) return;
+    const { selected } = this.view;
+    const task = matches.beside(matches.tally.has(selected) ? selected : NONE, direction);
+    const place = formatCount(matches.placeOf(task) + 1);
+    byId("matches").textContent = `${place} of ${formatCount(matches.length)}`;
+    this.lanes.focus(); // The keys that follow are commands, and no part of the query.
     this.goTo(task);
+  }
+
+  orderBy(order) {
+    if (order === this.order) return;
+    this.order = order;
+    fillWith("steps", stepsTab(this.model, order));
+    this.listMatches();
+  }
+
+  groupBy(grouping) {
+    if (grouping === this.grouping) return;
+    this.grouping = grouping;
+    fillWith("kernels", kernelsTab(this.model, this.view, grouping));
+  }
+
+  compareBy(subject) {
+    this.subject = subject;
+    fillWith("changes", changesTab(this.model, subject));
+  }
+
+  /** Shows a tab, or the first that has anything in it if this one hasn't. */
+  showTab(wanted) {
+    const filled = Object.keys(TABS).filter((id) => byId(id).hasChildNodes());
+    this.tab = filled.includes(wanted) ? wanted : filled[0];
+    for (const id in TABS) byId(id).hidden = id !== this.tab;
+    const options = Object.fromEntries(filled.map((id) => [id, TABS[id]]));
+    fillWith("tabs", [choice("tab", options, this.tab)]);
+    this.markSelectedRow();
+  }
+
+  markSelectedRow() {
+    const { selected, band } = this.view;
+    const places = [`task ${selected}`, `band ${band?.index}`];
+    for (const row of document.querySelectorAll("tr[data-place]")) {
+      const isSelected = row.classList.toggle("selected", places.includes(row.dataset.place));
+      if (isSelected) scrollPanelTo(row);
+    }
   }
 
   showPath(shown) {
@@ -101,135 +242,19 @@ class Page {
     this.painter.readTheme();
   }
 
-  listenToControls() {
-    const onClick = (id, action) => byId(id).addEventListener("click", () => {
-      action();
-      this.redraw();
-    });
-    onClick("critical", () => this.showPath(!this.view.showsPath));
-    onClick("fit", () => this.view.fit());
-    onClick("theme", () => this.switchTheme());
-    byId("search").addEventListener("input", (event) => this.search(event.target.value.trim()));
+  clear() {
+    this.search("");
+    this.measure(null);
+    this.lanes.focus();
   }
+}
 
-  listenToPointer() {
-    const { canvas, view } = this;
-    canvas.addEventListener("pointerdown", (event) => {
-      if (event.button !== 0) return;
-      canvas.setPointerCapture(event.pointerId);
-      this.drag = { x: event.clientX, y: event.clientY, travelled: 0 };
-    });
-    canvas.addEventListener("pointermove", (event) => {
-      if (this.drag) this.onDrag(event);
-      else this.onHover(event);
-      this.redraw();
-    });
-    canvas.addEventListener("pointerup", (event) => {
-      if (this.drag?.travelled <= CLICK_SLOP) this.onClick(event);
-      this.drag = null;
-    });
-    canvas.addEventListener("pointercancel", () => (this.drag = null));
-    canvas.addEventListener("pointerleave", () => this.endHover());
-    canvas.addEventListener("dblclick", () => {
-      if (view.selected !== NONE) view.focus(view.selected);
-      this.redraw();
-    });
-    canvas.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
-  }
-
-  onDrag({ clientX: x, clientY: y }) {
-    const { drag } = this;
-    this.view.pan(drag.x - x);
-    this.lanes.scrollTop += drag.y - y;
-    this.drag = { x, y, travelled: drag.travelled + Math.hypot(x - drag.x, y - drag.y) };
-    this.endHover();
-  }
-
-  onClick({ offsetX, offsetY }) {
-    const group = this.view.bandAt(offsetY)?.group;
-    if (group) {
-      group.open = !group.open;
-      this.rearrange();
-    } else {
-      this.select(this.view.taskAt(offsetX, offsetY));
-    }
-  }
-
-  onWheel(event) {
-    if (event.offsetX < GUTTER) return; // Over the names, the wheel scrolls.
-    event.preventDefault();
-    const { view } = this;
-    const [across, down] = [event.deltaX, event.deltaY].map((d) => (event.deltaMode ? d * 20 : d));
-    if (event.shiftKey || Math.abs(across) > Math.abs(down)) view.pan(across || down);
-    else view.zoom(Math.exp(down * (event.ctrlKey ? 0.008 : 0.002)), view.time(event.offsetX));
-    this.endHover();
-  }
-
-  onHover({ offsetX, offsetY, clientX, clientY }) {
-    const { view } = this;
-    const band = view.bandAt(offsetY);
-    view.hovered = view.taskAt(offsetX, offsetY);
-    this.canvas.style.cursor = view.hovered !== NONE || band?.group ? "pointer" : "";
-    let parts = [];
-    if (offsetX < GUTTER) parts = band?.lane ? [band.lane.name] : [];
-    else if (band?.curve) parts = describeMemory(band.curve, view.time(offsetX));
-    else if (view.hovered !== NONE) parts = describeTask(this.model, view.hovered);
-
-    const tooltip = byId("tooltip");
-    tooltip.replaceChildren(...parts);
-    tooltip.hidden = !parts.length;
-    tooltip.style.left = "0"; // Where nothing squeezes it while it is measured.
-    const { offsetWidth: width, offsetHeight: height } = tooltip;
-    const below = clientY + 18 + height < innerHeight;
-    tooltip.style.left = `${Math.max(0, Math.min(clientX + 14, innerWidth - width - 8))}px`;
-    tooltip.style.top = `${below ? clientY + 18 : clientY - height - 10}px`;
-  }
-
-  endHover() {
-    this.view.hovered = NONE;
-    byId("tooltip").hidden = true;
-    this.redraw();
-  }
-
-  onKey(event) {
-    const { view } = this;
-    const box = byId("search");
-    if (event.ctrlKey || event.metaKey || event.altKey) return;
-    const key = event.key.toLowerCase();
-    if (event.target === box && !["enter", "escape"].includes(key)) return;
-    if (event.target instanceof HTMLButtonElement && key === "enter") return;
-
-    // Zooming keeps the selected task in its place, if it is in view.
-    const anchor = this.model.start[view.selected];
-    const about = anchor >= view.from && anchor <= view.to ? anchor : undefined;
-    const clear = () => {
-      this.search((box.value = ""));
-      this.select(NONE);
-      this.lanes.focus();
-    };
-    const bindings = [
-      [["w", "+", "="], () => view.zoom(1 / 1.5, about)],
-      [["s", "-"], () => view.zoom(1.5, about)],
-      [["a", "arrowleft"], () => view.pan(-view.width / 8)],
-      [["d", "arrowright"], () => view.pan(view.width / 8)],
-      [["arrowup"], () => (this.lanes.scrollTop -= 48)],
-      [["arrowdown"], () => (this.lanes.scrollTop += 48)],
-      [["["], () => this.step(-1)],
-      [["]"], () => this.step(1)],
-      [["f"], () => (view.selected === NONE ? view.fit() : view.focus(view.selected))],
-      [["0", "home"], () => view.fit()],
-      [["c"], () => this.showPath(!view.showsPath)],
-      [["t"], () => this.switchTheme()],
-      [["/"], () => box.select()],
-      [["enter"], () => this.nextMatch(event.shiftKey)],
-      [["escape"], clear],
-    ];
-    const binding = bindings.find(([keys]) => keys.includes(key));
-    if (!binding) return;
-    event.preventDefault();
-    binding[1]();
-    this.endHover();
-  }
+/** Unlike `scrollIntoView`, this never scrolls a notebook that holds the page. */
+function scrollPanelTo(row) {
+  const panel = row.closest("section");
+  const [inner, outer] = [row, panel].map((node) => node.getBoundingClientRect());
+  const isInView = inner.top >= outer.top + inner.height && inner.bottom <= outer.bottom;
+  if (!isInView) panel.scrollTop += inner.top - outer.top - outer.height / 2;
 }
 
 let page = null;
@@ -238,18 +263,12 @@ async function start() {
   const dark = matchMedia("(prefers-color-scheme: dark)").matches;
   document.documentElement.dataset.theme = dark ? "dark" : "light";
   const described = JSON.parse(byId("described").textContent);
-  showFigures(described);
-  showLegend(described);
-  showStreams(described);
-  showKernels(described, (name) => page?.search((byId("search").value = name)));
-  byId("details").replaceChildren(...overview(described));
-
   const columns = await unpackColumns(described.columns, byId("columns").textContent);
   page = new Page(new Model(described, columns));
   document.body.dataset.ready = "true";
 }
 
 start().catch((error) => {
-  byId("extent").replaceChildren(element("p.trouble", `This trace can't be drawn: ${error}`));
+  fillWith("extent", [element("p.trouble", `This trace can't be drawn: ${error}`)]);
   throw error;
 });

@@ -2,7 +2,10 @@
 
 const ARRAY_TYPES = { i1: Int8Array, i2: Int16Array, i4: Int32Array, f8: Float64Array };
 const NONE = -1;
-const LAST_WORK_CATEGORY = 3;
+const WORK_CATEGORIES = ["kernel", "function", "copy", "collective"];
+const LABEL_TEXTS = ["name", "op", "span", "source", "shapes", "error", "note"];
+
+const isUnfinished = (state) => state === "queued" || state === "running";
 
 async function unpackColumns(contents, base64) {
   const text = atob(base64);
@@ -30,6 +33,14 @@ function firstAbove(sorted, value, low = 0, high = sorted.length) {
   return low;
 }
 
+function indicesOf(values, value) {
+  const found = [];
+  for (let at = values.indexOf(value); at !== NONE; at = values.indexOf(value, at + 1)) {
+    found.push(at);
+  }
+  return found;
+}
+
 function runningSum(steps) {
   const sums = new Float64Array(steps.length);
   for (let index = 0, sum = 0; index < steps.length; index++) sums[index] = sum += steps[index];
@@ -50,16 +61,59 @@ class Tally {
     return this.before[last] - this.before[first];
   }
 
+  has(task) {
+    return this.over(task, task + 1) > 0;
+  }
+
   /** The first task from `task` on that counts, going round at the end. */
   next(task) {
     const passed = this.before[task] < this.total ? this.before[task] : 0;
     return firstAbove(this.before, passed) - 1;
   }
+}
 
-  /** The last task before `task` that counts, going round at the start. */
-  previous(task) {
-    return firstAbove(this.before, (this.before[task] || this.total) - 1) - 1;
+/** Each distinct text is sent once, and labels refer to it by its number. */
+function unpackLabels({ texts, categories }, columns) {
+  const labels = Array.from(columns["label.category"], (kind, index) => {
+    const category = categories[kind];
+    const isWork = WORK_CATEGORIES.includes(category);
+    const label = { category, isWork, bytes: columns["label.bytes"][index] };
+    for (const field of LABEL_TEXTS) label[field] = texts[columns[`label.${field}`][index]];
+    return label;
+  });
+  // Where nothing is known to be work, as in a plain Chrome trace, every slice is summed.
+  const hasWork = labels.some((label) => label.isWork);
+  const briefs = briefNames(labels.map((label) => label.name));
+  for (const label of labels) {
+    label.brief = briefs.get(label.name);
+    label.isWork ||= !hasWork;
   }
+  return labels;
+}
+
+/** Steps and spans. Each is drawn from `drawnFrom`, and lasts from `start` to `end`. */
+function unpackBands({ texts, bandRows, summary }, columns) {
+  const steps = new Map(summary.ranks.flatMap((rank) => rank.steps).map((step) => [step.id, step]));
+  const bands = [];
+  for (const row of bandRows) {
+    row.first = bands.length;
+    row.last = row.first + row.count;
+    for (let index = row.first; index < row.last; index++) {
+      const parent = bands[columns.bandParent[index]];
+      bands.push({
+        index,
+        row,
+        parent,
+        outermost: parent?.outermost ?? index,
+        name: texts[columns.bandName[index]],
+        step: steps.get(columns.bandStep[index]), // Its figures, if it is a step.
+        start: columns.bandStart[index],
+        drawnFrom: columns.bandDrawnFrom[index],
+        end: columns.bandEnd[index],
+      });
+    }
+  }
+  return bands;
 }
 
 class Model {
@@ -69,19 +123,16 @@ class Model {
     this.count = columns.label.length;
     this.start = runningSum(columns.startStep);
     this.end = this.start.map((start, task) => start + columns.duration[task]);
-    this.labels = described.labels.map(([name, kind, shapes, bytes, note, source, span, error]) => {
-      const category = described.categories[kind];
-      const isWork = kind <= LAST_WORK_CATEGORY;
-      return { name, category, isWork, shapes, bytes, note, source, span, error };
-    });
+    this.labels = unpackLabels(described, columns);
+    this.bands = unpackBands(described, columns);
 
     // A row is the run of tasks [first, last) on one level of a lane. They don't overlap.
     this.rows = [];
     let first = 0;
     this.lanes = described.lanes.map((each) => {
       const lane = { ...each, rows: [] };
-      for (const count of each.levels) {
-        const row = { lane, level: lane.rows.length, first, last: (first += count) };
+      for (const [tier, count] of each.rows) {
+        const row = { lane, tier, first, last: (first += count) };
         lane.rows.push(row);
         this.rows.push(row);
       }
@@ -99,11 +150,15 @@ class Model {
 
     this.path = runningSum(columns.pathStep);
     this.pathEnds = this.path.map((task) => this.end[task]);
-    const onPath = new Uint8Array(this.count);
-    for (const task of this.path) onPath[task] = 1;
-    this.critical = new Tally(this.count, (task) => onPath[task]);
+    this.placeOnPath = new Int32Array(this.count).fill(NONE);
+    this.path.forEach((task, place) => (this.placeOnPath[task] = place));
+    this.critical = new Tally(this.count, (task) => this.placeOnPath[task] !== NONE);
+    // Counted by place on the path: the hops that lead to another lane.
+    const laneAt = (place) => this.row(this.path[Math.max(place, 0)]).lane;
+    this.crossings = new Tally(this.path.length, (place) => laneAt(place) !== laneAt(place - 1));
     this.busy = new Tally(this.count, (task) => columns.duration[task]);
     this.troubled = new Tally(this.count, (task) => columns.state[task] !== 0);
+    this.failed = new Tally(this.count, (task) => this.state(task) === "failed");
   }
 
   label(task) {
@@ -116,6 +171,22 @@ class Model {
 
   row(task) {
     return this.rows[firstAbove(this.rowEnds, task)];
+  }
+
+  neverStarted(task) {
+    const isPoint = this.start[task] === this.end[task];
+    return isPoint && ["queued", "skipped", "cancelled"].includes(this.state(task));
+  }
+
+  /** When it began to work: a collective first waits for its peers. */
+  workStart(task) {
+    return this.start[task] + this.columns.forPeers[task];
+  }
+
+  isInBand(task, band) {
+    let own = this.bands[this.columns.band[task]];
+    while (own && own !== band) own = own.parent;
+    return own === band;
   }
 
   submitted(task) {
@@ -140,14 +211,49 @@ class Model {
     ].filter((wait) => wait.end > wait.start);
   }
 
+  /** One end of a dependency between streams. */
+  flowEnd(flow, tasks) {
+    const { flowReason, flowInferred } = this.columns;
+    const reason = this.described.reasons[flowReason[flow]];
+    return { task: tasks[flow], reason, inferred: flowInferred[flow] === 1 };
+  }
+
   /** The tasks on other streams that it is ordered after, the latest to end first. */
   causes(task) {
-    const { flowSource, flowTarget, flowReason } = this.columns;
+    const { flowSource, flowTarget } = this.columns;
     const found = [];
     for (let flow = firstAbove(flowTarget, task - 1); flowTarget[flow] === task; flow++) {
-      found.push({ task: flowSource[flow], reason: this.described.reasons[flowReason[flow]] });
+      found.push(this.flowEnd(flow, flowSource));
     }
     return found.sort((a, b) => this.end[b.task] - this.end[a.task]);
+  }
+
+  /** The tasks on other streams that are ordered after it, the first to start first. */
+  followers(task) {
+    const { flowSource, flowTarget } = this.columns;
+    const found = indicesOf(flowSource, task).map((flow) => this.flowEnd(flow, flowTarget));
+    return found.sort((a, b) => this.start[a.task] - this.start[b.task]);
+  }
+
+  /** The failed task that a skipped one comes after, directly or through other skipped ones. */
+  failureBefore(task) {
+    const seen = new Set([task]);
+    for (const each of seen) {
+      if (this.state(each) === "failed") return each;
+      if (this.state(each) !== "skipped") continue;
+      for (const cause of this.causes(each)) seen.add(cause.task);
+      const { lane, first } = this.row(each);
+      if (lane.kind === "stream" && each > first) seen.add(each - 1);
+    }
+    return NONE;
+  }
+
+  /** The hop of the critical path that leads to the task at this place on it. */
+  hop(place) {
+    const task = this.path[place];
+    const released = place ? this.pathEnds[place - 1] : this.described.start;
+    const gap = Math.max(this.workStart(task) - released, 0);
+    return { place, task, gap, inferred: this.columns.pathInferred[place] === 1 };
   }
 
   /** A function from a time to the number of the lane's tasks then submitted and unfinished. */
@@ -157,7 +263,7 @@ class Model {
       for (let task = lane.rows[0].first; task < lane.rows.at(-1).last; task++) {
         if (this.submitted(task) === null) continue;
         submits.push(this.submitted(task));
-        if (!["queued", "running"].includes(this.state(task))) ends.push(this.end[task]);
+        if (!isUnfinished(this.state(task))) ends.push(this.end[task]);
       }
       const [ins, outs] = [submits, ends].map((times) => new Float64Array(times).sort());
       let deepest = 0;
@@ -170,12 +276,7 @@ class Model {
     return lane.depth;
   }
 
-  /** The tasks whose text, or whose state, has the query in it. */
   search(query) {
-    const has = (text) => text.toLowerCase().includes(query.toLowerCase());
-    const labels = this.labels.map((l) => [l.name, l.span, l.source, l.shapes, l.error].some(has));
-    const state = this.described.states.indexOf(query.toLowerCase());
-    const columns = this.columns;
-    return new Tally(this.count, (t) => labels[columns.label[t]] || columns.state[t] === state);
+    return findTasks(this, query);
   }
 }

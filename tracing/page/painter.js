@@ -1,86 +1,39 @@
 // Draws the view. The work in a frame depends on the pixels, not on the number of tasks.
 
-const STATE_MARKS = { failed: "✕", running: "▶", queued: "○", skipped: "–", cancelled: "⊘" };
-const MOST_ARROWS = 200;
-const MOST_PATH_LINKS = 400;
-
-class Painter {
-  constructor(canvas, view) {
-    this.canvas = canvas;
-    this.context = canvas.getContext("2d", { alpha: false });
-    this.view = view;
-    this.model = view.model;
-    this.readTheme();
-  }
-
-  readTheme() {
-    const style = getComputedStyle(document.body);
-    const known = new Map();
-    this.family = style.fontFamily;
-    this.colour = (name) => {
-      if (!known.has(name)) known.set(name, style.getPropertyValue(`--${name}`));
-      return known.get(name);
-    };
-  }
-
+class Painter extends Brush {
   paint() {
     const { context, view, canvas } = this;
     context.setTransform(canvas.width / view.width, 0, 0, canvas.height / view.height, 0, 0);
     context.textBaseline = "middle";
-    context.font = `11px ${this.family}`;
+    this.font("11px");
     this.fill("paper", 0, 0, view.width, view.height);
+    view.marks = [];
 
-    const first = firstAbove(view.bandEnds, view.scroll + AXIS_HEIGHT);
-    const last = firstAbove(view.bandEnds, view.scroll + view.height);
-    const bands = view.bands.slice(first, last + 1);
+    const first = firstAbove(view.stripEnds, view.scroll + AXIS_HEIGHT);
+    const last = firstAbove(view.stripEnds, view.scroll + view.height);
+    const strips = view.strips.slice(first, last + 1);
     const ticks = this.ticks();
     for (const { x } of ticks) this.fill("grid", x, 0, 1, view.height);
-    for (const band of bands) {
-      const top = band.top - view.scroll;
-      if (band.lane) this.lane(band.lane);
-      else if (band.curve) this.memory(band.curve, top);
+    for (const strip of strips) {
+      const top = strip.top - view.scroll;
+      if (strip.lane) this.lane(strip.lane);
+      else if (strip.bandRow) this.bands(strip.bandRow, top);
+      else if (strip.curve) this.memory(strip.curve, top);
     }
-    this.fill("paper", 0, 0, GUTTER, view.height);
-    for (const band of bands) this.caption(band, band.top - view.scroll);
+    this.fill("paper", 0, 0, view.gutter, view.height);
+    for (const strip of strips) this.caption(strip, strip.top - view.scroll);
 
     context.save();
     context.beginPath();
-    context.rect(GUTTER, 0, view.width, view.height);
+    context.rect(view.gutter, 0, view.width, view.height);
     context.clip();
-    if (view.showsPath) this.pathLinks();
-    this.outline(view.hovered, 1);
-    this.outline(view.selected, 2);
-    if (view.selected !== NONE) this.arrows(view.selected);
+    if (view.showsPath) paintPathLinks(this);
+    paintOutline(this, view.hovered, 1);
+    paintOutline(this, view.selected, 2);
+    if (view.selected !== NONE) paintArrows(this, view.selected);
     context.restore();
     this.axis(ticks);
-  }
-
-  fill(colour, x, y, width, height, alpha = 1) {
-    this.context.globalAlpha = alpha;
-    this.context.fillStyle = this.colour(colour);
-    this.context.fillRect(x, y, width, height);
-    this.context.globalAlpha = 1;
-  }
-
-  /** Writes as much of the text as fits in the width, and returns the width taken. */
-  text(colour, text, x, y, width = Infinity) {
-    const { context } = this;
-    let shown = shorten(text, Math.min(width / 3, 300));
-    let taken = context.measureText(shown).width;
-    while (taken > width) {
-      const length = Math.floor((shown.length * width) / taken);
-      if (length < 3) return 0;
-      shown = shorten(shown, length);
-      taken = context.measureText(shown).width;
-    }
-    context.fillStyle = this.colour(colour);
-    context.fillText(shown, x, y);
-    return taken;
-  }
-
-  /** A time's x, kept near the canvas, since huge coordinates are drawn wrongly. */
-  x(time) {
-    return Math.max(GUTTER - 4, Math.min(this.view.x(time), this.view.width + 4));
+    if (view.range) this.range(...view.range);
   }
 
   ticks() {
@@ -106,51 +59,90 @@ class Painter {
     }
   }
 
-  caption({ group, lane, curve, height }, top) {
+  /** The measured range: a tint over the lanes, and its length on the axis. */
+  range(from, to) {
     const { context, view } = this;
-    context.save();
-    context.font = `12px ${this.family}`;
+    const [left, right] = [from, to].map((time) => Math.max(this.x(time), view.gutter));
+    if (right === view.gutter || left > view.width) return;
+    this.fill("accent", left, 0, right - left, view.height, 0.08);
+    for (const x of [left, right]) this.fill("accent", Math.round(x), 0, 1, view.height, 0.7);
+    const text = formatDuration(to - from);
+    const width = context.measureText(text).width + 15;
+    const x = Math.max(view.gutter, Math.min((left + right - width) / 2, view.width - width));
+    this.fill("paper", left + 2, 0, Math.max(right - left - 3, 0), AXIS_HEIGHT - 1);
+    this.fill("accent", left, 12, right - left, 1);
+    this.box("accent", x, 4, width, 17);
+    this.text("paper", text, x + 7, 13);
+  }
+
+  caption({ group, bandRow, lane, curve, height }, top) {
+    const { view } = this;
+    const room = view.gutter - 34;
+    this.font("12px");
     if (group) {
       this.fill("panel", 0, top, view.width, height);
-      this.text("muted", group.open ? "▾" : "▸", 14, top + 12);
+      this.text("muted", group.open ? "▾" : "▸", 14, top + 11);
       const title = this.model.described.ranked ? `Rank ${group.rank}` : group.device;
-      context.font = `bold 12px ${this.family}`;
-      const taken = this.text("ink", title, 28, top + 13);
-      context.font = `12px ${this.family}`;
-      if (title !== group.device) this.text("muted", group.device, 36 + taken, top + 13);
+      this.font("bold 12px");
+      const taken = this.text("ink", title, 28, top + 12, view.width - 40);
+      this.font("12px");
+      if (title !== group.device) this.text("muted", group.device, 36 + taken, top + 12);
     } else if (lane) {
-      const y = Math.max(lane.top - view.scroll + lane.sliceHeight / 2 + 1, AXIS_HEIGHT + 10);
+      // The name of a tall lane stays in view while the lane does.
+      const row = lane.rows.find((each) => each.tier === "task") ?? lane.rows[0];
+      const y = Math.max(view.y(row) + row.height / 2 + 1, AXIS_HEIGHT + 10);
       const colour = lane.kind === "other" ? "muted" : "ink";
-      this.text(colour, lane.name, 28, Math.min(y, top + height - 10), GUTTER - 36);
+      this.text(colour, lane.name, 28, Math.min(y, top + height - 9), room);
     } else {
-      this.text("muted", "memory", 28, top + 14);
-      context.font = `11px ${this.family}`;
-      this.text("muted", `peak ${formatBytes(curve.peak)}`, 28, top + 28);
+      const name = curve ? `memory ≤ ${formatBytes(curve.peak)}` : bandRow.name;
+      this.font("11px");
+      this.text("muted", name, 28, top + height / 2 + 1, room + 4);
     }
-    this.fill(group ? "line" : "grid", 0, top + height - 1, view.width, 1);
-    if (!group) this.fill("line", GUTTER - 1, top, 1, height);
-    context.restore();
+    this.font("11px");
+    if (!bandRow) this.fill(group ? "line" : "grid", 0, top + height - 1, view.width, 1);
+    if (!group) this.fill("line", view.gutter - 1, top, 1, height);
+  }
+
+  bands(row, top) {
+    const { model, view } = this;
+    const ends = model.columns.bandEnd;
+    const [y, height] = [top + 2, BAND_HEIGHT - 4];
+    let index = firstAbove(ends, view.time(view.gutter), row.first, row.last);
+    while (index < row.last) {
+      const band = model.bands[index];
+      const x = this.x(band.drawnFrom);
+      if (x > view.width) break;
+      const width = Math.max(this.x(band.end) - x, 1);
+      const isSelected = band === view.band;
+      this.box(isSelected ? "accent" : "band", x, y, width, height);
+      const from = Math.max(x, view.gutter) + 5;
+      const room = x + width - from - 4;
+      if (room > 20) this.text(isSelected ? "paper" : "ink", band.name, from, y + 9, room);
+      // The others that end within this pixel are left out.
+      index = firstAbove(ends, view.time(x + 1), index + 1, row.last);
+    }
   }
 
   lane(lane) {
-    if (lane.kind !== "other") this.depth(lane);
+    const { view } = this;
+    const working = lane.rows.find((row) => row.tier === "task");
+    if (working) this.depth(lane, view.y(working) - 1);
     for (const row of lane.rows) {
-      const y = this.view.y(row);
-      if (y + lane.pitch > 0 && y < this.view.height) this.row(row, y);
+      const y = view.y(row);
+      if (y + row.height > 0 && y < view.height) this.row(row, y);
     }
   }
 
   /** The tasks queued behind the first, as a low silhouette above the lane. */
-  depth(lane) {
+  depth(lane, base) {
     const { context, view } = this;
     const { deepest, at } = this.model.depthOf(lane);
     if (deepest < 2) return;
-    const base = view.y(lane.rows[0]) - 1;
     context.beginPath();
-    context.moveTo(GUTTER, base);
+    context.moveTo(view.gutter, base);
     const right = this.x(this.model.described.end);
-    for (let x = GUTTER; x <= right; x += 2) {
-      context.lineTo(x, base - (7 * Math.max(at(view.time(x)) - 1, 0)) / (deepest - 1));
+    for (let x = view.gutter; x <= right; x += 2) {
+      context.lineTo(x, base - (4 * Math.max(at(view.time(x)) - 1, 0)) / (deepest - 1));
     }
     context.lineTo(right, base);
     context.fillStyle = this.colour("line");
@@ -159,14 +151,15 @@ class Painter {
 
   row(row, y) {
     const { model, view } = this;
-    const height = row.lane.sliceHeight;
-    const [left, right] = [view.time(GUTTER), view.time(view.width)];
-    const marks = [];
+    const { height } = row;
+    const [left, right] = [view.time(view.gutter), view.time(view.width)];
+    const marked = [];
     let task = firstAbove(model.end, left, row.first, row.last);
     while (task < row.last) {
       const free = task > row.first ? model.end[task - 1] : left;
       const x = this.x(model.start[task]);
-      if (x - this.x(free) >= 2) this.waitsBefore(task, row.lane, free, y + height / 2);
+      const hasRoom = row.tier === "task" && x - this.x(free) >= 2;
+      if (hasRoom) this.waitsBefore(task, row.lane, free, y + height / 2);
       if (model.start[task] > right) break;
 
       let next = task + 1;
@@ -182,44 +175,44 @@ class Painter {
         this.fill(model.label((task + next) >>> 1).category, Math.floor(x), y, 1, height, alpha);
       }
       if (view.showsPath && model.critical.over(task, next)) {
-        const working = this.x(model.start[task] + model.columns.forPeers[task]);
-        const from = width === 1 ? Math.floor(x) : working;
-        this.fill("critical", from, y + height + 2, Math.max(x + width - from, 1), 2);
+        const from = width === 1 ? Math.floor(x) : this.x(model.workStart(task));
+        this.fill("critical", from, y + height + 1, Math.max(x + width - from, 1), 2, 0.85);
       }
-      if (model.troubled.over(task, next)) marks.push([model.troubled.next(task), x + width]);
+      if (model.troubled.over(task, next)) marked.push(...this.toMark(task, next));
       task = next;
     }
-    this.marks(marks, y + height / 2);
+    if (marked.length) paintMarks(this, marked, y + height / 2);
+  }
+
+  /** Of the tasks in one pixel, the first failure, and the first other one that needs a mark. */
+  toMark(first, last) {
+    const { failed, troubled } = this.model;
+    const failure = failed.over(first, last) ? failed.next(first) : NONE;
+    const other = troubled.next(first) === failure ? failure + 1 : first;
+    const found = [failure, troubled.over(other, last) ? troubled.next(other) : NONE];
+    return found.filter((task) => task !== NONE);
   }
 
   emphasis(first, last) {
-    return !this.view.matches || this.view.matches.over(first, last) ? 1 : 0.18;
+    const { emphasised } = this.view;
+    return !emphasised || emphasised.over(first, last) ? 1 : 0.2;
   }
 
   slice(task, x, y, width, height) {
-    const { context, model } = this;
-    const { name, category } = model.label(task);
-    const colour = model.state(task) === "failed" ? "failed" : category;
+    const { model, view } = this;
+    const { brief, category } = model.label(task);
     const alpha = this.emphasis(task, task + 1);
-    const working = this.x(model.start[task] + model.columns.forPeers[task]);
-    if (width < 6) {
-      this.fill(colour, x, y, width > 3 ? width - 0.5 : width, height, alpha);
-      return;
-    }
-    context.globalAlpha = alpha;
-    context.fillStyle = this.colour(colour);
-    context.beginPath();
-    context.roundRect(x, y, width - 1, height, 3);
-    context.fill();
-    context.globalAlpha = 1;
+    this.box(model.failed.has(task) ? "failed" : category, x, y, width, height, alpha);
+    if (width < 6) return;
 
     // The part of a collective that is spent waiting for peers is hollow.
+    const working = this.x(model.workStart(task));
     const hollow = Math.min(working - x, width - 1) - 2;
     if (hollow > 0) this.fill("paper", x + 1, y + 1, hollow, height - 2, 0.78);
     if (width > 24 && alpha === 1) {
       const onHollow = hollow > width / 2;
-      const from = Math.max(onHollow ? x : working, GUTTER) + 4;
-      const text = onHollow && hollow > 150 ? `${name} · waits for peers` : name;
+      const from = Math.max(onHollow ? x : working, view.gutter) + 4;
+      const text = onHollow && hollow > 150 ? `${brief} · waits for peers` : brief;
       const room = x + width - from - 4;
       this.text(onHollow ? "ink" : "on-slice", text, from, y + height / 2 + 1, room);
     }
@@ -234,7 +227,7 @@ class Painter {
       this.fill(colour, from, y - 1, to - from, 2, 0.7 * this.emphasis(task, task + 1));
       const text = formatReason(reason);
       const width = to - from > 40 ? context.measureText(text).width : Infinity;
-      if (to - from > width + 20 && !this.view.matches) {
+      if (to - from > width + 20 && this.emphasis(task, task + 1) === 1) {
         const x = (from + to - width) / 2;
         this.fill("paper", x - 4, y - 6, width + 8, 12);
         this.text(["worker", "unknown"].includes(reason) ? "muted" : colour, text, x, y);
@@ -242,43 +235,20 @@ class Painter {
     }
   }
 
-  /** A badge at the end of each task that failed, is unfinished or was dropped. */
-  marks(marks, y) {
-    const { context, view } = this;
-    let taken = -Infinity;
-    context.textAlign = "center";
-    for (const [task, end] of marks) {
-      const state = this.model.state(task);
-      const x = Math.min(end, view.width - 9);
-      if (x - taken < (state === "failed" ? 4 : 14)) continue;
-      taken = x;
-      const dropped = state === "skipped" || state === "cancelled";
-      context.fillStyle = this.colour(dropped ? "muted" : "trouble");
-      context.strokeStyle = this.colour("paper");
-      context.lineWidth = 1.5;
-      context.beginPath();
-      context.arc(x, y, 8, 0, 2 * Math.PI);
-      context.fill();
-      context.stroke();
-      this.text("paper", STATE_MARKS[state], x, y + 0.5);
-    }
-    context.textAlign = "start";
-  }
-
   memory({ time, inUse, reserved, top: highest }, top) {
     const { context, view } = this;
     const base = top + MEMORY_HEIGHT - 2;
     const area = (values, colour, alpha) => {
       context.beginPath();
-      context.moveTo(GUTTER, base);
-      let next = firstAbove(time, view.time(GUTTER));
+      context.moveTo(view.gutter, base);
+      let next = firstAbove(time, view.time(view.gutter));
       const right = Math.min(view.width, view.x(this.model.described.end));
-      for (let x = GUTTER; x < right; x++) {
+      for (let x = view.gutter; x < right; x++) {
         let most = values[next - 1] ?? 0;
         for (const limit = view.time(x + 1); time[next] <= limit; next++) {
           most = Math.max(most, values[next]);
         }
-        const y = base - (most / highest) * (MEMORY_HEIGHT - 8);
+        const y = base - (most / highest) * (MEMORY_HEIGHT - 6);
         context.lineTo(x, y);
         context.lineTo(x + 1, y);
       }
@@ -290,74 +260,5 @@ class Painter {
     };
     area(reserved, "accent", 0.08);
     area(inUse, "accent", 0.3);
-  }
-
-  middle(task) {
-    const row = this.model.row(task);
-    return this.view.y(row) + row.lane.sliceHeight / 2;
-  }
-
-  outline(task, thickness) {
-    if (task === NONE) return;
-    const { context, model } = this;
-    const row = model.row(task);
-    const [x, end] = [this.x(model.start[task]), this.x(model.end[task])];
-    context.strokeStyle = this.colour("ink");
-    context.lineWidth = thickness;
-    context.beginPath();
-    const height = row.lane.sliceHeight;
-    context.roundRect(x - 0.5, this.view.y(row) - 0.5, Math.max(end - x, 2), height + 1, 3);
-    context.stroke();
-  }
-
-  /** Joins the critical path where it changes rows, unless that would be a thicket. */
-  pathLinks() {
-    const { context, model, view } = this;
-    const first = Math.max(firstAbove(model.pathEnds, view.from), 1);
-    const last = Math.min(firstAbove(model.pathEnds, view.to) + 1, model.path.length);
-    if (last - first > MOST_PATH_LINKS) return;
-    context.beginPath();
-    for (let step = first; step < last; step++) {
-      const [before, task] = [model.path[step - 1], model.path[step]];
-      if (model.row(before) === model.row(task)) continue;
-      const [fromY, toY] = [before, task].map((each) => this.middle(each) + 14);
-      const working = model.start[task] + model.columns.forPeers[task];
-      context.moveTo(this.x(model.end[before]), fromY);
-      context.lineTo(this.x(model.end[before]), toY);
-      context.lineTo(this.x(Math.max(working, model.end[before])), toY);
-    }
-    context.strokeStyle = this.colour("critical");
-    context.lineWidth = 1;
-    context.globalAlpha = 0.4;
-    context.setLineDash([2, 3]);
-    context.stroke();
-    context.setLineDash([]);
-    context.globalAlpha = 1;
-  }
-
-  arrows(task) {
-    const { context, model } = this;
-    context.strokeStyle = context.fillStyle = this.colour("ink");
-    context.lineWidth = 1.5;
-    for (const cause of model.causes(task).slice(0, MOST_ARROWS)) {
-      // A collective waits for its peer to start. Anything else waits for an end.
-      const forPeer = cause.reason === "peers";
-      const left = forPeer ? model.start[cause.task] : model.end[cause.task];
-      const [fromX, fromY] = [this.x(left), this.middle(cause.task)];
-      const toX = this.x(forPeer ? left : model.start[task]);
-      const direction = Math.sign(this.middle(task) - fromY) || 1;
-      const toY = this.middle(task) - direction * 12;
-      const neck = toY - direction * 6;
-      context.beginPath();
-      context.moveTo(fromX, fromY);
-      context.bezierCurveTo(fromX, (fromY + neck) / 2, toX, (fromY + neck) / 2, toX, neck);
-      context.stroke();
-      context.beginPath();
-      context.arc(fromX, fromY, 3, 0, 2 * Math.PI);
-      context.moveTo(toX, toY);
-      context.lineTo(toX - 4, neck - direction);
-      context.lineTo(toX + 4, neck - direction);
-      context.fill();
-    }
   }
 }

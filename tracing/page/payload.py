@@ -1,35 +1,85 @@
 """What the page is given: a description as JSON, and the columns as packed binary.
 
-Tasks are ordered by lane, level and start, so each row of the drawing is one sorted run of them.
+The page knows a task by its place in the drawing, where each row is one sorted run of tasks.
 """
 
 import base64
 import zlib
 
-import attrs
 import numpy as np
 
 from millstream.tracing import layout
 from millstream.tracing.analysis.critical import critical_path
 from millstream.tracing.analysis.summary import summarise
-from millstream.tracing.timeline import NO_TIME, Category, Column, Reason, State, Timeline
+from millstream.tracing.columns import NO_TIME, Column, Numbering, lookup
+from millstream.tracing.page.bands import find_bands
+from millstream.tracing.page.rows import arrange
+from millstream.tracing.peers import missing_ranks
+from millstream.tracing.timeline import Category, Reason, State, Tasks, Timeline
 
 _MEMORY_POINTS = 200_000
+_LABEL_TEXTS = ("name", "shapes", "note", "source", "span", "error")
 
 
 def payload(timeline: Timeline) -> tuple[dict[str, object], str]:
-    lanes, order = _arrange(timeline)
-    tasks = timeline.tasks[order]
+    lanes, order = arrange(timeline)
     position = np.empty_like(order)
     position[order] = np.arange(len(order))
+    tasks = timeline.tasks[order]
     flows = timeline.flows[np.argsort(position[timeline.flows.target], kind="stable")]
     path = critical_path(timeline)
+    summary = summarise(timeline, path)
+    texts = Numbering[str]()
+    bands, band_rows, innermost = find_bands(timeline, summary.ranks, texts)
 
-    # Differences are small, so they take few bytes and pack well.
+    contents, packed = _pack(
+        {
+            **_task_columns(tasks),
+            "launcher": lookup(position, tasks.launcher),
+            "band": innermost[order],
+            "flowSource": position[flows.source],
+            "flowTarget": position[flows.target],
+            "flowReason": flows.reason,
+            "flowInferred": flows.inferred,
+            "pathStep": np.diff(position[path.rows] if path else order[:0], prepend=0),
+            "pathInferred": path.inferred.astype(np.int8) if path else order[:0],
+            "bandName": bands.name,
+            "bandStep": bands.step,
+            "bandParent": bands.parent,
+            "bandStart": bands.start,
+            "bandDrawnFrom": bands.drawn_from,
+            "bandEnd": bands.end,
+            **_label_columns(timeline, texts),
+            **_memory_columns(timeline),
+        }
+    )
+    mentioned = [each.task for each in summary.findings if each.task is not None]
+    mentioned += [task.id for task in summary.unfinished]
+    return {
+        "start": timeline.start,
+        "end": timeline.end,
+        "ranked": timeline.ranked or len(timeline.ranks) > 1,
+        "categories": [category.word for category in Category],
+        "states": [state.word for state in State],
+        "reasons": [reason.word for reason in Reason],
+        "texts": list(texts),
+        "lanes": lanes,
+        "bandRows": band_rows,
+        "memory": [{"rank": curve.rank, "device": curve.device} for curve in timeline.memory],
+        "summary": summary.to_dict(),
+        "taskById": {row: position.item(row) for row in mentioned},
+        "missingRanks": {position.item(row): who for row, who in missing_ranks(timeline).items()},
+        "columns": contents,
+    }, packed
+
+
+def _task_columns(tasks: Tasks) -> dict[str, Column]:
+    """Times are sent as differences, which are small, and so take few bytes and pack well."""
+
     def before_start(times: Column) -> Column:
         return np.where(times == NO_TIME, -1, tasks.start - times)
 
-    columns = {
+    return {
         "label": tasks.label,
         "state": tasks.state,
         "reason": tasks.reason,
@@ -38,44 +88,35 @@ def payload(timeline: Timeline) -> tuple[dict[str, object], str]:
         "sinceSubmit": before_start(tasks.submitted),
         "sinceHead": before_start(tasks.head),
         "sinceReady": before_start(tasks.ready),
-        "forPeers": np.maximum(tasks.joined, tasks.start) - tasks.start,
-        "flowSource": position[flows.source],
-        "flowTarget": position[flows.target],
-        "flowReason": flows.reason,
-        "pathStep": np.diff(position[path.rows] if path else order[:0], prepend=0),
+        "forPeers": tasks.work_start() - tasks.start,
     }
+
+
+def _label_columns(timeline: Timeline, texts: Numbering[str]) -> dict[str, Column]:
+    """Labels share most of their texts, so they hold each by its number."""
+    labels = timeline.labels
+    is_own = np.zeros(len(labels), bool)
+    is_own[timeline.tasks.label[~timeline.is_foreign()]] = True
+    columns = {
+        f"label.{field}": texts.column(getattr(label, field) for label in labels)
+        for field in _LABEL_TEXTS
+    }
+    # As in the summary, each of our own kernels is an op in itself.
+    ops = texts.column(label.op for label in labels)
+    return columns | {
+        "label.op": np.where(is_own, columns["label.name"], ops),
+        "label.category": np.array([label.category for label in labels], np.int8),
+        "label.bytes": np.array([min(label.nbytes, 2**62) for label in labels], np.int64),
+    }
+
+
+def _memory_columns(timeline: Timeline) -> dict[str, Column]:
+    columns = {}
     for index, curve in enumerate(timeline.memory):
         kept = curve.samples[layout.thin(curve.samples.in_use, _MEMORY_POINTS)]
         columns[f"memoryStep{index}"] = np.diff(kept.time, prepend=0)
         columns[f"inUse{index}"], columns[f"reserved{index}"] = kept.in_use, kept.reserved
-
-    contents, packed = _pack(columns)
-    return {
-        "start": timeline.start,
-        "end": timeline.end,
-        "ranked": timeline.ranked or len(timeline.ranks) > 1,
-        "categories": [category.word for category in Category],
-        "states": [state.word for state in State],
-        "reasons": [reason.word for reason in Reason],
-        "lanes": lanes,
-        "labels": timeline.labels,
-        "memory": [{"rank": curve.rank, "device": curve.device} for curve in timeline.memory],
-        "summary": summarise(timeline, path).to_dict(),
-        "columns": contents,
-    }, packed
-
-
-def _arrange(timeline: Timeline) -> tuple[list[dict[str, object]], Column]:
-    """The lanes, each with the number of tasks on each of its levels, and the tasks' order."""
-    tasks = timeline.tasks
-    lanes = []
-    order: list[Column] = [np.zeros(0, np.int64)]
-    for _, lane, rows in layout.lanes_in_order(timeline):
-        if len(rows):
-            levels = layout.stack(tasks.start[rows], tasks.end[rows])
-            lanes.append(attrs.asdict(lane) | {"levels": np.bincount(levels).tolist()})
-            order.append(rows[np.argsort(levels, kind="stable")])
-    return lanes, np.concatenate(order)
+    return columns
 
 
 def _pack(columns: dict[str, Column]) -> tuple[list[dict[str, object]], str]:

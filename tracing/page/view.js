@@ -1,18 +1,31 @@
-// Where things are on the canvas: the visible time, and the bands from top to bottom.
+// What is shown and selected, and where it is on the canvas: the visible time, and the strips
+// (headings, bands, lanes and memory curves) from top to bottom.
 
-const GUTTER = 168;
 const MARGIN = 14;
 const AXIS_HEIGHT = 26;
-const HEADING_HEIGHT = 24;
-const MEMORY_HEIGHT = 40;
+const HEADING_HEIGHT = 22;
+const BAND_HEIGHT = 20;
+const MEMORY_HEIGHT = 28;
 const NARROWEST_SPAN = 20;
+const MARK_RADIUS = 7;
+
+// By tier: a slice's height, and the room above and below it for the queue and the critical path.
+const ROW_SHAPES = {
+  annotation: { above: 2, height: 15, below: 0 },
+  task: { above: 5, height: 18, below: 4 },
+  detail: { above: 0, height: 14, below: 1 },
+  host: { above: 1, height: 16, below: 0 },
+};
 
 class View {
   constructor(model) {
     this.model = model;
     this.width = this.height = this.scroll = 0;
     this.selected = this.hovered = NONE;
-    this.matches = null;
+    this.band = null; // The selected step or span.
+    this.range = null; // The measured `[from, to]`. There is never both a band and a range.
+    this.emphasised = null; // A tally of the tasks that stand out, while the others are faint.
+    this.marks = []; // Where the last frame drew the round marks.
     this.showsPath = model.path.length > 0;
     this.groups = this.groupByDevice();
     this.arrange();
@@ -23,50 +36,74 @@ class View {
     const groups = new Map();
     const groupOf = ({ rank, device }) => {
       const key = `${rank} ${device}`;
-      if (!groups.has(key)) groups.set(key, { rank, device, lanes: [], curves: [], open: true });
+      if (!groups.has(key)) {
+        groups.set(key, { rank, device, bandRows: [], lanes: [], curves: [], open: true });
+      }
       return groups.get(key);
     };
     for (const lane of this.model.lanes) (lane.group = groupOf(lane)).lanes.push(lane);
     for (const curve of this.model.memory) groupOf(curve).curves.push(curve);
-    return [...groups.values()].sort((a, b) => a.rank - b.rank);
+    const ordered = [...groups.values()].sort((a, b) => a.rank - b.rank);
+    for (const row of this.model.described.bandRows) {
+      (row.group = ordered.find((group) => group.rank === row.rank)).bandRows.push(row);
+    }
+    return ordered;
   }
 
   arrange() {
-    this.bands = [];
+    this.strips = [];
     let top = AXIS_HEIGHT;
-    const add = (band, height) => {
-      this.bands.push({ ...band, top, height });
+    const add = (strip, height) => {
+      this.strips.push({ ...strip, top, height });
       top += height;
     };
     for (const group of this.groups) {
+      group.top = top;
       add({ group }, HEADING_HEIGHT);
+      if (!group.open) continue;
+      for (const bandRow of group.bandRows) add({ bandRow }, BAND_HEIGHT);
       for (const lane of group.lanes) {
-        const isStream = lane.kind !== "other";
-        [lane.sliceHeight, lane.pitch] = isStream ? [22, 27] : [16, 17];
-        lane.top = group.open ? top + (isStream ? 10 : 4) : top - HEADING_HEIGHT;
-        if (group.open) add({ lane }, lane.top - top + lane.rows.length * lane.pitch + 4);
+        let bottom = top + 1;
+        for (const row of lane.rows) {
+          const { above, height, below } = ROW_SHAPES[row.tier];
+          [row.top, row.height] = [bottom + above, height];
+          bottom += above + height + below;
+        }
+        add({ lane }, Math.max(bottom + 2 - top, BAND_HEIGHT));
       }
-      if (group.open) for (const curve of group.curves) add({ curve }, MEMORY_HEIGHT);
+      for (const curve of group.curves) add({ curve }, MEMORY_HEIGHT);
     }
-    this.bandEnds = this.bands.map((band) => band.top + band.height);
+    this.stripEnds = this.strips.map((strip) => strip.top + strip.height);
     this.extent = top;
   }
 
+  /** The width of the column of names. */
+  get gutter() {
+    return this.width < 860 ? 132 : 168;
+  }
+
   get scale() {
-    return Math.max(this.width - GUTTER - 2 * MARGIN, 1) / (this.to - this.from);
+    return Math.max(this.width - this.gutter - 2 * MARGIN, 1) / (this.to - this.from);
+  }
+
+  /** What the panels sum, or null for the whole trace. */
+  get scope() {
+    if (this.band) return bandScope(this.model, this.band);
+    return this.range && rangeScope(...this.range);
   }
 
   x(time) {
-    return GUTTER + MARGIN + (time - this.from) * this.scale;
+    return this.gutter + MARGIN + (time - this.from) * this.scale;
   }
 
   time(x) {
-    return this.from + (x - GUTTER - MARGIN) / this.scale;
+    return this.from + (x - this.gutter - MARGIN) / this.scale;
   }
 
   /** The top of a row's slices. Those of a folded device lie on its heading. */
-  y({ lane, level }) {
-    return lane.top + (lane.group.open ? level * lane.pitch : 0) - this.scroll;
+  y(row) {
+    const { group } = row.lane;
+    return (group.open ? row.top : group.top + 2) - this.scroll;
   }
 
   show(from, to) {
@@ -81,6 +118,20 @@ class View {
     this.show(this.model.described.start, this.model.described.end);
   }
 
+  /** The first view. If the devices worked in only a small part of the trace, it is that part. */
+  open() {
+    const { model } = this;
+    const { start, end } = model.described;
+    let [from, to] = [end, start];
+    for (const { tier, first, last } of model.rows) {
+      if (tier !== "task") continue;
+      [from, to] = [Math.min(from, model.start[first]), Math.max(to, model.end[last - 1])];
+    }
+    const isBrief = from < to && to - from < (end - start) / 4;
+    if (isBrief && !model.troubled.total) this.show(from - (to - from) / 10, to + (to - from) / 10);
+    else this.fit();
+  }
+
   zoom(factor, about = (this.from + this.to) / 2) {
     factor = Math.max(factor, NARROWEST_SPAN / (this.to - this.from));
     this.show(about - (about - this.from) * factor, about + (this.to - about) * factor);
@@ -91,11 +142,20 @@ class View {
     this.show(this.from + shift, this.to + shift);
   }
 
-  /** Fills the view with a task and its waits. */
-  focus(task) {
-    const [from, to] = [this.model.head(task), this.model.end[task]];
-    const room = Math.max((to - from) * 0.6, 500);
-    this.show(from - room, to + room);
+  /** Fills the view with the selected task and its waits, or else with the band or the range. */
+  focus() {
+    const { model, selected, band, range } = this;
+    if (selected !== NONE) {
+      const [from, to] = [model.head(selected), model.end[selected]];
+      const room = Math.max((to - from) * 0.6, 500);
+      this.show(from - room, to + room);
+    } else if (band) {
+      this.show(band.drawnFrom, band.end);
+    } else if (range) {
+      this.show(...range);
+    } else {
+      this.fit();
+    }
   }
 
   /** Brings a task into view at a size that can be seen, moving no more than that takes. */
@@ -108,16 +168,27 @@ class View {
     if (tooSmall || end < this.from || start > this.to) this.show(middle - half, middle + half);
   }
 
-  bandAt(y) {
-    return y < AXIS_HEIGHT ? undefined : this.bands[firstAbove(this.bandEnds, y + this.scroll)];
+  stripAt(y) {
+    return y < AXIS_HEIGHT ? undefined : this.strips[firstAbove(this.stripEnds, y + this.scroll)];
   }
 
-  /** The task under a point, or within a few pixels of it, or whose wait is there. */
+  /** The step or span under a point. */
+  bandAt(x, y) {
+    const row = this.stripAt(y)?.bandRow;
+    if (!row || x < this.gutter) return null;
+    const index = firstAbove(this.model.columns.bandEnd, this.time(x), row.first, row.last);
+    const band = this.model.bands[index];
+    return index < row.last && this.x(band.drawnFrom) <= x + 2 ? band : null;
+  }
+
+  /** The task whose mark is under a point, or that is there or nearly, or whose wait is there. */
   taskAt(x, y) {
-    const lane = this.bandAt(y)?.lane;
-    if (!lane || x < GUTTER) return NONE;
-    const level = Math.floor((y + this.scroll - lane.top) / lane.pitch);
-    const row = lane.rows[Math.max(0, Math.min(level, lane.rows.length - 1))];
+    const lane = this.stripAt(y)?.lane;
+    if (!lane || x < this.gutter) return NONE;
+    const mark = this.marks.find((each) => Math.hypot(each.x - x, each.y - y) <= MARK_RADIUS + 1);
+    if (mark) return mark.task;
+
+    const row = lane.rows.findLast((each) => this.y(each) - 2 <= y) ?? lane.rows[0];
     const { start, end } = this.model;
     const time = this.time(x);
     const next = firstAbove(end, time, row.first, row.last);

@@ -1,0 +1,156 @@
+"""Lays out steps, and the spans inside them, as bands over the work that they launched."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from millstream.tracing import layout
+from millstream.tracing.analysis.results import RankSummary
+from millstream.tracing.columns import NO_INDEX, Column, Mask, Numbering, Table, holding, lookup
+from millstream.tracing.timeline import Category, Label, Timeline
+
+_DEEPEST_SPAN = 2
+_MOST_LEVELS = 3
+
+
+@attrs.frozen(eq=False)
+class Bands(Table):
+    name: Column = attrs.field(metadata=holding(np.int64))  # The number of a text.
+    rank: Column = attrs.field(metadata=holding(np.int64))
+    step: Column = attrs.field(metadata=holding(np.int64, NO_INDEX))  # For a step, its id.
+    parent: Column = attrs.field(metadata=holding(np.int64, NO_INDEX))  # For a span, a band.
+    start: Column = attrs.field(metadata=holding(np.int64))
+    drawn_from: Column = attrs.field(metadata=holding(np.int64))
+    end: Column = attrs.field(metadata=holding(np.int64))
+
+
+class Banding(NamedTuple):
+    bands: Bands  # Row by row. Those of one row are in order, and are drawn without overlap.
+    rows: list[dict[str, object]]
+    innermost: Column  # For each task, its band.
+
+
+def find_bands(timeline: Timeline, ranks: Sequence[RankSummary], texts: Numbering[str]) -> Banding:
+    tasks = timeline.tasks
+    tables: list[Bands] = []
+    rows: list[dict[str, object]] = []
+
+    def add(bands: Bands, caption: str) -> Column:
+        """Lays the bands out in rows below the others, and returns the numbers that they get."""
+        numbers = np.empty(len(bands), np.int64)
+        taken = sum(map(len, tables))
+        for rank, level, own in _rows(bands):
+            numbers[own] = np.arange(taken, taken + len(own))
+            taken += len(own)
+            row = bands[own]
+            drawn_from = np.maximum(row.start, np.r_[row.start[0], row.end[:-1]])
+            tables.append(attrs.evolve(row, drawn_from=drawn_from))
+            rows.append({"rank": rank, "name": "" if level else caption, "count": len(own)})
+        return numbers
+
+    steps = _steps(ranks, texts)
+    band_of_step = np.full(len(timeline.steps), NO_INDEX)
+    band_of_step[steps.step] = add(steps, "steps")
+    innermost = lookup(band_of_step, tasks.step)
+
+    for depth, (members, names, firsts) in enumerate(_span_runs(timeline, texts)):
+        spans = Bands.of(
+            len(firsts),
+            name=names[firsts],
+            rank=timeline.task_ranks()[members[firsts]],
+            parent=innermost[members[firsts]],
+            start=np.minimum.reduceat(tasks.start[members], firsts),
+            end=np.maximum.reduceat(tasks.end[members], firsts),
+        )
+        rows_before = len(rows)
+        numbers = add(spans, "" if depth else "spans")
+        innermost[members] = np.repeat(numbers, np.diff(firsts, append=len(members)))
+        if len(rows) - rows_before > len(ranks):
+            break  # These overlap and took several rows, so those inside them would be a thicket.
+    return Banding(Bands.joined_from(tables), rows, innermost)
+
+
+def _steps(ranks: Sequence[RankSummary], texts: Numbering[str]) -> Bands:
+    """A step's band is the stretch that the table of steps gives for it."""
+    rows = []
+    for rank in ranks:
+        for step in rank.steps:
+            start, end = (
+                round(step.start_us * 1000),
+                round((step.start_us + step.duration_us) * 1000),
+            )
+            rows.append((texts[step.name], rank.rank, step.id, NO_INDEX, start, start, end))
+    return Bands.from_rows(rows)
+
+
+def _span_runs(
+    timeline: Timeline, texts: Numbering[str]
+) -> Iterator[tuple[Column, Column, Column]]:
+    """For each depth: the tasks in a span, that span's name, and where each span's tasks begin.
+
+    A span is a run of tasks that were submitted one after the other under its name.
+    """
+    tasks, rank = timeline.tasks, timeline.task_ranks()
+    # Each of our own outermost spans is a step, unless the trace has too little of it.
+    banded = timeline.is_foreign() | (tasks.step != NO_INDEX)
+    members = np.flatnonzero(timeline.stream_tasks() & banded & (tasks.end >= timeline.start))
+    # The ranges that a profiler put on a stream are drawn there, and need no band as well.
+    drawn = {each.name for each in timeline.labels if each.category == Category.ANNOTATION}
+    labels, example, label = np.unique(tasks.label[members], return_index=True, return_inverse=True)
+    step_names = [*(step.name for step in timeline.steps), ""]  # NO_INDEX finds the last.
+    paths = [
+        _spans_within(step_names[step], timeline.labels[own], drawn)
+        for own, step in zip(labels.tolist(), tasks.step[members[example]].tolist(), strict=True)
+    ]
+    if not any(paths):
+        return
+    order = np.lexsort([each[members] for each in (tasks.start, tasks.submitted, tasks.step, rank)])
+    members, label = members[order], label[order]
+    begins = _changes(tasks.step[members]) | _changes(rank[members])
+    for depth in range(min(max(map(len, paths)), _DEEPEST_SPAN)):
+        by_label = [texts[path[depth]] if depth < len(path) else NO_INDEX for path in paths]
+        names = np.array(by_label)[label]
+        begins |= _changes(names)
+        inside = names != NO_INDEX
+        yield members[inside], names[inside], np.flatnonzero(begins[inside])
+
+
+def _changes(values: Column) -> Mask:
+    differs: Mask = np.r_[True, values[1:] != values[:-1]]
+    return differs
+
+
+def _spans_within(step: str, label: Label, drawn: set[str]) -> list[str]:
+    """The spans around a task that are inside its step, from the outermost.
+
+    Another profiler's spans end with its operators, such as `aten::mm`, which get no band.
+    """
+    inside = f"/{label.span}/".split(f"/{step}/", 1)[-1]
+    parts = filter(None, inside.split("/"))
+    if not label.op:
+        return list(parts)
+    ranges = itertools.takewhile(lambda part: part != label.op and "::" not in part, parts)
+    return [name for name in ranges if name not in drawn]
+
+
+def _rows(bands: Bands) -> Iterator[tuple[int, int, Column]]:
+    """Each rank's rows of bands, with their levels.
+
+    The steps of a pipeline overlap but keep their order, and so share a row, in which each is drawn
+    from where the one before ends. Others that overlap get a few more rows, if a few are enough.
+    """
+    if not len(bands):
+        return
+    order = np.lexsort((bands.end, bands.start, bands.rank))
+    for own in np.split(order, np.flatnonzero(np.diff(bands.rank[order])) + 1):
+        levels = np.zeros(len(own), np.int32)
+        if (np.diff(bands.end[own]) < 0).any():
+            stacked = layout.stack(bands.start[own], bands.end[own])
+            if stacked.max() < _MOST_LEVELS:
+                levels += stacked
+        for level in range(levels.max() + 1):
+            row = own[levels == level]
+            yield int(bands.rank[own[0]]), level, row[np.argsort(bands.end[row], kind="stable")]

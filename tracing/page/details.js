@@ -1,0 +1,183 @@
+// The details panel and the tooltip: about a task, a band, a range, or the whole trace.
+
+const MOST_LINKS = 6;
+const MOST_DEVICES = 16;
+
+const code = (text) => text && element("span.code", text);
+
+/** A link to a task, which says where it ran if that isn't the lane `from`. */
+function taskLink(model, task, from, remark = "") {
+  const { lane } = model.row(task);
+  const rank = from && lane.rank !== from.rank ? ` of rank ${lane.rank}` : "";
+  const where = from && lane !== from ? ` on ${shorten(lane.name, 24)}${rank}` : "";
+  const { brief, name } = model.label(task);
+  return link({ task }, fitted(brief, name), where + (remark && ` (${remark})`));
+}
+
+function someLinks(items, linkTo) {
+  const rest = items.length - MOST_LINKS;
+  const links = items.slice(0, MOST_LINKS).map(linkTo);
+  return lines(rest > 0 ? [...links, muted(`and ${formatCount(rest)} more`)] : links);
+}
+
+/** What the details panel says while nothing is selected. */
+function overview(model) {
+  const { summary, taskById } = model.described;
+  const path = summary.critical_path;
+  const stuck = summary.unfinished.map((task) => {
+    const [why] = longestFirst(task.waits_us)[0] ?? [];
+    const waiting = why && (task.state === "queued" || why === "peers");
+    const state = waiting ? `${task.state}, waiting: ${formatReason(why)}` : task.state;
+    const text = `${shortName(task.name)} on ${task.stream} is ${state}`;
+    const rank = summary.ranks.length > 1 && muted(` · rank ${task.rank}`);
+    return element("p", link({ task: taskById[task.id] }, text), rank);
+  });
+  const further = findingLinks(model).slice(HEADLINES).map((node) => element("p", node));
+  return [
+    further.length > 0 && element("h2", "Also found"),
+    ...further,
+    stuck.length > 0 && element("h2", "Unfinished"),
+    ...stuck,
+    path && element("h2", "Critical path"),
+    path && definitions([
+      ["work", `${formatMicroseconds(path.work_us)} in ${counted(path.tasks, "task")}`],
+      ["between", waitKeys(path.gaps_us)],
+      ["ends with", taskLink(model, model.path.at(-1))],
+    ]),
+    element("h2", "Notes"),
+    ...summary.notes.map((note) => element("p.muted", note)),
+    element("p.muted", "Click a task to see what it waited for, or drag on the axis to measure."),
+  ];
+}
+
+/** A task's details: all of them with their links, or those that suit a tooltip. */
+function describeTask(model, task, complete) {
+  const label = model.label(task);
+  const state = model.state(task);
+  const { lane } = model.row(task);
+  const duration = model.end[task] - model.start[task];
+  const moment = (time) => formatMoment(time, Math.max(1, Math.min(duration / 100, 1000)));
+  const limited = (text) => (complete ? text : shorten(text, 300));
+  const took = `${formatDuration(duration)}, from ${moment(model.start[task])}`;
+  const waits = model.waits(task).map(({ reason, start, end }) => waitKey(reason, end - start));
+  const band = model.bands[model.columns.band[task]];
+  const step = model.bands[band?.outermost]?.step && model.bands[band.outermost];
+  const submitted = complete ? model.submitted(task) : null;
+  const depth = submitted !== null && formatCount(model.depthOf(lane).at(submitted));
+  const searchFor = (field, text) =>
+    label[field] && link({ q: exactQuery(field, label[field]) }, text);
+
+  const entries = [
+    ["state", state !== "ok" && element("b.trouble", state)],
+    ["error", label.error && element("span.trouble.error", limited(label.error))],
+    ["waits for", model.described.missingRanks[task]?.map((rank) => `rank ${rank}`).join(", ")],
+    ["took", !model.neverStarted(task) && took],
+    ["waited", lines(waits)],
+    ["op", label.op !== label.name && searchFor("op", fitted(label.op))],
+    ["source", searchFor("source", code(limited(label.source)))],
+    ["shapes", code(limited(label.shapes))],
+    ...(complete ? relatives(model, task, lane) : []),
+    ["step", complete && step && link({ band: step.index }, fitted(step.name))],
+    ["span", label.span !== step?.name && limited(label.span)],
+    ["submitted", depth && `${moment(submitted)}, queue depth ${depth}`],
+    ["bytes", complete && label.bytes && formatBytes(label.bytes)],
+    ["note", limited(label.note)],
+    ["full name", complete && shorten(label.brief, 100) !== label.name && code(label.name)],
+  ];
+  const place = model.described.ranked ? `${lane.name}, rank ${lane.rank}` : lane.name;
+  return [
+    element("h3", swatch(label.category), shorten(label.brief, 100)),
+    element("div.muted", `${label.category} on ${place}`),
+    complete && walkLinks(model, task),
+    definitions(entries),
+  ];
+}
+
+/** For a task on the critical path, its place there and links to its neighbours. */
+function walkLinks({ path, placeOnPath, columns }, task) {
+  const place = placeOnPath[task];
+  return place !== NONE && element(
+    "p.walk",
+    muted(`critical path, ${formatCount(place + 1)} of ${formatCount(path.length)}`),
+    place > 0 && link({ task: path[place - 1] }, "← previous"),
+    columns.pathInferred[place] === 1 && element("span.tag", "inferred"),
+    place < path.length - 1 && link({ task: path[place + 1] }, "next →"),
+  );
+}
+
+/** Entries that link to the tasks that a task followed, launched, held up or spoilt. */
+function relatives(model, task, lane) {
+  const { launcher } = model.columns;
+  const to = (other) => other !== NONE && taskLink(model, other, lane);
+  const along = (flow) =>
+    taskLink(model, flow.task, lane, flow.inferred ? `${flow.reason}, inferred` : flow.reason);
+  const state = model.state(task);
+  const skipsNext = state === "failed" && model.state(task + 1) === "skipped" &&
+    model.failureBefore(task + 1) === task;
+  return [
+    ["because of", state === "skipped" && to(model.failureBefore(task))],
+    ["skipped", skipsNext && to(task + 1)],
+    ["launched by", to(launcher[task])],
+    ["launched", someLinks(indicesOf(launcher, task), to)],
+    ["after", someLinks(model.causes(task), along)],
+    ["before", someLinks(model.followers(task), along)],
+  ];
+}
+
+function describeStretch(from, to) {
+  const moment = (time) => formatMoment(time, Math.max((to - from) / 1000, 1), to);
+  return `from ${moment(from)} to ${moment(to)}`;
+}
+
+function describeBand(model, { name, row, step, start, end }) {
+  const kind = step ? "step" : "span";
+  const rank = model.described.ranked ? ` of rank ${row.rank}` : "";
+  return [
+    element("h3", swatch("accent"), shorten(name, 200)),
+    element("div.muted", `${kind}${rank}, ${describeStretch(start, end)}`),
+    definitions([
+      ["took", formatDuration(end - start)],
+      ["idle", step && waitKeys(step.idle_by_reason_us)],
+    ]),
+  ];
+}
+
+function describeRange([from, to]) {
+  return [
+    element("h3", swatch("accent"), `A range of ${formatDuration(to - from)}`),
+    element("div.muted", describeStretch(from, to)),
+  ];
+}
+
+function deviceName(model, { rank, device }) {
+  return model.described.ranked ? `Rank ${rank} · ${device}` : device;
+}
+
+/** What each device did in the selected band or range. */
+function sums(model, { groups, scope }) {
+  const measured = groups
+    .map((group) => ({ group, ...measureDevice(model, group.lanes, scope) }))
+    .filter((each) => each.tasks || each.busy);
+  if (!measured.length) return element("p.muted", "Nothing worked in it.");
+  const time = (value) => value > 0 && formatDuration(value);
+  const parts = measured.slice(0, MOST_DEVICES).flatMap((each) => [
+    measured.length > 1 && element("h2", deviceName(model, each.group)),
+    definitions([
+      ["busy", `${formatDuration(each.busy)} in ${counted(each.tasks, "task")}`],
+      ["compute", time(each.compute)],
+      ["collectives", time(each.communication)],
+      ["exposed", each.communication > 0 && formatDuration(each.exposed)],
+      ["copies", time(each.copies)],
+    ]),
+  ]);
+  const rest = measured.length - MOST_DEVICES;
+  return element("div", ...parts, rest > 0 && muted(`and ${counted(rest, "more device")}`));
+}
+
+function describeMemory({ time, inUse, reserved }, moment) {
+  const sample = firstAbove(time, moment) - 1;
+  return [definitions([
+    ["in use", formatBytes(inUse[sample] ?? 0)],
+    ["reserved", formatBytes(reserved[sample] ?? 0)],
+  ])];
+}

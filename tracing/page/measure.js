@@ -1,0 +1,134 @@
+// Sums the work in a scope: the whole trace, a range of time, or what a step or span launched.
+//
+// A scope is `{ from, to, has }`. It holds the part within its time of each task that `has` passes.
+
+const everyTask = () => true;
+
+function rangeScope(from, to) {
+  return { from, to, has: everyTask };
+}
+
+function bandScope(model, band) {
+  const { start, end } = model.described;
+  return { from: start, to: end, has: (task) => model.isInBand(task, band) };
+}
+
+/** Calls `visit(task, start, end)` for the work of a row that is in the scope, in order of time. */
+function forWorkIn(model, row, { from, to, has }, visit) {
+  const { start, end } = model;
+  // Times are whole nanoseconds, and a task of no length at the scope's edge is in it.
+  for (let task = firstAbove(end, from - 1, row.first, row.last); task < row.last; task++) {
+    if (start[task] > to) break;
+    const [begins, ends] = [Math.max(start[task], from), Math.min(end[task], to)];
+    const isIn = ends > begins || (start[task] === end[task] && !model.neverStarted(task));
+    if (isIn && model.label(task).isWork && has(task)) visit(task, begins, ends);
+  }
+}
+
+/** Disjoint stretches of time, in order. */
+class Stretches {
+  starts = [];
+  ends = [];
+
+  /** Adds one that starts no earlier than the last. */
+  add(start, end) {
+    const last = this.ends.length - 1;
+    if (last >= 0 && start <= this.ends[last]) {
+      this.ends[last] = Math.max(this.ends[last], end);
+    } else {
+      this.starts.push(start);
+      this.ends.push(end);
+    }
+  }
+
+  union(other) {
+    if (!other.starts.length) return this;
+    if (!this.starts.length) return other;
+    const both = new Stretches();
+    for (let a = 0, b = 0; a < this.starts.length || b < other.starts.length; ) {
+      const ours = a < this.starts.length ? this.starts[a] : Infinity;
+      const theirs = b < other.starts.length ? other.starts[b] : Infinity;
+      if (ours < theirs) both.add(ours, this.ends[a++]);
+      else both.add(theirs, other.ends[b++]);
+    }
+    return both;
+  }
+
+  get total() {
+    return this.ends.reduce((sum, end, index) => sum + end - this.starts[index], 0);
+  }
+}
+
+/** When a device's lanes were busy in a scope, and with what, and how many tasks they ran. */
+function stretchesOf(model, lanes, scope) {
+  const kinds = ["busy", "compute", "collective", "copy"];
+  const nothing = () => Object.fromEntries(kinds.map((kind) => [kind, new Stretches()]));
+  const all = nothing();
+  let tasks = 0;
+  for (const row of lanes.flatMap((lane) => lane.rows)) {
+    const own = nothing();
+    forWorkIn(model, row, scope, (task, start, end) => {
+      const { category } = model.label(task);
+      own[category === "kernel" || category === "function" ? "compute" : category]?.add(start, end);
+      own.busy.add(Math.min(Math.max(start, model.workStart(task)), end), end);
+      tasks++;
+    });
+    for (const kind of kinds) all[kind] = all[kind].union(own[kind]);
+  }
+  return { tasks, ...all };
+}
+
+/** A device's figures in a scope, which mean what those of the summary do. */
+function measureDevice(model, lanes, scope) {
+  const { tasks, busy, compute, collective, copy } = stretchesOf(model, lanes, scope);
+  // Any compute on the device hides communication, also that of another step.
+  let hiding = compute;
+  if (scope.has !== everyTask && collective.total) {
+    const meanwhile = rangeScope(collective.starts[0], collective.ends.at(-1));
+    hiding = stretchesOf(model, lanes, meanwhile).compute;
+  }
+  return {
+    tasks,
+    busy: busy.total,
+    compute: compute.total,
+    communication: collective.total,
+    exposed: hiding.union(collective).total - hiding.total,
+    copies: copy.total,
+  };
+}
+
+/** The work in a scope by a field of its labels, such as "name", with the most work first. */
+function groupWork(model, scope, field) {
+  const [counts, times, critical] = [0, 1, 2].map(() => new Float64Array(model.labels.length));
+  for (const row of model.rows) {
+    forWorkIn(model, row, scope, (task, start, end) => {
+      const label = model.columns.label[task];
+      const worked = Math.max(end - Math.max(start, model.workStart(task)), 0);
+      counts[label]++;
+      times[label] += worked;
+      if (model.critical.has(task)) critical[label] += worked;
+    });
+  }
+
+  const groups = new Map();
+  model.labels.forEach((label, index) => {
+    if (!counts[index]) return;
+    const key = label[field];
+    if (!groups.has(key)) groups.set(key, { key, label, tasks: 0, time: 0, critical: 0 });
+    const group = groups.get(key);
+    group.tasks += counts[index];
+    group.time += times[index];
+    group.critical += critical[index];
+  });
+  return [...groups.values()].sort((a, b) => b.time - a.time);
+}
+
+/** A tally of all tasks but the work on a band's rank that is not the band's own. */
+function emphasisOn(model, band) {
+  const standsOut = new Uint8Array(model.count).fill(1);
+  for (const { lane, tier, first, last } of model.rows) {
+    if (lane.rank !== band.row.rank || (tier !== "task" && lane.foreign)) continue;
+    for (let task = first; task < last; task++) standsOut[task] = model.isInBand(task, band);
+  }
+  return new Tally(model.count, (task) => standsOut[task]);
+}

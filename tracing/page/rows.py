@@ -1,0 +1,52 @@
+"""Sorts a timeline's tasks into the rows that the page draws."""
+
+import attrs
+import numpy as np
+
+from millstream.tracing import layout
+from millstream.tracing.columns import Column, Numbering
+from millstream.tracing.timeline import Category, Lane, Timeline
+
+
+def arrange(timeline: Timeline) -> tuple[list[dict[str, object]], Column]:
+    """The lanes, each with the tier and the length of its rows, and the tasks in that order."""
+    tasks = timeline.tasks
+    lanes = []
+    order: list[Column] = [np.zeros(0, np.int64)]
+    for lane, members in _lanes(timeline):
+        rows = []
+        for tier, own in _tiers(timeline, lane, members).items():
+            levels = layout.stack(tasks.start[own], tasks.end[own])
+            rows += [(tier, count) for count in np.bincount(levels).tolist()]
+            order.append(own[np.argsort(levels, kind="stable")])
+        lanes.append(attrs.asdict(lane) | {"rows": rows})
+    return lanes, np.concatenate(order)
+
+
+def _lanes(timeline: Timeline) -> list[tuple[Lane, Column]]:
+    """The lanes that have tasks. Our own are in the same order on every rank.
+
+    A stream such as "compute/comm", which a graph made for itself, comes after "compute".
+    """
+    lanes = [(lane, rows) for _, lane, rows in layout.lanes_in_order(timeline) if len(rows)]
+    families = Numbering[str]()
+
+    def place(lane: Lane) -> tuple[int, str]:
+        return (0, "") if lane.foreign else (families[lane.name.partition("/")[0]], lane.name)
+
+    return sorted(lanes, key=lambda each: place(each[0]))
+
+
+def _tiers(timeline: Timeline, lane: Lane, members: Column) -> dict[str, Column]:
+    """Where a stream's slices overlap, ranges go above its tasks, and parts and waits below."""
+    if lane.kind == "other":
+        return {"host": members}
+    tasks, categories = timeline.tasks, timeline.categories()[members]
+    if (tasks.start[members[1:]] >= tasks.end[members[:-1]]).all():
+        return {"task": members}
+    is_above, is_task = categories == Category.ANNOTATION, categories <= Category.COLLECTIVE
+    return {
+        "annotation": members[is_above],
+        "task": members[is_task],
+        "detail": members[~is_above & ~is_task],
+    }

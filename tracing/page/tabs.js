@@ -1,0 +1,233 @@
+// The tables under the drawing. A tab that is given no parts is not offered.
+
+const TABS = {
+  changes: "Changes",
+  steps: "Steps",
+  streams: "Streams",
+  kernels: "Kernels",
+  path: "Path",
+  found: "Found",
+};
+const ORDERS = { time: "by time", duration: "by duration" };
+const GROUPINGS = { name: "by name", op: "by op", source: "by line" };
+const SUBJECTS = { kernels: "kernels", steps: "steps", waits: "waits", totals: "totals" };
+const HOPS_A_PAGE = 80;
+
+const lead = (...parts) => element("p.lead", ...parts);
+
+/** The largest of the reasons for waiting, which are given in microseconds. */
+function mainReason(idle) {
+  const [why, time] = longestFirst(idle)[0] ?? [];
+  return why && element("span", `${formatReason(why)} `, muted(formatMicroseconds(time)));
+}
+
+function stepBar(step, longest) {
+  // Exposed communication includes the wait for peers, which the bar shows as idle time.
+  const idle = step.idle_by_reason_us;
+  const rest = step.busy_us - step.compute_us;
+  const talking = Math.max(0, Math.min(step.exposed_communication_us - (idle.peers ?? 0), rest));
+  const work = [
+    ["kernel", "compute", step.compute_us],
+    ["collective", "exposed communication", talking],
+    ["copy", "other work", rest - talking],
+  ];
+  return timeBar(work, idle, longest);
+}
+
+function stepsTab(model, order) {
+  const { summary } = model.described;
+  const bands = model.bands.filter((band) => band.step);
+  if (!bands.length) return [];
+  // By time, the ranks' parts in one step stand together.
+  const turns = new Map(summary.ranks.flatMap(({ steps }) => steps.map((step, at) => [step, at])));
+  const key = order === "duration" ? (step) => -step.duration_us : (step) => turns.get(step);
+  bands.sort((a, b) => key(a.step) - key(b.step));
+  const longest = bands.reduce((most, { step }) => Math.max(most, step.duration_us), 0);
+  const outlier = summary.findings.find((each) => each.kind === "slow_step");
+  const time = (field) => ({ step }) => formatMicroseconds(step[field]);
+  const name = (band) => {
+    const node = link({ band: band.index }, fitted(band.name));
+    node.classList.toggle("outlier", band.step.id === outlier?.step);
+    return node;
+  };
+  const columns = [
+    ["step", "name.short", name],
+    summary.ranks.length > 1 && ["rank", "number", ({ row }) => String(row.rank)],
+    ["took", "number", time("duration_us")],
+    ["compute", "number", time("compute_us")],
+    bands.some(({ step }) => step.exposed_communication_us) &&
+      ["exposed comm.", "number", time("exposed_communication_us")],
+    ["idle", "number", time("idle_us")],
+    ["", "chart.wide", ({ step }) => stepBar(step, longest)],
+    ["mostly idle for", "left.optional", ({ step }) => mainReason(step.idle_by_reason_us)],
+  ];
+  return [
+    lead(muted("Work counts in the step that launched it."), choice("order", ORDERS, order)),
+    table(columns, bands, (band) => `band ${band.index}`),
+  ];
+}
+
+function rankHeading(rank, summary) {
+  const remarks = [];
+  if (rank.overlap_pct !== null) {
+    const exposed = formatMicroseconds(rank.exposed_communication_us);
+    remarks.push(`${exposed} of communication exposed, ${rank.overlap_pct.toFixed(1)}% overlapped`);
+  }
+  if (rank.rank === summary.straggler) {
+    remarks.push(`kept the others waiting ${formatMicroseconds(rank.kept_waiting_us)}`);
+  }
+  const remark = muted(remarks.map((text) => ` · ${text}`).join(""));
+  return element("span", element("b", `Rank ${rank.rank}`), remark);
+}
+
+function streamsTab({ described: { summary, ranked } }) {
+  const items = summary.ranks.filter((rank) => rank.streams.length).flatMap((rank) => {
+    const severalDevices = new Set(rank.streams.map((stream) => stream.device)).size > 1;
+    const named = (stream) => ({ ...stream, name: `${stream.device}: ${stream.name}` });
+    const streams = severalDevices ? rank.streams.map(named) : rank.streams;
+    return ranked || rank.overlap_pct !== null ? [rankHeading(rank, summary), ...streams] : streams;
+  });
+  const bar = (stream) =>
+    timeBar([["kernel", "busy", stream.busy_us]], stream.idle_by_reason_us, summary.duration_us);
+  const columns = [
+    ["stream", "name.medium", (stream) => fitted(stream.name)],
+    ["tasks", "number", (stream) => formatCount(stream.tasks)],
+    ["busy", "number", (stream) => formatMicroseconds(stream.busy_us)],
+    ["", "chart.wide", bar],
+    ["waited for", "left", (stream) => mainReason(stream.idle_by_reason_us)],
+  ];
+  return [items.length > 0 && table(columns, items), threadsTable(summary)];
+}
+
+/** The host's threads, of the ranks that have no streams. */
+function threadsTable({ ranks, duration_us: whole }) {
+  const threads = ranks.flatMap((rank) => rank.threads).sort((a, b) => b.busy_us - a.busy_us);
+  return threads.length > 0 && table([
+    ["thread", "name.medium", (thread) => fitted(thread.name)],
+    ["process", "name.short.wide", (thread) => fitted(thread.process)],
+    ["slices", "number", (thread) => formatCount(thread.slices)],
+    ["busy", "number", (thread) => formatMicroseconds(thread.busy_us)],
+    ["", "chart", ({ busy_us: busy }) => timeBar([["host", "busy", busy]], {}, whole)],
+  ], threads);
+}
+
+/** The work in the view's band or range, or in the whole trace, by name, op or line. */
+function kernelsTab(model, view, grouping) {
+  const { start, end } = model.described;
+  const groups = groupWork(model, view.scope ?? rangeScope(start, end), grouping);
+  const name = ({ key, label }) => {
+    if (!key) return muted("not recorded");
+    const place = { q: exactQuery(grouping, key), order: "duration" };
+    return link(place, fitted(grouping === "name" ? label.brief : key, key));
+  };
+  const whole = sumOf(groups, "time");
+  const columns = [
+    [GROUPINGS[grouping].replace("by ", ""), "name", name],
+    ["tasks", "number", (group) => formatCount(group.tasks)],
+    ["work", "number", (group) => formatDuration(group.time)],
+    ["share", "number.wide", (group) => muted(formatShare(group.time, whole))],
+    model.path.length > 0 &&
+      ["on the path", "number.wide", ({ critical }) => critical > 0 && formatDuration(critical)],
+  ];
+  const where = view.band?.name ?? (view.range ? "the range" : "the whole trace");
+  const isRecorded = ([field]) => model.labels.some((label) => label[field]);
+  const offered = Object.fromEntries(Object.entries(GROUPINGS).filter(isRecorded));
+  return [
+    lead(muted(`In ${shorten(where, 40)}`), choice("by", offered, grouping)),
+    groups.length > 0 && table(columns, groups),
+  ];
+}
+
+/** The critical path backwards, from its end, or from the page of it that has the selected task. */
+function pathTab(model, selected) {
+  const { path, placeOnPath } = model;
+  if (!path.length) return [];
+  const place = placeOnPath[selected] ?? NONE;
+  const pagesBack = place === NONE ? 0 : Math.floor((path.length - 1 - place) / HOPS_A_PAGE);
+  const top = path.length - 1 - pagesBack * HOPS_A_PAGE;
+  const hops = {
+    length: top + 1,
+    slice: (from, to) =>
+      Array.from({ length: Math.min(to, top + 1) - from }, (_, row) => model.hop(top - from - row)),
+  };
+  const columns = [
+    ["", "number", (hop) => muted(formatCount(hop.place + 1))],
+    ["task", "name", ({ task }) => taskLink(model, task)],
+    ["on", "left.wide", ({ task }) => muted(laneOf(model, task))],
+    ["work", "number", ({ task }) => formatDuration(model.end[task] - model.workStart(task))],
+    ["gap before", "number", ({ gap, inferred }) =>
+      element("span", inferred && element("span.tag", "inferred"), formatDuration(gap))],
+  ];
+  const guesses = indicesOf(model.columns.pathInferred, 1).length;
+  const remark = guesses ? `, with ${counted(guesses, "inferred wait")}` : "";
+  const ends = element(
+    "span.choice",
+    link({ task: path[0] }, "its start"),
+    link({ task: path.at(-1) }, "its end"),
+  );
+  return [
+    lead(muted(`${counted(path.length, "task")} from the last back${remark}`), ends),
+    table(columns, hops, ({ task }) => `task ${task}`),
+  ];
+}
+
+function laneOf(model, task) {
+  const { name, rank } = model.row(task).lane;
+  return shorten(name, 24) + (model.described.summary.ranks.length > 1 ? `, rank ${rank}` : "");
+}
+
+function matchesTab(model, matches, order) {
+  const { end } = model.described;
+  const moment = (time) => formatMoment(time, Math.max(end / 1e4, 1), end);
+  const columns = [
+    ["task", "name", (task) => taskLink(model, task)],
+    ["on", "left.wide", (task) => muted(laneOf(model, task))],
+    ["from", "number", (task) => muted(moment(model.start[task]))],
+    ["took", "number", (task) =>
+      model.neverStarted(task) ? model.state(task) : formatDuration(model.columns.duration[task])],
+  ];
+  const total = `${formatCount(matches.length)} found, ${formatDuration(matches.duration)} in all`;
+  return [
+    lead(muted(total), choice("order", ORDERS, order)),
+    matches.length > 0 && table(columns, matches, (task) => `task ${task}`),
+  ];
+}
+
+/** What changed since an earlier trace, by step, kernel and wait reason, the largest first. */
+function changesTab({ described: { changes } }, subject) {
+  if (!changes) return [];
+  const briefs = briefNames(changes.kernels.map((kernel) => kernel.name));
+  const severalRanks = new Set(changes.steps.map((step) => step.rank)).size > 1;
+  const kernelName = ({ name, tasks }) => {
+    const text = fitted(briefs.get(name), name);
+    return tasks[1] ? link({ q: exactQuery("name", name), order: "duration" }, text) : text;
+  };
+  const stepName = ({ name, rank }) => fitted(severalRanks ? `${name}, rank ${rank}` : name);
+  const totals = ["duration", "compute", "communication", "exposed communication"].map((name) => ({
+    name,
+    times: changes[`${name.replace(" ", "_")}_us`],
+  }));
+  const [items, nameOf, field] = {
+    kernels: [changes.kernels, kernelName, "total_us"],
+    steps: [changes.steps, stepName, "duration_us"],
+    waits: [changes.waits, (wait) => formatReason(wait.reason), "idle_us"],
+    totals: [totals, (total) => total.name, "times"],
+  }[subject];
+  const change = (times) => {
+    const verdict = times[1] > times[0] ? "slower" : times[1] < times[0] ? "faster" : "muted";
+    return element(`span.${verdict}`, formatChange(times));
+  };
+  const counts = ({ tasks }) => muted([...new Set(tasks)].map(formatCount).join(" → "));
+  const columns = [
+    ["", "name", nameOf],
+    items[0]?.tasks && ["tasks", "number.wide", counts],
+    ["before", "number", (item) => formatMicroseconds(item[field][0])],
+    ["after", "number", (item) => formatMicroseconds(item[field][1])],
+    ["change", "number", (item) => change(item[field])],
+    ["", "number.wide", (item) => muted(formatRelativeChange(item[field]))],
+  ];
+  return [
+    lead(muted("Since the earlier trace"), choice("changes", SUBJECTS, subject)),
+    table(columns, items),
+  ];
+}
