@@ -214,9 +214,18 @@ def test_cpp_kernels_are_named_by_what_tells_them_apart(show, tmp_path):
     assert tab.evaluate("shorten('a'.repeat(90) + '_nt', 20)").endswith("_nt")
 
 
+def test_a_stream_is_said_to_wait_for_its_largest_reason(show):
+    script = Script()
+    main = script.stream("main")
+    script.task(main, "first", 9, 10)
+    script.task(main, "second", 76, 77, submitted=76)
+    assert rows(show(script.trace), "streams")[-1][-1] == "nothing submitted 66.0 µs"
+
+
 def test_the_figures_count_what_is_drawn(show, tmp_path):
     events = [{"ph": "X", "name": "paint", "pid": 1, "tid": 1, "ts": ts, "dur": 1} for ts in (0, 2)]
     tab = show(ms.load_trace(write_events(tmp_path / "plain.json", events)))
     assert tab.inner_text("#figures").split("\n") == ["3.00 µs", "2 slices", "1 thread"]
+    assert [row[2:4] for row in rows(tab, "streams")] == [["2", "2.00 µs"]]
     tab = show(ms.load_trace(write_events(tmp_path / "one.json", [kernel("k", 0, 1)])))
     assert tab.inner_text("#figures").split("\n") == ["1.00 µs", "1 task", "1 stream"]

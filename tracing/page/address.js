@@ -107,11 +107,12 @@ class Address {
     const anchor = event.target.closest("a");
     if (!anchor || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    const panel = anchor.closest("section");
+    const panel = anchor.closest("section, nav");
     this.save();
     this.apply(new URLSearchParams(anchor.getAttribute("href").slice(1)));
     this.save("pushState");
-    if (!anchor.isConnected) panel?.focus(); // The panel was drawn anew, without the link.
+    // A link that was replaced takes the focus with it, so that goes to its panel or its tab.
+    if (!anchor.isConnected) (panel?.matches("nav") ? byId(this.page.tab) : panel)?.focus();
   }
 
   save(method = "replaceState") {

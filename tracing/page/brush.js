@@ -42,6 +42,10 @@ class Brush {
     context.globalAlpha = 1;
   }
 
+  fits(text, width) {
+    return text.length < width && this.context.measureText(text).width <= width;
+  }
+
   /** Writes as much of the text as fits in the width, and returns the width taken. */
   text(colour, text, x, y, width = Infinity) {
     const { context } = this;

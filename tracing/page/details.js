@@ -9,7 +9,7 @@ const code = (text) => text && element("span.code", text);
 function taskLink(model, task, from, remark = "") {
   const { lane } = model.row(task);
   const rank = from && lane.rank !== from.rank ? ` of rank ${lane.rank}` : "";
-  const where = from && lane !== from ? ` on ${shorten(lane.name, 24)}${rank}` : "";
+  const where = from && lane !== from ? ` on ${shorten(briefLane(lane.name), 24)}${rank}` : "";
   const { brief, name } = model.label(task);
   return link({ task }, fitted(brief, name), where + (remark && ` (${remark})`));
 }
@@ -59,7 +59,8 @@ function describeTask(model, task, complete) {
   const moment = (time) => formatMoment(time, Math.max(1, Math.min(duration / 100, 1000)));
   const limited = (text) => (complete ? text : shorten(text, 300));
   const took = `${formatDuration(duration)}, from ${moment(model.start[task])}`;
-  const waits = model.waits(task).map(({ reason, start, end }) => waitKey(reason, end - start));
+  const waits = model.waits(task).map(({ reason, start, end }) =>
+    waitKey(reason, end - start, formatWait(reason)));
   const band = model.bands[model.columns.band[task]];
   const step = model.bands[band?.outermost]?.step && model.bands[band.outermost];
   const submitted = complete ? model.submitted(task) : null;
@@ -99,9 +100,12 @@ function walkLinks({ path, placeOnPath, columns }, task) {
   return place !== NONE && element(
     "p.walk",
     muted(`critical path, ${formatCount(place + 1)} of ${formatCount(path.length)}`),
-    place > 0 && link({ task: path[place - 1] }, "← previous"),
     columns.pathInferred[place] === 1 && element("span.tag", "inferred"),
-    place < path.length - 1 && link({ task: path[place + 1] }, "next →"),
+    element(
+      "span.choice",
+      place > 0 && link({ task: path[place - 1] }, "← previous"),
+      place < path.length - 1 && link({ task: path[place + 1] }, "next →"),
+    ),
   );
 }
 
@@ -117,7 +121,7 @@ function relatives(model, task, lane) {
   return [
     ["because of", state === "skipped" && to(model.failureBefore(task))],
     ["skipped", skipsNext && to(task + 1)],
-    ["launched by", to(launcher[task])],
+    ["launched by", launcher[task] !== NONE && taskLink(model, launcher[task])],
     ["launched", someLinks(indicesOf(launcher, task), to)],
     ["after", someLinks(model.causes(task), along)],
     ["before", someLinks(model.followers(task), along)],
@@ -157,7 +161,7 @@ function deviceName(model, { rank, device }) {
 function sums(model, { groups, scope }) {
   const measured = groups
     .map((group) => ({ group, ...measureDevice(model, group.lanes, scope) }))
-    .filter((each) => each.tasks || each.busy);
+    .filter((each) => each.tasks);
   if (!measured.length) return element("p.muted", "Nothing worked in it.");
   const time = (value) => value > 0 && formatDuration(value);
   const parts = measured.slice(0, MOST_DEVICES).flatMap((each) => [

@@ -25,6 +25,8 @@ const formatMicroseconds = (microseconds) => formatDuration(microseconds * 1000)
 const formatBytes = (bytes) => formatQuantity(bytes, BYTE_UNITS);
 const formatCount = (count) => count.toLocaleString("en");
 const formatReason = (reason) => REASON_WORDS[reason] ?? reason;
+// A task that exists can wait for the host only while the call that launches it is still running.
+const formatWait = (reason) => (reason === "host" ? "its launch call" : formatReason(reason));
 const plural = (count, noun) => (count === 1 ? noun : `${noun}s`);
 const counted = (count, noun) => `${formatCount(count)} ${plural(count, noun)}`;
 
@@ -81,6 +83,9 @@ function formsOf(name) {
     .replace(/^enable_if<.*?>type /, "");
   return [bare || name, unqualified, name];
 }
+
+/** A lane's name without the remark in brackets that profilers add, as in "thread 7 (python)". */
+const briefLane = (name) => name.replace(/(?<=\S) ?\([^(]*\)$/, "");
 
 /** A name that is short enough for a sentence. */
 const shortName = (name) => shorten(formsOf(name)[0], 48);

@@ -7,7 +7,7 @@ const sumOf = (items, field) => items.reduce((sum, item) => sum + item[field], 0
 
 function showHeader(model) {
   fillWith("figures", figures(model));
-  fillWith("findings", findingLinks(model).slice(0, HEADLINES).flatMap((node) => [node, " "]));
+  fillWith("findings", findingLinks(model).slice(0, HEADLINES));
   fillWith("legend", legend(model));
 }
 
@@ -43,7 +43,8 @@ function findingLinks(model) {
   return [...found, ...plainFacts(model).slice(0, room)];
 }
 
-function placeOf({ described, bands, path }, { task, step }) {
+function placeOf({ described, bands, path, columns }, { kind, task, step }) {
+  if (kind === "slow_launch") return { task: columns.launcher[described.taskById[task]] };
   if (task !== null) return { task: described.taskById[task] };
   if (step === null) return { tab: path.length ? "path" : "kernels" };
   return { band: bands.findIndex((band) => band.step?.id === step), tab: "steps" };
@@ -64,7 +65,7 @@ function plainFacts({ described: { summary } }) {
   const exposed = sumOf(summary.ranks, "exposed_communication_us");
   if (exposed > 0.1 * (exposed + sumOf(summary.ranks, "compute_us"))) {
     const all = formatMicroseconds(sumOf(summary.ranks, "communication_us"));
-    const text = `Of ${all} of communication, ${formatMicroseconds(exposed)} is exposed.`;
+    const text = `Communication takes ${all}, of which ${formatMicroseconds(exposed)} is exposed.`;
     facts.push(link({ q: "collective", order: "duration" }, text));
   }
   if (streams.length) {

@@ -59,9 +59,10 @@ class Stretches {
   }
 }
 
-/** When a device's lanes were busy in a scope, and with what, and how many tasks they ran. */
+/** When a device's lanes did each kind of work in a scope, and how many tasks they ran. */
 function stretchesOf(model, lanes, scope) {
-  const kinds = ["busy", "compute", "collective", "copy"];
+  // A collective is "exchanging" once its peers are there.
+  const kinds = ["compute", "collective", "exchanging", "copy", "other"];
   const nothing = () => Object.fromEntries(kinds.map((kind) => [kind, new Stretches()]));
   const all = nothing();
   let tasks = 0;
@@ -69,8 +70,10 @@ function stretchesOf(model, lanes, scope) {
     const own = nothing();
     forWorkIn(model, row, scope, (task, start, end) => {
       const { category } = model.label(task);
-      own[category === "kernel" || category === "function" ? "compute" : category]?.add(start, end);
-      own.busy.add(Math.min(Math.max(start, model.workStart(task)), end), end);
+      if (category === "kernel" || category === "function") own.compute.add(start, end);
+      else (own[category] ?? own.other).add(start, end);
+      const working = Math.max(start, model.workStart(task));
+      if (category === "collective" && working < end) own.exchanging.add(working, end);
       tasks++;
     });
     for (const kind of kinds) all[kind] = all[kind].union(own[kind]);
@@ -80,7 +83,7 @@ function stretchesOf(model, lanes, scope) {
 
 /** A device's figures in a scope, which mean what those of the summary do. */
 function measureDevice(model, lanes, scope) {
-  const { tasks, busy, compute, collective, copy } = stretchesOf(model, lanes, scope);
+  const { tasks, compute, collective, exchanging, copy, other } = stretchesOf(model, lanes, scope);
   // Any compute on the device hides communication, also that of another step.
   let hiding = compute;
   if (scope.has !== everyTask && collective.total) {
@@ -89,7 +92,7 @@ function measureDevice(model, lanes, scope) {
   }
   return {
     tasks,
-    busy: busy.total,
+    busy: [exchanging, copy, other].reduce((all, each) => all.union(each), compute).total,
     compute: compute.total,
     communication: collective.total,
     exposed: hiding.union(collective).total - hiding.total,
@@ -126,9 +129,12 @@ function groupWork(model, scope, field) {
 /** A tally of all tasks but the work on a band's rank that is not the band's own. */
 function emphasisOn(model, band) {
   const standsOut = new Uint8Array(model.count).fill(1);
-  for (const { lane, tier, first, last } of model.rows) {
-    if (lane.rank !== band.row.rank || (tier !== "task" && lane.foreign)) continue;
-    for (let task = first; task < last; task++) standsOut[task] = model.isInBand(task, band);
+  for (const { lane, first, last } of model.rows) {
+    if (lane.rank !== band.row.rank) continue;
+    for (let task = first; task < last; task++) {
+      const { isWork, category } = model.label(task);
+      if (isWork || category === "part") standsOut[task] = model.isInBand(task, band);
+    }
   }
   return new Tally(model.count, (task) => standsOut[task]);
 }

@@ -55,7 +55,9 @@ class Painter extends Brush {
     this.text("muted", `${formatDuration(view.to - view.from)} shown`, 16, 13);
     for (const { x, text } of ticks) {
       this.fill("line", x, 6, 1, AXIS_HEIGHT - 6);
-      if (x + 60 < view.width) this.text("muted", text, x + 5, 13);
+      const isUnderRange =
+        view.range && x + 60 > view.x(view.range[0]) && x < view.x(view.range[1]);
+      if (x + 60 < view.width && !isUnderRange) this.text("muted", text, x + 5, 13);
     }
   }
 
@@ -69,7 +71,6 @@ class Painter extends Brush {
     const text = formatDuration(to - from);
     const width = context.measureText(text).width + 15;
     const x = Math.max(view.gutter, Math.min((left + right - width) / 2, view.width - width));
-    this.fill("paper", left + 2, 0, Math.max(right - left - 3, 0), AXIS_HEIGHT - 1);
     this.fill("accent", left, 12, right - left, 1);
     this.box("accent", x, 4, width, 17);
     this.text("paper", text, x + 7, 13);
@@ -92,7 +93,8 @@ class Painter extends Brush {
       const row = lane.rows.find((each) => each.tier === "task") ?? lane.rows[0];
       const y = Math.max(view.y(row) + row.height / 2 + 1, AXIS_HEIGHT + 10);
       const colour = lane.kind === "other" ? "muted" : "ink";
-      this.text(colour, lane.name, 28, Math.min(y, top + height - 9), room);
+      const name = this.fits(lane.name, room) ? lane.name : briefLane(lane.name);
+      this.text(colour, name, 28, Math.min(y, top + height - 9), room);
     } else {
       const name = curve ? `memory ≤ ${formatBytes(curve.peak)}` : bandRow.name;
       this.font("11px");
@@ -117,7 +119,11 @@ class Painter extends Brush {
       this.box(isSelected ? "accent" : "band", x, y, width, height);
       const from = Math.max(x, view.gutter) + 5;
       const room = x + width - from - 4;
-      if (room > 20) this.text(isSelected ? "paper" : "ink", band.name, from, y + 9, room);
+      if (room > 8) {
+        // Where a step's name doesn't fit, its number says the most.
+        const number = band.step && !this.fits(band.name, room) && /\d{1,9}$/.exec(band.name)?.[0];
+        this.text(isSelected ? "paper" : "ink", number || band.name, from, y + 9, room);
+      }
       // The others that end within this pixel are left out.
       index = firstAbove(ends, view.time(x + 1), index + 1, row.last);
     }
@@ -225,12 +231,12 @@ class Painter extends Brush {
       if (start >= model.start[task] || to <= from) continue;
       const colour = `why-${reason}`;
       this.fill(colour, from, y - 1, to - from, 2, 0.7 * this.emphasis(task, task + 1));
-      const text = formatReason(reason);
+      const text = formatWait(reason);
       const width = to - from > 40 ? context.measureText(text).width : Infinity;
       if (to - from > width + 20 && this.emphasis(task, task + 1) === 1) {
         const x = (from + to - width) / 2;
         this.fill("paper", x - 4, y - 6, width + 8, 12);
-        this.text(["worker", "unknown"].includes(reason) ? "muted" : colour, text, x, y);
+        this.text(["worker", "unknown", "host"].includes(reason) ? "muted" : colour, text, x, y);
       }
     }
   }

@@ -95,16 +95,17 @@ def _task_columns(tasks: Tasks) -> dict[str, Column]:
 def _label_columns(timeline: Timeline, texts: Numbering[str]) -> dict[str, Column]:
     """Labels share most of their texts, so they hold each by its number."""
     labels = timeline.labels
-    is_own = np.zeros(len(labels), bool)
-    is_own[timeline.tasks.label[~timeline.is_foreign()]] = True
+    # As in the summary, our own tasks and a host's work are ops in themselves.
+    is_op = np.zeros(len(labels), bool)
+    is_function = timeline.categories() == Category.FUNCTION
+    is_op[timeline.tasks.label[is_function | ~timeline.is_foreign()]] = True
     columns = {
         f"label.{field}": texts.column(getattr(label, field) for label in labels)
         for field in _LABEL_TEXTS
     }
-    # As in the summary, each of our own kernels is an op in itself.
     ops = texts.column(label.op for label in labels)
     return columns | {
-        "label.op": np.where(is_own, columns["label.name"], ops),
+        "label.op": np.where(is_op, columns["label.name"], ops),
         "label.category": np.array([label.category for label in labels], np.int8),
         "label.bytes": np.array([min(label.nbytes, 2**62) for label in labels], np.int64),
     }

@@ -17,7 +17,10 @@ def arrange(timeline: Timeline) -> tuple[list[dict[str, object]], Column]:
         rows = []
         for tier, own in _tiers(timeline, lane, members).items():
             levels = layout.stack(tasks.start[own], tasks.end[own])
-            rows += [(tier, count) for count in np.bincount(levels).tolist()]
+            # A stream runs one task at a time, so the few that overlap another get a lesser row.
+            rest = "overlap" if (tier, lane.kind) == ("task", "stream") else tier
+            counts = enumerate(np.bincount(levels).tolist())
+            rows += [(rest if level else tier, count) for level, count in counts]
             order.append(own[np.argsort(levels, kind="stable")])
         lanes.append(attrs.asdict(lane) | {"rows": rows})
     return lanes, np.concatenate(order)
@@ -29,10 +32,13 @@ def _lanes(timeline: Timeline) -> list[tuple[Lane, Column]]:
     A stream such as "compute/comm", which a graph made for itself, comes after "compute".
     """
     lanes = [(lane, rows) for _, lane, rows in layout.lanes_in_order(timeline) if len(rows)]
-    families = Numbering[str]()
+    devices, families = Numbering[tuple[int, str]](), Numbering[str]()
 
-    def place(lane: Lane) -> tuple[int, str]:
-        return (0, "") if lane.foreign else (families[lane.name.partition("/")[0]], lane.name)
+    def place(lane: Lane) -> tuple[int, int, str]:
+        device = devices[lane.rank, lane.device]
+        if lane.foreign:
+            return device, 0, ""
+        return device, families[lane.name.partition("/")[0]], lane.name
 
     return sorted(lanes, key=lambda each: place(each[0]))
 

@@ -90,7 +90,7 @@ function streamsTab({ described: { summary, ranked } }) {
   const bar = (stream) =>
     timeBar([["kernel", "busy", stream.busy_us]], stream.idle_by_reason_us, summary.duration_us);
   const columns = [
-    ["stream", "name.medium", (stream) => fitted(stream.name)],
+    ["stream", "name.medium", (stream) => fitted(briefLane(stream.name), stream.name)],
     ["tasks", "number", (stream) => formatCount(stream.tasks)],
     ["busy", "number", (stream) => formatMicroseconds(stream.busy_us)],
     ["", "chart.wide", bar],
@@ -173,7 +173,7 @@ function pathTab(model, selected) {
 
 function laneOf(model, task) {
   const { name, rank } = model.row(task).lane;
-  return shorten(name, 24) + (model.described.summary.ranks.length > 1 ? `, rank ${rank}` : "");
+  return shorten(briefLane(name), 24) + (model.described.summary.ranks.length > 1 ? `, rank ${rank}` : "");
 }
 
 function matchesTab(model, matches, order) {

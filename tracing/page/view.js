@@ -13,6 +13,7 @@ const MARK_RADIUS = 7;
 const ROW_SHAPES = {
   annotation: { above: 2, height: 15, below: 0 },
   task: { above: 5, height: 18, below: 4 },
+  overlap: { above: 0, height: 14, below: 4 },
   detail: { above: 0, height: 14, below: 1 },
   host: { above: 1, height: 16, below: 0 },
 };
@@ -124,7 +125,7 @@ class View {
     const { start, end } = model.described;
     let [from, to] = [end, start];
     for (const { tier, first, last } of model.rows) {
-      if (tier !== "task") continue;
+      if (tier !== "task" && tier !== "overlap") continue;
       [from, to] = [Math.min(from, model.start[first]), Math.max(to, model.end[last - 1])];
     }
     const isBrief = from < to && to - from < (end - start) / 4;

@@ -55,8 +55,8 @@ const lineKey = (colour, ...text) => element("span", swatch(colour, "span.swatch
 const longestFirst = (times) => Object.entries(times).sort((a, b) => b[1] - a[1]);
 
 /** A wait's reason and its length in nanoseconds. */
-function waitKey(reason, time) {
-  return lineKey(`why-${reason}`, `${formatReason(reason)} `, muted(formatDuration(time)));
+function waitKey(reason, time, words = formatReason(reason)) {
+  return lineKey(`why-${reason}`, `${words} `, muted(formatDuration(time)));
 }
 
 /** Microseconds by reason, one to a line. */
