@@ -11,7 +11,7 @@ from pathlib import Path
 from millstream.base.errors import UsageError
 from millstream.tracing.text import printable
 
-_TRACED_TASKS = 500  # The last steps tell as much as all of them, in a file that opens at once.
+_TRACED_TASKS = 360  # The last steps tell as much as all of them, in a file that opens at once.
 _BAR = 30
 
 

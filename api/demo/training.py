@@ -12,6 +12,7 @@ from millstream.demo.model import CONTEXT, Model
 TOTAL_BATCH = 256
 PEAK_RATE = 0.3
 REPORT_EVERY = 20
+QUEUED_TASKS = 6  # The host gets about three steps ahead of the compute stream.
 TEMPERATURE = 0.8
 
 
@@ -35,7 +36,7 @@ async def train(
         losses = device.zeros(steps, "float32")
         for first in range(0, steps, REPORT_EVERY):
             last = min(first + REPORT_EVERY, steps)
-            # These calls only queue work. The host runs ahead, until it wants a loss to report.
+            # These calls only queue work. The host runs ahead, as far as the throttle lets it.
             for step in range(first, last):
                 starts = random.integers(len(corpus.ids), size=TOTAL_BATCH)
                 batch = corpus.windows(np.array_split(starts, comm.size)[comm.rank], CONTEXT + 1)
@@ -43,6 +44,7 @@ async def train(
                     contexts, targets = copy.upload(batch[:, :-1]), copy.upload(batch[:, -1])
                     rate = copy.upload(np.float32(PEAK_RATE * (1 - step / steps)))
                     losses[step] = model.step(contexts, targets, rate)
+                await compute.throttle(QUEUED_TASKS)
             recent = await comm.all_reduce(losses[first:last], out=losses[first:last]).numpy()
             if comm.rank == 0:
                 report(last, float(recent.mean()))
