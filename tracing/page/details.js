@@ -71,7 +71,7 @@ function describeTask(model, task, complete) {
   const entries = [
     ["state", state !== "ok" && element("b.trouble", state)],
     ["error", label.error && element("span.trouble.error", limited(label.error))],
-    ["waits for", model.described.missingRanks[task]?.map((rank) => `rank ${rank}`).join(", ")],
+    ["waits for", model.absentees(task)],
     ["took", !model.neverStarted(task) && took],
     ["waited", lines(waits)],
     ["op", label.op !== label.name && searchFor("op", fitted(label.op))],

@@ -73,7 +73,10 @@ function outsideOf(open, close, text) {
 
 /** A C++ signature's readable forms, shortest first. Any other name has only itself. */
 function formsOf(name) {
-  const isSignature = name.startsWith("void ") || (name.includes("::") && /[>)]$/.test(name));
+  const isQualified = name.includes("::") && /[>)]$/.test(name);
+  // A long name with parameters, unlike JAX's "jit(main)" or "jit_train_step(15)".
+  const hasParameters = /^\w{12,}\([a-z][^()]*\)$/i.test(name);
+  const isSignature = name.startsWith("void ") || isQualified || hasParameters;
   if (!isSignature) return [name];
   const full = name.replace(/^void /, "").replaceAll("(anonymous namespace)::", "");
   const unqualified = full.replace(/\b\w+::/g, "");

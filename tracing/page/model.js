@@ -183,6 +183,11 @@ class Model {
     return this.start[task] + this.columns.forPeers[task];
   }
 
+  /** The ranks that never came to a collective, in words, or "". */
+  absentees(task) {
+    return (this.described.missingRanks[task] ?? []).map((rank) => `rank ${rank}`).join(", ");
+  }
+
   isInBand(task, band) {
     let own = this.bands[this.columns.band[task]];
     while (own && own !== band) own = own.parent;

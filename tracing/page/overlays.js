@@ -8,23 +8,29 @@ const INFERRED_DASH = [3, 3];
 const markColour = (state) => (state === "skipped" || state === "cancelled" ? "muted" : "trouble");
 
 /**
- * A round mark at the end of each of a row's tasks that failed, is unfinished or was dropped.
+ * Puts a round mark at the end of each of a row's tasks that failed, is unfinished or was dropped.
  * One whose place is taken moves aside by a place or two, and failures choose first.
  */
-function paintMarks(brush, tasks, y) {
-  const { context, model, view } = brush;
+function placeMarks(brush, tasks, y) {
+  const { model, view } = brush;
   const size = 2 * MARK_RADIUS + 1;
   const [left, right] = [view.gutter + MARK_RADIUS, view.width - MARK_RADIUS - 1];
   const taken = [];
   const isFree = (x) =>
     x >= left && x <= right && taken.every((other) => Math.abs(x - other) >= size);
-  context.textAlign = "center";
   for (const task of tasks.sort((a, b) => model.failed.has(b) - model.failed.has(a))) {
     const wanted = Math.round(Math.max(left, Math.min(brush.x(model.end[task]), right)));
     const x = [0, 1, -1, 2, -2].map((places) => wanted + places * size).find(isFree);
     if (x === undefined) continue;
     taken.push(x);
     view.marks.push({ task, x, y });
+  }
+}
+
+function paintMarks(brush) {
+  const { context, model, view } = brush;
+  context.textAlign = "center";
+  for (const { task, x, y } of view.marks) {
     const state = model.state(task);
     context.fillStyle = brush.colour(markColour(state));
     context.strokeStyle = brush.colour(task === view.selected ? "ink" : "paper");

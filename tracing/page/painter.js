@@ -30,6 +30,7 @@ class Painter extends Brush {
     if (view.showsPath) paintPathLinks(this);
     paintOutline(this, view.hovered, 1);
     paintOutline(this, view.selected, 2);
+    paintMarks(this);
     if (view.selected !== NONE) paintArrows(this, view.selected);
     context.restore();
     this.axis(ticks);
@@ -187,7 +188,7 @@ class Painter extends Brush {
       if (model.troubled.over(task, next)) marked.push(...this.toMark(task, next));
       task = next;
     }
-    if (marked.length) paintMarks(this, marked, y + height / 2);
+    if (marked.length) placeMarks(this, marked, y + height / 2);
   }
 
   /** Of the tasks in one pixel, the first failure, and the first other one that needs a mark. */
@@ -218,7 +219,8 @@ class Painter extends Brush {
     if (width > 24 && alpha === 1) {
       const onHollow = hollow > width / 2;
       const from = Math.max(onHollow ? x : working, view.gutter) + 4;
-      const text = onHollow && hollow > 150 ? `${brief} · waits for peers` : brief;
+      const awaited = model.absentees(task) || "peers";
+      const text = onHollow && hollow > 150 ? `${brief} · waits for ${awaited}` : brief;
       const room = x + width - from - 4;
       this.text(onHollow ? "ink" : "on-slice", text, from, y + height / 2 + 1, room);
     }

@@ -173,7 +173,8 @@ function pathTab(model, selected) {
 
 function laneOf(model, task) {
   const { name, rank } = model.row(task).lane;
-  return shorten(briefLane(name), 24) + (model.described.summary.ranks.length > 1 ? `, rank ${rank}` : "");
+  const severalRanks = model.described.summary.ranks.length > 1;
+  return shorten(briefLane(name), 24) + (severalRanks ? `, rank ${rank}` : "");
 }
 
 function matchesTab(model, matches, order) {
