@@ -11,7 +11,8 @@ from pathlib import Path
 from millstream.base.errors import UsageError
 from millstream.tracing.text import printable
 
-_TRACED_TASKS = 360  # The last steps tell as much as all of them, in a file that opens at once.
+# Of each rank. That is about a dozen steps, which tell as much as all of them and fit on a screen.
+_TRACED_TASKS = 180
 _BAR = 30
 
 
@@ -39,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
     from millstream.tracing.capture import launcher_rank
 
     over_mpi = launcher_rank() is not None
+    ranks_here = 1 if over_mpi else args.ranks or 2
     if args.ranks and args.ranks > TOTAL_BATCH:
         raise UsageError(f"--ranks can be at most {TOTAL_BATCH}, the size of a batch.")
     paths = _trace_paths(args.trace, over_mpi)
@@ -56,11 +58,11 @@ def run(args: argparse.Namespace) -> int:
         # The ranks share the cores, so threads of BLAS's own would only get in their way.
         if over_mpi:
             return await ms.run_ranks(worker, size=args.ranks, transport="mpi", blas_threads=1)
-        return await ms.run_ranks(worker, size=args.ranks or 2, blas_threads=1)
+        return await ms.run_ranks(worker, size=ranks_here, blas_threads=1)
 
     start = time.perf_counter()
     with contextlib.ExitStack() as tracing:
-        trace = tracing.enter_context(ms.trace(last=_TRACED_TASKS))
+        trace = tracing.enter_context(ms.trace(last=_TRACED_TASKS * ranks_here))
         outcome = trio.run(main).get(0)
     seconds = time.perf_counter() - start
     # Over MPI, a file that is not named by rank is rank 0's.
