@@ -102,9 +102,16 @@ def total(groups: int, group: Column, values: Column) -> Column:
     return result
 
 
+def _by_group(group: Column) -> Column:
+    """A stable order. NumPy finds it in linear time for integers of 16 bits."""
+    is_small = np.abs(group).max(initial=0) < 2**15
+    return np.argsort(group.astype(np.int16) if is_small else group, kind="stable")
+
+
 def previous(group: Column, time: Column) -> Column:
     """For each item, the one before it in time within its group, or NO_INDEX."""
-    order = np.lexsort((time, group))
+    order = np.argsort(time, kind="stable")  # It is quick on times that are nearly in order.
+    order = order[_by_group(group[order])]
     follows = group[order[1:]] == group[order[:-1]]
     result = np.full(len(order), NO_INDEX)
     result[order[1:][follows]] = order[:-1][follows]
@@ -118,7 +125,7 @@ class Chronology:
         # A time is replaced by its place among all times, so that one integer holds both keys.
         by_time = np.argsort(time, kind="stable")
         self._times = time[by_time]
-        places = np.argsort(group[by_time], kind="stable")
+        places = _by_group(group[by_time])
         order = by_time[places]
         self._items, self._groups = items[order], group[order]
         self._keys = self._groups.astype(np.int64) * len(items) + places

@@ -29,6 +29,7 @@ from millstream.tracing.merging import merge
 from millstream.tracing.page import notebook_frame
 from millstream.tracing.patterns import compile_pattern, compile_patterns
 from millstream.tracing.steps import with_steps
+from millstream.tracing.text import printable
 from millstream.tracing.timeline import Timeline
 
 
@@ -162,6 +163,6 @@ def load_trace(
         found, problems = load(path, patterns, max_bytes)
         for problem in problems:
             warnings.warn(problem, TraceWarning, stacklevel=2)
-        timelines += [timeline.noting(*problems) for timeline in found]
+        timelines += [timeline.noting(*map(printable, problems)) for timeline in found]
     merged = merge(timelines)
     return Trace(lambda: merged)

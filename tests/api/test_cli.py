@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 
 import millstream as ms
 from millstream.cli import main
-from support.traces import eventful, kernel, write_events
+from support.traces import eventful, kernel, launched, on_host, write_events
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +32,49 @@ def test_the_communication_flag_adds_patterns(tmp_path, capsys):
     write_events(tmp_path / "t.json", [kernel("gemm", 0, 10), kernel("swap", 5, 10, stream=8)])
     main(["summary", "t.json", "--json", "--communication", "^swap", "--communication", "other"])
     assert json.loads(capsys.readouterr().out)["ranks"][0]["overlap_pct"] == 50
+
+
+def test_steps_can_be_named_and_changes_predicted(tmp_path, capsys):
+    ranges = [on_host(f"decode {n}", 100 * n, 100, "user_annotation") for n in range(2)]
+    kernels = [*launched("a=b", 0, 1, 100), *launched("a=b", 100, 101, 100)]
+    write_events(tmp_path / "t.json", ranges + kernels)
+    assert main(["summary", "t.json", "--json", "--step", "^decode", "--what-if", "a=b=3"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert summary["duration_us"] == 601
+    steps = summary["ranks"][0]["steps"]
+    assert [(step["name"], step["busy_us"]) for step in steps] == [
+        ("decode 0", 300),
+        ("decode 1", 300),
+    ]
+
+    assert main(["view", "t.json", "--what-if", "kernel=3"]) == 0
+    assert "would take 601.0 us" in (tmp_path / "t.html").read_text(encoding="utf-8")
+
+
+def test_diff_prints_text_or_json_and_takes_a_file_for_each_rank(tmp_path, capsys):
+    eventful().save("old-{rank}.json")
+    eventful().what_if({"^matmul$": 0.5}).save("new.json")
+    assert main(["diff", "old-*.json", "new.json", "--json"]) == 0
+    changes = json.loads(capsys.readouterr().out)
+    assert changes["kernels"][0] == {"name": "matmul", "tasks": [1, 1], "total_us": [290, 145]}
+
+    assert main(["diff", "old-*.json", "new.json", "-o", "changes.html"]) == 0
+    assert "-145.0 us" in capsys.readouterr().out
+    assert "[290.0,145.0]" in (tmp_path / "changes.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("value", ["matmul", "matmul=fast", "0.5"])
+def test_what_if_needs_a_pattern_and_a_factor(capsys, value):
+    with pytest.raises(SystemExit, match="2"):
+        main(["summary", "t.json", "--what-if", value])
+    assert "matmul=0.5" in capsys.readouterr().err
+
+
+def test_json_can_name_a_file_whose_name_is_not_text(tmp_path, capsys):
+    path = tmp_path / os.fsdecode(b"\xff.json")
+    path.write_text(json.dumps([kernel("é", 0, 1)] * 2)[:-9])
+    assert main(["summary", path.name, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["top_kernels"][0]["name"] == "é"
 
 
 def test_view_names_the_page_after_the_trace(tmp_path, capsys):
@@ -58,6 +102,10 @@ def test_a_truncated_file_is_a_warning(tmp_path, capsys):
         (["summary", "t.json.gz", "--start", "5s"], "can't crop"),
         (["view", "t.json.gz", "-o", "t.json.gz"], "one of the traces"),
         (["view", "t.json.gz", "-o", "notes.txt/page.html"], "notes.txt/page.html: "),
+        (["summary", "t.json.gz", "--what-if", "a=-1"], "must be a number from 0 up"),
+        (["summary", "t.json.gz", "--step", "("], "not a regular expression"),
+        (["diff", "t.json.gz", "absent.json"], "absent.json: No such file"),
+        (["diff", "t.json.gz", "t.json.gz", "-o", "changes.json"], "end the name in .html"),
         (["run", "absent.py"], "absent.py: No such file"),
         (["run", "--trace", "t.txt", "notes.txt"], "must end in"),
         (["run", "--trace", "notes.txt/t.json", "notes.txt"], "notes.txt is not a folder"),

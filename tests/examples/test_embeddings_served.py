@@ -140,4 +140,5 @@ def test_the_timeline_is_a_page(client):
     client.embed("Something to draw.")
     status, page = client.fetch("/timeline?seconds=2")
     assert status == 200 and page.lower().startswith(b"<!doctype html")
+    assert b'"unfinished":[]' in page
     assert [client.fetch(f"/timeline?seconds={each}")[0] for each in ("0", "nan", "x")] == [400] * 3

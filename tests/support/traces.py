@@ -62,6 +62,9 @@ class Script:
         self._log.tasks.append(record)
         return record
 
+    def awaited(self, track, since, until):
+        self._log.awaits.append((track.origin, _nanoseconds(since), _nanoseconds(until)))
+
     def memory(self, track, time, in_use, reserved):
         self._log.memory.append((track.origin, _nanoseconds(time), in_use, reserved))
 
@@ -106,6 +109,35 @@ def kernel(name, start, length, stream=7, category="kernel", **args):
     """An event as PyTorch writes it."""
     place = {"pid": 0, "tid": stream, "args": {"stream": stream, **args}}
     return {"ph": "X", "cat": category, "name": name, "ts": start, "dur": length, **place}
+
+
+def on_host(name, start, length, category="cpu_op", thread=99, **args):
+    place = {"pid": 99, "tid": thread, "args": args}
+    return {"ph": "X", "cat": category, "name": name, "ts": start, "dur": length, **place}
+
+
+def call(name, start, length=1, correlation=0, thread=99):
+    return on_host(name, start, length, "cuda_runtime", thread, correlation=correlation)
+
+
+_correlations = itertools.count(1000)
+
+
+def launched(name, at, start, length, *, taking=1, thread=99, **more):
+    """A kernel, and the call that launched it."""
+    number = next(_correlations)
+    launch = call("cudaLaunchKernel", at, taking, number, thread)
+    return launch, kernel(name, start, length, correlation=number, **more)
+
+
+def profile(folder, *events, **options):
+    """The trace of these events, or tuples of them."""
+    flat = [each for item in events for each in (item if isinstance(item, tuple) else [item])]
+    return ms.load_trace(write_events(folder / "profile.json", flat), **options)
+
+
+def findings(trace):
+    return {finding.kind: finding for finding in trace.summary().findings}
 
 
 def write_events(path, events, **fields):

@@ -1,9 +1,10 @@
 import json
+import math
 
 import pytest
 
 import millstream as ms
-from support.traces import by_name, kernel, shared, streams_of, write_events
+from support.traces import by_name, kernel, on_host, profile, shared, streams_of, write_events
 
 
 @pytest.fixture
@@ -37,6 +38,87 @@ def test_real_profiles_give_the_known_figures(tmp_path):
         assert sorted(stream.busy_us for stream in rank.streams) == expected["busy_us"], name
         assert rank.overlap_pct == pytest.approx(expected["overlap_pct"], abs=0.001), name
         assert ms.load_trace(*trace.save(tmp_path / "t.json")).summary() == trace.summary(), name
+
+
+def test_real_profiles_give_the_known_steps_and_communication():
+    for name, expected in json.loads(shared("traces/expected_analysis.json").read_text()).items():
+        trace = ms.load_trace(shared(f"traces/{name}"))
+        summary = trace.summary()
+        for rank, known in zip(summary.ranks, expected.get("gpus", [expected]), strict=True):
+            for figure in ("compute_us", "communication_us", "exposed_communication_us"):
+                assert getattr(rank, figure) == pytest.approx(known[figure]), name
+            assert {step.name: step.busy_us for step in rank.steps} == known.get("step_busy_us", {})
+        assert summary.duration_us <= expected.get("duration_us_at_most", math.inf), name
+        assert trace.what_if({".": 1}).summary().duration_us == summary.duration_us, name
+
+
+def test_the_profilers_own_span_is_no_part_of_the_run(load):
+    session = event("Spans", "PyTorch Profiler", "PyTorch Profiler (0)", 0, 900, "Trace")
+    assert load(session, kernel("gemm", 500, 10)).summary().duration_us == 10
+
+
+@pytest.mark.parametrize(
+    ("name", "category"),
+    [
+        ("void (anonymous namespace)::multimem_all_reduce_kernel<half, 8>(half*)", "collective"),
+        ("void vllm::cross_device_reduce_2stage<half, 4>(vllm::RankData*)", "collective"),
+        ("two_shot_all_reduce_kernel_inplace", "collective"),
+        ("nvshmemi_proxy_rma_entrypoint", "collective"),
+        ("void deep_ep::intranode::dispatch<8, 768>(int4*)", "collective"),
+        ("void dpsk::ep::internode::combine_ll<3>(void*)", "collective"),
+        ("void deep_ep::layout::get_dispatch_layout<256>(long const*)", "kernel"),
+        ("void moe::dispatch_and_combine<float>(ncclDevComm, nvshmem_team_t)", "kernel"),
+        ("void at::native::vectorized_gather_kernel<16>(char*)", "kernel"),
+    ],
+)
+def test_communication_is_told_by_the_kernels_own_name(load, name, category):
+    trace = load(kernel(name, 0, 10))
+    assert trace.tasks()[0].category == category
+    assert "--communication" not in str(trace.summary())
+
+
+def test_a_kernel_that_only_looks_like_communication_gets_a_note(load):
+    events = kernel("void ourAllReduce<int>(int*)", 0, 10), kernel("small_reduce", 10, 10)
+    [note] = [note for note in load(*events).summary().notes if "--communication" in note]
+    assert "ourAllReduce" in note and "small_reduce" not in note
+    assert "--communication" not in str(load(*events, communication="ourAll").summary())
+
+
+def test_a_tpus_ops_are_told_by_their_hlo_category(load):
+    ops = {
+        "fusion.1": ("loop fusion", "kernel"),
+        "fusion.2": ("all-reduce fusion", "collective"),
+        "copy-done.3": ("copy-done", "copy"),
+        "all-gather-start": ("async-start", "collective"),
+        "collective-permute.4": (None, "collective"),
+        "reduce.5": ("reduce", "kernel"),
+    }
+    trace = load(
+        *track(1, "/device:TPU:0", {1: "XLA Ops"}),
+        event(1, 1, "while.7", 0, 60, hlo_category="while"),
+        *(event(1, 1, op, 10 * n, 10, hlo_category=ops[op][0]) for n, op in enumerate(ops)),
+    )
+    assert {task.name: task.category for task in trace.tasks()} == {op: ops[op][1] for op in ops}
+    assert trace.summary().ranks[0].exposed_communication_us == 30
+
+
+def test_a_profile_without_a_device_is_summed_up_by_its_threads(tmp_path):
+    trace = profile(
+        tmp_path,
+        on_host("ProfilerStep#1", 0, 100, "user_annotation"),
+        on_host("aten::linear", 0, 40),
+        on_host("aten::addmm", 5, 30),
+        on_host("gloo:all_reduce", 30, 50, "user_annotation", thread=100),
+        on_host("aten::copy_", 70, 5, thread=100),
+    )
+    summary = trace.summary()
+    [rank] = summary.ranks
+    assert [(thread.slices, thread.busy_us) for thread in rank.threads] == [(3, 40), (2, 50)]
+    assert (rank.compute_us, rank.communication_us, rank.exposed_communication_us) == (40, 50, 40)
+    assert [(step.busy_us, step.exposed_communication_us) for step in rank.steps] == [(80, 40)]
+    assert [op.name for op in summary.top_ops] == ["gloo:all_reduce", "aten::linear"]
+    assert str(summary).startswith("5 slices on 2 host threads in 100.0 us")
+    assert trace.tasks() == rank.streams == []
 
 
 def test_pytorch_work_is_kernels_and_copies_and_only_kernels_hide_communication(load):
@@ -112,6 +194,7 @@ def test_ascend_times_are_exact_and_its_metadata_may_come_last(load, process):
     [stream] = rank.streams
     assert (stream.tasks, stream.busy_us, stream.idle_by_reason_us) == (3, 15, {"event": 5})
     assert rank.overlap_pct == pytest.approx(100 / 3)
+    assert trace.summary().top_kernels[0].name == "hcom_allReduce"
 
 
 def test_jax_streams_leave_out_derived_lanes_and_overlap_is_per_device(load):

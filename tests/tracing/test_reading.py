@@ -101,6 +101,54 @@ def test_faults_that_profilers_are_known_for_are_mended(load, fields, name):
     assert names(load(ARRAY[:-1].encode() + b"," + event + b"]")) == [*NAMES, name]
 
 
+def with_raw_names(*raw_names):
+    event = '{"ph": "X", "cat": "kernel", "name": "%s", "ts": 99, "dur": 1, "args": {"stream": 7}}'
+    return [event % name for name in raw_names]
+
+
+@pytest.mark.parametrize("chunk", [7, 300, source.CHUNK])
+@pytest.mark.parametrize("place", [0, 3, len(EVENTS)], ids=["first", "middle", "last"])
+@pytest.mark.parametrize(
+    "name", ['a 3" disk', '"""doc', 'find("]")', 'find("[")', '{"a": "b"}', "E:\\out\\"]
+)
+def test_a_name_that_was_not_escaped_is_read_as_it_stands(load, monkeypatch, name, place, chunk):
+    monkeypatch.setattr(source, "CHUNK", chunk)
+    pieces = [json.dumps(event) for event in EVENTS]
+    pieces[place:place] = with_raw_names(name)
+    tail = '"devices": [{"id": 0}, {"id": 1}], "distributedInfo": {"rank": 5}'
+    trace = load(f'{{"traceEvents": [{",".join(pieces)}], {tail}}}')
+    assert names(trace) == [*NAMES[:place], name, *NAMES[place:]]
+    assert trace.tasks()[0].rank == 5
+
+
+@pytest.mark.parametrize(
+    "fields", ['"ts: 1', 'ts": 1', '"args": {"note": "6" tall"}', '"args": {', '"name": "x"}]"']
+)
+def test_an_event_beyond_repair_costs_only_itself(load, fields):
+    pieces = [json.dumps(event) for event in EVENTS]
+    pieces.insert(2, f'{{"ph": "X", {fields}, "pid": 0}}')
+    with pytest.warns(ms.TraceWarning, match=r"skipped \d unreadable"):
+        assert names(load(f"[{','.join(pieces)}]")) == NAMES
+
+
+def test_a_list_of_objects_in_the_arguments_is_not_a_list_of_events(load):
+    nested = kernel("outer", 0, 1, inner=[kernel("inner", 0, 1)] * 50)
+    assert names(load(json.dumps([nested]))) == ["outer"]
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("my run.nsys-rep", "nsys export --type sqlite '.*my run.nsys-rep'"),
+        ("host.xplane.pb", "pip install xprof.*trace_viewer.*host.xplane.pb > trace.json"),
+    ],
+)
+def test_a_format_that_needs_converting_gets_the_command(tmp_path, name, command):
+    (tmp_path / name).write_bytes(bytes(range(10, 200)))
+    with pytest.raises(ms.TraceError, match=command):
+        ms.load_trace(tmp_path / name)
+
+
 def test_unreadable_events_are_counted(load):
     odd = [None, kernel("k", "soon", 1), kernel("k", 1e300, 1), kernel("k", [1], 1), {"pid": []}]
     with pytest.warns(ms.TraceWarning, match="skipped 5 unreadable"):
@@ -171,6 +219,7 @@ def test_a_corrupted_file_is_read_or_refused_but_never_crashes(load, tmp_path, o
             continue
         loaded += 1
         assert str(trace.summary()) and trace._repr_html_()
+        assert str(trace.diff(trace.what_if({".": 0.5})))
     assert loaded > 40
 
 

@@ -170,6 +170,45 @@ def test_a_ring_does_not_blame_workers_for_the_time_behind_forgotten_tasks():
     assert [task.waits_us for task in script.trace.tasks()] == [{}, {}]
 
 
+def test_a_ring_shows_the_stretch_that_is_whole_on_every_rank(tmp_path):
+    script = Script(last=9)
+    streams = [script.stream("compute", rank) for rank in (0, 1)]
+    script.memory(streams[0], 0, 1, 1)
+    for rank, stream in enumerate(streams):  # Each host submits all its steps at once.
+        for step in range(6):
+            start = 1000 + 100 * step
+            parts = [("inner", start, start + 50)]
+            when = {"submitted": 10 + 10 * rank + step, "span": f"step {step}"}
+            script.task(stream, "replay", start, start + 100, parts=parts, **when)
+
+    merged = ms.load_trace(*script.trace.save(tmp_path / "{rank}.json"))
+    for summary in script.trace.summary(), merged.summary():
+        assert summary.duration_us == 300
+        for rank in summary.ranks:
+            assert [stream.idle_us for stream in rank.streams] == [0]
+            assert [step.name for step in rank.steps] == ["step 4", "step 5"]
+        assert any("Older tasks were dropped" in note for note in summary.notes)
+    assert len(script.trace.tasks()) == 9
+
+
+def test_a_ring_that_is_only_just_full_has_dropped_nothing():
+    script = Script(last=2)
+    stream = script.stream("s")
+    for start in (50, 100):
+        script.task(stream, "step", start, start + 50)
+    summary = script.trace.summary()
+    assert (summary.duration_us, summary.notes) == (150, [])
+
+
+def test_a_ring_is_not_cut_short_by_a_stream_that_starts_late():
+    script = Script(last=3)
+    stream, rare = script.stream("s"), script.stream("rare")
+    for start in (0, 100, 200):
+        script.task(stream, "step", start, start + 100, submitted=start)
+    script.task(rare, "report", 295, 300, submitted=290)
+    assert script.trace.summary().duration_us == 200
+
+
 @pytest.mark.parametrize("last", [0, -1, 1.5, "3", True])
 def test_a_ring_needs_a_positive_size(last):
     with pytest.raises(ms.UsageError, match="last"), ms.trace(last=last):

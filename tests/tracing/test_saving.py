@@ -10,7 +10,7 @@ import pytest
 
 import millstream as ms
 from millstream.tracing.formats import saving
-from support.traces import Script, by_name, eventful, shared, streams_of
+from support.traces import Script, by_name, eventful, launched, on_host, profile, shared, streams_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -26,14 +26,31 @@ def test_a_file_loads_back_whole(tmp_path, name):
     assert again.read_text().splitlines()[1:] == original.read_text().splitlines()[1:]
 
 
-def test_a_file_of_version_1_is_still_read():
-    trace = ms.load_trace(FIXTURES / "version-1.json")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_version_is_read(version):
+    trace = ms.load_trace(FIXTURES / f"version-{version}.json")
     tasks = by_name(trace)
     assert tasks["matmul"].waits_us == {"data": 100, "worker": 10}
     assert tasks["matmul"].after == {tasks["upload"].id: "data"}
     assert (tasks["parse"].error, tasks["stuck"].state) == ("KeyError: 'é'", "running")
     assert streams_of(trace)["talk"].idle_by_reason_us == {"data": 400, "peers": 200, "host": 300}
     assert trace.summary().straggler == 1
+    assert [(step.name, step.busy_us) for step in trace.summary().ranks[0].steps] == [
+        ("step 1", 290)
+    ]
+
+
+def test_launchers_inferred_waits_and_predictions_survive_saving(tmp_path):
+    trace = profile(
+        tmp_path,
+        on_host("ProfilerStep#1", 0, 50, "user_annotation"),
+        on_host("aten::mm", 0, 5, **{"Input Dims": [[2, 3]]}),
+        launched("first", 1, 5, 95),
+        launched("second", 10, 102, 10, stream=8),
+    ).what_if({"first": 2})
+    loaded = ms.load_trace(*trace.save(tmp_path / "t.json"))
+    assert loaded.tasks() == trace.tasks() and loaded.tasks()[1].inferred
+    assert loaded.summary() == trace.summary()
 
 
 @pytest.mark.parametrize(

@@ -67,11 +67,11 @@ def _sections(summary: Summary) -> Iterator[Sequence[str]]:
     if summary.unfinished:
         yield ["Unfinished", *map(_unfinished, summary.unfinished)]
     # Our own kernels are their own ops, and the work of a host is nothing but ops.
-    if any(rank.streams for rank in summary.ranks):
+    has_streams = any(rank.streams for rank in summary.ranks)
+    if has_streams:
         yield _top("Top kernels", summary.top_kernels)
-        yield _top("Top ops", summary.top_ops if summary.top_ops != summary.top_kernels else [])
-    else:
-        yield _top("Top ops", summary.top_kernels)
+    if not has_streams or summary.top_ops != summary.top_kernels:
+        yield _top("Top ops", summary.top_ops)
     yield _top("Top lines", summary.top_lines)
     if path := summary.critical_path:
         yield _top(_path_heading(path), path.top_kernels[:5])

@@ -156,13 +156,16 @@ def _earliest(recorded: Column, order: Column, edges: _Edges) -> Column:
     slack = recorded[edges.target] - edges.recorded
     lag = smallest(len(recorded), edges.target, slack)
     delay = edges.offset + np.minimum(slack, lag.clip(0)[edges.target])
-    time = np.where(lag == NEVER, recorded, NO_TIME)[order]
+    time = np.where(lag == NEVER, recorded, NO_TIME)
+    # What follows a moment that stays where it is needs no loop, and that is often half the edges.
+    fixed = (lag == NEVER)[edges.source]
+    np.maximum.at(time, edges.target[fixed], (recorded[edges.source] + delay)[fixed])
 
-    targets = position[edges.target]
-    by_target = np.argsort(targets, kind="stable")
-    columns = position[edges.source][by_target], targets[by_target], delay[by_target]
-    times = time.data  # Python indexes a memoryview much faster than an array.
+    rest = np.flatnonzero(~fixed)
+    rest = rest[np.argsort(position[edges.target[rest]], kind="stable")]
+    columns = position[edges.source[rest]], position[edges.target[rest]], delay[rest]
+    times = time[order].tolist()
     for source, target, after in zip(*(column.data for column in columns), strict=True):
         if (reached := times[source] + after) > times[target]:
             times[target] = reached
-    return time[position]
+    return np.array(times, np.int64)[position]

@@ -7,7 +7,7 @@ import numpy as np
 
 from millstream.tracing.analysis.results import KernelSummary
 from millstream.tracing.columns import Column, Numbering
-from millstream.tracing.timeline import Category, Timeline
+from millstream.tracing.timeline import Timeline
 
 
 class Totals:
@@ -19,7 +19,7 @@ class Totals:
         used = np.flatnonzero(tasks)
         self._labels = [timeline.labels[index] for index in used.tolist()]
         self._tasks, self._times = tasks[used], np.bincount(label, times, count)[used]
-        launched = (timeline.is_foreign() & (timeline.categories() != Category.FUNCTION))[rows]
+        launched = timeline.is_foreign()[rows] & timeline.stream_tasks().any()
         self._has_op = np.bincount(label[launched], minlength=count)[used] > 0
 
     @classmethod

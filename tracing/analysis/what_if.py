@@ -91,7 +91,7 @@ def _factor_of_each_task(
             if (category <= Category.PART and search(name))
             or (category <= Category.COLLECTIVE and search(category.word))
         ]
-        by_kind[matching] *= float(factor)
+        by_kind[matching] = (by_kind[matching] * float(min(factor, NEVER))).clip(max=NEVER)
         if not matching:
             notes.append(f"No task's name or category matches {pattern!r}, so it changed nothing.")
     return by_kind[kind], notes

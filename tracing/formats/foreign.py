@@ -5,7 +5,6 @@ may well come last.
 """
 
 import collections
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 import attrs
@@ -62,9 +61,6 @@ class _Distributed(msgspec.Struct):
     rank: int
 
 
-_PLACE = attrgetter(
-    "ph", "cat", "pid", "tid", "args.stream", "args.task_type", "args.type", "args.hlo_category"
-)
 _SLICE_PHASES = frozenset("XBE")
 _DetailKey: TypeAlias = tuple[bytes, ...]
 
@@ -88,14 +84,19 @@ class _Gathered:
                 self._add_name(event)
             self._add_memory([event for event in batch if event.args.allocated is not None])
         args = [event.args for event in slices]
-        for event in [event for event in slices if event.args.recorded_by is not None]:
+        for event in [event for event in slices if event.name == "Stream Wait Event"]:
             self._add_wait(event)
         # Hashing keeps an integer as it is, and makes one of JAX's strings.
         correlations = [hash(each.correlation or each.correlation_id or 0) for each in args]
         self.slices.append(
             Slices.of(
                 len(slices),
-                place=self.places.column(map(_PLACE, slices)),
+                place=self.places.column(
+                    [
+                        (e.ph, e.cat, e.pid, e.tid, a.stream, a.task_type, a.type, a.hlo_category)
+                        for e, a in zip(slices, args, strict=True)
+                    ]
+                ),
                 name=self.slice_names.column([event.name for event in slices]),
                 details=[
                     self._detail(each) if each.dims or each.stack or each.layout or each.op else 0
@@ -122,8 +123,8 @@ class _Gathered:
 
     def _add_wait(self, event: _Event) -> None:
         args = event.args
-        if event.name == "Stream Wait Event":
-            waiting, awaited = (str(event.pid), str(args.stream)), str(args.wait_on_stream)
+        waiting, awaited = (str(event.pid), str(args.stream)), str(args.wait_on_stream)
+        if isinstance(args.recorded_by, int) and args.recorded_by >= 0:
             calls = hash(args.correlation), hash(args.recorded_by)
             self.waits.append(StreamWait(waiting, (str(event.pid), awaited), *calls))
 

@@ -14,8 +14,9 @@ StreamKey: TypeAlias = tuple[str, str]
 """A pid and a stream's number."""
 
 _LAUNCH_LATENCY = 3_000  # A task may start this late, in nanoseconds, without having waited.
-_WAKE_LATENCY = 50_000  # A task starts at most this long after the one that it waited for.
-_CANDIDATES = 4
+_WAKE_LATENCY = 50_000  # A task starts this soon after the one that it waited for,
+_WAKE_SHARE = 10  # or within this share of a long wait.
+_CANDIDATES = 4  # How many of the tasks that ended last are considered.
 
 
 class StreamWait(NamedTuple):
@@ -117,7 +118,8 @@ def _inferred_flows(timeline: Timeline, rows: Column, returned: Column) -> Flows
     for back in range(_CANDIDATES, 0, -1):  # The latest to end has the last word.
         other = by_end[(ended - back).clip(0)]
         end = tasks.end[other]
-        fits = (could_start < end) & (end <= start) & (start - end <= _WAKE_LATENCY)
+        fits = (could_start < end) & (end <= start)
+        fits &= start - end <= np.maximum(_WAKE_LATENCY, (end - could_start) // _WAKE_SHARE)
         fits &= tasks.submitted[other] <= tasks.submitted[target]
         source = np.where(fits & (tasks.lane[other] != tasks.lane[target]), other, source)
 

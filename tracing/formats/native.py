@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from operator import attrgetter
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import attrs
 import msgspec
@@ -32,6 +31,7 @@ from millstream.tracing.timeline import (
 )
 
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+_Description: TypeAlias = tuple[Any, ...]  # A label, with its category still a word.
 _Time: TypeAlias = Annotated[int, msgspec.Meta(ge=-(2**62), lt=2**62)]
 _Index: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
@@ -116,7 +116,6 @@ class _Event(msgspec.Struct, gc=False):
     args: _Args = _Args()
 
 
-_DESCRIPTION = attrgetter("name", "cat", *(f"args.{name}" for name in Label._fields[2:]))
 _STATES = {state.word: state.value for state in State}
 _REASONS = {reason.word: reason.value for reason in Reason}
 _CATEGORIES = {category.word: category for category in Category}
@@ -124,7 +123,7 @@ _CATEGORIES = {category.word: category for category in Category}
 
 def read(document: Document, communication: Sequence[re.Pattern[str]]) -> Timeline:
     header = _read_header(document)
-    descriptions = Numbering[tuple[str, ...]]()
+    descriptions = Numbering[_Description]()
     meetings = Numbering[str]({"": 0})
     ids, tasks, flows, samples, curve_ids = [], [], [], [], []
     for batch in document.events(_Event):
@@ -192,7 +191,7 @@ def _read_header(document: Document) -> _Header:
     return header
 
 
-def _label(description: tuple[str, ...], communication: Sequence[re.Pattern[str]]) -> Label:
+def _label(description: _Description, communication: Sequence[re.Pattern[str]]) -> Label:
     name, word, *details = description
     category = _CATEGORIES.get(word, Category.ANNOTATION)
     if category < Category.COLLECTIVE and any(pattern.search(name) for pattern in communication):
@@ -205,14 +204,19 @@ def _joined(columns: Sequence[Column]) -> Column:
 
 
 def _tasks(
-    slices: list[_Event], descriptions: Numbering[tuple[str, ...]], meetings: Numbering[str]
+    slices: list[_Event], descriptions: Numbering[_Description], meetings: Numbering[str]
 ) -> Tasks:
     args = [event.args for event in slices]
     start = nanoseconds([event.ts for event in slices])
     return Tasks.of(
         len(slices),
         lane=[each.stream for each in args],
-        label=descriptions.column(map(_DESCRIPTION, slices)),
+        label=descriptions.column(
+            [
+                (e.name, e.cat, a.shapes, a.nbytes, a.note, a.source, a.span, a.error, a.op)
+                for e, a in zip(slices, args, strict=True)
+            ]
+        ),
         state=[_STATES.get(each.state, State.OK) for each in args],
         reason=[_REASONS.get(each.waited_for, Reason.UNKNOWN) for each in args],
         meeting=meetings.column([each.meeting for each in args]) - 1,

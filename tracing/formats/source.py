@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from millstream.base.errors import TraceError
 
-CHUNK = 1 << 20
+CHUNK = 1 << 18  # The events of so much text fit in a core's cache.
 DEFAULT_MAX_BYTES = 4 << 30
 
 _PACKED_CHUNK = 1 << 16

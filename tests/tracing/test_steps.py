@@ -1,0 +1,145 @@
+import millstream as ms
+from millstream.tracing.host import Span
+from support import conformance
+from support.traces import Script, findings, kernel, launched, on_host, profile
+
+
+def steps_of(trace, rank=0):
+    return trace.summary().ranks[rank].steps
+
+
+def profiler_step(number, start, length):
+    return on_host(f"ProfilerStep#{number}", start, length, "user_annotation")
+
+
+@conformance
+async def test_a_step_is_an_outermost_span(device):
+    stream = device.stream()
+    with ms.trace() as trace:
+        for number in range(2):
+            with ms.span(f"step {number}"):
+                stream.submit(abs, 1)
+                with ms.span("inner"):
+                    stream.submit(abs, 1)
+        await stream.submit(abs, 1)
+
+    assert [(step.name, step.tasks) for step in steps_of(trace)] == [("step 0", 2), ("step 1", 2)]
+    assert [task.step for task in trace.tasks()] == ["step 0", "step 0", "step 1", "step 1", ""]
+    inner = steps_of(trace.with_steps("^inner$"))
+    assert [(step.name, step.tasks) for step in inner] == [("step 0/inner", 1), ("step 1/inner", 1)]
+
+
+def test_each_entry_into_a_span_is_a_step_that_begins_when_it_was_opened():
+    script = Script()
+    stream = script.stream("s")
+    script.task(stream, "setup", 0, 5)
+    for opened in (10, 100):
+        outer = Span("GET /embed")
+        outer.opened = opened * 1000
+        when = {"submitted": opened + 30, "span": Span("model", outer)}
+        script.task(stream, "work", opened + 30, opened + 50, **when)
+    steps = [
+        (s.name, s.start_us, s.duration_us, s.idle_by_reason_us) for s in steps_of(script.trace)
+    ]
+    assert steps == [("GET /embed", start, 50, {"host": 30}) for start in (10, 100)]
+
+
+def test_work_belongs_to_the_step_that_launched_it_from_any_thread(tmp_path):
+    trace = profile(
+        tmp_path,
+        profiler_step(1, 0, 20),
+        profiler_step(2, 20, 20),
+        kernel("ProfilerStep#1", 10, 190, category="gpu_user_annotation"),
+        kernel("from before the profile", 2, 8),
+        launched("forward", 5, 10, 90),
+        launched("backward", 15, 100, 100, thread=100),
+        launched("forward", 25, 200, 50),
+        launched("after the steps", 45, 250, 50),
+    )
+    steps = [(s.name, s.tasks, s.busy_us, s.start_us, s.duration_us) for s in steps_of(trace)]
+    assert steps == [("ProfilerStep#1", 2, 190, 10, 190), ("ProfilerStep#2", 1, 50, 200, 50)]
+
+
+def test_a_steps_time_is_split_into_compute_exposed_communication_and_idling(tmp_path):
+    trace = profile(
+        tmp_path,
+        profiler_step(1, 0, 100),
+        profiler_step(2, 100, 100),
+        launched("gemm", 9, 10, 50),
+        launched("ncclAllReduce", 39, 40, 100, stream=8),
+        launched("gemm", 119, 120, 50),
+    )
+    first, second = steps_of(trace)
+    assert (first.compute_us, first.communication_us, first.busy_us) == (50, 100, 130)
+    assert first.exposed_communication_us == 60  # The next step's compute hides some too.
+    assert (first.duration_us, first.idle_by_reason_us) == (140, {"host": 10})
+    assert (second.duration_us, second.idle_by_reason_us) == (100, {"host": 50})
+    assert trace.summary().ranks[0].exposed_communication_us == 60
+
+
+def test_a_step_idles_for_the_reason_that_is_nearest_to_work():
+    script = Script()
+    main, side, other = map(script.stream, ("main", "side", "other"))
+    outside = script.task(other, "outside", 0, 20)
+    script.task(side, "outside", 0, 30)
+    first = script.task(side, "first", 35, 40, span="step")
+    script.task(main, "sum", 40, 100, after=[(first, "data")], joined=50, meeting="m", span="step")
+    script.task(other, "late", 110, 120, submitted=110, after=[(outside, "data")], span="step")
+    [step] = steps_of(script.trace)
+    assert step.idle_by_reason_us == {"data": 30, "worker": 5, "peers": 10, "host": 10}
+    assert step.busy_us + step.idle_us == step.duration_us == 120
+
+
+def test_ranges_of_one_name_are_separate_steps_and_nested_ones_are_not(tmp_path):
+    ranges = [on_host("decode", *times, "user_annotation") for times in [(0, 50), (5, 9), (50, 50)]]
+    trace = profile(tmp_path, *ranges, launched("a", 6, 7, 3), launched("a", 60, 61, 4))
+    assert steps_of(trace) == []
+    assert [step.busy_us for step in steps_of(trace.with_steps("dec"))] == [3, 4]
+    assert "No steps: no span or range matches 'x'." in trace.with_steps("x").summary().notes
+
+
+def test_a_crop_keeps_the_step_of_work_that_was_launched_before_it(tmp_path):
+    trace = profile(tmp_path, profiler_step(1, 0, 10), launched("a", 5, 50, 100))
+    assert [(step.name, step.busy_us) for step in steps_of(trace.crop(100))] == [
+        ("ProfilerStep#1", 50)
+    ]
+
+
+def run_ahead(*lengths, names=None):
+    """A host that submits all its steps at once, each with an upload that runs right away."""
+    script, now = Script(), 10
+    copy, compute = script.stream("copy"), script.stream("compute")
+    for number, length in enumerate(lengths):
+        span = names[number] if names else f"step {number}"
+        script.task(copy, "upload", number, number + 1, category="copy", span=span)
+        script.task(compute, "work", now, now + length, span=span)
+        now += length
+    return script.trace
+
+
+def test_the_step_that_stands_out_is_named_with_the_cause():
+    trace = run_ahead(100, 100, 300, 100, 100)
+    finding = findings(trace)["slow_step"]
+    assert finding.text.startswith("step 2 stands out: it took 301.0 us, 3.0 times the median")
+    assert finding.text.endswith("200.0 us more of compute.")
+    assert finding.step == steps_of(trace)[2].id
+    assert "step 2  *" in str(trace.summary())
+
+
+def test_steps_of_another_kind_do_not_stand_out():
+    trace = run_ahead(900, 100, 105, 100, names=["warm up", "step 1", "step 2", "step 3"])
+    assert list(findings(trace)) == ["steps"]
+    assert "The slowest is step 2" in findings(trace)["steps"].text
+
+
+def test_of_ranks_that_are_slow_together_the_one_that_worked_is_named():
+    script, now = Script(), 0
+    streams = script.stream("s", 0), script.stream("s", 1)
+    for number, length in enumerate([10, 90, 10]):
+        common = {"span": f"step {number}", "submitted": now}
+        for stream, own in zip(streams, (10, length), strict=True):
+            script.task(stream, "work", now, now + own, **common)
+            meeting = {"joined": now + length, "meeting": str(number)}
+            script.task(stream, "sum", now + own, now + length + 5, **meeting, **common)
+        now += length + 5
+    assert findings(script.trace)["slow_step"].text.startswith("step 1 of rank 1 stands out")
