@@ -84,15 +84,7 @@ def capture(log: Log, opened: int) -> Timeline:
         ],
         labels=list(builder.labels),
         meetings=list(builder.meetings),
-        steps=[
-            # A span's time counts only inside the trace, which a simulation's clock never is.
-            Step(
-                name,
-                (own_rank or 0) if rank is None else rank,
-                when if start <= when <= end else NO_TIME,
-            )
-            for name, rank, when in builder.steps
-        ],
+        steps=[_placed(step, own_rank or 0, start, end) for step in builder.steps],
         tasks=tasks,
         flows=Flows.from_rows(builder.flows),
         memory=_memory_curves(samples, devices),
@@ -120,6 +112,12 @@ def _window(tasks: Tasks, sample_times: Sequence[int], opened: int) -> tuple[int
     # A simulated device has a clock of its own, on which the present is the last time seen.
     real_clock = opened <= last <= now
     return first, now if real_clock and (tasks.end == _NOT_YET).any() else last
+
+
+def _placed(step: Step, own_rank: int, start: int, end: int) -> Step:
+    """A span's times count only inside the trace, which rules out a simulation's other clock."""
+    opened, closed = (when if start <= when <= end else NO_TIME for when in step[2:])
+    return Step(step.name, own_rank if step.rank == NO_INDEX else step.rank, opened, closed)
 
 
 def _name_devices(
@@ -174,7 +172,8 @@ class _Builder:
         self.streams: dict[records.Track, _Stream] = {}
         self.labels = Numbering[Label]()
         self.meetings = Numbering[str]()
-        self.steps = Numbering[tuple[str, int | None, int]]()  # A name, a rank and an opening.
+        self.steps: list[Step] = []
+        self._step_numbers = Numbering[tuple[str, int | None, int]]()
         self._wrapped = wrapped
         self._label_numbers: dict[tuple[records.Label, Site, str | None, str], int] = {}
         # By record id: a task itself, or the tasks that a marker stands after.
@@ -285,11 +284,18 @@ class _Builder:
         return _Cause(end, row, lane, reason)
 
     def _step(self, record: records.Record) -> int:
-        span, rank = record.span, record.track.origin.rank
+        if not (span := record.span):
+            return NO_INDEX
         if isinstance(span, Span):
-            outermost = span.outermost()
-            return self.steps[str(outermost), rank, outermost.opened]
-        return self.steps[span.partition("/")[0], rank, NO_TIME] if span else NO_INDEX
+            span = span.outermost()
+            name, opened, closed = str(span), span.opened, span.closed
+        else:
+            name, opened, closed = span.partition("/")[0], NO_TIME, NO_TIME
+        rank = record.track.origin.rank
+        number = self._step_numbers[name, rank, opened]
+        if number == len(self.steps):
+            self.steps.append(Step(name, NO_INDEX if rank is None else rank, opened, closed))
+        return number
 
     def _label(
         self,

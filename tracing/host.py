@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from millstream.tracing import records
-from millstream.tracing.columns import Numbering
+from millstream.tracing.columns import NO_TIME, Numbering
 from millstream.tracing.timeline import Category, Label, Lane, Tasks, Timeline
 
 AWAIT = "await"
@@ -27,16 +27,20 @@ class Span(str):
     """`outer/inner`, for one entry into a span.
 
     A record's `span` may be plain text, but then a loop's spans of one name are a single step,
-    a slash in a name looks like nesting, and a step begins only with its first task.
+    a slash in a name looks like nesting, and a step spans only its tasks, not the host's work.
     """
 
     opened: int  # By `time.perf_counter_ns`.
+    closed = NO_TIME
     outer: "Span | None"
 
     def __new__(cls, name: str, outer: "Span | None" = None) -> Self:
         span = super().__new__(cls, name if outer is None else f"{outer}/{name}")
         span.opened, span.outer = time.perf_counter_ns(), outer
         return span
+
+    def close(self) -> None:
+        self.closed = time.perf_counter_ns()
 
     def outermost(self) -> "Span":
         return self if self.outer is None else self.outer.outermost()

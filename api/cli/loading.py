@@ -15,8 +15,7 @@ from millstream.tracing.formats.source import DEFAULT_MAX_BYTES
 from millstream.tracing.text import printable
 
 if TYPE_CHECKING:
-    from millstream.tracing.analysis.diff import Diff
-    from millstream.tracing.analysis.report import Summary
+    from millstream.tracing.analysis.results import Report
     from millstream.tracing.traces import Trace
 
 _MICROSECONDS = {"ns": 1e-3, "us": 1, "µs": 1, "ms": 1e3, "s": 1e6}
@@ -116,7 +115,7 @@ def check_output(output: str, inputs: Sequence[str]) -> None:
         raise UsageError(f"{output}: is one of the traces being read; choose another with -o")
 
 
-def show(result: "Summary | Diff", *, as_json: bool) -> None:
+def show(result: "Report", *, as_json: bool) -> None:
     import msgspec
 
     # The standard library indents in Python, which for many steps takes longer than the analysis.

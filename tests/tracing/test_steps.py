@@ -29,19 +29,19 @@ async def test_a_step_is_an_outermost_span(device):
     assert [(step.name, step.tasks) for step in inner] == [("step 0/inner", 1), ("step 1/inner", 1)]
 
 
-def test_each_entry_into_a_span_is_a_step_that_begins_when_it_was_opened():
+def test_each_entry_into_a_span_is_a_step_from_its_opening_to_its_close():
     script = Script()
     stream = script.stream("s")
-    script.task(stream, "setup", 0, 5)
+    script.task(script.stream("other"), "around both", 0, 200)
     for opened in (10, 100):
         outer = Span("GET /embed")
-        outer.opened = opened * 1000
+        outer.opened, outer.closed = opened * 1000, (opened + 60) * 1000
         when = {"submitted": opened + 30, "span": Span("model", outer)}
         script.task(stream, "work", opened + 30, opened + 50, **when)
     steps = [
         (s.name, s.start_us, s.duration_us, s.idle_by_reason_us) for s in steps_of(script.trace)
     ]
-    assert steps == [("GET /embed", start, 50, {"host": 30}) for start in (10, 100)]
+    assert steps == [("GET /embed", start, 60, {"host": 40}) for start in (10, 100)]
 
 
 def test_work_belongs_to_the_step_that_launched_it_from_any_thread(tmp_path):
@@ -129,7 +129,7 @@ def test_the_step_that_stands_out_is_named_with_the_cause():
 def test_steps_of_another_kind_do_not_stand_out():
     trace = run_ahead(900, 100, 105, 100, names=["warm up", "step 1", "step 2", "step 3"])
     assert list(findings(trace)) == ["steps"]
-    assert "The slowest is step 2" in findings(trace)["steps"].text
+    assert "The slowest of 3 is step 2" in findings(trace)["steps"].text
 
 
 def test_of_ranks_that_are_slow_together_the_one_that_worked_is_named():

@@ -152,6 +152,20 @@ def test_a_profiles_host_goes_on_sooner_after_synchronizing(tmp_path):
     assert [step.duration_us for step in predicted.summary().ranks[0].steps] == [100]
 
 
+def test_another_threads_calls_during_a_wait_do_not_prolong_it(tmp_path):
+    polling = call("cudaEventQuery", 90, thread=100)
+    trace = profile(
+        tmp_path, launched("k", 0, 1, 100), call("cudaDeviceSynchronize", 2, 100), polling
+    )
+    assert duration(trace.what_if({"k": 0.5})) == 52
+
+
+def test_only_the_work_inside_the_window_changes():
+    script = Script()
+    script.task(script.stream("s"), "work", 0, 100)
+    assert duration(script.trace.crop(60, 80).what_if({"work": 0.5})) == 10
+
+
 def test_a_host_that_a_full_launch_queue_held_up_is_not_slow_itself(tmp_path):
     events, now = [], 0
     for number in range(2000):
@@ -159,6 +173,18 @@ def test_a_host_that_a_full_launch_queue_held_up_is_not_slow_itself(tmp_path):
         events.append(launched("k", now, 10 + 100 * number, 100, taking=returned - now))
         now = returned
     assert duration(profile(tmp_path, *events).what_if({"k": 0.5})) == 10 + 100_000
+
+
+def test_a_host_without_a_device_waits_for_its_ops_and_collectives(tmp_path):
+    trace = profile(
+        tmp_path,
+        on_host("ProfilerStep#1", 0, 120, "user_annotation"),
+        on_host("aten::mm", 0, 40),
+        on_host("gloo:all_reduce", 42, 50, "user_annotation", thread=100),
+        on_host("aten::add_", 100, 10),
+    )
+    assert duration(trace.what_if({"mm": 0.5})) == 100
+    assert duration(trace.what_if({"gloo": 0.2})) == 80
 
 
 def test_predictions_add_up_and_leave_the_recording_alone():

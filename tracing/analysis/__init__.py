@@ -1,1 +1,1 @@
-"""What a timeline says: busy and idle time, overlap, and the critical path."""
+"""What a timeline says: where the time went, what changed, and what would happen if."""

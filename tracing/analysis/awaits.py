@@ -29,6 +29,7 @@ _BLOCKS = re.compile(
 _TO_HOST = re.compile("DtoH|D2H")
 _FULL_QUEUE = 500  # CUDA holds up a launch when about 1,000 are unfinished on its stream.
 _WAKE_UP = 300_000  # The nanoseconds that an event loop may take from a task's end to a submit.
+_WAKE_UP_SHARE = 5  # After a long wait it may take longer: up to this share of the wait.
 
 
 @attrs.frozen(eq=False)
@@ -41,7 +42,7 @@ class Awaits(Table):
 
 
 def all_awaits(timeline: Timeline) -> Awaits:
-    found = [blocking_calls(timeline), _full_queues(timeline)]
+    found = [blocking_calls(timeline), _full_queues(timeline), _host_work(timeline)]
     return Awaits.joined_from([*found, _guessed(timeline)] if lacks_awaits(timeline) else found)
 
 
@@ -86,11 +87,8 @@ def _full_queues(timeline: Timeline) -> Awaits:
     if len(rows) < _FULL_QUEUE:
         return Awaits.of(0)
     rows = rows[np.lexsort((tasks.start[rows], tasks.lane[rows]))]
-    lane, called, returned = (
-        tasks.lane[rows],
-        tasks.submitted[rows],
-        tasks.end[tasks.launcher[rows]],
-    )
+    lane, called = tasks.lane[rows], tasks.submitted[rows]
+    returned = tasks.end[tasks.launcher[rows]]
     usual = int(np.quantile(returned - called, 0.25))
     earlier, later = slice(None, -_FULL_QUEUE), slice(_FULL_QUEUE, None)
     is_deep = (lane[earlier] == lane[later]) & (tasks.end[rows[earlier]] > called[later])
@@ -100,6 +98,18 @@ def _full_queues(timeline: Timeline) -> Awaits:
     task = Chronology(rows, lane, tasks.end[rows]).latest(lane[slow], returned[slow])
     awaits = Awaits.of(len(slow), task=task, since=called[slow] + usual, until=returned[slow])
     return awaits[lookup(tasks.end, task, NO_TIME) > awaits.since]
+
+
+def _host_work(timeline: Timeline) -> Awaits:
+    """Without a device, the host runs each op itself, and awaits what ends while it runs none."""
+    tasks, rank, category = timeline.tasks, timeline.task_ranks(), timeline.categories()
+    if timeline.stream_tasks().any():
+        return Awaits.of(0)
+    rows, ops = np.flatnonzero(timeline.work()), np.flatnonzero(category == Category.FUNCTION)
+    last_op = Chronology(ops, rank[ops], tasks.start[ops]).latest(rank[rows], tasks.end[rows])
+    is_op, until = category[rows] == Category.FUNCTION, tasks.end[rows]
+    since = np.maximum(tasks.start[rows], np.where(is_op, NO_TIME, lookup(tasks.end, last_op, 0)))
+    return Awaits.of(len(rows), task=rows, since=since, until=until)[since < until]
 
 
 def _guessed(timeline: Timeline) -> Awaits:
@@ -119,6 +129,6 @@ def _guessed(timeline: Timeline) -> Awaits:
     task, drained = ends.latest(rank, until), ends.count(rank, until) >= place
     end = np.maximum(lookup(tasks.end, task, NO_TIME), since)
     blocked, waking = end - since, until - end
-    promptly = waking <= np.maximum(blocked // 5, np.minimum(blocked, _WAKE_UP))
+    promptly = waking <= np.maximum(blocked // _WAKE_UP_SHARE, np.minimum(blocked, _WAKE_UP))
     awaits = Awaits.of(len(rows), task=task, since=since, until=until)
     return awaits[(blocked > 0) & (drained | promptly)]

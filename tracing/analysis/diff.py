@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
-import msgspec
 
-from millstream.tracing.analysis.results import KernelSummary, RankSummary, StepSummary
+from millstream.tracing.analysis.results import KernelSummary, RankSummary, Report, StepSummary
 from millstream.tracing.analysis.summary import summarise_ranks
 from millstream.tracing.analysis.totals import Totals
 from millstream.tracing.kernel_names import without_noise
@@ -54,7 +53,7 @@ class WaitChange:
 
 
 @attrs.frozen(kw_only=True)
-class Diff:
+class Diff(Report):
     """The lists have the largest change first. Times other than the duration are of all ranks."""
 
     duration_us: Times
@@ -64,11 +63,6 @@ class Diff:
     kernels: Sequence[KernelChange]
     steps: Sequence[StepChange]
     waits: Sequence[WaitChange]
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `millstream diff --json` prints."""
-        plain: dict[str, Any] = msgspec.to_builtins(self)
-        return plain
 
     def __str__(self) -> str:
         return paragraphs(_sections(self))

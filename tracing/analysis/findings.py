@@ -4,6 +4,7 @@ import collections
 import re
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +17,10 @@ from millstream.tracing.text import counted, duration, ranks_named, reason_named
 from millstream.tracing.timeline import Category, Reason, State, Timeline
 
 _STANDS_OUT = 1.2  # Times the median step.
-_STALLED_SHARE, _STALLED_AT_LEAST = 0.1, 10**9  # Either is long for nothing at all to end in.
-_SLOW_LAUNCH_SHARE, _SLOW_LAUNCH_AT_LEAST = 0.02, 10**6  # A launch is slow if it is over both.
+# A task is stuck after a second, or if nothing has ended for this share of the trace.
+_STUCK, _QUIET_SHARE = 10**9, 0.1
+# A launch is slow if it takes over a millisecond, and over this share of the trace.
+_SLOW_LAUNCH, _SLOW_LAUNCH_SHARE = 10**6, 0.02
 _NUMBERS = re.compile(r"\d+")
 
 
@@ -79,7 +82,7 @@ def _missing_peers(timeline: Timeline) -> Iterator[Finding]:
 
 
 def _stall(timeline: Timeline) -> Iterator[Finding]:
-    """The task that the others wait behind, if nothing has ended for a long time.
+    """The task that the others wait behind, if it has been unfinished for long.
 
     A live program always has some tasks unfinished, and that alone is no hang.
     """
@@ -97,7 +100,7 @@ def _stall(timeline: Timeline) -> Iterator[Finding]:
     stuck = timeline.end - int(since[row])
     quiet = timeline.end - int(tasks.end[is_task & ~unfinished].max(initial=timeline.start))
     window = timeline.end - timeline.start
-    if stuck < _STALLED_AT_LEAST and min(stuck, quiet) < _STALLED_SHARE * window:
+    if stuck < _STUCK and min(stuck, quiet) <= _QUIET_SHARE * window:
         return
     what, rank = _about(timeline, row)
     if tasks.joined[row] >= tasks.end[row]:
@@ -132,44 +135,51 @@ def _straggler(delays: Delays | None) -> Iterator[Finding]:
         yield Finding(kind="straggler", text=text, rank=rank, task=delays.worst)
 
 
+class _Slowest(NamedTuple):
+    """The slowest of a series of steps."""
+
+    rank: int
+    step: StepSummary
+    series: Sequence[StepSummary]
+    median_us: float
+
+    def weight(self) -> float:
+        """A step is as slow on the ranks that wait as on the one to blame, which should win."""
+        excess = self.step.duration_us - self.median_us
+        return excess - min(self.step.exposed_communication_us, excess) / 2
+
+
+def _slowest_of_each_series(rank: RankSummary) -> Iterator[_Slowest]:
+    """A series is the steps whose names differ only in their numbers or, failing any, all steps."""
+    alike = collections.defaultdict(list)
+    for step in rank.steps:
+        alike[_NUMBERS.sub("", step.name)].append(step)
+    for series in alike.values() if len(alike) < len(rank.steps) else [rank.steps]:
+        if len(series) > 1:
+            median = statistics.median_low(step.duration_us for step in series)
+            yield _Slowest(rank.rank, max(series, key=lambda it: it.duration_us), series, median)
+
+
 def _slowest_step(ranks: Sequence[RankSummary]) -> Iterator[Finding]:
-    """A step is compared with those of its rank whose names differ only in their numbers."""
-    families: list[tuple[int, list[StepSummary]]] = []
-    for rank in ranks:
-        alike = collections.defaultdict(list)
-        for step in rank.steps:
-            alike[_NUMBERS.sub("", step.name)].append(step)
-        series = [steps for steps in alike.values() if len(steps) > 1] or [list(rank.steps)]
-        families += [(rank.rank, steps) for steps in series if len(steps) > 1]
-    if not families:
+    candidates = [slowest for rank in ranks for slowest in _slowest_of_each_series(rank)]
+    if not candidates:
         return
-
-    def worst(
-        number: int, steps: list[StepSummary]
-    ) -> tuple[float, int, StepSummary, list[StepSummary]]:
-        step = max(steps, key=lambda step: step.duration_us)
-        usual = statistics.median_low(each.duration_us for each in steps)
-        # A step is as slow on the ranks that wait as on the rank that is the cause.
-        waiting = min(step.idle_by_reason_us.get(Reason.PEERS.word, 0), step.duration_us - usual)
-        return step.duration_us - usual - waiting / 2, number, step, steps
-
-    _, number, step, steps = max((worst(*each) for each in families), key=lambda found: found[0])
-    usual = statistics.median_low(each.duration_us for each in steps)
-    name = shortened(step.name, 48) + (f" of rank {number}" if len(ranks) > 1 else "")
+    rank, step, series, median = max(candidates, key=_Slowest.weight)
+    name = shortened(step.name, 48) + (f" of rank {rank}" if len(ranks) > 1 else "")
     took = duration(step.duration_us)
-    if step.duration_us > _STANDS_OUT * usual > 0:
-        part, extra = _largest_excess(step, steps)
+    if step.duration_us > _STANDS_OUT * median > 0:
+        part, extra = _largest_excess(step, series)
         text = (
-            f"{name} stands out: it took {took}, {step.duration_us / usual:.1f} times the median "
-            f"of {duration(usual)}, with {duration(extra)} more of {part}."
+            f"{name} stands out: it took {took}, {step.duration_us / median:.1f} times the median "
+            f"of {duration(median)}, with {duration(extra)} more of {part}."
         )
-        yield Finding(kind="slow_step", text=text, rank=number, step=step.id)
+        yield Finding(kind="slow_step", text=text, rank=rank, step=step.id)
     else:
         text = (
-            f"The {len(steps):,} steps are alike. The slowest is {name}, "
-            f"which took {took} against a median of {duration(usual)}."
+            f"No step stands out. The slowest of {len(series):,} is {name}, "
+            f"which took {took} against a median of {duration(median)}."
         )
-        yield Finding(kind="steps", text=text, rank=number, step=step.id)
+        yield Finding(kind="steps", text=text, rank=rank, step=step.id)
 
 
 def _largest_excess(step: StepSummary, steps: Sequence[StepSummary]) -> tuple[str, float]:
@@ -196,7 +206,7 @@ def _slow_launch(timeline: Timeline) -> Iterator[Finding]:
     tasks, window = timeline.tasks, (timeline.start, timeline.end)
     rows = np.flatnonzero((tasks.reason == Reason.HOST) & (tasks.launcher != NO_INDEX))
     waited = tasks.ready[rows].clip(*window) - tasks.head[rows].clip(*window)
-    slow = max(_SLOW_LAUNCH_AT_LEAST, _SLOW_LAUNCH_SHARE * (timeline.end - timeline.start))
+    slow = max(_SLOW_LAUNCH, _SLOW_LAUNCH_SHARE * (timeline.end - timeline.start))
     if waited.max(initial=0) > slow:
         row = int(rows[waited.argmax()])
         call = shortened(timeline.labels[tasks.label[tasks.launcher[row]]].name)

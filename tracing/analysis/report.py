@@ -1,16 +1,15 @@
 """A trace's summary, as data and as text for the terminal."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import attrs
-import msgspec
 
 from millstream.tracing.analysis.results import (
     CriticalPath,
     Finding,
     KernelSummary,
     RankSummary,
+    Report,
     StepSummary,
     TaskInfo,
 )
@@ -31,7 +30,7 @@ _STEPS_SHOWN = 12
 
 
 @attrs.frozen(kw_only=True)
-class Summary:
+class Summary(Report):
     """A figure is None where the trace lacks what it needs, and `notes` then says what."""
 
     start_us: float
@@ -45,11 +44,6 @@ class Summary:
     straggler: int | None  # The rank that kept the others waiting longest.
     unfinished: Sequence[TaskInfo]  # Those at the heads of their streams, up to 20.
     notes: Sequence[str]
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `millstream summary --json` prints."""
-        plain: dict[str, Any] = msgspec.to_builtins(self)
-        return plain
 
     def __str__(self) -> str:
         return paragraphs(_sections(self))

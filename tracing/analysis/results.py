@@ -1,11 +1,24 @@
 """What a trace tells Python. Times are microseconds from its beginning, as in its JSON."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
 from millstream.tracing.timeline import Reason
+
+
+class Report:
+    """A result that a command prints, as text or as JSON."""
+
+    __slots__ = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the command prints with `--json`."""
+        import msgspec  # A program that only records needn't load it.
+
+        plain: dict[str, Any] = msgspec.to_builtins(self)
+        return plain
 
 
 @attrs.frozen(kw_only=True)

@@ -34,12 +34,19 @@ _HANDOVER = 10  # A freed worker starts on a task in under this share of the tim
 class HostClock(NamedTuple):
     """How much later than recorded the hosts are, which changes with each task that they await."""
 
-    resumes: Chronology
-    shift: Column
+    resumes: Chronology  # Its items index these columns, which are in order of rank and time.
+    rank: Column
+    recorded: Column
+    predicted: Column
 
     def moved(self, rank: Column, time: Column) -> Column:
-        shift = lookup(self.shift, self.resumes.latest(rank, time), 0)
-        return np.where(time == NO_TIME, NO_TIME, time + shift)
+        last = self.resumes.latest(rank, time)
+        shift = lookup(self.predicted - self.recorded, last, 0)
+        # What other threads did during a wait is squeezed into as much of it as is left.
+        following = np.where(last == NO_INDEX, np.searchsorted(self.rank, rank), last + 1)
+        is_own = lookup(self.rank, following) == rank
+        limit = np.where(is_own, lookup(self.predicted, following), NEVER)
+        return np.where(time == NO_TIME, NO_TIME, np.minimum(time + shift, limit))
 
 
 class Schedule(NamedTuple):
@@ -115,7 +122,7 @@ def reschedule(timeline: Timeline, rows: Column, lengths: Column) -> Schedule:
     turn = np.r_[2 * every, 2 * last_part + 1, 2 * awaited + 1, NO_INDEX]
     order = np.lexsort((turn, np.r_[recorded[:-1], NO_TIME]))
     time = _earliest(recorded, order, _Edges.joined_from(edges))
-    host = HostClock(resumes, time[resume] - awaits.until)
+    host = HostClock(resumes, rank[awaited], awaits.until, time[resume])
     return Schedule(time[: len(rows)], time[anchor] + lead, time[anchor] + tail, host)
 
 

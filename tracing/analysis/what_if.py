@@ -32,8 +32,8 @@ def what_if(timeline: Timeline, factors: Mapping[str, float]) -> Timeline:
     parts, replay = _parts_of_replays(timeline, rows)
     # A replay that matches takes its parts along. Otherwise it changes as its parts do.
     factor[parts] = np.where(factor[replay] == 1, factor[parts], factor[replay])
-    old = tasks.end - tasks.work_start()
-    growth = old * (factor - 1)
+    old, window = tasks.end - tasks.work_start(), (timeline.start, timeline.end)
+    growth = (tasks.end.clip(*window) - tasks.work_start().clip(*window)) * (factor - 1)
     growth += np.bincount(replay, growth[parts] * (factor[replay] == 1), len(tasks))
     if not np.abs(growth).sum() < NEVER // 4:
         raise UsageError(f"with {dict(factors)} the run would take decades; use smaller factors")
@@ -57,8 +57,11 @@ def what_if(timeline: Timeline, factors: Mapping[str, float]) -> Timeline:
 
 
 def _caveats(timeline: Timeline) -> Iterator[str]:
-    if not (timeline.linked and timeline.stream_tasks().any()):
-        yield "This trace doesn't show what waited for what, so each lane was predicted by itself."
+    if not timeline.linked:
+        yield (
+            "This trace doesn't show what waited for what, so each stream was predicted by itself "
+            "and the host was left as it was."
+        )
     elif lacks_awaits(timeline):
         yield (
             "This trace doesn't record awaits. Where the host submitted after all its tasks had "
@@ -121,9 +124,8 @@ def _moved(timeline: Timeline, rows: Column, schedule: Schedule) -> Tasks:
     end[on_host] = host.moved(rank[on_host], end[on_host])
     others = np.flatnonzero(np.isin(timeline.categories(), [Category.WAIT, Category.ANNOTATION]))
     if len(others):
-        first = Chronology(rows, rank[rows], -tasks.start[rows]).latest(
-            rank[others], -start[others]
-        )
+        backwards = Chronology(rows, rank[rows], -tasks.start[rows])
+        first = backwards.latest(rank[others], -start[others])  # The first to start inside it.
         last = Chronology(rows, rank[rows], tasks.end[rows]).latest(rank[others], end[others])
         end_shift = lookup(end - tasks.end, last, 0)
         start_shift = np.where(first == NO_INDEX, end_shift, (start - tasks.start)[first])
@@ -133,12 +135,10 @@ def _moved(timeline: Timeline, rows: Column, schedule: Schedule) -> Tasks:
     end = end.clip(0)
     start = start.clip(0, end)
     submitted = np.minimum(host.moved(rank, tasks.submitted), start)
-    ready = np.where(
-        tasks.reason == Reason.HOST, submitted + tasks.ready - tasks.submitted, tasks.ready
-    )
-    head = np.where(
-        tasks.head == NO_TIME, NO_TIME, np.minimum(tasks.head + start - tasks.start, start)
-    )
+    # `with_waits` works the rest out, but needs to know how long each slow launch took.
+    launch = tasks.ready - tasks.submitted
+    ready = np.where(tasks.reason == Reason.HOST, submitted + launch, tasks.ready)
+    head = np.where(tasks.head == NO_TIME, NO_TIME, tasks.head + start - tasks.start)
     return attrs.evolve(
         tasks, submitted=submitted, head=head, ready=ready, start=start, joined=joined, end=end
     )

@@ -12,6 +12,7 @@ from millstream.tracing.formats import foreign, native, nsight
 from millstream.tracing.formats.document import Document
 from millstream.tracing.formats.profile import to_timeline
 from millstream.tracing.formats.source import Source
+from millstream.tracing.text import counted
 from millstream.tracing.timeline import Timeline
 
 
@@ -55,10 +56,10 @@ def _load_json(
 
     problems = []
     if document.truncated or source.damaged:
-        count = len(timeline.tasks)
-        problems.append(f"is truncated or damaged; showing the {count:,} slices it holds")
+        slices = counted(len(timeline.tasks), "slice")
+        problems.append(f"is truncated or damaged; showing the {slices} it holds")
     if document.skipped:
-        problems.append(f"skipped {document.skipped:,} unreadable events")
+        problems.append(f"skipped {counted(document.skipped, 'unreadable event')}")
     return timeline, problems
 
 

@@ -164,8 +164,8 @@ def _with_host_work(
         Label(name, Category.COLLECTIVE if _matches(patterns, name) else Category.FUNCTION)
         for name, *_ in timeline.labels
     ]
-    label = tasks.label.copy()
+    label, submitted = tasks.label.copy(), tasks.submitted.copy()
     label[rows] += len(timeline.labels)
-    return attrs.evolve(
-        timeline, labels=[*timeline.labels, *as_work], tasks=attrs.evolve(tasks, label=label)
-    )
+    submitted[rows] = tasks.start[rows]
+    tasks = attrs.evolve(tasks, label=label, submitted=submitted)
+    return attrs.evolve(timeline, labels=[*timeline.labels, *as_work], tasks=tasks)
