@@ -28,7 +28,8 @@ def run(args: argparse.Namespace) -> int:
     before, after = (loading.read(args, paths) for paths in sides)
     for path in after.save(args.output, before=before) if args.output else ():
         print(f"millstream: saved {printable(str(path))}", file=sys.stderr)
-    loading.show(before.diff(after), as_json=args.json)
+    diff = before.diff(after)
+    print(loading.as_json(diff) if args.json else diff)
     return 0
 
 

@@ -15,7 +15,6 @@ from millstream.tracing.formats.source import DEFAULT_MAX_BYTES
 from millstream.tracing.text import printable
 
 if TYPE_CHECKING:
-    from millstream.tracing.analysis.results import Report
     from millstream.tracing.traces import Trace
 
 _MICROSECONDS = {"ns": 1e-3, "us": 1, "µs": 1, "ms": 1e3, "s": 1e6}
@@ -115,8 +114,11 @@ def check_output(output: str, inputs: Sequence[str]) -> None:
         raise UsageError(f"{output}: is one of the traces being read; choose another with -o")
 
 
-def show(result: "Report", *, as_json: bool) -> None:
+def as_json(report: object) -> str:
+    """Indented, and in ASCII. For many steps, `json.dumps` would take longer than the analysis."""
     import msgspec
 
-    # The standard library indents in Python, which for many steps takes longer than the analysis.
-    print(msgspec.json.format(json.dumps(result.to_dict())) if as_json else result)
+    text = msgspec.json.format(msgspec.json.encode(report)).decode()
+    if text.isascii():
+        return text
+    return re.sub(r"[^\0-~]+", lambda others: json.dumps(others[0])[1:-1], text)

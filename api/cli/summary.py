@@ -11,5 +11,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    loading.show(loading.load(args).summary(), as_json=args.json)
+    summary = loading.load(args).summary()
+    print(loading.as_json(summary) if args.json else summary)
     return 0

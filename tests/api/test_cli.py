@@ -23,7 +23,9 @@ def test_summary_prints_text_or_json(capsys):
     assert "Rank 1 kept the others waiting" in capsys.readouterr().out
 
     assert main(["summary", "t.json.gz", "--json", "--start", "0.2ms", "--end", "700us"]) == 0
-    rank = json.loads(capsys.readouterr().out)["ranks"][0]
+    printed = json.loads(capsys.readouterr().out)
+    assert printed == ms.load_trace("t.json.gz").crop(200, 700).summary().to_dict()
+    rank = printed["ranks"][0]
     assert (rank["rank"], rank["overlap_pct"]) == (0, pytest.approx(100 * 250 / 300))
     assert {"name": "compute", "tasks": 2, "busy_us": 450}.items() <= rank["streams"][1].items()
 
@@ -74,7 +76,8 @@ def test_json_can_name_a_file_whose_name_is_not_text(tmp_path, capsys):
     path = tmp_path / os.fsdecode(b"\xff.json")
     path.write_text(json.dumps([kernel("é", 0, 1)] * 2)[:-9])
     assert main(["summary", path.name, "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["top_kernels"][0]["name"] == "é"
+    output = capsys.readouterr().out
+    assert output.isascii() and json.loads(output)["top_kernels"][0]["name"] == "é"
 
 
 def test_view_names_the_page_after_the_trace(tmp_path, capsys):

@@ -37,13 +37,18 @@ def summarise_steps(timeline: Timeline, computing: Coverage) -> Mapping[int, Seq
     idle = _idle(timeline, own, timeline.is_foreign()[rows], start, end)
 
     times = start, end - start, busy, *_overlap(timeline, rows, own, computing), sum(idle.values())
-    figures = (np.stack(times, axis=1) / 1000).tolist()
-    words = [reason.word for reason in idle]
-    reasons = (np.stack(list(idle.values()), axis=1) / 1000).tolist()
+    reasons: list[dict[str, float]] = [{} for _ in range(count)]
+    for reason, time in idle.items():
+        word, idled = reason.word, np.flatnonzero(time)
+        for index, microseconds in zip(idled.tolist(), (time[idled] / 1000).tolist(), strict=True):
+            reasons[index][word] = microseconds
     order = np.argsort(start, kind="stable")
-    for index in order[((end > start) | (tasks > 0))[order]].tolist():
+    order = order[((end > start) | (tasks > 0))[order]]
+    figures = (np.stack(times)[:, order] / 1000).tolist()
+    for index, begins, lasts, works, compute, communication, exposed, idles in zip(
+        order.tolist(), *figures, strict=True
+    ):
         step = timeline.steps[index]
-        begins, lasts, works, compute, communication, exposed, idles = figures[index]
         by_rank[step.rank].append(
             StepSummary(
                 id=index,
@@ -56,9 +61,7 @@ def summarise_steps(timeline: Timeline, computing: Coverage) -> Mapping[int, Seq
                 communication_us=communication,
                 exposed_communication_us=exposed,
                 idle_us=idles,
-                idle_by_reason_us={
-                    word: time for word, time in zip(words, reasons[index], strict=True) if time
-                },
+                idle_by_reason_us=reasons[index],
             )
         )
     return by_rank

@@ -116,7 +116,10 @@ class Document:
             self.truncated = bool(tail)
 
     def _read_fields(self, text: bytes) -> bool:
-        text = mend(clean(b"{%b}" % text.strip(_SEPARATORS)))
+        text = clean(b"{%b}" % text.strip(_SEPARATORS))
+        return self._decode_fields(text) or self._decode_fields(mend(text))
+
+    def _decode_fields(self, text: bytes) -> bool:
         try:
             self.fields |= msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         except RecursionError:

@@ -1,7 +1,9 @@
 """Reads back what `writer` wrote."""
 
+import functools
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
 import attrs
@@ -85,11 +87,11 @@ class _Args(msgspec.Struct, frozen=True, gc=False):
     id: _Index = NO_INDEX
     stream: _Index = NO_INDEX
     state: str = "ok"
-    submitted: float | None = None
-    head: float | None = None
-    ready: float | None = None
+    submitted: float | None = math.nan  # NumPy converts this faster than None.
+    head: float | None = math.nan
+    ready: float | None = math.nan
     waited_for: str = "unknown"
-    peers_joined: float | None = None
+    peers_joined: float | None = math.nan
     meeting: str = ""
     shapes: str = ""
     nbytes: int = 0
@@ -136,7 +138,7 @@ def read(document: Document, communication: Sequence[re.Pattern[str]]) -> Timeli
         curve_ids.append(np.array([event.id for event in counts], np.int64))
         samples.append(_samples(counts))
 
-    labels = [_label(description, communication) for description in descriptions]
+    labels = _labels(descriptions, communication)
     all_tasks, all_samples = Tasks.joined_from(tasks), Samples.joined_from(samples)
     usable = (all_tasks.lane != NO_INDEX) & (all_tasks.lane < len(header.lanes))
     usable &= (all_tasks.start != NO_TIME) & (all_tasks.end >= all_tasks.start)
@@ -191,12 +193,16 @@ def _read_header(document: Document) -> _Header:
     return header
 
 
-def _label(description: _Description, communication: Sequence[re.Pattern[str]]) -> Label:
-    name, word, *details = description
-    category = _CATEGORIES.get(word, Category.ANNOTATION)
-    if category < Category.COLLECTIVE and any(pattern.search(name) for pattern in communication):
-        category = Category.COLLECTIVE
-    return Label._make((name, category, *details))
+def _labels(
+    descriptions: Iterable[_Description], communication: Sequence[re.Pattern[str]]
+) -> list[Label]:
+    @functools.cache
+    def category(name: str, word: str) -> Category:
+        given = _CATEGORIES.get(word, Category.ANNOTATION)
+        talks = given < Category.COLLECTIVE and any(each.search(name) for each in communication)
+        return Category.COLLECTIVE if talks else given
+
+    return [Label._make((each[0], category(*each[:2]), *each[2:])) for each in descriptions]
 
 
 def _joined(columns: Sequence[Column]) -> Column:
