@@ -1,0 +1,134 @@
+"""When the host stood still until a task had ended.
+
+A trace shows the calls that block, and our own awaits, but not the task that each waited for.
+That is taken to be the last one to end before the host went on.
+"""
+
+import re
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+
+from millstream.tracing.columns import (
+    NO_INDEX,
+    NO_TIME,
+    Chronology,
+    Column,
+    Mask,
+    Table,
+    holding,
+    lookup,
+)
+from millstream.tracing.host import AWAIT
+from millstream.tracing.timeline import Category, Timeline
+
+_BLOCKS = re.compile(
+    rf"{AWAIT}$|(cu|hip|mtia|aclrt)\w*Synchronize|(cuda|hip)(Free|Memcpy|MemcpyWithStream)$"
+)
+_TO_HOST = re.compile("DtoH|D2H")
+_FULL_QUEUE = 500  # CUDA holds up a launch when about 1,000 are unfinished on its stream.
+_WAKE_UP = 300_000  # The nanoseconds that an event loop may take from a task's end to a submit.
+_WAKE_UP_SHARE = 5  # After a long wait it may take longer: up to this share of the wait.
+
+
+@attrs.frozen(eq=False)
+class Awaits(Table):
+    """From `since` the host had nothing to do but wait for `task`, and by `until` it went on."""
+
+    task: Column = attrs.field(metadata=holding(np.int64))
+    since: Column = attrs.field(metadata=holding(np.int64))
+    until: Column = attrs.field(metadata=holding(np.int64))
+
+
+def all_awaits(timeline: Timeline) -> Awaits:
+    found = [blocking_calls(timeline), _full_queues(timeline), _host_work(timeline)]
+    return Awaits.joined_from([*found, _guessed(timeline)] if lacks_awaits(timeline) else found)
+
+
+def lacks_awaits(timeline: Timeline) -> bool:
+    """Whether the timeline has tasks of our own, but doesn't say when their host awaited them."""
+    own = timeline.categories()[~timeline.is_foreign()]
+    return len(own) > 0 and Category.HOST not in own
+
+
+def blocking_calls(timeline: Timeline) -> Awaits:
+    """The calls that synchronize, and the copies to the host that return only when done."""
+    tasks, rank = timeline.tasks, timeline.task_ranks()
+    if Category.HOST not in timeline.categories():
+        return Awaits.of(0)
+    blocks = _labelled(timeline, Category.HOST, _BLOCKS.match)
+    launched = np.flatnonzero(tasks.submitted != NO_TIME)
+    copies = launched[_labelled(timeline, Category.COPY, _TO_HOST.search)[launched]]
+    copies = copies[tasks.end[copies] <= lookup(tasks.end, tasks.launcher[copies], NO_TIME)]
+    blocks[tasks.launcher[copies]] = True
+    calls = np.flatnonzero(blocks)
+    if not len(calls):
+        return Awaits.of(0)
+
+    until = tasks.end[calls]
+    task = Chronology(launched, rank[launched], tasks.end[launched]).latest(rank[calls], until)
+    # While other threads or coroutines go on submitting, the host is not standing still.
+    submits = Chronology(launched, rank[launched], tasks.submitted[launched])
+    last_submit = lookup(tasks.submitted, submits.latest(rank[calls], until - 1), NO_TIME)
+    since = np.maximum(tasks.start[calls], last_submit)
+    return Awaits.of(len(calls), task=task, since=since, until=until)[task != NO_INDEX]
+
+
+def _labelled(timeline: Timeline, category: Category, matches: Callable[[str], object]) -> Mask:
+    found = timeline.by_label(lambda it: it.category == category and bool(matches(it.name)))
+    return found.astype(bool)
+
+
+def _full_queues(timeline: Timeline) -> Awaits:
+    """The launch calls that waited for room, since the host was as far ahead as it may be."""
+    tasks = timeline.tasks
+    rows = np.flatnonzero(tasks.launcher != NO_INDEX)
+    if len(rows) < _FULL_QUEUE:
+        return Awaits.of(0)
+    rows = rows[np.lexsort((tasks.start[rows], tasks.lane[rows]))]
+    lane, called = tasks.lane[rows], tasks.submitted[rows]
+    returned = tasks.end[tasks.launcher[rows]]
+    usual = int(np.quantile(returned - called, 0.25))
+    earlier, later = slice(None, -_FULL_QUEUE), slice(_FULL_QUEUE, None)
+    is_deep = (lane[earlier] == lane[later]) & (tasks.end[rows[earlier]] > called[later])
+    slow = np.flatnonzero(is_deep & (returned - called > 2 * usual)[later]) + _FULL_QUEUE
+    # A graph's kernels share one call.
+    slow = slow[np.unique(tasks.launcher[rows[slow]], return_index=True)[1]]
+    task = Chronology(rows, lane, tasks.end[rows]).latest(lane[slow], returned[slow])
+    awaits = Awaits.of(len(slow), task=task, since=called[slow] + usual, until=returned[slow])
+    return awaits[lookup(tasks.end, task, NO_TIME) > awaits.since]
+
+
+def _host_work(timeline: Timeline) -> Awaits:
+    """Without a device, the host runs each op itself, and awaits what ends while it runs none."""
+    tasks, rank, category = timeline.tasks, timeline.task_ranks(), timeline.categories()
+    if timeline.stream_tasks().any():
+        return Awaits.of(0)
+    rows, ops = np.flatnonzero(timeline.work()), np.flatnonzero(category == Category.FUNCTION)
+    last_op = Chronology(ops, rank[ops], tasks.start[ops]).latest(rank[rows], tasks.end[rows])
+    is_op, until = category[rows] == Category.FUNCTION, tasks.end[rows]
+    since = np.maximum(tasks.start[rows], np.where(is_op, NO_TIME, lookup(tasks.end, last_op, 0)))
+    return Awaits.of(len(rows), task=rows, since=since, until=until)[since < until]
+
+
+def _guessed(timeline: Timeline) -> Awaits:
+    """Between two of a rank's submits, its host may have awaited the last task to end.
+
+    It is taken to have if that left the rank with nothing to do, or if it submitted right after.
+    """
+    tasks, rank = timeline.tasks, timeline.task_ranks()
+    rows = np.flatnonzero(timeline.stream_tasks() & ~timeline.is_foreign())
+    rows = rows[tasks.submitted[rows] != NO_TIME]
+    rows = rows[np.lexsort((tasks.submitted[rows], rank[rows]))]
+    rank, until = rank[rows], tasks.submitted[rows]
+    place = np.arange(len(rows)) - np.searchsorted(rank, rank)  # Among its rank's submits.
+    since = np.where(place == 0, until, np.roll(until, 1))
+
+    ends = Chronology(rows, rank, tasks.end[rows])
+    task, drained = ends.latest(rank, until), ends.count(rank, until) >= place
+    end = np.maximum(lookup(tasks.end, task, NO_TIME), since)
+    blocked, waking = end - since, until - end
+    promptly = waking <= np.maximum(blocked // _WAKE_UP_SHARE, np.minimum(blocked, _WAKE_UP))
+    awaits = Awaits.of(len(rows), task=task, since=since, until=until)
+    return awaits[(blocked > 0) & (drained | promptly)]
