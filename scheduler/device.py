@@ -32,6 +32,7 @@ from millstream.streams.loop.bridge import Bridge
 from millstream.streams.queue import Queue
 from millstream.streams.scope import RootScope, first_failure
 from millstream.streams.stream import Stream
+from millstream.streams.tracer import await_begins, await_ends
 from millstream.streams.transfers import CleanRequest, PoolWait
 from millstream.streams.waiting import until
 from millstream.tracing.records import Origin, Track
@@ -170,8 +171,10 @@ class Device:
         before = next_id()
         for last in engine.frontier() or ():
             await until(last)
+        began = await_begins(engine)
         await engine.bridge.checkpoint()
         engine.bridge.drain()
+        await_ends(engine, began)
         engine.synchronized(before)
         if (failure := first_failure(engine, before, None)) is not None:
             try:

@@ -10,6 +10,7 @@ from millstream.streams.context import BaseStream, DeviceContext, entered
 from millstream.streams.engine.node import running
 from millstream.streams.engine.roles import current_owner
 from millstream.streams.tracer import current_span
+from millstream.tracing.host import Span
 
 current_device: ContextVar[DeviceContext | None] = ContextVar("millstream device", default=None)
 """For kernels that have no buffer to tell them."""
@@ -62,8 +63,10 @@ def clear() -> None:
 def span(name: str) -> Iterator[None]:
     """Label the tasks submitted inside, for traces. Nested spans join as `outer/inner`."""
     outer = current_span.get()
-    current_span.set(str(name) if outer is None else f"{outer}/{name}")
+    inner = Span(str(name), outer)
+    current_span.set(inner)
     yield
+    inner.close()
     current_span.set(outer)
 
 

@@ -19,6 +19,7 @@ from millstream.streams.scope import first_failure
 from millstream.streams.submitting import submit_at
 from millstream.streams.task import Event, Task
 from millstream.streams.throttle import Room, Throttle
+from millstream.streams.tracer import await_begins, await_ends
 from millstream.streams.transfers import Download, UploadRequest
 from millstream.streams.waiter import Waiter
 from millstream.streams.waiting import until
@@ -161,7 +162,9 @@ class Stream(BaseStream):
         if inside_task and not room.exists_in(self._lane.backlog):
             for node in self._blockers(room):
                 awaiting(node)  # Raises if that could never end.
+        began = await_begins(self._engine)
         await self._throttle.wait(room, inside_task=inside_task)
+        await_ends(self._engine, began)
         self._observe(room)
 
     def __repr__(self) -> str:
@@ -187,8 +190,10 @@ class Stream(BaseStream):
         lane, bridge = self._lane, self._engine.bridge
         before, last = next_id(), lane.last()
         if last is None:
+            began = await_begins(self._engine)
             await bridge.checkpoint()
             bridge.drain()
+            await_ends(self._engine, began)
         else:
             await until(last)
         see(lane, before)

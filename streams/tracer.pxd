@@ -6,6 +6,12 @@ from millstream.streams.engine.node cimport Node
 from millstream.streams.engine.roles cimport Observer
 from millstream.streams.engine.work cimport Work
 
+cdef list _logs
+cdef long long NOT_YET
+
+cpdef long long await_begins(Engine engine) except? -2
+cpdef await_ends(Engine engine, long long began)
+
 @cython.final
 cdef class TaskRecord:
     cdef readonly Node _node

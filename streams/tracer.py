@@ -8,13 +8,14 @@ from millstream.base.sites import Site
 from millstream.streams.engine import node as states
 from millstream.streams.engine.branches import Fork
 from millstream.streams.engine.engine import Engine
-from millstream.streams.engine.node import NOT_YET, Node
+from millstream.streams.engine.node import NOT_YET, Node, running
 from millstream.streams.engine.roles import Observer
 from millstream.streams.engine.work import Kind, Work
 from millstream.tracing import records
+from millstream.tracing.host import Span
 from millstream.tracing.records import Detail, Label, Reason, Track
 
-current_span: ContextVar[str | None] = ContextVar("millstream span", default=None)
+current_span: ContextVar[Span | None] = ContextVar("millstream span", default=None)
 
 _WORDS: dict[states.State, records.State] = {
     **dict.fromkeys([states.QUEUED, states.DROPPED], "queued"),
@@ -30,6 +31,17 @@ _POOL, _HOLD, _FORK = Kind.POOL, Kind.HOLD, Kind.FORK
 
 def state_word(node: Node) -> records.State:
     return _WORDS[node.state]
+
+
+def await_begins(engine: Engine) -> int:
+    """The time to pass to `await_ends`, even if the program turns out not to have to wait."""
+    return engine.now() if _logs and running.get() is None else NOT_YET
+
+
+def await_ends(engine: Engine, began: int) -> None:
+    if began != NOT_YET:
+        for log in _logs:
+            log.awaits.append((engine.origin, began, engine.now()))
 
 
 class TaskRecord:

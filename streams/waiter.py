@@ -10,6 +10,7 @@ from millstream.streams.checks.races import observe
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.node import Node, fire
 from millstream.streams.loop.current import current_bridge
+from millstream.streams.tracer import await_begins, await_ends
 
 
 class Waiter:
@@ -18,7 +19,7 @@ class Waiter:
     `takes_outcome` says that the waiter is going to retrieve the task's failure.
     """
 
-    __slots__ = ("_awaited", "_bridge", "_flag", "_node", "_or_dropped", "_takes_outcome")
+    __slots__ = ("_awaited", "_began", "_bridge", "_flag", "_node", "_or_dropped", "_takes_outcome")
 
     def __init__(self, node: Node, or_dropped: bool, takes_outcome: bool) -> None:
         self._node = node
@@ -26,6 +27,7 @@ class Waiter:
         self._takes_outcome = takes_outcome
         self._bridge: Any = None
         self._flag: Any = None
+        self._began = await_begins(node.lane.engine)
         self._awaited: dict[Node, int] | None = None
 
     def __call__(self) -> None:
@@ -82,3 +84,4 @@ class Waiter:
         if node.callbacks:
             bridge.call_as_posted(fire, node)
         observe(node)
+        await_ends(node.lane.engine, self._began)

@@ -12,8 +12,9 @@ import numpy as np
 from millstream.base.sites import Site, quote
 from millstream.tracing import records
 from millstream.tracing.columns import NEVER, NO_INDEX, NO_TIME, Numbering
-from millstream.tracing.host import Log, Span, with_awaits
+from millstream.tracing.host import Span, with_awaits
 from millstream.tracing.peers import with_peer_flows
+from millstream.tracing.records import Log
 from millstream.tracing.ring import whole_stretch
 from millstream.tracing.timeline import (
     Category,

@@ -1,9 +1,8 @@
-"""What the runtime may tell a recorder about the host, besides its tasks and memory."""
+"""The host's own part in a recording: its spans, and its awaits."""
 
 import time
-from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Self, TypeAlias
+from typing import Self
 
 import attrs
 import numpy as np
@@ -14,21 +13,9 @@ from millstream.tracing.timeline import Category, Label, Lane, Tasks, Timeline
 
 AWAIT = "await"
 
-Await: TypeAlias = tuple[records.Origin, int, int]
-"""A device, when the program began to await something of it, and when the program went on."""
-
-
-@attrs.define(eq=False)
-class Log(records.Log):
-    awaits: deque[Await] = attrs.field(factory=deque)
-
 
 class Span(str):
-    """`outer/inner`, for one entry into a span.
-
-    A record's `span` may be plain text, but then a loop's spans of one name are a single step,
-    a slash in a name looks like nesting, and a step spans only its tasks, not the host's work.
-    """
+    """`outer/inner`, for one entry into a span, so that a loop's spans of one name stay apart."""
 
     opened: int  # By `time.perf_counter_ns`.
     closed = NO_TIME
@@ -47,7 +34,9 @@ class Span(str):
 
 
 def with_awaits(
-    timeline: Timeline, awaits: Iterable[Await], devices: Mapping[records.Origin, tuple[int, str]]
+    timeline: Timeline,
+    awaits: Iterable[records.Await],
+    devices: Mapping[records.Origin, tuple[int, str]],
 ) -> Timeline:
     """Adds a lane of awaits to each device, of which `devices` has the rank and name."""
     lanes = Numbering[tuple[int, str]]()

@@ -94,6 +94,9 @@ class Record(Protocol):
 MemorySample: TypeAlias = tuple[Origin, int, int, int]
 """A device, a time, and its bytes in use and reserved."""
 
+Await: TypeAlias = tuple[Origin, int, int]
+"""A device, when the program began to await something of it, and when the program went on."""
+
 
 @attrs.define(eq=False)
 class Log:
@@ -101,6 +104,7 @@ class Log:
 
     tasks: deque[Record] = attrs.field(factory=deque)
     memory: deque[MemorySample] = attrs.field(factory=deque)
+    awaits: deque[Await] = attrs.field(factory=deque)
 
 
 active: list[Log] = []

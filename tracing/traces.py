@@ -24,10 +24,10 @@ from millstream.tracing.analysis.what_if import what_if
 from millstream.tracing.capture import capture
 from millstream.tracing.formats.saving import save
 from millstream.tracing.formats.source import DEFAULT_MAX_BYTES
-from millstream.tracing.host import Log
 from millstream.tracing.merging import merge
 from millstream.tracing.page import notebook_frame
 from millstream.tracing.patterns import compile_pattern, compile_patterns
+from millstream.tracing.records import Log
 from millstream.tracing.steps import with_steps
 from millstream.tracing.text import printable
 from millstream.tracing.timeline import Timeline
