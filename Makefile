@@ -1,13 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UNCOMPILED := $(CURDIR)/build/uncompiled
+FREE := $(CURDIR)/build/free-threaded
 FOLDERS := api base tracing memory streams kernels scheduler testing
 
-# A strict editable install links each file, so it is repeated when the set of files changes.
-FILES := $(shell (find $(FOLDERS) -type f -not -path '*/__pycache__/*' | sort; cat pyproject.toml) \
-	| cksum | cut -d' ' -f1)
+ENGINE_TESTS := tests/streams tests/memory tests/testing tests/api/test_build.py \
+	$(wildcard tests/kernels/test_*.py) tests/kernels/collectives tests/kernels/graphs \
+	$(filter-out %_mpi.py,$(wildcard tests/scheduler/test_*.py))
+PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
+
+# A strict editable install links each file, so it is repeated only when the set of files changes,
+# or a module that is compiled.
+DECLARED := $(sort $(shell find $(FOLDERS) -name '*.pxd'))
+FILES := $(shell (find $(FOLDERS) -type f -not -path '*/__pycache__/*' | sort; \
+	cat pyproject.toml setup.py $(DECLARED) $(DECLARED:.pxd=.py)) | cksum | cut -d' ' -f1)
 LINKED := build/linked-$(FILES)
 
-.PHONY: install demo serve test check bench gpu clean
+.PHONY: install demo serve test test-uncompiled test-free-threaded check bench gpu clean
+.PHONY: uncompiled free-threaded
 
 install: $(LINKED)
 
@@ -18,7 +28,13 @@ serve: $(LINKED) .venv/extra-serve
 	$(BIN)/python examples/serve_embeddings.py $(ARGS)
 
 test: $(LINKED) .venv/extra-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+test-uncompiled: uncompiled .venv/extra-test
+	PYTHONPATH=$(UNCOMPILED) MILLSTREAM_COMPILE=0 $(BIN)/python $(PYTEST) $(ENGINE_TESTS) $(ARGS)
+
+test-free-threaded: free-threaded
+	MILLSTREAM_COMPILE=1 $(FREE)/bin/python $(PYTEST) $(ENGINE_TESTS) $(ARGS)
 
 check: $(LINKED) .venv/extra-test .venv/extra-lint
 	$(BIN)/ruff check .
@@ -26,7 +42,7 @@ check: $(LINKED) .venv/extra-test .venv/extra-lint
 	$(BIN)/mypy -p millstream
 	$(BIN)/lint-imports --no-logo
 
-bench: $(LINKED) .venv/extra-bench
+bench: uncompiled .venv/extra-bench $(if $(shell command -v micromamba),free-threaded)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 gpu: $(LINKED) .venv/extra-test
@@ -51,3 +67,19 @@ $(LINKED): $(BIN)/pip
 .venv/extra-%: pyproject.toml | $(LINKED)
 	$(INSTALL) '.[$*]'
 	touch $@
+
+# What an install gives on a machine that has no C compiler.
+uncompiled: $(LINKED)
+	rm -rf $(UNCOMPILED) build/lib.*
+	CC=false MILLSTREAM_COMPILE= $(BIN)/pip install --quiet --no-deps --target $(UNCOMPILED) .
+
+$(FREE)/bin/pip:
+	micromamba create --quiet --yes --prefix $(FREE) -c conda-forge python-freethreading=3.14 pip
+
+# From an sdist, which shows that it has all that compiling needs.
+free-threaded: $(FREE)/bin/pip
+	$(FREE)/bin/pip install --quiet build
+	rm -rf build/sdist
+	$(FREE)/bin/python -m build --quiet --sdist --outdir build/sdist
+	$(FREE)/bin/pip uninstall --quiet --yes millstream
+	MILLSTREAM_COMPILE=1 $(FREE)/bin/pip install --quiet "$$(ls build/sdist/*.tar.gz)[test-engine]"

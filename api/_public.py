@@ -34,6 +34,7 @@ from millstream.scheduler.pytorch.waiting import wait_for
 from millstream.scheduler.ranks import run_ranks
 from millstream.scheduler.statistics import Statistics
 from millstream.streams.ambient import cancel_requested, span
+from millstream.streams.engine.engine import compiled
 from millstream.streams.queue import Queue
 from millstream.streams.scope import scope
 from millstream.streams.stream import Stream, current_stream
@@ -74,6 +75,7 @@ __all__ = [
     "TraceWarning",
     "UsageError",
     "cancel_requested",
+    "compiled",
     "current_stream",
     "deferred",
     "find_kernel",

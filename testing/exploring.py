@@ -131,7 +131,7 @@ def _explore(
         if made == runs:
             return Exploration(made, len(fingerprints), exhausted=False)
         made += 1
-        schedule = attrs.evolve(base, incidents=attempt.incidents)
+        schedule = attrs.evolve(base, incidents=attempt.incidents, like_cpu=attempt.like_cpu)
         trial = Trial(schedule, attempt.policy, faults=bool(search.faults)).run(program)
         if trial.failed:
             return _failure(program, trial, attempt.seeded, made, trace_dir)

@@ -4,6 +4,9 @@ The string is "v1-" and then, in base 32, unsigned LEB128 numbers: the ordering,
 fingerprint, a count of incidents with the kind and ordinal of each, and the form of what follows.
 Form 0 lists the choices that aren't the first step, each as a gap and a position. Form 1 is the
 uniform policy's seed, and form 2 is the seed and the horizon of PCT.
+
+Version 2 has one more number in front, a set of flags: 1 is `like_cpu`. A schedule that needs no
+flag is written as version 1.
 """
 
 import base64
@@ -18,7 +21,7 @@ from millstream.base.errors import UsageError
 from millstream.testing.policies import Policy, Priorities, Script, Uniform
 from millstream.testing.stage import Ordering
 
-VERSION = 1
+VERSION = 2
 MAX_STEPS = 200_000
 
 IncidentKind: TypeAlias = Literal["collect", "fail", "cancel", "memory"]
@@ -44,6 +47,7 @@ class Seeded(NamedTuple):
 class Schedule:
     ordering: Ordering | None = None
     max_steps: int = MAX_STEPS
+    like_cpu: bool = False  # See `World.like_cpu`.
     incidents: frozenset[Incident] = frozenset()
     choices: Mapping[int, int] | Seeded = attrs.field(factory=dict)
     fingerprint: int = 0  # Of the steps that the run took.
@@ -72,26 +76,29 @@ class Schedule:
             numbers.append(0)
             for previous, number in itertools.pairwise([0, *sorted(self.choices)]):
                 numbers += number - previous, self.choices[number]
-        return f"v{VERSION}-{base64.b32encode(_pack(numbers)).decode().rstrip('=').lower()}"
+        version, packed = (2, _pack([1, *numbers])) if self.like_cpu else (1, _pack(numbers))
+        return f"v{version}-{base64.b32encode(packed).decode().rstrip('=').lower()}"
 
     @classmethod
     def parse(cls, text: object) -> "Schedule":
         match = re.fullmatch(r"v(\d+)-(\w+)", text.strip()) if isinstance(text, str) else None
-        if match and int(match[1]) != VERSION:
+        if match and not 1 <= int(match[1]) <= VERSION:
             raise UsageError(
-                f"{text!r} is a schedule of version {match[1]}, and this millstream reads version "
-                f"{VERSION}. Run explore() again for a new one."
+                f"{text!r} is a schedule of version {match[1]}, and this millstream reads those up "
+                f"to {VERSION}. Upgrade it, or run explore() again for a new schedule."
             )
         try:
             if match:
                 padding = "=" * (-len(match[2]) % 8)
-                return cls._read(_unpack(base64.b32decode(match[2] + padding, casefold=True)))
+                numbers = _unpack(base64.b32decode(match[2] + padding, casefold=True))
+                return cls._read(0 if int(match[1]) == 1 else next(numbers), numbers)
         except (ValueError, IndexError, StopIteration):
             pass
-        raise UsageError(f"{text!r} is not a schedule. Pass a ScheduleFailure's .schedule, whole.")
+        what = f"a schedule of version {match[1]}" if match else "a schedule"
+        raise UsageError(f"{text!r} is not {what}. Pass a ScheduleFailure's .schedule, whole.")
 
     @classmethod
-    def _read(cls, numbers: Iterator[int]) -> "Schedule":
+    def _read(cls, flags: int, numbers: Iterator[int]) -> "Schedule":
         ordering, limit, fingerprint, count = itertools.islice(numbers, 4)
         incidents = [Incident(_KINDS[next(numbers)], next(numbers)) for _ in range(count)]
         form, *rest = numbers
@@ -105,6 +112,7 @@ class Schedule:
         return cls(
             ordering=_ORDERINGS[ordering],
             max_steps=limit or MAX_STEPS,
+            like_cpu=(False, True)[flags],
             incidents=frozenset(incidents),
             choices=choices,
             fingerprint=fingerprint,

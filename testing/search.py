@@ -11,11 +11,15 @@ from millstream.testing.schedules import Incident, IncidentKind, Seeded
 
 STRATEGIES = ("mixed", "random", "pct", "exhaustive")
 
+# Most runs treat a "cpu" device as a GPU, which can take more orders.
+_CPU_EVERY = 3
+
 
 class Attempt(NamedTuple):
     policy: Policy  # Ready for the run.
     incidents: frozenset[Incident]
     seeded: Seeded | None = None
+    like_cpu: bool = False
 
 
 class Search:
@@ -43,7 +47,8 @@ class Search:
             seeded = None
             if isinstance(policy, Uniform | Priorities):
                 seeded = Seeded(seed, policy.horizon if isinstance(policy, Priorities) else None)
-            yield Attempt(policy, frozenset(self._incidents()), seeded)
+            like_cpu = seeded is not None and seed % _CPU_EVERY == 0
+            yield Attempt(policy, frozenset(self._incidents()), seeded, like_cpu)
 
     def _incidents(self) -> Iterator[Incident]:
         for _ in range(self._below(3)):

@@ -50,6 +50,7 @@ class Trial(Stage):
         self, schedule: Schedule, policy: Policy, story: Story | None = None, faults: bool = False
     ) -> None:
         super().__init__(schedule.ordering)
+        self.like_cpu = schedule.like_cpu
         self._deals_faults = faults or any(kind != "collect" for kind, _ in schedule.incidents)
         self.steps = 0
         self.forks = 0  # The steps at which there was a choice.

@@ -1,11 +1,11 @@
 """The text to learn from."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Self
 
 import attrs
+import charset_normalizer
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,12 +14,7 @@ from millstream.base.errors import UsageError
 MOST_SYMBOLS = 512
 _RARE = "\N{REPLACEMENT CHARACTER}"
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, which it begins with.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def default_text() -> str:
@@ -31,28 +26,12 @@ def default_text() -> str:
 
 def read_text(path: Path) -> str:
     """A file in UTF-8, UTF-16, UTF-32 or Windows-1252, with its line ends made `\\n`."""
-    data = path.read_bytes()
-    for encoding in _likely_encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if not text.strip():
-            raise UsageError(f"{path} is empty. Give a file with some text in it.")
-        if not _CONTROLS.search(text):
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise UsageError(f"{path} is not a text file. Give one in UTF-8, UTF-16 or Windows-1252.")
-
-
-def _likely_encodings(data: bytes) -> list[str]:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return [encoding]
-    # With no mark, UTF-16 shows by the zero high bytes of its spaces and Latin letters.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > max(len(data) / 20, 20 * min(even, odd)):
-        return ["utf-16-le" if odd > even else "utf-16-be"]
-    return ["utf-8-sig", "cp1252"]
+    found = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS).best()
+    if found is None or _CONTROLS.search(text := str(found)):
+        raise UsageError(f"{path} is not a text file. Give one in UTF-8, UTF-16 or Windows-1252.")
+    if not text.strip():
+        raise UsageError(f"{path} is empty. Give a file with some text in it.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @attrs.frozen(eq=False)

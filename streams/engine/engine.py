@@ -44,6 +44,9 @@ from millstream.streams.engine.work import Kind, Placement, Work, marker
 from millstream.streams.loop.bridge import Bridge
 from millstream.tracing.records import Origin, Track
 
+compiled = bool(native.IS_COMPILED)
+"""Whether the engine's hot modules are running as C."""
+
 _SPOT, _LOOP = Placement.SPOT, Placement.LOOP
 _MOST_STEPS_ON_LOOP = 64
 

@@ -195,7 +195,7 @@ def test_awaiting_a_task_that_lost_its_loop_raises(new_loop):
         {"on_error": "log"},
         {"on_error": trio.sleep},
     ],
-    ids=str,
+    ids=lambda options: str(options).partition(" at 0x")[0],
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(ms.UsageError, match=next(iter(options))):

@@ -53,9 +53,12 @@ def _has_gpu():
     return importlib.import_module("torch").cuda.is_available()
 
 
-HAS_GPU = _has_gpu()
+HAS_TORCH = importlib.util.find_spec("torch") is not None  # The run without the GIL lacks it.
+HAS_GPU = HAS_TORCH and _has_gpu()
 TORCH_SETTINGS = [Setting("trio", "torch:cpu"), Setting("asyncio", "torch:cpu", fake_gpu=True)]
 TORCH_SETTINGS += [Setting(loop, "torch:cuda") for loop in ("trio", "asyncio") if HAS_GPU]
+if not HAS_TORCH:
+    TORCH_SETTINGS = []
 
 
 SETTINGS = [Setting(loop, "cpu") for loop in LOOPS]

@@ -417,3 +417,38 @@ def test_a_program_must_be_an_async_function_of_no_arguments():
     for wrong in (two_appends(), None, lambda: None, asyncio.sleep):
         with pytest.raises(ms.DTypeError, match="async function"):
             explore(wrong)
+
+
+async def counts_on_a_kernel_being_queued():
+    async with ms.open_device() as device:
+        x = device.wrap(np.ones(4))
+        assert not device.stream().submit(ms.ops.add, x, x).done()
+
+
+def test_a_cpu_device_also_runs_small_kernels_on_the_spot_as_the_real_one_does():
+    failure = failure_of(counts_on_a_kernel_being_queued)
+    assert failure.schedule.startswith("v2-")
+    for schedule in (failure.schedule, "v2-aeaaaaaaaa"):
+        with pytest.raises(AssertionError):
+            replay(counts_on_a_kernel_being_queued, schedule)
+
+
+def test_a_cpu_device_also_shares_large_kernels_among_helpers():
+    doubling = ms.Kernel("doubling", infer=lambda x: ms.Spec(x.shape, x.dtype), elementwise=True)
+    orders, starts = set(), []
+
+    def double(x, out):
+        starts.append(int(x[0]))
+        np.add(x, x, out=out)
+
+    doubling.planner()(lambda x, out: ms.Plan(double, divisible=True))
+
+    async def program():
+        starts.clear()
+        async with ms.open_device() as device:
+            values = np.arange(1 << 20, dtype="int32")
+            assert (await doubling(device.wrap(values)).numpy() == 2 * values).all()
+        orders.add(tuple(starts))
+
+    explore(program, runs=30)
+    assert any(list(order) != sorted(order) for order in orders)
