@@ -4,7 +4,7 @@ UNCOMPILED := $(CURDIR)/build/uncompiled
 FREE := $(CURDIR)/build/free-threaded
 FOLDERS := api base tracing memory streams kernels scheduler testing
 
-ENGINE_TESTS := tests/streams tests/memory tests/testing tests/api/test_build.py \
+ENGINE_TESTS := tests/streams tests/memory tests/api/test_build.py \
 	$(wildcard tests/kernels/test_*.py) tests/kernels/collectives tests/kernels/graphs \
 	$(filter-out %_mpi.py,$(wildcard tests/scheduler/test_*.py))
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
@@ -31,7 +31,8 @@ test: $(LINKED) .venv/extra-test
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-uncompiled: uncompiled .venv/extra-test
-	PYTHONPATH=$(UNCOMPILED) MILLSTREAM_COMPILE=0 $(BIN)/python $(PYTEST) $(ENGINE_TESTS) $(ARGS)
+	PYTHONPATH=$(UNCOMPILED) MILLSTREAM_COMPILE=0 $(BIN)/python $(PYTEST) \
+		$(ENGINE_TESTS) tests/testing $(ARGS)
 
 test-free-threaded: free-threaded
 	MILLSTREAM_COMPILE=1 $(FREE)/bin/python $(PYTEST) $(ENGINE_TESTS) $(ARGS)

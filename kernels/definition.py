@@ -59,7 +59,7 @@ class Definition:
         named = attributes.pop("out", None)
         if named is not None and out is not None:
             raise UsageError(f"{self.name!r} was given its output twice. Leave out= out.")
-        return tuple(operands), out if named is None else named, attributes
+        return tuple(operands), out if named is None else named, dict(attributes)
 
     def _check_call(self, operands: int, attributes: Mapping[str, Any]) -> None:
         """Raise at submit if the kernel's own function could never take these arguments."""

@@ -4,13 +4,13 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 from numpy.typing import DTypeLike
 
 from millstream.base.errors import DTypeError, UsageError
 from millstream.base.options import at_least
-from millstream.kernels.definition import defined
+from millstream.kernels.definition import Definition, defined
 from millstream.kernels.launch import Launcher
 from millstream.kernels.plans import Plan
 from millstream.kernels.prepared import Prepared
@@ -98,7 +98,7 @@ class Kernel(Launcher, Launchable):
         self._casting = casting
         self._inline = inline
         self._arguments = arguments
-        self._arity = -1 if arity is None else arity
+        self._arity = -1 if arity is None else at_least(0, "arity", arity)
         self._plain = infer is not None and not (accumulates or values or bounded)
         self._implementations = []
         self._parameters = None
@@ -148,14 +148,21 @@ class Kernel(Launcher, Launchable):
         """Plan a launch now, and hold the plan. A `Spec` can stand for a contiguous operand."""
         return Prepared(self, stream, args, out, attributes)
 
-    def __copy__(self) -> Self:
-        return self  # As for a function.
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Compiled, a definition's fields are not in `__dict__`.
+        fields = {name: getattr(self, name) for name in vars(Definition) if _is_field(name)}
+        return _blank, (type(self),), (vars(self), fields)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name!r}>"
+
+
+def _is_field(name: str) -> bool:
+    return inspect.isgetsetdescriptor(vars(Definition)[name]) and not name.startswith("__")
+
+
+def _blank(kind: type[Kernel]) -> Kernel:
+    return kind.__new__(kind)
 
 
 def _alternatives(dtypes: Any) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ cdef class Binding:
     cdef long long last_use
 
 cdef class PlanCache:
+    cdef object __weakref__
     cdef dict _by_key
     cdef object _capacity, _ticks, _lock, _other_ticks, _misses, _by_age, _releases
 

@@ -122,8 +122,7 @@ class PlanCache:
 
     def resize(self, capacity: int) -> None:
         """Keep at most this many plans from now on."""
-        self._capacity = at_least(0, "The plan cache's size", capacity)
-        self._lock.call(self._evict, self._capacity)
+        self._lock.call(self._resize, at_least(0, "The plan cache's size", capacity))
 
     def clear(self) -> None:
         self._lock.call(self._evict, 0)
@@ -147,6 +146,10 @@ class PlanCache:
     def _statistics(self) -> PlanStatistics:
         hits = self._stamp() - self._other_ticks + 1
         return PlanStatistics(hits, self._misses, len(self._by_key), self._capacity)
+
+    def _resize(self, capacity: int) -> list[Binding]:
+        self._capacity = capacity
+        return self._evict(capacity)
 
     def _stamp(self) -> int:
         self._other_ticks += 1

@@ -1,5 +1,6 @@
 """What a buffer is made of, and the views of it. `Buffer` adds the rest of the public surface."""
 
+import os
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, Self
@@ -15,6 +16,8 @@ from millstream.memory.spec import Layout
 from millstream.memory.views import index_plainly, plain_key
 
 _learning = Lock()  # Any thread may ask for a shape, and so be the first to learn it.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_learning.reset)
 
 
 class Owner(Protocol):
@@ -92,6 +95,7 @@ class Elements:
             if given._lease is self._lease and given._lease.owner is not None:
                 chosen, moved = index_plainly(self._layout, plain)
                 if given._layout is chosen and given._offset == self._offset + moved:
+                    self._owner().check_thread()
                     return
         target = self[key]
         if not (isinstance(values, Elements) and target._is(values)):

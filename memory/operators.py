@@ -13,7 +13,11 @@ def _unary(name: str) -> Callable[[T], T]:
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **options: self._op(name)(self, *args, **options)
+    def method(self: Any, *args: Any, **options: Any) -> Any:
+        return self._op(name)(self, *args, **options)
+
+    method.__name__, method.__qualname__ = name, f"Buffer.{name}"
+    return method
 
 
 def _forward(name: str) -> Callable[[T, Any], T]:

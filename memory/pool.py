@@ -143,9 +143,8 @@ class Pool:
     def statistics(self) -> MemoryStatistics:
         if not inside():
             self._lock.call(self._collect_returns)
-        return MemoryStatistics(
-            self._in_use, self._reserved, self._peak, self.limit, len(self._live)
-        )
+        in_use, reserved, peak, buffers = self._lock.call(self._figures)
+        return MemoryStatistics(in_use, reserved, peak, self.limit, buffers)
 
     def biggest(self, count: int) -> list[Block]:
         """The largest live blocks."""
@@ -243,6 +242,9 @@ class Pool:
         if rest is not None:
             self._bin(rest, [*earlier, *_users_of(rest, base, storage)])
         return [leases[position] for position in range(len(spans))]
+
+    def _figures(self) -> tuple[int, int, int, int]:
+        return self._in_use, self._reserved, self._peak, len(self._live)
 
     def _trim(self) -> None:
         self._collect_returns()

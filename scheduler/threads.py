@@ -6,6 +6,7 @@ wakes one thread or two, rather than one for each.
 """
 
 import heapq
+import math
 import os
 import sys
 import threading
@@ -78,7 +79,7 @@ class Threads(Executor):
         self._workers: list[_Worker] = []  # One counts from before its thread starts.
         self._parked: list[_Worker] = []  # The latest goes first, while its caches are warm.
         self._busy = 0
-        self._arrivals = 0  # `ready` is a heap of lanes, each after its priority and its number.
+        self._arrivals = 0  # `ready` is a heap of lanes, each after its rank and its number.
         self._closed = False
         self._warned = False
 
@@ -126,14 +127,17 @@ class Threads(Executor):
 
     def _enqueue(self, lane: Lane, recruits: list[_Worker]) -> bool:
         """False if the loop is to take the lane. A worker to be started is added to `recruits`."""
+        suits_loop = self._engine.suits_loop(lane)
         if len(self.ready) >= len(self._workers) - self._busy and not self._closed:
             if len(self._workers) < self._limit:
                 recruits.append(_Worker())
                 self._workers.append(recruits[0])
-            elif self._engine.suits_loop(lane):
+            elif suits_loop:
                 return False
         self._arrivals += 1
-        heapq.heappush(self.ready, (lane.priority, self._arrivals, lane))
+        # No later lane may take the worker that is free for it, and then wait for it.
+        rank = -math.inf if suits_loop else lane.priority
+        heapq.heappush(self.ready, (rank, self._arrivals, lane))
         self._rouse_one()
         return True
 
@@ -169,8 +173,8 @@ class Threads(Executor):
         """Whether a lane that no other worker is free for is to go before this one."""
         if len(self.ready) <= len(self._workers) - self._busy:
             return False
-        priority = self.ready[0][0]
-        return priority < lane.priority or (expired and priority == lane.priority)
+        rank: float = self.ready[0][0]
+        return rank < lane.priority or (expired and rank == lane.priority)
 
     def _strike_off(self, worker: _Worker) -> list[Lane]:
         """Returns the ready lanes, if no worker is left for them."""
@@ -196,7 +200,8 @@ class Threads(Executor):
     def _start(self, worker: _Worker) -> None:
         name = f"millstream-worker-{len(self._workers) - 1}"
         # A daemon, so that a device left open can't keep the interpreter from exiting.
-        thread = threading.Thread(target=self._serve, args=(worker,), name=name, daemon=True)
+        args = self._engine, self._serve, worker
+        thread = threading.Thread(target=worker_locals.serve, args=args, name=name, daemon=True)
         thread.start()
         worker.thread = thread
 
@@ -229,7 +234,6 @@ class Threads(Executor):
                 worker.bell.get()
         finally:
             share.rest()
-            worker_locals.tear_down(self._engine)
 
     def _work(self, worker: _Worker, lane: Lane | None, share: blas.Share) -> None:
         """Drive lanes until none is ready, and the worker is parked."""

@@ -50,6 +50,10 @@ def _label(name: str, layouts: tuple[Layout, ...], nbytes: int) -> Label:
     return Label(name, "function", layouts, nbytes)
 
 
+def _nothing(*args: object) -> None:
+    """Takes the place of a function, whose closure may hold buffers, once it has run."""
+
+
 class FunctionWork(Work):
     """Runs on a worker."""
 
@@ -76,4 +80,5 @@ class FunctionWork(Work):
         return self._arguments.close(result)
 
     def release(self) -> None:
+        self._function = _nothing
         self._arguments.release()

@@ -28,6 +28,14 @@ def get(engine: Engine, set_up: SetUp) -> Any:
     return entered[set_up][1]
 
 
+def serve(engine: Engine, work: Callable[..., object], *args: object) -> None:
+    """A worker's whole life. Being uncompiled, it has the frame that warnings are ascribed to."""
+    try:
+        work(*args)
+    finally:
+        tear_down(engine)
+
+
 def tear_down(engine: Engine) -> None:
     """All of this thread's, latest first."""
     for set_up, (manager, _) in reversed(_here.by_engine.pop(engine, {}).items()):

@@ -167,6 +167,9 @@ class Stream(BaseStream):
         await_ends(self._engine, began)
         self._observe(room)
 
+    def __copy__(self) -> Self:
+        return self
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}, {self._lane.backlog.tasks} unfinished>"
 

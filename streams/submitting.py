@@ -25,16 +25,20 @@ class Launchable:
         raise NotImplementedError
 
 
-def submit(stream: BaseStream, work: Any, /, *args: Any, **kwargs: Any) -> Task:
+def submit(self: Any, work: Any, /, *args: Any, **kwargs: Any) -> Task:
     """Queue a kernel, a plain or async function, or `ms.deferred(start)`. Never blocks."""
-    return submit_at(stream, work, args, kwargs, caller())
+    return submit_at(self, work, args, kwargs, caller())
 
 
-def run(stream: Any, work: Any, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+def run(self: Any, work: Any, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
     """Await this to submit the work and get its result. Cancelling that cancels the task."""
     # The line is taken now: inside `gather`, say, the coroutine's own caller is the event loop.
-    running: Coroutine[Any, Any, Any] = stream._run(work, args, kwargs, caller())
+    running: Coroutine[Any, Any, Any] = self._run(work, args, kwargs, caller())
     return running
+
+
+# They are methods of `Stream`, and are here so as to be compiled.
+submit.__qualname__, run.__qualname__ = "Stream.submit", "Stream.run"
 
 
 def submit_at(

@@ -68,7 +68,10 @@ class AsyncWork(FunctionWork):
 
     async def _call(self, node: Node) -> object:
         current_body.set((node, node.lane.engine.bridge.body()))
-        return self._arguments.close(await self._arguments.call(self._function, ()))
+        try:
+            return self._arguments.close(await self._arguments.call(self._function, ()))
+        finally:
+            current_body.set(None)  # The loop's task and its context would hold each other.
 
     def _on_exit(
         self, node: Node, result: object, error: BaseException | None, was_cancelled: bool
@@ -112,7 +115,7 @@ class DeferredWork(FunctionWork):
 
     def release(self) -> None:
         if self._start_returned:  # If it was abandoned, its worker may be about to call it.
-            self._arguments.release()
+            super().release()
 
     def forgo(self, node: Node, failure: Failure) -> None:
         self._end_loan()

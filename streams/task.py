@@ -63,6 +63,9 @@ class Event(Handle):
             raise InvalidStateError("Both events must be done. Await them before elapsed_time().")
         return (end._node.ended - self._node.ended) / 1e6
 
+    def __copy__(self) -> Self:
+        return self
+
     def _check_thread(self) -> None:
         self._node.lane.engine.check_thread()
 

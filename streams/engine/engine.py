@@ -334,6 +334,8 @@ class Engine(Runner):
         work.forgo(node, failure)
         if node.callbacks:
             self.bridge.post(fire, node)
+        if self.executor.shares_loop and node.lane.first() is node:
+            self.executor.wake(node.lane)  # It may be waiting for a worker, and now needs none.
 
     def _recover(self, node: Node, promised: bool) -> None:
         """Complete what an exception has cut short, whether or not this thread has the lock.

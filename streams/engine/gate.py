@@ -29,7 +29,7 @@ class Gate:
 
 
 def _enter(gate: Gate, node: Node) -> bool:
-    if node in gate.holders:
+    if node in gate.holders or node.done:  # A lane woken twice may come here after its task.
         return True
     if len(gate.holders) < gate.capacity:
         gate._waiting.pop(node, None)

@@ -197,9 +197,7 @@ class Ledger:
         node: Node = lane.queue[0]
         if node.gates or lane.runner or (node.deps and self.dependency(node) is not None):
             return None
-        lane.runner = runner
-        if node.state is QUEUED:
-            node.state = RUNNING
+        self.start(node, runner)
         return node
 
     def frontier(self) -> Frontier | None:
@@ -285,7 +283,9 @@ class Ledger:
             _popleft(lane.dependents)
 
     def _mark_busy(self, lane: Lane, node: Node) -> None:
-        if self.busy.pop(lane, True):
+        if lane in self.busy:
+            del self.busy[lane]  # So that it goes to the end.
+        else:
             lane.since = node.id
         self.busy[lane] = None
         lane.epoch = self._epoch

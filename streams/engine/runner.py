@@ -34,6 +34,7 @@ from millstream.streams.engine.work import PENDING, Placement, Work
 from millstream.streams.loop.bridge import Bridge
 
 _SPOT = Placement.SPOT
+_END_OF_TIME = 2**62  # Compiled, a time has 64 bits, which a virtual clock can outrun.
 _run_in = Context.run
 
 
@@ -52,7 +53,7 @@ class Runner(Admission):
 
     def now(self) -> int:
         """The device's time in nanoseconds."""
-        return native.clock() if self._clock is None else self._clock()
+        return native.clock() if self._clock is None else min(self._clock(), _END_OF_TIME)
 
     def wake(self, lanes: Sequence[Lane]) -> None:
         """Hand lanes that can go on to their executors."""
@@ -274,11 +275,12 @@ class Runner(Admission):
         work.release()
         # These may be the last references to a program's objects, so they go after the lock does.
         context, outcome = node.context, node.outcome
-        rest = None if node.failure is None and node.verdict is None else self._remains(node, work)
+        is_plain = node.failure is None and node.verdict is None
+        rest = None if is_plain else _remains(node, work)
 
         self._lock.acquire()
         has_more = self._ledger.retire(node)
-        if rest is not None:
+        if not is_plain:
             node.failure = node.verdict = None
             work.inputs = work.reads = work.writes = ()  # They lead to a traceback that holds it.
         if self._observers:
@@ -298,9 +300,6 @@ class Runner(Admission):
         if needs_telling or node.waiters:
             return self._announce(node, has_more)
         return (lane,) if has_more else ()
-
-    def _remains(self, node: Node, work: Work) -> tuple[object, ...]:
-        return node.failure, node.verdict, work.inputs, work.reads, work.writes
 
     def _announce(self, node: Node, has_more: bool) -> list[Lane]:
         """Tell all who wait for a task that has ended. Returns as `execute` does."""
@@ -338,6 +337,10 @@ class Runner(Admission):
 
 def _run(work: Work, node: Node) -> object:
     return work.run(node)
+
+
+def _remains(node: Node, work: Work) -> tuple[object, ...]:
+    return node.failure, node.verdict, work.inputs, work.reads, work.writes
 
 
 def _gate_ahead(node: Node) -> Gate | None:

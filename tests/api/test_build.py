@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import millstream as ms
@@ -56,6 +57,8 @@ async def test_the_gil_stays_off():
         assert await device.default_stream.run(sys._is_gil_enabled) is False
 
 
-def test_a_kernel_keeps_its_signature_and_can_be_copied_with_its_holder():
+async def test_a_kernel_keeps_its_signature_and_can_be_copied_with_its_holder():
     assert "accumulates" in inspect.signature(ms.Kernel).parameters
-    assert copy.deepcopy({"activation": ops.relu})["activation"] is ops.relu
+    copied = copy.deepcopy({"activation": ops.relu})["activation"]
+    async with ms.open_device() as device:
+        assert (await copied(device.wrap(np.array([-1.0, 2.0]))).numpy()).tolist() == [0, 2]

@@ -7,6 +7,7 @@ import pytest
 import millstream as ms
 from millstream.scheduler.threads import default_workers
 from support import Blocker, Hold, checkpoint, eventually, on_each_loop
+from support.control import PATIENCE
 
 
 def workers():
@@ -121,3 +122,33 @@ def test_a_bad_option_is_named(options):
 async def test_an_unknown_kind_lists_the_known_ones():
     with pytest.raises(ms.DeviceError, match="'cpu'"):
         await ms.open_device("gpu")
+
+
+@on_each_loop
+async def test_an_urgent_function_never_takes_the_worker_that_an_async_task_was_left_for():
+    opened = threading.Event()
+
+    async def open_it(_):
+        opened.set()
+
+    async with ms.open_device(workers=1) as device:
+        hold = Hold(device.stream())
+        await hold.started()
+        device.stream(priority=1).submit(open_it, hold.task)
+        urgent = device.stream().submit(lambda _: opened.wait(PATIENCE), hold.task)
+        await eventually(lambda: not device.statistics().workers.busy)
+        hold.release()
+        assert await urgent
+
+
+@on_each_loop
+async def test_cancelling_a_function_that_waits_for_a_worker_lets_the_async_task_behind_it_run():
+    async with ms.open_device(workers=1) as device:
+        blocker, stream = Blocker(), device.stream()
+        device.stream().submit(blocker)
+        await blocker.started()
+        waiting, behind = stream.submit(int), stream.submit(checkpoint)
+        waiting.cancel()
+        await behind
+        assert not blocker.returned
+        blocker.release()
