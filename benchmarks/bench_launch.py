@@ -1,4 +1,4 @@
-"""The cost of a launch, parallel streams, and the loop's punctuality."""
+"""The cost of a launch on the spot, parallel streams, and the loop's punctuality."""
 
 import statistics
 import threading
@@ -9,119 +9,45 @@ import dask.threaded
 import mlx.core as mlx
 import numpy as np
 from harness import Row, cost, lateness, speedup
+from small_adds import CALLS, Ours, Peers, hold
 from threadpoolctl import threadpool_limits
 
 import millstream as ms
 from millstream import ops
 
-CALLS = 1000
-
-
-def hold(stream):
-    """Keep the stream busy, so that what follows is queued for a worker. Returns the release."""
-    gate = threading.Event()
-    stream.submit(gate.wait)
-    return gate.set
-
 
 async def rows():
-    for suite in (small_adds, punctuality, deep_queue, matmuls):
+    for suite in (on_the_spot, punctuality, deep_queue, matmuls):
         async with ms.open_device() as device:
             async for row in suite(device):
                 yield row
 
 
-class Ours:
-    def __init__(self, device):
-        self.first, self.second = device.stream(), device.stream()
-        self.x = self.first.upload(np.zeros(16, "float32"))
-        self.y = self.first.upload(np.ones(16, "float32"))
+async def on_the_spot(device):
+    ours = Ours(device)
+    a, b = np.zeros(16, "float32"), np.ones(16, "float32")
+    on_mlx = mlx.array(a), mlx.array(b), mlx.new_stream(mlx.cpu)
 
-    async def in_place(self, release=None):
-        x, y = self.x, self.y
-        with self.first:
-            for _ in range(CALLS):
-                ops.add(x, y, out=x)
-        await self.finish(release)
-
-    async def allocating(self, release=None):
-        total, y = self.x, self.y
-        with self.first:
-            for _ in range(CALLS):
-                total = ops.add(total, y)
-        await self.finish(release)
-
-    async def alternating(self, release=None):
-        x, y = self.x, self.y
-        for _ in range(CALLS // 2):
-            ops.add(x, y, out=x, stream=self.first)
-            ops.add(x, y, out=x, stream=self.second)
-        await self.finish(release)
-
-    async def finish(self, release):
-        if release:
-            release()
-        await self.first.device.synchronize()
-
-    def queued(self, method):
-        return lambda: method(hold(self.first))
-
-
-class Peers:
-    def __init__(self, one, other):
-        self.one, self.other = one, other
-        self.a, self.b = np.zeros(16, "float32"), np.ones(16, "float32")
-        self.on_mlx = mlx.array(self.a), mlx.array(self.b), mlx.new_stream(mlx.cpu)
-
-    def executor(self):
-        a, b = self.a, self.b
+    def with_mlx():
+        total, step, stream = on_mlx
         for _ in range(CALLS):
-            future = self.one.submit(np.add, a, b, out=a)
-        future.result()
-
-    def executor_allocating(self):
-        total, b = [self.a], self.b
-        for _ in range(CALLS):
-            future = self.one.submit(lambda: total.append(np.add(total.pop(), b)))
-        future.result()
-
-    def executors(self):
-        def add_after(earlier):
-            earlier.result()
-            np.add(self.a, self.b, out=self.a)
-
-        future = self.one.submit(int)
-        for _ in range(CALLS // 2):
-            future = self.one.submit(add_after, self.other.submit(add_after, future))
-        future.result()
-
-    def mlx(self):
-        total, b, stream = self.on_mlx
-        for _ in range(CALLS):
-            total = mlx.add(total, b, stream=stream)
+            total = mlx.add(total, step, stream=stream)
         mlx.eval(total)
 
-    def dask(self):
-        graph = {"b": self.b, "sum0": self.a}
+    def with_dask():
+        graph = {"b": b, "sum0": a}
         graph |= {f"sum{i + 1}": (np.add, f"sum{i}", "b") for i in range(CALLS)}
         dask.threaded.get(graph, f"sum{CALLS}")
 
-
-async def small_adds(device):
-    ours = Ours(device)
     with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
         peers = Peers(one, other)
         pool, pools = "ThreadPoolExecutor(1)", "two executors"
-        held = "the same, all queued for a worker"
         for work, mine, peer, name, floor in [
-            ("1,000 dependent 16-element adds with `out=`", ours.in_place, peers.executor, pool, 4),
-            ("the same", ours.in_place, peers.mlx, "MLX", 2),
-            ("the same", ours.in_place, peers.dask, "Dask's threaded scheduler", None),
-            (held, ours.queued(ours.in_place), peers.executor, pool, None),
+            ("adds with `out=`, on an idle device", ours.in_place, peers.executor, pool, 4),
+            ("the same", ours.in_place, with_mlx, "MLX", 2),
+            ("the same", ours.in_place, with_dask, "Dask's threaded scheduler", None),
             ("allocating each output", ours.allocating, peers.executor_allocating, pool, 3),
-            (held, ours.queued(ours.allocating), peers.executor_allocating, pool, None),
             ("alternating between two streams", ours.alternating, peers.executors, pools, 4),
-            (held, ours.queued(ours.alternating), peers.executors, pools, None),
         ]:
             yield await speedup(work, mine, peer, peer_name=name, floor=floor, per=CALLS)
 

@@ -7,7 +7,8 @@ import tracemalloc
 import numpy as np
 import trio
 import trio.testing
-from harness import Row, cost
+from harness import Row, cost, timed
+from small_adds import hold
 
 import millstream as ms
 from millstream import ops
@@ -62,10 +63,18 @@ async def one_stream(dev):
     await dev.synchronize()
 
 
-async def queued(dev):
+async def submits(dev):
     stream, x = dev.default_stream, dev.zeros(16)
     for _ in range(LAUNCHES):
         stream.submit(ops.add, x, x, out=x)
+    await dev.synchronize()
+
+
+async def queued(dev):
+    x, release = dev.zeros(16), hold(dev.default_stream)
+    for _ in range(LAUNCHES):
+        ops.add(x, x, out=x)
+    release()
     await dev.synchronize()
 
 
@@ -89,17 +98,21 @@ async def short_lived_streams(dev, count=LAUNCHES):
             await main.synchronize()
 
 
-async def race_checking_cost(work, program):
-    async with ms.open_device(ordering="explicit") as explicit, ms.open_device() as auto:
-        return await cost(
-            f"race checking, {work}",
-            lambda: program(explicit),
-            lambda: program(auto),
-            baseline_name="of auto ordering",
-            ceiling=2,
-            per=LAUNCHES,
-            rounds=11,
-        )
+def race_checking_cost(work, program):
+    async def on(ordering):
+        # One device at a time: beside an explicit one, an auto device keeps its waits too.
+        async with ms.open_device(ordering=ordering) as dev:
+            await dev.default_stream.submit(int)  # Starts a worker.
+            return await timed(lambda: program(dev))
+
+    return cost(
+        f"race checking, {work}",
+        lambda: on("explicit"),
+        lambda: on("auto"),
+        baseline_name="of auto ordering",
+        ceiling=2,
+        per=LAUNCHES,
+    )
 
 
 async def bookkeeping():
@@ -133,8 +146,9 @@ def many_ranks():
 async def rows():
     yield await schedule_cost("50 functions on 5 streams", fifty_functions)
     yield await schedule_cost("50 chained kernels and copies", fifty_kernels)
+    yield await race_checking_cost("launches queued on one stream", queued)
     yield await race_checking_cost("kernel calls on one stream", one_stream)
-    yield await race_checking_cost("submits on one stream", queued)
+    yield await race_checking_cost("submits on one stream", submits)
     yield await race_checking_cost("a wait before each launch", two_streams)
     yield await race_checking_cost("a new stream for each launch", short_lived_streams)
     yield await bookkeeping()

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import itertools
 import json
 import math
 import os
@@ -16,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import trio
 from harness import Row, cost, duration, interleave, median_ratio
+from small_adds import hold
 
 import millstream as ms
 from millstream import ops
@@ -76,18 +78,20 @@ async def recording():
             "out=": lambda: ops.add(x, x, out=out),
             "a pooled output": lambda: ops.add(x, x),
         }
-        for name, launch in launches.items():
+        for (name, launch), queued in itertools.product(launches.items(), (True, False)):
 
-            async def plain(launch=launch):
+            async def plain(launch=launch, queued=queued):
+                release = hold(stream) if queued else lambda: None
                 for _ in range(LAUNCHES):
                     launch()
+                release()
                 await stream.synchronize()
 
             async def traced(plain=plain):
                 with ms.trace():
                     await plain()
 
-            work = f"recording a tiny launch with {name}"
+            work = f"recording a tiny launch with {name}, {'queued' if queued else 'on the spot'}"
             yield await cost(work, traced, plain, baseline_name="off", ceiling=1.5, per=LAUNCHES)
 
 

@@ -56,19 +56,25 @@ def median_ratio(numerators, denominators):
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 
+def median_round(ours, theirs):
+    """The two times of the round whose ratio is the median, so that they agree with the figure."""
+    pairs = sorted(zip(ours, theirs, strict=True), key=lambda pair: pair[0] / pair[1])
+    return pairs[len(pairs) // 2]
+
+
 async def speedup(work, ours, peer, *, peer_name, floor=None, per=1, rounds=21):
     """How many times as fast as `peer` `ours` is. Each does `per` items of work in a call."""
-    mine, theirs = await interleave(ours, peer, rounds=rounds)
-    detail = f"{duration(mine, per)} against {duration(theirs, per)}"
-    return Row(work, median_ratio(theirs, mine), f"x {peer_name}", detail, floor=floor)
+    mine, theirs = median_round(*await interleave(ours, peer, rounds=rounds))
+    detail = f"{duration([mine], per)} against {duration([theirs], per)}"
+    return Row(work, theirs / mine, f"x {peer_name}", detail, floor=floor)
 
 
 async def cost(work, ours, baseline, *, baseline_name, ceiling=None, per=1, rounds=21):
     """How many times as long as `baseline` `ours` takes."""
-    mine, base = await interleave(ours, baseline, rounds=rounds)
-    detail = f"{duration(mine, per)} against {duration(base, per)}"
+    mine, base = median_round(*await interleave(ours, baseline, rounds=rounds))
+    detail = f"{duration([mine], per)} against {duration([base], per)}"
     unit = f"x the cost {baseline_name}"
-    return Row(work, median_ratio(mine, base), unit, detail, ceiling=ceiling)
+    return Row(work, mine / base, unit, detail, ceiling=ceiling)
 
 
 async def lateness(go_on):

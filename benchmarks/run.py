@@ -1,32 +1,49 @@
 """Runs the benchmarks and prints Markdown tables: `run.py [SUITE...]`.
 
 A suite is a module `bench_NAME.py` here, with an async generator `rows()` of `harness.Row`. Each
-runs under trio, in a process of its own.
+runs under trio, in a process of its own. Two need another build, which `make bench` installs:
+`uncompiled` is `queued` without the C modules, and `free_threaded` runs without the GIL.
 """
 
 import importlib
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import trio
 
-SUITES = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*"))
+HERE = Path(__file__).parent
+BUILD = HERE.parent.absolute() / "build"
+SUITES = [*sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*")), "uncompiled"]
 
 
 async def run_suite(name):
     print(f"\n### {name}\n\n| work | figure | target | times |\n|---|---|---|---|", flush=True)
-    async for row in importlib.import_module(f"bench_{name}").rows():
+    module = "bench_queued" if name == "uncompiled" else f"bench_{name}"
+    async for row in importlib.import_module(module).rows():
         target = f"{row.target} **missed**" if row.missed else row.target
         print(f"| {row.work} | {row.figure:.3g} {row.unit} | {target} | {row.detail} |", flush=True)
 
 
+def start_suite(name):
+    python, environment = sys.executable, dict(os.environ)
+    if name == "uncompiled":
+        environment["PYTHONPATH"] = str(BUILD / "uncompiled")
+    elif name == "free_threaded":
+        python = BUILD / "free-threaded/bin/python"
+        if not python.exists():
+            print(f"\nSkipped {name}, which needs micromamba and `make free-threaded`.")
+            return 0
+    return subprocess.call([python, __file__, "--here", name], env=environment)
+
+
 def main(names):
+    if names[:1] == ["--here"]:
+        return trio.run(run_suite, names[1])
     if unknown := set(names) - set(SUITES):
         sys.exit(f"No suite named {', '.join(sorted(unknown))}. There are: {', '.join(SUITES)}.")
-    if len(names) == 1:
-        return trio.run(run_suite, names[0])
-    return max(subprocess.call([sys.executable, __file__, name]) for name in names or SUITES)
+    return max(start_suite(name) for name in names or SUITES)
 
 
 if __name__ == "__main__":
