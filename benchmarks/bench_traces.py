@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import itertools
 import json
 import math
 import os

@@ -20,7 +20,7 @@ from pathlib import Path
 import pytest
 
 import millstream as ms
-from support.settings import LOOPS
+from support.settings import HAS_TORCH, LOOPS
 
 MPIEXEC = Path(sysconfig.get_path("scripts")) / "mpiexec"
 TIMEOUT = 30  # The seconds after which a collective that should be brief fails its test.
@@ -80,6 +80,9 @@ def on_each_transport(test=None, *, sizes=(2, 3)):
     run.__name__, run.__doc__ = test.__name__, test.__doc__
     cases = [("trio", sizes[-1]), *((each, sizes[0]) for each in ("asyncio", "sim", "torch"))]
     cases += [("mpi", size) for size in sizes]
+    lacking = {"torch": not HAS_TORCH, "mpi": not MPIEXEC.exists()}  # In the run without the GIL.
+    skip = pytest.mark.skip(reason="PyTorch or MPI is not installed.")
+    cases = [pytest.param(*case, marks=[skip] if lacking.get(case[0]) else []) for case in cases]
     return pytest.mark.parametrize(("setting", "size"), cases)(run)
 
 
