@@ -9,14 +9,13 @@ from millstream.streams.engine.roles cimport Executor
 @cython.final
 cdef class _Worker:
     cdef readonly object bell
-    cdef public object thread
     cdef public bint busy
     cdef long long slice_end
 
 cdef class Threads(Executor):
     cdef Engine _engine
     cdef Lock _lock
-    cdef list _workers, _parked
+    cdef list _threads, _workers, _parked
     cdef object _limit
     cdef long long _busy, _arrivals
     cdef bint _share_blas, _closed, _warned

@@ -54,7 +54,6 @@ class _Worker:
 
     def __init__(self) -> None:
         self.bell: SimpleQueue[None] = SimpleQueue()  # A ring too many only wakes it for nothing.
-        self.thread: threading.Thread | None = None
         self.busy = False
         self.slice_end = 0
 
@@ -75,6 +74,7 @@ class Threads(Executor):
         )
         self._limit = workers
         self._share_blas = share_blas
+        self._threads: list[threading.Thread] = []
         self._lock = Lock(self._rouse_all)  # For the rest.
         self._workers: list[_Worker] = []  # One counts from before its thread starts.
         self._parked: list[_Worker] = []  # The latest goes first, while its caches are warm.
@@ -109,9 +109,9 @@ class Threads(Executor):
     def close(self, wait: bool) -> None:
         self._closed = True
         self._lock.call(self._rouse_all)
-        for worker in self._workers.copy() if wait else ():
-            if worker.thread is not None:
-                worker.thread.join()
+        for thread in self._threads.copy() if wait else ():
+            if thread.is_alive():
+                thread.join()
 
     def issue(self, node: Node) -> Sequence[Lane]:
         """On an asynchronous device, in place of `engine.execute`."""
@@ -202,8 +202,12 @@ class Threads(Executor):
         # A daemon, so that a device left open can't keep the interpreter from exiting.
         args = self._engine, self._serve, worker
         thread = threading.Thread(target=worker_locals.serve, args=args, name=name, daemon=True)
-        thread.start()
-        worker.thread = thread
+        self._threads.append(thread)  # First, since Ctrl-C may come while it starts.
+        try:
+            thread.start()
+        except RuntimeError:
+            self._threads.remove(thread)
+            raise
 
     def _dismiss(self, worker: _Worker, cause: BaseException) -> None:
         """Its thread has not started, or may not have. A later wake will try again."""

@@ -10,6 +10,7 @@ from millstream import ops
 from millstream.kernels import tiling
 from millstream.kernels.graphs import passes
 from millstream.kernels.graphs.passes import branches, fusion, in_place
+from support.settings import HAS_TORCH
 
 SIDE = 4
 SKIPS = [
@@ -155,7 +156,7 @@ async def compare(device, seed, comm=None):
             assert replayed == eager, f"seed {seed}, skipping {skip}"
 
 
-@pytest.mark.parametrize("kind", ["cpu", "sim", "torch:cpu"])
+@pytest.mark.parametrize("kind", ["cpu", "sim", *["torch:cpu"] * HAS_TORCH])
 async def test_graphs_give_the_eager_results(kind):
     async with ms.open_device(kind) as device:
         for seed in range(SEEDS if kind == "cpu" else SEEDS // 4):
