@@ -9,6 +9,7 @@ cdef class Lock
 @cython.final
 cdef class _Thread:
     cdef unsigned long id
+    cdef bint emptying
     cdef readonly Lock holding
     cdef readonly list inbox
 

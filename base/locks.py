@@ -28,20 +28,31 @@ _SPINS = 50  # Without the GIL, the holder is running too, and is done within th
 
 
 class _Thread:
-    __slots__ = ("holding", "id", "inbox")
+    __slots__ = ("emptying", "holding", "id", "inbox")
 
     def __init__(self) -> None:
         self.id = native.thread_id()
         self.holding: Lock | None = None
         self.inbox: list[tuple[Callable[..., object], tuple[object, ...]]] = []
+        self.emptying = False
 
     def empty_inbox(self) -> None:
-        while self.inbox:
-            function, args = self.inbox.pop(0)
-            try:
-                function(*args)
-            except Exception:
-                logger.exception("A call from a finalizer or a signal handler failed.")
+        if self.emptying:  # One of its calls has let go of a lock. The next must not overtake it.
+            return
+        try:
+            self.emptying = True
+            while self.inbox:
+                function, args = self.inbox.pop(0)
+                try:
+                    function(*args)
+                except Exception:
+                    logger.exception("A call from a finalizer or a signal handler failed.")
+            self.emptying = False
+        except BaseException:
+            self.emptying = False
+            raise
+        if self.inbox:  # It came just as the loop ended.
+            self.empty_inbox()
 
 
 class _Local(threading.local):
