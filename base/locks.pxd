@@ -28,5 +28,6 @@ cdef class Lock:
     cpdef release(self)
     @cython.locals(thread=_Thread)
     cpdef apply(self, function, tuple args)
-    cdef _leave(self, _Thread thread, Lock outer)
+    cdef _leave(self, _Thread thread)
+    cdef _read(self, _Thread thread, function, tuple args)
     cdef _wait(self, _Thread thread)

@@ -6,6 +6,8 @@ signal handler may call back into the library, and Ctrl-C may raise. So:
 - A thread knows whether it is inside one of these locks. Code that could have interrupted it asks
   `inside()`, and if so leaves its call with `later`, to be made when the thread lets go. That is
   why no thread waits for itself, and none holds two of them in order to change something.
+- Such code may still read under a second lock, whose holder may be doing the same the other way
+  round. So these readers go one at a time, and don't wait for a holder that is waiting its turn.
 - Taking the lock is one atomic step, which also records the owner.
   After an exception, a thread can therefore take it "again" without knowing whether it
   still has it, mend what it was changing, and only then let go.
@@ -14,6 +16,7 @@ signal handler may call back into the library, and Ctrl-C may raise. So:
   turns at every task.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -61,6 +64,18 @@ class _Local(threading.local):
 
 
 _local = _Local()
+_turn = native.new_latch()  # Held by the one thread that is reading from inside another lock.
+_halted: set[int] = set()  # The threads that wait for it. What they have locked stands still.
+
+
+def _after_fork() -> None:
+    _halted.clear()
+    if native.holder(_turn, None):
+        native.vacate(_turn, None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def inside() -> bool:
@@ -119,22 +134,21 @@ class Lock:
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """`call`, in a form that compiled code can call in C."""
         thread: _Thread = native.thread_of(_local)
-        outer = thread.holding
-        if outer is not None and native.holder(self._latch, None) == thread.id:
-            return function(*args)
+        if thread.holding is not None:
+            return self._read(thread, function, args)
         try:
             thread.holding = self
             if native.claim(self._latch, None, thread.id) != thread.id:
                 self._wait(thread)
             result = function(*args)
-            self._leave(thread, outer)
+            self._leave(thread)
         except BaseException:
             self.acquire()
             try:
                 if self._mend is not None:
                     self._mend()
             finally:
-                self._leave(thread, outer)
+                self._leave(thread)
             raise
         return result
 
@@ -142,11 +156,34 @@ class Lock:
         """In a forked child, which lacks the thread that may have held it."""
         self._latch = native.new_latch()
 
-    def _leave(self, thread: _Thread, outer: "Lock | None") -> None:
+    def _leave(self, thread: _Thread) -> None:
         native.vacate(self._latch, None)
-        thread.holding = outer
-        if outer is None and thread.inbox:
+        thread.holding = None
+        if thread.inbox:
             thread.empty_inbox()
+
+    def _read(self, thread: _Thread, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """`apply`, for a caller that is `inside()`."""
+        me = thread.id
+        if native.holder(self._latch, None) == me:
+            return function(*args)
+        had_turn = native.holder(_turn, None) == me
+        try:
+            while native.claim(_turn, None, me) != me:
+                _halted.add(me)
+                time.sleep(0)
+            _halted.discard(me)
+            while (holder := native.claim(self._latch, None, me)) != me:
+                if holder in _halted and native.holder(self._latch, None) == holder:
+                    break
+                time.sleep(0)
+            return function(*args)
+        finally:
+            _halted.discard(me)
+            if native.holder(self._latch, None) == me:
+                native.vacate(self._latch, None)
+            if not had_turn and native.holder(_turn, None) == me:
+                native.vacate(_turn, None)
 
     def _wait(self, thread: _Thread) -> None:
         tries = 0
