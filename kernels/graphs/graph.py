@@ -105,17 +105,9 @@ class Graph(Launchable):
         context = call.context
         recorder = Recorder(self.name, context)
         results: dict[Any, Result] = {}
-
-        def take(leaf: Any) -> Any:
-            if isinstance(leaf, Task):
-                return trees.transform(leaf.out, take)
-            if not isinstance(leaf, Buffer):
-                return leaf
-            return results.setdefault(recorder.view(leaf), Result(len(results)))
-
         with recorder.listening():
             stand_ins = recorder.stand_in(call.buffers, shared)
-            returned = trees.transform(self._invoke(call, stand_ins), take)
+            returned = _as_results(self._invoke(call, stand_ins), recorder, results)
         for buffer in (*call.buffers, *recorder.captured):
             buffer._check(context)  # The function may have freed it.
         program = Program(
@@ -201,6 +193,19 @@ class _Call:
                 operand._layout if pending is None else (pending.source.dtype, pending.contiguous)
             )
             self.key += (form, operand._lease.writable)
+
+
+def _as_results(returned: Any, recorder: Recorder, results: dict[Any, Result]) -> Any:
+    """Were `take` to call itself, that cycle would keep the recorder and the arguments' memory."""
+
+    def take(leaf: Any) -> Any:
+        if isinstance(leaf, Task):
+            return _as_results(leaf.out, recorder, results)
+        if not isinstance(leaf, Buffer):
+            return leaf
+        return results.setdefault(recorder.view(leaf), Result(len(results)))
+
+    return trees.transform(returned, take)
 
 
 @uninterrupted

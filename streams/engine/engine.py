@@ -96,7 +96,10 @@ class Engine(Runner):
         if self._observers and not inside():
             error = self._lock.call(self._objection, work, lane, site, None, after)
             if error is not None:
-                raise error
+                try:
+                    raise error
+                finally:
+                    del error  # The traceback holds this frame, and with it the call's buffers.
 
     def submit(
         self,
@@ -122,7 +125,10 @@ class Engine(Runner):
             node.outcome = outcome
         error = self._admit(node, work, after, True)
         if error is not None:
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # See `preflight`.
         if self.debug and node.state is FAILED:
             assert outcome is not None and outcome.failure is not None
             raise outcome.failure.retrieve()
