@@ -53,13 +53,21 @@ class Throttle:
         key = room if inside_task else None
         line = self._lines.setdefault(key, OrderedDict())
         turn = self._bridge.flag()
-        line[turn] = None
         try:
+            line[turn] = None
             await (self._bridge.checkpoint() if len(line) == 1 else turn.wait())
             while not room.exists_in(self._backlog):
                 await self._until_there_is(room)
-        finally:
-            del line[turn]
+            self._leave(key, turn)
+        except BaseException:
+            self._leave(key, turn)
+            raise
+
+    def _leave(self, key: Room | None, turn: Flag) -> None:
+        """A second call completes one that Ctrl-C has cut short."""
+        line = self._lines.get(key)
+        if line is not None:
+            line.pop(turn, None)
             if line:
                 next(iter(line)).set()
             else:
