@@ -109,7 +109,7 @@ class Collective(Launchable):
     def _take(self, keywords: dict[str, Any], tickets: list[Ticket]) -> None:
         """Take its numbers, before anything else can go wrong."""
         comm = self._comm
-        tickets.append(comm._membership.take(comm._channel, comm.rank))
+        comm._membership.take(comm._channel, comm.rank, tickets)
 
     def _roles(self, keywords: dict[str, Any]) -> Sequence[Role]:
         comm, kind = self._comm, self._kind
@@ -181,7 +181,7 @@ class PointToPoint(Collective):
                 refusal = refusal or error  # The other end's peer must still hear of it.
                 continue
             source, target = (peer, comm.rank) if end == "src" else (comm.rank, peer)
-            tickets.append(comm._membership.take(comm._pair(source, target), int(end == "src")))
+            comm._membership.take(comm._pair(source, target), int(end == "src"), tickets)
         if refusal is not None:
             raise refusal
 

@@ -30,15 +30,20 @@ class Membership:
         failure = None if self._let_down is None else self._let_down.failure
         return None if failure is None or failure.settled else failure
 
-    def take(self, channel: Channel, seat: int) -> Ticket:
-        """The next number on a channel. It must be posted or withdrawn, whatever happens."""
+    def take(self, channel: Channel, seat: int, tickets: list[Ticket]) -> None:
+        """Add the next number on a channel. It must be posted or withdrawn, whatever happens."""
         self.context.engine.check_open()
         if self.left:
             raise ClosedError("This rank's worker has returned, so it can join nothing more.")
         key = channel.key, seat
         number = self.taken.get(key, 0)
-        self.taken[key] = number + 1
-        return Ticket(channel, number, seat)
+        try:
+            self.taken[key] = number + 1
+            tickets.append(Ticket(channel, number, seat))
+        except BaseException:  # Ctrl-C. The number is taken only if the caller has it.
+            if not (tickets and tickets[-1].channel is channel and tickets[-1].seat == seat):
+                self.taken[key] = number
+            raise
 
     def withdraw(self, tickets: Iterable[Ticket], node: Node, failure: Failure) -> None:
         """The task that holds these tickets won't use them, because of `failure`."""

@@ -50,7 +50,8 @@ class Part:
     """A call with its arrays, which a transport sees as flat, contiguous and on the host.
 
     An output shares no memory with an input, unless it is the very input that it is the result of.
-    `done(part, error)` is called once, on any thread, unless the ticket is withdrawn first.
+    `done(part, error)` is called on any thread, unless the ticket is withdrawn first. Only Ctrl-C
+    can make that happen twice.
     """
 
     joined: int | None = None  # When the last peer came.

@@ -1,6 +1,5 @@
 """A collective as a task: it posts its part, and ends when the transport calls back."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from millstream.memory.spec import DType, Layout, layout_of
 from millstream.streams.dynamic_output import DynamicOutput
 from millstream.streams.engine.failure import Failure, cancelled
 from millstream.streams.engine.loans import Loan
-from millstream.streams.engine.node import Node
+from millstream.streams.engine.node import Node, Outcome
 from millstream.streams.engine.work import PENDING, Kind, Placement, Work
 from millstream.streams.task import Task
 from millstream.streams.transfers import CHEAP_BYTES
@@ -85,13 +84,21 @@ def launch(
     if transport.remote and not plan.prompt:
         loan = work.loan = Loan(stream._context.engine, site, [*work.reads, *work.writes])
     request.intake.commit(work)
-    task = stream._put(work, site, tuple(outs) if request.several else outs[0] if outs else None)
-    if loan is not None:
-        loan.bind(task._node)
-    for ticket in tickets:
-        if not ticket.used:
-            transport.expect(ticket, task._node)
-    return task
+    outcome = Outcome()
+    try:
+        node = stream._enqueue(work, site, (), outcome)
+        if loan is not None:
+            loan.bind(node)
+        for ticket in tickets:
+            if not ticket.used:
+                transport.expect(ticket, node)
+        return Task(node, outcome, tuple(outs) if request.several else outs[0] if outs else None)
+    except BaseException:
+        # The caller withdraws the tickets, and a task that had got in would wait for ever.
+        made: Node | None = getattr(outcome, "node", None)
+        if made is not None and made is made.lane.last():
+            made.lane.engine.cancel(made)
+        raise
 
 
 def describe_early(request: CollectiveRequest, roles: Sequence[Role]) -> list[Call] | None:
@@ -169,7 +176,7 @@ class CollectiveWork(Work):
         self._counts = counts._place() if type(counts) is Buffer else counts
         self._membership = membership
         self._transport = membership.transport
-        self._ended = itertools.count(1)  # Counts the tickets that are over, atomically.
+        self._ended: set[Ticket] = set()
 
     def run(self, node: Node) -> object:
         try:
@@ -213,15 +220,16 @@ class CollectiveWork(Work):
         if part.stranded and (loan := self.loan) is not None:
             self.loan = None
             loan.abandon(node)
-        self._ticket_over(node, error)
+        self._ticket_over(part.ticket, node, error)
 
-    def _ticket_over(self, node: Node, error: BaseException | None) -> None:
-        if self._error is None:
+    def _ticket_over(self, ticket: Ticket, node: Node, error: BaseException | None) -> None:
+        """A second call completes one that Ctrl-C has cut short."""
+        if self._error is None and ticket not in self._ended:
             self._error = error
-        if next(self._ended) == len(self.tickets):
-            error, self._error = self._error, None
+        self._ended.add(ticket)
+        if len(self._ended) == len(self.tickets):
             self.end_loan()
-            node.lane.engine.resolve(node, None, error)
+            node.lane.engine.resolve(node, None, self._error)
 
     def end_loan(self) -> None:
         loan, self.loan = self.loan, None
@@ -238,7 +246,7 @@ class CollectiveWork(Work):
         for ticket in self.tickets:
             if self._transport.withdraw(ticket, node.site, "was cancelled"):
                 ends = True
-                self._ticket_over(node, cancelled(node))
+                self._ticket_over(ticket, node, cancelled(node))
         if abandon and (loan := self.loan) is not None:
             loan.abandon(node)
             node.lane.engine.resolve(node, error=cancelled(node))
@@ -261,4 +269,4 @@ class CollectiveWork(Work):
 
     def release(self) -> None:
         self.outs = self._parts = ()
-        self._operands, self._counts = [], None
+        self._operands, self._counts, self._error = [], None, None

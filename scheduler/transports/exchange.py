@@ -28,6 +28,8 @@ class Exchange:
         self.parts = parts
         self._outputs = outputs
         self._error: Exception | None = None
+        self.shared = False
+        """Whether workers have been asked to move it, and so will end it."""
         self.nbytes = 0
         """Read and written, by all ranks together."""
         for arrays in (*outputs.values(), *(part.inputs for part in parts)):
@@ -80,8 +82,14 @@ class Exchange:
         wanted = min(total, weight // _BYTES_PER_WORKER, _MOST_WORKERS)
         helpers = [part.node for part in self.parts[:wanted]]
         on_loop = helpers[0].lane.engine.is_home()
-        for node in helpers if on_loop else helpers[1:]:
-            node.lane.engine.assist(node, Helper(work))
+        try:
+            self.shared = True
+            for node in helpers if on_loop else helpers[1:]:
+                node.lane.engine.assist(node, Helper(work))
+        except BaseException:  # Ctrl-C. One helper is enough, and one too many does no harm.
+            if self.shared:
+                helpers[0].lane.engine.assist(helpers[0], Helper(work))
+            raise
         if not on_loop:
             work()
 

@@ -9,7 +9,7 @@ import contextvars
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
-from millstream.base.errors import DeadlockError
+from millstream.base.errors import CollectiveError, DeadlockError
 from millstream.base.sites import Site
 from millstream.kernels.collectives.membership import Taken
 from millstream.kernels.collectives.transport import Part, Ticket
@@ -166,33 +166,62 @@ class LocalTransport:
         self._latest = -1  # The highest order among the meetings that this rank has submitted to.
 
     def expect(self, ticket: Ticket, node: Node) -> None:
-        with self._book:
-            if ticket.used:
-                return
-            meeting = self._book.meeting(ticket.channel, ticket.number)
-            meeting.expected[ticket.seat] = node
-            if meeting.order <= self._latest or node.lane.track.concurrent:
-                self._hub.suspects[ticket] = None
-            self._latest = max(self._latest, meeting.order)
+        try:
+            with self._book:
+                if ticket.used:
+                    return
+                meeting = self._book.meeting(ticket.channel, ticket.number)
+                meeting.expected[ticket.seat] = node
+                if meeting.order <= self._latest or node.lane.track.concurrent:
+                    self._hub.suspects[ticket] = None
+                self._latest = max(self._latest, meeting.order)
+        except BaseException:
+            self._book.let_go()
+            raise
         self._hub.stir()
 
     def post(self, part: Part) -> None:
-        book, hub = self._book, self._hub
-        with book:
-            if part.ticket.used:
-                return
-            hub.suspects.pop(part.ticket, None)
-            meeting = book.join(part)
-            self._latest = max(self._latest, meeting.order)
-            parts = book.close(meeting) if meeting.parts and meeting.full else None
-        hub.stir()  # Even if this meeting is complete: the task may have posted to another too.
-        if parts is not None and (exchange := prepare(meeting, parts)) is not None:
-            hub.carry(exchange)
+        book, hub, ticket = self._book, self._hub, part.ticket
+        gathered: dict[int, Part] | None = None
+        exchange = None
+        try:
+            with book:
+                if ticket.used:
+                    return
+                hub.suspects.pop(ticket, None)
+                gathered = book.meeting(ticket.channel, ticket.number).parts
+                meeting = book.join(part)
+                self._latest = max(self._latest, meeting.order)
+                parts = book.close(meeting) if meeting.parts and meeting.full else None
+            hub.stir()  # Even if this meeting is complete: the task may have posted to another too.
+            if parts is not None and (exchange := prepare(meeting, parts)) is not None:
+                hub.carry(exchange)
+        except BaseException:
+            book.let_go()
+            if gathered is not None and not (exchange is not None and exchange.shared):
+                self._call_off(part, gathered)
+            raise
+
+    def _call_off(self, part: Part, gathered: dict[int, Part]) -> None:
+        """Ctrl-C has cut a post short. Fail its parts, whether or not the book still has them."""
+        ticket = part.ticket
+        with self._book:
+            ticket.used = True
+            meeting = self._book.find(ticket.channel.key, ticket.number)
+            if meeting is not None:
+                self._book.enter(meeting, ticket.seat, Entry(None, part.site, "was interrupted"))
+        title = reports.title(ticket.channel, ticket.number)
+        for each in (part, *gathered.values()):
+            each.finish(CollectiveError(f"Rank {self.rank} was interrupted in {title}."))
 
     def withdraw(self, ticket: Ticket, site: Site, excuse: str) -> bool:
-        with self._book:
-            self._hub.suspects.pop(ticket, None)
-            return self._book.withdraw(ticket, Entry(None, site, excuse))
+        try:
+            with self._book:
+                self._hub.suspects.pop(ticket, None)
+                return self._book.withdraw(ticket, Entry(None, site, excuse))
+        except BaseException:
+            self._book.let_go()
+            raise
 
     def awaits(self, ticket: Ticket) -> Iterable[Node]:
         meeting = self._book.find(ticket.channel.key, ticket.number)

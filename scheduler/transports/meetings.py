@@ -4,6 +4,7 @@ Both transports keep one. In one process all ranks write in it; over MPI, each r
 enters its peers' messages. Nothing here moves data.
 """
 
+import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator
@@ -64,7 +65,7 @@ class Book:
         self._departed: dict[int, tuple[Taken, str]] = {}
         self._broken: dict[str, str] = {}  # Each group that has timed out, with the report.
         self._orders = itertools.count()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Unlike a plain one, it knows its holder. See `let_go`.
         self._failed: list[tuple[Part, Verdict]] = []
 
     def __enter__(self) -> None:
@@ -79,6 +80,11 @@ class Book:
         self._lock.release()
         for part, (error, text) in failed:
             part.finish(error(text))
+
+    def let_go(self) -> None:
+        """After Ctrl-C, which may have come in `__enter__` or `__exit__` with the lock held."""
+        with contextlib.suppress(RuntimeError):
+            self._lock.release()
 
     def __iter__(self) -> Iterator[Meeting]:
         return iter(list(self._meetings.values()))
@@ -133,8 +139,8 @@ class Book:
 
     def close(self, meeting: Meeting) -> list[Part]:
         """Take out a full meeting. Its parts are now the caller's to finish."""
-        del self._meetings[meeting.channel.key, meeting.number]
         del self.waiting[meeting]
+        del self._meetings[meeting.channel.key, meeting.number]
         parts, meeting.parts = meeting.parts, {}
         return [parts[seat] for seat in sorted(parts)]
 
@@ -182,7 +188,7 @@ class Book:
                 reports.absence(meeting.channel, meeting.number, meeting.entries),
             )
             self._failed += [(part, verdict) for part in meeting.parts.values()]
-            meeting.parts.clear()
+            meeting.parts = {}  # Whoever has the old ones can still finish them after Ctrl-C.
         self.waiting.pop(meeting, None)
         if meeting.full:
             self._meetings.pop((meeting.channel.key, meeting.number), None)
