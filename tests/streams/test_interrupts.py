@@ -1,0 +1,44 @@
+"""Ctrl-C at any instruction of a public call leaves a device that works, and closes."""
+
+import functools
+import gc
+import threading
+import warnings
+
+import pytest
+
+import millstream as ms
+from support.calls import CALLS, assert_works
+from support.injection import NEVER_AWAITED, RUNNERS, CtrlC, Injection, sweep
+
+pytestmark = pytest.mark.filterwarnings(NEVER_AWAITED)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def leave_no_warning_for_later_tests():
+    yield
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        gc.collect()
+
+
+async def trial(program, warm, injection):
+    async with ms.open_device(workers=2, blas_threads=None) as device:
+        if warm:
+            await program(device, Injection())
+        await program(device, injection)
+        await assert_works(device)
+        await program(device, Injection())
+    device._engine.validate()
+    assert device.statistics().tasks.unfinished == 0
+
+
+@pytest.mark.parametrize("loop", RUNNERS)
+@pytest.mark.parametrize("warm", [False, True], ids=["first", "again"])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_device_outlives_an_interrupted_call(name, warm, loop):
+    before = set(threading.enumerate())
+    each = functools.partial(trial, CALLS[name], warm)
+    RUNNERS[loop](functools.partial(sweep, each, CtrlC, 6, f"{name} {warm} {loop}"))
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)  # One whose start was interrupted is told to stop, but not waited for.
+        assert not thread.is_alive()

@@ -1,0 +1,127 @@
+"""Runs code between two of the library's instructions, as a signal handler or a finalizer does.
+
+A test tries a seeded sample of the instructions. With MILLSTREAM_EVERY_INSTRUCTION=1 it tries all.
+"""
+
+import asyncio
+import dis
+import os
+import random
+import sys
+
+import trio
+
+from millstream.base import locks
+
+COMPILED = not locks.__file__.endswith(".py")  # Compiled code has no instructions to come between.
+EXHAUSTIVE = bool(os.environ.get("MILLSTREAM_EVERY_INSTRUCTION"))
+
+# What `try:` compiles to. It can't raise, so the compiler leaves it outside of every handler.
+_NOP = dis.opmap["NOP"]
+
+NEVER_AWAITED = "ignore:coroutine .* was never awaited:RuntimeWarning"
+"""Python's warning, if Ctrl-C comes between the call of an async function and its `await`."""
+
+
+def instruction_tracer(step, reaches=lambda frame: True):
+    """A function for `settrace`, which calls `step(frame)` before each library instruction."""
+
+    def on_event(frame, event, argument):
+        if event == "opcode" and frame.f_code.co_code[frame.f_lasti] != _NOP:
+            step(frame)
+        return on_event
+
+    def on_call(frame, event, argument):
+        if not (frame.f_globals.get("__name__", "").startswith("millstream.") and reaches(frame)):
+            return None
+        frame.f_trace = on_event  # From Python 3.13 on, the next line has no effect without it.
+        frame.f_trace_opcodes = True
+        return on_event
+
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 wants to have seen this before `settrace`.
+    return on_call
+
+
+class Injection:
+    """Inside `with` it, this thread calls `act` before the instruction with the number `at`."""
+
+    interrupted = False
+
+    def __init__(self, at=None):
+        self.at = at
+        self.count = 0
+        self.where = None  # Set once it has acted.
+
+    def reaches(self, frame):
+        """Whether it could come in this call."""
+        return True
+
+    def act(self):
+        raise NotImplementedError
+
+    def _step(self, frame):
+        self.count += 1
+        if self.count - 1 == self.at:
+            self.where = f"{frame.f_code.co_filename}:{frame.f_lineno} +{frame.f_lasti}"
+            self.act()
+
+    def __enter__(self):
+        self._usual = sys.gettrace()
+        sys.settrace(instruction_tracer(self._step, self.reaches))
+
+    def __exit__(self, kind, error, traceback):
+        sys.settrace(self._usual)
+        return self.interrupted and isinstance(error, KeyboardInterrupt)
+
+
+class CtrlC(Injection):
+    """The block ends at the interrupt, and the program goes on after it."""
+
+    def reaches(self, frame):
+        if frame.f_code.co_name == "__del__":  # Python drops what a finalizer raises.
+            return False
+        return not (trio.lowlevel.in_trio_run() and trio.lowlevel.currently_ki_protected())
+
+    def act(self):
+        self.interrupted = True
+        raise KeyboardInterrupt
+
+
+def run_on_asyncio(main):
+    """As a notebook does: a Ctrl-C that comes in a callback stops the loop, which is run again."""
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(main())
+    try:
+        while not task.done():
+            try:
+                loop.run_until_complete(task)
+            except KeyboardInterrupt:
+                if sys.gettrace() is not None:  # An injection ends the tracing. This is the user.
+                    raise
+        return task.result()
+    finally:
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
+
+
+RUNNERS = {"trio": trio.run, "asyncio": run_on_asyncio}
+
+
+async def sweep(trial, kind, samples, seed):
+    """Await `trial(kind(at))` for that many of the instructions that it runs."""
+    await trial(kind(0))  # Fills the process's caches.
+    await trial(census := kind())
+    assert census.count or COMPILED
+    points = range(census.count)
+    if not EXHAUSTIVE:
+        points = random.Random(seed).sample(points, min(samples, census.count))
+    acted = 0
+    for at in points:
+        injection = kind(at)
+        try:
+            await trial(injection)
+        except BaseException as error:
+            error.add_note(f"after instruction {at}, at {injection.where}")
+            raise
+        acted += injection.where is not None
+    assert acted or COMPILED
