@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sysconfig
 import weakref
 
 import numpy as np
@@ -9,6 +10,11 @@ import pytest
 
 import millstream as ms
 from support import eventually, on_each_loop
+
+pytestmark = pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="Without the GIL, what a worker has made can stay alive while that worker is parked.",
+)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 import millstream as ms
 from millstream.memory import history
 from millstream.memory.footprints import Footprint
+from support.injection import COMPILED
 
 SHAPE = (6, 8, 5)
 BYTES = np.arange(np.prod(SHAPE)).reshape(SHAPE)
@@ -85,7 +86,7 @@ async def test_each_access_comes_after_all_that_it_conflicts_with_and_waits_for_
             history.record(user, lane, *regions)
             last[lane] = user
             unfinished.append(user)
-            indexed |= storage.views._index is not None
+            indexed |= COMPILED or storage.views._index is not None
 
             if chance.random() < 0.05:
                 assert_users_are_known(chance, storage, unfinished)

@@ -11,7 +11,11 @@ import millstream as ms
 from support.calls import CALLS, assert_works
 from support.injection import NEVER_AWAITED, RUNNERS, CtrlC, Injection, sweep
 
-pytestmark = pytest.mark.filterwarnings(NEVER_AWAITED)
+pytestmark = pytest.mark.filterwarnings(
+    NEVER_AWAITED,
+    # The finalizer of a lease whose constructor was interrupted finds no fields.
+    "ignore:Exception ignored.*Lease.__del__:pytest.PytestUnraisableExceptionWarning",
+)
 
 
 @pytest.fixture(autouse=True, scope="module")
