@@ -93,8 +93,8 @@ async def test_each_access_comes_after_all_that_it_conflicts_with_and_waits_for_
             if chance.random() < pace:
                 unfinished.pop(0).done = True
         assert indexed
-        storage.dissolve()
-        storage._forget()
+        for user in unfinished:
+            user.done = True
 
 
 def assert_users_are_known(chance, storage, unfinished):

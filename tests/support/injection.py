@@ -16,8 +16,8 @@ from millstream.base import locks
 COMPILED = not locks.__file__.endswith(".py")  # Compiled code has no instructions to come between.
 EXHAUSTIVE = bool(os.environ.get("MILLSTREAM_EVERY_INSTRUCTION"))
 
-# What `try:` compiles to. It can't raise, so the compiler leaves it outside of every handler.
-_NOP = dis.opmap["NOP"]
+# These do nothing and can't raise, so the compiler may leave them outside of every handler.
+_IDLE = {dis.opmap.get(name) for name in ("NOP", "NOT_TAKEN")}
 
 NEVER_AWAITED = "ignore:coroutine .* was never awaited:RuntimeWarning"
 """Python's warning, if Ctrl-C comes between the call of an async function and its `await`."""
@@ -27,7 +27,7 @@ def instruction_tracer(step, reaches=lambda frame: True):
     """A function for `settrace`, which calls `step(frame)` before each library instruction."""
 
     def on_event(frame, event, argument):
-        if event == "opcode" and frame.f_code.co_code[frame.f_lasti] != _NOP:
+        if event == "opcode" and frame.f_code.co_code[frame.f_lasti] not in _IDLE:
             step(frame)
         return on_event
 
