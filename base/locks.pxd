@@ -9,6 +9,7 @@ cdef class Lock
 @cython.final
 cdef class _Thread:
     cdef unsigned long id
+    cdef bint emptying
     cdef readonly Lock holding
     cdef readonly list inbox
 
@@ -27,5 +28,6 @@ cdef class Lock:
     cpdef release(self)
     @cython.locals(thread=_Thread)
     cpdef apply(self, function, tuple args)
-    cdef _leave(self, _Thread thread, Lock outer)
+    cdef _leave(self, _Thread thread)
+    cdef _read(self, _Thread thread, function, tuple args)
     cdef _wait(self, _Thread thread)
