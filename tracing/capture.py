@@ -19,19 +19,19 @@ from millstream.tracing.ring import whole_stretch
 from millstream.tracing.timeline import (
     Category,
     Flows,
-    Label,
-    Lane,
     Memory,
     Reason,
     Samples,
-    State,
-    Step,
+    SliceLabel,
+    SliceState,
+    StepRange,
     Tasks,
     Timeline,
+    TraceLane,
 )
 
 _CATEGORIES = {category.word: category for category in Category}
-_STATES = {state.word: int(state) for state in State}
+_STATES = {state.word: int(state) for state in SliceState}
 _REASONS = {reason.word: int(reason) for reason in Reason}
 _NO_DETAIL = records.Detail()
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
@@ -80,7 +80,7 @@ def capture(log: Log, opened: int) -> Timeline:
     devices = _name_devices(origins, own_rank or 0)
     timeline = Timeline(
         lanes=[
-            Lane(*devices[track.origin], track.name, "queue" if track.concurrent else "stream")
+            TraceLane(*devices[track.origin], track.name, "queue" if track.concurrent else "stream")
             for track in builder.streams
         ],
         labels=list(builder.labels),
@@ -115,10 +115,10 @@ def _window(tasks: Tasks, sample_times: Sequence[int], opened: int) -> tuple[int
     return first, now if real_clock and (tasks.end == _NOT_YET).any() else last
 
 
-def _placed(step: Step, own_rank: int, start: int, end: int) -> Step:
+def _placed(step: StepRange, own_rank: int, start: int, end: int) -> StepRange:
     """A span's times count only inside the trace, which rules out a simulation's other clock."""
     opened, closed = (when if start <= when <= end else NO_TIME for when in step[2:])
-    return Step(step.name, own_rank if step.rank == NO_INDEX else step.rank, opened, closed)
+    return StepRange(step.name, own_rank if step.rank == NO_INDEX else step.rank, opened, closed)
 
 
 def _name_devices(
@@ -171,9 +171,9 @@ class _Builder:
         self.rows: list[tuple[int, ...]] = []
         self.flows: list[tuple[int, ...]] = []
         self.streams: dict[records.Track, _Stream] = {}
-        self.labels = Numbering[Label]()
+        self.labels = Numbering[SliceLabel]()
         self.meetings = Numbering[str]()
-        self.steps: list[Step] = []
+        self.steps: list[StepRange] = []
         self._step_numbers = Numbering[tuple[str, int | None, int]]()
         self._wrapped = wrapped
         self._label_numbers: dict[tuple[records.Label, Site, str | None, str], int] = {}
@@ -233,7 +233,7 @@ class _Builder:
         # A worker may be moving the task on, so the state is read before the times that it implies.
         state, started, ended = _STATES[record.state], record.started, record.ended
         if started is not None and ended is None:
-            state = State.RUNNING
+            state = SliceState.RUNNING
         detail = record.detail or _NO_DETAIL
         submitted = record.submitted
         if submitted is None:
@@ -248,11 +248,11 @@ class _Builder:
         if causes and (latest := max(causes)).end > head:
             ready, reason = latest.end, latest.reason
 
-        if state == State.QUEUED:
+        if state == SliceState.QUEUED:
             start = end = _NOT_YET
-        elif state == State.RUNNING:
+        elif state == SliceState.RUNNING:
             start, end = _NOT_YET if started is None else started, _NOT_YET
-        elif started is None or ended is None or state == State.SKIPPED:
+        elif started is None or ended is None or state == SliceState.SKIPPED:
             # A dropped task keeps its place in the order, so it is drawn where its turn came.
             start = end = ready if ended is None else max(ready, ended)
         else:
@@ -264,7 +264,7 @@ class _Builder:
         joined = NO_TIME
         if detail.joined is not None:
             joined = min(max(detail.joined, start), end)
-        elif record.label.category == "collective" and state != State.OK:
+        elif record.label.category == "collective" and state != SliceState.OK:
             joined = end
 
         row, lane = len(self.rows), stream.lane
@@ -281,7 +281,7 @@ class _Builder:
             part_start, part_end = (min(max(time, start), end) for time in times)
             label = self._label(part, record, "", Category.PART)
             unknown = (Reason.UNKNOWN, NO_INDEX, step, NO_INDEX, NO_TIME, NO_TIME, NO_TIME)
-            self.rows.append((lane, label, State.OK, *unknown, part_start, NO_TIME, part_end))
+            self.rows.append((lane, label, SliceState.OK, *unknown, part_start, NO_TIME, part_end))
         return _Cause(end, row, lane, reason)
 
     def _step(self, record: records.Record) -> int:
@@ -295,7 +295,7 @@ class _Builder:
         rank = record.track.origin.rank
         number = self._step_numbers[name, rank, opened]
         if number == len(self.steps):
-            self.steps.append(Step(name, NO_INDEX if rank is None else rank, opened, closed))
+            self.steps.append(StepRange(name, NO_INDEX if rank is None else rank, opened, closed))
         return number
 
     def _label(
@@ -308,7 +308,7 @@ class _Builder:
         key = label, record.site, record.span, error
         number = self._label_numbers.get(key)
         if number is None:
-            described = Label(
+            described = SliceLabel(
                 name=label.name,
                 category=_CATEGORIES[label.category] if category is None else category,
                 shapes=", ".join(map(str, label.shapes)),

@@ -9,7 +9,7 @@ import numpy as np
 
 from millstream.tracing import records
 from millstream.tracing.columns import NO_TIME, Numbering
-from millstream.tracing.timeline import Category, Label, Lane, Tasks, Timeline
+from millstream.tracing.timeline import Category, SliceLabel, Tasks, Timeline, TraceLane
 
 AWAIT = "await"
 
@@ -53,7 +53,7 @@ def with_awaits(
     slices = Tasks.of(len(rows), lane=lane, label=label, start=start, end=end)
     return attrs.evolve(
         timeline,
-        lanes=[*timeline.lanes, *(Lane(*device, "awaits", "other") for device in lanes)],
-        labels=[*timeline.labels, Label(AWAIT, Category.HOST)],
+        lanes=[*timeline.lanes, *(TraceLane(*device, "awaits", "other") for device in lanes)],
+        labels=[*timeline.labels, SliceLabel(AWAIT, Category.HOST)],
         tasks=Tasks.joined_from([timeline.tasks, slices]),
     )

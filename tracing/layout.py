@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from millstream.tracing.columns import NO_TIME, Column
-from millstream.tracing.timeline import Category, Lane, Timeline
+from millstream.tracing.timeline import Category, Timeline, TraceLane
 
 
-def lanes_in_order(timeline: Timeline) -> Iterator[tuple[int, Lane, Column]]:
+def lanes_in_order(timeline: Timeline) -> Iterator[tuple[int, TraceLane, Column]]:
     """Each lane with its tasks' rows: the earliest first, and of two such the outer one."""
     tasks = timeline.tasks
     # A point comes before the slice that starts there, or it would seem to be inside it.

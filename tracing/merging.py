@@ -10,7 +10,16 @@ import numpy as np
 from millstream.tracing.columns import NO_INDEX, NO_TIME, Numbering, lookup
 from millstream.tracing.peers import with_peer_flows
 from millstream.tracing.ring import DROPPED
-from millstream.tracing.timeline import Category, Flows, Label, Lane, State, Step, Tasks, Timeline
+from millstream.tracing.timeline import (
+    Category,
+    Flows,
+    SliceLabel,
+    SliceState,
+    StepRange,
+    Tasks,
+    Timeline,
+    TraceLane,
+)
 
 
 def merge(timelines: Sequence[Timeline]) -> Timeline:
@@ -76,7 +85,7 @@ def _aligned(timelines: Sequence[Timeline]) -> list[Timeline]:
 
 def _meeting_times(timeline: Timeline) -> dict[str, tuple[int, int]]:
     tasks = timeline.tasks
-    is_ok = tasks.state == State.OK
+    is_ok = tasks.state == SliceState.OK
     met = tasks[(tasks.meeting != NO_INDEX) & (tasks.joined != NO_TIME) & is_ok]
     keys = [timeline.meetings[index] for index in met.meeting.tolist()]
     return dict(zip(keys, zip(met.start.tolist(), met.joined.tolist(), strict=True), strict=True))
@@ -84,11 +93,15 @@ def _meeting_times(timeline: Timeline) -> dict[str, tuple[int, int]]:
 
 def _join(timelines: Sequence[Timeline]) -> Timeline:
     # Files of one rank, such as a profiler's successive windows, continue each other's lanes.
-    lanes, labels, meetings = Numbering[tuple[Lane, int]](), Numbering[Label](), Numbering[str]()
+    lanes, labels, meetings = (
+        Numbering[tuple[TraceLane, int]](),
+        Numbering[SliceLabel](),
+        Numbering[str](),
+    )
     tasks, flows, rows_before = [], [], 0
-    steps: list[Step] = []
+    steps: list[StepRange] = []
     for timeline in timelines:
-        namesakes: dict[Lane, itertools.count[int]] = collections.defaultdict(itertools.count)
+        namesakes: dict[TraceLane, itertools.count[int]] = collections.defaultdict(itertools.count)
         lane = lanes.column((each, next(namesakes[each])) for each in timeline.lanes)
         label = labels.column(timeline.labels)
         own, links = timeline.tasks, timeline.flows

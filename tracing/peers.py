@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from millstream.tracing.columns import NO_INDEX, Column, Mask, largest
-from millstream.tracing.timeline import Flows, Reason, State, Timeline
+from millstream.tracing.timeline import Flows, Reason, SliceState, Timeline
 
 # The end of a meeting's name, as in `world#3`, `[0-2, 5]#3` or, for a send, `world:1>0#3`.
 _CHANNEL = re.compile(r"(?:\[([\d, -]{1,9999})\][.\d]*)?(?::(\d{1,9})>(\d{1,9}))?#\d+$")
@@ -17,7 +17,7 @@ _CHANNEL = re.compile(r"(?:\[([\d, -]{1,9999})\][.\d]*)?(?::(\d{1,9})>(\d{1,9}))
 def stranded_parts(timeline: Timeline) -> Mask:
     """The parts of collectives that were still waiting for peers when they, or the trace, ended."""
     tasks = timeline.tasks
-    gave_up = (tasks.state != State.OK) & (tasks.joined >= tasks.end)
+    gave_up = (tasks.state != SliceState.OK) & (tasks.joined >= tasks.end)
     stranded: Mask = (tasks.meeting != NO_INDEX) & gave_up & ~tasks.never_started()
     return stranded
 

@@ -17,7 +17,7 @@ from millstream.tracing.columns import (
     lookup,
     outermost,
 )
-from millstream.tracing.timeline import Category, Step, Timeline
+from millstream.tracing.timeline import Category, StepRange, Timeline
 
 _PROFILER_STEP = re.compile(r"^ProfilerStep")
 
@@ -25,7 +25,7 @@ _PROFILER_STEP = re.compile(r"^ProfilerStep")
 def with_steps(timeline: Timeline, pattern: re.Pattern[str] | None = None) -> Timeline:
     """Steps are the outermost spans or `ProfilerStep`s, or else those that `pattern` matches."""
     step = np.full(len(timeline.tasks), NO_INDEX, np.int32)
-    steps: list[Step] = []
+    steps: list[StepRange] = []
     for found, rows, own in (
         _from_spans(timeline, pattern),
         _from_ranges(timeline, pattern or _PROFILER_STEP),
@@ -37,7 +37,7 @@ def with_steps(timeline: Timeline, pattern: re.Pattern[str] | None = None) -> Ti
 
 def _from_spans(
     timeline: Timeline, pattern: re.Pattern[str] | None
-) -> tuple[list[Step], Column, Column]:
+) -> tuple[list[StepRange], Column, Column]:
     """The steps of our own tasks, the rows that are in one, and which one each is in."""
 
     def step_name(span: str) -> str:
@@ -56,10 +56,12 @@ def _from_spans(
     keys = Numbering[tuple[int, ...]]()
     step = keys.column(zip(*(column.tolist() for column in columns), strict=True))
     words = list(names)
-    return [Step(words[number], rank) for number, rank, _ in keys], rows, step
+    return [StepRange(words[number], rank) for number, rank, _ in keys], rows, step
 
 
-def _from_ranges(timeline: Timeline, pattern: re.Pattern[str]) -> tuple[list[Step], Column, Column]:
+def _from_ranges(
+    timeline: Timeline, pattern: re.Pattern[str]
+) -> tuple[list[StepRange], Column, Column]:
     """The same for another profiler's tasks.
 
     Time decides, not the thread, since PyTorch launches a step's backward pass from another one.
@@ -69,7 +71,7 @@ def _from_ranges(timeline: Timeline, pattern: re.Pattern[str]) -> tuple[list[Ste
     ranges = ranges[outermost(rank[ranges], tasks.start[ranges], tasks.end[ranges])]
     columns = (tasks.label, rank, tasks.start, tasks.end)
     steps = [
-        Step(timeline.labels[label].name, *rest)
+        StepRange(timeline.labels[label].name, *rest)
         for label, *rest in zip(*(column[ranges].tolist() for column in columns), strict=True)
     ]
 

@@ -43,7 +43,7 @@ class Category(Named):
     HOST = 7
 
 
-class State(Named):
+class SliceState(Named):
     OK = 0
     FAILED = 1
     RUNNING = 2
@@ -66,7 +66,7 @@ class Reason(Named):
     BACKLOG = 7  # Only of a step, whose stream is still busy with work from outside it.
 
 
-class Label(NamedTuple):
+class SliceLabel(NamedTuple):
     """All that is text about a task. Tasks that agree on it share one."""
 
     name: str
@@ -80,7 +80,7 @@ class Label(NamedTuple):
     op: str = ""  # The framework's operator that launched another profiler's task.
 
 
-class Step(NamedTuple):
+class StepRange(NamedTuple):
     """A range on the host. Its work is whatever it launched, whenever that ran."""
 
     name: str
@@ -88,9 +88,9 @@ class Step(NamedTuple):
     opened: int = NO_TIME
     closed: int = NO_TIME
 
-    def shifted(self, offset: int) -> "Step":
+    def shifted(self, offset: int) -> "StepRange":
         opened, closed = (time if time == NO_TIME else time + offset for time in self[2:])
-        return Step(self.name, self.rank, opened, closed)
+        return StepRange(self.name, self.rank, opened, closed)
 
 
 class Prediction(NamedTuple):
@@ -101,7 +101,7 @@ class Prediction(NamedTuple):
 
 
 @attrs.frozen
-class Lane:
+class TraceLane:
     """A stream, a queue whose tasks may overlap, or another track, such as a host thread's."""
 
     rank: int
@@ -121,7 +121,7 @@ class Tasks(Table):
 
     lane: Column = attrs.field(metadata=holding(np.int32))
     label: Column = attrs.field(metadata=holding(np.int32))
-    state: Column = attrs.field(metadata=holding(np.int8, State.OK))
+    state: Column = attrs.field(metadata=holding(np.int8, SliceState.OK))
     # What it waited for between `head` and `ready`.
     reason: Column = attrs.field(metadata=holding(np.int8, Reason.UNKNOWN))
     # Shared by all ranks' parts in one collective.
@@ -137,11 +137,11 @@ class Tasks(Table):
     end: Column = attrs.field(metadata=_TIMES)  # Always known: the trace's end, if unfinished.
 
     def unfinished(self) -> Mask:
-        unfinished: Mask = (self.state == State.QUEUED) | (self.state == State.RUNNING)
+        unfinished: Mask = (self.state == SliceState.QUEUED) | (self.state == SliceState.RUNNING)
         return unfinished
 
     def never_started(self) -> Mask:
-        never: Mask = (self.state >= State.QUEUED) & (self.start == self.end)
+        never: Mask = (self.state >= SliceState.QUEUED) & (self.start == self.end)
         return never
 
     def work_start(self) -> Column:
@@ -194,13 +194,13 @@ class Memory:
 
 @attrs.frozen(eq=False, kw_only=True)
 class Timeline:
-    lanes: Sequence[Lane]
-    labels: Sequence[Label]
+    lanes: Sequence[TraceLane]
+    labels: Sequence[SliceLabel]
     tasks: Tasks
     flows: Flows
     ranks: Sequence[int]  # Sorted, and never empty.
     meetings: Sequence[str] = ()
-    steps: Sequence[Step] = ()
+    steps: Sequence[StepRange] = ()
     memory: Sequence[Memory] = ()
     start: int = 0  # The window that is analysed and first shown.
     end: int = 0
@@ -246,10 +246,10 @@ class Timeline:
     def noting(self, *notes: str) -> "Timeline":
         return attrs.evolve(self, notes=[*self.notes, *notes])
 
-    def by_label(self, value: Callable[[Label], int]) -> Column:
+    def by_label(self, value: Callable[[SliceLabel], int]) -> Column:
         return np.array([value(label) for label in self.labels], np.int32)[self.tasks.label]
 
-    def by_lane(self, value: Callable[[Lane], int]) -> Column:
+    def by_lane(self, value: Callable[[TraceLane], int]) -> Column:
         return np.array([value(lane) for lane in self.lanes], np.int32)[self.tasks.lane]
 
     def rebased(self) -> "Timeline":

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
 
     import millstream as ms
     from millstream.demo.corpus import Corpus, default_text, read_text
-    from millstream.demo.training import TOTAL_BATCH, Outcome, train
+    from millstream.demo.training import TOTAL_BATCH, TrainingResult, train
     from millstream.tracing.capture import launcher_rank
 
     over_mpi = launcher_rank() is not None
@@ -51,10 +51,10 @@ def run(args: argparse.Namespace) -> int:
         if done == args.steps:
             tracing.close()  # The trace is of the training, not of the sampling that follows.
 
-    async def worker(comm: ms.Communicator) -> Outcome:
+    async def worker(comm: ms.Communicator) -> TrainingResult:
         return await train(comm, corpus, args.steps, report)
 
-    async def main() -> dict[int, Outcome]:
+    async def main() -> dict[int, TrainingResult]:
         # The ranks share the cores, so threads of BLAS's own would only get in their way.
         if over_mpi:
             return await ms.run_ranks(worker, size=args.ranks, transport="mpi", blas_threads=1)

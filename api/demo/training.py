@@ -17,7 +17,7 @@ TEMPERATURE = 0.8
 
 
 @attrs.frozen
-class Outcome:
+class TrainingResult:
     first_loss: float
     last_loss: float  # The mean of the last few steps'.
     sample: str
@@ -25,7 +25,7 @@ class Outcome:
 
 async def train(
     comm: ms.Communicator, corpus: Corpus, steps: int, report: Callable[[int, float], None]
-) -> Outcome:
+) -> TrainingResult:
     """Train, calling `report` on rank 0 with the steps done and the latest loss."""
     device = comm.device
     copy, compute = device.stream("copy"), device.stream("compute")
@@ -51,7 +51,7 @@ async def train(
         history = await losses.numpy()
         sample = await generate(model, corpus) if comm.rank == 0 else ""
     tail = history[-max(1, min(REPORT_EVERY, steps // 10)) :]
-    return Outcome(float(history[0]), float(tail.mean()), sample)
+    return TrainingResult(float(history[0]), float(tail.mean()), sample)
 
 
 async def generate(model: Model, corpus: Corpus, length: int = 240) -> str:

@@ -14,7 +14,7 @@ from millstream.tracing.columns import NO_INDEX, NO_TIME
 from millstream.tracing.kernel_names import without_noise
 from millstream.tracing.peers import missing_ranks
 from millstream.tracing.text import counted, duration, ranks_named, reason_named, shortened
-from millstream.tracing.timeline import Category, Reason, State, Timeline
+from millstream.tracing.timeline import Category, Reason, SliceState, Timeline
 
 _STANDS_OUT = 1.2  # Times the median step.
 # A task is stuck after a second, or if nothing has ended for this share of the trace.
@@ -74,7 +74,7 @@ def _missing_peers(timeline: Timeline) -> Iterator[Finding]:
     )
     name = shortened(timeline.labels[tasks.label[row]].name)
     absent, time = ranks_named(missing[row]), duration((tasks.end[row] - tasks.start[row]) / 1000)
-    if tasks.state[row] == State.RUNNING:
+    if tasks.state[row] == SliceState.RUNNING:
         text = f"{name} on {ranks_named(present)} waits for {absent}, still absent after {time}."
     else:
         text = f"{name} on {ranks_named(present)} waited {time} for {absent}, which never came."
@@ -91,8 +91,8 @@ def _stall(timeline: Timeline) -> Iterator[Finding]:
     first = np.flatnonzero(unfinished & (tasks.head != NO_TIME))
     if not len(first):
         return
-    running = first[tasks.state[first] == State.RUNNING]
-    since = np.where(tasks.state == State.RUNNING, tasks.start, tasks.head)
+    running = first[tasks.state[first] == SliceState.RUNNING]
+    since = np.where(tasks.state == SliceState.RUNNING, tasks.start, tasks.head)
     candidates = running if len(running) else first
     # Of those that run, a collective is the likeliest to be only waiting for another.
     talks = timeline.categories()[candidates] == Category.COLLECTIVE
@@ -108,14 +108,14 @@ def _stall(timeline: Timeline) -> Iterator[Finding]:
     else:
         doing = "running" if len(running) else "waiting to start"
     text = f"{what} is still {doing} after {duration(stuck / 1000)}"
-    if queued := int((is_task & (tasks.state == State.QUEUED)).sum()) - (not len(running)):
+    if queued := int((is_task & (tasks.state == SliceState.QUEUED)).sum()) - (not len(running)):
         text += f", with {counted(queued, 'task')} queued"
     yield Finding(kind="hang", text=f"{text}.", rank=rank, task=row)
 
 
 def _failure(timeline: Timeline) -> Iterator[Finding]:
     tasks = timeline.tasks
-    failed = np.flatnonzero(timeline.stream_tasks() & (tasks.state == State.FAILED))
+    failed = np.flatnonzero(timeline.stream_tasks() & (tasks.state == SliceState.FAILED))
     if not len(failed):
         return
     row = int(failed[tasks.end[failed].argmin()])

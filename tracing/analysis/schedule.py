@@ -49,7 +49,7 @@ class HostClock(NamedTuple):
         return np.where(time == NO_TIME, NO_TIME, np.minimum(time + shift, limit))
 
 
-class Schedule(NamedTuple):
+class NewTimes(NamedTuple):
     """New times, for each row that was given."""
 
     start: Column
@@ -68,7 +68,7 @@ class _Edges(Table):
     recorded: Column = attrs.field(metadata=holding(np.int64))  # When that came in the recording.
 
 
-def reschedule(timeline: Timeline, rows: Column, lengths: Column) -> Schedule:
+def reschedule(timeline: Timeline, rows: Column, lengths: Column) -> NewTimes:
     """`rows` are all the work, and `lengths` how long each now works."""
     own, rank = timeline.tasks[rows], timeline.task_ranks()[rows]
     place = np.full(len(timeline.tasks) + 1, NO_INDEX)  # The last is that of NO_INDEX.
@@ -123,7 +123,7 @@ def reschedule(timeline: Timeline, rows: Column, lengths: Column) -> Schedule:
     order = np.lexsort((turn, np.r_[recorded[:-1], NO_TIME]))
     time = _earliest(recorded, order, _Edges.joined_from(edges))
     host = HostClock(resumes, rank[awaited], awaits.until, time[resume])
-    return Schedule(time[: len(rows)], time[anchor] + lead, time[anchor] + tail, host)
+    return NewTimes(time[: len(rows)], time[anchor] + lead, time[anchor] + tail, host)
 
 
 def _meetings(own: Tasks) -> tuple[Column, Column, Column]:

@@ -25,7 +25,7 @@ from millstream.tracing.analysis.totals import Totals
 from millstream.tracing.columns import NO_TIME, Mask
 from millstream.tracing.kernel_names import looks_like_communication, without_noise
 from millstream.tracing.text import shortened
-from millstream.tracing.timeline import Category, Reason, State, Timeline
+from millstream.tracing.timeline import Category, Reason, SliceState, Timeline
 
 _TOP = 10
 _UNFINISHED_SHOWN = 20
@@ -80,7 +80,7 @@ def _streams(timeline: Timeline) -> Mapping[int, Sequence[StreamSummary]]:
     tasks, is_task = timeline.tasks, timeline.stream_tasks()
     counted = is_task & timeline.in_window()
     counts = _count_by_lane(timeline, counted)
-    failures = _count_by_lane(timeline, counted & (tasks.state == State.FAILED))
+    failures = _count_by_lane(timeline, counted & (tasks.state == SliceState.FAILED))
     unfinished = _count_by_lane(timeline, is_task & tasks.unfinished())
     busy, idle = usage.busy_and_idle(timeline)
     streams = collections.defaultdict(list)

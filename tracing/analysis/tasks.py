@@ -10,7 +10,7 @@ from millstream.tracing.analysis.critical import Path
 from millstream.tracing.analysis.results import TaskInfo, by_word
 from millstream.tracing.columns import NO_INDEX, NO_TIME, Column
 from millstream.tracing.peers import missing_ranks
-from millstream.tracing.timeline import Reason, State, Timeline
+from millstream.tracing.timeline import Reason, SliceState, Timeline
 
 
 def describe_path(timeline: Timeline, path: Path) -> list[TaskInfo]:
@@ -59,11 +59,11 @@ def describe_tasks(timeline: Timeline, rows: Column) -> Iterator[TaskInfo]:
             rank=lane.rank,
             device=lane.device,
             stream=lane.name,
-            state=State(state).word,
+            state=SliceState(state).word,
             submitted_us=microseconds(submitted),
             ready_us=microseconds(ready),
             start_us=None if never_started else start / 1000,
-            end_us=None if state in (State.QUEUED, State.RUNNING) else end / 1000,
+            end_us=None if state in (SliceState.QUEUED, SliceState.RUNNING) else end / 1000,
             waits_us=waits_us,
             after=after.get(row, {}),
             inferred=inferred.get(row, []),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from millstream.base.errors import UsageError
 from millstream.tracing.analysis.awaits import lacks_awaits
-from millstream.tracing.analysis.schedule import HostClock, Schedule, reschedule
+from millstream.tracing.analysis.schedule import HostClock, NewTimes, reschedule
 from millstream.tracing.columns import (
     NEVER,
     NO_INDEX,
@@ -22,7 +22,7 @@ from millstream.tracing.columns import (
 )
 from millstream.tracing.patterns import compile_pattern
 from millstream.tracing.peers import with_peer_flows
-from millstream.tracing.timeline import Category, Prediction, Reason, Step, Tasks, Timeline
+from millstream.tracing.timeline import Category, Prediction, Reason, StepRange, Tasks, Timeline
 from millstream.tracing.waits import with_waits
 
 
@@ -112,7 +112,7 @@ def _parts_of_replays(timeline: Timeline, rows: Column) -> tuple[Column, Column]
     return parts[replay != NO_INDEX], replay[replay != NO_INDEX]
 
 
-def _moved(timeline: Timeline, rows: Column, schedule: Schedule) -> Tasks:
+def _moved(timeline: Timeline, rows: Column, schedule: NewTimes) -> Tasks:
     """The work at its new times. Other slices move with their host, or with their device's work."""
     tasks, rank, host = timeline.tasks, timeline.task_ranks(), schedule.host
     start, end, joined = tasks.start.copy(), tasks.end.copy(), tasks.joined.copy()
@@ -158,8 +158,8 @@ def _with_parts(
     return attrs.evolve(new, start=start, end=end)
 
 
-def _moved_steps(timeline: Timeline, host: HostClock) -> list[Step]:
+def _moved_steps(timeline: Timeline, host: HostClock) -> list[StepRange]:
     rank, *times = np.array([step[1:] for step in timeline.steps], np.int64).reshape(-1, 3).T
     opened, closed = (host.moved(rank, time).tolist() for time in times)
     moved = zip(timeline.steps, opened, closed, strict=True)
-    return [Step(step.name, step.rank, *times) for step, *times in moved]
+    return [StepRange(step.name, step.rank, *times) for step, *times in moved]

@@ -8,8 +8,8 @@ import attrs
 import numpy as np
 
 from millstream.tracing.columns import NEVER, NO_INDEX, Column, Mask, Numbering, distinct, lookup
-from millstream.tracing.formats.dialects import Role
-from millstream.tracing.timeline import Label, Tasks, Timeline
+from millstream.tracing.formats.dialects import HostRole
+from millstream.tracing.timeline import SliceLabel, Tasks, Timeline
 
 _MODULE = "nn.Module: "
 _LONGEST_SPAN = 2000  # Ranges that are never closed would otherwise nest without end.
@@ -46,21 +46,21 @@ def with_callers(
 ) -> Timeline:
     """Gives the work its `span`, `source`, `shapes` and `op`. Work on the host is its own call."""
     tasks, names = timeline.tasks, [label.name for label in timeline.labels]
-    on_host = timeline.work() & (role != Role.NONE)
+    on_host = timeline.work() & (role != HostRole.NONE)
     call = np.where(on_host, np.arange(len(tasks)), tasks.launcher)
     rows = np.flatnonzero(timeline.work() & ((call != NO_INDEX) | (detail != 0)))
     if not len(rows):
         return timeline
     call = call[rows]
 
-    stacks = _Stacks(tasks, role != Role.NONE, call[call != NO_INDEX])
-    is_frame = role == Role.FRAME
+    stacks = _Stacks(tasks, role != HostRole.NONE, call[call != NO_INDEX])
+    is_frame = role == HostRole.FRAME
     is_module = is_frame & _named(timeline, [name.startswith(_MODULE) for name in names])
     is_line = is_frame & _named(timeline, [bool(_LINE.search(name)) for name in names])
     is_users = is_line & _named(timeline, [not _FRAMEWORK.search(name) for name in names])
-    op, line = stacks.around(role == Role.OP, call), stacks.around(is_users, call)
+    op, line = stacks.around(role == HostRole.OP, call), stacks.around(is_users, call)
     line = np.where(line == NO_INDEX, stacks.around(is_line, call), line)
-    in_span = is_module | (role == Role.OP) | (role == Role.RANGE)
+    in_span = is_module | (role == HostRole.OP) | (role == HostRole.RANGE)
     spans, span = stacks.paths(in_span, call, [name.removeprefix(_MODULE) for name in names])
 
     told = np.where(detail[rows] != 0, detail[rows], lookup(detail, op, 0))
@@ -74,7 +74,7 @@ def with_callers(
         name, category = labels[own][:2]
         source, op_text = names[frame] or source, names[op_name] or own_op
         labels.append(
-            Label(name, category, shapes, 0, "", source, spans[path] or own_op, "", op_text)
+            SliceLabel(name, category, shapes, 0, "", source, spans[path] or own_op, "", op_text)
         )
     label = tasks.label.copy()
     label[rows] = len(timeline.labels) + number

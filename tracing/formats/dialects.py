@@ -34,7 +34,7 @@ class Place(NamedTuple):
     hlo_category: Scalar = None  # XLA's.
 
 
-class Role(enum.IntEnum):
+class HostRole(enum.IntEnum):
     """The part that a slice on the host plays in a launch."""
 
     NONE = 0
@@ -45,10 +45,10 @@ class Role(enum.IntEnum):
 
 
 _TORCH_ROLES = {
-    "cpu_op": Role.OP,
-    "operator": Role.OP,
-    "python_function": Role.FRAME,
-    "user_annotation": Role.RANGE,
+    "cpu_op": HostRole.OP,
+    "operator": HostRole.OP,
+    "python_function": HostRole.FRAME,
+    "user_annotation": HostRole.RANGE,
 }
 
 
@@ -58,7 +58,7 @@ class Meaning(NamedTuple):
     lane: str
     on_stream: bool = False
     by_name: Callable[[str], Category] | None = None  # Tells the category better, where given.
-    role: Role = Role.NONE
+    role: HostRole = HostRole.NONE
 
 
 @attrs.define
@@ -159,10 +159,10 @@ def _kernel_or_copy(name: str) -> Category:
     return Category.COPY if kernel_names.is_copy(name) else Category.KERNEL
 
 
-def _role(place: Place) -> Role:
+def _role(place: Place) -> HostRole:
     if place.category == "Trace":
-        return Role.PROFILER
-    return _TORCH_ROLES.get(str(place.category).lower(), Role.NONE)
+        return HostRole.PROFILER
+    return _TORCH_ROLES.get(str(place.category).lower(), HostRole.NONE)
 
 
 def _mindspore_gpu(place: Place) -> Meaning | None:

@@ -19,12 +19,12 @@ from millstream.tracing.formats.document import Document
 from millstream.tracing.formats.launches import StreamWait
 from millstream.tracing.formats.profile import Profile, Slices
 from millstream.tracing.formats.times import nanoseconds, parse_nanoseconds
-from millstream.tracing.timeline import Samples, State
+from millstream.tracing.timeline import Samples, SliceState
 
 _ABSENT = msgspec.Raw(b"")
 
 
-class _Args(msgspec.Struct, frozen=True, gc=False):
+class _ForeignArgs(msgspec.Struct, frozen=True, gc=False):
     stream: Scalar = None
     task_type: Scalar = msgspec.field(name="Task Type", default=None)
     type: Scalar = None
@@ -46,7 +46,7 @@ class _Args(msgspec.Struct, frozen=True, gc=False):
     device_id: Scalar = msgspec.field(name="Device Id", default=None)
 
 
-class _Event(msgspec.Struct, gc=False):
+class _ForeignEvent(msgspec.Struct, gc=False):
     ph: Scalar = None
     cat: Scalar = None
     name: Scalar = ""
@@ -54,7 +54,7 @@ class _Event(msgspec.Struct, gc=False):
     tid: Scalar = None
     ts: msgspec.Raw = msgspec.Raw(b"null")
     dur: float | None = None
-    args: _Args = _Args()
+    args: _ForeignArgs = _ForeignArgs()
 
 
 class _Distributed(msgspec.Struct):
@@ -76,7 +76,7 @@ class _Gathered:
         self.memory: dict[str, list[Samples]] = collections.defaultdict(list)
         self.has_events = False
 
-    def add(self, batch: list[_Event]) -> None:
+    def add(self, batch: list[_ForeignEvent]) -> None:
         self.has_events = self.has_events or any(event.ph for event in batch)
         slices = [event for event in batch if event.ph in _SLICE_PHASES]
         if len(slices) < len(batch):
@@ -108,11 +108,11 @@ class _Gathered:
             )
         )
 
-    def _detail(self, args: _Args) -> int:
+    def _detail(self, args: _ForeignArgs) -> int:
         texts = args.dims, args.dtypes, args.stack, args.layout, args.op
         return self.details[tuple(map(bytes, texts))]
 
-    def _add_name(self, event: _Event) -> None:
+    def _add_name(self, event: _ForeignEvent) -> None:
         pid, args = str(event.pid), event.args
         if event.name == "process_name" and args.name is not None:
             self.names.processes[pid] = str(args.name).strip()
@@ -121,14 +121,14 @@ class _Gathered:
         elif event.name == "thread_name" and args.name is not None:
             self.names.threads[pid, str(event.tid)] = str(args.name).strip()
 
-    def _add_wait(self, event: _Event) -> None:
+    def _add_wait(self, event: _ForeignEvent) -> None:
         args = event.args
         waiting, awaited = (str(event.pid), str(args.stream)), str(args.wait_on_stream)
         if isinstance(args.recorded_by, int) and args.recorded_by >= 0:
             calls = hash(args.correlation), hash(args.recorded_by)
             self.waits.append(StreamWait(waiting, (str(event.pid), awaited), *calls))
 
-    def _add_memory(self, events: list[_Event]) -> None:
+    def _add_memory(self, events: list[_ForeignEvent]) -> None:
         by_device = collections.defaultdict(list)
         for event in events:
             by_device[event.args.device_type, event.args.device_id].append(event)
@@ -142,7 +142,7 @@ class _Gathered:
 
 def read(document: Document) -> Profile:
     gathered = _Gathered()
-    for batch in document.events(_Event):
+    for batch in document.events(_ForeignEvent):
         gathered.add(batch)
         if not gathered.has_events and (batch or document.skipped):
             raise TraceError('is not a trace: its entries are not events with a "ph"')
@@ -206,7 +206,7 @@ def _pair_begins_with_ends(slices: Slices, places: list[Place]) -> Slices:
     last = (slices.start + slices.duration.clip(0)).max(initial=NO_TIME)
     duration = np.where(phase == ord("B"), last - slices.start, slices.duration)
     duration[begins] = slices.start[ends] - slices.start[begins]
-    state = np.where(phase == ord("B"), State.RUNNING, State.OK).astype(np.int8)
-    state[begins] = State.OK
+    state = np.where(phase == ord("B"), SliceState.RUNNING, SliceState.OK).astype(np.int8)
+    state[begins] = SliceState.OK
     kept = phase != ord("E")
     return attrs.evolve(slices, duration=duration, state=state)[kept]

@@ -20,16 +20,16 @@ from millstream.tracing.steps import with_steps
 from millstream.tracing.timeline import (
     Category,
     Flows,
-    Label,
-    Lane,
     Memory,
     Prediction,
     Reason,
     Samples,
-    State,
-    Step,
+    SliceLabel,
+    SliceState,
+    StepRange,
     Tasks,
     Timeline,
+    TraceLane,
 )
 
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
@@ -83,7 +83,7 @@ class _Header(msgspec.Struct):
     prediction: _Prediction | None = None
 
 
-class _Args(msgspec.Struct, frozen=True, gc=False):
+class _OwnArgs(msgspec.Struct, frozen=True, gc=False):
     id: _Index = NO_INDEX
     stream: _Index = NO_INDEX
     state: str = "ok"
@@ -108,17 +108,17 @@ class _Args(msgspec.Struct, frozen=True, gc=False):
     reserved: _Count = 0
 
 
-class _Event(msgspec.Struct, gc=False):
+class _OwnEvent(msgspec.Struct, gc=False):
     ph: str = ""
     cat: str = ""
     name: str = ""
     id: _Index = NO_INDEX
     ts: float = 0
     dur: float = 0
-    args: _Args = _Args()
+    args: _OwnArgs = _OwnArgs()
 
 
-_STATES = {state.word: state.value for state in State}
+_STATES = {state.word: state.value for state in SliceState}
 _REASONS = {reason.word: reason.value for reason in Reason}
 _CATEGORIES = {category.word: category for category in Category}
 
@@ -128,7 +128,7 @@ def read(document: Document, communication: Sequence[re.Pattern[str]]) -> Timeli
     descriptions = Numbering[_Description]()
     meetings = Numbering[str]({"": 0})
     ids, tasks, flows, samples, curve_ids = [], [], [], [], []
-    for batch in document.events(_Event):
+    for batch in document.events(_OwnEvent):
         slices = [event for event in batch if event.ph == "X"]
         ids.append(np.array([event.args.id for event in slices], np.int64))
         tasks.append(_tasks(slices, descriptions, meetings))
@@ -153,10 +153,10 @@ def read(document: Document, communication: Sequence[re.Pattern[str]]) -> Timeli
     named: tuple[_Lane | _Step | _Device, ...] = (*header.lanes, *header.steps, *header.memory)
     predicted = header.prediction
     timeline = Timeline(
-        lanes=[Lane(**msgspec.structs.asdict(lane)) for lane in header.lanes],
+        lanes=[TraceLane(**msgspec.structs.asdict(lane)) for lane in header.lanes],
         labels=labels,
         meetings=list(meetings)[1:],
-        steps=[Step(*msgspec.structs.astuple(step)) for step in header.steps],
+        steps=[StepRange(*msgspec.structs.astuple(step)) for step in header.steps],
         tasks=attrs.evolve(all_tasks, step=step, launcher=row_of(all_tasks.launcher)),
         flows=links[(links.source != NO_INDEX) & (links.target != NO_INDEX)],
         memory=[
@@ -195,14 +195,14 @@ def _read_header(document: Document) -> _Header:
 
 def _labels(
     descriptions: Iterable[_Description], communication: Sequence[re.Pattern[str]]
-) -> list[Label]:
+) -> list[SliceLabel]:
     @functools.cache
     def category(name: str, word: str) -> Category:
         given = _CATEGORIES.get(word, Category.ANNOTATION)
         talks = given < Category.COLLECTIVE and any(each.search(name) for each in communication)
         return Category.COLLECTIVE if talks else given
 
-    return [Label._make((each[0], category(*each[:2]), *each[2:])) for each in descriptions]
+    return [SliceLabel._make((each[0], category(*each[:2]), *each[2:])) for each in descriptions]
 
 
 def _joined(columns: Sequence[Column]) -> Column:
@@ -210,7 +210,7 @@ def _joined(columns: Sequence[Column]) -> Column:
 
 
 def _tasks(
-    slices: list[_Event], descriptions: Numbering[_Description], meetings: Numbering[str]
+    slices: list[_OwnEvent], descriptions: Numbering[_Description], meetings: Numbering[str]
 ) -> Tasks:
     args = [event.args for event in slices]
     start = nanoseconds([event.ts for event in slices])
@@ -223,7 +223,7 @@ def _tasks(
                 for e, a in zip(slices, args, strict=True)
             ]
         ),
-        state=[_STATES.get(each.state, State.OK) for each in args],
+        state=[_STATES.get(each.state, SliceState.OK) for each in args],
         reason=[_REASONS.get(each.waited_for, Reason.UNKNOWN) for each in args],
         meeting=meetings.column([each.meeting for each in args]) - 1,
         step=[each.step for each in args],
@@ -237,7 +237,7 @@ def _tasks(
     )
 
 
-def _flows(finishes: list[_Event]) -> Flows:
+def _flows(finishes: list[_OwnEvent]) -> Flows:
     return Flows.of(
         len(finishes),
         source=[event.args.after for event in finishes],
@@ -247,7 +247,7 @@ def _flows(finishes: list[_Event]) -> Flows:
     )
 
 
-def _samples(counts: list[_Event]) -> Samples:
+def _samples(counts: list[_OwnEvent]) -> Samples:
     return Samples.of(
         len(counts),
         time=nanoseconds([event.ts for event in counts]),

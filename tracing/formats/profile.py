@@ -12,19 +12,19 @@ import numpy as np
 from millstream.tracing import kernel_names
 from millstream.tracing.columns import NEVER, Column, Numbering, Table, distinct, holding, outermost
 from millstream.tracing.formats.callers import Details, with_callers
-from millstream.tracing.formats.dialects import Dialects, Meaning, Names, Place, Role, Scalar
+from millstream.tracing.formats.dialects import Dialects, HostRole, Meaning, Names, Place, Scalar
 from millstream.tracing.formats.launches import StreamWait, with_launches_and_waits
 from millstream.tracing.steps import with_steps
 from millstream.tracing.timeline import (
     Category,
     Flows,
-    Label,
-    Lane,
     Memory,
     Samples,
-    State,
+    SliceLabel,
+    SliceState,
     Tasks,
     Timeline,
+    TraceLane,
 )
 
 _HOST_COLLECTIVE = re.compile(r"(gloo|mpi|ucc):\w")
@@ -35,7 +35,7 @@ class Slices(Table):
     place: Column = attrs.field(metadata=holding(np.int32))
     name: Column = attrs.field(metadata=holding(np.int32))
     details: Column = attrs.field(metadata=holding(np.int32))
-    state: Column = attrs.field(metadata=holding(np.int8, State.OK))
+    state: Column = attrs.field(metadata=holding(np.int8, SliceState.OK))
     start: Column = attrs.field(metadata=holding(np.int64))
     duration: Column = attrs.field(metadata=holding(np.int64))
     # Shared by a task and the host's call that launched it. Zero if there is none.
@@ -62,8 +62,8 @@ def to_timeline(profile: Profile, communication: Sequence[re.Pattern[str]]) -> T
     meanings = [dialects.meaning(place) for place in places]
     role = np.array([meaning.role for meaning in meanings], np.int8)
     slices = profile.slices
-    if Role.PROFILER in role:
-        slices = slices[role[slices.place] != Role.PROFILER]
+    if HostRole.PROFILER in role:
+        slices = slices[role[slices.place] != HostRole.PROFILER]
     role = role[slices.place]
 
     lanes, lane_of_place = _lanes(places, meanings, rank)
@@ -105,7 +105,7 @@ def _curve(rank: int, device: str, samples: Samples, origin: int) -> Memory:
 
 def _lanes(
     places: Sequence[Place], meanings: list[Meaning], rank: int
-) -> tuple[list[Lane], list[int]]:
+) -> tuple[list[TraceLane], list[int]]:
     """A lane for each thread, which is a stream if any of its events says so."""
     threads = [(str(place.pid), str(place.tid)) for place in places]
     best: dict[tuple[str, str], Meaning] = {}
@@ -119,7 +119,9 @@ def _lanes(
 
     numbers = {thread: number for number, thread in enumerate(sorted(best, key=natural_order))}
     lanes = [
-        Lane(rank, each.device, each.lane, "stream" if each.on_stream else "other", foreign=True)
+        TraceLane(
+            rank, each.device, each.lane, "stream" if each.on_stream else "other", foreign=True
+        )
         for each in map(best.__getitem__, numbers)
     ]
     return lanes, [numbers[thread] for thread in threads]
@@ -130,7 +132,7 @@ def _labels(
     meanings: list[Meaning],
     names: Sequence[Scalar],
     communication: Sequence[re.Pattern[str]],
-) -> tuple[list[Label], Column]:
+) -> tuple[list[SliceLabel], Column]:
     kinds = Numbering[Meaning]()
     kind = kinds.column(meaning._replace(device="", lane="") for meaning in meanings)[slices.place]
     examples, label = distinct(slices.name, kind)
@@ -142,7 +144,7 @@ def _labels(
             kernel_names.is_communication(text) or _matches(communication, text)
         ):
             category = Category.COLLECTIVE
-        labels.append(Label(text, category))
+        labels.append(SliceLabel(text, category))
     return labels, label
 
 
@@ -154,14 +156,14 @@ def _with_host_work(
     timeline: Timeline, role: Column, communication: Sequence[re.Pattern[str]]
 ) -> Timeline:
     """In a profile without a device, the work is the host's outermost ops and its collectives."""
-    if Role.OP not in role:
+    if HostRole.OP not in role:
         return timeline
     tasks, patterns = timeline.tasks, [_HOST_COLLECTIVE, *communication]
     talks = timeline.by_label(lambda label: _matches(patterns, label.name)) == 1
-    rows = np.flatnonzero((role == Role.OP) | (talks & (role == Role.RANGE)))
+    rows = np.flatnonzero((role == HostRole.OP) | (talks & (role == HostRole.RANGE)))
     rows = rows[outermost(tasks.lane[rows], tasks.start[rows], tasks.end[rows])]
     as_work = [
-        Label(name, Category.COLLECTIVE if _matches(patterns, name) else Category.FUNCTION)
+        SliceLabel(name, Category.COLLECTIVE if _matches(patterns, name) else Category.FUNCTION)
         for name, *_ in timeline.labels
     ]
     label, submitted = tasks.label.copy(), tasks.submitted.copy()

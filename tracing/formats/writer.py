@@ -12,13 +12,20 @@ import numpy as np
 
 from millstream.tracing import layout
 from millstream.tracing.columns import NO_INDEX, NO_TIME, Numbering
-from millstream.tracing.timeline import Label, Prediction, Reason, State, Step, Timeline
+from millstream.tracing.timeline import (
+    Prediction,
+    Reason,
+    SliceLabel,
+    SliceState,
+    StepRange,
+    Timeline,
+)
 
 VERSION = 2
 
 _BATCH = 8192
 _DEPTH_POINTS = 2000
-_STATES = [state.word for state in State]
+_STATES = [state.word for state in SliceState]
 _REASONS = [reason.word for reason in Reason]
 
 
@@ -58,7 +65,7 @@ def _header(timeline: Timeline) -> str:
     return json.dumps(header)[:-1] + ', "traceEvents": [\n'
 
 
-def _step(step: Step) -> dict[str, object]:
+def _step(step: StepRange) -> dict[str, object]:
     times = {"opened_ns": step.opened, "closed_ns": step.closed}
     known = {key: time for key, time in times.items() if time != NO_TIME}
     return {"name": step.name, "rank": step.rank, **known}
@@ -72,7 +79,7 @@ def _metadata(kind: str, pid: int, tid: int, **args: object) -> str:
     return json.dumps({"ph": "M", "name": kind, "pid": pid, "tid": tid, "ts": 0, "args": args})
 
 
-def _shared_parts(label: Label) -> tuple[str, str]:
+def _shared_parts(label: SliceLabel) -> tuple[str, str]:
     """How the events of the tasks with this label begin and end."""
     fields = {name: value for name, value in label._asdict().items() if value}
     fields.pop("name", None)

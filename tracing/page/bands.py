@@ -10,7 +10,7 @@ import numpy as np
 from millstream.tracing import layout
 from millstream.tracing.analysis.results import RankSummary
 from millstream.tracing.columns import NO_INDEX, Column, Mask, Numbering, Table, holding, lookup
-from millstream.tracing.timeline import Category, Label, Timeline
+from millstream.tracing.timeline import Category, SliceLabel, Timeline
 
 _DEEPEST_SPAN = 2
 _MOST_LEVELS = 3
@@ -123,7 +123,7 @@ def _changes(values: Column) -> Mask:
     return differs
 
 
-def _spans_within(step: str, label: Label, drawn: set[str]) -> list[str]:
+def _spans_within(step: str, label: SliceLabel, drawn: set[str]) -> list[str]:
     """The spans around a task that are inside its step, from the outermost.
 
     Another profiler's spans end with its operators, such as `aten::mm`, which get no band.

@@ -15,7 +15,7 @@ from millstream.tracing.columns import NO_TIME, Column, Numbering, lookup
 from millstream.tracing.page.bands import find_bands
 from millstream.tracing.page.rows import arrange
 from millstream.tracing.peers import missing_ranks
-from millstream.tracing.timeline import Category, Reason, State, Tasks, Timeline
+from millstream.tracing.timeline import Category, Reason, SliceState, Tasks, Timeline
 
 _MEMORY_POINTS = 200_000
 _LABEL_TEXTS = ("name", "shapes", "note", "source", "span", "error")
@@ -60,7 +60,7 @@ def payload(timeline: Timeline) -> tuple[dict[str, object], str]:
         "end": timeline.end,
         "ranked": timeline.ranked or len(timeline.ranks) > 1,
         "categories": [category.word for category in Category],
-        "states": [state.word for state in State],
+        "states": [state.word for state in SliceState],
         "reasons": [reason.word for reason in Reason],
         "texts": list(texts),
         "lanes": lanes,

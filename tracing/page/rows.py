@@ -5,7 +5,7 @@ import numpy as np
 
 from millstream.tracing import layout
 from millstream.tracing.columns import Column, Numbering
-from millstream.tracing.timeline import Category, Lane, Timeline
+from millstream.tracing.timeline import Category, Timeline, TraceLane
 
 
 def arrange(timeline: Timeline) -> tuple[list[dict[str, object]], Column]:
@@ -26,7 +26,7 @@ def arrange(timeline: Timeline) -> tuple[list[dict[str, object]], Column]:
     return lanes, np.concatenate(order)
 
 
-def _lanes(timeline: Timeline) -> list[tuple[Lane, Column]]:
+def _lanes(timeline: Timeline) -> list[tuple[TraceLane, Column]]:
     """The lanes that have tasks. Our own are in the same order on every rank.
 
     A stream such as "compute/comm", which a graph made for itself, comes after "compute".
@@ -34,7 +34,7 @@ def _lanes(timeline: Timeline) -> list[tuple[Lane, Column]]:
     lanes = [(lane, rows) for _, lane, rows in layout.lanes_in_order(timeline) if len(rows)]
     devices, families = Numbering[tuple[int, str]](), Numbering[str]()
 
-    def place(lane: Lane) -> tuple[int, int, str]:
+    def place(lane: TraceLane) -> tuple[int, int, str]:
         device = devices[lane.rank, lane.device]
         if lane.foreign:
             return device, 0, ""
@@ -43,7 +43,7 @@ def _lanes(timeline: Timeline) -> list[tuple[Lane, Column]]:
     return sorted(lanes, key=lambda each: place(each[0]))
 
 
-def _tiers(timeline: Timeline, lane: Lane, members: Column) -> dict[str, Column]:
+def _tiers(timeline: Timeline, lane: TraceLane, members: Column) -> dict[str, Column]:
     """Where a stream's slices overlap, ranges go above its tasks, and parts and waits below."""
     if lane.kind == "other":
         return {"host": members}
