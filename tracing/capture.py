@@ -12,7 +12,7 @@ import numpy as np
 from millstream.base.sites import Site, quote
 from millstream.tracing import records
 from millstream.tracing.columns import NEVER, NO_INDEX, NO_TIME, Numbering
-from millstream.tracing.host import Span, with_awaits
+from millstream.tracing.host import Span, SpanPaths, with_awaits
 from millstream.tracing.peers import with_peer_flows
 from millstream.tracing.records import Log
 from millstream.tracing.ring import whole_stretch
@@ -86,6 +86,7 @@ def capture(log: Log, opened: int) -> Timeline:
         labels=list(builder.labels),
         meetings=list(builder.meetings),
         steps=[_placed(step, own_rank or 0, start, end) for step in builder.steps],
+        spans=list(builder.spans.paths),
         tasks=tasks,
         flows=Flows.from_rows(builder.flows),
         memory=_memory_curves(samples, devices),
@@ -173,10 +174,11 @@ class _Builder:
         self.streams: dict[records.Track, _Stream] = {}
         self.labels = Numbering[SliceLabel]()
         self.meetings = Numbering[str]()
+        self.spans = SpanPaths()
         self.steps: list[StepRange] = []
         self._step_numbers = Numbering[tuple[str, int | None, int]]()
         self._wrapped = wrapped
-        self._label_numbers: dict[tuple[records.Label, Site, str | None, str], int] = {}
+        self._label_numbers: dict[tuple[records.Label, Site, str], int] = {}
         # By record id: a task itself, or the tasks that a marker stands after.
         self._behind: dict[int, _Cause | list[_Cause]] = {}
         self._queues: set[int] = set()
@@ -270,9 +272,9 @@ class _Builder:
         row, lane = len(self.rows), stream.lane
         label = self._label(record.label, record, detail.error)
         meeting = self.meetings[detail.meeting] if detail.meeting else NO_INDEX
-        step = self._step(record)
+        step, span = self._step(record), self.spans.number(record.span)
         life = submitted, head, ready, start, joined, end
-        self.rows.append((lane, label, state, reason, meeting, step, NO_INDEX, *life))
+        self.rows.append((lane, label, state, reason, meeting, step, span, NO_INDEX, *life))
         if causes:
             sources = {c.row: c.reason for c in causes if c.row != NO_INDEX and c.lane != lane}
             self.flows += [(source, row, why, False) for source, why in sources.items()]
@@ -280,7 +282,7 @@ class _Builder:
             # A GPU's parts are timed as they are issued, which may be long before their task runs.
             part_start, part_end = (min(max(time, start), end) for time in times)
             label = self._label(part, record, "", Category.PART)
-            unknown = (Reason.UNKNOWN, NO_INDEX, step, NO_INDEX, NO_TIME, NO_TIME, NO_TIME)
+            unknown = (Reason.UNKNOWN, NO_INDEX, step, span, NO_INDEX, NO_TIME, NO_TIME, NO_TIME)
             self.rows.append((lane, label, SliceState.OK, *unknown, part_start, NO_TIME, part_end))
         return _Cause(end, row, lane, reason)
 
@@ -305,7 +307,7 @@ class _Builder:
         error: str,
         category: Category | None = None,
     ) -> int:
-        key = label, record.site, record.span, error
+        key = label, record.site, error
         number = self._label_numbers.get(key)
         if number is None:
             described = SliceLabel(
@@ -315,7 +317,6 @@ class _Builder:
                 nbytes=int(label.nbytes),
                 note=label.note,
                 source=quote(record.site),
-                span="" if record.span is None else str(record.span),
                 error=error,
             )
             number = self._label_numbers[key] = self.labels[described]

@@ -1,5 +1,6 @@
 """The host's own part in a recording: its spans, and its awaits."""
 
+import collections
 import time
 from collections.abc import Iterable, Mapping
 from typing import Self
@@ -8,8 +9,16 @@ import attrs
 import numpy as np
 
 from millstream.tracing import records
-from millstream.tracing.columns import NO_TIME, Numbering
-from millstream.tracing.timeline import Category, SliceLabel, Tasks, Timeline, TraceLane
+from millstream.tracing.columns import NO_INDEX, NO_TIME, Numbering
+from millstream.tracing.timeline import (
+    Category,
+    Nesting,
+    SliceLabel,
+    SpanPath,
+    Tasks,
+    Timeline,
+    TraceLane,
+)
 
 AWAIT = "await"
 
@@ -31,6 +40,36 @@ class Span(str):
 
     def outermost(self) -> "Span":
         return self if self.outer is None else self.outer.outermost()
+
+
+class SpanPaths:
+    """Numbers the paths of spans, in the order in which their tasks were submitted."""
+
+    def __init__(self) -> None:
+        self.paths = Numbering[SpanPath]()
+        # These go by identity, since spans compare as text. The records keep them alive.
+        self._numbers: dict[int, int] = {}
+        self._nestings: dict[int, Nesting] = {}
+        self._entries = collections.Counter[tuple[int, str]]()
+
+    def number(self, span: str | None) -> int:
+        if not span:
+            return NO_INDEX
+        number = self._numbers.get(id(span))
+        if number is None:
+            path = SpanPath.of(self._nesting(span)) if isinstance(span, Span) else SpanPath(span)
+            number = self._numbers[id(span)] = self.paths[path]
+        return number
+
+    def _nesting(self, span: Span) -> Nesting:
+        if span.outer is None:
+            return ((str(span), 0),)
+        if id(span) not in self._nestings:
+            name = span[len(span.outer) + 1 :]
+            repeat = self._entries[id(span.outer), name]
+            self._entries[id(span.outer), name] += 1
+            self._nestings[id(span)] = (*self._nesting(span.outer), (name, repeat))
+        return self._nestings[id(span)]
 
 
 def with_awaits(

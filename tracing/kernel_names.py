@@ -1,7 +1,9 @@
 """What a kernel's name says about it."""
 
 import re
+from collections.abc import Sequence
 
+from millstream.tracing.text import printable, shortened
 from millstream.tracing.timeline import Category
 
 _COMMUNICATION = re.compile(
@@ -56,6 +58,27 @@ def xla_category(op: str) -> Category:
 def without_noise(name: str) -> str:
     """The name without the parts that most C++ kernels share."""
     return _NOISE.sub("", name)
+
+
+def told_apart(names: Sequence[str], width: int = 72) -> list[str]:
+    """Short forms for a table. Names that would look alike show the place where they differ."""
+    full = [printable(without_noise(name)) for name in names]
+    short = [shortened(name, width) for name in full]
+
+    def distinctive(name: str, look: str) -> str:
+        alike = [other for other, its in zip(full, short, strict=True) if its == look]
+        if not (others := [other for other in alike if other != name]):
+            return look
+        head, lead_in = width // 2, 8
+        same = max(_shared_length(name, other) for other in others)
+        return f"{name[:head]}...{name[max(same - lead_in, head) :][: width - head - 6]}..."
+
+    return list(map(distinctive, full, short))
+
+
+def _shared_length(first: str, second: str) -> int:
+    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
 
 
 def _function(name: str) -> str:

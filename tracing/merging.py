@@ -15,6 +15,7 @@ from millstream.tracing.timeline import (
     Flows,
     SliceLabel,
     SliceState,
+    SpanPath,
     StepRange,
     Tasks,
     Timeline,
@@ -100,6 +101,7 @@ def _join(timelines: Sequence[Timeline]) -> Timeline:
     )
     tasks, flows, rows_before = [], [], 0
     steps: list[StepRange] = []
+    spans = Numbering[SpanPath]()
     for timeline in timelines:
         namesakes: dict[TraceLane, itertools.count[int]] = collections.defaultdict(itertools.count)
         lane = lanes.column((each, next(namesakes[each])) for each in timeline.lanes)
@@ -112,6 +114,7 @@ def _join(timelines: Sequence[Timeline]) -> Timeline:
                 label=label[own.label],
                 meeting=lookup(meetings.column(timeline.meetings), own.meeting),
                 step=lookup(np.arange(len(timeline.steps)) + len(steps), own.step),
+                span=lookup(spans.column(timeline.spans), own.span),
                 launcher=lookup(np.arange(len(own)) + rows_before, own.launcher),
             )
         )
@@ -124,6 +127,7 @@ def _join(timelines: Sequence[Timeline]) -> Timeline:
         labels=list(labels),
         meetings=list(meetings),
         steps=steps,
+        spans=list(spans),
         tasks=Tasks.joined_from(tasks),
         flows=Flows.joined_from(flows),
         memory=[curve for each in timelines for curve in each.memory],
@@ -132,6 +136,7 @@ def _join(timelines: Sequence[Timeline]) -> Timeline:
         end=max(each.end for each in timelines),
         epoch=timelines[0].epoch,
         linked=all(each.linked for each in timelines),
+        has_awaits=all(each.has_awaits for each in timelines),
         notes=list(dict.fromkeys(note for each in timelines for note in each.notes)),
     )
 

@@ -17,7 +17,7 @@ from millstream.tracing.columns import (
     lookup,
     outermost,
 )
-from millstream.tracing.timeline import Category, StepRange, Timeline
+from millstream.tracing.timeline import Category, Nesting, SpanPath, StepRange, Timeline
 
 _PROFILER_STEP = re.compile(r"^ProfilerStep")
 
@@ -40,23 +40,28 @@ def _from_spans(
 ) -> tuple[list[StepRange], Column, Column]:
     """The steps of our own tasks, the rows that are in one, and which one each is in."""
 
-    def step_name(span: str) -> str:
-        parts = span.split("/")
-        matching = (n for n, part in enumerate(parts, 1) if not pattern or pattern.search(part))
-        return "/".join(parts[: next(matching, 0)])
+    def down_to_step(span: SpanPath) -> Nesting:
+        nesting = span.nesting()
+        names = enumerate((name for name, _ in nesting), 1)
+        return nesting[: next((n for n, name in names if not pattern or pattern.search(name)), 0)]
 
-    own = ~timeline.is_foreign()
-    if not own.any():
-        return [], np.zeros(0, np.int64), np.zeros(0, np.int64)
-    names = Numbering[str]({"": 0})
-    name = timeline.by_label(lambda label: names[step_name(label.span)])
-    rows = np.flatnonzero(own & (name != 0))
-    # Spans of one name stay apart if they lie in different outermost spans.
-    columns = name[rows], timeline.task_ranks()[rows], timeline.tasks.step[rows]
+    tasks, own = timeline.tasks, ~timeline.is_foreign()
+    paths = Numbering[Nesting]({(): 0})
+    spans = timeline.spans if own.any() else ()
+    path = lookup(paths.column(map(down_to_step, spans)), np.where(own, tasks.span, NO_INDEX), 0)
+    rows = np.flatnonzero(path)
+    # The steps that the tasks have so far tell apart the entries into an outermost span.
+    columns = path[rows], timeline.task_ranks()[rows], tasks.step[rows]
     keys = Numbering[tuple[int, ...]]()
     step = keys.column(zip(*(column.tolist() for column in columns), strict=True))
-    words = list(names)
-    return [StepRange(words[number], rank) for number, rank, _ in keys], rows, step
+    names = [SpanPath.of(nesting).text for nesting in paths]
+
+    def step_range(number: int, rank: int, former: int) -> StepRange:
+        """One that was a step already keeps the times at which it was opened and closed."""
+        is_same = former != NO_INDEX and timeline.steps[former].name == names[number]
+        return timeline.steps[former] if is_same else StepRange(names[number], rank)
+
+    return [step_range(*key) for key in keys], rows, step
 
 
 def _from_ranges(
@@ -88,7 +93,6 @@ def _from_ranges(
 
 def _ranges_named(timeline: Timeline, matches: Callable[[str], object], among: Mask) -> Column:
     """The host's ranges of that name. Failing those, the ranges drawn on a device."""
-    names = {name for name in {label.name for label in timeline.labels} if matches(name)}
-    named = among & ~timeline.stream_tasks() & (timeline.by_label(lambda it: it.name in names) == 1)
+    named = timeline.named(matches, among & ~timeline.stream_tasks())
     on_host = named & (timeline.categories() == Category.HOST)
     return np.flatnonzero(on_host if on_host.any() else named)

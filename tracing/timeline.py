@@ -5,8 +5,9 @@ Tasks are kept as columns, since a trace may hold millions. Times are integer na
 
 import enum
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
@@ -67,7 +68,7 @@ class Reason(Named):
 
 
 class SliceLabel(NamedTuple):
-    """All that is text about a task. Tasks that agree on it share one."""
+    """What a task is, and where it came from. Tasks that agree on it share one."""
 
     name: str
     category: Category
@@ -75,9 +76,34 @@ class SliceLabel(NamedTuple):
     nbytes: int = 0
     note: str = ""
     source: str = ""
-    span: str = ""
     error: str = ""
     op: str = ""  # The framework's operator that launched another profiler's task.
+
+
+Nesting: TypeAlias = tuple[tuple[str, int], ...]
+"""Spans from the outermost: each one's name, and how many of that name came before it in its outer.
+
+An outermost span always has 0, since its entries are told apart as steps.
+"""
+
+
+class SpanPath(NamedTuple):
+    """The spans, or another profiler's ranges, that a task was submitted in."""
+
+    text: str  # As in `outer/inner`.
+    exact: Nesting = ()  # Only where the text would mislead, as when a name has a slash in it.
+
+    @classmethod
+    def of(cls, nesting: Nesting) -> "SpanPath":
+        text = "/".join(name for name, _ in nesting)
+        misleads = any(repeat or "/" in name for name, repeat in nesting)
+        return cls(text, nesting if misleads else ())
+
+    def nesting(self) -> Nesting:
+        return self.exact or tuple((name, 0) for name in self.text.split("/") if self.text)
+
+
+NO_SPAN = SpanPath("")
 
 
 class StepRange(NamedTuple):
@@ -127,6 +153,7 @@ class Tasks(Table):
     # Shared by all ranks' parts in one collective.
     meeting: Column = attrs.field(metadata=_INDICES)
     step: Column = attrs.field(metadata=_INDICES)
+    span: Column = attrs.field(metadata=_INDICES)
     # The row of the host's call that launched it. Only other profilers record such calls.
     launcher: Column = attrs.field(metadata=_INDICES)
     submitted: Column = attrs.field(metadata=_TIMES)
@@ -201,12 +228,16 @@ class Timeline:
     ranks: Sequence[int]  # Sorted, and never empty.
     meetings: Sequence[str] = ()
     steps: Sequence[StepRange] = ()
+    spans: Sequence[SpanPath] = ()
     memory: Sequence[Memory] = ()
     start: int = 0  # The window that is analysed and first shown.
     end: int = 0
     epoch: int = 0  # Time zero, on the wall clock or on the profiler's own.
     ranked: bool = True  # False if the source named no rank, so that another may be given.
     linked: bool = True  # False if there is no telling what its streams waited for.
+    has_awaits: bool = (
+        True  # False if our own tasks were recorded without the awaits of their host.
+    )
     notes: Sequence[str] = ()  # What is missing from the source, or wrong with it.
     prediction: Prediction | None = None
 
@@ -216,7 +247,7 @@ class Timeline:
 
     @functools.cached_property
     def _categories(self) -> Column:
-        return self.by_label(lambda label: label.category)
+        return self.by_label(operator.attrgetter("category"))
 
     def work(self) -> Mask:
         """Which slices are work. Some is on no stream, such as the ops of a CPU-only profile."""
@@ -243,11 +274,21 @@ class Timeline:
         foreign: Mask = self.by_lane(lambda lane: lane.foreign) == 1
         return foreign
 
+    def span_at(self, index: int) -> SpanPath:
+        return NO_SPAN if index == NO_INDEX else self.spans[index]
+
     def noting(self, *notes: str) -> "Timeline":
         return attrs.evolve(self, notes=[*self.notes, *notes])
 
     def by_label(self, value: Callable[[SliceLabel], int]) -> Column:
-        return np.array([value(label) for label in self.labels], np.int32)[self.tasks.label]
+        return np.fromiter(map(value, self.labels), np.int32)[self.tasks.label]
+
+    def named(self, matches: Callable[[str], object], among: Mask) -> Mask:
+        """Those of the slices whose names match."""
+        used = np.flatnonzero(np.bincount(self.tasks.label[among]))
+        matching = np.zeros(len(self.labels), bool)
+        matching[used] = [bool(matches(self.labels[index].name)) for index in used.tolist()]
+        return among & matching[self.tasks.label]
 
     def by_lane(self, value: Callable[[TraceLane], int]) -> Column:
         return np.array([value(lane) for lane in self.lanes], np.int32)[self.tasks.lane]
@@ -276,6 +317,7 @@ class Timeline:
         labels, label = _still_used(self.labels, tasks.label)
         meetings, meeting = _still_used(self.meetings, tasks.meeting)
         steps, step = _still_used(self.steps, tasks.step)
+        spans, span = _still_used(self.spans, tasks.span)
         flows = self.flows[keep[self.flows.source] & keep[self.flows.target]]
         moved_to = np.where(keep, np.cumsum(keep) - 1, NO_INDEX)
         launcher = lookup(moved_to, tasks.launcher)
@@ -285,8 +327,15 @@ class Timeline:
             labels=labels,
             meetings=meetings,
             steps=steps,
+            spans=spans,
             tasks=attrs.evolve(
-                tasks, lane=lane, label=label, meeting=meeting, step=step, launcher=launcher
+                tasks,
+                lane=lane,
+                label=label,
+                meeting=meeting,
+                step=step,
+                span=span,
+                launcher=launcher,
             ),
             flows=attrs.evolve(flows, source=moved_to[flows.source], target=moved_to[flows.target]),
         )

@@ -110,11 +110,12 @@ class Trace:
 
 class _Recording:
     def __init__(self, last: int | None) -> None:
-        # One task more shows whether any were dropped. A task allocates and frees once, as a rule.
+        # One task more shows whether any were dropped. As a rule, a task allocates and frees once,
+        # and is awaited no more than a few times.
         self.log = Log(
             tasks=deque(maxlen=last and last + 1),
             memory=deque(maxlen=last and 2 * last),
-            awaits=deque(maxlen=last),
+            awaits=deque(maxlen=last and 4 * last),
         )
         self._opened = time.perf_counter_ns()
         self._final: Timeline | None = None

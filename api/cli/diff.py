@@ -21,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@loading.tuned_for_analysis()
 def run(args: argparse.Namespace) -> int:
     sides = _files(args.before), _files(args.after)
     if args.output:

@@ -2,12 +2,13 @@
 
 import argparse
 import contextlib
+import gc
 import json
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from millstream.base.errors import UsageError
@@ -85,6 +86,24 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help=f"the most that a gzipped file may unpack to (default: {DEFAULT_MAX_BYTES >> 30}G)",
     )
+
+
+@contextlib.contextmanager
+def tuned_for_analysis() -> Iterator[None]:
+    """Turns off what would only slow a command down.
+
+    Analysis makes many objects but no cycles to collect, and has no use for the threads that BLAS
+    starts when NumPy is imported.
+    """
+    if "numpy" not in sys.modules:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def load(args: argparse.Namespace) -> "Trace":

@@ -10,6 +10,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
+@loading.tuned_for_analysis()
 def run(args: argparse.Namespace) -> int:
     summary = loading.load(args).summary()
     print(loading.as_json(summary) if args.json else summary)

@@ -18,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@loading.tuned_for_analysis()
 def run(args: argparse.Namespace) -> int:
     stem = re.sub(
         r"(\.json|\.sqlite)?(\.gz)?$", "", os.path.basename(args.traces[0]), flags=re.IGNORECASE

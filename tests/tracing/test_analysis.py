@@ -131,3 +131,13 @@ def test_names_cannot_steer_the_terminal():
     text = str(script.trace.summary())
     assert r"a\x1b[2Jb" in text and r"c\x9b\x07\u202e\nd" in text
     assert text.replace("\n", "").isprintable()
+
+
+def test_long_names_that_differ_only_in_the_middle_are_told_apart():
+    script = Script()
+    stream = script.stream("s")
+    for start, size in (0, 128), (10, 512):
+        name = f"void kernel<{'float, ' * 12}{size}>({'float const*, ' * 9}int)"
+        script.task(stream, name, start, start + 10)
+    for report in script.trace.summary(), Script().trace.diff(script.trace):
+        assert "128>" in str(report) and "512>" in str(report)

@@ -3,6 +3,7 @@
 import pytest
 
 import millstream as ms
+from millstream.tracing.host import Span
 from support.pages import (
     MIDDLE_OF,
     details,
@@ -103,6 +104,16 @@ def test_a_click_on_a_band_fits_it_and_sums_its_work(show):
     reload(tab)
     assert (selected(tab), window(tab)) == ("backward", [230_000, 270_000])
     assert details(tab)["busy"] == "40.0 µs in 1 task"
+
+
+def test_each_entry_into_an_inner_span_is_a_band_whatever_its_name(show):
+    script, request = Script(), Span("GET /embed")
+    stream = script.stream("s")
+    for start in (0, 50):
+        script.task(stream, "work", start, start + 50, span=Span("read a/b", request))
+    tab = show(script.trace)
+    tab.mouse.click(*point_at(tab, 75, SPANS_Y))
+    assert (selected(tab), window(tab)) == ("read a/b", [50_000, 100_000])
 
 
 def test_steps_that_overlap_are_all_drawn(show):

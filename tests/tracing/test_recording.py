@@ -1,6 +1,7 @@
 import gc
 import json
 import operator
+import time
 import weakref
 
 import numpy as np
@@ -128,6 +129,30 @@ async def test_memory_and_queue_depth_are_counters(device, tmp_path):
     events = json.loads(trace.save(tmp_path / "t.json")[0].read_text())["traceEvents"]
     assert max(e["args"]["in_use"] for e in events if e["name"] == "memory") == 3 * 1024
     assert max(e["args"]["tasks"] for e in events if e["name"] == "queue depth of busy") == 4
+
+
+@pytest.mark.parametrize("how", ["task", "numpy", "event", "stream", "device", "throttle"])
+@conformance
+async def test_the_programs_await_is_recorded_around_the_end_of_its_task(device, tmp_path, how):
+    stream = device.stream()
+    with ms.trace() as trace:
+        x = stream.upload(np.ones(4))
+        task = stream.submit(time.sleep, 0.02)
+        waits = {
+            "task": lambda: task,
+            "numpy": lambda: ops.add(x, x, stream=stream).numpy(),
+            "event": stream.record,
+            "stream": stream.synchronize,
+            "device": device.synchronize,
+            "throttle": lambda: stream.throttle(1),
+        }
+        await waits[how]()
+        await stream.submit(first)
+
+    events = json.loads(trace.save(tmp_path / "t.json")[0].read_text())["traceEvents"]
+    tasks, ends = by_name(trace), [e["ts"] + e["dur"] for e in events if e["name"] == "await"]
+    assert any(tasks["sleep"].end_us <= end <= tasks["first"].submitted_us for end in ends)
+    assert "await" not in tasks
 
 
 @conformance

@@ -1,3 +1,7 @@
+import time
+
+import trio
+
 import millstream as ms
 from millstream.tracing.host import Span
 from support import conformance
@@ -27,6 +31,59 @@ async def test_a_step_is_an_outermost_span(device):
     assert [task.step for task in trace.tasks()] == ["step 0", "step 0", "step 1", "step 1", ""]
     inner = steps_of(trace.with_steps("^inner$"))
     assert [(step.name, step.tasks) for step in inner] == [("step 0/inner", 1), ("step 1/inner", 1)]
+
+
+def as_recorded_and_saved(trace, folder):
+    return trace, ms.load_trace(*trace.save(folder / "saved.json"))
+
+
+@conformance
+async def test_a_loop_of_spans_with_one_name_gives_separate_steps(device, tmp_path):
+    stream = device.stream()
+    with ms.trace() as recorded:
+        for _ in range(2):
+            with ms.span("epoch"):
+                for tasks in (1, 2):
+                    with ms.span("batch"):
+                        for _ in range(tasks):
+                            await stream.submit(abs, 1)
+
+    for trace in as_recorded_and_saved(recorded, tmp_path):
+        assert [(step.name, step.tasks) for step in steps_of(trace)] == [("epoch", 3)] * 2
+        assert steps_of(trace.with_steps("epoch")) == steps_of(trace)
+        batches = steps_of(trace.with_steps("batch"))
+        assert [(step.name, step.tasks) for step in batches] == [
+            ("epoch/batch", tasks) for tasks in (1, 2, 1, 2)
+        ]
+
+
+@conformance
+async def test_a_slash_in_a_spans_name_is_not_nesting(device, tmp_path):
+    stream = device.stream()
+    with ms.trace() as recorded, ms.span("GET /embed"), ms.span("read a/b"):
+        await stream.submit(abs, 1)
+
+    for trace in as_recorded_and_saved(recorded, tmp_path):
+        assert [(task.step, task.span) for task in trace.tasks()] == [
+            ("GET /embed", "GET /embed/read a/b")
+        ]
+        for pattern, name in ("GET", "GET /embed"), ("^read a/b$", "GET /embed/read a/b"):
+            assert [step.name for step in steps_of(trace.with_steps(pattern))] == [name]
+        assert steps_of(trace.with_steps("^embed$")) == []
+
+
+def test_a_step_lasts_while_its_span_is_open():
+    async def main():
+        async with ms.open_device() as device:
+            for _ in range(3):
+                with ms.span("step"):
+                    time.sleep(0.01)
+                    await device.default_stream.submit(abs, 1)
+                    time.sleep(0.01)
+
+    with ms.trace() as trace:
+        trio.run(main)
+    assert steps_of(trace)[1].idle_by_reason_us["host"] >= 20_000
 
 
 def test_each_entry_into_a_span_is_a_step_from_its_opening_to_its_close():

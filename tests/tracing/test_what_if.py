@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import trio
 
 import millstream as ms
 from support.traces import Script, by_name, call, eventful, findings, launched, on_host, profile
@@ -52,6 +53,32 @@ async def queued(device):
     await device.synchronize()
 
 
+async def busy_host(device):
+    stream = device.stream()
+    for _ in range(6):
+        stream.submit(heavy)
+        await trio.sleep(0.02)  # The task is done by then, but the host never waited for it.
+    await stream.submit(light)
+
+
+async def one_step_behind(device):
+    first, second = device.stream(), device.stream()
+    previous = first.submit(light)
+    for _ in range(8):
+        latest = second.submit(heavy, first.submit(light))
+        await previous
+        await trio.sleep(0.002)
+        previous = latest
+
+
+async def awaiting_what_is_done(device):
+    stream = device.stream()
+    for _ in range(6):
+        task = stream.submit(heavy)
+        await trio.sleep(0.02)
+        await task
+
+
 def simulated(program, factor):
     async def main():
         async with ms.open_device() as device:
@@ -64,7 +91,10 @@ def simulated(program, factor):
 
 
 @pytest.mark.parametrize("factor", [0.25, 1, 3])
-@pytest.mark.parametrize("program", [pipeline, fork_and_join, throttled, queued])
+@pytest.mark.parametrize(
+    "program",
+    [pipeline, fork_and_join, throttled, queued, busy_host, one_step_behind, awaiting_what_is_done],
+)
 def test_it_predicts_the_changed_run(program, factor):
     predicted = simulated(program, 1).what_if({"heavy": factor})
     assert duration(predicted) == pytest.approx(duration(simulated(program, factor)), rel=0.01)
@@ -104,11 +134,20 @@ def host_loop(*, awaits):
     return script.trace
 
 
-@pytest.mark.parametrize(("awaits", "expected"), [([0, 40, 80], 75), ([80], 85), ([], 75)])
+@pytest.mark.parametrize(("awaits", "expected"), [([0, 40, 80], 75), ([80], 85), ([], 85)])
 def test_the_hosts_own_delays_are_kept_and_its_awaits_are_not(awaits, expected):
     predicted = host_loop(awaits=awaits).what_if({"work": 0.5})
     assert duration(predicted) == expected
-    assert ("doesn't record awaits" in str(predicted.summary())) == (not awaits)
+    assert predicted.summary().notes == []
+
+
+def test_the_awaits_of_a_file_that_lacks_them_are_guessed(tmp_path):
+    [path] = host_loop(awaits=[]).save(tmp_path / "old.json")
+    path.write_text(path.read_text().replace('"has_awaits": true, ', ""))
+    [again] = ms.load_trace(path).save(tmp_path / "again.json")
+    predicted = ms.load_trace(again).what_if({"work": 0.5})
+    assert duration(predicted) == 75
+    assert "doesn't record awaits" in str(predicted.summary())
 
 
 def test_a_collective_waits_for_whichever_rank_is_now_last():

@@ -5,7 +5,6 @@ That is taken to be the last one to end before the host went on.
 """
 
 import re
-from collections.abc import Callable
 
 import attrs
 import numpy as np
@@ -15,7 +14,6 @@ from millstream.tracing.columns import (
     NO_TIME,
     Chronology,
     Column,
-    Mask,
     Table,
     holding,
     lookup,
@@ -43,23 +41,15 @@ class Awaits(Table):
 
 def all_awaits(timeline: Timeline) -> Awaits:
     found = [blocking_calls(timeline), _full_queues(timeline), _host_work(timeline)]
-    return Awaits.joined_from([*found, _guessed(timeline)] if lacks_awaits(timeline) else found)
-
-
-def lacks_awaits(timeline: Timeline) -> bool:
-    """Whether the timeline has tasks of our own, but doesn't say when their host awaited them."""
-    own = timeline.categories()[~timeline.is_foreign()]
-    return len(own) > 0 and Category.HOST not in own
+    return Awaits.joined_from(found if timeline.has_awaits else [*found, _guessed(timeline)])
 
 
 def blocking_calls(timeline: Timeline) -> Awaits:
     """The calls that synchronize, and the copies to the host that return only when done."""
-    tasks, rank = timeline.tasks, timeline.task_ranks()
-    if Category.HOST not in timeline.categories():
-        return Awaits.of(0)
-    blocks = _labelled(timeline, Category.HOST, _BLOCKS.match)
+    tasks, rank, category = timeline.tasks, timeline.task_ranks(), timeline.categories()
+    blocks = timeline.named(_BLOCKS.match, category == Category.HOST)
     launched = np.flatnonzero(tasks.submitted != NO_TIME)
-    copies = launched[_labelled(timeline, Category.COPY, _TO_HOST.search)[launched]]
+    copies = launched[timeline.named(_TO_HOST.search, category == Category.COPY)[launched]]
     copies = copies[tasks.end[copies] <= lookup(tasks.end, tasks.launcher[copies], NO_TIME)]
     blocks[tasks.launcher[copies]] = True
     calls = np.flatnonzero(blocks)
@@ -73,11 +63,6 @@ def blocking_calls(timeline: Timeline) -> Awaits:
     last_submit = lookup(tasks.submitted, submits.latest(rank[calls], until - 1), NO_TIME)
     since = np.maximum(tasks.start[calls], last_submit)
     return Awaits.of(len(calls), task=task, since=since, until=until)[task != NO_INDEX]
-
-
-def _labelled(timeline: Timeline, category: Category, matches: Callable[[str], object]) -> Mask:
-    found = timeline.by_label(lambda it: it.category == category and bool(matches(it.name)))
-    return found.astype(bool)
 
 
 def _full_queues(timeline: Timeline) -> Awaits:

@@ -10,7 +10,7 @@ import attrs
 from millstream.tracing.analysis.results import KernelSummary, RankSummary, Report, StepSummary
 from millstream.tracing.analysis.summary import summarise_ranks
 from millstream.tracing.analysis.totals import Totals
-from millstream.tracing.kernel_names import without_noise
+from millstream.tracing.kernel_names import told_apart
 from millstream.tracing.text import (
     change,
     counted,
@@ -158,16 +158,19 @@ def _sections(diff: Diff) -> Iterator[Sequence[str]]:
         for each in diff.steps
     ]
     yield _changes("Steps", "step", steps)
-    yield _changes(
-        "Kernels", "kernel", [(_kernel_name(each), each.total_us) for each in diff.kernels]
-    )
+    yield _changes("Kernels", "kernel", _kernel_figures(diff.kernels))
     waits = [(reason_named(each.reason), each.idle_us) for each in diff.waits]
     yield _changes("Idle time of all streams", "reason", waits)
 
 
-def _kernel_name(kernel: KernelChange) -> str:
-    counts = " -> ".join(f"{count:,}" for count in dict.fromkeys(kernel.tasks))
-    return f"{shortened(without_noise(kernel.name), 60)} ({counts})"
+def _kernel_figures(kernels: Sequence[KernelChange]) -> list[tuple[str, Times]]:
+    names = [kernel.name for kernel in kernels]
+    names[:_ROWS_SHOWN] = told_apart(names[:_ROWS_SHOWN], 60)
+    counts = (" -> ".join(f"{count:,}" for count in dict.fromkeys(each.tasks)) for each in kernels)
+    return [
+        (f"{name} ({count})", kernel.total_us)
+        for name, count, kernel in zip(names, counts, kernels, strict=True)
+    ]
 
 
 def _changes(heading: str, noun: str, figures: Sequence[tuple[str, Times]]) -> list[str]:

@@ -1,5 +1,7 @@
 """A trace's summary, as data and as text for the terminal."""
 
+import heapq
+import math
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -13,7 +15,7 @@ from millstream.tracing.analysis.results import (
     StepSummary,
     TaskInfo,
 )
-from millstream.tracing.kernel_names import without_noise
+from millstream.tracing.kernel_names import told_apart
 from millstream.tracing.text import (
     by_reason,
     counted,
@@ -125,9 +127,11 @@ def _threads(rank: RankSummary, window_us: float) -> Iterator[str]:
 def _steps(steps: Sequence[StepSummary], standing_out: set[int | None]) -> Iterator[str]:
     if not steps:
         return
-    longest = sorted(steps, key=lambda step: (step.id not in standing_out, -step.duration_us))
+    longest = heapq.nlargest(
+        _STEPS_SHOWN, steps, lambda step: math.inf if step.id in standing_out else step.duration_us
+    )
     rows = [["step", "", "took", "tasks", "busy", "compute", "exposed comm", "idle", "why idle"]]
-    for step in sorted(longest[:_STEPS_SHOWN], key=lambda step: step.start_us):
+    for step in sorted(longest, key=lambda step: step.start_us):
         name = shortened(step.name, 40), "*" if step.id in standing_out else ""
         times = step.busy_us, step.compute_us, step.exposed_communication_us, step.idle_us
         figures = duration(step.duration_us), f"{step.tasks:,}", *map(duration, times)
@@ -162,8 +166,9 @@ def _path_heading(path: CriticalPath) -> str:
 
 
 def _top(heading: str, groups: Sequence[KernelSummary]) -> list[str]:
+    names = told_apart([each.name for each in groups])
     rows = [
-        (duration(each.total_us), counted(each.tasks, "task"), shortened(without_noise(each.name)))
-        for each in groups
+        (duration(each.total_us), counted(each.tasks, "task"), name)
+        for each, name in zip(groups, names, strict=True)
     ]
     return [heading, *table(rows, ">><")] if rows else []

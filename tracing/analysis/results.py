@@ -67,7 +67,7 @@ class ThreadSummary:
     busy_us: float
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class StepSummary:
     """A step, and the work that it launched."""
 

@@ -36,34 +36,21 @@ def summarise_steps(timeline: Timeline, computing: Coverage) -> Mapping[int, Seq
     start, end = _extents(timeline, rows, own, busy)
     idle = _idle(timeline, own, timeline.is_foreign()[rows], start, end)
 
-    times = start, end - start, busy, *_overlap(timeline, rows, own, computing), sum(idle.values())
-    reasons: list[dict[str, float]] = [{} for _ in range(count)]
-    for reason, time in idle.items():
-        word, idled = reason.word, np.flatnonzero(time)
-        for index, microseconds in zip(idled.tolist(), (time[idled] / 1000).tolist(), strict=True):
-            reasons[index][word] = microseconds
     order = np.argsort(start, kind="stable")
     order = order[((end > start) | (tasks > 0))[order]]
-    figures = (np.stack(times)[:, order] / 1000).tolist()
-    for index, begins, lasts, works, compute, communication, exposed, idles in zip(
-        order.tolist(), *figures, strict=True
-    ):
-        step = timeline.steps[index]
-        by_rank[step.rank].append(
-            StepSummary(
-                id=index,
-                name=step.name,
-                start_us=begins,
-                duration_us=lasts,
-                tasks=tasks.item(index),
-                busy_us=works,
-                compute_us=compute,
-                communication_us=communication,
-                exposed_communication_us=exposed,
-                idle_us=idles,
-                idle_by_reason_us=reasons[index],
-            )
-        )
+    reasons: list[dict[str, float]] = [{} for _ in range(len(order))]
+    for reason, time in idle.items():
+        word, idled = reason.word, np.flatnonzero(time[order])
+        for place, us in zip(idled.tolist(), (time[order[idled]] / 1000).tolist(), strict=True):
+            reasons[place][word] = us
+
+    # There may be tens of thousands of steps, so their fields are given as columns, in order.
+    times = start, end - start, busy, *_overlap(timeline, rows, own, computing), sum(idle.values())
+    begins, lasts, *parts = (np.stack(times)[:, order] / 1000).tolist()
+    steps = [timeline.steps[index] for index in order.tolist()]
+    columns = order.tolist(), [step.name for step in steps], begins, lasts, tasks[order].tolist()
+    for step, summary in zip(steps, map(StepSummary, *columns, *parts, reasons), strict=True):
+        by_rank[step.rank].append(summary)
     return by_rank
 
 

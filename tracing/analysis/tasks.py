@@ -38,9 +38,8 @@ def describe_tasks(timeline: Timeline, rows: Column) -> Iterator[TaskInfo]:
 
     chosen = timeline.tasks[rows]
     columns = (rows.tolist(), chosen.never_started().tolist(), *chosen.lists())
-    for row, never_started, lane_number, label_number, state, reason, _, step, _, *times in zip(
-        *columns, strict=True
-    ):
+    for row, never_started, *fields in zip(*columns, strict=True):
+        lane_number, label_number, state, reason, _, step, span, _, *times = fields
         submitted, head, ready, start, joined, end = times
         lane, label = timeline.lanes[lane_number], timeline.labels[label_number]
         waits = collections.Counter[Reason]()
@@ -70,7 +69,7 @@ def describe_tasks(timeline: Timeline, rows: Column) -> Iterator[TaskInfo]:
             missing_ranks=missing.get(row, []),
             shapes=label.shapes,
             source=label.source,
-            span=label.span,
+            span=timeline.span_at(span).text,
             step="" if step == NO_INDEX else timeline.steps[step].name,
             error=label.error,
         )

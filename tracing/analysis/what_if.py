@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from millstream.base.errors import UsageError
-from millstream.tracing.analysis.awaits import lacks_awaits
 from millstream.tracing.analysis.schedule import HostClock, NewTimes, reschedule
 from millstream.tracing.columns import (
     NEVER,
@@ -62,7 +61,7 @@ def _caveats(timeline: Timeline) -> Iterator[str]:
             "This trace doesn't show what waited for what, so each stream was predicted by itself "
             "and the host was left as it was."
         )
-    elif lacks_awaits(timeline):
+    elif not timeline.has_awaits:
         yield (
             "This trace doesn't record awaits. Where the host submitted after all its tasks had "
             "ended, the prediction takes it to have awaited them."

@@ -9,7 +9,7 @@ import numpy as np
 
 from millstream.tracing.columns import NEVER, NO_INDEX, Column, Mask, Numbering, distinct, lookup
 from millstream.tracing.formats.dialects import HostRole
-from millstream.tracing.timeline import SliceLabel, Tasks, Timeline
+from millstream.tracing.timeline import NO_SPAN, SliceLabel, SpanPath, Tasks, Timeline
 
 _MODULE = "nn.Module: "
 _LONGEST_SPAN = 2000  # Ranges that are never closed would otherwise nest without end.
@@ -55,34 +55,35 @@ def with_callers(
 
     stacks = _Stacks(tasks, role != HostRole.NONE, call[call != NO_INDEX])
     is_frame = role == HostRole.FRAME
-    is_module = is_frame & _named(timeline, [name.startswith(_MODULE) for name in names])
-    is_line = is_frame & _named(timeline, [bool(_LINE.search(name)) for name in names])
-    is_users = is_line & _named(timeline, [not _FRAMEWORK.search(name) for name in names])
+    is_module = timeline.named(lambda name: name.startswith(_MODULE), is_frame)
+    is_line = timeline.named(_LINE.search, is_frame)
+    is_users = is_line & ~timeline.named(_FRAMEWORK.search, is_line)
     op, line = stacks.around(role == HostRole.OP, call), stacks.around(is_users, call)
     line = np.where(line == NO_INDEX, stacks.around(is_line, call), line)
     in_span = is_module | (role == HostRole.OP) | (role == HostRole.RANGE)
-    spans, span = stacks.paths(in_span, call, [name.removeprefix(_MODULE) for name in names])
+    spans, path = stacks.paths(in_span, call, [name.removeprefix(_MODULE) for name in names])
 
     told = np.where(detail[rows] != 0, detail[rows], lookup(detail, op, 0))
-    columns = tasks.label[rows], span, lookup(tasks.label, op), lookup(tasks.label, line), told
+    columns = tasks.label[rows], lookup(tasks.label, op), lookup(tasks.label, line), told
     examples, number = distinct(*columns)
     labels, names = list(timeline.labels), [*names, ""]  # NO_INDEX finds the last.
-    for own, path, op_name, frame, given in zip(
+    for own, op_name, frame, given in zip(
         *(column[examples].tolist() for column in columns), strict=True
     ):
         shapes, source, own_op = details[given]
         name, category = labels[own][:2]
         source, op_text = names[frame] or source, names[op_name] or own_op
-        labels.append(
-            SliceLabel(name, category, shapes, 0, "", source, spans[path] or own_op, "", op_text)
-        )
-    label = tasks.label.copy()
+        labels.append(SliceLabel(name, category, shapes, source=source, op=op_text))
+
+    # A kernel of XLA names its own op, which stands in where no range is around its launch.
+    names_op = np.array([bool(each.op) for each in details])
+    fallback = np.where(names_op[told], len(spans) + told, NO_INDEX)
+    spans += [SpanPath(each.op) for each in details]
+    label, span = tasks.label.copy(), tasks.span.copy()
     label[rows] = len(timeline.labels) + number
-    return attrs.evolve(timeline, labels=labels, tasks=attrs.evolve(tasks, label=label))
-
-
-def _named(timeline: Timeline, by_label: list[bool]) -> Mask:
-    return np.array(by_label, bool)[timeline.tasks.label]
+    span[rows] = np.where(path == NO_INDEX, fallback, path)
+    tasks = attrs.evolve(tasks, label=label, span=span)
+    return attrs.evolve(timeline, labels=labels, spans=spans, tasks=tasks)
 
 
 class _Stacks:
@@ -116,28 +117,30 @@ class _Stacks:
             found[own] = further
         return lookup(found[:-1], self._parent[rows])
 
-    def paths(self, wanted: Mask, rows: Column, names: list[str]) -> tuple[list[str], Column]:
-        """The wanted slices around each row as `outer/inner`: the texts, and each row's index."""
+    def paths(self, wanted: Mask, rows: Column, names: list[str]) -> tuple[list[SpanPath], Column]:
+        """The distinct paths of wanted slices, and the index of the one around each row."""
         own = self._rows[wanted[self._rows]]
         place = np.full_like(self._parent, NO_INDEX)
         place[own] = np.arange(len(own))
         outer = place[self.around(wanted, own)]
 
-        known = Numbering[tuple[int, int]]({(NO_INDEX, NO_INDEX): 0})
-        path = [0] * (len(own) + 1)  # The last is that of NO_INDEX.
+        known = Numbering[tuple[int, int]]()
+        path = [NO_INDEX] * (len(own) + 1)  # The last is that of NO_INDEX.
         for index, (parent, label) in enumerate(
             zip(outer.tolist(), self._label[own].tolist(), strict=True)
         ):
             path[index] = known[path[parent], label]
-        texts = [""]
-        for parent, label in list(known)[1:]:
-            text = f"{texts[parent]}/{names[label]}" if parent else names[label]
-            texts.append(text if len(text) <= _LONGEST_SPAN else _elided(text))
-        return texts, np.array(path)[place[self.around(wanted, rows)]]
+        spans: list[SpanPath] = []
+        for parent, label in known:
+            spans.append(_inside(NO_SPAN if parent == NO_INDEX else spans[parent], names[label]))
+        return spans, np.array(path)[place[self.around(wanted, rows)]]
 
 
-def _elided(text: str) -> str:
-    return f"{text[: _LONGEST_SPAN // 2]}...{text[-_LONGEST_SPAN // 2 :]}"
+def _inside(outer: SpanPath, name: str) -> SpanPath:
+    text = f"{outer.text}/{name}" if outer.text else name
+    if len(text) > _LONGEST_SPAN:
+        return SpanPath(f"{text[: _LONGEST_SPAN // 2]}...{text[-_LONGEST_SPAN // 2 :]}")
+    return SpanPath(text, (*outer.nesting(), (name, 0)) if outer.exact or "/" in name else ())
 
 
 def _parents(start: Column, end: Column) -> Column:
@@ -145,12 +148,22 @@ def _parents(start: Column, end: Column) -> Column:
 
     Its middle decides, since rounded times can make a slice stick out of its parent.
     """
-    ends = [*end.tolist(), NEVER]
-    parents: list[int] = []
+    middle = start + (end - start) // 2
+    # Most slices hold no other, and lie in the last one before them that does. They need no search.
+    holds = np.r_[end[:-1] > start[1:], False][: len(start)]
+    holder = np.r_[
+        NO_INDEX, np.maximum.accumulate(np.where(holds, np.arange(len(start)), NO_INDEX))
+    ]
+    parent: Column = holder[:-1]
+    rest = np.flatnonzero(holds | (lookup(end, parent, NEVER) <= middle))
+
+    ends = [*end[rest].tolist(), NEVER]
+    found: list[int] = []
     enclosing = NO_INDEX
-    for index, middle in enumerate((start + (end - start) // 2).tolist()):
-        while ends[enclosing] <= middle:
-            enclosing = parents[enclosing]
-        parents.append(enclosing)
+    for index, time in enumerate(middle[rest].tolist()):
+        while ends[enclosing] <= time:
+            enclosing = found[enclosing]
+        found.append(enclosing)
         enclosing = index
-    return np.array(parents, np.int64)
+    parent[rest] = lookup(rest, np.array(found, np.int64))
+    return parent

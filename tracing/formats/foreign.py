@@ -5,6 +5,7 @@ may well come last.
 """
 
 import collections
+import operator
 from typing import Any, TypeAlias
 
 import attrs
@@ -62,6 +63,9 @@ class _Distributed(msgspec.Struct):
 
 
 _SLICE_PHASES = frozenset("XBE")
+_PLACE = operator.attrgetter(
+    "ph", "cat", "pid", "tid", "args.stream", "args.task_type", "args.type", "args.hlo_category"
+)
 _DetailKey: TypeAlias = tuple[bytes, ...]
 
 
@@ -91,12 +95,7 @@ class _Gathered:
         self.slices.append(
             Slices.of(
                 len(slices),
-                place=self.places.column(
-                    [
-                        (e.ph, e.cat, e.pid, e.tid, a.stream, a.task_type, a.type, a.hlo_category)
-                        for e, a in zip(slices, args, strict=True)
-                    ]
-                ),
+                place=self.places.column(map(_PLACE, slices)),
                 name=self.slice_names.column([event.name for event in slices]),
                 details=[
                     self._detail(each) if each.dims or each.stack or each.layout or each.op else 0

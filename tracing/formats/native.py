@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
@@ -18,14 +19,17 @@ from millstream.tracing.formats.writer import VERSION
 from millstream.tracing.peers import stranded_parts, with_peer_flows
 from millstream.tracing.steps import with_steps
 from millstream.tracing.timeline import (
+    NO_SPAN,
     Category,
     Flows,
     Memory,
+    Nesting,
     Prediction,
     Reason,
     Samples,
     SliceLabel,
     SliceState,
+    SpanPath,
     StepRange,
     Tasks,
     Timeline,
@@ -79,6 +83,7 @@ class _Header(msgspec.Struct):
     notes: list[str]
     lanes: list[_Lane]
     memory: list[_Device]
+    has_awaits: bool = False
     steps: list[_Step] = []
     prediction: _Prediction | None = None
 
@@ -98,6 +103,7 @@ class _OwnArgs(msgspec.Struct, frozen=True, gc=False):
     note: str = ""
     source: str = ""
     span: str = ""
+    nesting: Nesting = ()
     error: str = ""
     op: str = ""
     step: _Index = NO_INDEX
@@ -118,6 +124,10 @@ class _OwnEvent(msgspec.Struct, gc=False):
     args: _OwnArgs = _OwnArgs()
 
 
+_DESCRIPTION = operator.attrgetter(
+    "name", "cat", *(f"args.{field}" for field in SliceLabel._fields[2:])
+)
+_SPAN = operator.attrgetter("span", "nesting")
 _STATES = {state.word: state.value for state in SliceState}
 _REASONS = {reason.word: reason.value for reason in Reason}
 _CATEGORIES = {category.word: category for category in Category}
@@ -126,12 +136,12 @@ _CATEGORIES = {category.word: category for category in Category}
 def read(document: Document, communication: Sequence[re.Pattern[str]]) -> Timeline:
     header = _read_header(document)
     descriptions = Numbering[_Description]()
-    meetings = Numbering[str]({"": 0})
+    meetings, spans = Numbering[str]({"": 0}), Numbering[tuple[str, Nesting]]({NO_SPAN: 0})
     ids, tasks, flows, samples, curve_ids = [], [], [], [], []
     for batch in document.events(_OwnEvent):
         slices = [event for event in batch if event.ph == "X"]
         ids.append(np.array([event.args.id for event in slices], np.int64))
-        tasks.append(_tasks(slices, descriptions, meetings))
+        tasks.append(_tasks(slices, descriptions, meetings, spans))
         rest = [event for event in batch if event.ph != "X"]
         flows.append(_flows([event for event in rest if event.ph == "f"]))
         counts = [event for event in rest if event.ph == "C" and event.name == "memory"]
@@ -157,6 +167,7 @@ def read(document: Document, communication: Sequence[re.Pattern[str]]) -> Timeli
         labels=labels,
         meetings=list(meetings)[1:],
         steps=[StepRange(*msgspec.structs.astuple(step)) for step in header.steps],
+        spans=[SpanPath(*span) for span in spans][1:],
         tasks=attrs.evolve(all_tasks, step=step, launcher=row_of(all_tasks.launcher)),
         flows=links[(links.source != NO_INDEX) & (links.target != NO_INDEX)],
         memory=[
@@ -166,6 +177,7 @@ def read(document: Document, communication: Sequence[re.Pattern[str]]) -> Timeli
         ranks=sorted({*header.ranks, *(each.rank for each in named)}) or [0],
         ranked=header.ranked,
         linked=header.linked,
+        has_awaits=header.has_awaits or all(lane.foreign for lane in header.lanes),
         start=header.start_ns,
         end=max(header.start_ns, header.end_ns),
         epoch=int(header.epoch_ns),
@@ -210,23 +222,22 @@ def _joined(columns: Sequence[Column]) -> Column:
 
 
 def _tasks(
-    slices: list[_OwnEvent], descriptions: Numbering[_Description], meetings: Numbering[str]
+    slices: list[_OwnEvent],
+    descriptions: Numbering[_Description],
+    meetings: Numbering[str],
+    spans: Numbering[tuple[str, Nesting]],
 ) -> Tasks:
     args = [event.args for event in slices]
     start = nanoseconds([event.ts for event in slices])
     return Tasks.of(
         len(slices),
         lane=[each.stream for each in args],
-        label=descriptions.column(
-            [
-                (e.name, e.cat, a.shapes, a.nbytes, a.note, a.source, a.span, a.error, a.op)
-                for e, a in zip(slices, args, strict=True)
-            ]
-        ),
+        label=descriptions.column(map(_DESCRIPTION, slices)),
         state=[_STATES.get(each.state, SliceState.OK) for each in args],
         reason=[_REASONS.get(each.waited_for, Reason.UNKNOWN) for each in args],
         meeting=meetings.column([each.meeting for each in args]) - 1,
         step=[each.step for each in args],
+        span=spans.column(map(_SPAN, args)) - 1,
         launcher=[each.launcher for each in args],
         submitted=nanoseconds([each.submitted for each in args]),
         head=nanoseconds([each.head for each in args]),

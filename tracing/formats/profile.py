@@ -159,8 +159,8 @@ def _with_host_work(
     if HostRole.OP not in role:
         return timeline
     tasks, patterns = timeline.tasks, [_HOST_COLLECTIVE, *communication]
-    talks = timeline.by_label(lambda label: _matches(patterns, label.name)) == 1
-    rows = np.flatnonzero((role == HostRole.OP) | (talks & (role == HostRole.RANGE)))
+    talks = timeline.named(lambda name: _matches(patterns, name), role == HostRole.RANGE)
+    rows = np.flatnonzero((role == HostRole.OP) | talks)
     rows = rows[outermost(tasks.lane[rows], tasks.start[rows], tasks.end[rows])]
     as_work = [
         SliceLabel(name, Category.COLLECTIVE if _matches(patterns, name) else Category.FUNCTION)

@@ -17,6 +17,7 @@ from millstream.tracing.timeline import (
     Reason,
     SliceLabel,
     SliceState,
+    SpanPath,
     StepRange,
     Timeline,
 )
@@ -52,6 +53,7 @@ def _header(timeline: Timeline) -> str:
             "ranks": list(timeline.ranks),
             "ranked": timeline.ranked,
             "linked": timeline.linked,
+            "has_awaits": timeline.has_awaits,
             "notes": list(timeline.notes),
             "lanes": [attrs.asdict(lane) for lane in timeline.lanes],
             "memory": [{"rank": curve.rank, "device": curve.device} for curve in timeline.memory],
@@ -86,6 +88,11 @@ def _shared_parts(label: SliceLabel) -> tuple[str, str]:
     fields.pop("category", None)
     args = "".join(f',"{name}":{json.dumps(value)}' for name, value in fields.items())
     return f'{{"ph":"X","cat":"{label.category.word}","name":{json.dumps(label.name)}', args + "}}"
+
+
+def _span_args(span: SpanPath) -> str:
+    args = f',"span":{json.dumps(span.text)}'
+    return f'{args},"nesting":{json.dumps(span.exact)}' if span.exact else args
 
 
 class _Events:
@@ -136,13 +143,14 @@ class _Events:
         timeline = self._timeline
         shared = [_shared_parts(label) for label in timeline.labels]
         meetings = [json.dumps(meeting) for meeting in timeline.meetings]
+        spans = [_span_args(span) for span in timeline.spans]
         flows = self._flows()
         flow = next(flows, None)
         for first in range(0, len(timeline.tasks), _BATCH):
             batch = slice(first, first + _BATCH)
             numbers = range(len(timeline.tasks))[batch]
             rows = zip(numbers, *timeline.tasks[batch].lists(), strict=True)
-            for row, lane, label, state, reason, meeting, step, launcher, *times in rows:
+            for row, lane, label, state, reason, meeting, step, span, launcher, *times in rows:
                 submitted, head, ready, start, joined, end = times
                 opening, closing = shared[label]
                 args = f'"id":{row},"stream":{lane},"state":"{_STATES[state]}"'
@@ -162,6 +170,8 @@ class _Events:
                     args += f',"meeting":{meetings[meeting]}'
                 if step != NO_INDEX:
                     args += f',"step":{step}'
+                if span != NO_INDEX:
+                    args += spans[span]
                 if launcher != NO_INDEX:
                     args += f',"launcher":{launcher}'
                 when = f'"ts":{start / 1000},"dur":{(end - start) / 1000}'

@@ -9,8 +9,17 @@ import numpy as np
 
 from millstream.tracing import layout
 from millstream.tracing.analysis.results import RankSummary
-from millstream.tracing.columns import NO_INDEX, Column, Mask, Numbering, Table, holding, lookup
-from millstream.tracing.timeline import Category, SliceLabel, Timeline
+from millstream.tracing.columns import (
+    NO_INDEX,
+    Column,
+    Mask,
+    Numbering,
+    Table,
+    distinct,
+    holding,
+    lookup,
+)
+from millstream.tracing.timeline import Category, Nesting, SpanPath, Timeline
 
 _DEEPEST_SPAN = 2
 _MOST_LEVELS = 3
@@ -99,21 +108,25 @@ def _span_runs(
     members = np.flatnonzero(timeline.stream_tasks() & banded & (tasks.end >= timeline.start))
     # The ranges that a profiler put on a stream are drawn there, and need no band as well.
     drawn = {each.name for each in timeline.labels if each.category == Category.ANNOTATION}
-    labels, example, label = np.unique(tasks.label[members], return_index=True, return_inverse=True)
+    columns = tasks.step[members], tasks.span[members], tasks.label[members]
+    examples, path = distinct(*columns)
     step_names = [*(step.name for step in timeline.steps), ""]  # NO_INDEX finds the last.
     paths = [
-        _spans_within(step_names[step], timeline.labels[own], drawn)
-        for own, step in zip(labels.tolist(), tasks.step[members[example]].tolist(), strict=True)
+        _spans_within(step_names[step], timeline.span_at(span), timeline.labels[label].op, drawn)
+        for step, span, label in zip(*(each[examples].tolist() for each in columns), strict=True)
     ]
     if not any(paths):
         return
     order = np.lexsort([each[members] for each in (tasks.start, tasks.submitted, tasks.step, rank)])
-    members, label = members[order], label[order]
+    members, path = members[order], path[order]
     begins = _changes(tasks.step[members]) | _changes(rank[members])
     for depth in range(min(max(map(len, paths)), _DEEPEST_SPAN)):
-        by_label = [texts[path[depth]] if depth < len(path) else NO_INDEX for path in paths]
-        names = np.array(by_label)[label]
-        begins |= _changes(names)
+        levels = [
+            (texts[each[depth][0]], each[depth][1]) if depth < len(each) else (NO_INDEX, 0)
+            for each in paths
+        ]
+        names, repeats = np.array(levels)[path].T
+        begins |= _changes(names) | _changes(repeats)
         inside = names != NO_INDEX
         yield members[inside], names[inside], np.flatnonzero(begins[inside])
 
@@ -123,17 +136,21 @@ def _changes(values: Column) -> Mask:
     return differs
 
 
-def _spans_within(step: str, label: SliceLabel, drawn: set[str]) -> list[str]:
+def _spans_within(step: str, span: SpanPath, op: str, drawn: set[str]) -> Nesting:
     """The spans around a task that are inside its step, from the outermost.
 
     Another profiler's spans end with its operators, such as `aten::mm`, which get no band.
     """
-    inside = f"/{label.span}/".split(f"/{step}/", 1)[-1]
-    parts = filter(None, inside.split("/"))
-    if not label.op:
-        return list(parts)
-    ranges = itertools.takewhile(lambda part: part != label.op and "::" not in part, parts)
-    return [name for name in ranges if name not in drawn]
+    nesting = span.nesting()
+    names = [name for name, _ in nesting]
+    # Our own step is named by its whole path, and another profiler's by its range alone.
+    paths = itertools.accumulate(names, lambda outer, name: f"{outer}/{name}")
+    depths = (n for n, both in enumerate(zip(names, paths, strict=True), 1) if step in both)
+    inside = [level for level in nesting[next(depths, 0) :] if level[0]]
+    if not op:
+        return tuple(inside)
+    ranges = itertools.takewhile(lambda level: level[0] != op and "::" not in level[0], inside)
+    return tuple(level for level in ranges if level[0] not in drawn)
 
 
 def _rows(bands: Bands) -> Iterator[tuple[int, int, Column]]:

@@ -11,14 +11,14 @@ import numpy as np
 from millstream.tracing import layout
 from millstream.tracing.analysis.critical import critical_path
 from millstream.tracing.analysis.summary import summarise
-from millstream.tracing.columns import NO_TIME, Column, Numbering, lookup
+from millstream.tracing.columns import NO_TIME, Column, Numbering, distinct, lookup
 from millstream.tracing.page.bands import find_bands
 from millstream.tracing.page.rows import arrange
 from millstream.tracing.peers import missing_ranks
 from millstream.tracing.timeline import Category, Reason, SliceState, Tasks, Timeline
 
 _MEMORY_POINTS = 200_000
-_LABEL_TEXTS = ("name", "shapes", "note", "source", "span", "error")
+_LABEL_TEXTS = ("name", "shapes", "note", "source", "error")
 
 
 def payload(timeline: Timeline) -> tuple[dict[str, object], str]:
@@ -49,7 +49,7 @@ def payload(timeline: Timeline) -> tuple[dict[str, object], str]:
             "bandStart": bands.start,
             "bandDrawnFrom": bands.drawn_from,
             "bandEnd": bands.end,
-            **_label_columns(timeline, texts),
+            **_label_columns(timeline, order, texts),
             **_memory_columns(timeline),
         }
     )
@@ -80,7 +80,6 @@ def _task_columns(tasks: Tasks) -> dict[str, Column]:
         return np.where(times == NO_TIME, -1, tasks.start - times)
 
     return {
-        "label": tasks.label,
         "state": tasks.state,
         "reason": tasks.reason,
         "startStep": np.diff(tasks.start, prepend=0),
@@ -92,23 +91,23 @@ def _task_columns(tasks: Tasks) -> dict[str, Column]:
     }
 
 
-def _label_columns(timeline: Timeline, texts: Numbering[str]) -> dict[str, Column]:
-    """Labels share most of their texts, so they hold each by its number."""
-    labels = timeline.labels
+def _label_columns(timeline: Timeline, order: Column, texts: Numbering[str]) -> dict[str, Column]:
+    """The page has a label for each pair of a label and a span. It holds its texts by number."""
+    tasks, labels = timeline.tasks, timeline.labels
+    fields = {
+        field: texts.column(getattr(label, field) for label in labels) for field in _LABEL_TEXTS
+    }
     # As in the summary, our own tasks and a host's work are ops in themselves.
     is_op = np.zeros(len(labels), bool)
-    is_function = timeline.categories() == Category.FUNCTION
-    is_op[timeline.tasks.label[is_function | ~timeline.is_foreign()]] = True
-    columns = {
-        f"label.{field}": texts.column(getattr(label, field) for label in labels)
-        for field in _LABEL_TEXTS
-    }
-    ops = texts.column(label.op for label in labels)
-    return columns | {
-        "label.op": np.where(is_op, columns["label.name"], ops),
-        "label.category": np.array([label.category for label in labels], np.int8),
-        "label.bytes": np.array([min(label.nbytes, 2**62) for label in labels], np.int64),
-    }
+    is_op[tasks.label[(timeline.categories() == Category.FUNCTION) | ~timeline.is_foreign()]] = True
+    fields["op"] = np.where(is_op, fields["name"], texts.column(label.op for label in labels))
+    fields["category"] = np.array([label.category for label in labels], np.int8)
+    fields["bytes"] = np.array([min(label.nbytes, 2**62) for label in labels], np.int64)
+
+    examples, pair = distinct(tasks.label, tasks.span)
+    spans = texts.column(timeline.span_at(span).text for span in tasks.span[examples].tolist())
+    columns = {f"label.{field}": values[tasks.label[examples]] for field, values in fields.items()}
+    return columns | {"label.span": spans, "label": pair[order]}
 
 
 def _memory_columns(timeline: Timeline) -> dict[str, Column]:
