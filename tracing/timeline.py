@@ -5,8 +5,9 @@ Tasks are kept as columns, since a trace may hold millions. Times are integer na
 
 import enum
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
@@ -43,7 +44,7 @@ class Category(Named):
     HOST = 7
 
 
-class State(Named):
+class SliceState(Named):
     OK = 0
     FAILED = 1
     RUNNING = 2
@@ -66,8 +67,8 @@ class Reason(Named):
     BACKLOG = 7  # Only of a step, whose stream is still busy with work from outside it.
 
 
-class Label(NamedTuple):
-    """All that is text about a task. Tasks that agree on it share one."""
+class SliceLabel(NamedTuple):
+    """What a task is, and where it came from. Tasks that agree on it share one."""
 
     name: str
     category: Category
@@ -75,12 +76,37 @@ class Label(NamedTuple):
     nbytes: int = 0
     note: str = ""
     source: str = ""
-    span: str = ""
     error: str = ""
     op: str = ""  # The framework's operator that launched another profiler's task.
 
 
-class Step(NamedTuple):
+Nesting: TypeAlias = tuple[tuple[str, int], ...]
+"""Spans from the outermost: each one's name, and how many of that name came before it in its outer.
+
+An outermost span always has 0, since its entries are told apart as steps.
+"""
+
+
+class SpanPath(NamedTuple):
+    """The spans, or another profiler's ranges, that a task was submitted in."""
+
+    text: str  # As in `outer/inner`.
+    exact: Nesting = ()  # Only where the text would mislead, as when a name has a slash in it.
+
+    @classmethod
+    def of(cls, nesting: Nesting) -> "SpanPath":
+        text = "/".join(name for name, _ in nesting)
+        misleads = any(repeat or "/" in name for name, repeat in nesting)
+        return cls(text, nesting if misleads else ())
+
+    def nesting(self) -> Nesting:
+        return self.exact or tuple((name, 0) for name in self.text.split("/") if self.text)
+
+
+NO_SPAN = SpanPath("")
+
+
+class StepRange(NamedTuple):
     """A range on the host. Its work is whatever it launched, whenever that ran."""
 
     name: str
@@ -88,9 +114,9 @@ class Step(NamedTuple):
     opened: int = NO_TIME
     closed: int = NO_TIME
 
-    def shifted(self, offset: int) -> "Step":
+    def shifted(self, offset: int) -> "StepRange":
         opened, closed = (time if time == NO_TIME else time + offset for time in self[2:])
-        return Step(self.name, self.rank, opened, closed)
+        return StepRange(self.name, self.rank, opened, closed)
 
 
 class Prediction(NamedTuple):
@@ -101,7 +127,7 @@ class Prediction(NamedTuple):
 
 
 @attrs.frozen
-class Lane:
+class TraceLane:
     """A stream, a queue whose tasks may overlap, or another track, such as a host thread's."""
 
     rank: int
@@ -121,12 +147,13 @@ class Tasks(Table):
 
     lane: Column = attrs.field(metadata=holding(np.int32))
     label: Column = attrs.field(metadata=holding(np.int32))
-    state: Column = attrs.field(metadata=holding(np.int8, State.OK))
+    state: Column = attrs.field(metadata=holding(np.int8, SliceState.OK))
     # What it waited for between `head` and `ready`.
     reason: Column = attrs.field(metadata=holding(np.int8, Reason.UNKNOWN))
     # Shared by all ranks' parts in one collective.
     meeting: Column = attrs.field(metadata=_INDICES)
     step: Column = attrs.field(metadata=_INDICES)
+    span: Column = attrs.field(metadata=_INDICES)
     # The row of the host's call that launched it. Only other profilers record such calls.
     launcher: Column = attrs.field(metadata=_INDICES)
     submitted: Column = attrs.field(metadata=_TIMES)
@@ -137,11 +164,11 @@ class Tasks(Table):
     end: Column = attrs.field(metadata=_TIMES)  # Always known: the trace's end, if unfinished.
 
     def unfinished(self) -> Mask:
-        unfinished: Mask = (self.state == State.QUEUED) | (self.state == State.RUNNING)
+        unfinished: Mask = (self.state == SliceState.QUEUED) | (self.state == SliceState.RUNNING)
         return unfinished
 
     def never_started(self) -> Mask:
-        never: Mask = (self.state >= State.QUEUED) & (self.start == self.end)
+        never: Mask = (self.state >= SliceState.QUEUED) & (self.start == self.end)
         return never
 
     def work_start(self) -> Column:
@@ -194,19 +221,23 @@ class Memory:
 
 @attrs.frozen(eq=False, kw_only=True)
 class Timeline:
-    lanes: Sequence[Lane]
-    labels: Sequence[Label]
+    lanes: Sequence[TraceLane]
+    labels: Sequence[SliceLabel]
     tasks: Tasks
     flows: Flows
     ranks: Sequence[int]  # Sorted, and never empty.
     meetings: Sequence[str] = ()
-    steps: Sequence[Step] = ()
+    steps: Sequence[StepRange] = ()
+    spans: Sequence[SpanPath] = ()
     memory: Sequence[Memory] = ()
     start: int = 0  # The window that is analysed and first shown.
     end: int = 0
     epoch: int = 0  # Time zero, on the wall clock or on the profiler's own.
     ranked: bool = True  # False if the source named no rank, so that another may be given.
     linked: bool = True  # False if there is no telling what its streams waited for.
+    has_awaits: bool = (
+        True  # False if our own tasks were recorded without the awaits of their host.
+    )
     notes: Sequence[str] = ()  # What is missing from the source, or wrong with it.
     prediction: Prediction | None = None
 
@@ -216,7 +247,7 @@ class Timeline:
 
     @functools.cached_property
     def _categories(self) -> Column:
-        return self.by_label(lambda label: label.category)
+        return self.by_label(operator.attrgetter("category"))
 
     def work(self) -> Mask:
         """Which slices are work. Some is on no stream, such as the ops of a CPU-only profile."""
@@ -243,13 +274,23 @@ class Timeline:
         foreign: Mask = self.by_lane(lambda lane: lane.foreign) == 1
         return foreign
 
+    def span_at(self, index: int) -> SpanPath:
+        return NO_SPAN if index == NO_INDEX else self.spans[index]
+
     def noting(self, *notes: str) -> "Timeline":
         return attrs.evolve(self, notes=[*self.notes, *notes])
 
-    def by_label(self, value: Callable[[Label], int]) -> Column:
-        return np.array([value(label) for label in self.labels], np.int32)[self.tasks.label]
+    def by_label(self, value: Callable[[SliceLabel], int]) -> Column:
+        return np.fromiter(map(value, self.labels), np.int32)[self.tasks.label]
 
-    def by_lane(self, value: Callable[[Lane], int]) -> Column:
+    def named(self, matches: Callable[[str], object], among: Mask) -> Mask:
+        """Those of the slices whose names match."""
+        used = np.flatnonzero(np.bincount(self.tasks.label[among]))
+        matching = np.zeros(len(self.labels), bool)
+        matching[used] = [bool(matches(self.labels[index].name)) for index in used.tolist()]
+        return among & matching[self.tasks.label]
+
+    def by_lane(self, value: Callable[[TraceLane], int]) -> Column:
         return np.array([value(lane) for lane in self.lanes], np.int32)[self.tasks.lane]
 
     def rebased(self) -> "Timeline":
@@ -276,6 +317,7 @@ class Timeline:
         labels, label = _still_used(self.labels, tasks.label)
         meetings, meeting = _still_used(self.meetings, tasks.meeting)
         steps, step = _still_used(self.steps, tasks.step)
+        spans, span = _still_used(self.spans, tasks.span)
         flows = self.flows[keep[self.flows.source] & keep[self.flows.target]]
         moved_to = np.where(keep, np.cumsum(keep) - 1, NO_INDEX)
         launcher = lookup(moved_to, tasks.launcher)
@@ -285,8 +327,15 @@ class Timeline:
             labels=labels,
             meetings=meetings,
             steps=steps,
+            spans=spans,
             tasks=attrs.evolve(
-                tasks, lane=lane, label=label, meeting=meeting, step=step, launcher=launcher
+                tasks,
+                lane=lane,
+                label=label,
+                meeting=meeting,
+                step=step,
+                span=span,
+                launcher=launcher,
             ),
             flows=attrs.evolve(flows, source=moved_to[flows.source], target=moved_to[flows.target]),
         )

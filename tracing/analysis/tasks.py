@@ -10,7 +10,7 @@ from millstream.tracing.analysis.critical import Path
 from millstream.tracing.analysis.results import TaskInfo, by_word
 from millstream.tracing.columns import NO_INDEX, NO_TIME, Column
 from millstream.tracing.peers import missing_ranks
-from millstream.tracing.timeline import Reason, State, Timeline
+from millstream.tracing.timeline import Reason, SliceState, Timeline
 
 
 def describe_path(timeline: Timeline, path: Path) -> list[TaskInfo]:
@@ -38,9 +38,8 @@ def describe_tasks(timeline: Timeline, rows: Column) -> Iterator[TaskInfo]:
 
     chosen = timeline.tasks[rows]
     columns = (rows.tolist(), chosen.never_started().tolist(), *chosen.lists())
-    for row, never_started, lane_number, label_number, state, reason, _, step, _, *times in zip(
-        *columns, strict=True
-    ):
+    for row, never_started, *fields in zip(*columns, strict=True):
+        lane_number, label_number, state, reason, _, step, span, _, *times = fields
         submitted, head, ready, start, joined, end = times
         lane, label = timeline.lanes[lane_number], timeline.labels[label_number]
         waits = collections.Counter[Reason]()
@@ -59,18 +58,18 @@ def describe_tasks(timeline: Timeline, rows: Column) -> Iterator[TaskInfo]:
             rank=lane.rank,
             device=lane.device,
             stream=lane.name,
-            state=State(state).word,
+            state=SliceState(state).word,
             submitted_us=microseconds(submitted),
             ready_us=microseconds(ready),
             start_us=None if never_started else start / 1000,
-            end_us=None if state in (State.QUEUED, State.RUNNING) else end / 1000,
+            end_us=None if state in (SliceState.QUEUED, SliceState.RUNNING) else end / 1000,
             waits_us=waits_us,
             after=after.get(row, {}),
             inferred=inferred.get(row, []),
             missing_ranks=missing.get(row, []),
             shapes=label.shapes,
             source=label.source,
-            span=label.span,
+            span=timeline.span_at(span).text,
             step="" if step == NO_INDEX else timeline.steps[step].name,
             error=label.error,
         )

@@ -12,13 +12,21 @@ import numpy as np
 
 from millstream.tracing import layout
 from millstream.tracing.columns import NO_INDEX, NO_TIME, Numbering
-from millstream.tracing.timeline import Label, Prediction, Reason, State, Step, Timeline
+from millstream.tracing.timeline import (
+    Prediction,
+    Reason,
+    SliceLabel,
+    SliceState,
+    SpanPath,
+    StepRange,
+    Timeline,
+)
 
 VERSION = 2
 
 _BATCH = 8192
 _DEPTH_POINTS = 2000
-_STATES = [state.word for state in State]
+_STATES = [state.word for state in SliceState]
 _REASONS = [reason.word for reason in Reason]
 
 
@@ -45,6 +53,7 @@ def _header(timeline: Timeline) -> str:
             "ranks": list(timeline.ranks),
             "ranked": timeline.ranked,
             "linked": timeline.linked,
+            "has_awaits": timeline.has_awaits,
             "notes": list(timeline.notes),
             "lanes": [attrs.asdict(lane) for lane in timeline.lanes],
             "memory": [{"rank": curve.rank, "device": curve.device} for curve in timeline.memory],
@@ -58,7 +67,7 @@ def _header(timeline: Timeline) -> str:
     return json.dumps(header)[:-1] + ', "traceEvents": [\n'
 
 
-def _step(step: Step) -> dict[str, object]:
+def _step(step: StepRange) -> dict[str, object]:
     times = {"opened_ns": step.opened, "closed_ns": step.closed}
     known = {key: time for key, time in times.items() if time != NO_TIME}
     return {"name": step.name, "rank": step.rank, **known}
@@ -72,13 +81,18 @@ def _metadata(kind: str, pid: int, tid: int, **args: object) -> str:
     return json.dumps({"ph": "M", "name": kind, "pid": pid, "tid": tid, "ts": 0, "args": args})
 
 
-def _shared_parts(label: Label) -> tuple[str, str]:
+def _shared_parts(label: SliceLabel) -> tuple[str, str]:
     """How the events of the tasks with this label begin and end."""
     fields = {name: value for name, value in label._asdict().items() if value}
     fields.pop("name", None)
     fields.pop("category", None)
     args = "".join(f',"{name}":{json.dumps(value)}' for name, value in fields.items())
     return f'{{"ph":"X","cat":"{label.category.word}","name":{json.dumps(label.name)}', args + "}}"
+
+
+def _span_args(span: SpanPath) -> str:
+    args = f',"span":{json.dumps(span.text)}'
+    return f'{args},"nesting":{json.dumps(span.exact)}' if span.exact else args
 
 
 class _Events:
@@ -129,13 +143,14 @@ class _Events:
         timeline = self._timeline
         shared = [_shared_parts(label) for label in timeline.labels]
         meetings = [json.dumps(meeting) for meeting in timeline.meetings]
+        spans = [_span_args(span) for span in timeline.spans]
         flows = self._flows()
         flow = next(flows, None)
         for first in range(0, len(timeline.tasks), _BATCH):
             batch = slice(first, first + _BATCH)
             numbers = range(len(timeline.tasks))[batch]
             rows = zip(numbers, *timeline.tasks[batch].lists(), strict=True)
-            for row, lane, label, state, reason, meeting, step, launcher, *times in rows:
+            for row, lane, label, state, reason, meeting, step, span, launcher, *times in rows:
                 submitted, head, ready, start, joined, end = times
                 opening, closing = shared[label]
                 args = f'"id":{row},"stream":{lane},"state":"{_STATES[state]}"'
@@ -155,6 +170,8 @@ class _Events:
                     args += f',"meeting":{meetings[meeting]}'
                 if step != NO_INDEX:
                     args += f',"step":{step}'
+                if span != NO_INDEX:
+                    args += spans[span]
                 if launcher != NO_INDEX:
                     args += f',"launcher":{launcher}'
                 when = f'"ts":{start / 1000},"dur":{(end - start) / 1000}'
