@@ -80,9 +80,9 @@ class Client:
         assert status == 200, body
         return np.array(json.loads(body)["embeddings"])
 
-    def counts_once(self, condition):
+    def counts_once(self, condition, part="service"):
         deadline = time.monotonic() + PATIENCE
-        while not condition(counts := json.loads(self.fetch("/metrics")[1])["service"]):
+        while not condition(counts := json.loads(self.fetch("/metrics")[1])[part]):
             assert time.monotonic() < deadline, counts
         return counts
 
@@ -138,6 +138,8 @@ def test_a_client_that_fills_the_service_and_leaves_makes_room_again(client):
 
 def test_the_timeline_is_a_page(client):
     client.embed("Something to draw.")
+    # The batch of a client that has left may still be running.
+    client.counts_once(lambda counts: counts["tasks"]["unfinished"] == 0, "device")
     status, page = client.fetch("/timeline?seconds=2")
     assert status == 200 and page.lower().startswith(b"<!doctype html")
     assert b'"unfinished":[]' in page

@@ -151,7 +151,10 @@ async def test_memory_is_flat_over_distinct_shapes():
         for length in lengths:
             ops.add(device.empty((0, length)), 1)
         await device.synchronize()
-        return tracemalloc.get_traced_memory()[0]
+        # The weak table of layouts is the whole process's. It is copied now and then, which would
+        # count as growth if the table that the copy replaces is older than the tracing.
+        kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*weakref.py")])
+        return sum(trace.size for trace in kept.traces)
 
     async with ms.open_device() as device:
         device.plans.resize(16)
