@@ -1,5 +1,6 @@
 """The pool by itself, with stand-ins for tasks."""
 
+import gc
 import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,14 @@ from support import assert_linear
 SITE = (sys._getframe().f_code, 0)
 LIMIT = 64 * 512
 numbers = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """A full pool collects garbage, which takes long among all that earlier tests have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @attrs.define(eq=False)

@@ -23,7 +23,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background
 def run(main):
     if sys.argv[1] == "trio":
         return trio.run(main)
-    return __import__(sys.argv[1]).run(main())
+    return __import__(sys.argv[1]).run(woken_by_signals(main))
+
+async def woken_by_signals(main):
+    # asyncio sleeps through a signal that comes just as it goes to sleep, unless it handles one.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, int)
+    return await main()
 
 def say(text):
     os.write(1, f"{text}\\n".encode())
