@@ -54,6 +54,8 @@ gpu: $(LINKED) .venv/extra-test
 clean:
 	rm -rf .venv build *.egg-info
 
+# Installs leave bytecode for the first import to write. Without it each process starts slowly.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL = $(BIN)/pip install --quiet --no-compile --config-settings editable_mode=strict --editable
 
 $(BIN)/pip:

@@ -15,7 +15,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 import trio
-from harness import Row, duration, interleave, median_ratio, speedup
+from harness import Row, duration, interleave, median_round, speedup
 
 import millstream as ms
 
@@ -74,12 +74,13 @@ async def idle_share(where, **options):
 
 async def scaling():
     calls = 20
-    few, many = await interleave(
+    rounds = await interleave(
         lambda: ours(KB, calls, size=32), lambda: ours(KB, calls, size=256), rounds=5
     )
+    few, many = median_round(*rounds)
     return Row(
         "1 KB on 256 ranks in one process",
-        median_ratio(many, few) * 32 / 256,
+        many / few * 32 / 256,
         "x the cost per rank on 32",
         f"{duration(many, calls)} against {duration(few, calls)}",
         ceiling=1.5,

@@ -5,7 +5,6 @@ import contextlib
 import json
 import random
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 import trio
-from harness import Row, cost, median_ratio, speedup
+from harness import Row, cost, median_round, speedup
 
 import millstream as ms
 from millstream import ops
@@ -199,11 +198,11 @@ async def service_rows():
     for name, theirs in results.items():
         target = 1 if name == "batched" else None
         their_rates, their_p99 = [each.throughput for each in theirs], p99_ms(theirs, "latencies")
-        rate, their_rate = statistics.median(rates), statistics.median(their_rates)
+        rate, their_rate = median_round(rates, their_rates)
         found += [
             Row(
                 f"service throughput, {CLIENTS} clients",
-                median_ratio(rates, their_rates),
+                rate / their_rate,
                 f"x {name} NumPy",
                 f"{rate:.0f} against {their_rate:.0f} a second",
                 floor=target,

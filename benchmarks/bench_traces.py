@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import trio
-from harness import Row, cost, duration, interleave, median_ratio
+from harness import Row, cost, duration, interleave, median_round
 from small_adds import hold
 
 import millstream as ms
@@ -115,13 +115,15 @@ async def summarising(folder, name, write):
         rounds=3,
     )
     work = f"summary of {os.path.getsize(large) / 1e6:.0f} MB, {name}"
-    detail = f"{duration(ours)} against {duration(theirs)}"
-    yield Row(work, median_ratio(ours, theirs), "x the time of json.load", detail, ceiling=1)
+    mine, other = median_round(ours, theirs)
+    detail = f"{duration(mine)} against {duration(other)}"
+    yield Row(work, mine / other, "x the time of json.load", detail, ceiling=1)
     detail = f"{peaks['ours'] / 1024:.0f} MiB against {peaks['theirs'] / 1024:.0f} MiB"
     share = peaks["ours"] / peaks["theirs"]
     yield Row(work, share, "x the memory of json.load", detail, ceiling=0.6)
-    detail = f"{duration(ours)} against {duration(tenth)}"
-    yield Row(work, median_ratio(ours, tenth), "x the time for a tenth", detail, ceiling=10)
+    mine, other = median_round(ours, tenth)
+    detail = f"{duration(mine)} against {duration(other)}"
+    yield Row(work, mine / other, "x the time for a tenth", detail, ceiling=10)
 
 
 async def predicting(folder):

@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import statistics
 import time
 
 import attrs
@@ -52,10 +51,6 @@ async def interleave(*functions, rounds=21):
     return [each[1:] for each in seconds]
 
 
-def median_ratio(numerators, denominators):
-    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
-
-
 def median_round(ours, theirs):
     """The two times of the round whose ratio is the median, so that they agree with the figure."""
     pairs = sorted(zip(ours, theirs, strict=True), key=lambda pair: pair[0] / pair[1])
@@ -65,14 +60,14 @@ def median_round(ours, theirs):
 async def speedup(work, ours, peer, *, peer_name, floor=None, per=1, rounds=21):
     """How many times as fast as `peer` `ours` is. Each does `per` items of work in a call."""
     mine, theirs = median_round(*await interleave(ours, peer, rounds=rounds))
-    detail = f"{duration([mine], per)} against {duration([theirs], per)}"
+    detail = f"{duration(mine, per)} against {duration(theirs, per)}"
     return Row(work, theirs / mine, f"x {peer_name}", detail, floor=floor)
 
 
 async def cost(work, ours, baseline, *, baseline_name, ceiling=None, per=1, rounds=21):
     """How many times as long as `baseline` `ours` takes."""
     mine, base = median_round(*await interleave(ours, baseline, rounds=rounds))
-    detail = f"{duration([mine], per)} against {duration([base], per)}"
+    detail = f"{duration(mine, per)} against {duration(base, per)}"
     unit = f"x the cost {baseline_name}"
     return Row(work, mine / base, unit, detail, ceiling=ceiling)
 
@@ -88,6 +83,6 @@ async def lateness(go_on):
 
 
 def duration(seconds, per=1):
-    median = statistics.median(seconds) / per
-    scale, unit = (1, "s") if median >= 1 else (1e3, "ms") if median >= 1e-3 else (1e6, "µs")
-    return f"{median * scale:.3g} {unit}"
+    each = seconds / per
+    scale, unit = (1, "s") if each >= 1 else (1e3, "ms") if each >= 1e-3 else (1e6, "µs")
+    return f"{each * scale:.3g} {unit}"
