@@ -1,3 +1,4 @@
+import gc
 import threading
 import tracemalloc
 
@@ -151,6 +152,7 @@ async def test_memory_is_flat_over_distinct_shapes():
         for length in lengths:
             ops.add(device.empty((0, length)), 1)
         await device.synchronize()
+        gc.collect()  # It empties Python's free lists, whose blocks would count as in use.
         # The weak table of layouts is the whole process's. It is copied now and then, which would
         # count as growth if the table that the copy replaces is older than the tracing.
         kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*weakref.py")])
