@@ -19,6 +19,7 @@ cpdef bint inside() except -1
 @cython.final
 cdef class Lock:
     cdef object _latch, _mend
+    cdef _Thread _holder
 
     @cython.locals(thread=_Thread)
     cpdef bint enter(self) except -1
@@ -28,6 +29,5 @@ cdef class Lock:
     cpdef release(self)
     @cython.locals(thread=_Thread)
     cpdef apply(self, function, tuple args)
-    cdef _leave(self, _Thread thread)
     cdef _read(self, _Thread thread, function, tuple args)
     cdef _wait(self, _Thread thread)

@@ -96,7 +96,7 @@ def later(function: Callable[..., object], *args: object) -> None:
 class Lock:
     """`mend` makes the guarded state whole, if an exception has cut a `call` short."""
 
-    __slots__ = ("_latch", "_mend")
+    __slots__ = ("_holder", "_latch", "_mend")
 
     def __init__(self, mend: Callable[[], None] | None = None) -> None:
         self._latch = native.new_latch()
@@ -110,6 +110,7 @@ class Lock:
         thread.holding = self
         if native.claim(self._latch, None, thread.id) != thread.id:
             self._wait(thread)
+        self._holder = thread
         return True
 
     def acquire(self) -> None:
@@ -118,9 +119,10 @@ class Lock:
         thread.holding = self
         if native.claim(self._latch, None, thread.id) != thread.id:
             self._wait(thread)
+        self._holder = thread
 
     def release(self) -> None:
-        thread: _Thread = native.thread_of(_local)
+        thread = self._holder
         native.vacate(self._latch, None)
         thread.holding = None
         if thread.inbox:
@@ -140,27 +142,22 @@ class Lock:
             thread.holding = self
             if native.claim(self._latch, None, thread.id) != thread.id:
                 self._wait(thread)
+            self._holder = thread
             result = function(*args)
-            self._leave(thread)
+            self.release()
         except BaseException:
             self.acquire()
             try:
                 if self._mend is not None:
                     self._mend()
             finally:
-                self._leave(thread)
+                self.release()
             raise
         return result
 
     def reset(self) -> None:
         """In a forked child, which lacks the thread that may have held it."""
         self._latch = native.new_latch()
-
-    def _leave(self, thread: _Thread) -> None:
-        native.vacate(self._latch, None)
-        thread.holding = None
-        if thread.inbox:
-            thread.empty_inbox()
 
     def _read(self, thread: _Thread, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """`apply`, for a caller that is `inside()`."""

@@ -39,9 +39,10 @@ def caller() -> Site:
         if not ours:
             site = _recent[place] = code, offset
             return site
-        if frame.f_back is None:
+        outer = frame.f_back
+        if outer is None:
             return code, offset
-        frame = frame.f_back
+        frame = outer
 
 
 def locate(site: Site) -> tuple[str, int]:

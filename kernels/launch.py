@@ -175,7 +175,7 @@ def _relaunch(
 
     Returns its output. For any other call, those in error too, does nothing and returns None.
     """
-    if not kernel._plain or len(args) > _MOST_OPERANDS:
+    if not kernel._plain:
         return None
     target: Elements | None = None
     if out is not None:
@@ -199,6 +199,8 @@ def _relaunch(
             return None
         key = kernel._token, out_form, options, x._layout, y._layout
         arrays, reads = (x._array, y._array), (x._region, y._region)
+    elif len(args) > _MOST_OPERANDS:
+        return None
     else:
         key, arrays, reads = (kernel._token, out_form, options), (), ()
         for arg in args:

@@ -326,7 +326,7 @@ def conflicts(lane: Hashable, reads: Sequence[Region], writes: Sequence[Region])
     for region in writes:
         if region.views is not None:
             region.views.add_conflicts(lane, region, True, found)
-        else:
+        elif region.readers or region._writer_lane is not lane:
             region._add_conflicts(lane, True, found)
     return found
 

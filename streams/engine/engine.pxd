@@ -36,7 +36,7 @@ cdef class Engine(Runner):
     @cython.locals(observer=Observer)
     cpdef bint is_remembered(self, Node node) except -1
 
-@cython.locals(dep=Node)
+@cython.locals(dep=Node, found=list)
 cdef list _unfinished(earlier, after)
 cpdef _tie(Node hold, Node task)
 cpdef _open_hold(Ledger ledger, Node node)

@@ -196,18 +196,19 @@ class Engine(Runner):
             if node.counted:
                 record(node, lane, work.reads, work.writes)
 
-            if here:
+            if not is_first:
+                self._lock.release()
+            elif here:
                 if self._proceed(lane, self._home) is not None:
                     lanes = self._execute(node, False, True, 0)
                     if lanes:
                         self.wake(lanes)
-            elif is_first and self.executor.shares_loop:
+            elif self.executor.shares_loop:
                 if self._proceed(lane, 0) is not None:
                     self.executor.wake(lane)
             else:
                 self._lock.release()
-                if is_first:
-                    self.executor.wake(lane)
+                self.executor.wake(lane)
         except BaseException:
             self._recover(node, False)
             raise
@@ -445,11 +446,13 @@ class Engine(Runner):
 
 
 def _unfinished(earlier: Sequence[Node], after: Sequence[Node]) -> list[Node] | None:
-    found = []
+    found: list[Node] | None = None
     for dep in (*earlier, *after) if after else earlier:
-        if dep.state < SUCCEEDED:
+        if dep.state is not SUCCEEDED and dep.state < SUCCEEDED:  # The first test is the cheaper.
+            if found is None:
+                found = []
             found.append(dep)
-    return found or None
+    return found
 
 
 def _open_hold(ledger: Ledger, node: Node) -> None:

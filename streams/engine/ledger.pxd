@@ -25,12 +25,12 @@ cdef class Ledger:
     cdef bint suspend(self, Node node) except -1
     cdef bint resolve(self, Node node, tuple verdict, unsigned long runner) except -1
     cdef issue(self, Node node)
-    @cython.locals(lane=Lane, backlog=Backlog, was_issued=bint, is_usual=bint)
+    @cython.locals(lane=Lane, backlog=Backlog, was_issued=bint)
     cdef bint retire(self, Node node) except -1
     @cython.locals(lane=Lane, heir=Lane, blocker=Node, node=Node, runner=cython.ulong)
-    cdef Node start_next(self, Node ended, bint has_more, bint watched)
+    cdef Node start_heir(self, Node ended, bint has_more, bint watched)
     @cython.locals(node=Node)
-    cdef Node _start_if_ready(self, Lane lane, unsigned long runner)
+    cdef Node start_if_ready(self, Lane lane, unsigned long runner)
     @cython.locals(lane=Lane, each=Lane, task=Node)
     cdef repair(self, Node node)
     @cython.locals(lane=Lane)

@@ -142,11 +142,11 @@ class Ledger:
     def retire(self, node: Node) -> bool:
         """Move a task to its ending. Returns whether its lane's next task now has its turn."""
         lane, ending, was_issued = node.lane, node.ending, node.state is ISSUED
-        is_usual = ending is SUCCEEDED and node.state is RUNNING
-        if not is_usual and ending not in TRANSITIONS[node.state]:
-            raise _illegal(node, ending)
-        assert ending is not None
-        node.state = ending
+        if ending is SUCCEEDED and node.state is RUNNING:
+            node.state = SUCCEEDED
+        else:
+            assert ending is not None
+            _move(node, ending)
         if was_issued:
             assert lane.flying is not None
             lane.flying.popleft()
@@ -160,7 +160,7 @@ class Ledger:
             if ending is SUCCEEDED:
                 self.succeeded += 1
             else:
-                self.setbacks[ending] += 1
+                self.setbacks[node.state] += 1
             backlog = lane.backlog
             backlog.tasks -= 1
             backlog.nbytes -= node.nbytes
@@ -170,22 +170,21 @@ class Ledger:
             self._mark_idle(lane)
         return False
 
-    def start_next(self, ended: Node, has_more: bool, watched: bool) -> Node | None:
-        """If just one lane can go on after a task, and plainly can, start its first task.
+    def start_heir(self, ended: Node, has_more: bool, watched: bool) -> Node | None:
+        """If the one lane that waited for a task is all that can go on, start its first task.
 
-        If the task has unblocked a lane and its own lane is now blocked, that is so too, but an
-        engine that is `watched` has to tell of the blocking. Otherwise this changes nothing.
+        The task's own lane must be empty or blocked, and an engine that is `watched` has to tell of
+        the blocking. Otherwise this changes nothing.
         """
+        assert ended.waiters is not None
         lane, runner = ended.lane, native.thread_id()
-        if not ended.waiters:
-            return self._start_if_ready(lane, runner) if has_more else None
         heir: Lane = ended.waiters[0]
         if len(ended.waiters) > 1 or heir.engine is not lane.engine or heir.blocker is not ended:
             return None
         blocker = self.dependency(lane.queue[0]) if has_more else None
         if has_more and (watched or blocker is None or blocker.lane.engine is not lane.engine):
             return None
-        node = self._start_if_ready(heir, runner) if heir.priority == lane.priority else None
+        node = self.start_if_ready(heir, runner) if heir.priority == lane.priority else None
         if node is not None:
             ended.waiters = heir.blocker = None
             if blocker is not None:
@@ -193,7 +192,8 @@ class Ledger:
                 self.follow(blocker, lane)
         return node
 
-    def _start_if_ready(self, lane: Lane, runner: int) -> Node | None:
+    def start_if_ready(self, lane: Lane, runner: int) -> Node | None:
+        """Start the lane's first task, if it plainly can start."""
         node: Node = lane.queue[0]
         if node.gates or lane.runner or (node.deps and self.dependency(node) is not None):
             return None
@@ -299,12 +299,8 @@ class Ledger:
 
 def _move(node: Node, state: State) -> None:
     if state not in TRANSITIONS[node.state]:
-        raise _illegal(node, state)
+        raise AssertionError(f"{node} can't go from {node.state!r} to {state!r}.")
     node.state = state
-
-
-def _illegal(node: Node, state: State | None) -> AssertionError:
-    return AssertionError(f"{node} can't go from {node.state!r} to {state!r}.")
 
 
 def is_foreign(dep: Node, lane: Lane) -> bool:

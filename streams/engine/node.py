@@ -291,7 +291,7 @@ def new_node(work: Work, lane: Lane, site: Site, owner: "Owner") -> Node:
     node.state = QUEUED
     node._work = work
     node.issuable = lane.flying is not None and work.placement <= _LAST_ISSUABLE
-    node.doubtful = lane.fork is not None or bool(work.inputs)
+    node.doubtful = lane.fork is not None or len(work.inputs) > 0
     node.started = node.ended = NOT_YET
     if not native.IS_COMPILED:
         node.cancel_requested = node.timed = False

@@ -30,7 +30,7 @@ from millstream.streams.engine.node import (
     fire,
 )
 from millstream.streams.engine.roles import Executor, Observer
-from millstream.streams.engine.work import PENDING, Placement, Work
+from millstream.streams.engine.work import PENDING, Placement
 from millstream.streams.loop.bridge import Bridge
 
 _SPOT = Placement.SPOT
@@ -89,7 +89,7 @@ class Runner(Admission):
         assert work is not None
         if node.context is None:
             return work.run(node)
-        return _run_in(node.context, _run, work, node)
+        return _run_in(node.context, type(work).run, work, node)
 
     def complete(
         self, node: Node, error: BaseException | None = None, ended: int = NOT_YET
@@ -270,34 +270,37 @@ class Runner(Admission):
         """The one way out. Returns the lanes that can go on, or else a task that it has begun."""
         lane, work = node.lane, node._work
         assert work is not None
+        runner, watchers = lane.runner, lane.backlog.watchers
         if node.ended == NOT_YET:  # An asynchronous device may have given its own time.
-            node.ended = self.now()
+            node.ended = native.clock() if self._clock is None else self.now()
         work.release()
         # These may be the last references to a program's objects, so they go after the lock does.
-        context, outcome = node.context, node.outcome
-        is_plain = node.failure is None and node.verdict is None
-        rest = None if is_plain else _remains(node, work)
+        context, outcome, rest = node.context, node.outcome, None
+        if node.failure is not None or node.verdict is not None:
+            rest = node.failure, node.verdict, work.inputs, work.reads, work.writes
 
         self._lock.acquire()
         has_more = self._ledger.retire(node)
-        if not is_plain:
+        if rest is not None:
             node.failure = node.verdict = None
             work.inputs = work.reads = work.writes = ()  # They lead to a traceback that holds it.
         if self._observers:
             for observer in self._observers:
                 observer.ended(node)
         following = None
-        needs_telling = bool(node.callbacks or lane.backlog.watchers or node.gates)
         if node.callbacks:
             self.bridge.add(fire, (node,))
-        elif node.ended < until and not (needs_telling or self.executor.ready):
-            following = self._ledger.start_next(node, has_more, bool(self._observers))
+        elif node.ended < until and not (self.executor.ready or node.gates or watchers):
+            if node.waiters:
+                following = self._ledger.start_heir(node, has_more, bool(self._observers))
+            elif has_more:
+                following = self._ledger.start_if_ready(lane, runner)
         self._lock.release()
         del context, outcome, rest
 
         if following is not None:
             return following
-        if needs_telling or node.waiters:
+        if node.callbacks or node.waiters or node.gates or watchers:
             return self._announce(node, has_more)
         return (lane,) if has_more else ()
 
@@ -333,14 +336,6 @@ class Runner(Admission):
             assert failure is not None
             self._fault, self._troubled = failure, True
         return self._fault
-
-
-def _run(work: Work, node: Node) -> object:
-    return work.run(node)
-
-
-def _remains(node: Node, work: Work) -> tuple[object, ...]:
-    return node.failure, node.verdict, work.inputs, work.reads, work.writes
 
 
 def _gate_ahead(node: Node) -> Gate | None:
