@@ -56,12 +56,15 @@ class Buffer(Elements, Operators):
         """Await a copy of the values as they are at this call, in the order of submission."""
         return self._owner().read(self)
 
-    def borrow(self, *, write: bool = False) -> AbstractAsyncContextManager[HostArray]:
+    def borrow(
+        self, *, write: bool = False, native: bool = False
+    ) -> AbstractAsyncContextManager[Any]:
         """`async with` this for a NumPy view of the buffer's own memory, valid in the block.
 
         It waits for earlier tasks that conflict with it, and later ones wait for the block's end.
+        With `native`, it gives the device's own array instead: on a PyTorch device, a tensor.
         """
-        return self._owner().lend(self, write)
+        return self._owner().lend(self, write, native)
 
     def to(self, device: Any, *, out: "Buffer | None" = None) -> "Buffer":
         """An ordered copy on `device`, in `out` if given. The buffer itself if it is there."""

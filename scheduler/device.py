@@ -44,8 +44,8 @@ class _Context(KernelContext):
     def read(self, buffer: Buffer) -> Coroutine[Any, Any, HostArray]:
         return host.read(self, buffer, caller())
 
-    def lend(self, buffer: Buffer, write: bool) -> AbstractAsyncContextManager[HostArray]:
-        return host.Borrowing(self, buffer, write, caller())
+    def lend(self, buffer: Buffer, write: bool, native: bool) -> AbstractAsyncContextManager[Any]:
+        return host.Borrowing(self, buffer, write, native, caller())
 
     def copy(self, buffer: Buffer, device: object, out: Buffer | None) -> Buffer:
         if not isinstance(device, Device):

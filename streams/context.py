@@ -85,7 +85,7 @@ class DeviceContext:
     def read(self, buffer: Any) -> Coroutine[Any, Any, HostArray]:
         raise NotImplementedError
 
-    def lend(self, buffer: Any, write: bool) -> AbstractAsyncContextManager[HostArray]:
+    def lend(self, buffer: Any, write: bool, native: bool) -> AbstractAsyncContextManager[Any]:
         raise NotImplementedError
 
     def copy(self, buffer: Any, device: object, out: Any) -> Any:

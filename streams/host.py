@@ -44,10 +44,13 @@ async def _values(task: Task, of_unknown_shape: Buffer | None) -> HostArray:
 class Borrowing:
     """The block of `async with buffer.borrow()`, which is a task for as long as it lasts."""
 
-    def __init__(self, context: DeviceContext, buffer: Buffer, write: bool, site: Site) -> None:
+    def __init__(
+        self, context: DeviceContext, buffer: Buffer, write: bool, native: bool, site: Site
+    ) -> None:
         self._context = context
         self._buffer = buffer
         self._write = write
+        self._as_native = native
         self._site = site
         self._outcome: Outcome | None = None
 
