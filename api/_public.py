@@ -18,6 +18,7 @@ from millstream.base.errors import (
     TraceError,
     TraceWarning,
     UsageError,
+    WorkerDied,
 )
 from millstream.kernels.collectives.communicator import Communicator
 from millstream.kernels.decorator import kernel
@@ -35,6 +36,7 @@ from millstream.scheduler.ranks import run_ranks
 from millstream.scheduler.statistics import Statistics
 from millstream.streams.ambient import cancel_requested, span
 from millstream.streams.engine.engine import compiled
+from millstream.streams.opaque import opaque
 from millstream.streams.queue import Queue
 from millstream.streams.scope import scope
 from millstream.streams.stream import Stream, current_stream
@@ -74,6 +76,7 @@ __all__ = [
     "TraceError",
     "TraceWarning",
     "UsageError",
+    "WorkerDied",
     "cancel_requested",
     "compiled",
     "current_stream",
@@ -82,6 +85,7 @@ __all__ = [
     "graph",
     "kernel",
     "load_trace",
+    "opaque",
     "open_device",
     "run_ranks",
     "scope",

@@ -35,6 +35,10 @@ class DeviceError(MillstreamError, RuntimeError):
     """A device can't be opened, or has suffered a fault."""
 
 
+class WorkerDied(MillstreamError, RuntimeError):
+    """The process that ran a task has crashed or been killed."""
+
+
 class KernelError(MillstreamError, LookupError):
     """A kernel or a kernel library is missing or broken."""
 

@@ -1,5 +1,6 @@
 """Checks of the options that callers pass."""
 
+import numbers
 import operator
 from typing import SupportsIndex
 
@@ -13,3 +14,9 @@ def at_least(minimum: int, name: str, value: object) -> int:
         if number >= minimum:
             return number
     raise UsageError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def seconds(name: str, value: object) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0:
+        return float(value)
+    raise UsageError(f"{name} must be a number of seconds, zero or more, not {value!r}.")

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from millstream.base.sites import Site
+from millstream.memory.aliases import Aliases
 from millstream.memory.history import User
 from millstream.memory.spec import Layout
 
@@ -23,6 +24,7 @@ class Block:
     after: "Block | None" = None
     idle: bool = False  # Whether it is in the free list.
     users: Sequence[User] = ()  # Its last owner's tasks that had not ended when it was freed.
+    aliases: Sequence[Aliases] = ()  # Those of its owners that functions may still have.
     # Its latest owner's. The array is kept, since the next owner often wants the same.
     layout: Layout | None = None
     array: Any = None
@@ -36,6 +38,7 @@ class Block:
         """Keep the first `size` bytes, and return a block of the rest."""
         rest = Block(self.segment, self.offset + size, self.size - size, self.segment_size)
         rest.before, rest.after, rest.users = self, self.after, self.users
+        rest.aliases = self.aliases
         if self.after is not None:
             self.after.before = rest
         self.after, self.size = rest, size

@@ -11,7 +11,7 @@ cdef class Pool:
     cdef object _in_use, _reserved, _peak
     cdef Lock _lock
     cdef set _live
-    cdef list _returned_parts
+    cdef list _returned_parts, _withheld
 
     cpdef Lease allocate(self, layout, lane, site, bint wait=*)
     @cython.locals(freed=Lease, lease=Lease)

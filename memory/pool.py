@@ -3,7 +3,7 @@
 A freed block may still have unfinished users. It waits in a bin, by its size and by the lane that
 those users are on: that lane can have it again at once, since it runs in order anyway. Blocks move
 to the free list, and merge, only when a bin misses and the pool would otherwise grow. Those still
-in use then are parked.
+in use then are parked. A block that a function still has an array over is withheld from all that.
 """
 
 import gc
@@ -77,6 +77,7 @@ class Pool:
         self._returned_parts: list[Lease] = []  # Left for the loop's thread to collect.
         self._bins: dict[tuple[Hashable, int], list[Block]] = {}
         self._parked = Parked()
+        self._withheld: list[Block] = []
         self._free = FreeList()
         self._in_use = self._reserved = self._peak = 0
 
@@ -103,7 +104,7 @@ class Pool:
         except IndexError:
             return self.allocate(layout, lane, site)
         block, users = freed.block, None
-        if block is not None and freed.settled and block.layout is layout:
+        if block is not None and freed.settled and block.layout is layout and not freed.aliases:
             users = freed.storage.renew(lane)
         if block is None or users is None:
             self._returns.append(freed)
@@ -225,6 +226,7 @@ class Pool:
         self._count(-rest.size)
         rest.layout = rest.array = None
         earlier = rest.users
+        _pass_aliases(lease, rest)
         leases: dict[int, Lease] = {}
         for start, stop, members in _clusters(spans):
             assert rest is not None
@@ -249,13 +251,16 @@ class Pool:
     def _trim(self) -> None:
         self._collect_returns()
         self._merge_bins()
+        for block in self._withheld:  # Their memory now belongs to the arrays.
+            self._strike_off(block)
+        self._withheld = []
         self._release_idle(down_to=0)
         self._count(0)
 
     def _forget_cache(self) -> None:
         """After an interrupted change, the books may show a byte in two places. So keep only the
         live blocks. A segment goes back to the system once nothing uses it."""
-        self._bins, self._parked, self._free = {}, Parked(), FreeList()
+        self._bins, self._parked, self._withheld, self._free = {}, Parked(), [], FreeList()
         for block in self._live:
             block.before = block.after = None
             block.segment_size = block.size
@@ -293,14 +298,24 @@ class Pool:
             self._live.remove(block)
             lease.block = None
             self._count(-block.size)
+            if lease.aliases is not None:
+                _pass_aliases(lease, block)
             self._bin(block, users)
 
     def _bin(self, block: Block, users: Sequence[User]) -> None:
         block.users = users
-        self._bins.setdefault((lane_of(users), block.size), []).append(block)
+        if block.aliases:
+            block.aliases = [each for each in block.aliases if each.remain()]
+        if block.aliases:
+            self._withheld.append(block)
+        else:
+            self._bins.setdefault((lane_of(users), block.size), []).append(block)
 
     def _merge_bins(self) -> None:
         """Move each block whose users have ended to the free list, and park the others."""
+        withheld, self._withheld = self._withheld, []
+        for block in withheld:
+            self._bin(block, block.users)
         bins, self._bins = self._bins, {}
         for blocks in (*bins.values(), self._parked.take_stirred()):
             for block in blocks:
@@ -382,20 +397,21 @@ class Pool:
         self._release_idle(down_to=0)
         lacking = self._reserved + size - self.limit
         traded = []
-        for block in self._parked:
-            if lacking > 0 and (block.whole or self.allocator.can_discard):
+        for block in (*self._parked, *self._withheld):
+            if lacking > 0 and (block.whole or self.allocator.can_discard or block.aliases):
                 traded.append(block)
                 lacking -= block.size
         fresh = self._reserve(size) if lacking <= 0 else None
         if fresh is None:
             return None
         for block in traded:
-            self._parked.remove(block)
+            (self._withheld if block.aliases else self._parked).remove(block)
             self._strike_off(block)
 
         def release() -> None:
             for block in traded:
-                self.allocator.discard(block.segment, block.offset, block.size)
+                if not any(each.remain() for each in block.aliases):
+                    self.allocator.discard(block.segment, block.offset, block.size)
 
         users = [user for block in traded for user in block.users]
         waits.append((users, release))
@@ -422,6 +438,11 @@ class Pool:
                 "stream.throttle() keeps fewer of them queued."
             )
         return "\n".join(lines)
+
+
+def _pass_aliases(lease: Lease, block: Block) -> None:
+    if lease.aliases is not None and lease.aliases.remain():
+        block.aliases = (*block.aliases, lease.aliases)
 
 
 def _users_of(block: Block, base: int, storage: Storage) -> list[User]:

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from numpy.typing import DTypeLike
 
 from millstream.base.errors import DTypeError, UsageError
-from millstream.base.options import at_least
+from millstream.base.options import at_least, seconds
 from millstream.base.sites import Site, caller
 from millstream.kernels import ops
 from millstream.kernels.context import KernelContext
@@ -25,6 +26,7 @@ from millstream.scheduler.statistics import Statistics
 from millstream.streams import ambient, host
 from millstream.streams.checks.happens_before import HappensBefore
 from millstream.streams.checks.races import RaceChecker
+from millstream.streams.containers import substitute
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.node import Node, next_id
 from millstream.streams.error_hook import ErrorHook
@@ -40,6 +42,9 @@ from millstream.tracing.records import Origin, Track
 
 class _Context(KernelContext):
     """Adds what a buffer asks of its device."""
+
+    def keep(self, value: Any) -> Any:
+        return substitute(value, lambda x: x.copy() if hasattr(x, "flags") else x, {})
 
     def read(self, buffer: Buffer) -> Coroutine[Any, Any, HostArray]:
         return host.read(self, buffer, caller())
@@ -106,14 +111,29 @@ class Device:
     def default_stream(self) -> Stream:
         return self._default_stream
 
-    def stream(self, name: str | None = None, *, priority: int = 0) -> Stream:
-        """A new stream. One with a lower priority number gets a worker first."""
-        return Stream(self._context, self._track(name, "stream"), _priority(priority))
+    def stream(self, name: str | None = None, *, priority: int = 0, pinned: bool = False) -> Stream:
+        """A new stream. One with a lower priority number gets a worker first.
 
-    def queue(self, name: str | None = None, *, concurrency: int, priority: int = 0) -> Queue:
-        """Like a stream, but up to `concurrency` ready tasks run at once, in no order."""
+        If it is `pinned`, all its functions run on one thread of its own.
+        """
+        return Stream(self._context, self._track(name, "stream"), _priority(priority), pinned)
+
+    def queue(
+        self,
+        name: str | None = None,
+        *,
+        concurrency: int,
+        priority: int = 0,
+        executor: Executor | Literal["process"] | None = None,
+    ) -> Queue:
+        """Like a stream, but up to `concurrency` ready tasks run at once, in no order.
+
+        Its plain functions run on the device's workers, or else on `executor`: "process" for
+        worker processes that it owns, or a `concurrent.futures.Executor`, which stays yours.
+        """
         concurrency = at_least(1, "concurrency", concurrency)
-        return Queue(self._context, self._track(name, "queue"), _priority(priority), concurrency)
+        track = self._track(name, "queue")
+        return Queue(self._context, track, _priority(priority), concurrency, executor)
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> Buffer:
         """A buffer whose values are arbitrary."""
@@ -190,9 +210,13 @@ class Device:
         """What each stream with unfinished tasks is doing or waiting for."""
         return statistics.describe(self._engine)
 
-    async def aclose(self) -> None:
-        """Wait for all tasks, raise the failures that nobody retrieved, and stop the workers."""
-        await self._close(None)
+    async def aclose(self, timeout: float | None = None) -> None:
+        """Wait for all tasks, raise the failures that nobody retrieved, and stop the workers.
+
+        After `timeout` seconds it cancels the rest, which kills worker processes, and raises
+        `TimeoutError` with the functions that still run.
+        """
+        await self._lifetime.close(None, None if timeout is None else seconds("timeout", timeout))
 
     def __repr__(self) -> str:
         rank = self._engine.origin.rank

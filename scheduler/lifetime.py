@@ -9,12 +9,12 @@ from collections.abc import AsyncGenerator, Awaitable
 from millstream.base.errors import ClosedError, UsageError
 from millstream.base.log import logger
 from millstream.kernels.context import KernelContext
-from millstream.scheduler import blas
+from millstream.scheduler import blas, overdue
 from millstream.scheduler.options import Options
 from millstream.streams import ambient
 from millstream.streams import locals as worker_locals
 from millstream.streams.checks import deadlock
-from millstream.streams.engine.node import ISSUED, RUNNING, SUSPENDED, Node, running
+from millstream.streams.engine.node import SUSPENDED, Node, running
 from millstream.streams.loop.bridge import uninterrupted
 from millstream.streams.loop.current import current_bridge
 from millstream.streams.scope import RootScope
@@ -27,6 +27,7 @@ EXIT_PATIENCE = 2.0
 _LOOP_ENDED = (
     "The device was closed when its event loop ended. Open one in the loop that is to use it."
 )
+_TIMED_OUT = "The device was closed without waiting for its tasks, at the timeout of aclose()."
 _EXITING = "The device was closed because the interpreter is exiting."
 
 _open: dict["Lifetime", None] = {}
@@ -51,7 +52,7 @@ class Lifetime:
         ambient.open_devices.append(context)
 
     @uninterrupted
-    async def close(self, error: BaseException | None) -> None:
+    async def close(self, error: BaseException | None, timeout: float | None = None) -> None:
         """Close, after a block that raised `error` or else ended normally."""
         engine = self._engine
         if error is None:
@@ -59,17 +60,27 @@ class Lifetime:
         elif self._closing:
             return
         if self._closing:
-            await (current_bridge().checkpoint() if self not in _open else self._closed.wait())
+            if self not in _open:
+                await current_bridge().checkpoint()
+            else:
+                if timeout is not None:
+                    await self._limit(timeout)
+                await self._closed.wait()
             return
         self._closing = True
+        for flush in self._context.before_close.copy():
+            flush()
         # Lest callers keep it open for ever, only what its tasks and callbacks submit is still
         # taken: from threads at once, and on the loop once the present tasks are over.
         self._context.entrance.restrict(_is_inside_task)
         self._root.on_second_round = lambda: engine.restrict(
             lambda: engine.bridge.draining or _is_inside_task()
         )
+        if timeout is not None:
+            await self._limit(timeout)
         try:
-            await self._root.leave(error)
+            with overdue.reminders(engine):
+                await self._root.leave(error)
         except GeneratorExit as exit:
             error = exit
             raise
@@ -82,7 +93,7 @@ class Lifetime:
                 self._shut_down()
 
     def abandon(self, reason: str) -> list[Node]:
-        """End without the loop, which will never run again. Returns the tasks still on a thread."""
+        """End at once, without the loop's help. Returns the tasks that are still on a thread."""
         engine = self._engine
         if self not in _open:
             return []
@@ -99,7 +110,7 @@ class Lifetime:
         engine.cut_loose()
         _finish(self._root.leave(GeneratorExit()))  # Logs the failures that nobody retrieved.
         self._shut_down()
-        return [node for node in tasks if _is_on_thread(node)]
+        return [node for node in tasks if node.on_thread]
 
     def disown(self) -> None:
         """In a forked child, which has the device's memory but none of its threads."""
@@ -107,6 +118,18 @@ class Lifetime:
         self._engine.close()
         self._engine.strand()
         self._forget()
+
+    async def _limit(self, timeout: float) -> None:
+        """Wait for the tasks. At the timeout, or if cancelled, close without them and raise."""
+        try:
+            problem = await overdue.cancel_after(timeout, self._root, self._engine)
+        except BaseException:
+            for node in self.abandon(_TIMED_OUT):
+                logger.warning("Closed without waiting for %s", deadlock.name(node))
+            raise
+        if problem is not None:
+            self.abandon(_TIMED_OUT)
+            raise TimeoutError(problem)
 
     def _check_may_close(self) -> None:
         engine = self._engine
@@ -131,7 +154,7 @@ class Lifetime:
     async def _flush(self) -> None:
         """Let cancelled tasks pass through, so that nothing which waits for them is stranded."""
         engine = self._engine
-        if any(_is_on_thread(node) or node.state is SUSPENDED for node in engine.unfinished()):
+        if any(node.on_thread or node.state is SUSPENDED for node in engine.unfinished()):
             self._root.cancel()  # A second Ctrl-C has ended the wait for them.
             if any(node.cancel_requested and not node.dropped for node in engine.unfinished()):
                 engine.strand()
@@ -178,10 +201,6 @@ def _finish(awaitable: Awaitable[object]) -> None:
         raise AssertionError(f"{awaitable!r} waited.")
 
 
-def _is_on_thread(node: Node) -> bool:
-    return node.state in (RUNNING, ISSUED) and not node.dropped
-
-
 def _is_inside_task() -> bool:
     task = running.get()
     return task is not None and not task.done
@@ -191,7 +210,7 @@ def _at_exit() -> None:
     # Workers are daemons, which the interpreter would stop in the middle of whatever they do.
     left = [node for lifetime in list(_open) for node in lifetime.abandon(_EXITING)]
     deadline = time.monotonic() + EXIT_PATIENCE
-    while (left := list(filter(_is_on_thread, left))) and time.monotonic() < deadline:
+    while (left := [node for node in left if node.on_thread]) and time.monotonic() < deadline:
         time.sleep(0.005)
     for node in left:
         logger.warning("Exiting without waiting for %s", deadlock.name(node))

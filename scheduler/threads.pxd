@@ -15,9 +15,12 @@ cdef class _Worker:
 cdef class Threads(Executor):
     cdef Engine _engine
     cdef Lock _lock
+    cdef Threads _parent
+    cdef dict _apart
     cdef list _threads, _workers, _parked
     cdef object _limit
-    cdef long long _busy, _arrivals
+    cdef readonly long long _busy
+    cdef long long _arrivals
     cdef bint _share_blas, _closed, _warned
 
     cpdef leave_lanes(self)

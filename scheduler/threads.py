@@ -30,6 +30,7 @@ from millstream.streams.engine.roles import Executor
 # 5 ms, or never if the worker is compiled. It lets go this often instead, and then also gives way
 # to an equal that has no worker.
 _SLICE_NS = 400_000
+_PATIENCE = 1.0  # Seconds.
 
 _has_gil = getattr(sys, "_is_gil_enabled", lambda: True)
 
@@ -62,7 +63,12 @@ class Threads(Executor):
     """Workers start on demand, and park when there is nothing to run."""
 
     def __init__(
-        self, workers: int, *, share_blas: bool = False, asynchronous: bool = False
+        self,
+        workers: int,
+        *,
+        share_blas: bool = False,
+        asynchronous: bool = False,
+        parent: "Threads | None" = None,
     ) -> None:
         width = min(workers, blas.usable_cores())
         Executor.__init__(
@@ -82,9 +88,30 @@ class Threads(Executor):
         self._arrivals = 0  # `ready` is a heap of lanes, each after its rank and its number.
         self._closed = False
         self._warned = False
+        # An executor that is set apart has only threads of its own, and asks its parent the rest.
+        self._parent = self if parent is None else parent
+        self._apart: dict[Threads, None] = {}
 
     def start(self, engine: Engine) -> None:
         self._engine = engine
+
+    @property
+    def has_threads(self) -> bool:
+        return True
+
+    def set_apart(self, threads: int) -> Executor:
+        for ended in [each for each in self._apart if each._has_ended()]:
+            del self._apart[ended]
+        child = Threads(threads, asynchronous=self.asynchronous, parent=self)
+        child.start(self._engine)
+        self._apart[child] = None
+        return child
+
+    def retire(self) -> None:
+        self._lock.call(self._stop)
+
+    def is_exhausted(self, waiting: int) -> bool:
+        return waiting >= self._limit
 
     def spare(self) -> int:
         return self.width - self._busy - len(self.ready)
@@ -96,8 +123,7 @@ class Threads(Executor):
         recruits: list[_Worker] = []
         try:
             if not self._lock.apply(self._enqueue, (lane, recruits)):
-                # The busy workers may be waiting for this very task, so the loop takes it.
-                self._engine.bridge.post(self._engine.advance, lane)
+                self._pass_on(lane)
             elif recruits:
                 self._start(recruits[0])
         except BaseException as error:
@@ -107,11 +133,14 @@ class Threads(Executor):
                 raise
 
     def close(self, wait: bool) -> None:
-        self._closed = True
-        self._lock.call(self._rouse_all)
-        for thread in self._threads.copy() if wait else ():
-            if thread.is_alive():
-                thread.join()
+        self._lock.call(self._stop)
+        for child in self._apart.copy():
+            child.retire()
+        for child in self._apart.copy():
+            # An idle one's thread may have a process to end, which must not outlive the device.
+            child._join(None if wait else 0 if child._busy else _PATIENCE)
+        if wait:
+            self._join(None)
 
     def issue(self, node: Node) -> Sequence[Lane]:
         """On an asynchronous device, in place of `engine.execute`."""
@@ -123,10 +152,31 @@ class Threads(Executor):
     def leave_lanes(self) -> None:
         """This worker has run all that it could without going back to the ready lanes."""
 
+    def _pass_on(self, lane: Lane) -> None:
+        if self._closed and self._parent is not self:
+            self._parent.wake(lane)  # Only markers are left on it.
+        else:
+            # The busy workers may be waiting for this very task, so the loop takes it.
+            self._engine.bridge.post(self._engine.advance, lane)
+
+    def _has_ended(self) -> bool:
+        return self._closed and not any(thread.is_alive() for thread in self._threads)
+
+    def _join(self, seconds: float | None) -> None:
+        for thread in self._threads.copy():
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(seconds)
+
     # Under the lock.
 
+    def _stop(self) -> None:
+        self._closed = True
+        self._rouse_all()
+
     def _enqueue(self, lane: Lane, recruits: list[_Worker]) -> bool:
-        """False if the loop is to take the lane. A worker to be started is added to `recruits`."""
+        """False if another is to take the lane. A worker to be started is added to `recruits`."""
+        if self._closed and self._parent is not self:
+            return False
         suits_loop = self._engine.suits_loop(lane)
         if len(self.ready) >= len(self._workers) - self._busy and not self._closed:
             if len(self._workers) < self._limit:
@@ -198,7 +248,7 @@ class Threads(Executor):
     # Starting and serving.
 
     def _start(self, worker: _Worker) -> None:
-        name = f"millstream-worker-{len(self._workers) - 1}"
+        name = f"millstream-{'worker' if self._parent is self else 'own'}-{len(self._workers) - 1}"
         # A daemon, so that a device left open can't keep the interpreter from exiting.
         args = self._engine, self._serve, worker
         thread = threading.Thread(target=worker_locals.serve, args=args, name=name, daemon=True)
@@ -225,7 +275,7 @@ class Threads(Executor):
             self._engine.bridge.post(self._engine.reject, lane, error)
 
     def _serve(self, worker: _Worker) -> None:
-        self.attach_thread()
+        self._parent.attach_thread()
         share = blas.Share(automatic=self._share_blas)
         try:
             while True:
@@ -233,9 +283,10 @@ class Threads(Executor):
                 if lane is not None:
                     self._work(worker, lane, share)
                     lane = None
-                if self._closed or worker not in self._workers:
+                if (self._closed and not self.ready) or worker not in self._workers:
                     return
-                worker.bell.get()
+                if not self._closed:
+                    worker.bell.get()
         finally:
             share.rest()
 
@@ -246,7 +297,7 @@ class Threads(Executor):
         worker.slice_end = native.clock() + _SLICE_NS
         while lane is not None:
             self._drive(worker, lane, share)
-            self.leave_lanes()
+            self._parent.leave_lanes()
             lane = self._lock.apply(self._next, (worker,))
         if share.computes:
             share.rest()
@@ -257,7 +308,7 @@ class Threads(Executor):
         node = engine.begin(lane)
         while node is not None:
             if self.asynchronous:
-                lanes = self.issue(node)
+                lanes = self._parent.issue(node)
             else:
                 lanes = engine.execute(node, False, worker.slice_end)
             if len(lanes) > 1:
@@ -268,8 +319,8 @@ class Threads(Executor):
             node = self._go_on(lanes[-1], expired) if lanes else None
 
     def _go_on(self, lane: Lane, expired: bool) -> Node | None:
-        if lane.engine is not self._engine:
-            lane.engine.executor.wake(lane)
+        if lane.executor is not self:
+            self._engine.wake_lane(lane)
         elif len(self.ready) and self._lock.apply(self._outranks, (lane, expired)):
             self.wake(lane)
         else:

@@ -28,7 +28,9 @@ def stream(context: DeviceContext | None = None) -> BaseStream:
     """The ambient stream if it is on that device, else the device's default stream."""
     if context is not None:
         return context.current_stream()
-    if (innermost := entered.get()) is not None:
+    innermost = entered.get()
+    # On a worker that has opened a device of its own, it may be the submitter's stream.
+    if innermost is not None and (innermost[0]._context.engine.is_home() or not neighbours()):
         return innermost[0]
     context = current_device.get()
     if context is None or not (context.engine.is_open and context.engine.is_home()):

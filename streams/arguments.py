@@ -6,36 +6,54 @@ from typing import Any
 import numpy as np
 
 from millstream.base.sites import Site
+from millstream.memory.aliases import Alias, Aliases
 from millstream.memory.allocator import Array, HostArray
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.elements import Elements
 from millstream.memory.history import Region
-from millstream.streams.containers import ATOMS, detach, substitute
+from millstream.streams.containers import ARRAYS, ATOMS, CONTAINERS, size_of, substitute, weigh
 from millstream.streams.context import BaseStream
+from millstream.streams.detaching import detach
 from millstream.streams.engine.node import Outcome
+from millstream.streams.opaque import Opaque
 from millstream.streams.operands import Operands
 from millstream.streams.task import Task
 
+REPLACED = (Buffer, Writes, Task, Opaque)
+"""What a function gets something else for."""
+
 _ndarray = np.ndarray
-_ARRAYS = (np.ndarray, memoryview, bytearray)
-# These can't hold a reference to an array.
-_LEAVES = ATOMS | {np.dtype(code).type for code in "?bhilqBHILQefdgFDG"}
 
 
 class _BufferSlot:
-    __slots__ = ("array", "pending", "writable")
+    __slots__ = ("alias", "aliases", "array", "host", "is_copy", "pending", "writable")
 
-    def __init__(self, buffer: Elements, writable: bool) -> None:
-        self.array = buffer._array
+    host: Any  # From the call on, the array that the function's is a view of.
+    alias: Alias | None
+
+    def __init__(self, buffer: Elements, writable: bool, aliases: Aliases | None) -> None:
+        self.array: Array = buffer._array
         self.pending = buffer._pending
         self.writable = writable
+        self.aliases = aliases
+        self.host = self.alias = None
+        self.is_copy = False
+
+
+class _Nest:
+    """An argument that has slots inside it. The others aren't searched again."""
+
+    __slots__ = ("container",)
+
+    def __init__(self, container: object) -> None:
+        self.container = container
 
 
 class Arguments:
     """Holds slots in place of the buffers and tasks among a call's arguments."""
 
     __slots__ = (
-        *("_allocator", "_args", "_is_nested", "_kwargs", "_lent", "_operands", "inputs"),
+        *("_allocator", "_args", "_kwargs", "_operands", "_seen", "_slots", "_written", "inputs"),
         *("layouts", "nbytes", "reads", "writes"),
     )
 
@@ -49,65 +67,84 @@ class Arguments:
         self.nbytes = 0  # Of buffers and arrays, and of arguments that are themselves `bytes`.
         self._allocator = stream._context.allocator
         self._args, self._kwargs = args, kwargs
-        self._lent: list[tuple[Array, HostArray, bool]] | None = None
+        self._slots: list[_BufferSlot] | None = None  # None if the arguments are all as given.
+        self._written: list[HostArray] | None = None
         self._operands: Operands | None = None
-        self._is_nested = False  # Whether any slot may be inside a container or a keyword.
+        self._seen: dict[int, Any] | None = None
 
-        array_bytes, is_plain = 0, True
         for value in (*args, *kwargs.values()) if kwargs else args:
             kind = type(value)
             if kind is _ndarray:
-                array_bytes += value.nbytes
+                self.nbytes += value.nbytes
             elif kind is bytes:
                 self.nbytes += len(value)
             elif kind not in ATOMS:
-                is_plain = False
-                if kwargs or isinstance(value, (list, tuple, dict, Task)):
-                    self._is_nested = True
-        if is_plain:
-            self.nbytes += array_bytes
-        else:
-            self._take_in(Operands(stream, site))
+                self._take_in(Operands(stream, site))
+                break
 
     def call(self, function: Callable[..., Any], first: tuple[Any, ...]) -> Any:
         """Call the function with `first`, and then the arguments as it is to see them."""
         args, kwargs = self._args, self._kwargs
-        if self._is_nested and (self.reads or self.inputs):
-            args, kwargs = substitute((args, kwargs), self._fill, {})
-        elif self.reads:
-            args = tuple([self._fill(value) for value in args])
+        if self._slots is not None:
+            args, kwargs = self.fill()
         if first:
             args = first + args
         return function(*args, **kwargs) if kwargs else function(*args)
 
+    def fill(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments as the function is to see them. Once only."""
+        args, kwargs = tuple([self._fill(value) for value in self._args]), self._kwargs
+        if kwargs:
+            kwargs = {name: self._fill(value) for name, value in kwargs.items()}
+        self._seen = None
+        return args, kwargs
+
+    def written(self) -> list[HostArray]:
+        """After `fill`, the arrays that it gave for `ms.writes`."""
+        return self._written or []
+
     def close(self, result: object) -> object:
-        """Take the arrays back. Returns the result, with nothing in it that shares their memory."""
-        lent = self._lent
-        if lent is None:
+        """Take the arrays back. Returns the result, with copies of those that are found in it."""
+        if not self._slots:
             return result
-        if not self._allocator.on_host:
-            for native, array, writable in lent:
-                if writable:
-                    self._allocator.from_host(native, array)
-        return result if type(result) in _LEAVES else detach(result, [each[1] for each in lent])
+        kept, self._written = [], None
+        for slot in self._slots:
+            if slot.writable and (slot.is_copy or not self._allocator.on_host):
+                self._allocator.from_host(slot.array, slot.host)
+            if not slot.is_copy and (slot.alias is None or slot.alias() is not None):
+                kept.append(slot.host)
+        return detach(result, kept) if kept else result
 
     def release(self) -> None:
         """Let go of what leads to marks and outcomes, and so to a traceback that holds this."""
         self.reads = self.writes = self.inputs = self._args = ()
+        self._slots = self._written = None
         if self._kwargs:
             self._kwargs = {}
 
     def _take_in(self, operands: Operands) -> None:
-        self._operands, self.reads, self.writes, self.layouts = operands, [], [], []
-        if self._is_nested:
-            self._args, self._kwargs = substitute((self._args, self._kwargs), self._capture, {})
-        else:
-            self._args = tuple([self._capture(value) for value in self._args])
+        self._operands, self._slots, self.nbytes = operands, [], 0
+        self.reads, self.writes, self.layouts = [], [], []
+        self._args = tuple([self._take(value) for value in self._args])
+        if self._kwargs:
+            self._kwargs = {name: self._take(value) for name, value in self._kwargs.items()}
         self.layouts = tuple(self.layouts)
-        self._operands, self.inputs = None, operands.inputs
+        self._operands, self._seen, self.inputs = None, None, operands.inputs
+
+    def _take(self, value: Any) -> Any:
+        if type(value) is bytes:
+            self.nbytes += len(value)
+        elif not isinstance(value, CONTAINERS):
+            value = self._capture(value)
+            return _Nest(value) if type(value) is tuple else value
+        elif (nbytes := weigh(value, REPLACED)) >= 0:
+            self.nbytes += nbytes
+        else:
+            return _Nest(self._substitute(value, self._capture))
+        return value
 
     def _capture(self, value: Any) -> Any:
-        assert self._operands is not None
+        assert self._operands is not None and self._slots is not None
         writable = isinstance(value, Writes)
         if writable or isinstance(value, Buffer):
             buffer: Elements = self._operands.buffer(value, "ms.writes()")
@@ -118,22 +155,72 @@ class Arguments:
             if buffer._layout is not None:
                 self.layouts.append(buffer._layout)
                 self.nbytes += buffer._layout.nbytes
-            return _BufferSlot(buffer, writable)
+            slot = _BufferSlot(buffer, writable, buffer._lease.watch())
+            self._slots.append(slot)
+            return slot
         if isinstance(value, Task):
             outcome = self._operands.result(value)
             return outcome if value.out is None else substitute(value.out, self._capture, {})
-        if isinstance(value, _ARRAYS):
-            self.nbytes += len(value) if isinstance(value, bytearray) else value.nbytes
+        if isinstance(value, ARRAYS):
+            self.nbytes += size_of(value)
         return value
 
     def _fill(self, value: Any) -> Any:
-        if type(value) is not _BufferSlot:
-            return value.result if type(value) is Outcome else value
-        slot: _BufferSlot = value
-        native = slot.array if slot.pending is None else slot.pending.resolve().array
-        array = self._allocator.to_host(native).view()
+        if type(value) is _BufferSlot:
+            return self._lend(value)
+        if type(value) is Outcome:
+            return value.result
+        if type(value) is _Nest:
+            return self._substitute(value.container, self._fill)
+        return value.unwrap() if isinstance(value, Opaque) else value
+
+    def _substitute(self, container: object, replace: Callable[[Any], Any]) -> Any:
+        if self._seen is None:  # One for all arguments, so that what they share stays shared.
+            self._seen = {}
+        return substitute(container, replace, self._seen)
+
+    def _lend(self, slot: _BufferSlot) -> HostArray:
+        if slot.pending is not None:
+            slot.array = slot.pending.resolve().array
+        slot.host = self._allocator.to_host(slot.array)
+        watched = None if slot.aliases is None else slot.aliases.add(slot.host)
+        array: HostArray
+        if watched is not None:
+            array, slot.alias = watched
+        else:
+            # The buffer has been freed, and a later task is to have its memory.
+            if slot.aliases is not None and not self._is_entangled(slot):
+                slot.host, slot.is_copy = slot.host.copy("K"), True
+            array = slot.host.view()
         array.setflags(slot.writable)  # type: ignore[call-arg]  # A keyword would show.
-        if self._lent is None:
-            self._lent = []
-        self._lent.append((native, array, slot.writable))
+        if slot.writable:
+            self._written = [*self.written(), array]
         return array
+
+    def _is_entangled(self, slot: _BufferSlot) -> bool:
+        """Whether writes through one argument may have to show through another."""
+        for other in self._slots or ():
+            shared = other is not slot and other.aliases is slot.aliases
+            if shared and (slot.writable or other.writable):
+                return True
+        return False
+
+
+def as_of_now(value: Any) -> Any:
+    """From any thread: a function's arguments, with a copy of each container that a submit copies.
+
+    Such a container is one in which something is replaced. Here that is done and then undone.
+    """
+    return (
+        value
+        if weigh(value, REPLACED) >= 0
+        else substitute(substitute(value, _box, {}), _unbox, {})
+    )
+
+
+def _box(value: object) -> object:
+    return _Nest(value) if isinstance(value, REPLACED) else value
+
+
+def _unbox(value: object) -> object:
+    return value.container if isinstance(value, _Nest) else value

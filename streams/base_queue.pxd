@@ -1,11 +1,12 @@
 from millstream.streams.context cimport BaseStream
 from millstream.streams.engine.gate cimport Gate
 from millstream.streams.engine.node cimport Node, Outcome
-from millstream.streams.engine.roles cimport still_needed
+from millstream.streams.engine.roles cimport Executor, still_needed
 from millstream.streams.engine.work cimport Work
 
 cdef class BaseQueue(BaseStream):
     cdef readonly Gate _gate
+    cdef Executor _executor
     cdef public object _waits
     cdef readonly list _nodes
     cdef Py_ssize_t _crowd

@@ -6,7 +6,7 @@ from millstream.base.sites import Site
 from millstream.streams.context import BaseStream
 from millstream.streams.engine.gate import Gate
 from millstream.streams.engine.node import Node, Outcome
-from millstream.streams.engine.roles import still_needed
+from millstream.streams.engine.roles import Executor, still_needed
 from millstream.streams.engine.work import Work
 
 _CROWD = 64
@@ -18,8 +18,9 @@ class BaseQueue(BaseStream):
     The lane that it has as a stream holds only its waits, which every later task comes after.
     """
 
-    def _limit_to(self, concurrency: int) -> None:
+    def _limit_to(self, concurrency: int, executor: Executor | None) -> None:
         self._gate = Gate(concurrency)
+        self._executor = executor  # For the tasks that pass the gate, unless it is the device's.
         self._waits: Sequence[Node] = ()
         self._nodes: list[Node] = []  # Its tasks, but for some that are over and forgotten.
         self._crowd = _CROWD
@@ -45,7 +46,6 @@ class BaseQueue(BaseStream):
         self, work: Work, site: Site, after: Sequence[Node], outcome: Outcome | None, gated: bool
     ) -> Node:
         own = self._lane
-        lane = self._context.engine.lane(
-            own.track, own.priority, own.backlog, self._gate if gated else None
-        )
+        gate, executor = (self._gate, self._executor) if gated else (None, None)
+        lane = self._context.engine.lane(own.track, own.priority, own.backlog, gate, executor)
         return self._context.submit(work, lane, site, after, outcome)

@@ -1,21 +1,75 @@
-"""Replacing things inside the lists, tuples, dicts and records that a function takes or returns."""
+"""Finding and replacing things inside lists, tuples and dicts, however large, deep or cyclic."""
 
-import collections
 import copy
 import dataclasses
-import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 import numpy as np
 
-from millstream.memory.allocator import HostArray
+ATOMS = _ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
+CONTAINERS = (list, tuple, dict)
+ARRAYS = (np.ndarray, memoryview, bytearray)
 
-ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
-# How far a result is searched through objects that declare no fields, and may lead anywhere.
-_MOST_OBJECTS_DEEP = 3
+_CONTAINER, _SOUGHT, _ARRAY = range(3)
+# Remembering every container would take most of a search. It is enough for an end, and for a
+# linear cost, to remember one whenever this many items have gone by.
+_STRETCH = 64
+
+
+def weigh(container: Any, sought: tuple[type, ...]) -> int:
+    """The bytes of the arrays within a container, or -1 if it holds an instance of `sought`."""
+    roles: dict[type, int] = {}
+    arrays: dict[int, int] = {}
+    seen: set[int] = set()
+    stack = [container]
+    credit = _STRETCH
+    while stack:
+        container = stack.pop()
+        credit -= len(container) + 1
+        if credit < 0:
+            if id(container) in seen:
+                credit = 0
+                continue
+            seen.add(id(container))
+            credit = _STRETCH
+        if type(container) is dict:
+            plain: dict[Any, Any] = container
+            for item in plain.values():
+                if type(item) not in _ATOMS and _is_sought(item, sought, roles, stack, arrays):
+                    return -1
+        else:
+            for item in container.values() if isinstance(container, dict) else container:
+                if type(item) not in _ATOMS and _is_sought(item, sought, roles, stack, arrays):
+                    return -1
+    return sum(arrays.values())
+
+
+def _is_sought(
+    item: Any,
+    sought: tuple[type, ...],
+    roles: dict[type, int],
+    stack: list[Any],
+    arrays: dict[int, int],
+) -> bool:
+    """If it isn't, a container goes on the stack, and an array is weighed."""
+    kind = type(item)
+    role = _CONTAINER if kind is dict or kind is list else roles.get(kind)
+    if role is None:
+        matches = [issubclass(kind, each) for each in (CONTAINERS, sought, ARRAYS, object)]
+        role = roles[kind] = matches.index(True)
+    if role is _CONTAINER:
+        stack.append(item)
+    elif role is _ARRAY:
+        arrays[id(item)] = size_of(item)
+    return role is _SOUGHT
+
+
+def size_of(array: Any) -> int:
+    size: int = len(array) if isinstance(array, bytearray) else array.nbytes
+    return size
 
 
 def substitute(value: Any, replace: Callable[[Any], Any], seen: dict[int, Any]) -> Any:
@@ -23,21 +77,32 @@ def substitute(value: Any, replace: Callable[[Any], Any], seen: dict[int, Any]) 
 
     A container in which nothing changes is the same object, so the function can still change it.
     """
-    if type(value) in ATOMS:
-        return value
-    if not isinstance(value, list | tuple | dict):
-        return replace(value)
-    items = value.values() if isinstance(value, dict) else value
-    if ATOMS.issuperset(map(type, items)):
-        return value
-    if id(value) in seen:
-        return seen[id(value)]
-    seen[id(value)] = value
-    old = list(items)
-    new = [substitute(item, replace, seen) for item in old]
-    if any(before is not after for before, after in zip(old, new, strict=True)):
-        seen[id(value)] = _rebuild(value, new)
-    return seen[id(value)]
+    stack: list[tuple[Any, list[Any], list[Any]]] = []
+    new: list[Any] = []
+    container, old = None, [value]
+    while True:
+        while len(new) < len(old):
+            item = old[len(new)]
+            if type(item) in _ATOMS:
+                new.append(item)
+            elif not isinstance(item, CONTAINERS):
+                new.append(replace(item))
+            elif id(item) in seen:
+                new.append(seen[id(item)])
+            else:
+                seen[id(item)] = item
+                stack.append((container, old, new))
+                container, new = item, []
+                old = list(item.values() if isinstance(item, dict) else item)
+        if not stack:
+            return new[0]
+        for position in range(len(old)):
+            if old[position] is not new[position]:
+                seen[id(container)] = _rebuild(container, new)
+                break
+        item = seen[id(container)]
+        container, old, new = stack.pop()
+        new.append(item)
 
 
 def _rebuild(container: Any, items: list[Any]) -> Any:
@@ -49,50 +114,6 @@ def _rebuild(container: Any, items: list[Any]) -> Any:
     ):
         rebuilt[key] = item
     return rebuilt
-
-
-def detach(result: object, arrays: Iterable[HostArray]) -> object:
-    """`result`, with a copy in place of each array in it that shares memory with `arrays`."""
-    seen: dict[int, Any] = {}
-    replaced = []  # Kept, so that nothing else gets an id that has been seen.
-
-    def replace(value: Any, depth: int = 0) -> Any:
-        if isinstance(value, np.ndarray | np.void | memoryview):
-            if any(np.may_share_memory(value, array) for array in arrays):
-                return np.array(value).data if isinstance(value, memoryview) else value.copy()
-        elif id(value) not in seen:
-            seen[id(value)] = value
-            names = field_names(value)
-            if not names and depth < _MOST_OBJECTS_DEEP:
-                names, depth = _attribute_names(value), depth + 1
-            deeper = functools.partial(replace, depth=depth)
-            if isinstance(value, collections.deque):
-                for position, item in enumerate(list(value)):
-                    if (own := substitute(item, deeper, seen)) is not item:
-                        value[position] = own
-            for name in names:
-                field = getattr(value, name, None)
-                if (own := substitute(field, deeper, seen)) is not field:
-                    replaced.append(field)
-                    object.__setattr__(value, name, own)
-        return value
-
-    return substitute(result, replace, seen)
-
-
-def _attribute_names(value: Any) -> list[str]:
-    """Of a user's object. A buffer's own array, for one, must stay where it is."""
-    kind = type(value)
-    if isinstance(value, type | types.ModuleType) or kind.__module__.startswith("millstream."):
-        return []
-    slots = [
-        name
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if type(member) is types.MemberDescriptorType
-    ]
-    return [*slots, *(vars(value) if kind.__dictoffset__ else ())]
 
 
 def field_names(value: Any) -> list[str]:

@@ -9,7 +9,7 @@ from millstream.streams.engine.work cimport Work
 cdef class BaseStream
 
 cdef class DeviceContext:
-    cdef readonly object device, allocator, ops, entrance
+    cdef readonly object device, allocator, ops, entrance, before_close
     cdef readonly Engine engine
     cdef public Pool pool
     cdef public BaseStream default_stream
@@ -25,6 +25,7 @@ cdef class BaseStream:
     cdef readonly DeviceContext _context
     cdef readonly Lane _lane
     cdef public Lane _reuse_lane
+    cdef public object _remote
 
     cpdef _put(self, Work work, site, out=*, after=*)
     cpdef Node _enqueue(self, Work work, site, after, Outcome outcome)

@@ -1,6 +1,6 @@
 """A device and its streams, as the rest of the library sees them."""
 
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -12,14 +12,14 @@ from millstream.memory.allocator import Allocator, HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.pool import Pool
 from millstream.memory.spec import Layout
+from millstream.streams.checks.blocking import wait_on_worker
 from millstream.streams.checks.happens_before import HappensBefore
 from millstream.streams.engine.engine import Engine
-from millstream.streams.engine.node import Backlog, Lane, Node, Outcome
+from millstream.streams.engine.node import Lane, Node, Outcome
 from millstream.streams.engine.work import Work
 from millstream.streams.loop.threadsafe import Entrance
 from millstream.streams.sink import Request, Sink
 from millstream.streams.task import Task
-from millstream.tracing.records import Track
 
 Entered: TypeAlias = "tuple[BaseStream, Entered] | None"
 """The stream of the innermost `with stream:`, and those around it."""
@@ -40,7 +40,8 @@ class DeviceContext:
         self.allocator = allocator
         self.ops = ops
         self.order: HappensBefore | None = None  # Set once an explicit device is open too.
-        self.entrance = Entrance(engine.bridge)
+        self.entrance = Entrance(engine.bridge, wait_on_worker)
+        self.before_close: dict[Callable[[], object], None] = {}  # They submit what they hold back.
         self.sink: Sink | None = None  # Set while a graph is being recorded.
 
     def __repr__(self) -> str:
@@ -82,6 +83,10 @@ class DeviceContext:
             raise self.sink.refuse(work, site)
         return self.engine.submit(work, lane, site, after, outcome)
 
+    def keep(self, value: Any) -> Any:
+        """From any thread: a kernel's arguments as they are now, to be passed later instead."""
+        raise NotImplementedError
+
     def read(self, buffer: Any) -> Coroutine[Any, Any, HostArray]:
         raise NotImplementedError
 
@@ -100,6 +105,8 @@ class BaseStream:
         self._lane = lane
         # The lane that its next task will be on, if that is known: the pool reuses memory by it.
         self._reuse_lane: Lane | None = lane
+        # What makes the work for a plain function and its `Arguments`, unless that runs here.
+        self._remote: Callable[[Any, Any], Work] | None = None
 
     def _put(self, work: Work, site: Site, out: Any = None, after: Sequence[Node] = ()) -> Task:
         outcome = Outcome()
@@ -116,7 +123,3 @@ class BaseStream:
     def _preflight(self, work: Work, site: Site, after: Sequence[Node], tasks: int) -> None:
         """Raise now if it would be refused, as the last of this many tasks."""
         self._context.engine.preflight(work, self._lane, site, after, tasks)
-
-
-def stream_lane(context: DeviceContext, track: Track, priority: int) -> Lane:
-    return context.engine.lane(track, priority, Backlog())

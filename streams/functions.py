@@ -8,17 +8,21 @@ from types import BuiltinFunctionType, CoroutineType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
+import sniffio
 
+from millstream.base import native
 from millstream.base.errors import DTypeError
 from millstream.memory.spec import Layout
 from millstream.streams.arguments import Arguments
+from millstream.streams.continuation import Continuation
 from millstream.streams.engine.node import Node, running
-from millstream.streams.engine.work import Kind, Placement, Work
+from millstream.streams.engine.work import PENDING, Kind, Placement, Work
 from millstream.tracing.records import Label
 
 _NATIVE = frozenset({BuiltinFunctionType, np.ufunc, type})
 _FUNCTION = Kind.FUNCTION
 _set_running = running.set
+_library = sniffio.current_async_library_cvar
 
 
 def is_async(function: Any) -> bool:
@@ -50,14 +54,31 @@ def _label(name: str, layouts: tuple[Layout, ...], nbytes: int) -> Label:
     return Label(name, "function", layouts, nbytes)
 
 
+def mark_running(node: Node) -> None:
+    """In a task's own context, before a thread that has no event loop runs the program's code."""
+    _set_running(node)
+    if native.value_of(_library) is not None:  # anyio's word for the submitter's loop.
+        _library.set(None)
+
+
 def _nothing(*args: object) -> None:
     """Takes the place of a function, whose closure may hold buffers, once it has run."""
+
+
+def _is_thunk(function: Any) -> bool:
+    """Whether it is a lambda with no parameters, which no decorator makes."""
+    is_lambda = getattr(function, "__name__", None) == "<lambda>"
+    return is_lambda and not inspect.signature(function).parameters
+
+
+def _awaiting(node: Node, coroutine: Any, finish: Callable[[object], object]) -> Continuation:
+    return Continuation(node, lambda: coroutine, finish, coroutine.close)
 
 
 class FunctionWork(Work):
     """Runs on a worker."""
 
-    __slots__ = ("_arguments", "_function")
+    __slots__ = ("_arguments", "_continuation", "_function")
 
     def __init__(
         self, function: Callable[..., Any], arguments: Arguments, placement: Placement
@@ -67,18 +88,36 @@ class FunctionWork(Work):
         self.inputs = arguments.inputs
         self._function = function
         self._arguments = arguments
+        self._continuation: Continuation | None = None
 
     def run(self, node: Node) -> object:
-        _set_running(node)
-        result = self._arguments.call(self._function, ())
-        if type(result) is CoroutineType:
+        mark_running(node)
+        return self.conclude(node, self._arguments.call(self._function, ()))
+
+    def conclude(self, node: Node, result: Any) -> object:
+        """What `run` is to return, now that the function has."""
+        if type(result) is not CoroutineType:
+            return self._arguments.close(result)
+        if _is_thunk(self._function):
             result.close()
             raise DTypeError(
                 f"{self.label.name!r} is a plain function, but returned a coroutine. Submit the "
                 "async function itself, with its arguments or through functools.partial."
             )
-        return self._arguments.close(result)
+        # It is a plain decorator around an async function.
+        return self.go_on(_awaiting(node, result, self._arguments.close))
+
+    def go_on(self, continuation: Continuation) -> object:
+        self._continuation = continuation
+        continuation.begin()
+        return PENDING
+
+    def interrupt(self, node: Node, abandon: bool) -> bool:
+        if self._continuation is None:
+            return False
+        self._continuation.cancel()
+        return True
 
     def release(self) -> None:
-        self._function = _nothing
+        self._function, self._continuation = _nothing, None
         self._arguments.release()

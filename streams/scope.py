@@ -29,8 +29,9 @@ class Scope(Owner):
     exception, it cancels them, and waits only for those that a thread is running.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, why_aborted: str = "its scope was left by another exception") -> None:
         super().__init__()
+        self._why_aborted = why_aborted  # For the log.
         self._entered = False
         self._pid = os.getpid()
         # Each unsettled failure, with its first task on each stream. Workers add to it.
@@ -38,6 +39,12 @@ class Scope(Owner):
         self._lock = Lock()  # For adding to that, and for closing.
 
     async def __aenter__(self) -> Self:
+        self.open()
+        current_owner.set(self)
+        return self
+
+    def open(self) -> None:
+        """It owns what is submitted while it is the `current_owner`, until `leave`."""
         if self._entered:
             raise UsageError("A scope can be entered only once. Call ms.scope() again.")
         self._entered = True
@@ -45,8 +52,6 @@ class Scope(Owner):
         self.parent = current_owner.get()
         while self.parent is not None and not self.parent.id:
             self.parent = self.parent.parent
-        current_owner.set(self)
-        return self
 
     @uninterrupted
     async def __aexit__(
@@ -82,7 +87,7 @@ class Scope(Owner):
             self._close()
             if aborted:
                 for failure in failures:
-                    self._log(failure, "its scope was left by another exception")
+                    self._log(failure, self._why_aborted)
         if failures and not aborted:
             errors = [failure.retrieve() for failure in failures]
             raise BaseExceptionGroup("Tasks failed, and nothing awaited them", errors)
@@ -95,14 +100,17 @@ class Scope(Owner):
             node.lane.engine.cancel(node, True)
         return [node for node in nodes if not (node.dropped or node.is_marker)]
 
+    async def wait(self) -> None:
+        """Wait for its tasks and their callbacks, which may submit more meanwhile."""
+        await current_bridge().checkpoint()
+        while nodes := self._outstanding():
+            for node in reversed(nodes):
+                if node.callbacks or not (node.done or node.dropped):
+                    await until(node, or_dropped=True)
+
     async def _drain(self) -> None:
         try:
-            await current_bridge().checkpoint()
-            # Callbacks and async functions may submit more meanwhile.
-            while nodes := self._outstanding():
-                for node in reversed(nodes):
-                    if node.callbacks or not (node.done or node.dropped):
-                        await until(node, or_dropped=True)
+            await self.wait()
         except GeneratorExit:
             self.cancel()
             raise

@@ -2,21 +2,29 @@
 
 import concurrent.futures
 import math
-from collections.abc import Sequence
-from typing import Any, Self, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 
 from millstream.base.errors import DTypeError, UsageError
-from millstream.base.options import at_least
+from millstream.base.options import at_least, seconds
 from millstream.base.sites import Site, caller
+from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.streams import ambient, submitting
+from millstream.streams.abandoning import abandon
+from millstream.streams.arguments import as_of_now
+from millstream.streams.batching import Batcher
 from millstream.streams.checks.awaits import awaiting, current_body
 from millstream.streams.checks.happens_before import see, see_backlog_below
-from millstream.streams.context import BaseStream, DeviceContext, stream_lane
-from millstream.streams.engine.node import Node, next_id
+from millstream.streams.context import BaseStream, DeviceContext
+from millstream.streams.engine.node import Backlog, Node, next_id
 from millstream.streams.engine.work import Kind, marker
+from millstream.streams.iterating import Iteration, Mapping, Results
+from millstream.streams.retirement import retire_with
 from millstream.streams.scope import first_failure
-from millstream.streams.submitting import submit_at
+from millstream.streams.signatures import Answers, Async, Items, Run, Submit, SubmitThreadsafe
+from millstream.streams.submitting import Launchable, submit_at
+from millstream.streams.suspending import Deferred
 from millstream.streams.task import Event, Task
 from millstream.streams.throttle import Room, Throttle
 from millstream.streams.tracer import await_begins, await_ends
@@ -24,6 +32,9 @@ from millstream.streams.transfers import Download, UploadRequest
 from millstream.streams.waiter import Waiter
 from millstream.streams.waiting import until
 from millstream.tracing.records import Track
+
+A = TypeVar("A")
+T = TypeVar("T")
 
 
 def current_stream(device: Any = None) -> "Stream":
@@ -37,9 +48,13 @@ class Stream(BaseStream):
     `with stream:` makes it the ambient stream of the current async task.
     """
 
-    def __init__(self, context: DeviceContext, track: Track, priority: int) -> None:
-        super().__init__(context, stream_lane(context, track, priority))
-        self._engine = context.engine
+    def __init__(self, context: DeviceContext, track: Track, priority: int, pinned: bool) -> None:
+        engine, backlog, threads = context.engine, Backlog(), None
+        if pinned and engine.executor.has_threads:  # The simulator runs all on one thread anyway.
+            threads = engine.executor.set_apart(1)
+            retire_with(self, backlog, threads)
+        super().__init__(context, engine.lane(track, priority, backlog, None, threads))
+        self._engine = engine
         self._check_cancelled = context.engine.bridge.check_cancelled
         self._throttle: Throttle | None = None
 
@@ -64,8 +79,8 @@ class Stream(BaseStream):
     def __exit__(self, *exc_info: object) -> None:
         ambient.leave_stream()
 
-    submit = submitting.submit
-    run = submitting.run
+    submit = cast("Submit", submitting.submit)
+    run = cast("Run", submitting.run)
 
     async def _run(
         self, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
@@ -88,24 +103,113 @@ class Stream(BaseStream):
                 raise outcome.failure.retrieve()
             return outcome.result if task._out is None else task._out
         except BaseException:
-            task.cancel()
+            abandon(task)
             task = outcome = args = kwargs = None  # type: ignore[assignment]  # See `Task.__await__`.
             raise
 
-    def submit_threadsafe(
-        self, work: Any, /, *args: Any, **kwargs: Any
+    if TYPE_CHECKING:
+        submit_threadsafe: SubmitThreadsafe
+    else:
+
+        def submit_threadsafe(self, work, /, *args, **kwargs):
+            """`submit`, from any thread. The future gets the task's outcome, and can cancel it."""
+            return self._submit_threadsafe(work, args, kwargs, caller())
+
+    def _submit_threadsafe(
+        self, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> concurrent.futures.Future[Any]:
-        """`submit`, from any thread. The future gets the task's outcome, and can cancel it."""
-        site = caller()
         self._engine.check_process()
+        keep = self._context.keep if isinstance(work, Launchable) else as_of_now
+        args, kwargs = keep((args, kwargs))
         return self._context.entrance.submit(lambda: submit_at(self, work, args, kwargs, site))
+
+    def iterate(self, iterable: Iterable[T], *, ahead: int = 1) -> Results[T]:
+        """`async with` this, and `async for` over a blocking iterable, each step as a task here.
+
+        It runs at most `ahead` items early. Leaving the block closes a generator, on this stream.
+        """
+        return Iteration(self, iterable, at_least(0, "ahead", ahead), caller())
+
+    @overload
+    def map(
+        self,
+        work: Callable[[A], Async[T]],
+        items: Items[A],
+        *,
+        ordered: bool = ...,
+        ahead: int | None = ...,
+    ) -> Results[T]: ...
+    @overload
+    def map(
+        self,
+        work: Callable[[A], T],
+        items: Items[A],
+        *,
+        ordered: bool = ...,
+        ahead: int | None = ...,
+    ) -> Results[T]: ...
+    @overload
+    def map(
+        self,
+        work: Launchable | Deferred,
+        items: Items[Any],
+        *,
+        ordered: bool = ...,
+        ahead: int | None = ...,
+    ) -> Results[Any]: ...
+    def map(
+        self, work: Any, items: Any, *, ordered: bool = True, ahead: int | None = None
+    ) -> Results[Any]:
+        """`async with` this, and `async for` over `work(item)`, for a plain or async iterable.
+
+        The items are read at most `ahead` early: by default, twice as many as run at once. Unless
+        `ordered`, results come as they are ready. Leaving the block cancels the rest.
+        """
+        ahead = 2 * self._at_once() if ahead is None else at_least(1, "ahead", ahead)
+        return Mapping(self, work, items, ordered, ahead, caller())
+
+    @overload
+    def batched(
+        self,
+        function: Callable[[list[A]], Async[Answers[T]]],
+        *,
+        max_size: int,
+        max_wait: float = ...,
+        max_pending: int | None = ...,
+    ) -> Batcher[A, T]: ...
+    @overload
+    def batched(
+        self,
+        function: Callable[[list[A]], Answers[T]],
+        *,
+        max_size: int,
+        max_wait: float = ...,
+        max_pending: int | None = ...,
+    ) -> Batcher[A, T]: ...
+    def batched(
+        self, function: Any, *, max_size: int, max_wait: float = 0.0, max_pending: int | None = None
+    ) -> Batcher[Any, Any]:
+        """A batcher, for `await batcher(item)`. `function` takes a list, and returns as many.
+
+        Items gather while the stream is full, and for up to `max_wait` seconds. With `max_pending`
+        of them waiting, the next raises `QueueFullError`.
+        """
+        self._engine.check_open()
+        if isinstance(function, Launchable) or not callable(function):
+            raise DTypeError(
+                f"batched() takes a plain or async function of a list, not {function!r}. "
+                "Call a kernel or a graph from an async function."
+            )
+        most = math.inf if max_pending is None else at_least(1, "max_pending", max_pending)
+        size, wait = at_least(1, "max_size", max_size), seconds("max_wait", max_wait)
+        return Batcher(self, function, size, wait, most, caller())
 
     def upload(self, array: Any, out: Buffer | None = None) -> Buffer:
         """Copy a snapshot of `array` to the device: later changes to `array` don't show."""
         buffer: Buffer = self._context.take(UploadRequest(self, array, out, caller())).out
         return buffer
 
-    def download(self, buffer: Buffer) -> Task:
+    def download(self, buffer: Buffer) -> Task[HostArray]:
         """A task, in this stream's order, whose result is a NumPy copy of the buffer."""
         self._context.require(buffer, "download()")
         return self._put(Download(buffer, self._context.allocator), caller())
@@ -174,6 +278,9 @@ class Stream(BaseStream):
         return f"<{type(self).__name__} {self.name!r}, {self._lane.backlog.tasks} unfinished>"
 
     # A queue differs from a stream in the methods below.
+
+    def _at_once(self) -> int:
+        return 1
 
     def _mark(self, site: Site) -> Node:
         return self._enqueue(marker(Kind.RECORD), site, (), None)

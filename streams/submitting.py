@@ -51,6 +51,8 @@ def submit_at(
     if callable(work):
         if is_async(work):
             return stream._put(AsyncWork(work, arguments, _LOOP), site)
+        if stream._remote is not None:
+            return stream._put(stream._remote(work, arguments), site)
         return stream._put(FunctionWork(work, arguments, _WORKER), site)
     if isinstance(work, Deferred):
         return DeferredWork(work.start, arguments, _WORKER).submit(stream, site)

@@ -1,6 +1,5 @@
 """Functions whose task goes on without a thread: async ones, and those that report by callback."""
 
-import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +9,13 @@ import attrs
 from millstream.base.errors import DTypeError
 from millstream.base.locks import later
 from millstream.base.sites import Site
-from millstream.streams.checks.awaits import current_body
 from millstream.streams.context import BaseStream
+from millstream.streams.continuation import Continuation
 from millstream.streams.engine.failure import Failure, cancelled
 from millstream.streams.engine.loans import Loan
 from millstream.streams.engine.node import Node, running
 from millstream.streams.engine.work import PENDING
-from millstream.streams.functions import FunctionWork, is_async
+from millstream.streams.functions import FunctionWork, is_async, mark_running
 from millstream.streams.task import Task
 
 
@@ -41,45 +40,14 @@ def deferred(start: Callable[..., object]) -> Deferred:
 class AsyncWork(FunctionWork):
     """Runs on the loop."""
 
-    _cancel: Callable[[], object] | None = None
-    _spawned = False
-
     def run(self, node: Node) -> object:
         running.set(node)
-        node.lane.engine.bridge.post(self._spawn, node, contextvars.copy_context())
-        return PENDING
+        call = functools.partial(self._arguments.call, self._function, ())
+        return self.go_on(self._continuation or Continuation(node, call, self._arguments.close))
 
     def interrupt(self, node: Node, abandon: bool) -> bool:
-        if self._cancel is not None:
-            self._cancel()
-            self._cancel = None  # Once is enough: asyncio would interrupt its clean-up again.
-        return True
-
-    def _spawn(self, node: Node, context: contextvars.Context) -> None:
-        if self._spawned:
-            return
-        on_exit = functools.partial(self._on_exit, node)
-        if node.cancel_requested:
-            on_exit(None, None, True)
-        else:
-            body = functools.partial(self._call, node)
-            self._cancel = node.lane.engine.bridge.spawn(body, context, on_exit)
-        self._spawned = True
-
-    async def _call(self, node: Node) -> object:
-        current_body.set((node, node.lane.engine.bridge.body()))
-        try:
-            return self._arguments.close(await self._arguments.call(self._function, ()))
-        finally:
-            current_body.set(None)  # The loop's task and its context would hold each other.
-
-    def _on_exit(
-        self, node: Node, result: object, error: BaseException | None, was_cancelled: bool
-    ) -> None:
-        self._cancel = None
-        node.lane.engine.resolve(
-            node, result, Failure.cancellation(node) if was_cancelled else error
-        )
+        super().interrupt(node, abandon)
+        return True  # If it has yet to be spawned, it never will be.
 
 
 class DeferredWork(FunctionWork):
@@ -97,7 +65,7 @@ class DeferredWork(FunctionWork):
         return task
 
     def run(self, node: Node) -> object:
-        running.set(node)
+        mark_running(node)
 
         def done(result: object = None, *, error: BaseException | None = None) -> None:
             later(self._report, node, result, error)

@@ -1,9 +1,11 @@
 """Events and tasks: the handles that a program holds."""
 
+import asyncio
 import contextvars
 import inspect
+import typing
 from collections.abc import Callable, Generator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from millstream.base.errors import DTypeError, InvalidStateError
 from millstream.streams.checks.races import observe
@@ -13,6 +15,15 @@ from millstream.streams.handle import Handle
 from millstream.streams.tracer import state_word
 from millstream.streams.waiter import Waiter
 from millstream.streams.waiting import until
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    T = TypeVar("T", covariant=True, default=Any)
+    _Future = asyncio.Future  # A task has what `asyncio.wait` asks of one.
+else:
+    T = typing.TypeVar("T", covariant=True)
+    _Future = typing.Generic
 
 
 class Event(Handle):
@@ -52,8 +63,17 @@ class Event(Handle):
             except BaseException as error:
                 engine.report(Failure.of(error, node, "a callback of"), node)
 
+        call.fn = fn  # type: ignore[attr-defined]
         node.watch(call, True)
         node.owner.adopt_callback(node)
+
+    def remove_done_callback(self, fn: Callable[[Self], object]) -> int:
+        """Take back `add_done_callback(fn)`. Returns how many calls that saves."""
+        self._check_thread()
+        calls = [each for each in self._node.callbacks or () if getattr(each, "fn", None) == fn]
+        for call in calls:
+            self._node.unwatch(call)
+        return len(calls)
 
     def elapsed_time(self, end: "Event") -> float:
         """The milliseconds from this event to `end`. Both must be done."""
@@ -74,7 +94,7 @@ class Event(Handle):
         return f"<Event on stream {self._node.track.name!r}, {state}>"
 
 
-class Task(Event):
+class Task(Event, _Future[T]):  # type: ignore[misc, type-var]
     """Submitted work. Await it for its result. As an event, it is the point just after itself."""
 
     __slots__ = ()
@@ -84,7 +104,7 @@ class Task(Event):
         """A kernel's output buffer, or a tuple of them, usable at once. None for a function."""
         return self._out
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def __await__(self) -> Generator[Any, None, T]:
         self._check_thread()
         waiter = Waiter(self._node, True, True)
         try:
@@ -94,17 +114,17 @@ class Task(Event):
         finally:
             waiter.end()
         if self._outcome.failure is None:
-            return self._outcome.result if self._out is None else self._out
+            return self._outcome.result if self._out is None else self._out  # type: ignore[no-any-return]
         try:
             raise self._outcome.failure.retrieve()
         finally:
             del self  # The traceback holds this frame, and the task holds the exception.
 
-    def result(self) -> Any:
+    def result(self) -> T:
         """What `await` would give. The task must be done."""
         self._require_done()
         if self._outcome.failure is None:
-            return self._outcome.result if self._out is None else self._out
+            return self._outcome.result if self._out is None else self._out  # type: ignore[no-any-return]
         try:
             raise self._outcome.failure.retrieve()
         finally:
@@ -118,7 +138,7 @@ class Task(Event):
         failure = self._outcome.failure
         return None if failure is None else failure.retrieve()
 
-    def cancel(self) -> bool:
+    def cancel(self) -> bool:  # type: ignore[override]
         """Drop the task if it hasn't started, or cancel its async function, and return True.
 
         Otherwise return False. A function that is running then sees `ms.cancel_requested()`.

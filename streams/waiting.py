@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from millstream.base.log import logger
-from millstream.streams.engine.node import SUSPENDED, Node
+from millstream.streams.engine.node import Node
 from millstream.streams.loop.bridge import uninterrupted
 from millstream.streams.loop.current import current_bridge
 from millstream.streams.waiter import Waiter
@@ -25,7 +25,7 @@ def worth_waiting_for(cancelled: Sequence[Node], error: BaseException) -> bool:
     """Whether a scope that `error` has left is to wait for these. A second Ctrl-C says no."""
     presses = current_bridge().interruptions(error)
     if presses == 1:
-        on_threads = [node for node in cancelled if not (node.done or node.state is SUSPENDED)]
+        on_threads = [node for node in cancelled if node.on_thread]
         if on_threads:
             logger.warning(
                 "Interrupted. Waiting for %s%s to return. Press Ctrl-C again to stop waiting.",

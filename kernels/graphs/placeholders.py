@@ -74,7 +74,7 @@ class RecordedTask(Task):
     def _check_thread(self) -> NoReturn:
         raise refusal(self._graph, "waits for or asks after a task of its own", caller())
 
-    def add_done_callback(self, fn: Callable[[Self], object]) -> NoReturn:
+    def add_done_callback(self, fn: Callable[[Self], object]) -> NoReturn:  # type: ignore[override]
         self._check_thread()
 
     def cancelled(self) -> NoReturn:

@@ -15,7 +15,10 @@ _FIRST_REVIEW, _LONGEST_REVIEW = 0.05, 1.0  # Seconds between looks at a doubtfu
 def awaiting(target: Node) -> Await | None:
     """The caller's wait for `target`, if that can hold up a task. Raises if it could never end."""
     inside = current_body.get()
-    if inside is None or inside[0].done or (tie := inside[1].tie()) is None:
+    # A function that runs an event loop of its own has its submitter's context, but not its loop.
+    if inside is None or inside[0].done or not inside[0].lane.engine.is_home():
+        return None
+    if (tie := inside[1].tie()) is None:
         return None
     return Await(inside[0], target, tie)
 

@@ -5,7 +5,7 @@ from millstream.base.locks cimport inside
 from millstream.memory.history cimport conflicts, record
 from millstream.streams.engine.ledger cimport Ledger
 from millstream.streams.engine.node cimport Backlog, Lane, Node, Outcome, new_lane, new_node
-from millstream.streams.engine.roles cimport Observer, Owner
+from millstream.streams.engine.roles cimport Executor, Observer, Owner
 from millstream.streams.engine.runner cimport Runner
 from millstream.streams.engine.work cimport Work
 
@@ -18,7 +18,7 @@ cdef class Engine(Runner):
     cdef object _host_track
     cdef Backlog _host_backlog
 
-    cpdef Lane lane(self, track, priority, Backlog backlog, gate=*)
+    cpdef Lane lane(self, track, priority, Backlog backlog, gate=*, Executor executor=*)
     cpdef Owner owner(self, Owner scope)
     @cython.locals(source=Outcome)
     cpdef Node submit(self, Work work, Lane lane, site, after=*, Outcome outcome=*)

@@ -75,9 +75,18 @@ class Engine(Runner):
 
     # Submitting, on the loop's thread.
 
-    def lane(self, track: Track, priority: int, backlog: Backlog, gate: Gate | None = None) -> Lane:
-        asynchronous = self.executor.asynchronous
-        return new_lane(self, self._lock, track, priority, backlog, gate, asynchronous)
+    def lane(
+        self,
+        track: Track,
+        priority: int,
+        backlog: Backlog,
+        gate: Gate | None = None,
+        executor: Executor | None = None,
+    ) -> Lane:
+        """`executor` is from `Executor.set_apart`."""
+        executor = self.executor if executor is None else executor
+        asynchronous = executor.asynchronous
+        return new_lane(self, self._lock, track, priority, backlog, gate, executor, asynchronous)
 
     def lone_lane(self, priority: int = 0) -> Lane:
         """A lane for one task that is on no stream."""
@@ -157,7 +166,7 @@ class Engine(Runner):
             self._lock.acquire()
             self._ledger.append(node)
             self._lock.release()
-            self.executor.wake(node.lane)
+            self.wake_lane(node.lane)
         except BaseException:
             self._recover(node, True)
             raise
@@ -186,7 +195,9 @@ class Engine(Runner):
             if node.owner is not self.root and not node.is_marker:
                 node.owner.enlist(node)
             is_first = not lane.queue
-            here = is_first and (self.debug or self._suits_loop(node))
+            here = is_first and (
+                (self.debug and lane.executor is self.executor) or self._suits_loop(node)
+            )
             at_once = (
                 here and node.placement is _SPOT and not (node.deps or node.gates or self.debug)
             )
@@ -205,10 +216,10 @@ class Engine(Runner):
                         self.wake(lanes)
             elif self.executor.shares_loop:
                 if self._proceed(lane, 0) is not None:
-                    self.executor.wake(lane)
+                    self.wake_lane(lane)
             else:
                 self._lock.release()
-                self.executor.wake(lane)
+                self.wake_lane(lane)
         except BaseException:
             self._recover(node, False)
             raise
@@ -260,7 +271,7 @@ class Engine(Runner):
             except BaseException:
                 self._recover(node, True)
                 raise
-        self.executor.wake(lane)
+        self.wake_lane(lane)
 
     def reject(self, lane: Lane, error: BaseException) -> None:
         """The executor has no thread for this lane, so its first task fails with `error`."""
@@ -342,7 +353,7 @@ class Engine(Runner):
         if node.callbacks:
             self.bridge.post(fire, node)
         if self.executor.shares_loop and node.lane.first() is node:
-            self.executor.wake(node.lane)  # It may be waiting for a worker, and now needs none.
+            self.wake_lane(node.lane)  # It may be waiting for a worker, and now needs none.
 
     def _recover(self, node: Node, promised: bool) -> None:
         """Complete what an exception has cut short, whether or not this thread has the lock.

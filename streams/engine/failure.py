@@ -68,6 +68,10 @@ def set_context(error: BaseException, context: BaseException | None) -> None:
     vars(BaseException)["__context__"].__set__(error, context)
 
 
+def set_cause(error: BaseException, cause: BaseException) -> None:
+    vars(BaseException)["__cause__"].__set__(error, cause)
+
+
 def add_note(error: BaseException, note: str) -> None:
     with contextlib.suppress(Exception):  # A frozen exception takes no notes.
         notes = getattr(error, "__notes__", ())

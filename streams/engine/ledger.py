@@ -179,7 +179,11 @@ class Ledger:
         assert ended.waiters is not None
         lane, runner = ended.lane, native.thread_id()
         heir: Lane = ended.waiters[0]
-        if len(ended.waiters) > 1 or heir.engine is not lane.engine or heir.blocker is not ended:
+        if (
+            len(ended.waiters) > 1
+            or heir.executor is not lane.executor
+            or heir.blocker is not ended
+        ):
             return None
         blocker = self.dependency(lane.queue[0]) if has_more else None
         if has_more and (watched or blocker is None or blocker.lane.engine is not lane.engine):

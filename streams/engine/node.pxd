@@ -44,7 +44,7 @@ cdef class Backlog:
 @cython.final
 cdef class Lane:
     cdef object __weakref__
-    cdef readonly object engine, track, priority, gate, flying
+    cdef readonly object engine, executor, track, priority, gate, flying
     cdef public object fork
     cdef readonly Lock lock
     cdef readonly Backlog backlog
@@ -60,6 +60,8 @@ cdef class Lane:
 @cython.locals(node=Node)
 cpdef Node new_node(Work work, Lane lane, site, owner)
 @cython.locals(lane=Lane)
-cpdef Lane new_lane(engine, Lock lock, track, priority, Backlog backlog, gate, bint asynchronous)
+cpdef Lane new_lane(
+    engine, Lock lock, track, priority, Backlog backlog, gate, executor, bint asynchronous
+)
 cpdef _watch(Node node, callback, bint or_dropped)
 cpdef fire(Node node)

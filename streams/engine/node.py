@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from millstream.streams.engine.engine import Engine
     from millstream.streams.engine.failure import Failure
     from millstream.streams.engine.gate import Gate
-    from millstream.streams.engine.roles import Owner
+    from millstream.streams.engine.roles import Executor, Owner
 
 _ids = itertools.count(1)
 next_id = _ids.__next__
@@ -138,6 +138,13 @@ class Node:
     def track(self) -> Track:
         return self.lane.track
 
+    @property
+    def on_thread(self) -> bool:
+        """Whether a thread is at work on it, so that cancelling it can only ask."""
+        if self.state is SUSPENDED:
+            return (work := self.work) is not None and work.blocks()
+        return self.state in (RUNNING, ISSUED) and not self.dropped
+
     def is_over(self, or_dropped: bool) -> bool:
         return self.state >= SUCCEEDED or (or_dropped and self.doubtful and self.dropped)
 
@@ -203,11 +210,12 @@ class Lane:
 
     __slots__ = (
         *("__weakref__", "_annex", "backlog", "blocker", "dependents", "engine", "epoch", "flying"),
-        *("fork", "gate", "lock", "priority", "queue", "runner", "since", "track"),
+        *("executor", "fork", "gate", "lock", "priority", "queue", "runner", "since", "track"),
     )
 
     # These never change once it is in use.
     engine: "Engine"
+    executor: "Executor"  # The engine's, or one with threads that are set apart.
     lock: Lock
     track: Track
     priority: int
@@ -307,10 +315,12 @@ def new_lane(
     priority: int,
     backlog: Backlog,
     gate: "Gate | None",
+    executor: "Executor",
     asynchronous: bool,
 ) -> Lane:
     lane = Lane.__new__(Lane)
     lane.engine = engine
+    lane.executor = executor
     lane.lock = lock
     lane.track = track
     lane.priority = priority

@@ -99,6 +99,22 @@ class Executor:
         """Return `engine.call(node)`, with whatever the device needs set up around it."""
         raise NotImplementedError
 
+    @property
+    def has_threads(self) -> bool:
+        """Whether functions run in real time, on threads other than the loop's."""
+        return False
+
+    def set_apart(self, threads: int) -> "Executor":
+        """If it `has_threads`: an executor with so many of its own, which closes with this one."""
+        raise NotImplementedError
+
+    def retire(self) -> None:
+        """For one that is set apart: its lanes have no more tasks that need its threads."""
+
+    def is_exhausted(self, waiting: int) -> bool:
+        """Whether no thread is left for a lane while this many of them wait."""
+        return False
+
     def spare(self) -> int:
         """How many more threads could start now, each on a core. Negative if it is crowded."""
         return 0

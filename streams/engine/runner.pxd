@@ -27,6 +27,8 @@ cdef class Runner(Admission):
     cpdef long long now(self) except? -1
     @cython.locals(lane=Lane)
     cpdef wake(self, lanes)
+    @cython.locals(executor=Executor)
+    cpdef wake_lane(self, Lane lane)
     cpdef Node begin(self, Lane lane)
     cpdef execute(self, Node node, bint issue=*, long long until=*)
     cpdef call(self, Node node)

@@ -58,7 +58,11 @@ class Runner(Admission):
     def wake(self, lanes: Sequence[Lane]) -> None:
         """Hand lanes that can go on to their executors."""
         for lane in lanes:
-            lane.engine.executor.wake(lane)
+            self.wake_lane(lane)
+
+    def wake_lane(self, lane: Lane) -> None:
+        executor: Executor = lane.executor
+        executor.wake(lane)
 
     def is_ready(self, lane: Lane) -> bool:
         """Whether the lane's first task could begin. If not, the lane is woken when it may."""

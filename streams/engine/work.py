@@ -100,6 +100,10 @@ class Work:
         """
         return False
 
+    def blocks(self) -> bool:
+        """Whether, though PENDING, it is code on some thread that only its own return can end."""
+        return False
+
     def needs_peers(self) -> bool:
         """Whether it can end only along with tasks of other ranks."""
         return False

@@ -17,6 +17,8 @@ from millstream.streams.loop.bridge import Bridge
 class Submitted(Protocol):
     """A task, as far as a future needs one."""
 
+    @property
+    def _node(self) -> Any: ...
     def add_done_callback(self, fn: Callable[[Self], object]) -> None: ...
     def cancel(self) -> bool: ...
     def cancelled(self) -> bool: ...
@@ -36,10 +38,12 @@ class TaskFuture(concurrent.futures.Future[Any]):
     _unread: BaseException | None = None
     _report: Callable[[BaseException], bool] | None = None
     _started = False
+    _node: Any = None  # Its task's, once that has been submitted.
 
-    def __init__(self, loop_thread: int) -> None:
+    def __init__(self, loop_thread: int, guard: Callable[["TaskFuture"], None]) -> None:
         super().__init__()
         self._loop_thread = loop_thread
+        self._guard = guard
 
     def result(self, timeout: float | None = None) -> Any:
         try:
@@ -50,11 +54,13 @@ class TaskFuture(concurrent.futures.Future[Any]):
             self = error = None  # type: ignore[assignment]  # The traceback holds this frame.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if timeout is None and get_ident() == self._loop_thread and not self.done():
-            raise DeadlockError(
-                "Waiting for this future would block the event loop that has to complete it. "
-                "On the loop's thread, use `await stream.submit(...)`."
-            )
+        if timeout is None and not self.done():
+            if get_ident() == self._loop_thread:
+                raise DeadlockError(
+                    "Waiting for this future would block the event loop that has to complete it. "
+                    "On the loop's thread, use `await stream.submit(...)`."
+                )
+            self._guard(self)
         error = super().exception(timeout)
         self._unread = None
         return error
@@ -71,17 +77,21 @@ class TaskFuture(concurrent.futures.Future[Any]):
 
 
 class Entrance:
-    """Where other threads' calls come in to one device. Made on the loop's thread."""
+    """Where other threads' calls come in to one device. Made on the loop's thread.
 
-    def __init__(self, bridge: Bridge) -> None:
+    `guard` is called before a thread waits for a future, and raises if that could never end.
+    """
+
+    def __init__(self, bridge: Bridge, guard: Callable[[TaskFuture], None]) -> None:
         self._bridge = bridge
+        self._guard = guard
         self._loop_thread = get_ident()
         self._pending: set[TaskFuture] = set()
         self._admits: Callable[[], bool] | None = None
         self._why_closed = "The device is closed. Stop the submitting threads before it closes."
 
     def submit(self, submit_on_loop: Callable[[], Submitted]) -> TaskFuture:
-        future = TaskFuture(self._loop_thread)
+        future = TaskFuture(self._loop_thread, self._guard)
         self._pending.add(future)
         # Only now: `close` sets this and then looks at the futures, so one sees the other.
         if self._admits is not None and not self._admits():
@@ -105,6 +115,7 @@ class Entrance:
 
     def _forget(self, future: Any) -> None:
         self._pending.discard(future)
+        future._node = None
         if future.cancelled():
             future.set_running_or_notify_cancel()  # Only then does `futures.wait` see it.
 
@@ -123,7 +134,7 @@ class Entrance:
             future._fail(error)
             del future  # The traceback holds this frame.
             return
-        future._report = task._reporter()
+        future._report, future._node = task._reporter(), task._node
         context.run(task.add_done_callback, functools.partial(_finish, future))
         future.add_done_callback(functools.partial(self._pass_cancellation_on, [task]))
 

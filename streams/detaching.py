@@ -1,0 +1,67 @@
+"""Copying the arrays in a function's result that are views of its buffers.
+
+Later writes to a buffer then don't show in the result. A view that this doesn't find keeps the
+buffer's memory from being reused: see `memory.aliases`.
+"""
+
+import collections
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from millstream.memory.allocator import HostArray
+from millstream.streams.containers import field_names, substitute
+
+# How far a result is searched through objects that declare no fields, and may lead anywhere.
+_MOST_OBJECTS_DEEP = 3
+
+
+def detach(result: object, arrays: Sequence[HostArray]) -> object:
+    """`result`, with a copy in place of each array in it that shares memory with `arrays`."""
+    seen: dict[int, Any] = {}
+    replaced = []  # Kept, so that nothing else gets an id that has been seen.
+    holders: list[tuple[Any, int]] = []
+    depth = 0
+
+    def replace(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.void | memoryview):
+            if any(np.may_share_memory(value, array) for array in arrays):
+                return np.array(value).data if isinstance(value, memoryview) else value.copy()
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            holders.append((value, depth))
+        return value
+
+    result = substitute(result, replace, seen)
+    for holder, depth in holders:
+        names = field_names(holder)
+        if not names and depth < _MOST_OBJECTS_DEEP:
+            names, depth = _attribute_names(holder), depth + 1
+        if isinstance(holder, collections.deque):
+            for position, item in enumerate(list(holder)):
+                if (own := substitute(item, replace, seen)) is not item:
+                    replaced.append(item)
+                    holder[position] = own
+        for name in names:
+            field = getattr(holder, name, None)
+            if (own := substitute(field, replace, seen)) is not field:
+                replaced.append(field)
+                object.__setattr__(holder, name, own)
+    return result
+
+
+def _attribute_names(value: Any) -> list[str]:
+    """Of a user's object. A buffer's own array, for one, must stay where it is."""
+    kind = type(value)
+    if isinstance(value, type | types.ModuleType) or kind.__module__.startswith("millstream."):
+        return []
+    slots = [
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if type(member) is types.MemberDescriptorType
+    ]
+    return [*slots, *(vars(value) if kind.__dictoffset__ else ())]
