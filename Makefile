@@ -56,7 +56,9 @@ clean:
 
 # Installs leave bytecode for the first import to write. Without it each process starts slowly.
 unexport PYTHONDONTWRITEBYTECODE
-INSTALL = $(BIN)/pip install --quiet --no-compile --config-settings editable_mode=strict --editable
+# With a C compiler at hand, a module that fails to compile is an error.
+INSTALL = MILLSTREAM_COMPILE=$${MILLSTREAM_COMPILE-$(if $(shell command -v cc),1)} \
+	$(BIN)/pip install --quiet --no-compile --config-settings editable_mode=strict --editable
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

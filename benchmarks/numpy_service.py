@@ -3,6 +3,7 @@
 `numpy_service.py batched|unbatched` serves on a free port of the loopback interface.
 """
 
+import asyncio
 import contextlib
 import gc
 import os
@@ -18,6 +19,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from embeddings import app, servers
 from embeddings.batching import Counts
 from embeddings.checkpoint import load, tokenize
+from embeddings.packing import pack
 
 
 def gelu(x):
@@ -47,7 +49,7 @@ class NumpyEngine:
     async def tokenize(self, texts):
         return await anyio.to_thread.run_sync(tokenize, self._tokenizer, texts)
 
-    async def embed(self, planes, lane):
+    async def embed(self, planes):
         return await anyio.to_thread.run_sync(self._forward, *planes)
 
     def _forward(self, ids, places, owners):
@@ -92,16 +94,44 @@ class NumpyEngine:
 class NoBatcher:
     """Each text runs alone and unpadded, as soon as `to_thread` has a thread for it."""
 
-    def __init__(self, run_batch):
+    def __init__(self, engine, lanes):
         self.counts = Counts()
-        self._run_batch = run_batch
+        self._engine = engine
 
     async def embed(self, texts):
         batches = (np.array([[ids], [range(len(ids))], [[0] * len(ids)]]) for ids in texts)
-        return [(await self._run_batch(planes, None))[0] for planes in batches]
+        return [(await self._engine.embed(planes))[0] for planes in batches]
 
-    async def serve(self, lane):
-        pass
+
+class HandWrittenBatcher:
+    """Each lane that is free takes as many of the waiting texts as fit in one pass."""
+
+    def __init__(self, engine, lanes):
+        self.counts = Counts()
+        self._engine = engine
+        self._waiting = {}  # Token ids, by the future for their vector.
+        self._arrival = asyncio.Event()
+        self._lanes = [asyncio.create_task(self._serve()) for _ in range(lanes)]
+
+    async def embed(self, texts):
+        futures = {asyncio.Future(): ids for ids in texts}
+        self._waiting.update(futures)
+        self._arrival.set()
+        return await asyncio.gather(*futures)
+
+    async def _serve(self):
+        while True:
+            while not self._waiting:
+                self._arrival.clear()
+                await self._arrival.wait()
+            oldest = list(self._waiting)
+            positions, planes = pack([self._waiting[future] for future in oldest])
+            taken = [oldest[position] for position in positions]
+            for future in taken:
+                del self._waiting[future]
+            for future, vector in zip(taken, await self._engine.embed(planes), strict=True):
+                if not future.done():
+                    future.set_result(vector)
 
 
 @contextlib.asynccontextmanager
@@ -114,6 +144,5 @@ async def open_engine(settings):
 
 if __name__ == "__main__":
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    if sys.argv[1] == "unbatched":
-        app.Batcher = NoBatcher
+    app.Batcher = NoBatcher if sys.argv[1] == "unbatched" else HandWrittenBatcher
     servers.run_uvicorn(app.create_app(open_engine=open_engine), servers.listen("127.0.0.1", 0))

@@ -71,8 +71,8 @@ def _is_thunk(function: Any) -> bool:
     return is_lambda and not inspect.signature(function).parameters
 
 
-def _awaiting(node: Node, coroutine: Any, finish: Callable[[object], object]) -> Continuation:
-    return Continuation(node, lambda: coroutine, finish, coroutine.close)
+def _awaiting(node: Node, coroutine: Any, arguments: Any) -> Continuation:
+    return Continuation(node, lambda: coroutine, arguments.close, coroutine.close)
 
 
 class FunctionWork(Work):
@@ -105,7 +105,7 @@ class FunctionWork(Work):
                 "async function itself, with its arguments or through functools.partial."
             )
         # It is a plain decorator around an async function.
-        return self.go_on(_awaiting(node, result, self._arguments.close))
+        return self.go_on(_awaiting(node, result, self._arguments))
 
     def go_on(self, continuation: Continuation) -> object:
         self._continuation = continuation

@@ -45,12 +45,8 @@ class Service:
     @contextlib.asynccontextmanager
     async def lifespan(self, app):
         async with self._open_engine(self._settings) as self._engine:
-            self._batcher = Batcher(self._engine.embed)
-            async with anyio.create_task_group() as lanes:
-                for lane in range(self._settings.lanes):
-                    lanes.start_soon(self._batcher.serve, lane)
-                yield
-                lanes.cancel_scope.cancel()
+            self._batcher = Batcher(self._engine, self._settings.lanes)
+            yield
 
     async def embed(self, request):
         texts = await self._read_texts(request)

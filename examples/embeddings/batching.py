@@ -1,21 +1,17 @@
-"""Dynamic batching: a lane that is free takes whatever is waiting, and never waits for more."""
-
-import itertools
+"""Dynamic batching: texts gather while every lane is busy, and none waits for more."""
 
 import anyio
 import attrs
 
-from embeddings.packing import MOST_TEXTS, pack
+from embeddings.packing import pack
+
+GATHERED_TEXTS = 16  # At most. More would leave one lane with what two could share.
 
 
 @attrs.define(eq=False)
-class _Job:
-    """The texts of one request."""
-
-    texts: list
-    vectors: dict = attrs.field(factory=dict)
-    error: Exception | None = None
-    finished: anyio.Event = attrs.field(factory=anyio.Event)
+class _Text:
+    ids: list
+    started: bool = False
 
 
 @attrs.define
@@ -26,57 +22,36 @@ class Counts:
 
 
 class Batcher:
-    """`run_batch(planes, lane)` is an async function that gives a vector for each text."""
-
-    def __init__(self, run_batch):
+    def __init__(self, engine, lanes):
         self.counts = Counts()
-        self._run_batch = run_batch
-        self._waiting = {}  # Token ids by job and position in it, oldest first.
-        self._arrival = anyio.Event()
-        self._way_out = anyio.Lock()
+        self._engine = engine
+        queue = engine.device.queue("batches", concurrency=lanes)
+        self._embed_one = queue.batched(self._embed_gathered, max_size=GATHERED_TEXTS)
 
     async def embed(self, texts):
         """A vector for each list of token ids. Cancelling this drops those not yet in a batch."""
-        job = _Job(texts)
-        self._waiting.update(((job, position), ids) for position, ids in enumerate(texts))
-        self._arrival.set()
-        try:
-            await job.finished.wait()
-        finally:
-            for position in range(len(texts)):
-                self.counts.dropped_texts += self._waiting.pop((job, position), None) is not None
-        # In single file, or answering a whole batch would be one long turn of the event loop.
-        async with self._way_out:
-            await anyio.lowlevel.checkpoint()
-        if job.error is not None:
-            raise RuntimeError("This request's batch failed.") from job.error
-        return [job.vectors[position] for position in range(len(texts))]
+        vectors = [None] * len(texts)
 
-    async def serve(self, lane):
-        """Run batches on one lane until cancelled."""
-        while True:
-            while not self._waiting:
-                if self._arrival.is_set():
-                    self._arrival = anyio.Event()
-                await self._arrival.wait()
-            await self._run_next(lane)
+        async def embed_one(position, text):
+            try:
+                vectors[position] = await self._embed_one(text)
+            finally:
+                self.counts.dropped_texts += not text.started
 
-    async def _run_next(self, lane):
-        oldest = list(itertools.islice(self._waiting, MOST_TEXTS))
-        taken, planes = pack([self._waiting[entry] for entry in oldest])
-        entries = [oldest[position] for position in taken]
-        for entry in entries:
-            del self._waiting[entry]
-        self.counts.batches += 1
-        self.counts.texts += len(entries)
-        try:
-            vectors = await self._run_batch(planes, lane)
-        except Exception as error:
-            for job, _ in entries:
-                job.error = error
-                job.finished.set()
-            return
-        for (job, position), vector in zip(entries, vectors, strict=False):
-            job.vectors[position] = vector
-            if len(job.vectors) == len(job.texts):
-                job.finished.set()
+        async with anyio.create_task_group() as group:
+            for position, ids in enumerate(texts):
+                group.start_soon(embed_one, position, _Text(ids))
+        return vectors
+
+    async def _embed_gathered(self, texts):
+        """Long texts may need more than one pass through the model."""
+        vectors = {}
+        while left := [text for text in texts if text not in vectors]:
+            positions, planes = pack([text.ids for text in left])
+            taken = [left[position] for position in positions]
+            for text in taken:
+                text.started = True
+            self.counts.batches += 1
+            self.counts.texts += len(taken)
+            vectors.update(zip(taken, await self._engine.embed(planes), strict=False))
+        return [vectors[text] for text in texts]

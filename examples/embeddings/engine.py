@@ -1,4 +1,4 @@
-"""The service's use of the device: streams for the model, a queue for the tokenizer, a trace."""
+"""The service's use of the device: queues for the model and the tokenizer, and a trace."""
 
 import contextlib
 import gc
@@ -21,27 +21,27 @@ TRACED_TASKS = 5000
 
 class Engine:
     def __init__(self, device, checkpoint, lanes, trace):
-        self._device = device
+        self.device = device
         self._tokenizer = checkpoint.tokenizer
         self._trace = trace
         # When workers are scarce, tokenizing goes first: it is brief, and fills the next batch.
         self._tokenizing = device.queue("tokenize", concurrency=2, priority=-1)
-        self._lanes = [device.stream(f"model {number}") for number in range(lanes)]
+        self._model = device.queue("model", concurrency=lanes)
         self._drawing = anyio.CapacityLimiter(1)
         self._encoder = Encoder(checkpoint, device.default_stream)
 
     async def warm_up(self):
         """Record the graph for every shape now, since recording holds up the event loop."""
-        lane = self._lanes[0]
+        stream = self.device.stream()
         for shape in SHAPES:
-            lane.submit(self._encoder.embed, np.zeros((3, *shape), "int64")).cancel()
-        await self._device.synchronize()
+            stream.submit(self._encoder.embed, np.zeros((3, *shape), "int64")).cancel()
+        await self.device.synchronize()
 
     async def tokenize(self, texts):
         return await self._tokenizing.run(tokenize, self._tokenizer, texts)
 
-    async def embed(self, planes, lane):
-        vectors = await self._lanes[lane].run(self._encoder.embed, planes)
+    async def embed(self, planes):
+        vectors = await self._model.run(self._encoder.embed, planes)
         return await vectors.numpy()
 
     async def timeline(self, seconds):
@@ -52,7 +52,7 @@ class Engine:
         return await anyio.to_thread.run_sync(self._draw, seconds, limiter=self._drawing)
 
     def statistics(self):
-        return self._device.statistics().as_dict()
+        return self.device.statistics().as_dict()
 
     def _draw(self, seconds):
         summary = self._trace.summary()

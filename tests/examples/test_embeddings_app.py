@@ -8,6 +8,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import millstream as ms
 from embeddings.app import MOST_BODY_BYTES, Settings, create_app
 from embeddings.packing import MOST_TEXTS, MOST_TOKENS, SHAPES, pack
 from support import eventually, on_each_loop
@@ -16,14 +17,15 @@ from support import eventually, on_each_loop
 class CountingEngine:
     """A text's tokens are the lengths of its words, and its vector is their sum."""
 
-    def __init__(self):
+    def __init__(self, device):
+        self.device = device
         self.batches = []
         self.go = anyio.Event()
 
     async def tokenize(self, texts):
         return [[0, *map(len, text.split())] for text in texts]
 
-    async def embed(self, planes, lane):
+    async def embed(self, planes):
         ids, _, owners = planes
         sums = [int(ids[owners == number].sum()) for number in range(owners.max() + 1)]
         self.batches.append(sums)
@@ -85,18 +87,19 @@ class Harness:
 
 @contextlib.asynccontextmanager
 async def service(**options):
-    engine = CountingEngine()
-    app = create_app(Settings(lanes=1, **options), lambda _: contextlib.nullcontext(engine))
-    async with app.router.lifespan_context(app), anyio.create_task_group() as group:
-        yield Harness(app, engine, group)
-        engine.go.set()
+    async with ms.open_device() as device:
+        engine = CountingEngine(device)
+        app = create_app(Settings(lanes=1, **options), lambda _: contextlib.nullcontext(engine))
+        async with app.router.lifespan_context(app), anyio.create_task_group() as group:
+            yield Harness(app, engine, group)
+            engine.go.set()
 
 
 @on_each_loop
 async def test_what_arrives_while_the_lane_is_busy_shares_the_next_batch():
     async with service() as harness:
         calls = [await harness.start(*texts) for texts in (["a"], ["bb", "c c c"], ["dddd"])]
-    assert harness.engine.batches == [[1], [2, 3, 4]]
+    assert list(map(sorted, harness.engine.batches)) == [[1], [2, 3, 4]]
     assert [call.json["embeddings"] for call in calls] == [[[1]], [[2], [3]], [[4]]]
 
 
