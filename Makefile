@@ -41,6 +41,7 @@ check: $(LINKED) .venv/extra-test .venv/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p millstream
+	$(BIN)/mypy tests/typing/program.py
 	$(BIN)/lint-imports --no-logo
 
 bench: uncompiled .venv/extra-bench $(if $(shell command -v micromamba),free-threaded)

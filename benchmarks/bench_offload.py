@@ -5,6 +5,7 @@ import gc
 import json
 import multiprocessing
 import time
+import types
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -38,6 +39,10 @@ async def repeat(times, call, *args):
         await call(*args)
 
 
+def as_if_in_the_script(function):
+    return types.FunctionType(function.__code__, {"__name__": "__main__"})
+
+
 async def in_processes(device):
     queue, loop = device.queue(concurrency=2, executor="process"), asyncio.get_running_loop()
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
@@ -45,6 +50,14 @@ async def in_processes(device):
         yield await speedup(
             "awaiting a tiny call in a process",
             lambda: repeat(CALLS, queue.run, count, 1),
+            lambda: repeat(CALLS, loop.run_in_executor, pool, count, 1),
+            **peer,
+            floor=2,
+            per=CALLS,
+        )
+        yield await speedup(
+            "the same with a function of the main script, which travels by value",
+            lambda: repeat(CALLS, queue.run, as_if_in_the_script(count), 1),
             lambda: repeat(CALLS, loop.run_in_executor, pool, count, 1),
             **peer,
             floor=2,

@@ -6,6 +6,7 @@ that is cancelled is left out.
 """
 
 import contextvars
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Sized
 from typing import Any, Generic, TypeVar
@@ -85,6 +86,7 @@ class Batcher(Generic[Item, Result]):
         self._stream = stream
         self._engine = stream._context.engine
         self._bridge = self._engine.bridge
+        self._check_cancelled = self._bridge.check_cancelled
         self._function = function
         self._max_size = max_size
         self._max_wait = max_wait
@@ -101,8 +103,8 @@ class Batcher(Generic[Item, Result]):
 
     async def __call__(self, item: Item) -> Result:
         self._engine.check_open()
-        if self._bridge.check_cancelled is not None:
-            await self._bridge.check_cancelled()
+        if self._check_cancelled is not None:
+            await self._check_cancelled()
         if type(item) not in ATOMS and weigh([item], REPLACED) < 0:
             item = await self._resolved(item)
         if len(self._waiting) >= self._max_pending:
@@ -116,7 +118,9 @@ class Batcher(Generic[Item, Result]):
         call = _Call(item, sleep)
         del item
         try:
-            if self._lock.apply(self._add, (call,)):
+            self._lock.apply(self._waiting.__setitem__, (call, None))
+            # A batch that is starting can only make this true in error, which does no harm.
+            if len(self._waiting) > len(self._promised) * self._max_size:
                 self._plan()
             if current_body.get() is not None:
                 for batch in self._promised.copy():
@@ -248,10 +252,6 @@ class Batcher(Generic[Item, Result]):
 
     # Under the lock.
 
-    def _add(self, call: _Call) -> bool:
-        self._waiting[call] = None
-        return len(self._waiting) > len(self._promised) * self._max_size
-
     def _promise(self) -> _Batch | None:
         if self._uncovered() <= 0:
             return None
@@ -267,10 +267,10 @@ class Batcher(Generic[Item, Result]):
     def _fill(self, batch: _Batch) -> None:
         if batch in self._promised:
             del self._promised[batch]
-            for _ in range(min(self._max_size, len(self._waiting))):
-                call = self._waiting.popitem(False)[0]
+            batch.calls = list(itertools.islice(self._waiting, self._max_size))
+            for call in batch.calls:
                 call.batch = batch
-                batch.calls.append(call)
+                del self._waiting[call]
 
 
 def batch_item(item: object) -> object:

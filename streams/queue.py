@@ -61,9 +61,9 @@ class Queue(BaseQueue, Stream):
             return None
         if os.name != "posix":
             raise UsageError('executor="process" needs POSIX. Pass a ProcessPoolExecutor instead.')
-        from millstream.streams.remote.processes import Processes
+        from millstream.streams.remote.processes import Processes, ProcessWork
 
-        self._remote = Processes().work
+        self._remote = functools.partial(ProcessWork, Processes())
         threads = self._engine.executor.set_apart(concurrency)
         retire_with(self, self._lane.backlog, threads)
         return threads

@@ -12,20 +12,27 @@ import mmap
 import os
 import pickle
 import socket
+import struct
 import sys
-import tempfile
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
+from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 import cloudpickle
 
+from millstream.streams.remote.scripts import pickle_of
+
 _LARGE = 64 << 10  # Bytes. A smaller array is quicker inside the pickle.
 _ALIGNMENT = 64
 _MOST_KEPT = 256 << 20  # A larger arena serves one message.
+_SCALARS = frozenset({bool, bytes, float, int, str, type(None)})
+_ARENA = pickle.PickleBuffer(bytearray())  # In a pickle, it stands for the real one.
 
-# A message's first byte tells of the sender's arena, and of the receiver's.
-_NEW_ARENA, _LAST_USE, _STILL_IN_USE = 1, 2, 4
+# The pickle's size, a tag, and news of the sender's arena and of the receiver's. A new arena's
+# descriptor goes before it, with a byte of its own.
+_HEADER = struct.Struct("<QBB")
+_LAST_USE, _STILL_IN_USE = 1, 2
+_ONE_DESCRIPTOR = socket.CMSG_LEN(4)
 
 
 class Spot(NamedTuple):
@@ -52,111 +59,145 @@ def _arrive(arena: memoryview, spot: Spot, copy: bool) -> Any:
     return array
 
 
-class Message(cloudpickle.Pickler):  # type: ignore[misc]
-    """A value, pickled. Its large arrays, and those in `shared`, are set aside for the arena.
+class Message:
+    """A value, pickled. Its large arrays, and those to be `written`, are set aside for the arena.
 
     The receiver gets copies of them if `to_keep`, and otherwise views of the arena.
     """
 
-    def __init__(self, value: object, *, to_keep: bool, shared: Sequence[Any] = ()) -> None:
-        self.data = io.BytesIO(b"\0")
-        self.data.seek(1)
+    __slots__ = ("arrays", "data", "nbytes", "written")
+
+    def __init__(self, value: object, to_keep: bool, written: Sequence[Any] = ()) -> None:
         self.arrays: list[tuple[Any, Spot]] = []
+        self.written: list[tuple[Any, Spot]] = []
         self.nbytes = 0
-        self._to_keep = to_keep
-        self._shared = set(map(id, shared))
-        self._arena = arena = pickle.PickleBuffer(bytearray())  # Stands for the real one.
-        super().__init__(self.data, 5, lambda buffer: buffer is not arena)
-        self.dump(value)
-        self.clear_memo()
+        if type(value) in _SCALARS:
+            self.data = pickle.dumps(value, 5)
+            return
+        file = io.BytesIO()
+        pickler = _Pickler(file, 5, _is_in_band)
+        pickler.message, pickler.to_keep, pickler.written = self, to_keep, written
+        pickler.dump(value)
+        self.data = file.getvalue()
+
+
+def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
+    return buffer is not _ARENA
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    message: Message
+    to_keep: bool
+    written: Sequence[Any]
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is FunctionType and (data := pickle_of(value)) is not None:
+            return pickle.loads, (data,)
         numpy = sys.modules.get("numpy")
         if numpy is None or type(value) is not numpy.ndarray:
             return super().reducer_override(value)
-        if value.dtype.hasobject or (value.nbytes < _LARGE and id(value) not in self._shared):
+        is_written = any(value is each for each in self.written)
+        if value.dtype.hasobject or (value.nbytes < _LARGE and not is_written):
             return NotImplemented
         order: Literal["C", "F"] = "F" if value.flags.f_contiguous else "C"
-        spot = Spot(self.nbytes, value.shape, value.dtype, order, value.flags.writeable)
-        self.arrays.append((value, spot))
-        self.nbytes += value.nbytes + _ALIGNMENT - value.nbytes % _ALIGNMENT
-        return _arrive, (self._arena, spot, self._to_keep)
+        spot = Spot(self.message.nbytes, value.shape, value.dtype, order, value.flags.writeable)
+        self.message.arrays.append((value, spot))
+        if is_written:
+            self.message.written.append((value, spot))
+        self.message.nbytes += value.nbytes + _ALIGNMENT - value.nbytes % _ALIGNMENT
+        return _arrive, (_ARENA, spot, self.to_keep)
 
 
 class Channel:
-    """One end. The two ends take turns to send. EOFError or OSError says that one has gone."""
+    """One end of a socket pair. The ends take turns to send, so a read never runs into the next
+    message. EOFError or OSError says that the other has gone.
+
+    multiprocessing's `Connection` would serve, but its framing is a third of a small call's time.
+    """
 
     def __init__(self, descriptor: int) -> None:
-        self._connection = Connection(descriptor)
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
         self._ours: mmap.mmap | None = None
         self._theirs: mmap.mmap | None = None
         self._alone = 0  # The references to `_theirs` when no array is over it.
+        self._news = 0  # Of the message that was received last.
 
-    def send(self, message: Message) -> None:
-        news, descriptor = self._release_theirs(), None
-        try:
-            if message.nbytes > len(self._ours or b""):
-                descriptor = _anonymous_file(message.nbytes)
-                self._ours = mmap.mmap(descriptor, 0)
-                news |= _NEW_ARENA | (_LAST_USE if message.nbytes > _MOST_KEPT else 0)
-            for array, spot in message.arrays:
-                spot.view(self._ours)[...] = array
-            data = message.data.getbuffer()
-            data[0] = news
-            self._connection.send_bytes(data)
-            if descriptor is not None:
-                with self._socket() as carrier:
-                    socket.send_fds(carrier, [b"\0"], [descriptor])
-        finally:
-            if descriptor is not None:
-                os.close(descriptor)
+    def send(self, message: Message, tag: int = 0) -> None:
+        news = 0
+        # If an array over the other end's arena has been kept, that end must take a new one.
+        if self._theirs is not None and sys.getrefcount(self._theirs) > self._alone:
+            self._theirs, news = None, _STILL_IN_USE
+        if message.arrays:
+            news |= self._lay_out(message)
+        self._socket.sendall(_HEADER.pack(len(message.data), tag, news) + message.data)
 
-    def receive(self, written: Sequence[tuple[Any, Spot]] = ()) -> bytes:
-        """The next message, for `load`. Arrays of the last that are `written` are read back."""
-        data = self._connection.recv_bytes()
-        if data[0] & _NEW_ARENA:
-            with self._socket() as carrier:
-                descriptors = socket.recv_fds(carrier, 1, 1)[1]
-            if not descriptors:
-                raise EOFError
-            try:
-                self._theirs = mmap.mmap(descriptors[0], 0)
-            finally:
-                os.close(descriptors[0])
-            self._alone = sys.getrefcount(self._theirs)
-        for array, spot in written:
-            array[...] = spot.view(self._ours)
-        if data[0] & _STILL_IN_USE or len(self._ours or b"") > _MOST_KEPT:
-            self._ours = None
-        return data
+    def receive(self, written: Sequence[tuple[Any, Spot]] = ()) -> tuple[int, bytes]:
+        """A tag, and data for `load`. Arrays of the last message that are `written` come back."""
+        data, control, _, _ = self._socket.recvmsg(_LARGE, _ONE_DESCRIPTOR)
+        if control:
+            self._map_theirs(int.from_bytes(control[0][2], sys.byteorder))
+            data = data[1:]
+        if len(data) < _HEADER.size:
+            data += self._read(_HEADER.size - len(data))
+        size, tag, self._news = _HEADER.unpack_from(data)
+        data = data[_HEADER.size :]
+        if len(data) < size:
+            data += self._read(size - len(data))
+        if self._ours is not None:
+            for array, spot in written:
+                array[...] = spot.view(self._ours)
+            if self._news & _STILL_IN_USE or len(self._ours) > _MOST_KEPT:
+                self._ours = None
+        return tag, data
 
     def load(self, data: bytes) -> Any:
-        arena = memoryview(self._theirs or b"")
-        if data[0] & _LAST_USE:
+        if self._theirs is None:
+            return pickle.loads(data)
+        arena = memoryview(self._theirs)
+        if self._news & _LAST_USE:
             self._theirs = None
-        return pickle.loads(memoryview(data)[1:], buffers=itertools.repeat(arena))
+        return pickle.loads(data, buffers=itertools.repeat(arena))
 
     def close(self) -> None:
-        self._connection.close()
+        self._socket.close()
         self._ours = self._theirs = None
 
-    def _release_theirs(self) -> int:
-        """If an array over the other end's arena has been kept, that end must take a new one."""
-        if self._theirs is None or sys.getrefcount(self._theirs) <= self._alone:
-            return 0
-        self._theirs = None
-        return _STILL_IN_USE
+    def _lay_out(self, message: Message) -> int:
+        if self._ours is None or len(self._ours) < message.nbytes:
+            descriptor = _anonymous_file(message.nbytes)
+            try:
+                self._ours = mmap.mmap(descriptor, 0)
+                socket.send_fds(self._socket, [b"\0"], [descriptor])
+            finally:
+                os.close(descriptor)
+        for array, spot in message.arrays:
+            spot.view(self._ours)[...] = array
+        return _LAST_USE if len(self._ours) > _MOST_KEPT else 0
 
-    def _socket(self) -> socket.socket:
-        carrier = socket.fromfd(self._connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
-        carrier.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-        return carrier
+    def _map_theirs(self, descriptor: int) -> None:
+        try:
+            self._theirs = mmap.mmap(descriptor, 0)
+        finally:
+            os.close(descriptor)
+        self._alone = sys.getrefcount(self._theirs)
+
+    def _read(self, size: int) -> bytes:
+        parts = []
+        while size:
+            if not (part := self._socket.recv(size, socket.MSG_WAITALL)):
+                raise EOFError
+            parts.append(part)
+            size -= len(part)
+        return b"".join(parts)
 
 
 def _anonymous_file(nbytes: int) -> int:
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("millstream")
     else:
+        import tempfile
+
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
     try:

@@ -5,9 +5,11 @@ import enum
 import fcntl
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
+import time
 import traceback
 from typing import Any
 
@@ -15,11 +17,16 @@ import cloudpickle
 
 from millstream.streams.remote.channel import Channel, Message
 
+RETURNED = 0
+
+# While calls follow each other within this many seconds, the process looks for the next one instead
+# of sleeping, since waking up costs more than a small call.
+_BRISK = 300e-6
+
 
 class Reply(enum.IntEnum):
-    """The first of three. Then come the result or the exception, and a traceback's text."""
+    """A tag other than `RETURNED`. It comes with an exception, and its traceback's text."""
 
-    RETURNED = enum.auto()
     RAISED = enum.auto()
     BAD_CALL = enum.auto()  # It could not be unpickled here. The exception comes as text.
     BAD_RESULT = enum.auto()
@@ -32,9 +39,17 @@ def serve(descriptor: int, lifeline: int) -> None:
     channel = Channel(descriptor)
     # A copy of this end in a function's own child would hide this process's death.
     os.register_at_fork(after_in_child=channel.close)
+    poller, is_brisk = select.poll(), False
+    poller.register(descriptor, select.POLLIN)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            _answer(channel, channel.receive())
+            deadline = time.perf_counter() + _BRISK
+            while is_brisk and not poller.poll(0) and time.perf_counter() < deadline:
+                os.sched_yield()
+            data = channel.receive()[1]
+            is_brisk = time.perf_counter() < deadline
+            _answer(channel, data)
+            del data
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -54,32 +69,45 @@ def _die_with_parent(lifeline: int) -> None:
 
 
 def _answer(channel: Channel, data: bytes) -> None:
-    reply = _call(channel, data)
+    how, value = _call(channel, data)
     try:
-        message = Message(reply, to_keep=True)
+        message = Message(value, True)
     except BaseException as error:
-        message = Message((Reply.BAD_RESULT, _summary(error), ""), to_keep=True)
-    del reply
-    for stream in (sys.stdout, sys.stderr):  # Since the process may be killed at any time.
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
-    channel.send(message)
+        how, message = Reply.BAD_RESULT, Message((_summary(error), ""), True)
+    del value
+    try:  # The process may be killed at any time.
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except (AttributeError, OSError, ValueError):
+        pass
+    channel.send(message, how)
 
 
-def _call(channel: Channel, data: bytes) -> tuple[int, Any, str]:
+def _call(channel: Channel, data: bytes) -> tuple[int, Any]:
     try:
         function, args, kwargs = channel.load(data)
     except BaseException as error:
-        return Reply.BAD_CALL, _summary(error), _story(error)
+        return Reply.BAD_CALL, (_summary(error), _story(error))
     try:
-        return Reply.RETURNED.value, function(*args, **kwargs), ""
+        return RETURNED, function(*args, **kwargs)
     except BaseException as error:
-        for form in (error, _Rebuilt(error)):
-            with contextlib.suppress(Exception):
-                copy = pickle.loads(cloudpickle.dumps(form))
-                if type(copy) is type(error) and str(copy) == str(error):
-                    return Reply.RAISED, form, _story(error)
-        return Reply.BAD_EXCEPTION, _summary(error), _story(error)
+        sent = _portable(error)
+        if sent is None:
+            return Reply.BAD_EXCEPTION, (_summary(error), _story(error))
+        return Reply.RAISED, (sent, _story(error))
+
+
+def _portable(error: BaseException) -> object | None:
+    """What unpickles as the exception. Of two forms, one that keeps its message comes first."""
+    found = None
+    for form in (error, _Rebuilt(error)):
+        with contextlib.suppress(Exception):
+            copy = pickle.loads(cloudpickle.dumps(form))
+            if type(copy) is type(error):
+                found = form if found is None else found
+                if str(copy) == str(error):
+                    return form
+    return found
 
 
 class _Rebuilt:

@@ -53,10 +53,6 @@ class Process:
             ) from error
         _live.add(self)
 
-    def is_fit(self) -> bool:
-        """Whether it is alive, and finds modules where this process now does."""
-        return self._child.poll() is None and self.path == sys.path
-
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._child.pid, signal.SIGKILL)

@@ -6,6 +6,7 @@ That thread makes the call and waits for the reply, and cancelling the task kill
 
 import contextlib
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,10 +19,11 @@ from millstream.streams.engine.node import Node
 from millstream.streams.engine.work import Placement
 from millstream.streams.functions import FunctionWork
 from millstream.streams.remote.channel import Message
-from millstream.streams.remote.child import Reply
+from millstream.streams.remote.child import RETURNED, Reply
 from millstream.streams.remote.process import Process
 
-_PROBLEMS = {
+_WORKER = Placement.WORKER
+_PROBLEMS: dict[int, str] = {
     Reply.BAD_CALL: "The worker process can't unpickle the call of {name} ({error}). Define what "
     "it uses in a module on sys.path, in the main script, or inside a function.",
     Reply.BAD_RESULT: "The result of {name} can't be pickled to leave its process ({error}). "
@@ -40,56 +42,58 @@ class Processes:
 
     def __init__(self) -> None:
         self._idle: list[Process] = []  # Only appended to and popped, which needs no lock.
+        self.lock = Lock()  # For which call has which, so that a kill never hits the next call.
 
-    def work(self, function: Callable[..., Any], arguments: Arguments) -> FunctionWork:
-        return _ProcessWork(function, arguments, self)
-
-    def take(self, node: Node) -> Process:
-        worker_locals.get(node.lane.engine, self._serving)
-        for process in self._pop_all():
-            if process.is_fit():
-                return process
+    def take(self) -> Process | None:
+        """An idle one that finds modules where this process now does."""
+        while (process := self._pop()) is not None and process.path != sys.path:
             process.end()
+        return process
+
+    def start(self, node: Node) -> Process:
+        worker_locals.get(node.lane.engine, self._serving)
         return Process()
 
     def give_back(self, process: Process) -> None:
         self._idle.append(process)
 
-    def _pop_all(self) -> Iterator[Process]:
-        with contextlib.suppress(IndexError):
-            while True:
-                yield self._idle.pop()
+    def _pop(self) -> Process | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[None]:
         yield
-        processes = list(self._pop_all())
+        processes = list(iter(self._pop, None))
         for process in processes:
             process.dismiss()
         for process in processes:
             process.end()
 
 
-class _ProcessWork(FunctionWork):
+class ProcessWork(FunctionWork):
+    _process: Process | None = None  # While it has this call.
+    _killed = _over = False
+
     def __init__(
-        self, function: Callable[..., Any], arguments: Arguments, processes: Processes
+        self, processes: Processes, function: Callable[..., Any], arguments: Arguments
     ) -> None:
-        super().__init__(function, arguments, Placement.WORKER)
+        FunctionWork.__init__(self, function, arguments, _WORKER)
         self._processes = processes
-        self._lock = Lock()  # For the rest, so that a kill never hits the process's next call.
-        self._process: Process | None = None
-        self._killed = self._over = False
 
     def run(self, node: Node) -> object:
         try:
-            how, value, story = self._exchange(node)
-        finally:
-            self._lock.call(self._conclude)
-            if self._killed:
+            how, value = self._exchange(node)
+        except BaseException:
+            if self._processes.lock.call(self._detach, True):
                 raise cancelled(node) from None
-        if how == Reply.RETURNED:
+            raise
+        if how == RETURNED:
             self._arguments.close(None)
             return value
+        value, story = value
         if how != Reply.RAISED:
             value = DTypeError(_PROBLEMS[how].format(name=repr(self.label.name), error=value))
         if story:
@@ -100,35 +104,26 @@ class _ProcessWork(FunctionWork):
             del value  # The traceback holds this frame.
 
     def interrupt(self, node: Node, abandon: bool) -> bool:
-        return self._lock.call(self._kill)
+        return self._processes.lock.call(self._kill)
 
     def status(self) -> str:
         return "is running in a process"
 
-    def _exchange(self, node: Node) -> Any:
+    def _exchange(self, node: Node) -> tuple[int, Any]:
         args, kwargs = self._arguments.fill()
-        written = self._arguments.written()
         try:
-            call = Message((self._function, args, kwargs), to_keep=False, shared=written)
+            call = Message((self._function, args, kwargs), False, self._arguments.written())
         except Exception as error:
             raise unpicklable(self.label.name, error) from error
-        process = self._processes.take(node)
+        process = self._send(node, call)
         try:
-            self._lock.call(self._attach, process)
-            process.channel.send(call)
-            ids = set(map(id, written))
-            data = process.channel.receive([each for each in call.arrays if id(each[0]) in ids])
+            how, data = process.channel.receive(call.written)
+            if self._processes.lock.call(self._detach, True):
+                raise EOFError
         except BaseException as error:
-            self._lock.call(self._attach, None)
-            status = process.end()
-            if isinstance(error, EOFError | ConnectionError) or status:
-                raise _death(self.label.name, status) from None
-            raise
-        self._lock.call(self._attach, None)
-        if self._killed:
-            return process.end()
+            raise self._lose(process, error) from None
         try:
-            return process.channel.load(data)
+            return how, process.channel.load(data)
         except Exception as error:
             raise DTypeError(
                 f"What {self.label.name!r} sent back from its process can't be unpickled here "
@@ -137,6 +132,27 @@ class _ProcessWork(FunctionWork):
         finally:
             self._processes.give_back(process)
 
+    def _send(self, node: Node, call: Message) -> Process:
+        while True:
+            idle = self._processes.take()
+            process = idle or self._processes.start(node)
+            try:
+                self._processes.lock.call(self._attach, process)
+                process.channel.send(call)
+            except BaseException as error:
+                problem = self._lose(process, error)
+                # One that died while it was idle is no fault of this call's.
+                if idle is None or self._killed or not isinstance(error, ConnectionError):
+                    raise problem from None
+            else:
+                return process
+
+    def _lose(self, process: Process, error: BaseException) -> BaseException:
+        self._processes.lock.call(self._detach, False)
+        status = process.end()
+        has_died = status or isinstance(error, EOFError | ConnectionError)
+        return _death(self.label.name, status) if has_died else error
+
     # Under the lock.
 
     def _attach(self, process: Process | None) -> None:
@@ -144,14 +160,16 @@ class _ProcessWork(FunctionWork):
         if self._killed and process is not None:
             process.kill()
 
+    def _detach(self, for_good: bool) -> bool:
+        """Returns whether it has been cancelled."""
+        self._process, self._over = None, self._over or for_good
+        return self._killed
+
     def _kill(self) -> bool:
         if not self._over:
             self._killed = True
             self._attach(self._process)
         return self._killed
-
-    def _conclude(self) -> None:
-        self._over = True
 
 
 def unpicklable(name: str, error: Exception) -> DTypeError:

@@ -308,6 +308,17 @@ def has_a_call(task):
     return task._node.work._process is not None
 
 
+@conformance(settings=ONE)
+async def test_a_function_of_the_main_script_sees_its_globals_as_they_are_at_each_call(device):
+    queue, script = processes(device), {"__name__": "__main__"}
+    exec("def read(extra=0): return [value for _ in 'x'][0], extra", script)
+    for script["value"] in (1, 1, 2, changing := [3], changing):
+        changing.append(4)
+        assert await queue.run(script["read"]) == (script["value"], 0)
+    script["value"], script["read"].__defaults__ = 2, (5,)
+    assert await queue.run(script["read"]) == (2, 5)
+
+
 PARENT = """
     import asyncio, os, re, trio, millstream as ms
 
