@@ -99,6 +99,42 @@ class Buffer(Elements, Operators):
     def T(self) -> Self:
         return self.transpose()
 
+    @property
+    def mT(self) -> Self:
+        """A view with the last two axes exchanged."""
+        return self.swapaxes(-2, -1)
+
+    @property
+    def real(self) -> Self:
+        """A view of the real parts. If the shape is dynamic, a copy."""
+        return self._part("real")
+
+    @real.setter
+    def real(self, values: object) -> None:
+        self._set_part("real", values)
+
+    @property
+    def imag(self) -> Self:
+        """A view of the imaginary parts. If there are none or the shape is dynamic, a copy."""
+        return self._part("imag")
+
+    @imag.setter
+    def imag(self, values: object) -> None:
+        self._set_part("imag", values)
+
+    def _has_view(self, part: str) -> bool:
+        return self._layout is not None and (part == "real" or self._layout.dtype.kind == "c")
+
+    def _part(self, part: str) -> Self:
+        if not self._has_view(part):
+            return self._op(part)(self)
+        return self._view(lambda layout: views.complex_part(layout, part == "imag"))
+
+    def _set_part(self, part: str, values: object) -> None:
+        if not self._has_view(part):
+            raise DTypeError(f"Can't set .{part} of {self!r}: it must be complex, of known shape.")
+        self._part(part)[...] = values
+
     def swapaxes(self, axis1: int, axis2: int) -> Self:
         first, second = as_integers((axis1, axis2))
         return self._view(lambda layout: views.swapaxes(layout, first, second))

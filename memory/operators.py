@@ -1,23 +1,36 @@
-"""Python's operators on buffers, each as the op of the same meaning."""
+"""Python's operators and NumPy's methods on buffers, each as the op of the same meaning."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn, Self, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn, Protocol, Self, TypeVar, cast, overload
 
 from millstream.base.errors import DTypeError
 
 T = TypeVar("T", bound="Operators")
+
+OP_METHODS: dict[str, Callable[..., Any]] = {}
+"""The methods that only call the op of their name. The ops give them their texts and signatures."""
 
 
 def _unary(name: str) -> Callable[[T], T]:
     return lambda self: self._op(name)(self)
 
 
-def _method(name: str) -> Callable[..., Any]:
+class _Method(Protocol):
+    """To a type checker, a method that returns a buffer."""
+
+    @overload
+    def __get__(self, instance: None, owner: type[T], /) -> Callable[..., T]: ...
+    @overload
+    def __get__(self, instance: T, owner: Any, /) -> Callable[..., T]: ...
+
+
+def _method(name: str) -> _Method:
     def method(self: Any, *args: Any, **options: Any) -> Any:
         return self._op(name)(self, *args, **options)
 
     method.__name__, method.__qualname__ = name, f"Buffer.{name}"
-    return method
+    OP_METHODS[name] = method
+    return cast(_Method, method)
 
 
 def _forward(name: str) -> Callable[[T, Any], T]:
@@ -28,7 +41,7 @@ def _reflected(name: str) -> Callable[[T, Any], T]:
     return lambda self, other: self._op(name)(other, self)
 
 
-def _equality(name: str) -> Callable[[Any, object], Any]:
+def _equality(name: str) -> Callable[[T, object], T]:
     """Declines None, so that `None in buffers` asks about identity instead of raising."""
     return lambda self, other: NotImplemented if other is None else self._op(name)(self, other)
 
@@ -42,14 +55,25 @@ def _binary(name: str) -> tuple[Callable[[T, Any], T], ...]:
     )
 
 
+def _pairs(name: str) -> tuple[Callable[[T, Any], tuple[T, T]], ...]:
+    """The forward and reflected forms of an op with two outputs."""
+    forms: tuple[Any, ...] = _forward(name), _reflected(name)
+    return forms
+
+
 class Operators:
     __slots__ = ()
 
-    # Makes `array + buffer` come to `__radd__`, rather than treat the buffer as an object.
-    __array_ufunc__ = None
-
     def _op(self, name: str) -> Callable[..., Self]:
         raise NotImplementedError
+
+    def __array_ufunc__(self, ufunc: Any, method: str, /, *inputs: Any, **keywords: Any) -> Any:
+        return self._op("_array_ufunc")(ufunc, method, inputs, keywords)
+
+    def __array_function__(
+        self, function: Any, types: Collection[type], args: Any, keywords: Any
+    ) -> Any:
+        return self._op("_array_function")(self, function, types, args, keywords)
 
     __add__, __radd__, __iadd__ = _binary("add")
     __sub__, __rsub__, __isub__ = _binary("subtract")
@@ -65,15 +89,14 @@ class Operators:
     __lshift__, __rlshift__, __ilshift__ = _binary("left_shift")
     __rshift__, __rrshift__, __irshift__ = _binary("right_shift")
 
-    __divmod__ = _forward("divmod")
-    __rdivmod__ = _reflected("divmod")
+    __divmod__, __rdivmod__ = _pairs("divmod")
 
     __lt__ = _forward("less")
     __le__ = _forward("less_equal")
     __gt__ = _forward("greater")
     __ge__ = _forward("greater_equal")
-    __eq__ = _equality("equal")
-    __ne__ = _equality("not_equal")
+    __eq__ = _equality("equal")  # type: ignore[assignment]
+    __ne__ = _equality("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
 
     __neg__ = _unary("negative")
@@ -89,28 +112,43 @@ class Operators:
     astype = _method("astype")
     clip = _method("clip")
     conj = _method("conj")
+    conjugate = _method("conjugate")
     copy = _method("copy")
     cumprod = _method("cumprod")
     cumsum = _method("cumsum")
+    diagonal = _method("diagonal")
+    dot = _method("dot")
     max = _method("max")
     mean = _method("mean")
     min = _method("min")
-    nonzero = _method("nonzero")
     prod = _method("prod")
     repeat = _method("repeat")
     round = _method("round")
+    searchsorted = _method("searchsorted")
     std = _method("std")
     sum = _method("sum")
     take = _method("take")
+    trace = _method("trace")
     var = _method("var")
+
+    def nonzero(self, *, out: Any = None, stream: Any = None) -> tuple[Self, ...]:
+        """The indices of the elements that are not zero, with a buffer for each axis."""
+        return cast("tuple[Self, ...]", self._op("nonzero")(self, out=out, stream=stream))
 
     def fill(self, value: object) -> None:
         """Set every element to `value`, in place."""
         self._op("copyto")(self, value, casting="unsafe")
 
-    def sort(self, axis: int = -1, **options: object) -> None:
+    def sort(
+        self,
+        axis: int = -1,
+        kind: str | None = None,
+        *,
+        stable: bool | None = None,
+        stream: Any = None,
+    ) -> None:
         """Sort in place, as NumPy's method does. `ops.sort` makes a sorted copy."""
-        self._op("sort")(self, axis, out=self, **options)
+        self._op("sort")(self, axis, kind, stable=stable, out=self, stream=stream)
 
     def _no_value(self, *args: object, **options: object) -> NoReturn:
         raise DTypeError(
@@ -118,7 +156,15 @@ class Operators:
             "Use `await buffer.numpy()`."
         )
 
-    __array__ = __bool__ = __float__ = __int__ = __complex__ = item = tolist = _no_value
+    def __array__(self, *args: object, **options: object) -> NoReturn:
+        raise DTypeError(
+            "A buffer's values may not have been computed yet, so it can't become an array. Use "
+            "`await buffer.numpy()`. To go on with buffers, write np.asarray(x, like=x) for "
+            "np.asarray(x), np.stack(buffers) for np.array(buffers), and "
+            "ms.ops.take(array, buffer, 0) for array[buffer]."
+        )
+
+    __bool__ = __float__ = __int__ = __complex__ = item = tolist = _no_value
 
     def __format__(self, specification: str) -> str:
         return self._no_value() if specification else str(self)

@@ -143,6 +143,19 @@ def swapaxes(layout: Layout, first: int, second: int) -> Moved:
     return _pick(layout, tuple(axes))
 
 
+def flip(layout: Layout, axes: Shape | None) -> Moved:
+    every = range(len(layout.shape))
+    chosen = every if axes is None else normalize_axes(axes, len(every))
+    return index(layout, tuple(slice(None, None, -1 if axis in chosen else 1) for axis in every))
+
+
+def complex_part(layout: Layout, imaginary: bool) -> Moved:
+    """The real or the imaginary halves of complex elements."""
+    dtype = np.empty(0, layout.dtype).real.dtype
+    moved = dtype.itemsize if imaginary and layout.size else 0
+    return layout_of(layout.shape, dtype, layout.strides), moved
+
+
 def squeeze(layout: Layout, axes: Shape | None) -> Moved:
     ndim = len(layout.shape)
     ones = [axis for axis, length in enumerate(layout.shape) if length == 1]

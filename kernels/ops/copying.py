@@ -1,6 +1,6 @@
 """Ops that copy, convert or zero."""
 
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from millstream.base.errors import DTypeError, UsageError
 from millstream.base.sites import Site, caller
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.defining import Call, one_operand, op
+from millstream.kernels.ops.documenting import Documented
 from millstream.kernels.plans import Plan
 from millstream.kernels.request import stream_for
 from millstream.memory.buffer import Buffer, Writes
@@ -21,11 +22,20 @@ from millstream.streams.transfers import CleanRequest
 __all__ = ["ascontiguousarray", "astype", "atomic_clean", "copy", "copyto"]
 
 
-class _AtomicClean(Launchable):
+class _AtomicClean(Launchable, Documented):
     """Zero any buffers in one task."""
 
     name = "atomic_clean"
 
+    def __init__(self) -> None:
+        self._document(self.name, self.__doc__, self.__call__, [])
+
+    @overload
+    def __call__(self, buffer: Buffer, /, *, stream: Stream | None = None) -> Buffer: ...
+    @overload
+    def __call__(
+        self, first: Buffer, second: Buffer, /, *others: Buffer, stream: Stream | None = None
+    ) -> tuple[Buffer, ...]: ...
     def __call__(self, *buffers: Buffer, stream: Stream | None = None) -> Any:
         return self._launch(stream_for(stream, *buffers), buffers, {}, caller()).out
 
@@ -99,7 +109,7 @@ def _infer_copyto(src: Spec, *masked: Spec, dtype: DType | None, casting: str) -
     return Spec(shape, dtype)
 
 
-@op(_copyto_arguments, _infer_copyto, elementwise=True)
+@op(_copyto_arguments, _infer_copyto, elementwise=True, takes_out=False)
 def copyto(src: Spec, *masked: Spec, out: Spec, dtype: DType | None, casting: str) -> Plan:
     """Copy `src` into `dst`, broadcast and cast, where `where` holds. Returns `dst`."""
 

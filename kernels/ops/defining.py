@@ -1,8 +1,7 @@
 """The few ways in which ops are put together."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, overload
 
 import attrs
 import numpy as np
@@ -10,8 +9,10 @@ import numpy as np
 from millstream.base.errors import DTypeError, MillstreamError
 from millstream.base.sites import Site
 from millstream.kernels.kernel import Kernel
+from millstream.kernels.ops.documenting import Documented
 from millstream.kernels.plans import Plan
 from millstream.kernels.request import stream_for
+from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Spec
 from millstream.streams.context import BaseStream
 from millstream.streams.stream import Stream
@@ -21,28 +22,54 @@ from millstream.streams.task import Task
 Call: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 """An op's operands and attributes, in the one form that its implementations see."""
 
-Route: TypeAlias = tuple[Kernel, tuple[Any, ...], dict[str, Any]]
-"""A kernel, and the arguments and keywords to call it with."""
+Route: TypeAlias = tuple["Op[Buffer]", tuple[Any, ...], dict[str, Any]]
+"""An op, and the arguments and keywords to call it with."""
+
+Result = TypeVar("Result", covariant=True)
+
+
+class Op(Kernel, Documented, Generic[Result]):
+    """A built-in kernel. Type checkers know what a call of it returns."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **keywords: Any) -> Result: ...
+
+
+AnOp = TypeVar("AnOp", bound=Op[Any])
 
 
 def one_operand(x: Any) -> Call:
     return (x,), {}
 
 
+@overload
+def op(
+    arguments: Callable[..., Call], infer: Callable[..., Any], kind: type[AnOp], /, **options: Any
+) -> Callable[[Callable[..., Any]], AnOp]: ...
+@overload
+def op(
+    arguments: Callable[..., Call], infer: Callable[..., Any], /, **options: Any
+) -> Callable[[Callable[..., Any]], Op[Buffer]]: ...
 def op(
     arguments: Callable[..., Call],
     infer: Callable[..., Any],
+    kind: type[Op[Any]] = Op,
+    /,
     *,
     name: str | None = None,
     required: int | None = None,
     inline: bool = True,
     contiguous: bool = False,
-    kind: type[Kernel] = Kernel,
+    takes_out: bool = True,
     **options: Any,
-) -> Callable[[Callable[..., Any]], Kernel]:
-    """Make an op of a plan step. Operands after the first `required` may be None."""
+) -> Callable[[Callable[..., Any]], Op[Any]]:
+    """Make an op of a plan step. Operands after the first `required` may be None.
 
-    def make(planner: Callable[..., Any]) -> Kernel:
+    `kind` is its class, which is needed if it doesn't return one buffer.
+    """
+
+    def make(planner: Callable[..., Any]) -> Op[Any]:
         title = name or planner.__name__
 
         def checked(*specs: Spec | None, **attributes: Any) -> Any:
@@ -56,7 +83,8 @@ def op(
 
         made = kind(title, infer=checked, arguments=arguments, inline=inline, **options)
         made.planner(contiguous=contiguous)(_divisible(planner) if made._elementwise else planner)
-        _document(made, title, planner.__doc__, arguments)
+        outputs = ["out"] * takes_out + ["add_to"] * bool(made._accumulates)
+        made._document(title, planner.__doc__, arguments, outputs)
         return made
 
     return make
@@ -76,22 +104,15 @@ def _divisible(planner: Callable[..., Plan]) -> Callable[..., Plan]:
     return lambda *specs, **options: attrs.evolve(planner(*specs, **options), divisible=True)
 
 
-def _document(target: object, name: str, text: str | None, like: Callable[..., Any]) -> None:
-    """Give `help()` the op's own text and parameters."""
-    given = inspect.signature(like).parameters.values()
-    bare = inspect.Signature([each.replace(annotation=each.empty) for each in given])
-    vars(target).update(__name__=name, __doc__=text, __signature__=bare)
-
-
-class Routed(Launchable):
+class Routed(Launchable, Documented):
     """An op that is a launch of another. Its function picks that one, and the arguments for it."""
 
     def __init__(self, route: Callable[..., Route]) -> None:
         self.name = route.__name__
         self._route = route
-        _document(self, self.name, route.__doc__, route)
+        self._document(self.name, route.__doc__, route, ["out"])
 
-    def __call__(self, /, *args: Any, stream: Stream | None = None, **keywords: Any) -> Any:
+    def __call__(self, /, *args: Any, stream: Stream | None = None, **keywords: Any) -> Buffer:
         chosen = stream_for(stream, *args, *keywords.values())
         kernel, args, keywords = self._resolve(args, keywords)
         return kernel(*args, stream=chosen, **keywords)

@@ -7,7 +7,7 @@ import numpy as np
 from millstream.base.errors import BoundsError, DTypeError, ShapeError
 from millstream.kernels.binding import CHEAP_ELEMENTS
 from millstream.kernels.ops import keys, rules
-from millstream.kernels.ops.defining import Call, Route, Routed, op
+from millstream.kernels.ops.defining import Call, Op, Route, Routed, op
 from millstream.kernels.ops.keys import Pattern
 from millstream.kernels.ops.searching import fill_leading
 from millstream.kernels.plans import Plan
@@ -123,7 +123,7 @@ def _setitem_arguments(x: Any, key: Any, values: Any) -> Call:
     return (x if isinstance(x, Writes) else Writes(x), values, *arrays), {"key": pattern}
 
 
-def _infer_setitem(x: Spec, values: Spec, *arrays: Spec, key: Pattern) -> None:
+def infer_setitem(x: Spec, values: Spec, *arrays: Spec, key: Pattern) -> None:
     shape = keys.selected_shape(x, key, arrays)
     if not any(each.dtype.kind == "b" for each in arrays):
         extra = max(0, values.ndim - len(shape))
@@ -131,7 +131,7 @@ def _infer_setitem(x: Spec, values: Spec, *arrays: Spec, key: Pattern) -> None:
         rules.check_broadcasts(values.shape[extra:] if ones else values.shape, shape)
 
 
-@op(_setitem_arguments, _infer_setitem, inline=False, outputs=0)
+@op(_setitem_arguments, infer_setitem, Op[None], inline=False, outputs=0, takes_out=False)
 def setitem(x: Spec, values: Spec, *arrays: Spec, key: Pattern) -> Plan:
     """`x[key] = values`, in place."""
 

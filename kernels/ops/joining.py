@@ -1,17 +1,18 @@
 """Ops that join or repeat arrays."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.ops.defining import Call, Op, op
 from millstream.kernels.plans import Plan
+from millstream.memory.buffer import Buffer
 from millstream.memory.spec import DType, Shape, Spec, as_shape
 
-__all__ = ["concat", "concatenate", "repeat", "stack", "tile"]
+__all__ = ["column_stack", "concat", "concatenate", "hstack", "repeat", "stack", "tile", "vstack"]
 
 
 def _join_arguments(
@@ -88,6 +89,33 @@ def stack(*parts: Spec, out: Spec, axis: int, dtype: DType | None, casting: str)
             out[*before, position, ...] = part
 
     return Plan(run, check=rules.range_check(*((part, out.dtype) for part in parts)))
+
+
+def _stacking(name: str, widened: Callable[[Shape], Shape], axis: int) -> Op[Buffer]:
+    """An op that gives each array the axes that it lacks, and then joins them."""
+
+    def arguments(arrays: Any, *, dtype: Any = None, casting: str = "same_kind") -> Call:
+        return _join_arguments(arrays, axis, dtype=dtype, casting=casting)
+
+    def infer(*parts: Spec, axis: int, **options: Any) -> Spec:
+        specs = [Spec(widened(part.shape), part.dtype) for part in parts]
+        return _infer_concatenate(*specs, axis=min(axis, specs[0].ndim - 1), **options)
+
+    def plan(*parts: Spec, out: Spec, axis: int, **options: object) -> Plan:
+        shapes, along = [widened(part.shape) for part in parts], min(axis, out.ndim - 1)
+        return Plan(
+            lambda *parts, out: np.concatenate(
+                list(map(np.reshape, parts, shapes)), along, out, casting="unsafe"
+            )
+        )
+
+    plan.__doc__ = f"`numpy.{name}`."
+    return op(arguments, infer, name=name, casting="same_kind")(plan)
+
+
+hstack = _stacking("hstack", lambda shape: shape or (1,), axis=1)
+vstack = _stacking("vstack", lambda shape: (1,) * (2 - len(shape)) + shape, axis=0)
+column_stack = _stacking("column_stack", lambda shape: shape + (1,) * (2 - len(shape)), axis=1)
 
 
 def _tile_arguments(x: Any, reps: Any) -> Call:

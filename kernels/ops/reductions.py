@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
-from millstream.kernels.kernel import Kernel
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.ops.defining import Call, Op, op
 from millstream.kernels.plans import Plan
+from millstream.memory.buffer import Buffer
 from millstream.memory.spec import DType, Shape, Spec
 from millstream.memory.views import normalize_axes
 
@@ -81,22 +81,25 @@ def _axes(x: Spec, axis: Shape | int | None) -> Shape:
     return () if not x.ndim and axes in ((0,), (-1,)) else normalize_axes(axes, x.ndim)
 
 
+def reduced_shape(x: Spec, axis: Shape | int | None, keepdims: bool) -> Shape:
+    axes = _axes(x, axis)
+    kept = [1 if each in axes else length for each, length in enumerate(x.shape)]
+    return tuple(length for each, length in enumerate(kept) if keepdims or each not in axes)
+
+
 def _reduction(
     function: Callable[..., Any],
     arguments: Callable[..., Call],
     run: Callable[..., Any] | None = None,
     *,
     needs_values: bool = False,
-) -> Kernel:
+) -> Op[Buffer]:
     """The op of NumPy's `function`. `run` does the same with less overhead."""
 
     def infer(x: Spec, *, axis: Any, keepdims: bool, ddof: float = 0, **typed: Any) -> Spec:
-        axes = _axes(x, axis)
-        if needs_values and not math.prod(x.shape[each] for each in axes):
+        if needs_values and not math.prod(x.shape[each] for each in _axes(x, axis)):
             raise ShapeError("An axis that it reduces is empty, so there is no answer.")
-        kept = [1 if each in axes else length for each, length in enumerate(x.shape)]
-        shape = [length for each, length in enumerate(kept) if keepdims or each not in axes]
-        return Spec(shape, rules.dtype_from(function, x, **typed))
+        return Spec(reduced_shape(x, axis, keepdims), rules.dtype_from(function, x, **typed))
 
     def plan(x: Spec, *, out: Spec, axis: Any, **attributes: Any) -> Plan:
         chosen = run or function
@@ -124,7 +127,7 @@ def _copied(function: Callable[..., Any]) -> Callable[..., None]:
     return run
 
 
-def _running(function: Callable[..., Any]) -> Kernel:
+def _running(function: Callable[..., Any]) -> Op[Buffer]:
     def arguments(x: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Call:
         dtype = rules.optional_dtype(dtype)
         return (x,), {"axis": rules.optional_axis(axis), "dtype": dtype, "out": out}

@@ -70,6 +70,10 @@ def positive_axis(axis: int, ndim: int) -> int:
     return normalize_axes((axis,), ndim)[0]
 
 
+def positive_axes(axes: Any, ndim: int) -> Shape:
+    return normalize_axes(as_integers(axes), ndim)
+
+
 def broadcast(*shapes: Shape) -> Shape:
     try:
         return np.broadcast_shapes(*shapes)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
-from millstream.kernels.kernel import Kernel
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.ops.defining import Call, Op, op
 from millstream.kernels.ops.multipass import BLOCK_BYTES, workspace_for
 from millstream.kernels.plans import Plan
+from millstream.memory.buffer import Buffer
 from millstream.memory.spec import DType, Spec, as_shape
 
 __all__ = ["bincount", "scatter_add"]
@@ -23,7 +23,7 @@ _WIDE = 512
 _PAIRS: dict[str, DType] = {"f": np.dtype("complex64"), "d": np.dtype("complex128")}
 
 
-class _SizedByOutput(Kernel):
+class _SizedByOutput(Op[Buffer]):
     """Takes its number of rows from `out=` or `add_to=`, if the call leaves that out."""
 
     def _normalize(
@@ -39,7 +39,7 @@ class _SizedByOutput(Kernel):
         return operands, out, attributes
 
 
-_ACCUMULATES: dict[str, Any] = {"kind": _SizedByOutput, "accumulates": True, "casting": "same_kind"}
+_ACCUMULATES: dict[str, Any] = {"accumulates": True, "casting": "same_kind"}
 
 
 def _length(value: Any, name: str) -> int | None:
@@ -59,7 +59,7 @@ def _infer_scatter(values: Spec, ids: Spec, *, size: int) -> Spec:
     return Spec((size, *values.shape[ids.ndim :]), values.dtype)
 
 
-@op(_scatter_arguments, _infer_scatter, contiguous=True, **_ACCUMULATES)
+@op(_scatter_arguments, _infer_scatter, _SizedByOutput, contiguous=True, **_ACCUMULATES)
 def scatter_add(values: Spec, ids: Spec, *, out: Spec, size: int) -> Plan:
     """Sum the rows of `values` into `size` rows, by index: bit for bit as `numpy.add.at` does."""
     width = math.prod(out.shape[1:])
@@ -133,7 +133,14 @@ def _infer_bincount(ids: Any, weights: Spec | None, *, minlength: int) -> Spec:
     return Spec((length,), rules.INDEX if weights is None else "float64")
 
 
-@op(_bincount_arguments, _infer_bincount, required=1, values=(0,), **_ACCUMULATES)
+@op(
+    _bincount_arguments,
+    _infer_bincount,
+    _SizedByOutput,
+    required=1,
+    values=(0,),
+    **_ACCUMULATES,
+)
 def bincount(ids: Spec, weights: Spec | None, *, out: Spec, minlength: int) -> Plan:
     """Count each value, or sum its weights. The length depends on the values, so it is dynamic."""
 

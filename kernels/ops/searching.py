@@ -1,13 +1,14 @@
 """Ops that sort, or find elements."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
 from millstream.base.errors import ShapeError, UsageError
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.defining import Call, one_operand, op
+from millstream.kernels.ops.defining import Call, Op, one_operand, op
 from millstream.kernels.plans import Plan
+from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Shape, Spec
 from millstream.streams.transfers import snapshot
 
@@ -94,6 +95,7 @@ def _infer_nonzero(x: Spec, *, ndim: int) -> tuple[Spec, ...]:
 @op(
     _nonzero_arguments,
     _infer_nonzero,
+    Op[tuple[Buffer, ...]],
     bounded=True,
     outputs=lambda x, *, ndim: ndim,
     casting="same_kind",
@@ -113,6 +115,24 @@ def flatnonzero(x: Spec, *, out: Spec) -> Plan:
 def argwhere(x: Spec, *, out: Spec) -> Plan:
     """The indices of the elements that are not zero, one row for each."""
     return Plan(lambda x, *, out: fill_leading(out, np.argwhere(x)))
+
+
+class _Unique(Op[Any]):
+    if TYPE_CHECKING:
+
+        @overload  # type: ignore[override]
+        def __call__(
+            self,
+            x: object,
+            return_index: Literal[False] = False,
+            return_inverse: Literal[False] = False,
+            return_counts: Literal[False] = False,
+            axis: Any = None,
+            **keywords: Any,
+        ) -> Buffer: ...
+        @overload
+        def __call__(self, x: object, *args: Any, **keywords: Any) -> tuple[Buffer, ...]: ...
+        def __call__(self, *args: Any, **keywords: Any) -> Any: ...
 
 
 def _unique_arguments(
@@ -147,6 +167,7 @@ def _infer_unique(x: Spec, *, axis: int | None, equal_nan: bool, **extras: bool)
 @op(
     _unique_arguments,
     _infer_unique,
+    _Unique,
     inline=False,
     bounded=True,
     outputs=_unique_outputs,

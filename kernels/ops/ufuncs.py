@@ -1,6 +1,7 @@
 """Any ufunc as a kernel."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
-from millstream.kernels.kernel import Kernel
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.ops.defining import Call, Op, op
 from millstream.kernels.plans import Plan
 from millstream.memory.spec import DType, Spec
 
@@ -20,7 +20,7 @@ _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.g
 _SLOW = (np.gcd, np.lcm)  # Dozens of divisions for each element: too long to hold up the loop.
 
 
-def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Kernel:
+def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Op[Any]:
     """A kernel with the ufunc's results, dtypes and broadcasting. It takes `dtype=` and `out=`."""
     if not isinstance(ufunc, np.ufunc):
         raise DTypeError(f"from_ufunc() takes a ufunc, not {ufunc!r}. For that, use ms.kernel().")
@@ -74,7 +74,22 @@ def ufunc_arguments(ufunc: np.ufunc) -> Callable[..., Call]:
             attributes["out"] = outs[0] if len(outs) == 1 else outs
         return operands[: ufunc.nin], attributes
 
+    vars(arguments)["__signature__"] = _signature(ufunc)
     return arguments
+
+
+def _signature(ufunc: np.ufunc) -> inspect.Signature:
+    """With the names that NumPy's documentation gives a ufunc's parameters."""
+    parameter = inspect.Parameter
+    names = ["x"] if ufunc.nin == 1 else [f"x{number + 1}" for number in range(ufunc.nin)]
+    out_kind = parameter.POSITIONAL_OR_KEYWORD if ufunc.nout == 1 else parameter.KEYWORD_ONLY
+    return inspect.Signature(
+        [
+            *(parameter(name, parameter.POSITIONAL_ONLY) for name in names),
+            parameter("out", out_kind, default=None),
+            parameter("dtype", parameter.KEYWORD_ONLY, default=None),
+        ]
+    )
 
 
 def loop_dtypes(ufunc: np.ufunc, specs: tuple[Spec, ...], dtype: DType | None) -> tuple[DType, ...]:

@@ -3,10 +3,11 @@
 from typing import Any
 
 from millstream.base.errors import DTypeError
+from millstream.memory import views
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import ShapeLike
+from millstream.memory.spec import ShapeLike, as_integers
 
-__all__ = ["expand_dims", "flatten", "ravel", "reshape", "squeeze", "swapaxes", "transpose"]
+__all__ = ["expand_dims", "flatten", "flip", "ravel", "reshape", "squeeze", "swapaxes", "transpose"]
 
 
 def _buffer(x: Any) -> Buffer:
@@ -39,6 +40,12 @@ def transpose(x: Buffer, axes: ShapeLike | None = None) -> Buffer:
 def swapaxes(x: Buffer, axis1: int, axis2: int) -> Buffer:
     """A view with two axes exchanged."""
     return _buffer(x).swapaxes(axis1, axis2)
+
+
+def flip(x: Buffer, axis: ShapeLike | None = None) -> Buffer:
+    """A view in which these axes, by default all of them, run backwards."""
+    axes = None if axis is None else as_integers(axis)
+    return _buffer(x)._view(lambda layout: views.flip(layout, axes))
 
 
 def squeeze(x: Buffer, axis: ShapeLike | None = None) -> Buffer:

@@ -10,6 +10,7 @@ CALLS = {
     "ravel": [],
     "transpose": [(2, 0, 1)],
     "swapaxes": [0, -1],
+    "flip": [(0, -1)],
     "squeeze": [],
     "expand_dims": [1],
 }

@@ -1,0 +1,75 @@
+"""Ops on complex numbers, differences and closeness."""
+
+from typing import Any
+
+import numpy as np
+
+from millstream.base.errors import ShapeError
+from millstream.kernels.ops import rules
+from millstream.kernels.ops.computed import computed
+from millstream.memory.spec import Shape, Spec
+
+__all__ = ["allclose", "angle", "array_equal", "diff", "imag", "isclose", "nan_to_num", "real"]
+
+_ELEMENTWISE: dict[str, Any] = {"inline": True, "elementwise": True}
+# The defaults of two operands. A rule gets their specs.
+_RTOL: Any = 1e-5
+_ATOL: Any = 1e-8
+
+
+@computed(np.real, **_ELEMENTWISE)
+def real(val: Spec) -> Shape:
+    return val.shape
+
+
+@computed(np.imag, **_ELEMENTWISE)
+def imag(val: Spec) -> Shape:
+    return val.shape
+
+
+@computed(np.angle, **_ELEMENTWISE)
+def angle(z: Spec, deg: bool = False) -> Shape:
+    return z.shape
+
+
+@computed(np.nan_to_num, **_ELEMENTWISE)
+def nan_to_num(x: Spec, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Shape:
+    if any(map(np.ndim, (nan, posinf, neginf))):
+        raise ShapeError("nan=, posinf= and neginf= are single numbers. For arrays, use where().")
+    return x.shape
+
+
+@computed(np.isclose, **_ELEMENTWISE)
+def isclose(
+    a: Spec, b: Spec, rtol: Spec = _RTOL, atol: Spec = _ATOL, equal_nan: bool = False
+) -> Shape:
+    return rules.broadcast(a.shape, b.shape, rtol.shape, atol.shape)
+
+
+@computed(np.allclose, inline=True)
+def allclose(
+    a: Spec, b: Spec, rtol: Spec = _RTOL, atol: Spec = _ATOL, equal_nan: bool = False
+) -> Shape:
+    rules.broadcast(a.shape, b.shape, rtol.shape, atol.shape)
+    return ()
+
+
+@computed(np.array_equal, inline=True)
+def array_equal(a1: Spec, a2: Spec, equal_nan: bool = False) -> Spec:
+    return Spec((), bool)
+
+
+@computed(np.diff)
+def diff(
+    a: Spec, n: Any = 1, axis: Any = -1, prepend: Spec | None = None, append: Spec | None = None
+) -> Shape:
+    if not rules.integer(n, "n"):
+        return a.shape
+    axis = rules.positive_axis(rules.integer(axis), a.ndim)
+    before, length, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
+    for end in filter(None, (prepend, append)):
+        shape = end.shape or (*before, 1, *after)
+        if (len(shape), shape[:axis], shape[axis + 1 :]) != (a.ndim, before, after):
+            raise ShapeError(f"prepend= and append= must match the array but along axis {axis}.")
+        length += shape[axis]
+    return (*before, max(length - n, 0), *after)

@@ -1,0 +1,178 @@
+"""`Buffer.__array_function__`."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from millstream.base.errors import ShapeError, UsageError
+from millstream.kernels.ops.protocols.refusals import array_written, no_op, taken_keywords
+from millstream.kernels.ops.protocols.ufuncs import REDUCTIONS
+from millstream.kernels.request import stream_for
+from millstream.memory.buffer import Buffer
+
+Function = Callable[..., Any]
+
+_NEEDS: dict[Function, str] = {
+    **dict.fromkeys((np.shape, np.ndim, np.size, np.moveaxis, np.rollaxis, np.unstack), "shape"),
+    **dict.fromkeys((np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit), "shape"),
+    **dict.fromkeys((np.diag_indices_from, np.tril_indices_from, np.triu_indices_from), "shape"),
+    **dict.fromkeys((np.can_cast, np.common_type, np.result_type), "dtype"),
+    **dict.fromkeys((np.iscomplexobj, np.isrealobj), "dtype"),
+}
+"""NumPy's own code for these suits buffers, since it only reads this attribute and takes views."""
+
+# These have no operand to dispatch on, and come here only when they are given `like=buffer`.
+_CREATING = (np.zeros, np.ones, np.empty, np.full, np.arange)
+_CONVERTING = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
+_UPLOADED = (*_CONVERTING, np.eye, np.identity, np.tri)
+
+_RENAMED = {"newshape": "shape"}  # NumPy dropped the older name in 2.4.
+
+
+class Functions:
+    """Turns the call of a NumPy function into the call of an op."""
+
+    def __init__(self, ops: Mapping[str, Any]) -> None:
+        self._ops = ops
+
+    def call(
+        self,
+        buffer: Buffer,
+        function: Function,
+        types: Collection[type],
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
+    ) -> Any:
+        for kind in types:
+            if not issubclass(kind, (Buffer, np.ndarray)):
+                return NotImplemented  # Another library's array, which gets its turn.
+        if function in _CREATING:
+            keywords = {**keywords, "stream": stream_for(None, buffer)}
+        if (translation := self._translations.get(function)) is not None:
+            return translation(*args, **keywords)
+        if function in _NEEDS:
+            return _run_own_code(function, args, keywords)
+        if function in _CONVERTING and args and isinstance(args[0], Buffer):
+            return _convert(function, *args, **keywords)
+        if function in _UPLOADED:
+            stream: Any = stream_for(None, buffer)
+            return stream.upload(function(*args, **keywords))
+        raise no_op(_name(function))
+
+    @functools.cached_property
+    def _translations(self) -> dict[Function, Function]:
+        """Reading NumPy's signatures takes milliseconds, so it waits until one is needed."""
+        ops, flip = self._ops, self._ops["flip"]
+        targets = {
+            function: op
+            for theirs, ours in (
+                (np, ops),
+                (np.lib.stride_tricks, ops),
+                (np.fft, _members(ops["fft"])),
+                (np.linalg, _members(ops["linalg"])),
+            )
+            for name, op in ours.items()
+            if callable(function := vars(theirs).get(name)) and function not in _CONVERTING
+        }
+        targets |= {np.empty: ops["zeros"], np.empty_like: ops["zeros_like"]}
+        table: dict[Function, Function] = {
+            function: _Respelled(function, op, inspect.signature(op).parameters)
+            for function, op in targets.items()
+            if not isinstance(function, np.ufunc)
+        }
+        for name in (*REDUCTIONS, "amax", "amin"):
+            table[getattr(np, name)] = _reducing(getattr(np, name), ops[name])
+        return table | {
+            np.where: lambda *args: ops["nonzero" if len(args) == 1 else "where"](*args),
+            np.real: lambda val: val.real,
+            np.imag: lambda val: val.imag,
+            np.flipud: lambda m: flip(m, 0),
+            np.fliplr: lambda m: flip(m, 1),
+        }
+
+
+class _Respelled:
+    """Takes a call as a NumPy function does, and passes on what `taken` names.
+
+    An op has the function's required parameters in the same order, though maybe under other names,
+    and its optional ones under the same names, though maybe not all of them.
+    """
+
+    def __init__(self, function: Function, op: Function, taken: Collection[str]) -> None:
+        self._name, self._op, self._taken = _name(function), op, frozenset(taken)
+        try:
+            every = list(inspect.signature(function).parameters.values())
+        except ValueError:  # Before NumPy 2.4, those that are written in C have none.
+            every = []
+        placed = itertools.takewhile(lambda each: each.kind < each.VAR_POSITIONAL, every)
+        self._placed = [each.name for each in placed]
+        self._defaults = {
+            each.name: each.default for each in every if each.default is not each.empty
+        }
+        self._defaults.setdefault("order", "K")  # Where it hides among `**kwargs`.
+        self._required = [name for name in self._placed if name not in self._defaults]
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if not self._placed:
+            leading = args
+        elif keywords or len(args) > len(self._required):
+            keywords = dict(zip(self._placed, args, strict=False), **keywords)
+            leading = tuple(keywords.pop(name) for name in self._required if name in keywords)
+        else:
+            return self._op(*args)
+        for old, new in _RENAMED.items():
+            if old in keywords:
+                keywords[new] = keywords.pop(old)
+        if isinstance(keywords.get("out"), np.ndarray):
+            raise array_written(self._name)
+        return self._op(
+            *leading, **taken_keywords(self._name, keywords, self._taken, self._defaults)
+        )
+
+
+def _reducing(function: Function, op: Any) -> Function:
+    """The op lacks `initial=` and `where=`, which its ufunc's `reduce` has."""
+    extras = {"initial", "where"}
+
+    def reduce(x: Any, axis: Any = None, **keywords: Any) -> Any:
+        chosen = op if extras.isdisjoint(keywords) else REDUCTIONS[op.name].reduce
+        return chosen(x, axis, **keywords)
+
+    return _Respelled(function, reduce, {*inspect.signature(op).parameters, *extras})
+
+
+def _run_own_code(function: Function, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    needed = _NEEDS[function]
+    for each in (*args, *keywords.values()):
+        if isinstance(each, Buffer) and getattr(each, needed) is None:
+            raise ShapeError(
+                f"{_name(function)}() needs the buffer's {needed}, which is not known yet. "
+                "Await its numpy() first."
+            )
+    return inspect.unwrap(function)(*args, **keywords)
+
+
+def _convert(function: Function, x: Buffer, dtype: Any = None, **keywords: Any) -> Buffer:
+    """`np.asarray(x, like=x)` and its kin, which copy only where NumPy's would."""
+    copy = keywords.pop("copy", function is np.array or None)
+    taken_keywords(_name(function), keywords, (), {"order": None})
+    packed = x._layout is not None and x._layout.contiguous
+    # Not by `x.dtype`, which for a dynamic shape depends on how far the device has come.
+    converts = dtype is not None and (x._layout is None or x._layout.dtype != dtype)
+    if not (copy or converts or (function is np.ascontiguousarray and not packed)):
+        return x
+    if copy is False:
+        raise UsageError(f"{_name(function)}() has to copy here. Pass copy=None to allow that.")
+    return x.copy() if dtype is None else x.astype(dtype)
+
+
+def _members(module: Any) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in module.__all__}
+
+
+def _name(function: Function) -> str:
+    return f"{function.__module__}.{function.__name__}".replace("numpy.", "np.", 1)

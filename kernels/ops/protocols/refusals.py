@@ -1,0 +1,50 @@
+"""What to tell a program that asks NumPy for something that buffers can't do."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from millstream.base.errors import DTypeError
+
+_HARMLESS: dict[str, tuple[Any, ...]] = {
+    "device": (None, "cpu"),
+    "order": ("C",),
+    "sorted": (True, False),
+    "subok": (True, False),
+    "where": (True,),
+}
+"""With these values, NumPy's keywords ask for nothing that an op doesn't do anyway."""
+
+
+def no_op(name: str) -> DTypeError:
+    return DTypeError(
+        f"There is no op for {name}(), so it can't take a buffer. Make one of it with ms.kernel, "
+        f"as in `ms.kernel({name})(buffer)`, or call it on `await buffer.numpy()`."
+    )
+
+
+def array_written(name: str) -> DTypeError:
+    return DTypeError(
+        f"{name}() can't put values from a buffer in a NumPy array, since they may not have been "
+        "computed yet. Write `a = a + b` for `a += b`, or make the array a buffer: with "
+        "np.zeros_like(buffer), np.zeros(shape, like=buffer) or device.wrap(array)."
+    )
+
+
+def taken_keywords(
+    name: str, given: Mapping[str, Any], taken: Collection[str], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The keywords that ask for something. Raises unless the op takes them all."""
+    kept = {}
+    for keyword, value in given.items():
+        needless = _HARMLESS.get(keyword, ())
+        if keyword in defaults:
+            needless += (defaults[keyword],)
+        if any(value is each or (type(value) is str and value == each) for each in needless):
+            continue
+        if keyword not in taken:
+            raise DTypeError(
+                f"On buffers, {name}() doesn't take {keyword}={value!r}. Leave it out, or make "
+                "the call inside an @ms.kernel."
+            )
+        kept[keyword] = value
+    return kept

@@ -1,0 +1,75 @@
+"""`Buffer.__array_ufunc__`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from millstream.kernels.ops.protocols.methods import method_op
+from millstream.kernels.ops.protocols.refusals import array_written, no_op, taken_keywords
+from millstream.memory.buffer import Buffer
+
+REDUCTIONS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+"""The ops that are the `reduce` of a ufunc."""
+
+_DEFAULTS = {"casting": "same_kind", "dtype": None, "order": "K"}
+_KEYWORDS = {
+    "__call__": ("dtype", "where", "casting"),
+    "accumulate": ("axis", "dtype"),
+    "at": (),
+    "outer": ("dtype",),
+    "reduce": ("axis", "dtype", "keepdims", "initial", "where"),
+    "reduceat": ("axis", "dtype"),
+}
+_KNOWN = (None, np.ndarray.__array_ufunc__, Buffer.__array_ufunc__)
+
+
+class Ufuncs:
+    """Turns the call of a ufunc, or of one of its methods, into the call of an op."""
+
+    def __init__(self, ops: Mapping[str, Any]) -> None:
+        self._ops = {
+            ufunc: op for name, op in ops.items() if type(ufunc := vars(np).get(name)) is np.ufunc
+        }
+        self._reductions = {ufunc: ops[name] for name, ufunc in REDUCTIONS.items()}
+
+    def call(
+        self, ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        for each in inputs + keywords.get("out", ()):
+            if (
+                type(each) is not Buffer
+                and getattr(type(each), "__array_ufunc__", None) not in _KNOWN
+            ):
+                return NotImplemented  # Another library's array, which gets its turn.
+        op = self._ops.get(ufunc)
+        if op is None:
+            raise no_op(f"np.{name}" if vars(np).get(name := ufunc.__name__) is ufunc else name)
+        if method == "__call__" and not keywords:
+            return op(*inputs)
+
+        name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
+        outs = keywords.pop("out", ())
+        if any(isinstance(each, np.ndarray) for each in (inputs[:1] if method == "at" else outs)):
+            raise array_written(name)
+        out = outs[0] if len(outs) == 1 else outs or None
+        plain = ufunc.nout == 1 and ufunc.signature is None
+        if not (plain or method == "__call__"):
+            raise no_op(name)
+        taken = _KEYWORDS[method] if plain else ("dtype",)
+        options = taken_keywords(name, keywords, taken, _DEFAULTS)
+
+        if method == "__call__":
+            if options.keys() <= {"dtype"}:
+                return op(*inputs, out=out, **options)
+            return method_op(ufunc, method)(*inputs, target=out, **options)
+        # Other devices have code of their own for the common reductions.
+        reduction = self._reductions.get(ufunc) if method == "reduce" else None
+        if reduction is not None and options.keys() <= {"axis", "keepdims"}:
+            return reduction(*inputs, out=out, **{"axis": 0, **options})
+        return method_op(ufunc, method)(*inputs, out=out, **options)
