@@ -64,7 +64,7 @@ class _Phantom:
             "data": (2**46 + offset, True),
             "shape": layout.shape,
             "strides": layout.strides,
-            "typestr": f"|V{layout.dtype.itemsize}",
+            "typestr": f"|S{layout.dtype.itemsize}",  # NumPy 2.1.0 crashes on a bare "V".
         }
 
 

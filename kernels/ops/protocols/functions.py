@@ -12,7 +12,9 @@ from millstream.base.errors import ShapeError, UsageError
 from millstream.kernels.ops.protocols.refusals import array_written, no_op, taken_keywords
 from millstream.kernels.ops.protocols.ufuncs import REDUCTIONS
 from millstream.kernels.request import stream_for
+from millstream.memory import views
 from millstream.memory.buffer import Buffer
+from millstream.memory.spec import Layout
 
 Function = Callable[..., Any]
 
@@ -92,6 +94,8 @@ class Functions:
             np.imag: lambda val: val.imag,
             np.flipud: lambda m: flip(m, 0),
             np.fliplr: lambda m: flip(m, 1),
+            np.atleast_1d: functools.partial(_at_least, 1),
+            np.atleast_2d: functools.partial(_at_least, 2),
         }
 
 
@@ -143,6 +147,19 @@ def _reducing(function: Function, op: Any) -> Function:
         return chosen(x, axis, **keywords)
 
     return _Respelled(function, reduce, {*inspect.signature(op).parameters, *extras})
+
+
+def _at_least(ndim: int, *arrays: Any) -> Any:
+    def widened(layout: Layout) -> views.Moved:
+        return views.expand_dims(layout, tuple(range(ndim - len(layout.shape))))
+
+    found = tuple(
+        each._view(widened, keeps_order=True)
+        if isinstance(each, Buffer)
+        else np.array(each, copy=None, ndmin=ndim)
+        for each in arrays
+    )
+    return found if len(found) > 1 else found[0]
 
 
 def _run_own_code(function: Function, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

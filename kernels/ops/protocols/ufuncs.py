@@ -55,6 +55,8 @@ class Ufuncs:
 
         name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
         outs = keywords.pop("out", ())
+        for operand in ("array", "indices"):  # Given by name, these are among the inputs as well.
+            keywords.pop(operand, None)
         if any(isinstance(each, np.ndarray) for each in (inputs[:1] if method == "at" else outs)):
             raise array_written(name)
         out = outs[0] if len(outs) == 1 else outs or None

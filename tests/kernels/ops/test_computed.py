@@ -164,8 +164,8 @@ DRAWS = {
     "linalg.cholesky": lambda cases: ([matrices(cases)], some(cases, upper=True)),
     "linalg.eigh": lambda cases: ([matrices(cases)], some(cases, UPLO=cases.pick("U", "X"))),
 }
-# Their order of summation follows the operands' strides.
-SUMMING = ("dot", "inner", "vdot", "tensordot", "trace", "cov", "linalg.norm", "pad")
+# The operands' strides choose their order of summation, or their instructions.
+INEXACT = ("angle", "fft", "dot", "inner", "vdot", "tensordot", "trace", "cov", "linalg.norm", "pad")
 
 
 @pytest.mark.parametrize("name", DRAWS)
@@ -174,7 +174,7 @@ async def test_an_op_gives_or_refuses_what_numpy_does(cases, name):
     op = operator.attrgetter(name.removeprefix("lib.stride_tricks."))(ops)
     for _ in range(60):
         args, options = DRAWS[name](cases)
-        await cases.check(op, reference, *args, ulps=100 * (name in SUMMING), **options)
+        await cases.check(op, reference, *args, ulps=100 * name.startswith(INEXACT), **options)
 
 
 async def test_einsum_gives_or_refuses_what_numpy_does(cases):

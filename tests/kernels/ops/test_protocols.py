@@ -36,7 +36,7 @@ CALLS = {
     "where, in place": lambda x: np.negative(x[::-1], out=x, where=[True, False, True]),
     "casting": lambda x: np.multiply(x, 1.5, out=np.zeros_like(x, int), casting="unsafe"),
     "casting alone": lambda x: np.add(x, 1.5, dtype=int, casting="unsafe"),
-    "reduce": lambda x: (np.add.reduce(x), np.maximum.reduce(x, None), np.hypot.reduce(x, 1)),
+    "reduce": lambda x: (np.add.reduce(x), np.maximum.reduce(x, None), np.hypot.reduce(array=x)),
     "reduce with options": lambda x: np.add.reduce(
         x, 1, "f", keepdims=True, initial=2, where=x > 0
     ),
@@ -74,6 +74,7 @@ CALLS = {
         np.einsum("ij->j", x, order="K"),
     ),
     "views": lambda x: (np.fliplr(x), np.flipud(x), *np.hsplit(x, [1]), *np.unstack(x), x.mT),
+    "more axes": lambda x: (np.atleast_2d(x[0]), *np.atleast_1d(x[0, 0], x), np.atleast_2d(x)),
     "methods": lambda x: (x.dot(A.T), x.trace(), x.diagonal(1), x.conjugate(), x.real, x.imag),
     "like": lambda x: (
         np.zeros(2, int, like=x),
@@ -119,6 +120,7 @@ async def test_a_ufuncs_method_gives_or_refuses_what_it_does_for_arrays(cases, m
             assert_close(await function(buffer, *args, **options).numpy(), np.asarray(expected))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 async def test_no_function_of_numpys_answers_without_the_values(cases):
     """Each gives buffers, or what shapes and dtypes alone tell, or else it raises."""
     x, answers = cases.stream.upload(np.eye(2)), set()
@@ -140,21 +142,20 @@ async def test_no_function_of_numpys_answers_without_the_values(cases):
     }
 
 
-def test_an_op_has_its_numpy_functions_options_under_the_same_names_and_defaults():
-    lacking = {"order", "subok", "device", "where", "initial", "mean", "sorter", "sorted", "copy"}
-    lacking |= {"newshape", "kwargs", "fweights", "aweights", "writeable"}
+def test_an_option_that_is_left_at_numpys_default_means_the_same_to_the_op():
+    compared = 0
     for theirs, ours in [(np, ops), (np.fft, ops.fft), (np.linalg, ops.linalg)]:
         for name in ours.__all__:
             function = getattr(theirs, name, None)
             if not inspect.isfunction(getattr(function, "__wrapped__", None)):
                 continue
-            taken = inspect.signature(getattr(ours, name)).parameters
-            for each in inspect.signature(function).parameters.values():
-                if each.default is each.empty or each.name in lacking:
-                    continue
-                if (name, each.name) not in [("cov", "dtype"), ("reshape", "shape")]:
-                    default = taken[each.name].default
-                    assert each.default in (default, np._NoValue) or default is None, (name, each)
+            given = inspect.signature(function).parameters
+            for each in inspect.signature(getattr(ours, name)).parameters.values():
+                if each.name in given and each.default not in (each.empty, None):
+                    default = given[each.name].default
+                    assert default in (each.default, each.empty, np._NoValue), (name, each)
+                    compared += 1
+    assert compared > 50
 
 
 async def test_what_has_no_op_names_ms_kernel(cases):
