@@ -132,17 +132,24 @@ class _Parameters:
         self._operands = {each.name: each.default for each in every if each.annotation in _OPERAND}
         # NumPy takes some of these only by position, or under another name.
         self._leading = [each.name for each in every if each.default is each.empty]
+        self._placed = [each.name for each in every if each.kind is not each.KEYWORD_ONLY]
+        self._names, self._needed = frozenset(signature.parameters), frozenset(self._leading)
         self.required = len(self._operands.keys() & self._leading)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Call:
-        try:
-            given = self.__signature__.bind(*args, **keywords).arguments
-        except TypeError as error:
-            names = ", ".join(self.__signature__.parameters)
-            raise DTypeError(f"{self._name}({names}): {error}.") from None
+        given = dict(zip(self._placed, args, strict=False), **keywords)
+        if (
+            len(given) < len(args) + len(keywords)
+            or not self._needed <= given.keys() <= self._names
+        ):
+            try:  # Binding costs as much as a launch, so it is only asked what is wrong.
+                self.__signature__.bind(*args, **keywords)
+            except TypeError as error:
+                names = ", ".join(self.__signature__.parameters)
+                raise DTypeError(f"{self._name}({names}): {error}.") from None
         operands = [given.pop(name, default) for name, default in self._operands.items()]
         for name, value in given.items():
-            if name != "out" and isinstance(value, Buffer | Task):
+            if name != "out" and isinstance(value, (Buffer, Task)):
                 raise DTypeError(
                     f"{self._name}() needs the value of {name}= at submit, so it can't be a "
                     f"{'buffer' if isinstance(value, Buffer) else 'task'}. Await it first, or "

@@ -75,14 +75,14 @@ def _contracted(a: Spec, b: Spec, a_axes: Any, b_axes: Any) -> Shape:
     )
 
 
-@computed(np.dot, writes_out=True)
+@computed(np.dot, writes_out=True, inline=True)
 def dot(a: Spec, b: Spec, out: Any = None) -> Shape:
     if not (a.ndim and b.ndim):
         return a.shape + b.shape
     return _contracted(a, b, -1, max(b.ndim - 2, 0))
 
 
-@computed(np.inner)
+@computed(np.inner, inline=True)
 def inner(a: Spec, b: Spec) -> Shape:
     return _contracted(a, b, -1, -1) if a.ndim and b.ndim else a.shape + b.shape
 
@@ -99,7 +99,7 @@ def outer(a: Spec, b: Spec, out: Any = None) -> Shape:
     return a.size, b.size
 
 
-@computed(np.tensordot)
+@computed(np.tensordot, inline=True)
 def tensordot(a: Spec, b: Spec, axes: Any = 2) -> Shape:
     if not isinstance(axes, Iterable):
         count = rules.integer(axes, "axes")

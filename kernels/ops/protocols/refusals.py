@@ -36,10 +36,9 @@ def taken_keywords(
     """The keywords that ask for something. Raises unless the op takes them all."""
     kept = {}
     for keyword, value in given.items():
-        needless = _HARMLESS.get(keyword, ())
-        if keyword in defaults:
-            needless += (defaults[keyword],)
-        if any(value is each or (type(value) is str and value == each) for each in needless):
+        if keyword in defaults and _is(value, defaults[keyword]):
+            continue
+        if keyword in _HARMLESS and any(_is(value, each) for each in _HARMLESS[keyword]):
             continue
         if keyword not in taken:
             raise DTypeError(
@@ -48,3 +47,8 @@ def taken_keywords(
             )
         kept[keyword] = value
     return kept
+
+
+def _is(value: object, constant: object) -> bool:
+    """Not by `==`, which for a buffer would submit a task."""
+    return value is constant or (type(value) is str and value == constant)

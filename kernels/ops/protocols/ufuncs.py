@@ -42,10 +42,11 @@ class Ufuncs:
         self, ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Any:
         for each in inputs + keywords.get("out", ()):
-            if (
-                type(each) is not Buffer
-                and getattr(type(each), "__array_ufunc__", None) not in _KNOWN
-            ):
+            kind = type(each)
+            if kind is np.ndarray and method == "__call__":
+                # NumPy makes an array of the scalar in `scalar < buffer`, which would be uploaded.
+                inputs = tuple(x[()] if x is each and not x.ndim else x for x in inputs)
+            elif kind is not Buffer and getattr(kind, "__array_ufunc__", None) not in _KNOWN:
                 return NotImplemented  # Another library's array, which gets its turn.
         op = self._ops.get(ufunc)
         if op is None:

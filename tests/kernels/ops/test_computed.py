@@ -165,7 +165,18 @@ DRAWS = {
     "linalg.eigh": lambda cases: ([matrices(cases)], some(cases, UPLO=cases.pick("U", "X"))),
 }
 # The operands' strides choose their order of summation, or their instructions.
-INEXACT = ("angle", "fft", "dot", "inner", "vdot", "tensordot", "trace", "cov", "linalg.norm", "pad")
+INEXACT = (
+    "angle",
+    "fft",
+    "dot",
+    "inner",
+    "vdot",
+    "tensordot",
+    "trace",
+    "cov",
+    "linalg.norm",
+    "pad",
+)
 
 
 @pytest.mark.parametrize("name", DRAWS)
@@ -228,6 +239,9 @@ async def test_shapes_are_known_and_checked_at_submit(cases):
         (ms.DTypeError, "float16", lambda: ops.linalg.svd(x.astype("e"))),
         (ms.DTypeError, "value of shift= at submit", lambda: ops.roll(x, x.argmax())),
         (ms.DTypeError, r"roll\(a, shift, axis\): missing", lambda: ops.roll(x)),
+        (ms.DTypeError, "multiple values", lambda: ops.roll(x, 1, shift=1)),
+        (ms.DTypeError, "too many positional", lambda: ops.linalg.cholesky(x, True)),
+        (ms.DTypeError, "unexpected keyword", lambda: ops.roll(x, 1, axes=0)),
         (ms.DTypeError, "ms.kernel", lambda: ops.pad(x, 1, print)),
     ]:
         with pytest.raises(error, match=match):

@@ -264,3 +264,25 @@ async def test_a_part_that_would_be_a_copy_cannot_be_set(cases):
         with pytest.raises(ms.DTypeError, match="complex, of known shape"):
             buffer.imag = 1
     assert_close(await hide_shape(A * 1j).imag.numpy(), A)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+async def test_elementwise_calls_may_be_split_among_workers_and_fused(cases, recorded):
+    def chain(x):
+        z = x + 1j * x[::-1]
+        safe = np.divide(1, x, out=x * 2, where=~np.isclose(x, 0, atol=0.5))
+        np.negative(safe[:-1], out=safe[1:], where=x[1:] > 0)
+        return np.nan_to_num(safe) + (z * 2).imag + np.where(np.angle(z) > 0, z.real, 0)
+
+    x = cases.array((600_000,), "float64")
+    found = (ms.graph(chain) if recorded else chain)(cases.stream.upload(x))
+    assert_close(await found.numpy(), chain(x))
+
+
+async def test_a_numpy_scalar_on_the_left_is_not_uploaded(cases):
+    x = cases.stream.upload(A)
+    before = x.device.statistics().tasks.submitted
+    assert_close(await (np.float32(2) < x).numpy(), A > 2)
+    between = x.device.statistics().tasks.submitted
+    await (x > 2).numpy()
+    assert x.device.statistics().tasks.submitted - between == between - before
