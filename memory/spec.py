@@ -1,6 +1,7 @@
 """What an array is (`Spec`) and how it lies in memory (`Layout`)."""
 
 import functools
+import importlib
 import math
 import operator
 import threading
@@ -44,7 +45,29 @@ def as_shape(shape: ShapeLike) -> Shape:
     return lengths
 
 
+def bfloat16() -> DType:
+    """NumPy has this dtype only through ml_dtypes, which is imported when it is first named."""
+    try:
+        return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+    except ImportError as error:
+        raise DTypeError(
+            f"bfloat16 needs ml_dtypes, which can't be imported ({error}). "
+            "Install it with: pip install 'millstream[bfloat16]'"
+        ) from error
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def kind_of(dtype: DType) -> str:
+    """`dtype.kind`, but "f" for bfloat16, which NumPy takes for raw bytes."""
+    return "f" if is_bfloat16(dtype) else dtype.kind
+
+
 def as_dtype(dtype: DTypeLike) -> DType:
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        return bfloat16()
     try:
         found = np.dtype(dtype)
     except (TypeError, ValueError):

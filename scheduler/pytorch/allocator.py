@@ -115,12 +115,7 @@ class SharedAllocator(_TorchAllocator):
         return _Adopted(segment, foreign.address, layout, foreign.writable, self._driver)
 
     def to_host(self, array: Native) -> HostArray:
-        values: HostArray
-        if not isinstance(array, Bytes):
-            values = array.numpy()
-            return values
-        values = array.tensor.numpy().view(array.layout.dtype)[..., 0]
-        return np.flip(values, array.reversed) if array.reversed else values
+        return arrays.as_numpy(array)
 
     def download(self, array: Native) -> HostArray:
         return self.to_host(array).copy()

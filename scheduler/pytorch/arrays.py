@@ -1,5 +1,6 @@
 """Native arrays: a tensor where PyTorch has one for the layout, and a `Bytes` where it hasn't."""
 
+import contextlib
 import math
 from typing import TypeAlias
 
@@ -8,7 +9,8 @@ import numpy as np
 import torch
 
 from millstream.base.errors import DTypeError
-from millstream.memory.spec import DType, Layout, Shape, layout_of
+from millstream.memory.allocator import HostArray
+from millstream.memory.spec import DType, Layout, Shape, bfloat16, layout_of
 
 _NAMES = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
@@ -17,6 +19,8 @@ _NAMES = (
 TORCH_DTYPES: dict[DType, torch.dtype] = {
     np.dtype(name): getattr(torch, name) for name in _NAMES.split()
 }
+with contextlib.suppress(DTypeError):
+    TORCH_DTYPES[bfloat16()] = torch.bfloat16
 NUMPY_DTYPES: dict[torch.dtype, DType] = {ours: theirs for theirs, ours in TORCH_DTYPES.items()}
 
 
@@ -69,6 +73,8 @@ def dtype_of(array: Native) -> DType:
     if isinstance(array, Bytes):
         return array.layout.dtype
     if array.dtype not in NUMPY_DTYPES:
+        if array.dtype == torch.bfloat16:
+            bfloat16()  # Which says what to install.
         raise DTypeError(
             f"A buffer can't hold {array.dtype}, which NumPy lacks. Convert the tensor with "
             ".float(), or keep its bits with .view() as an integer dtype of the same size."
@@ -102,6 +108,19 @@ def scatter(target: Native, values: torch.Tensor) -> None:
         )
     values = values.expand(target.tensor.shape)
     target.tensor.copy_(values.flip(target.reversed) if target.reversed else values)
+
+
+def as_numpy(array: Native) -> HostArray:
+    """A NumPy view of an array that is in the host's memory."""
+    values: HostArray
+    if isinstance(array, Bytes):
+        values = array.tensor.numpy().view(array.layout.dtype)[..., 0]
+        return np.flip(values, array.reversed) if array.reversed else values
+    if array.dtype == torch.bfloat16:
+        values = array.view(torch.int16).numpy().view(dtype_of(array))
+    else:
+        values = array.numpy()
+    return values
 
 
 def _reinterpret(tensor: torch.Tensor, dtype: torch.dtype, shape: Shape) -> torch.Tensor:

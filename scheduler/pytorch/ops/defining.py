@@ -9,7 +9,7 @@ import torch
 from millstream.kernels.kernel import Kernel
 from millstream.kernels.ops import rules
 from millstream.kernels.plans import Plan
-from millstream.memory.spec import DType, Shape, Spec
+from millstream.memory.spec import DType, Shape, Spec, kind_of
 from millstream.scheduler.pytorch import drivers
 from millstream.scheduler.pytorch.arrays import NUMPY_DTYPES, TORCH_DTYPES
 
@@ -57,7 +57,7 @@ def nothing(*operands: Any, out: Any) -> None:
 
 def family(dtype: DType) -> str:
     """NumPy's kind, except "U" for uint64, which int64 can stand for only where sums wrap."""
-    return "U" if dtype == np.uint64 else dtype.kind
+    return "U" if dtype == np.uint64 else kind_of(dtype)
 
 
 def carrier(dtype: DType) -> DType:

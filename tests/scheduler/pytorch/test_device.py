@@ -6,6 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401 - it gives NumPy the name "bfloat16".
 import numpy as np
 import pytest
 import torch
@@ -57,7 +58,7 @@ async def test_a_bad_kind_is_refused_at_opening(kind, message):
 ODD_DTYPES = ["uint32", "datetime64[s]", "S3", ">f4", "longdouble", [("a", "i1"), ("b", "f8")]]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bool", *ODD_DTYPES], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "bool", "bfloat16", *ODD_DTYPES], ids=str)
 @on_torch
 async def test_layouts_and_dtypes_that_pytorch_lacks_work_everywhere(device, dtype):
     stream, array = device.default_stream, np.arange(12).reshape(3, 4).astype(dtype)
@@ -203,7 +204,7 @@ async def test_an_out_that_does_not_fit_fails_and_spares_its_neighbour(device, l
     [
         (lambda x: x[1:], r"gave shape \(2,\)"),
         (lambda x: x.float(), "returned float32"),
-        (lambda x: x.bfloat16(), "NumPy lacks"),
+        (lambda x: x.to(torch.float8_e5m2), "NumPy lacks"),
         (lambda x: (x, x), "returned 2 tensors"),
         (lambda x: {"x": x}, "returned a dict"),
         (lambda x, *, out: x + 1, "must write into it"),
@@ -230,7 +231,8 @@ async def test_a_wrapped_tensor_is_used_in_place(device):
 @on_real_devices
 async def test_a_tensor_that_cannot_be_wrapped_is_refused(device):
     ones = torch.ones(2, device=place(device))
-    for bad in (ones.bfloat16(), ones.to("meta"), ones.to_sparse(), ones.cfloat().conj(), [1]):
+    eighths = ones.to(torch.float8_e5m2)
+    for bad in (eighths, ones.to("meta"), ones.to_sparse(), ones.cfloat().conj(), [1]):
         with pytest.raises(ms.DTypeError):
             device.wrap(bad)
     with pytest.raises(ms.UsageError, match="read-only"):
