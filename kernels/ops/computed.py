@@ -155,6 +155,8 @@ class _Parameters:
                     f"{'buffer' if isinstance(value, Buffer) else 'task'}. Await it first, or "
                     "make the call inside an @ms.kernel."
                 )
+        if "dtype" in given:
+            given["dtype"] = rules.optional_dtype(given["dtype"])
         return operands, given
 
     def calling(self, function: Callable[..., Any]) -> Callable[..., Any]:

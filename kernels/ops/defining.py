@@ -9,6 +9,7 @@ import numpy as np
 from millstream.base.errors import DTypeError, MillstreamError
 from millstream.base.sites import Site
 from millstream.kernels.kernel import Kernel
+from millstream.kernels.ops.bfloat16 import infer_widened, needs_widening, plan_widened
 from millstream.kernels.ops.documenting import Documented
 from millstream.kernels.plans import Plan
 from millstream.kernels.request import stream_for
@@ -76,13 +77,20 @@ def op(
             if any(spec is None for spec in specs[:required]):
                 raise DTypeError(f"{title!r} takes buffers, arrays and numbers, but got None.")
             try:
+                if needs_widening(made, specs, attributes):
+                    return infer_widened(infer, *specs, **attributes)
                 return infer(*specs, **attributes)
             except MillstreamError as error:
                 operands = ", ".join(_describe(spec) for spec in specs)
                 raise type(error)(f"{title}({operands}): {error}") from None
 
+        def planned(*specs: Spec | None, **attributes: Any) -> Any:
+            if needs_widening(made, specs, attributes):
+                return plan_widened(planner, *specs, **attributes)
+            return planner(*specs, **attributes)
+
         made = kind(title, infer=checked, arguments=arguments, inline=inline, **options)
-        made.planner(contiguous=contiguous)(_divisible(planner) if made._elementwise else planner)
+        made.planner(contiguous=contiguous)(_divisible(planned) if made._elementwise else planned)
         outputs = ["out"] * takes_out + ["add_to"] * bool(made._accumulates)
         made._document(title, planner.__doc__, arguments, outputs)
         return made

@@ -80,10 +80,16 @@ def _at(ufunc: np.ufunc, name: str) -> Op[None]:
 def _call(ufunc: np.ufunc, name: str) -> Op[Buffer]:
     """What the mask spares is kept, so the output is an operand too."""
 
-    def arguments(*inputs: Any, target: Any, where: Any = True, **options: Any) -> Call:
+    def arguments(
+        *inputs: Any, target: Any, where: Any = True, dtype: Any = None, **options: Any
+    ) -> Call:
         if target is None and where is not True:
             raise UsageError("With where=, a ufunc needs out= for the elements that it skips.")
-        return (*inputs, where, target), {**options, "out": target}
+        return (*inputs, where, target), {
+            **options,
+            "dtype": rules.optional_dtype(dtype),
+            "out": target,
+        }
 
     def shape(*specs: Spec | None, **options: object) -> Shape:
         return rules.broadcast(*(spec.shape for spec in specs if spec is not None))

@@ -286,3 +286,26 @@ async def test_a_numpy_scalar_on_the_left_is_not_uploaded(cases):
     between = x.device.statistics().tasks.submitted
     await (x > 2).numpy()
     assert x.device.statistics().tasks.submitted - between == between - before
+
+
+BFLOAT16_CALLS = {
+    "dot": lambda x: np.dot(x, x.T),
+    "einsum": lambda x: np.einsum("ij->i", x),
+    "norm": lambda x: np.linalg.norm(x, axis=1),
+    "reduce": lambda x: np.sum(x, initial=1),
+    "reduce in a dtype": lambda x: np.add.reduce(x.astype("f"), 1, str(x.dtype)),
+    "where": lambda x: np.divide(1, x, out=np.zeros_like(x), where=x > 1),
+    "at": lambda x: assigned(x, lambda x: np.add.at(x, ([0, 0], [1, 1]), 2)),
+    "transform": lambda x: np.fft.irfft(x[:, :3]),
+    "parts": lambda x: x.real + x.imag + np.nan_to_num(x),
+    "moving": lambda x: np.vstack([np.roll(x, 1), np.triu(x), np.pad(x, [(1, 0), (0, 0)])[[0, 2]]]),
+}
+
+
+@pytest.mark.parametrize("name", BFLOAT16_CALLS)
+async def test_bfloat16_is_computed_in_float32_and_rounded_once(cases, name):
+    pytest.importorskip("ml_dtypes")
+    call, array = BFLOAT16_CALLS[name], cases.random.integers(1, 4, (2, 1000)).astype("float32")
+    found = await call(cases.stream.upload(array).astype("bfloat16")).numpy()
+    assert str(found.dtype) == "bfloat16"
+    assert_close(found, np.asarray(call(array)).astype(found.dtype))
