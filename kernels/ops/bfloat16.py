@@ -16,7 +16,7 @@ _HALF, _SINGLE = np.dtype("float16"), np.dtype("float32")
 _ONLY_MOVE = {
     *("astype", "broadcast_to", "column_stack", "concatenate", "copy", "copyto", "diag"),
     *("diagonal", "full", "full_like", "getitem", "hstack", "repeat", "roll", "stack", "take"),
-    *("sliding_window_view", "take_along_axis", "tile", "vstack", "where"),
+    *("sliding_window_view", "take_along_axis", "tile", "vstack", "where", "nan_to_num"),
 }
 
 

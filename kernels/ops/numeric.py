@@ -7,7 +7,7 @@ import numpy as np
 from millstream.base.errors import ShapeError
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.computed import computed
-from millstream.memory.spec import Shape, Spec
+from millstream.memory.spec import Shape, Spec, is_bfloat16
 
 __all__ = ["allclose", "angle", "array_equal", "diff", "imag", "isclose", "nan_to_num", "real"]
 
@@ -15,6 +15,7 @@ _ELEMENTWISE: dict[str, Any] = {"inline": True, "elementwise": True}
 # The defaults of two operands. A rule gets their specs.
 _RTOL: Any = 1e-5
 _ATOL: Any = 1e-8
+_LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
 
 
 @computed(np.real, **_ELEMENTWISE)
@@ -32,7 +33,15 @@ def angle(z: Spec, deg: bool = False) -> Shape:
     return z.shape
 
 
-@computed(np.nan_to_num, **_ELEMENTWISE)
+def _nan_to_num(x: Any, **options: Any) -> Any:
+    """NumPy leaves bfloat16 as it is, and float32's largest number would round to infinity."""
+    if not (isinstance(x, np.ndarray) and is_bfloat16(x.dtype)):
+        return np.nan_to_num(x, **options)
+    finite = np.nan_to_num(x.astype(np.float32), **options)
+    return np.clip(finite, -_LARGEST_BFLOAT16, _LARGEST_BFLOAT16).astype(x.dtype)
+
+
+@computed(_nan_to_num, **_ELEMENTWISE)
 def nan_to_num(x: Spec, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Shape:
     if any(map(np.ndim, (nan, posinf, neginf))):
         raise ShapeError("nan=, posinf= and neginf= are single numbers. For arrays, use where().")

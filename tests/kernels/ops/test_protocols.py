@@ -171,7 +171,9 @@ async def test_what_has_no_op_names_ms_kernel(cases):
     ]:
         with pytest.raises(ms.DTypeError, match=f"{name}.*ms.kernel"):
             call()
-    assert await ms.kernel(np.median)(x).numpy() == np.median(A)
+    assert_close(await ms.kernel(np.median)(x, axis=0).numpy(), np.median(A, axis=0))
+    solution, *_ = ms.kernel(np.linalg.lstsq, outputs=4)(x, x[:, 0])
+    assert_close(await solution.numpy(), np.linalg.lstsq(A, A[:, 0])[0])
 
 
 async def test_an_array_is_never_written(cases):
@@ -309,3 +311,9 @@ async def test_bfloat16_is_computed_in_float32_and_rounded_once(cases, name):
     found = await call(cases.stream.upload(array).astype("bfloat16")).numpy()
     assert str(found.dtype) == "bfloat16"
     assert_close(found, np.asarray(call(array)).astype(found.dtype))
+
+
+async def test_nan_to_num_keeps_bfloat16_finite(cases):
+    largest = float(pytest.importorskip("ml_dtypes").finfo("bfloat16").max)
+    x = cases.stream.upload([np.inf, -np.inf, np.nan]).astype("bfloat16")
+    assert (await np.nan_to_num(x, nan=2).numpy()).tolist() == [largest, -largest, 2]
