@@ -89,3 +89,13 @@ async def streaming(device: ms.Device) -> None:
     queue.map(parse, keys())  # type: ignore
     queue.batched(parse, max_size=8)  # type: ignore
     device.queue(concurrency=2, executor="thread")  # type: ignore
+
+
+async def arrays(stream: ms.Stream, x: ms.Buffer) -> None:
+    assert_type(ms.ops.add(x, 1), ms.Buffer)
+    assert_type(ms.ops.sum(x * 2, axis=0).max(), ms.Buffer)
+    assert_type(stream.submit(ms.ops.exp, x, out=x), ms.Task[ms.Buffer])
+    assert_type(await stream.run(norm, stream.submit(ms.ops.exp, x), 1), float)
+
+    ms.ops.exp(x).upper()  # type: ignore
+    ms.ops.no_such_op(x)  # type: ignore
