@@ -6,6 +6,8 @@ PYTEST_DONT_REWRITE (or pytest, which loads our plugin, warns a program that imp
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from millstream import ops as ops
+    from millstream import testing as testing
     from millstream._public import *  # noqa: F403
 else:
     # The names load on first use, so that the pytest plugin and the trace commands, which live
