@@ -122,13 +122,16 @@ class Lifetime:
     async def _limit(self, timeout: float) -> None:
         """Wait for the tasks. At the timeout, or if cancelled, close without them and raise."""
         try:
-            problem = await overdue.cancel_after(timeout, self._root, self._engine)
+            with overdue.reminders(self._engine):
+                problem = await overdue.cancel_after(timeout, self._root, self._engine)
         except BaseException:
             for node in self.abandon(_TIMED_OUT):
                 logger.warning("Closed without waiting for %s", deadlock.name(node))
+            self._engine.forsake(_TIMED_OUT)
             raise
         if problem is not None:
             self.abandon(_TIMED_OUT)
+            self._engine.forsake(_TIMED_OUT)
             raise TimeoutError(problem)
 
     def _check_may_close(self) -> None:

@@ -8,8 +8,8 @@ that is cancelled is left out.
 import contextvars
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Sized
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Mapping, Set, Sized
+from typing import Any, Generic, TypeVar, cast
 
 from millstream.base.errors import (
     DTypeError,
@@ -20,7 +20,7 @@ from millstream.base.errors import (
 )
 from millstream.base.locks import Lock
 from millstream.base.sites import Site
-from millstream.streams.abandoning import abandon
+from millstream.streams.abandoning import abandon, log_unclaimed
 from millstream.streams.arguments import REPLACED, Arguments
 from millstream.streams.checks.awaits import awaiting, current_body
 from millstream.streams.containers import ATOMS, weigh
@@ -177,7 +177,8 @@ class Batcher(Generic[Item, Result]):
         self._cancel_timer()
         while (batch := self._lock.call(self._promise)) is not None:
             try:
-                self._context.copy().run(self._submit, batch)
+                # As a callback, which a device that is closing still takes tasks from.
+                self._bridge.call_as_posted(self._context.copy().run, self._submit, batch)
             except Exception as error:
                 self._take(batch)
                 self._answer(batch, None, Failure(error))
@@ -203,16 +204,20 @@ class Batcher(Generic[Item, Result]):
 
     def _on_done(self, batch: _Batch) -> None:
         self._take(batch)  # If it never started, as many items fail as it would have had.
-        outcome = batch.task._outcome
+        task, outcome = batch.task, batch.task._outcome
         del batch.task
         if not batch.calls and outcome.failure is not None:
             outcome.failure.retrieve()
         self._answer(batch, outcome.result, outcome.failure)
+        log_unclaimed(task)
 
     def _answer(self, batch: _Batch, results: Any, failure: Failure | None) -> None:
         calls, batch.calls = batch.calls, []
-        if failure is None and (problem := self._misfit(results, len(calls))) is not None:
-            failure = Failure(problem)
+        if failure is None:
+            try:
+                results = self._listed(results, len(calls))
+            except Exception as error:
+                failure = Failure(error)
         for call, result in zip(calls, calls if failure is not None else results, strict=True):
             call.batch = None
             if call.sleep is None or call.sleep.done():
@@ -226,22 +231,22 @@ class Batcher(Generic[Item, Result]):
                 call.result = result
             call.sleep.set_result(None)
 
-    def _misfit(self, results: Any, count: int) -> Exception | None:
+    def _listed(self, results: Any, count: int) -> list[Any]:
         name = getattr(self._function, "__name__", type(self._function).__name__)
-        try:
-            if isinstance(results, dict | set | str) or not isinstance(results, Sized):
-                raise TypeError
-            if len(results) == count:
-                return None
-        except TypeError:
-            return DTypeError(
+        # A mapping or a data frame would give its keys, and a generator would run on the loop.
+        is_keyed = isinstance(results, Mapping | Set | str) or hasattr(results, "columns")
+        if is_keyed or not isinstance(results, Sized) or getattr(results, "ndim", 1) == 0:
+            raise DTypeError(
                 f"{name!r} returned a {type(results).__name__} for a batch. Return a list, a tuple "
                 "or an array, with a result for each item."
             )
-        return ShapeError(
-            f"{name!r} returned {len(results)} results for a batch of {count} items. Return one "
-            "for each, in order, with an exception for an item that has failed."
-        )
+        listed = list(cast("Any", results))
+        if len(listed) != count:
+            raise ShapeError(
+                f"{name!r} returned {len(listed)} results for a batch of {count} items. Return one "
+                "for each, in order, with an exception for an item that has failed."
+            )
+        return listed
 
     def _take(self, batch: _Batch) -> None:
         """From any thread."""

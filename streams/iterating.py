@@ -8,12 +8,13 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from millstream.base.errors import ClosedError, DTypeError, UsageError
+from millstream.base.log import log_error
 from millstream.base.sites import Site
 from millstream.streams.arguments import Arguments
 from millstream.streams.checks.awaits import awaiting
 from millstream.streams.context import BaseStream
 from millstream.streams.engine.node import Node, running
-from millstream.streams.engine.roles import current_owner
+from millstream.streams.engine.roles import Owner, current_owner
 from millstream.streams.engine.work import Placement
 from millstream.streams.functions import FunctionWork, mark_running
 from millstream.streams.loop.bridge import Flag, uninterrupted
@@ -29,7 +30,7 @@ _UNREAD = "its `async with` block was left before its result was read"
 
 
 class _Left(Exception):
-    """Why the tasks of a block that was left early are cancelled."""
+    """Why a block's remaining tasks are cancelled."""
 
 
 class Results(Generic[T]):
@@ -40,6 +41,7 @@ class Results(Generic[T]):
 
     def __init__(self, stream: BaseStream, ahead: int, site: Site) -> None:
         self._stream = stream
+        self._bridge = stream._context.engine.bridge
         self._ahead = ahead
         self._site = site
         self._scope = Scope(_UNREAD)
@@ -67,7 +69,7 @@ class Results(Generic[T]):
         traceback: TracebackType | None,
     ) -> None:
         self._due.clear()
-        await self._scope.leave(error if error is not None or self._is_spent() else _Left())
+        await self._scope.leave(_Left() if error is None else error)
 
     def __aiter__(self) -> Self:
         return self
@@ -78,10 +80,6 @@ class Results(Generic[T]):
     def _start(self) -> None:
         raise NotImplementedError
 
-    def _is_spent(self) -> bool:
-        """Whether all has been delivered."""
-        raise NotImplementedError
-
     def _check_inside(self) -> None:
         if not self._scope.id:
             raise UsageError(
@@ -90,11 +88,18 @@ class Results(Generic[T]):
             )
 
     def _owned(self, submit: Callable[..., Task], *args: Any) -> Task:
-        token = current_owner.set(self._scope)
+        """The scope owns this task, but not those that the task submits in its copy of the context.
+
+        An owner that is not open stands for its parent, which is the scope just for now.
+        """
+        deputy, outer = Owner(), current_owner.get()
+        deputy.parent = self._scope
+        token = current_owner.set(deputy)
         try:
             return submit(*args)
         finally:
             current_owner.reset(token)
+            deputy.parent = outer
 
     async def _take(self) -> Task:
         """The first task that is due, once it is over. It stays due if this is cancelled."""
@@ -127,13 +132,13 @@ class Iteration(Results[T]):
             self._fill(1)
         task = await self._take()
         self._has_ended = True
-        item: T = task.result()
-        if item is _END:
+        step: tuple[T, ...] = _result(task)
+        if not step:
             raise StopAsyncIteration
         self._has_ended = False
         with contextlib.suppress(Exception):  # The call that needs the step will raise it again.
             self._fill(self._ahead)
-        return item
+        return step[0]
 
     @uninterrupted
     async def __aexit__(
@@ -144,15 +149,17 @@ class Iteration(Results[T]):
     ) -> None:
         try:
             await super().__aexit__(kind, error, traceback)
-        finally:
-            if self._steps.is_suspended() and not isinstance(error, GeneratorExit):
-                await self._close(error)
+        except BaseException:
+            self._close_later()
+            raise
+        presses = 0 if error is None else self._bridge.interruptions(error)
+        if isinstance(error, GeneratorExit) or presses > 1:
+            self._close_later()
+        elif self._steps.is_suspended():
+            await self._close(error)
 
     def _start(self) -> None:
         self._fill(self._ahead)
-
-    def _is_spent(self) -> bool:
-        return False  # Steps past the end may be queued behind others' tasks.
 
     def _fill(self, count: int) -> None:
         while len(self._due) < count and not (self._due and self._steps.has_ended):
@@ -180,6 +187,14 @@ class Iteration(Results[T]):
         finally:
             await scope.leave(_Left())
 
+    def _close_later(self) -> None:
+        """For a block that can't wait. The task is the device's, so that no scope cancels it."""
+        context = contextvars.copy_context()
+        context.run(current_owner.set, None)
+        with contextlib.suppress(ClosedError, UsageError):  # A finalizer may be on any thread.
+            if self._steps.is_suspended():
+                context.run(self._submit, self._steps.close)
+
 
 class _Steps:
     """An iterable, on its stream. All steps share one context, as they would in a `for` loop."""
@@ -192,7 +207,8 @@ class _Steps:
         self._context: contextvars.Context | None = None
 
     def __call__(self) -> Any:
-        return _END if self.has_ended else self._in_context(self._step)
+        """The next item, in a tuple so that none is taken for a coroutine to await. Or else ()."""
+        return () if self.has_ended else self._in_context(self._step)
 
     def is_suspended(self) -> bool:
         generator = self._iterable if self._iterator is None else self._iterator
@@ -217,7 +233,7 @@ class _Steps:
             item = next(self._iterator, _END)
         finally:
             self.has_ended = item is _END
-        return item
+        return () if item is _END else (item,)
 
 
 class Mapping(Results[T]):
@@ -230,7 +246,6 @@ class Mapping(Results[T]):
         super().__init__(stream, ahead, site)
         if not (isinstance(items, AsyncIterable) or _is_iterable(items)):
             raise DTypeError(f"map() takes a plain or async iterable of items, not {items!r}.")
-        self._bridge = stream._context.engine.bridge
         self._work = work
         self._items = items
         self._ordered = ordered
@@ -254,7 +269,7 @@ class Mapping(Results[T]):
         self._announce()
         if self._stop_reader is None:
             self._read()
-        result: T = task.result()
+        result: T = _result(task)
         return result
 
     @uninterrupted
@@ -273,6 +288,8 @@ class Mapping(Results[T]):
         finally:
             await super().__aexit__(kind, error, traceback)
             self._undelivered.clear()
+            if self._error is not None:
+                log_error("Reading the items of map() failed, and %s.", _UNREAD, error=self._error)
 
     def _start(self) -> None:
         if isinstance(self._items, AsyncIterable):
@@ -281,9 +298,6 @@ class Mapping(Results[T]):
         else:
             self._items = iter(self._items)
             self._read()
-
-    def _is_spent(self) -> bool:
-        return not (self._is_reading or self._undelivered)
 
     def _read(self) -> None:
         try:
@@ -330,6 +344,13 @@ class Mapping(Results[T]):
 
     async def _changed(self) -> None:
         await self._next_change().wait()
+
+
+def _result(task: Task) -> Any:
+    try:
+        return task.result()
+    except StopAsyncIteration as error:  # It would pass for the end of the results.
+        raise RuntimeError(f"{task._node} raised StopAsyncIteration.") from error
 
 
 def _is_iterable(value: object) -> bool:

@@ -261,7 +261,7 @@ class Stream(BaseStream):
             math.inf if nbytes is None else at_least(1, "nbytes", nbytes),
         )
         if self._throttle is None:
-            self._throttle = Throttle(self._lane.backlog, self._engine.bridge)
+            self._throttle = Throttle(self._lane.backlog, self._engine)
         inside_task = current_body.get() is not None
         if inside_task and not room.exists_in(self._lane.backlog):
             for node in self._blockers(room):

@@ -37,7 +37,7 @@ class Event(Handle):
 
     def done(self) -> bool:
         self._check_thread()
-        over = self._node.done or self._node.dropped
+        over = self._node.is_over(True)
         if over:
             observe(self._node)
         return over

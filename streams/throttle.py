@@ -5,8 +5,9 @@ from collections import OrderedDict
 
 import attrs
 
+from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.node import Backlog, Lane, Node
-from millstream.streams.loop.bridge import Bridge, Flag
+from millstream.streams.loop.bridge import Flag
 
 
 @attrs.frozen
@@ -42,9 +43,10 @@ class Throttle:
     and so has had the chance to submit, which keeps a crowd from overshooting the limit together.
     """
 
-    def __init__(self, backlog: Backlog, bridge: Bridge) -> None:
+    def __init__(self, backlog: Backlog, engine: Engine) -> None:
         self._backlog = backlog
-        self._bridge = bridge
+        self._engine = engine
+        self._bridge = engine.bridge
         self._lines: dict[Room | None, OrderedDict[Flag, None]] = {}
         self._watching: dict[Flag, Room] = {}  # Workers take from it.
 
@@ -57,6 +59,8 @@ class Throttle:
             line[turn] = None
             await (self._bridge.checkpoint() if len(line) == 1 else turn.wait())
             while not room.exists_in(self._backlog):
+                if self._engine.forsaken:
+                    self._engine.check_open()
                 await self._until_there_is(room)
             self._leave(key, turn)
         except BaseException:
@@ -89,5 +93,6 @@ class Throttle:
     def _look(self) -> None:
         """From any thread."""
         for flag, room in self._watching.copy().items():
-            if room.exists_in(self._backlog) and self._watching.pop(flag, None) is not None:
+            is_over = room.exists_in(self._backlog) or self._engine.forsaken
+            if is_over and self._watching.pop(flag, None) is not None:
                 self._bridge.post(flag.set)

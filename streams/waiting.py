@@ -19,6 +19,8 @@ async def until(node: Node, or_dropped: bool = False, shield: bool = False) -> N
         waiter.catch_up()
     finally:
         waiter.end()
+    if node.doubtful and not (shield or node.done or (or_dropped and node.dropped)):
+        node.lane.engine.check_open()  # Raises, since the device has closed without it.
 
 
 def worth_waiting_for(cancelled: Sequence[Node], error: BaseException) -> bool:

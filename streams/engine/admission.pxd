@@ -1,7 +1,7 @@
 from millstream.base cimport native
 
 cdef class Admission:
-    cdef readonly bint is_open, stranded
+    cdef readonly bint is_open, stranded, forsaken
     cdef unsigned long _home, _submitter
     cdef object _pid, _admits, _why_closed
 

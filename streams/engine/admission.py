@@ -14,6 +14,7 @@ class Admission:
     def __init__(self) -> None:
         self.is_open = True
         self.stranded = False  # It has ended, with tasks that never may: none can be waited for.
+        self.forsaken = False  # And those who were waiting for them have been told so.
         self._pid = os.getpid()
         self._home = native.thread_id()
         self._submitter = self._home  # The thread that may submit without more ado, or else 0.

@@ -38,5 +38,6 @@ cdef class Engine(Runner):
 
 @cython.locals(dep=Node, found=list)
 cdef list _unfinished(earlier, after)
+cpdef _forsake(Node node, failure)
 cpdef _tie(Node hold, Node task)
 cpdef _open_hold(Ledger ledger, Node node)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from millstream.base import native
-from millstream.base.errors import QueueFullError
+from millstream.base.errors import ClosedError, QueueFullError
 from millstream.base.locks import inside, later
 from millstream.base.sites import Site
 from millstream.memory.history import conflicts, record
@@ -447,6 +447,20 @@ class Engine(Runner):
         """Raises AssertionError if the engine's invariants don't hold."""
         self._lock.call(self._ledger.validate)
 
+    def forsake(self, reason: str) -> None:
+        """Once it is stranded, while its loop runs on: end every wait for its unfinished tasks."""
+        nodes = self.unfinished()
+        for node in nodes:
+            self._lock.call(
+                _forsake, node, Failure(ClosedError(f"{node} was left behind. {reason}"))
+            )
+        self.forsaken = True
+        for node in nodes:
+            self.bridge.post(fire, node)
+        for backlog in {node.lane.backlog for node in nodes}:
+            for watcher in backlog.watchers.copy():
+                watcher()
+
     def cut_loose(self) -> None:
         """With every task cancelled, stop waiting for what is not this device's to end."""
         self._ledger.closing = True
@@ -476,6 +490,12 @@ def _tie(hold: Node, task: Node) -> bool:
         return False
     hold.deps.append(task)
     return bool(hold.waiters)
+
+
+def _forsake(node: Node, failure: Failure) -> None:
+    node.doubtful = True
+    if node.outcome is not None and node.outcome.failure is None:
+        node.outcome.failure = failure
 
 
 def _needs(node: Node) -> tuple[Any, Any, Any] | None:

@@ -146,7 +146,10 @@ class Node:
         return self.state in (RUNNING, ISSUED) and not self.dropped
 
     def is_over(self, or_dropped: bool) -> bool:
-        return self.state >= SUCCEEDED or (or_dropped and self.doubtful and self.dropped)
+        """Whether there is no more to wait for."""
+        if self.state >= SUCCEEDED:
+            return True
+        return self.doubtful and ((or_dropped and self.dropped) or self.lane.engine.forsaken)
 
     def waits_for(self) -> list["Node"]:
         """The unfinished tasks that it comes after, other than by its lane's order."""

@@ -15,12 +15,9 @@ import socket
 import struct
 import sys
 from collections.abc import Sequence
-from types import FunctionType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-import cloudpickle
-
-from millstream.streams.remote.scripts import pickle_of
+from millstream.streams.remote.pickling import Pickler
 
 _LARGE = 64 << 10  # Bytes. A smaller array is quicker inside the pickle.
 _ALIGNMENT = 64
@@ -32,6 +29,7 @@ _ARENA = pickle.PickleBuffer(bytearray())  # In a pickle, it stands for the real
 # descriptor goes before it, with a byte of its own.
 _HEADER = struct.Struct("<QBB")
 _LAST_USE, _STILL_IN_USE = 1, 2
+_QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)  # A program may let SIGPIPE end it.
 _ONE_DESCRIPTOR = socket.CMSG_LEN(4)
 
 
@@ -60,39 +58,50 @@ def _arrive(arena: memoryview, spot: Spot, copy: bool) -> Any:
 
 
 class Message:
-    """A value, pickled. Its large arrays, and those to be `written`, are set aside for the arena.
-
-    The receiver gets copies of them if `to_keep`, and otherwise views of the arena.
-    """
+    """A pickle, with its large arrays set aside for the arena."""
 
     __slots__ = ("arrays", "data", "nbytes", "written")
 
-    def __init__(self, value: object, to_keep: bool, written: Sequence[Any] = ()) -> None:
+    def __init__(self) -> None:
+        self.data = b""
         self.arrays: list[tuple[Any, Spot]] = []
         self.written: list[tuple[Any, Spot]] = []
         self.nbytes = 0
-        if type(value) in _SCALARS:
-            self.data = pickle.dumps(value, 5)
-            return
-        file = io.BytesIO()
+
+    @classmethod
+    def of_call(cls, function: object, args: object, kwargs: object, written: list[Any]) -> Self:
+        """The function gets views of the arena, and there are all the arrays to be `written`."""
+        message, file = cls(), io.BytesIO()
         pickler = _Pickler(file, 5, _is_in_band)
-        pickler.message, pickler.to_keep, pickler.written = self, to_keep, written
-        pickler.dump(value)
-        self.data = file.getvalue()
+        pickler.message, pickler.to_keep, pickler.written = message, False, written
+        pickler.dump_call(function, args, kwargs)
+        message.data = file.getvalue()
+        return message
+
+    @classmethod
+    def of_reply(cls, value: object) -> Self:
+        """The caller gets copies, to keep."""
+        message = cls()
+        if type(value) in _SCALARS:
+            message.data = pickle.dumps(value, 5)
+        else:
+            pickler = _Pickler(file := io.BytesIO(), 5, _is_in_band)
+            pickler.message, pickler.to_keep, pickler.written = message, True, ()
+            pickler.dump(value)
+            message.data = file.getvalue()
+        return message
 
 
 def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
     return buffer is not _ARENA
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(Pickler):
     message: Message
     to_keep: bool
     written: Sequence[Any]
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is FunctionType and (data := pickle_of(value)) is not None:
-            return pickle.loads, (data,)
         numpy = sys.modules.get("numpy")
         if numpy is None or type(value) is not numpy.ndarray:
             return super().reducer_override(value)
@@ -130,7 +139,7 @@ class Channel:
             self._theirs, news = None, _STILL_IN_USE
         if message.arrays:
             news |= self._lay_out(message)
-        self._socket.sendall(_HEADER.pack(len(message.data), tag, news) + message.data)
+        self._socket.sendall(_HEADER.pack(len(message.data), tag, news) + message.data, _QUIETLY)
 
     def receive(self, written: Sequence[tuple[Any, Spot]] = ()) -> tuple[int, bytes]:
         """A tag, and data for `load`. Arrays of the last message that are `written` come back."""
@@ -168,7 +177,8 @@ class Channel:
             descriptor = _anonymous_file(message.nbytes)
             try:
                 self._ours = mmap.mmap(descriptor, 0)
-                socket.send_fds(self._socket, [b"\0"], [descriptor])
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor)
+                self._socket.sendmsg([b"\0"], [rights], _QUIETLY)
             finally:
                 os.close(descriptor)
         for array, spot in message.arrays:

@@ -2,13 +2,12 @@
 
 import contextvars
 import functools
+import io
 import pickle
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from typing import Any
-
-import cloudpickle
+from typing import Any, NamedTuple
 
 from millstream.memory.allocator import HostArray
 from millstream.streams.arguments import Arguments
@@ -16,7 +15,9 @@ from millstream.streams.engine.failure import cancelled
 from millstream.streams.engine.node import Node
 from millstream.streams.engine.work import PENDING, Placement
 from millstream.streams.functions import FunctionWork, mark_running
-from millstream.streams.remote.processes import unpicklable
+from millstream.streams.remote.failures import replied, unloadable, unpicklable
+from millstream.streams.remote.pickling import Pickler
+from millstream.streams.remote.replies import RETURNED, answer
 
 
 class _Call:
@@ -33,23 +34,52 @@ class _Call:
         self._token = uuid.uuid4().hex  # Dask would make one call of two that are equal.
 
     def __call__(self) -> tuple[object, list[HostArray]]:
-        call, written = self._parts.pop()
-        return self._context.run(call), written
+        return self._context.run(_with_written, *self._parts.pop())
 
     def __dask_tokenize__(self) -> str:
         return self._token
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            return functools.partial, (_call_pickled, cloudpickle.dumps(self._parts[0]))
+            Pickler(file := io.BytesIO()).dump_call(_with_written, self._parts[0], {})
+            return functools.partial, (_call_pickled, file.getvalue())
         except Exception as error:
             self.refusal = unpicklable(self.__name__, error)
             raise
 
 
-def _call_pickled(data: bytes) -> tuple[object, list[HostArray]]:
-    call, written = pickle.loads(data)
+def _with_written(
+    call: Callable[[], object], written: list[HostArray]
+) -> tuple[object, list[HostArray]]:
     return call(), written
+
+
+class _Pickled(NamedTuple):
+    """What came of a call in another process, as `replies.answer` gives it."""
+
+    how: int
+    data: bytes
+
+
+def _call_pickled(data: bytes) -> _Pickled:
+    return _Pickled(*answer(pickle.loads, data, _pack))
+
+
+def _pack(value: object) -> bytes:
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+def _unpack(name: str, reply: Any) -> Any:
+    if not isinstance(reply, _Pickled):
+        return reply
+    try:
+        value = pickle.loads(reply.data)
+    except Exception as error:
+        raise unloadable(name, error) from error
+    if reply.how != RETURNED:
+        raise replied(name, reply.how, value)
+    return value
 
 
 class ExecutorWork(FunctionWork):
@@ -97,7 +127,7 @@ class ExecutorWork(FunctionWork):
             engine.resolve(node, None, error)
             return
         try:
-            result, arrays = future.result()
+            result, arrays = _unpack(self.label.name, future.result())
             for ours, theirs in zip(self._arguments.written(), arrays, strict=True):
                 if theirs is not ours:
                     ours[...] = theirs

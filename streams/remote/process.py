@@ -24,11 +24,19 @@ _GRACE = 0.5  # The seconds that an idle process has to run its exit handlers.
 _live: "weakref.WeakSet[Process]" = weakref.WeakSet()
 
 
+def place() -> tuple[str | None, list[str]]:
+    """This process's directory, unless that has been removed, and its path for imports."""
+    try:
+        return os.getcwd(), sys.path.copy()
+    except OSError:
+        return None, sys.path.copy()
+
+
 class Process:
     """One thread at a time uses it, but any may `kill` it until `end` is called."""
 
     def __init__(self) -> None:
-        self.path = sys.path.copy()
+        self.place = place()
         try:
             with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
                 near, far = map(theirs.enter_context, connection.Pipe())
@@ -40,7 +48,7 @@ class Process:
                 passed = far.fileno(), watched.fileno()
                 command = [sys.executable, "-X", "faulthandler", "-c", _START]
                 self._child = subprocess.Popen(
-                    [*command, *map(str, (*passed, *self.path))],
+                    [*command, *map(str, (*passed, *self.place[1]))],
                     stdin=subprocess.DEVNULL,
                     pass_fds=passed,
                     start_new_session=True,  # So Ctrl-C misses it, and a kill takes its children.

@@ -6,35 +6,23 @@ That thread makes the call and waits for the reply, and cancelling the task kill
 
 import contextlib
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from millstream.base.errors import DTypeError, WorkerDied
+from millstream.base.errors import WorkerDied
 from millstream.base.locks import Lock
 from millstream.streams import locals as worker_locals
 from millstream.streams.arguments import Arguments
-from millstream.streams.engine.failure import cancelled, set_cause
+from millstream.streams.engine.failure import cancelled
 from millstream.streams.engine.node import Node
 from millstream.streams.engine.work import Placement
 from millstream.streams.functions import FunctionWork
 from millstream.streams.remote.channel import Message
-from millstream.streams.remote.child import RETURNED, Reply
-from millstream.streams.remote.process import Process
+from millstream.streams.remote.failures import replied, unloadable, unpicklable
+from millstream.streams.remote.process import Process, place
+from millstream.streams.remote.replies import RETURNED
 
 _WORKER = Placement.WORKER
-_PROBLEMS: dict[int, str] = {
-    Reply.BAD_CALL: "The worker process can't unpickle the call of {name} ({error}). Define what "
-    "it uses in a module on sys.path, in the main script, or inside a function.",
-    Reply.BAD_RESULT: "The result of {name} can't be pickled to leave its process ({error}). "
-    "Return plain data.",
-    Reply.BAD_EXCEPTION: "{name} raised an exception that can't be pickled to leave its process "
-    "({error}). Catch it there, and raise one that holds plain data.",
-}
-
-
-class RemoteTraceback(Exception):
-    """The cause of an exception that was raised in another process."""
 
 
 class Processes:
@@ -45,8 +33,8 @@ class Processes:
         self.lock = Lock()  # For which call has which, so that a kill never hits the next call.
 
     def take(self) -> Process | None:
-        """An idle one that finds modules where this process now does."""
-        while (process := self._pop()) is not None and process.path != sys.path:
+        """An idle one that finds files and modules where this process now does."""
+        while (process := self._pop()) is not None and process.place != place():
             process.end()
         return process
 
@@ -93,13 +81,8 @@ class ProcessWork(FunctionWork):
         if how == RETURNED:
             self._arguments.close(None)
             return value
-        value, story = value
-        if how != Reply.RAISED:
-            value = DTypeError(_PROBLEMS[how].format(name=repr(self.label.name), error=value))
-        if story:
-            set_cause(value, RemoteTraceback(f"in the worker process\n{story}"))
         try:
-            raise value
+            raise replied(self.label.name, how, value)
         finally:
             del value  # The traceback holds this frame.
 
@@ -112,7 +95,7 @@ class ProcessWork(FunctionWork):
     def _exchange(self, node: Node) -> tuple[int, Any]:
         args, kwargs = self._arguments.fill()
         try:
-            call = Message((self._function, args, kwargs), False, self._arguments.written())
+            call = Message.of_call(self._function, args, kwargs, self._arguments.written())
         except Exception as error:
             raise unpicklable(self.label.name, error) from error
         process = self._send(node, call)
@@ -125,10 +108,7 @@ class ProcessWork(FunctionWork):
         try:
             return how, process.channel.load(data)
         except Exception as error:
-            raise DTypeError(
-                f"What {self.label.name!r} sent back from its process can't be unpickled here "
-                f"({type(error).__name__}: {error}). Return plain data."
-            ) from error
+            raise unloadable(self.label.name, error) from error
         finally:
             self._processes.give_back(process)
 
@@ -170,13 +150,6 @@ class ProcessWork(FunctionWork):
             self._killed = True
             self._attach(self._process)
         return self._killed
-
-
-def unpicklable(name: str, error: Exception) -> DTypeError:
-    return DTypeError(
-        f"The call of {name!r} can't be pickled to go to another process "
-        f"({type(error).__name__}: {error}). Pass plain data, and make the rest over there."
-    )
 
 
 def _death(name: str, status: int) -> WorkerDied:

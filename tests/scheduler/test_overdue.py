@@ -20,12 +20,50 @@ async def test_a_timeout_cancels_the_rest_and_names_what_still_runs():
         )
         with pytest.raises(TimeoutError, match=words):
             await device.aclose(timeout=0.01)
-    assert queued.cancelled() and hold.task.cancelled() and not running.done()
+    assert queued.cancelled() and hold.task.cancelled()
+    assert isinstance(running.exception(), ms.ClosedError)
     with pytest.raises(ms.ClosedError, match="timeout"):
         stream.submit(int)
     blocker.release()
-    await eventually(running.done)
+    await eventually(lambda: blocker.returned)
     assert blocker.was_told
+
+
+async def read(block):
+    async with block as results:
+        await anext(results)
+
+
+async def in_a_scope(stream, function):
+    async with ms.scope():
+        stream.submit(function)
+
+
+WAITS = {
+    "run": lambda stream, function: stream.run(function),
+    "synchronize": lambda stream, function: stream.submit(function) and stream.synchronize(),
+    "throttle": lambda stream, function: stream.submit(function) and stream.throttle(1),
+    "scope": in_a_scope,
+    "batched": lambda stream, function: stream.batched(function, max_size=1)(0),
+    "iterate": lambda stream, function: read(stream.iterate(function() for _ in "a")),
+    "map": lambda stream, function: read(stream.map(function, "a", ordered=False)),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+@on_each_loop
+async def test_those_who_wait_for_a_function_that_is_left_behind_are_told(wait):
+    async def waiter():
+        with pytest.raises(ms.ClosedError, match="timeout"):
+            await WAITS[wait](device.stream(), blocker)
+
+    device, blocker = await ms.open_device(), Blocker()
+    async with background(waiter):
+        await blocker.started()
+        with pytest.raises(TimeoutError):
+            await device.aclose(timeout=0)
+    blocker.release()
+    await eventually(lambda: blocker.returned)
 
 
 @conformance
@@ -46,20 +84,21 @@ async def test_an_idle_device_meets_any_timeout(device):
 @on_each_loop
 async def test_cancelling_a_close_that_has_a_timeout_does_not_wait_either(caplog):
     device, blocker = await ms.open_device(), Blocker()
-    task = device.stream().submit(blocker)
+    device.stream().submit(blocker)
     await blocker.started()
     async with background(device.aclose, 600) as job:
         job.cancel()
     assert "Closed without waiting for 'Blocker'" in caplog.text
     blocker.release()
-    await eventually(task.done)
+    await eventually(lambda: blocker.returned)
 
 
+@pytest.mark.parametrize("timeout", [None, 600])
 @conformance(threads=True)
-async def test_a_slow_close_logs_what_it_waits_for(device, caplog, monkeypatch):
+async def test_a_slow_close_logs_what_it_waits_for(device, caplog, monkeypatch, timeout):
     monkeypatch.setattr(overdue, "FIRST_REMINDER", 0.001)
     device.stream().submit(blocker := Blocker())
-    async with background(device.aclose):
+    async with background(device.aclose, timeout):
         await eventually(lambda: "device.stream().submit(blocker := Blocker())" in caplog.text)
         blocker.release()
     assert "Closing the device has waited" in caplog.text

@@ -1,13 +1,14 @@
 """`stream.batched`."""
 
 import contextlib
+from collections import UserDict
 
 import numpy as np
 import pytest
 import trio
 
 import millstream as ms
-from support import Blocker, Hold, background, conformance, eventually, on_each_loop
+from support import Blocker, Hold, background, checkpoint, conformance, eventually, on_each_loop
 
 
 class Doubler:
@@ -81,7 +82,7 @@ async def test_closing_does_not_wait_out_max_wait():
         (lambda items: [1], [ms.ShapeError] * 2),
         (lambda items: None, [ms.DTypeError] * 2),
         (lambda items: np.zeros(()), [ms.DTypeError] * 2),
-        (lambda items: dict.fromkeys(items), [ms.DTypeError] * 2),
+        (lambda items: UserDict(dict.fromkeys(items)), [ms.DTypeError] * 2),
     ],
 )
 @conformance
@@ -176,6 +177,18 @@ async def test_it_works_on_processes():
         async with calls(batcher, "abc") as jobs:
             pass
     assert [job.result for job in jobs] == [3, 3, 3]
+
+
+@on_each_loop
+async def test_a_task_may_use_a_batcher_late_in_a_close():
+    async def late():
+        answers.append(await batcher(1))
+
+    async with ms.open_device() as device:
+        batcher, answers = device.stream().batched(Doubler(), max_size=2, max_wait=0.001), []
+        stream = device.stream()
+        stream.submit(checkpoint).add_done_callback(lambda _: stream.submit(late))
+    assert answers == [2]
 
 
 @conformance

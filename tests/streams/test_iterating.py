@@ -113,6 +113,46 @@ async def test_cancelling_waits_for_the_step_and_then_closes(device):
     del generator
 
 
+@conformance(threads=True)
+async def test_a_block_inside_an_async_generator_closes_on_the_stream_too(device):
+    async def relay():
+        async with stream.iterate(source.plain()) as numbers:
+            async for number in numbers:
+                yield number
+
+    source, stream = Source(), device.stream(pinned=True)
+    await anext(relayed := relay())
+    await relayed.aclose()
+    await stream.synchronize()
+    assert source.closed and len(source.threads) == 1
+
+
+@conformance
+async def test_odd_items_and_errors_are_not_mistaken(device, caplog):
+    def stop(item):
+        raise StopAsyncIteration
+
+    stream, coroutine = device.stream(), checkpoint()
+    async with stream.iterate([coroutine, ()]) as items:
+        assert [item async for item in items] == [coroutine, ()]
+    await coroutine
+    async with stream.map(stop, (1 // n for n in (1, 0))) as results:
+        with pytest.raises(RuntimeError, match="raised StopAsyncIteration"):
+            await anext(results)
+    assert "Reading the items of map() failed" in caplog.text
+
+
+@conformance
+async def test_what_the_work_of_a_map_submits_outlasts_the_block(device):
+    async def begin(item):
+        return [Hold(device.stream())]
+
+    async with device.stream().map(begin, "a") as results:
+        [hold] = await anext(results)
+    hold.release("still there")
+    assert await hold.task == "still there"
+
+
 @conformance
 async def test_an_error_in_closing_is_raised(device):
     def stubborn():

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import textwrap
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import psutil
@@ -47,7 +49,8 @@ def holdings():
 def no_process_is_left():
     before = holdings()[0]
     yield
-    assert holdings()[0] <= before
+    left = [psutil.Process(pid).cmdline() for pid in holdings()[0] - before]
+    assert [each for each in left if "resource_tracker" not in str(each)] == []  # A pool's.
 
 
 class Stuck:
@@ -255,6 +258,7 @@ async def test_what_cannot_be_pickled_fails_its_task_and_spares_the_process(devi
         ((id, Poison()), "can't unpickle the call of 'id' .*no number"),
         ((lambda: threading.Lock(),), "result of '<lambda>' can't be pickled .*lock"),
         ((lambda: Poison(),), "can't be unpickled here .*no number"),
+        ((lambda _: trio.sleep(0), 0), "returned a coroutine in another process"),
         ((raise_a_lock,), "exception that can't be pickled .*ValueError.*with a lock"),
     ]:
         with pytest.raises(ms.DTypeError, match=words):
@@ -269,6 +273,8 @@ async def test_a_module_that_is_put_on_the_path_later_is_found(device, tmp_path,
     (tmp_path / "added_later.py").write_text("ANSWER = 42")
     monkeypatch.syspath_prepend(tmp_path)
     assert await queue.run(lambda: __import__("added_later").ANSWER) == 42
+    monkeypatch.chdir(tmp_path)
+    assert await queue.run(os.getcwd) == os.getcwd()
 
 
 @conformance(settings=ONE)
@@ -317,6 +323,36 @@ async def test_a_function_of_the_main_script_sees_its_globals_as_they_are_at_eac
         assert await queue.run(script["read"]) == (script["value"], 0)
     script["value"], script["read"].__defaults__ = 2, (5,)
     assert await queue.run(script["read"]) == (2, 5)
+
+
+SCRIPT = """
+RATE, MODEL = 1, None
+class Row:
+    def rate(self): return RATE
+class Refusal(Exception): pass
+def load():
+    global MODEL
+    MODEL = 42
+def predict(): return MODEL
+def job(): return load() or predict()
+def after(first): return first() or MODEL
+def refuse(): raise Refusal
+"""
+
+
+@pytest.mark.parametrize("kind", ["process", "pool"])
+async def test_a_scripts_functions_share_globals_and_its_classes_come_back_unharmed(kind):
+    exec(SCRIPT, script := {"__name__": "__main__"})
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        async with ms.open_device() as device:
+            queue = device.queue(concurrency=1, executor=pool if kind == "pool" else kind)
+            assert await queue.run(script["job"]) == 42
+            assert await queue.run(script["after"], script["load"]) == 42
+            row = await queue.run(script["Row"])
+            with pytest.raises(script["Refusal"]):
+                await queue.run(script["refuse"])
+    script["RATE"] = 2
+    assert (type(row), row.rate()) == (script["Row"], 2)
 
 
 PARENT = """
