@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import inspect
+import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -14,8 +15,9 @@ from millstream.kernels.collectives.membership import Membership, Taken
 from millstream.kernels.collectives.transport import Transport
 from millstream.scheduler.device import Device
 from millstream.scheduler.opening import Opening, open_device
+from millstream.scheduler.transports import pytorch
 from millstream.scheduler.transports.local import Hub
-from millstream.scheduler.transports.mpi.job import connect
+from millstream.scheduler.transports.mpi import job as mpi
 from millstream.scheduler.transports.reports import is_effect
 from millstream.streams.context import entered
 from millstream.streams.engine.failure import add_note, summary
@@ -28,6 +30,13 @@ Result = TypeVar("Result")
 Worker = Callable[[Communicator], Awaitable[Any]]
 
 _USERS_CODE = (Kind.FUNCTION, Kind.BORROW)
+# Those of torchrun, Open MPI, MPICH and Slurm.
+_LOCAL_RANK_VARIABLES = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+)
 
 
 class Job(Protocol):
@@ -55,7 +64,7 @@ async def run_ranks(
     worker: Callable[[Communicator], Awaitable[Result]],
     *,
     size: int | None = None,
-    transport: Literal["local", "mpi"] = "local",
+    transport: Literal["local", "mpi", "torch"] = "local",
     timeout: float = 300.0,
     device: str = "cpu",
     **options: Any,
@@ -65,10 +74,12 @@ async def run_ranks(
     If a rank raises, the others are cancelled, and the first cause is raised here.
 
     Args:
-        size: The number of ranks. Over MPI it is the launcher's, and may be left out.
-        transport: "local" runs all ranks in this process. "mpi" runs one, under `mpiexec`.
+        size: The number of ranks. Between processes it is the launcher's, and may be left out.
+        transport: "local" runs all ranks in this process. "mpi" runs one, under `mpiexec`. So does
+            "torch", under `torchrun` or once the program has made its default process group.
         timeout: The seconds that a collective may wait for its peers.
-        device: The kind of each rank's device. Any `{rank}` in it is filled in.
+        device: The kind of each rank's device. Any `{rank}` in it is filled in, and so is
+            `{local_rank}`, which counts the ranks on this machine.
         options: For `open_device`, on each rank.
     """
     if not callable(worker):
@@ -77,10 +88,12 @@ async def run_ranks(
         raise DTypeError(f"run_ranks() takes an async function of a communicator, not {worker!r}.")
     if isinstance(timeout, bool) or not (isinstance(timeout, int | float) and timeout > 0):
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    if transport not in ("local", "mpi"):
-        raise UsageError(f"transport must be 'local' or 'mpi', not {transport!r}.")
+    if transport not in ("local", "mpi", "torch"):
+        raise UsageError(f"transport must be 'torch', 'local' or 'mpi', not {transport!r}.")
     if size is not None or transport == "local":
         size = at_least(1, "size, the number of ranks,", size)
+    if transport != "local":
+        device = _on_this_machine(device)
     _opening(device, 0, options)  # Bad options are no rank's fault.
     bridge = current_bridge()
     await bridge.checkpoint()
@@ -88,8 +101,10 @@ async def run_ranks(
     job: Job
     if size is not None and transport == "local":
         job = Hub(size, timeout, bridge)
+    elif transport == "mpi":
+        job = await mpi.connect(size, timeout, bridge)
     else:
-        job = await connect(size, timeout, bridge)
+        job = await pytorch.connect(size, timeout, bridge, device)
     crew = Crew(job, bridge)
     interrupted = True
     try:
@@ -102,14 +117,27 @@ async def run_ranks(
     return {rank: crew.results[rank] for rank in job.ranks}
 
 
+def _on_this_machine(kind: str) -> str:
+    """The kind of device, with the launcher's word for `{local_rank}`."""
+    if not (isinstance(kind, str) and "{local_rank}" in kind):
+        return kind
+    for name in _LOCAL_RANK_VARIABLES:
+        if os.environ.get(name, "").isdecimal():
+            return kind.replace("{local_rank}", os.environ[name])
+    raise UsageError(
+        f"Can't fill in {kind!r}: the launcher hasn't said which rank this is on its machine. "
+        "Set LOCAL_RANK for each process, or use {rank}."
+    )
+
+
 def _opening(kind: str, rank: int, options: dict[str, Any]) -> Opening:
     known = list(inspect.signature(open_device).parameters)[1:] if options else []
     for name in options:
         if name not in known:
             raise DTypeError(f"run_ranks() has no option {name!r}. A device's are {known}.")
-    opening = open_device(
-        kind.replace("{rank}", str(rank)) if isinstance(kind, str) else kind, **options
-    )
+    if isinstance(kind, str):
+        kind = kind.replace("{rank}", str(rank)).replace("{local_rank}", str(rank))
+    opening = open_device(kind, **options)
     opening.rank = rank
     return opening
 

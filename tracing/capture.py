@@ -40,9 +40,14 @@ _NOT_YET = NEVER
 """The end of an unfinished task, until the end of the trace is known."""
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def launcher_rank() -> int | None:
-    """This process's rank, if `mpiexec` started it."""
-    values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    """This process's rank, if `mpiexec` or `torchrun` started it."""
+    names = ("RANK",) if under_torchrun() else _RANK_VARIABLES
+    values = (os.environ.get(name, "") for name in names)
     return next((int(value) for value in values if value.isdecimal()), None)
 
 

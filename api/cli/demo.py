@@ -7,6 +7,7 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from typing import Final
 
 from millstream.base.errors import UsageError
 from millstream.tracing.text import printable
@@ -19,7 +20,7 @@ _BAR = 30
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("text", nargs="?", type=Path, metavar="TEXT", help="a text file (default: Python's docs)")
-    add("--ranks", type=_positive, metavar="N", help="default: 2, or what mpiexec started")
+    add("--ranks", type=_positive, metavar="N", help="default: 2, or as many as were launched")
     add("--steps", type=_positive, default=800, metavar="N", help="default: %(default)s")
     add("--trace", metavar="FILE", help=".json, .json.gz or .html (default: JSON and a page here)")
     add("--json", action="store_true", help="print the results as JSON")
@@ -37,13 +38,13 @@ def run(args: argparse.Namespace) -> int:
     import millstream as ms
     from millstream.demo.corpus import Corpus, default_text, read_text
     from millstream.demo.training import TOTAL_BATCH, TrainingResult, train
-    from millstream.tracing.capture import launcher_rank
+    from millstream.tracing.capture import launcher_rank, under_torchrun
 
-    over_mpi = launcher_rank() is not None
-    ranks_here = 1 if over_mpi else args.ranks or 2
+    launched = launcher_rank() is not None
+    ranks_here = 1 if launched else args.ranks or 2
     if args.ranks and args.ranks > TOTAL_BATCH:
         raise UsageError(f"--ranks can be at most {TOTAL_BATCH}, the size of a batch.")
-    paths = _trace_paths(args.trace, over_mpi)
+    paths = _trace_paths(args.trace, launched)
     corpus = Corpus.of(default_text() if args.text is None else read_text(args.text))
 
     def report(done: int, loss: float) -> None:
@@ -56,8 +57,9 @@ def run(args: argparse.Namespace) -> int:
 
     async def main() -> dict[int, TrainingResult]:
         # The ranks share the cores, so threads of BLAS's own would only get in their way.
-        if over_mpi:
-            return await ms.run_ranks(worker, size=args.ranks, transport="mpi", blas_threads=1)
+        if launched:
+            transport: Final = "torch" if under_torchrun() else "mpi"
+            return await ms.run_ranks(worker, size=args.ranks, transport=transport, blas_threads=1)
         return await ms.run_ranks(worker, size=ranks_here, blas_threads=1)
 
     start = time.perf_counter()
@@ -65,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         trace = tracing.enter_context(ms.trace(last=_TRACED_TASKS * ranks_here))
         outcome = trio.run(main).get(0)
     seconds = time.perf_counter() - start
-    # Over MPI, a file that is not named by rank is rank 0's.
+    # Among processes, a file that is not named by rank is rank 0's.
     ours = [path for path in paths if outcome is not None or "{rank}" in path]
     written = [str(file) for path in ours for file in trace.save(path)]
     if outcome is None:
@@ -89,10 +91,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _trace_paths(given: str | None, over_mpi: bool) -> list[str]:
+def _trace_paths(given: str | None, launched: bool) -> list[str]:
     from millstream.tracing.formats.saving import check_destination
 
-    stem = "millstream-demo.rank{rank}" if over_mpi else "millstream-demo"
+    stem = "millstream-demo.rank{rank}" if launched else "millstream-demo"
     paths = [f"{stem}.json", f"{stem}.html"] if given is None else [given]
     for path in paths:
         check_destination(path)  # Now, rather than after the training.

@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trace",
         metavar="FILE",
-        help="a .json, .json.gz or .html file (default: trace.json, or trace-{rank}.json with MPI)",
+        help="a .json, .json.gz or .html file (default: trace.json, or trace-{rank}.json in a job)",
     )
     parser.add_argument("--last", type=int, metavar="N", help="keep only the last N tasks")
     parser.add_argument("script", metavar="SCRIPT")

@@ -13,7 +13,7 @@ import attrs
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
-from millstream.memory.spec import DType, Layout, layout_of
+from millstream.memory.spec import DType, Layout, is_bfloat16, layout_of
 
 Layouts: TypeAlias = tuple[Layout, ...]
 """Contiguous ones, which are the same object if their shapes and dtypes are equal."""
@@ -81,6 +81,15 @@ class Call(NamedTuple):
             return self.counts[seat]
         return shape[0] // size + (seat < shape[0] % size)
 
+    def share(self, seat: int, size: int) -> int:
+        """How many elements of its first input are for `seat`."""
+        if not (self.inputs and self.inputs[0].size and self.kind.receives(seat, self.root)):
+            return 0
+        layout = self.inputs[0]
+        if not self.kind.splits:
+            return layout.size
+        return layout.size // layout.shape[0] * self.rows(seat, size)
+
     def edges(self, size: int) -> list[int]:
         """Where in its flat input each seat's share begins, and where the last one ends."""
         layout = self.inputs[0]
@@ -91,8 +100,8 @@ class Call(NamedTuple):
         """Raise if the call is wrong whatever its peers do."""
         name = self.kind.name
         for layout in self.inputs:
-            ordered = self.op in ("min", "max")
-            if self.op and layout.dtype.kind not in ("biuf" if ordered else "biufc"):
+            kinds = "biuf" if self.op in ("min", "max") else "biufc"
+            if self.op and accumulator(layout.dtype).kind not in kinds:
                 raise DTypeError(
                     f"{name} can't take the {self.op} of {layout}. Convert it with astype()."
                 )
@@ -118,6 +127,15 @@ class Call(NamedTuple):
 
 def result_dtype(dtype: DType, op: str | None) -> DType:
     return np.dtype("float64") if op == "mean" and dtype.kind in "biu" else dtype
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype.char == "e" or is_bfloat16(dtype)
+
+
+def accumulator(dtype: DType) -> DType:
+    """What partial results are kept in, so that half floats are rounded once, at the end."""
+    return np.dtype("float32") if is_half(dtype) else dtype.newbyteorder("=")
 
 
 def packed(layout: Layout) -> Layout:

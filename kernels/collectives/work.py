@@ -22,6 +22,8 @@ from millstream.streams.task import Task
 from millstream.streams.transfers import CHEAP_BYTES
 from millstream.tracing.records import Label
 
+_COLLECTIVE = Kind.COLLECTIVE
+
 
 @attrs.frozen
 class CollectivePlan:
@@ -49,9 +51,10 @@ class CollectivePlan:
         # Posting is quick, unless the operands must first be copied.
         plain = not aliased and all(layout.contiguous for layout in known)
         light = calls is not None and (plain or label.nbytes <= CHEAP_BYTES)
-        light = light and request.stream._context.allocator.on_host
-        placement = Placement.LOOP if light else Placement.WORKER
-        prompt = role.kind is BARRIER or (role.kind.reduces and bool(calls and is_small(calls[0])))
+        on_host = request.stream._context.allocator.on_host
+        placement = Placement.LOOP if light and on_host else Placement.WORKER
+        small = on_host and calls is not None and is_small(calls[0], role.size)
+        prompt = role.kind is BARRIER or (role.kind.reduces and small)
         return cls(roles, calls, label, aliased, placement, prompt)
 
 
@@ -59,7 +62,7 @@ def launch(
     membership: Membership,
     request: CollectiveRequest,
     plan: CollectivePlan,
-    tickets: Sequence[Ticket],
+    tickets: list[Ticket],
 ) -> Task:
     stream, site, role = request.stream, request.site, plan.roles[-1]
     work = CollectiveWork(membership, request, plan, tickets)
@@ -154,102 +157,106 @@ def foresee_dtype(operand: Buffer, op: str | None) -> DType | None:
 
 
 class CollectiveWork(Work):
-    outs: Sequence[Any] = ()  # Places, or late outputs.
-    loan: Loan | None = None
-    _parts: Sequence[Part] = ()
-    _error: BaseException | None = None
+    """Other threads may look at it at any time, so what they read is changed only in place."""
 
     def __init__(
         self,
         membership: Membership,
         request: CollectiveRequest,
         plan: CollectivePlan,
-        tickets: Sequence[Ticket],
+        tickets: list[Ticket],
     ) -> None:
-        super().__init__(plan.label, Kind.COLLECTIVE, plan.placement)
+        Work.__init__(self, plan.label, _COLLECTIVE, plan.placement)
         self.inputs = request.intake.inputs
-        self.tickets = tickets
+        self.loan: Loan | None = None  # Set before the submit.
+        self._lent = True  # Whether it is for this task to end the loan.
+        self._tickets = tickets
         self._plan = plan
+        self._membership = membership
+        self._parts: list[Part] = []
+        self._ended: dict[Ticket, BaseException | None] = {}
+        # The rest is only for `run`.
+        self.outs: Sequence[Any] = ()  # Places, or late outputs.
         self._operands = [buffer._place() for buffer in request.operands]
-        self._allocator = request.stream._context.allocator
         counts = request.counts
         self._counts = counts._place() if type(counts) is Buffer else counts
-        self._membership = membership
-        self._transport = membership.transport
-        self._ended: set[Ticket] = set()
 
     def run(self, node: Node) -> object:
+        transport = self._membership.transport
         try:
-            parts = self._parts = self._parts or self._prepare(node)
+            if not self._parts:
+                self._parts += self._prepare(node)
         except Exception as error:
             self.forgo(node, Failure(error))
             raise
         if node.timed:
-            ticket = self.tickets[-1]
-            node.tell().meeting = f"{self._transport.name}:{ticket.channel.key}#{ticket.number}"
-        for part in parts:
-            self._transport.post(part)
+            ticket = self._tickets[-1]
+            node.tell().meeting = f"{transport.name}:{ticket.channel.key}#{ticket.number}"
+        for part in self._parts:
+            transport.post(part)
         return PENDING
 
     def _prepare(self, node: Node) -> list[Part]:
-        allocator = self._allocator
+        plan, transport = self._plan, self._membership.transport
         operands = [place.resolve() for place in self._operands]
         late = bool(self.outs) and type(self.outs[0]) is DynamicOutput
         places = [] if late else [place.resolve() for place in self.outs]
-        calls = self._plan.calls
+        calls = plan.calls
         if calls is None:
             counts = self._counts
             if isinstance(counts, Placed | Pending):
-                counts = allocator.to_host(counts.resolve().array).tolist()
+                counts = self._membership.context.allocator.to_host(counts.resolve().array).tolist()
             room = [place.layout for place in places] or None
-            calls = _describe(self._plan.roles, [place.layout for place in operands], counts, room)
-        arrays = [place.array for place in operands]
+            calls = _describe(plan.roles, [place.layout for place in operands], counts, room)
         outs = self.outs if late else [place.array for place in places]
         parts = []
-        for role, ticket, call in zip(self._plan.roles, self.tickets, calls, strict=True):
-            sent, received = arrays if call.inputs else (), outs if role.receives else ()
-            parts.append(Part(ticket, call, node, allocator, sent, received, self._part_done))
-        for position in self._plan.aliased:
-            parts[0].inputs[position] = parts[0].inputs[position].copy()
+        for index, ticket in enumerate(self._tickets):
+            call = calls[index]
+            staging = transport.staging(ticket, call)
+            sent = [
+                staging.read(operands[at].array, at in plan.aliased)
+                for at in range(len(call.inputs))
+            ]
+            received = outs if plan.roles[index].receives else ()
+            parts.append(Part(ticket, call, node, staging, sent, received, self._part_done))
         return parts
 
     def _part_done(self, part: Part, error: BaseException | None) -> None:
         node = part.node
         if node.detail is not None and part.joined is not None:
             node.detail.joined = max(part.joined, node.detail.joined or 0)
-        if part.stranded and (loan := self.loan) is not None:
-            self.loan = None
-            loan.abandon(node)
+        if part.stranded and self.loan is not None and self._lent:
+            self._lent = False
+            self.loan.abandon(node)
         self._ticket_over(part.ticket, node, error)
 
     def _ticket_over(self, ticket: Ticket, node: Node, error: BaseException | None) -> None:
         """A second call completes one that Ctrl-C has cut short."""
-        if self._error is None and ticket not in self._ended:
-            self._error = error
-        self._ended.add(ticket)
-        if len(self._ended) == len(self.tickets):
-            self.end_loan()
-            node.lane.engine.resolve(node, None, self._error)
+        self._ended.setdefault(ticket, error)
+        if len(self._ended) == len(self._tickets):
+            self._end_loan()
+            errors = [each for each in list(self._ended.values()) if each is not None]
+            node.lane.engine.resolve(node, None, errors[0] if errors else None)
 
-    def end_loan(self) -> None:
-        loan, self.loan = self.loan, None
-        if loan is not None:
-            loan.end()
+    def _end_loan(self) -> None:
+        if self.loan is not None and self._lent:
+            self.loan.end()
+            self._lent = False
 
     def forgo(self, node: Node, failure: Failure) -> None:
-        self.end_loan()
-        self._membership.withdraw(self.tickets, node, failure)
+        self._end_loan()
+        self._membership.withdraw(self._tickets, node, failure)
 
     def interrupt(self, node: Node, abandon: bool) -> bool:
         """A collective can be called off for as long as it is waiting for its peers."""
         ends = False
-        for ticket in self.tickets:
-            if self._transport.withdraw(ticket, node.site, "was cancelled"):
+        for ticket in self._tickets:
+            if self._membership.transport.withdraw(ticket, node.site, "was cancelled"):
                 ends = True
                 self._ticket_over(ticket, node, cancelled(node))
-        if abandon and (loan := self.loan) is not None:
-            loan.abandon(node)
-            node.lane.engine.resolve(node, error=cancelled(node))
+        if abandon and self.loan is not None and self._lent:
+            self.loan.abandon(node)
+            node.lane.engine.resolve(node, None, cancelled(node))
             return True
         return ends
 
@@ -257,16 +264,19 @@ class CollectiveWork(Work):
         return True
 
     def awaits(self) -> Iterable[Node]:
-        parts = self._parts
+        parts, transport = self._parts.copy(), self._membership.transport
         # Between two of its posts it is not waiting, and a peer's wait for it is about to end.
-        if not all(part.ticket.used for part in parts):
+        if not all([part.ticket.used for part in parts]):
             return ()
-        return [peer for part in parts for peer in self._transport.awaits(part.ticket)]
+        return [peer for part in parts for peer in transport.awaits(part.ticket)]
 
     def status(self) -> str | None:
-        waits = [self._transport.status(part.ticket) for part in self._parts]
+        waits = [self._membership.transport.status(part.ticket) for part in self._parts.copy()]
         return ", and ".join(filter(None, waits)) or None
 
     def release(self) -> None:
-        self.outs = self._parts = ()
-        self._operands, self._counts, self._error = [], None, None
+        self.outs, self._operands, self._counts = (), [], None
+        self._parts.clear()
+        # An error's traceback may hold this. A ticket that has yet to end still ends the loan.
+        for ticket in list(self._ended):
+            self._ended[ticket] = None

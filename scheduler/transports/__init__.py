@@ -1,1 +1,1 @@
-"""What carries collectives between ranks: this process's memory, or MPI."""
+"""What carries collectives between ranks: this process's memory, MPI, or `torch.distributed`."""

@@ -16,7 +16,6 @@ from millstream.streams.engine.helpers import Helper
 
 # Reading and writing this much takes about as long as waking the workers and then the loop would.
 _QUICK_BYTES = 4 << 20
-_SLOW_FLOATS = 32  # How many times longer NumPy takes over half and extended floats.
 _BYTES_PER_WORKER = 1 << 20
 _MOST_WORKERS = 16  # More would only share the same memory bandwidth.
 
@@ -26,24 +25,28 @@ class Exchange:
 
     def __init__(self, parts: Sequence[Part], outputs: dict[int, list[HostArray]]) -> None:
         self.parts = parts
+        self._calls = [part.call for part in parts]
+        self._inputs = [part.inputs for part in parts]
         self._outputs = outputs
         self._error: Exception | None = None
         self.shared = False
         """Whether workers have been asked to move it, and so will end it."""
         self.nbytes = 0
         """Read and written, by all ranks together."""
-        for arrays in (*outputs.values(), *(part.inputs for part in parts)):
+        for arrays in (*outputs.values(), *self._inputs):
             for array in arrays:
                 self.nbytes += array.nbytes
 
     def move(self) -> None:
         """Fill the outputs, on this thread."""
-        for step in self._steps():
-            self._take(step)
+        try:
+            movement.move(self._calls, self._inputs, self._outputs)
+        except Exception as error:
+            self._error = error
 
     def finish(self) -> None:
         """End every part."""
-        self._outputs = {}
+        self._inputs, self._outputs = [], {}
         for part in self.parts:
             self.finish_part(part)
 
@@ -61,14 +64,12 @@ class Exchange:
 
     def carry(self) -> None:
         """`move` and `finish`, on as many of the ranks' workers as are worth waking."""
-        call = self.parts[0].call
-        slow = call.op is not None and any(each.dtype.char in "egG" for each in call.inputs)
-        weight = self.nbytes * (_SLOW_FLOATS if slow else 1)
+        weight = movement.weight(self.parts[0].call, self.nbytes)
         if weight <= _QUICK_BYTES:
             self.move()
             self.finish()
             return
-        steps = self._steps()
+        steps = movement.steps(self._calls, self._inputs, self._outputs)
         # Taking from a count is atomic, so the workers share the steps with no lock.
         taken, ended, total = itertools.count(), itertools.count(1), len(steps)
 
@@ -92,10 +93,6 @@ class Exchange:
             raise
         if not on_loop:
             work()
-
-    def _steps(self) -> list[movement.Step]:
-        calls, inputs = [part.call for part in self.parts], [part.inputs for part in self.parts]
-        return movement.steps(calls, inputs, self._outputs)
 
     def _take(self, step: movement.Step) -> None:
         try:

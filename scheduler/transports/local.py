@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from millstream.base.errors import CollectiveError, DeadlockError
 from millstream.base.sites import Site
+from millstream.kernels.collectives.calls import Call
 from millstream.kernels.collectives.membership import Taken
-from millstream.kernels.collectives.transport import Part, Ticket
+from millstream.kernels.collectives.transport import Part, Staging, Ticket
 from millstream.scheduler.device import Device
 from millstream.scheduler.transports import reports
 from millstream.scheduler.transports.exchange import Carrier, Exchange, prepare
@@ -53,7 +54,7 @@ class Hub(Observer):
         engine.attach(self)
         if isinstance(engine.executor, Carrier):
             self.carry = engine.executor.carry
-        return LocalTransport(self, rank)
+        return LocalTransport(self, rank, Staging(device._context.allocator))
 
     def depart(self, rank: int, taken: Taken) -> None:
         with self.book:
@@ -157,13 +158,17 @@ class Hub(Observer):
 class LocalTransport:
     remote = False
 
-    def __init__(self, hub: Hub, rank: int) -> None:
+    def __init__(self, hub: Hub, rank: int, staging: Staging) -> None:
         self.rank = rank
         self.size = hub.size
         self.name = hub.name
         self._hub = hub
+        self._staging = staging
         self._book = hub.book
         self._latest = -1  # The highest order among the meetings that this rank has submitted to.
+
+    def staging(self, ticket: Ticket, call: Call) -> Staging:
+        return self._staging
 
     def expect(self, ticket: Ticket, node: Node) -> None:
         try:
@@ -190,9 +195,9 @@ class LocalTransport:
                     return
                 hub.suspects.pop(ticket, None)
                 gathered = book.meeting(ticket.channel, ticket.number).parts
-                meeting = book.join(part)
+                meeting = book.join(part, Entry(part.call, part.site))
                 self._latest = max(self._latest, meeting.order)
-                parts = book.close(meeting) if meeting.parts and meeting.full else None
+                parts = book.close(meeting) if meeting.parts and meeting.is_full() else None
             hub.stir()  # Even if this meeting is complete: the task may have posted to another too.
             if parts is not None and (exchange := prepare(meeting, parts)) is not None:
                 hub.carry(exchange)
@@ -218,16 +223,14 @@ class LocalTransport:
         try:
             with self._book:
                 self._hub.suspects.pop(ticket, None)
-                return self._book.withdraw(ticket, Entry(None, site, excuse))
+                return self._book.withdraw(ticket, Entry(None, site, excuse)) is not None
         except BaseException:
             self._book.let_go()
             raise
 
     def awaits(self, ticket: Ticket) -> Iterable[Node]:
-        meeting = self._book.find(ticket.channel.key, ticket.number)
-        if meeting is None or ticket.seat not in meeting.parts:
-            return ()
-        return list(meeting.expected.values())
+        meeting = self._book.keeps_waiting(ticket)
+        return () if meeting is None else list(meeting.expected.values())
 
     def status(self, ticket: Ticket) -> str | None:
         return self._book.status(ticket)

@@ -1,17 +1,15 @@
 """The book of collectives that are gathering: who has come, who won't, and for how long.
 
-Both transports keep one. In one process all ranks write in it; over MPI, each rank has its own and
-enters its peers' messages. Nothing here moves data.
+Every transport keeps one. In one process all ranks write in it. Between processes, each rank has
+its own and enters its peers' messages. Nothing here moves data.
 """
 
 import contextlib
-import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-import attrs
-
+from millstream.base import native
 from millstream.base.errors import DeadlockError
 from millstream.kernels.collectives.membership import Taken
 from millstream.kernels.collectives.transport import Channel, Part, Ticket
@@ -27,23 +25,23 @@ NEARLY = 0.9
 for each other then all get the same error, rather than the later one an effect of the earlier."""
 
 
-@attrs.define(eq=False)
 class Meeting:
     """All ranks' calls of one number on one channel. The mappings are by seat."""
 
-    channel: Channel
-    number: int
-    order: int  # Among the book's meetings, by when it was first heard of.
-    entries: dict[int, Entry] = attrs.field(factory=dict)
-    parts: dict[int, Part] = attrs.field(factory=dict)  # This process's, while they wait.
-    expected: dict[int, Node] = attrs.field(factory=dict)  # Submitted, but not yet posted.
-    excused: bool = False  # Whether any entry has an excuse.
-    verdict: Verdict | None = None
-    since: int = 0  # When the first of its parts began to wait.
-    state: Any = None  # The transport's own.
+    def __init__(self, channel: Channel, number: int, order: int) -> None:
+        self.channel = channel
+        self.number = number
+        self.order = order  # Among the book's meetings, by when it was first heard of.
+        self.entries: dict[int, Entry] = {}
+        self.expected: dict[int, Node] = {}  # Submitted, but not yet posted.
+        # The rest may be read only under the book, or once it has been closed.
+        self.parts: dict[int, Part] = {}  # This process's, while they wait.
+        self.excused = False  # Whether any entry has an excuse.
+        self.verdict: Verdict | None = None
+        self.since = 0  # When the first of its parts began to wait.
+        self.state: Any = None  # The transport's own.
 
-    @property
-    def full(self) -> bool:
+    def is_full(self) -> bool:
         return len(self.entries) == len(self.channel.members)
 
     @property
@@ -58,13 +56,13 @@ class Meeting:
 class Book:
     """Its methods are called inside `with book:`, at whose end the parts that failed are told."""
 
-    def __init__(self, now: Callable[[], int]) -> None:
+    def __init__(self, clock: Callable[[], int] | None) -> None:
         self.waiting: dict[Meeting, None] = {}  # Those with parts, the longest waiting first.
-        self._now = now
+        self._clock = clock  # In nanoseconds. None stands for `time.perf_counter_ns`.
         self._meetings: dict[tuple[str, int], Meeting] = {}
         self._departed: dict[int, tuple[Taken, str]] = {}
         self._broken: dict[str, str] = {}  # Each group that has timed out, with the report.
-        self._orders = itertools.count()
+        self._orders = 0
         self._lock = threading.RLock()  # Unlike a plain one, it knows its holder. See `let_go`.
         self._failed: list[tuple[Part, Verdict]] = []
 
@@ -72,11 +70,10 @@ class Book:
         self._lock.acquire()
 
     def __exit__(self, *exc_info: object) -> None:
-        failed = self._failed
-        if failed:
-            self._failed = []
-        else:
-            failed = []  # Others may add to the book's own, once the lock is free.
+        if not self._failed:
+            self._lock.release()
+            return
+        failed, self._failed = self._failed, []
         self._lock.release()
         for part, (error, text) in failed:
             part.finish(error(text))
@@ -86,17 +83,21 @@ class Book:
         with contextlib.suppress(RuntimeError):
             self._lock.release()
 
+    def now(self) -> int:
+        return native.clock() if self._clock is None else self._clock()
+
     def __iter__(self) -> Iterator[Meeting]:
         return iter(list(self._meetings.values()))
 
     def find(self, key: str, number: int) -> Meeting | None:
-        """This alone needs no lock."""
+        """Needs no lock."""
         return self._meetings.get((key, number))
 
     def meeting(self, channel: Channel, number: int) -> Meeting:
         meeting = self._meetings.get((channel.key, number))
         if meeting is None:
-            meeting = Meeting(channel, number, next(self._orders))
+            self._orders += 1
+            meeting = Meeting(channel, number, self._orders)
             self._meetings[channel.key, number] = meeting
             if self._departed:
                 self._excuse_departed(meeting)
@@ -105,28 +106,28 @@ class Book:
                 meeting.verdict = BrokenGroupError, text
         return meeting
 
-    def join(self, part: Part) -> Meeting:
+    def join(self, part: Part, entry: Entry) -> Meeting:
         ticket = part.ticket
         ticket.used = True
         meeting = self.meeting(ticket.channel, ticket.number)
         if not meeting.parts:
-            meeting.since = self._now()
+            meeting.since = self.now()
             self.waiting[meeting] = None
         meeting.parts[ticket.seat] = part
-        self.enter(meeting, ticket.seat, Entry(part.call, part.site))
+        self.enter(meeting, ticket.seat, entry)
         return meeting
 
-    def withdraw(self, ticket: Ticket, entry: Entry) -> bool:
-        """Enter an excuse for a ticket that is unused, or whose part is still waiting."""
+    def withdraw(self, ticket: Ticket, entry: Entry) -> Meeting | None:
+        """Enter an excuse, unless the ticket has been used and its part is no longer waiting."""
         if ticket.used:
             meeting = self.find(ticket.channel.key, ticket.number)
             if meeting is None or meeting.parts.pop(ticket.seat, None) is None:
-                return False
+                return None
         else:
             ticket.used = True
             meeting = self.meeting(ticket.channel, ticket.number)
         self.enter(meeting, ticket.seat, entry)
-        return True
+        return meeting
 
     def enter(self, meeting: Meeting, seat: int, entry: Entry) -> None:
         meeting.entries[seat] = entry
@@ -151,8 +152,13 @@ class Book:
 
     def overdue(self, seconds: float) -> list[Meeting]:
         """The meetings that have kept a part waiting for this long."""
-        since = self._now() - seconds * 1e9
-        return list(itertools.takewhile(lambda meeting: meeting.since <= since, self.waiting))
+        since = self.now() - seconds * 1e9
+        found = []
+        for meeting in self.waiting:
+            if meeting.since > since:
+                break
+            found.append(meeting)
+        return found
 
     def is_broken(self, group: str) -> bool:
         return group in self._broken
@@ -163,12 +169,13 @@ class Book:
             if meeting.channel.group == group:
                 self.fail(meeting, (DeadlockError, report))
 
-    def depart(self, rank: int, taken: Taken, excuse: str) -> None:
-        """`rank` will take no more tickets than these."""
+    def depart(self, rank: int, taken: Taken, excuse: str) -> list[Meeting]:
+        """`rank` will take no more tickets than these. Returns the meetings that it now misses."""
         self._departed[rank] = taken, excuse
-        for meeting in self:
-            if self._excuse_departed(meeting, rank):
-                self._dismiss(meeting)
+        missed = [meeting for meeting in self if self._excuse_departed(meeting, rank)]
+        for meeting in missed:
+            self._dismiss(meeting)
+        return missed
 
     def _excuse_departed(self, meeting: Meeting, only: int | None = None) -> bool:
         channel, found = meeting.channel, False
@@ -190,12 +197,19 @@ class Book:
             self._failed += [(part, verdict) for part in meeting.parts.values()]
             meeting.parts = {}  # Whoever has the old ones can still finish them after Ctrl-C.
         self.waiting.pop(meeting, None)
-        if meeting.full:
+        if meeting.is_full():
             self._meetings.pop((meeting.channel.key, meeting.number), None)
+
+    def keeps_waiting(self, ticket: Ticket) -> Meeting | None:
+        """The meeting, if the ticket's part is waiting in it. Needs no lock."""
+        meeting = self.find(ticket.channel.key, ticket.number)
+        if meeting is None or meeting not in self.waiting or ticket.seat not in meeting.entries:
+            return None
+        return meeting
 
     def status(self, ticket: Ticket) -> str | None:
         """Needs no lock."""
-        meeting = self.find(ticket.channel.key, ticket.number)
-        if meeting is None or ticket.seat not in meeting.parts or meeting.full:
+        meeting = self.keeps_waiting(ticket)
+        if meeting is None or not (missing := meeting.missing()):
             return None
-        return f"waits for {reports.name_ranks(meeting.missing())} to join {meeting.title}"
+        return f"waits for {reports.name_ranks(missing)} to join {meeting.title}"

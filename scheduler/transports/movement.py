@@ -4,13 +4,14 @@ A reduction always folds from the first seat to the last, element by element. So
 neither on how the work is divided, nor on the transport.
 """
 
+import contextvars
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from millstream.kernels.collectives.calls import ALL_TO_ALL, Call
+from millstream.kernels.collectives.calls import ALL_TO_ALL, Call, accumulator, is_half
 from millstream.memory.allocator import HostArray
 
 Step: TypeAlias = Callable[[], None]
@@ -20,29 +21,62 @@ BLOCK_BYTES = 256 << 10
 """A block of each array is to stay in a core's cache between its reduction and its copies."""
 
 _SMALL_PIECE_BYTES = 16 << 10  # For less, a NumPy call per pair of ranks costs more than a copy.
+_SLOW_FLOATS = 32  # How many times longer NumPy takes over half and extended floats.
 _UFUNCS = {"sum": np.add, "mean": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 
+# A warning would reach one rank at random, or be raised there. NumPy keeps its error state in a
+# context variable, and running in a copy of this takes a tenth of the time of `np.errstate`.
+_without_warnings = contextvars.Context()
+_without_warnings.run(np.seterr, all="ignore")
 
-@np.errstate(all="ignore")  # A warning would reach one rank at random, or be raised there.
+
+def weight(call: Call, nbytes: int) -> int:
+    """How many bytes could be copied in the time that the call takes over this many."""
+    if call.op is not None:
+        for layout in call.inputs:
+            if is_half(layout.dtype) or layout.dtype.char in "gG":
+                return nbytes * _SLOW_FLOATS
+    return nbytes
+
+
 def fold(op: str, sources: Arrays, target: HostArray) -> None:
     """Reduce into `target`, which may be one of the sources."""
-    ufunc, count = _UFUNCS[op], len(sources)
-    if count == 1:
+    if len(sources) == 1:
         target[...] = sources[0]
-    elif count == 2 and op != "mean":
-        ufunc(sources[0], sources[1], out=target)
+    elif len(sources) == 2 and op != "mean":
+        _without_warnings.copy().run(_UFUNCS[op], sources[0], sources[1], out=target)
     else:
-        # Half floats are rounded once, at the end, so that a partial sum can't overflow.
-        dtype = np.dtype("float32") if target.dtype.char == "e" else target.dtype.newbyteorder("=")
-        total = ufunc(sources[0], sources[1], dtype=dtype)
-        for source in sources[2:-1]:
-            ufunc(total, source, out=total)
-        if op != "mean":
-            ufunc(total, sources[-1], out=target)
-            return
-        if count > 2:
-            ufunc(total, sources[-1], out=total)
-        np.divide(total, count, out=target)
+        _without_warnings.copy().run(_accumulate, op, sources, target)
+
+
+def _accumulate(op: str, sources: Arrays, target: HostArray) -> None:
+    ufunc, count = _UFUNCS[op], len(sources)
+    total = ufunc(sources[0], sources[1], dtype=accumulator(target.dtype))
+    for source in sources[2:-1]:
+        ufunc(total, source, out=total)
+    if op != "mean":
+        ufunc(total, sources[-1], out=target, casting="unsafe")
+        return
+    if count > 2:
+        ufunc(total, sources[-1], out=total)
+    np.divide(total, count, out=target, casting="unsafe")
+
+
+def move(calls: Sequence[Call], inputs: Sequence[Arrays], outputs: Mapping[int, Arrays]) -> None:
+    """Take all the `steps` now."""
+    first = calls[0]
+    if first.op is None or first.kind.splits:
+        for step in steps(calls, inputs, outputs):
+            step()
+        return
+    for position in range(len(first.inputs)):
+        sources = [arrays[position] for arrays in inputs]
+        targets = [arrays[position] for arrays in outputs.values()]
+        if targets and targets[0].nbytes <= BLOCK_BYTES:
+            _fill(first.op, sources, targets)
+        elif targets:
+            for step in _blocks(first.op, sources, targets):
+                step()
 
 
 def steps(

@@ -1,8 +1,4 @@
-"""This process's connection to the others: every call into MPI is made here.
-
-One thread at a time may call in, which is what `MPI_THREAD_SERIALIZED` allows. `Link.send` alone
-is for any thread.
-"""
+"""The link over MPI: every call into MPI is made here, by one thread at a time."""
 
 import atexit
 import faulthandler
@@ -12,31 +8,20 @@ import pickle
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
-from math import inf
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
-from millstream.base.errors import DeviceError, QueueFullError
+from millstream.base.errors import DeviceError
 from millstream.memory.allocator import HostArray
-
-Message: TypeAlias = tuple[Any, ...]
-"""The number of the run that it belongs to, a verb, and what that verb takes."""
-
-Request: TypeAlias = Any
-
-GRACE = 3.0
-"""The seconds that the other ranks have to wind up after a failure."""
+from millstream.scheduler.transports.remote.link import GRACE, Finished, Link, Message, Request
 
 _MESSAGES = 0  # The tag of all that isn't array data, so that it arrives in the order it was sent.
-_MOST_TAGS = 32767  # All that the standard promises.
 _LEAST_START_SECONDS = 60.0  # Processes start further apart than they meet afterwards.
 _MOST_START_SECONDS = 1e6
 _STDERR = 2
-_EXIT = "exit"
-_BYE = "bye"
 
 
-def link(timeout: float) -> "Link":
+def link(timeout: float) -> "MpiLink":
     """The first call initialises MPI, unless the program has. That waits for all the processes."""
     if "mpi4py.MPI" in sys.modules:
         return _wait_for_every_process_to_start_mpi()
@@ -51,7 +36,7 @@ def link(timeout: float) -> "Link":
 
 
 @functools.cache
-def _wait_for_every_process_to_start_mpi() -> "Link":
+def _wait_for_every_process_to_start_mpi() -> "MpiLink":
     try:
         from mpi4py import MPI
     except ImportError as error:
@@ -71,30 +56,28 @@ def _wait_for_every_process_to_start_mpi() -> "Link":
             "MPI was initialised for one thread, but millstream polls it from a second. "
             "Leave mpi4py.rc.thread_level at 'multiple', or set it to 'serialized'."
         )
-    return Link(MPI)
+    return MpiLink(MPI)
 
 
-class Link:
+class MpiLink(Link):
+    """It serves all the runs of this process."""
+
+    name = "mpi"
+    polled = True
+    block_bytes = 512 << 10
+
     def __init__(self, mpi: Any) -> None:
+        super().__init__(mpi.COMM_WORLD.Get_rank(), mpi.COMM_WORLD.Get_size(), 0)
+        self.in_use = False
         self._mpi = mpi
         # A communicator of its own keeps the program's messages apart from ours.
         self._comm, self._connecting = mpi.COMM_WORLD.Idup()
-        self.rank: int = mpi.COMM_WORLD.Get_rank()
-        self.size: int = mpi.COMM_WORLD.Get_size()
-        self.peers = [rank for rank in range(self.size) if rank != self.rank]
-        self.run = 0  # How many runs of the ranks this process has begun.
-        self.in_use = False
-        self.exited: list[int] = []
-        # Data transfers that outlived their run. MPI may yet touch their arrays.
-        self.stranded: list[object] = []
-        self._finished = dict.fromkeys(self.peers, 0)  # The last run that each has ended.
-        self._early: deque[tuple[int, Message]] = deque()  # For runs that haven't begun here.
-        self._outbox: deque[tuple[Iterable[int], bytes]] = deque()
+        self._stranded: list[object] = []
         self._sending: list[Request] = []  # mpi4py keeps a request's buffer alive.
         self._receiving: dict[int, deque[tuple[Request, bytearray]]] = {}
         self._status = mpi.Status()
-        self._tags: set[int] = set()
-        self._last_tag = 0
+        self._probe = functools.partial(self._comm.Improbe, mpi.ANY_SOURCE, _MESSAGES, self._status)
+        self._test_all = mpi.Request.Testall
         atexit.register(self._exit, os.getpid())
 
     def connected(self) -> bool:
@@ -105,83 +88,47 @@ class Link:
 
     @property
     def busy(self) -> bool:
-        """Whether messages are on their way, which MPI moves only while it is polled."""
         return bool(self._outbox or self._sending or self._receiving)
 
-    @property
-    def concluded(self) -> bool:
-        """Whether every peer has ended the latest run, or can't be heard from again."""
-        return all(self.has_ended_run(peer) or peer in self.exited for peer in self.peers)
+    def _transmit(self, data: bytes, peer: int) -> None:
+        request = self._comm.Isend(data, peer, _MESSAGES)
+        if not request.Test():
+            self._sending.append(request)
 
-    def has_ended_run(self, peer: int) -> bool:
-        return self._finished[peer] >= self.run
-
-    def send(self, peers: Iterable[int], *message: object) -> None:
-        """Queue a message for the next `flush`."""
-        self._outbox.append((peers, pickle.dumps((self.run, *message), pickle.HIGHEST_PROTOCOL)))
-
-    def say_goodbye(self) -> None:
-        self.send(self.peers, _BYE)
-
-    def flush(self) -> None:
-        while self._outbox:
-            peers, data = self._outbox.popleft()
-            for peer in peers:
-                self._sending.append(self._comm.Isend(data, peer, _MESSAGES))
-        if self._sending and self._mpi.Request.Testall(self._sending):
+    def _arrivals(self) -> list[tuple[int, Message]]:
+        arrived, receiving = [], self._receiving
+        if self._sending and self._test_all(self._sending):
             self._sending.clear()
-
-    def receive(self) -> list[tuple[int, Message]]:
-        """The messages that have come for this run, each with its sender and without its number."""
-        status = self._status
-        while (found := self._comm.Improbe(self._mpi.ANY_SOURCE, _MESSAGES, status)) is not None:
-            data = bytearray(status.Get_count())
-            self._receiving.setdefault(status.source, deque()).append((found.Irecv(data), data))
-        arrived = []
-        if self._early and any(message[0] <= self.run for _, message in self._early):
-            arrived, self._early = list(self._early), deque()
-        for peer, pending in list(self._receiving.items()):
+        while (found := self._probe()) is not None:
+            peer, data = self._status.source, bytearray(self._status.count)
+            request = found.Irecv(data)
+            if peer not in receiving and request.Test():
+                arrived.append((peer, pickle.loads(data)))
+            else:  # It is long, or behind one that is.
+                receiving.setdefault(peer, deque()).append((request, data))
+        for peer in list(receiving) if receiving else ():
+            pending = receiving[peer]
             while pending and pending[0][0].Test():
                 arrived.append((peer, pickle.loads(pending.popleft()[1])))
             if not pending:
-                del self._receiving[peer]
-        current = []
-        for peer, message in arrived:
-            if message[0] > self.run:
-                self._early.append((peer, message))
-            elif message[1] == _BYE:
-                self._finished[peer] = message[0]
-            elif message[1] == _EXIT:
-                self.exited.append(peer)
-            elif message[0] == self.run:
-                current.append((peer, message[1:]))
-        return current
-
-    def take_tag(self) -> int:
-        """A tag, and the one after it, under which nothing else is being sent to this rank."""
-        if len(self._tags) >= _MOST_TAGS // 2 - 1:
-            raise QueueFullError(
-                f"{len(self._tags):,} big collectives are moving at once, which is all that MPI is "
-                "sure to tell apart. Put them on fewer streams."
-            )
-        tag = self._last_tag
-        while (tag := (tag + 2) % (_MOST_TAGS - 1) or 2) in self._tags:
-            pass
-        self._tags.add(tag)
-        self._last_tag = tag
-        return tag
-
-    def free_tag(self, tag: int) -> None:
-        self._tags.discard(tag)
+                del receiving[peer]
+        return arrived
 
     def put(self, array: HostArray, peer: int, tag: int) -> Request:
-        return self._comm.Isend([array.view("uint8"), self._mpi.BYTE], peer, tag)
+        return self._comm.Isend(array.view("uint8"), peer, tag)
 
     def get(self, array: HostArray, peer: int, tag: int) -> Request:
-        return self._comm.Irecv([array.view("uint8"), self._mpi.BYTE], peer, tag)
+        return self._comm.Irecv(array.view("uint8"), peer, tag)
 
-    def done(self, requests: Sequence[Request]) -> bool:
-        return bool(self._mpi.Request.Testall(requests))
+    def watch(self, requests: list[Request]) -> Finished:
+        return functools.partial(self._test_all, requests)
+
+    def wind_up(self) -> bool:
+        return not self.busy
+
+    def release(self, stranded: Sequence[object], *, broken: bool) -> None:
+        self._stranded += stranded
+        self.in_use = broken
 
     def _exit(self, pid: int) -> None:
         """Tell the peers, or end the whole job if `MPI_Finalize` might wait for ever."""
@@ -191,17 +138,21 @@ class Link:
             self.receive()
             # After a crash, the peers may be waiting for this process in MPI calls of their own.
             crashed = hasattr(sys, "last_value")
-            if self.concluded and not self.stranded and self._part_ways(GRACE if crashed else inf):
+            if self.concluded and not self._stranded and (self._part_ways() or not crashed):
                 return
         from mpi4py.run import set_abort_status
 
         set_abort_status(1)
         time.sleep(0.1)  # The launcher may drop output that it hasn't passed on by the abort.
 
-    def _part_ways(self, patience: float) -> bool:
-        """Wait for the others to exit, as `MPI_Finalize` would, but leave no message unread."""
-        self.send(self.peers, _EXIT)
-        pause, deadline = 0.001, time.monotonic() + patience
+    def _part_ways(self) -> bool:
+        """Wait for the others to exit, so as to leave no message unread. Returns whether they did.
+
+        It doesn't wait for long. If the program has asked mpi4py to abort the job, as `sys.exit(2)`
+        does under `python -m mpi4py`, that can't be seen from here and happens only afterwards.
+        """
+        self.report_exit(self.rank)
+        pause, deadline = 0.001, time.monotonic() + GRACE
         while self.busy or len(self.exited) < len(self.peers):
             if time.monotonic() > deadline:
                 return False

@@ -307,7 +307,7 @@ async def test_cancelling_the_run_ends_every_rank(run):
     async with background(attempt) as job:
         await eventually(lambda: started or job.finished)
         job.cancel()
-    assert len(ended) == (1 if run.transport == "mpi" else 2)
+    assert len(ended) == (1 if run.transport != "local" else 2)
 
 
 @on_each_transport(sizes=[2])
@@ -323,7 +323,7 @@ async def test_sending_before_receiving_on_one_stream_is_a_deadlock_at_any_size(
                 await task
 
     # Only within one process can the cycle be proved.
-    await run(worker, **({"timeout": BRIEF} if run.transport == "mpi" else {}))
+    await run(worker, **({"timeout": BRIEF} if run.transport != "local" else {}))
 
 
 @on_each_transport(sizes=[2])

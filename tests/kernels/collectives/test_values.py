@@ -351,5 +351,5 @@ async def test_a_result_is_returned_for_each_rank_in_this_process(run):
         return comm.rank * 10
 
     results = await run(worker)
-    assert len(results) == (1 if run.transport == "mpi" else 2)
+    assert len(results) == (1 if run.transport != "local" else 2)
     assert all(result == rank * 10 for rank, result in results.items())

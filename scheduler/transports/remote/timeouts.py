@@ -7,11 +7,11 @@ import attrs
 
 from millstream.scheduler.transports import reports
 from millstream.scheduler.transports.meetings import NEARLY, Meeting
-from millstream.scheduler.transports.mpi.link import Link
-from millstream.scheduler.transports.mpi.transport import MpiTransport
+from millstream.scheduler.transports.remote.link import Link
+from millstream.scheduler.transports.remote.transport import RemoteTransport
 
 _PATIENCE = 1.0  # The seconds that a rank has to answer.
-_MOST_ASKED = 7
+_MOST_DESCRIBED = 7
 _NO_ANSWER = "It doesn't answer: it has not reached run_ranks(), or it is frozen."
 
 
@@ -26,7 +26,7 @@ class _Inquiry:
 class Timeouts:
     """For whoever has the poller's turn."""
 
-    def __init__(self, link: Link, transport: MpiTransport, timeout: float) -> None:
+    def __init__(self, link: Link, transport: RemoteTransport, timeout: float) -> None:
         self.describe: Callable[[], str] = lambda: "Its device is not open yet."
         self._link = link
         self._transport = transport
@@ -36,21 +36,23 @@ class Timeouts:
     def check(self) -> None:
         transport = self._transport
         overdue = time.perf_counter_ns() - self._timeout * 1e9
-        for crossing in list(transport.crossings.values()):
+        for crossing in list(transport.crossings.open.values()):
             if crossing.part is not None and crossing.progressed < overdue:
                 streams = {self._link.rank: self.describe()}
                 report = self._report(crossing.meeting, crossing.awaited(), streams)
                 transport.break_group(crossing.meeting.channel.group, report)
-                transport.strand(crossing, report)
+                transport.crossings.strand(crossing, report)
         if self._inquiry is not None:
             self._conclude()
         elif transport.book.waiting:
             self._inquire(self._timeout)
 
-    def on_ask(self, peer: int) -> None:
+    def on_ask(self, peer: int, meetings: list[tuple[str, int]]) -> None:
         if self._inquiry is None:
             self._inquire(NEARLY * self._timeout)  # First, so that the peer answers before it acts.
-        self._link.send([peer], "tell", self.describe())
+        # Its entries may be held up behind a rank that hasn't come, and then it is not to blame.
+        joined = [self._transport.repeat(peer, *each) for each in meetings]
+        self._link.send([peer], "tell", "" if all(joined) else self.describe())
 
     def on_tell(self, peer: int, streams: str) -> None:
         if self._inquiry is not None:
@@ -63,11 +65,15 @@ class Timeouts:
             if not book.overdue(seconds):
                 return
             meetings = book.overdue(NEARLY * self._timeout)
-        missing = {rank: None for meeting in meetings for rank in meeting.missing() if rank != own}
-        asked = list(missing)[:_MOST_ASKED]
+        missing: dict[int, list[tuple[str, int]]] = {}
+        for meeting in meetings:
+            for rank in meeting.missing():
+                missing.setdefault(rank, []).append((meeting.channel.key, meeting.number))
+        missing.pop(own, None)
         deadline = time.monotonic() + _PATIENCE
-        self._inquiry = _Inquiry(meetings, asked, deadline, {own: self.describe()})
-        self._link.send(asked, "ask")
+        self._inquiry = _Inquiry(meetings, list(missing), deadline, {own: self.describe()})
+        for rank, about in missing.items():
+            self._link.send([rank], "ask", about)
 
     def _conclude(self) -> None:
         inquiry = self._inquiry
@@ -76,9 +82,11 @@ class Timeouts:
         if silent and time.monotonic() < inquiry.deadline:
             return
         self._inquiry = None
-        streams = dict.fromkeys(silent, _NO_ANSWER) | inquiry.streams
+        answers = dict.fromkeys(silent, _NO_ANSWER) | inquiry.streams
         for meeting in inquiry.meetings:
-            if meeting.parts and (missing := meeting.missing()):
+            if meeting in self._transport.book.waiting and (missing := meeting.missing()):
+                shown = [self._link.rank, *missing[:_MOST_DESCRIBED]]
+                streams = {rank: answers[rank] for rank in shown if answers.get(rank)}
                 report = self._report(meeting, missing, streams)
                 self._transport.break_group(meeting.channel.group, report)
 

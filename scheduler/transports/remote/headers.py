@@ -12,25 +12,25 @@ from millstream.scheduler.transports.reports import Entry
 
 
 @functools.lru_cache(maxsize=1024)
-def encode(channel: Channel, seat: int, entry: Entry) -> bytes:
+def encode(channel: Channel, entry: Entry) -> bytes:
     call, site, excuse = entry
     fields = None
     if call is not None:
         outs = None if call.outs is None else _specs(call.outs)
         fields = call.kind.name, call.op, call.root, _specs(call.inputs), call.counts, outs
     where = site if isinstance(site, str) else quote(site)
-    return pickle.dumps((channel, seat, fields, where, excuse), pickle.HIGHEST_PROTOCOL)
+    return pickle.dumps((channel, fields, where, excuse), pickle.HIGHEST_PROTOCOL)
 
 
 @functools.lru_cache(maxsize=4096)
-def decode(header: bytes) -> tuple[Channel, int, Entry]:
-    channel, seat, fields, where, excuse = pickle.loads(header)
+def decode(header: bytes) -> tuple[Channel, Entry]:
+    channel, fields, where, excuse = pickle.loads(header)
     call = None
     if fields is not None:
         kind, op, root, inputs, counts, outs = fields
         room = None if outs is None else _layouts(outs)
         call = Call(KINDS[kind], op, root, _layouts(inputs), counts, room)
-    return channel, seat, Entry(call, where, excuse)
+    return channel, Entry(call, where, excuse)
 
 
 def _specs(layouts: Layouts) -> list[Any]:

@@ -1,0 +1,119 @@
+"""The start of a run over `torch.distributed`: finding the other processes through its store.
+
+Each run has process groups of its own, which PyTorch doesn't list. So the program may make, use and
+destroy its own groups at any time.
+"""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from millstream.base.errors import CollectiveError, UsageError
+from millstream.scheduler.device import Device
+from millstream.scheduler.transports.pytorch import nccl
+from millstream.scheduler.transports.pytorch.link import GlooLink
+from millstream.scheduler.transports.remote.job import RemoteJob, assemble, check_size, exit_of
+from millstream.scheduler.transports.remote.transport import RemoteTransport
+from millstream.streams.engine.failure import summary
+from millstream.streams.loop.bridge import Bridge
+
+_LAUNCHERS_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_EXITED = "exited"
+
+_runs = itertools.count(1)
+_in_use = threading.Lock()
+
+
+async def start(size: int | None, timeout: float, bridge: Bridge, device: str) -> RemoteJob:
+    if not _in_use.acquire(blocking=False):
+        raise UsageError("A process can be in one run_ranks() over 'torch' at a time.")
+    try:
+        store, rank, processes = _find_job()
+        check_size(size, processes, "torch.distributed", "torchrun --nproc-per-node")
+        run = next(_runs)
+        ours = dist.PrefixStore(f"run{run}", store)
+        ours.add("on GPUs", int(nccl.serves(device)))
+        ours.add("here", 1)
+        await assemble(functools.partial(_all_here, store, ours, processes), rank, timeout, bridge)
+        # If only some ranks are on GPUs, all data passes through the host.
+        on_gpus = ours.add("on GPUs", 0) == processes
+        link = GlooLink(ours, rank, processes, run, timeout)
+    except BaseException as error:
+        _in_use.release()
+        if isinstance(error, dist.DistError) or type(error) is RuntimeError:
+            raise CollectiveError(
+                f"Can't connect to the job's other processes: {summary(error)}\nOne of them may "
+                "have exited. If not, set GLOO_SOCKET_IFNAME to an interface that joins them all."
+            ) from error
+        raise
+    return TorchJob(link, timeout, bridge, nccl.Nccl(link, ours, timeout) if on_gpus else None)
+
+
+def _find_job() -> tuple[Any, int, int]:
+    """A store that only millstream writes in, this process's rank, and the number of them."""
+    if dist.is_initialized():
+        world = dist.group.WORLD
+        store, rank, size = world.get_group_store(), world.rank(), world.size()
+    else:
+        store, rank, size = _launchers_job()
+    # The launcher's store outlives the processes when it starts them again.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"millstream{attempt}", store)
+    atexit.unregister(_sign_off)
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # Else it may be gone by then.
+        atexit.register(_sign_off, store, rank, os.getpid())
+    return store, rank, size
+
+
+@functools.cache
+def _launchers_job() -> Sequence[Any]:
+    if missing := [name for name in _LAUNCHERS_VARIABLES if not os.environ.get(name)]:
+        raise UsageError(
+            f"transport='torch' finds no job to join, for lack of {', '.join(missing)}. Start the "
+            "program with `torchrun --nproc-per-node 2 train.py`, or call "
+            "torch.distributed.init_process_group() first."
+        )
+    found: Sequence[Any] = next(dist.rendezvous("env://"))
+    return found
+
+
+def _all_here(store: Any, ours: Any, processes: int) -> bool:
+    if store.check([_EXITED]):
+        raise exit_of(int(store.get(_EXITED)))
+    return bool(ours.add("here", 0) == processes)
+
+
+def _sign_off(store: Any, rank: int, pid: int) -> None:
+    """So that a process that goes on to another run doesn't wait for this one."""
+    if os.getpid() == pid:
+        with contextlib.suppress(RuntimeError):
+            store.compare_set(_EXITED, "", str(rank))
+
+
+class TorchJob(RemoteJob):
+    def __init__(
+        self, link: GlooLink, timeout: float, bridge: Bridge, fabric: nccl.Nccl | None
+    ) -> None:
+        super().__init__(link, timeout, bridge)
+        self._crossings.fabric = self._fabric = fabric
+        link.listen()
+
+    def attach(self, rank: int, device: Device) -> RemoteTransport:
+        if self._fabric is not None:
+            self._fabric.attach(device._context.allocator)
+        return super().attach(rank, device)
+
+    async def conclude(self, *, interrupted: bool) -> dict[int, BaseException]:
+        try:
+            return await super().conclude(interrupted=interrupted)
+        finally:
+            _in_use.release()
+            if self._fabric is not None:
+                self._fabric.close(cleanly=not self._crossings.open)
