@@ -2,26 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from millstream.base.errors import DTypeError, MillstreamError, UsageError
 from millstream.base.sites import Site, caller
-from millstream.kernels.collectives import calls, work
+from millstream.kernels.collectives import calls
 from millstream.kernels.collectives.calls import Kind
 from millstream.kernels.collectives.membership import Membership
+from millstream.kernels.collectives.participation import Operation
+from millstream.kernels.collectives.participation import Participation as Participation
 from millstream.kernels.collectives.request import (
     CollectiveRequest,
     Role,
     as_op,
     as_rank,
-    plain_key,
 )
 from millstream.kernels.collectives.transport import Channel, Ticket
 from millstream.kernels.request import stream_for
 from millstream.memory.buffer import Buffer
-from millstream.streams.context import BaseStream
-from millstream.streams.engine.failure import summary
 from millstream.streams.loop.bridge import uninterrupted
 from millstream.streams.operands import Operands
 from millstream.streams.stream import Stream
@@ -29,17 +28,16 @@ from millstream.streams.submitting import Launchable
 from millstream.streams.task import Task
 
 WORLD = "world"
-_MOST_PLANS = 256
 
 
-class Collective(Launchable):
+class Collective(Operation, Launchable):
     """One of a communicator's operations. Call it as a kernel, or pass it to `stream.submit`."""
 
     def __init__(self, comm: "Communicator", kind: Kind) -> None:
+        super().__init__(comm._membership, comm._channel, comm.rank)
         self.name = kind.name
         self._comm = comm
         self._kind = kind
-        self._plans: dict[Hashable, work.CollectivePlan] = {}
         self._keywords = [
             *(["op"] if kind.reduces else []),
             *(["root"] if kind.from_root or kind.to_root else []),
@@ -55,43 +53,11 @@ class Collective(Launchable):
     def __repr__(self) -> str:
         return f"<Collective {self.name!r} of {self._comm!r}>"
 
+    @uninterrupted
     def _launch(
         self, stream: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
-        return self._comm._membership.context.take(Participation(self, stream, args, kwargs, site))
-
-    @uninterrupted
-    def _submit(
-        self, stream: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
-    ) -> Task:
-        tickets: list[Ticket] = []
-        try:
-            self._take(kwargs, tickets)
-            plan, request = self._plan(stream, args, kwargs, site)
-            return work.launch(self._comm._membership, request, plan, tickets)
-        except BaseException as error:
-            self._withdraw(tickets, site, error)
-            raise
-
-    def _plan(
-        self, stream: Any, args: tuple[Any, ...], keywords: dict[str, Any], site: Site
-    ) -> tuple[work.CollectivePlan, CollectiveRequest]:
-        """A plain call that has been made before needn't be checked or described again."""
-        context = self._comm._membership.context
-        stream = context.current_stream() if stream is None else stream
-        key = plain_key(context, stream, args, keywords)
-        plan = self._plans.get(key)
-        if plan is not None:
-            operands = list(args) if plan.roles[0].sends else []
-            outs = None if keywords.get("out") is None else [keywords["out"]]
-            return plan, CollectiveRequest(self.name, Operands(stream, site), operands, outs=outs)
-        roles, request = self._request(stream, args, keywords, site)
-        plan = work.CollectivePlan.of(request, roles)
-        if key is not None:
-            if len(self._plans) >= _MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
-            self._plans[key] = plan
-        return plan, request
+        return self._membership.context.take(Participation(self, stream, args, kwargs, site))
 
     def _refuse(self, keywords: dict[str, Any], site: Site, error: BaseException) -> None:
         """Take the numbers of a call that `error` has kept from being made, and fail its peers."""
@@ -99,17 +65,6 @@ class Collective(Launchable):
         with contextlib.suppress(MillstreamError):
             self._take(keywords, tickets)
         self._withdraw(tickets, site, error)
-
-    def _withdraw(self, tickets: list[Ticket], site: Site, error: BaseException) -> None:
-        transport = self._comm._membership.transport
-        for ticket in tickets:
-            if not ticket.used:
-                transport.withdraw(ticket, site, f"was refused with {summary(error)}")
-
-    def _take(self, keywords: dict[str, Any], tickets: list[Ticket]) -> None:
-        """Take its numbers, before anything else can go wrong."""
-        comm = self._comm
-        comm._membership.take(comm._channel, comm.rank, tickets)
 
     def _roles(self, keywords: dict[str, Any]) -> Sequence[Role]:
         comm, kind = self._comm, self._kind
@@ -122,7 +77,7 @@ class Collective(Launchable):
     def _request(
         self, stream: Any, args: tuple[Any, ...], keywords: dict[str, Any], site: Site
     ) -> tuple[Sequence[Role], CollectiveRequest]:
-        context = self._comm._membership.context
+        context = self._membership.context
         stream = context.current_stream() if stream is None else stream_for(stream)
         if stream._context is not context:
             raise UsageError(
@@ -143,22 +98,6 @@ class Collective(Launchable):
         if (counts := keywords.get("counts")) is not None and roles[0].sends:
             request.take_counts(counts, roles[0].size)
         return roles, request
-
-
-class Participation(NamedTuple):
-    """A request to take part in a collective. It is checked only once it has taken its number."""
-
-    collective: Collective
-    stream: BaseStream | None
-    args: tuple[Any, ...]
-    keywords: dict[str, Any]
-    site: Site
-
-    def submit(self) -> Task:
-        return self.collective._submit(self.stream, self.args, self.keywords, self.site)
-
-    def check(self) -> tuple[Sequence[Role], CollectiveRequest]:
-        return self.collective._request(self.stream, self.args, self.keywords, self.site)
 
 
 class PointToPoint(Collective):

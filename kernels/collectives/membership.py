@@ -20,15 +20,15 @@ class Membership:
         self.taken: Taken = {}
         self.groups: dict[str, int] = {}  # How many it has made with each list of ranks.
         self.left = False
-        self._let_down: Outcome | None = (
-            None  # Of a task whose failure has failed its peers as well.
-        )
+        self._let_down: list[Outcome] = []  # Of a task whose failure has failed its peers as well.
 
     @property
     def spread(self) -> Failure | None:
         """A failure of this rank's that its peers have felt, and that it has not retrieved."""
-        failure = None if self._let_down is None else self._let_down.failure
-        return None if failure is None or failure.settled else failure
+        for outcome in self._let_down.copy():
+            if outcome.failure is not None and not outcome.failure.settled:
+                return outcome.failure
+        return None
 
     def take(self, channel: Channel, seat: int, tickets: list[Ticket]) -> None:
         """Add the next number on a channel. It must be posted or withdrawn, whatever happens."""
@@ -51,8 +51,8 @@ class Membership:
             excuse = "was cancelled"
         else:
             excuse = f"failed with {summary(failure.error)}"
-            if not failure.excused and self.spread is None:
-                self._let_down = node.outcome
+            if not failure.excused and node.outcome is not None and self.spread is None:
+                self._let_down[:] = [node.outcome]
         for ticket in tickets:
             if not ticket.used:
                 self.transport.withdraw(ticket, node.site, excuse)

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -162,35 +162,6 @@ class CollectiveRequest:
             return ()
         pairs = _overlapping([*self.operands, *self.outs])
         return sorted({first for first, second in pairs if first < count <= second})
-
-
-def plain_key(
-    context: object, stream: object, args: Sequence[Any], keywords: dict[str, Any]
-) -> Hashable:
-    """All that a call's plan depends on. None unless it is plain: at most one buffer in and one
-    out, usable and of known shape, and either the same or in separate allocations."""
-    if len(args) > 1 or not (isinstance(stream, BaseStream) and stream._context is context):
-        return None
-    key: list[Hashable] = []
-    operand = args[0] if args else None
-    if args:
-        if not _is_plain(operand, context):
-            return None
-        key.append(args[0]._layout)
-    for name, value in keywords.items():
-        if name == "out" and _is_plain(value, context) and value._lease.writable:
-            if operand is not None and value is not operand and value._lease is operand._lease:
-                return None
-            key += (name, value._layout, value is operand)
-        elif type(value) is str or type(value) is int or value is None:
-            key += (name, value)
-        else:
-            return None
-    return tuple(key)
-
-
-def _is_plain(value: Any, context: object) -> bool:
-    return type(value) is Buffer and value._lease.owner is context and value._layout is not None
 
 
 def _holds_buffers(values: Sequence[object]) -> bool:

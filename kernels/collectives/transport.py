@@ -6,7 +6,6 @@ A rank takes a `Ticket` when it submits, and later either posts a `Part` with it
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-import attrs
 import numpy as np
 
 from millstream.base.sites import Site
@@ -28,14 +27,16 @@ def is_small(call: Call, size: int) -> bool:
     return nbytes <= _SMALL_BYTES and nbytes * size <= _SMALL_TOTAL_BYTES
 
 
-@attrs.frozen(eq=False)
 class Channel:
     """Calls that are numbered together: a group's collectives, or its sends between two ranks."""
 
-    key: str  # The same on every rank.
-    group: str
-    members: tuple[int, ...]  # The world's rank in each seat.
-    paired: bool = False
+    def __init__(
+        self, key: str, group: str, members: tuple[int, ...], paired: bool = False
+    ) -> None:
+        self.key = key  # The same on every rank.
+        self.group = group
+        self.members = members  # The world's rank in each seat.
+        self.paired = paired
 
 
 class Ticket:
@@ -124,7 +125,8 @@ class Part:
                         out.publish()
             except Exception as storing:
                 error = storing
-        self.inputs, self._outs, self._staged = (), (), []
+        self.inputs = self._outs = ()
+        self._staged.clear()
         self.over = True
         self._done(self, error)
 

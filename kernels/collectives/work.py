@@ -3,105 +3,50 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import attrs
-import numpy as np
-
 from millstream.kernels.collectives.calls import BARRIER, Call, result_dtype
 from millstream.kernels.collectives.membership import Membership
 from millstream.kernels.collectives.request import CollectiveRequest, Role, check_room
 from millstream.kernels.collectives.transport import Part, Ticket, is_small
 from millstream.memory.buffer import Buffer
 from millstream.memory.pending import Pending, Placed
-from millstream.memory.spec import DType, Layout, layout_of
+from millstream.memory.spec import DType, Layout
 from millstream.streams.dynamic_output import DynamicOutput
+from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure, cancelled
 from millstream.streams.engine.loans import Loan
-from millstream.streams.engine.node import Node, Outcome
+from millstream.streams.engine.node import Node
 from millstream.streams.engine.work import PENDING, Kind, Placement, Work
-from millstream.streams.task import Task
 from millstream.streams.transfers import CHEAP_BYTES
 from millstream.tracing.records import Label
 
 _COLLECTIVE = Kind.COLLECTIVE
 
 
-@attrs.frozen
 class CollectivePlan:
-    """All about a call that follows from its layouts and keywords, and so can be used again."""
+    """All about a call that follows from its layouts and keywords. It never changes."""
 
-    roles: Sequence[Role]  # Only `send_recv` has two: a send, and a recv.
-    calls: Sequence[Call] | None
-    label: Label
-    aliased: Sequence[int]
-    placement: Placement
-    prompt: bool  # It ends as soon as all have joined, on any transport.
+    def __init__(self, request: CollectiveRequest, roles: Sequence[Role]) -> None:
+        self.roles = roles  # Only `send_recv` has two: a send, and a recv.
+        self.sends, self.receives = roles[0].sends, roles[-1].receives
+        self.calls = calls = describe_early(request, roles)
+        self.count, self.several = request.count, request.several
+        self.aliased = request.aliased(roles[0].kind)
 
-    @classmethod
-    def of(cls, request: CollectiveRequest, roles: Sequence[Role]) -> "CollectivePlan":
-        calls, role = describe_early(request, roles), roles[-1]
-        inputs = [buffer._layout for buffer in request.operands if buffer._layout]
-        outs: Sequence[Layout] = ()
-        if request.outs is not None and role.receives:
-            outs = [buffer._layout for buffer in request.outs if buffer._layout]
+        known = [buffer._layout for buffer in request.operands if buffer._layout]
+        if request.outs is not None and self.receives:
+            known += [buffer._layout for buffer in request.outs if buffer._layout]
         elif calls is not None:
-            outs = calls[-1].outs or ()
-        known = [*inputs, *outs]
-        label = Label(request.name, "collective", known, sum(each.nbytes for each in known))
-        aliased = request.aliased(roles[0].kind)
+            known += calls[-1].outs or ()
+        self.label = Label(request.name, "collective", known, sum(each.nbytes for each in known))
+
         # Posting is quick, unless the operands must first be copied.
-        plain = not aliased and all(layout.contiguous for layout in known)
-        light = calls is not None and (plain or label.nbytes <= CHEAP_BYTES)
-        on_host = request.stream._context.allocator.on_host
-        placement = Placement.LOOP if light and on_host else Placement.WORKER
+        on_host, role = request.stream._context.allocator.on_host, roles[-1]
+        plain = not self.aliased and all(layout.contiguous for layout in known)
+        light = on_host and calls is not None and (plain or self.label.nbytes <= CHEAP_BYTES)
+        self.placement = Placement.LOOP if light else Placement.WORKER
         small = on_host and calls is not None and is_small(calls[0], role.size)
-        prompt = role.kind is BARRIER or (role.kind.reduces and small)
-        return cls(roles, calls, label, aliased, placement, prompt)
-
-
-def launch(
-    membership: Membership,
-    request: CollectiveRequest,
-    plan: CollectivePlan,
-    tickets: list[Ticket],
-) -> Task:
-    stream, site, role = request.stream, request.site, plan.roles[-1]
-    work = CollectiveWork(membership, request, plan, tickets)
-    read = request.operands
-    if type(request.counts) is Buffer:
-        read = [*read, request.counts]
-    late: list[DynamicOutput] = []
-    outs = written = request.outs or []
-    if request.outs is None:
-        outs = written = _allocate(request, role, plan.calls[-1] if plan.calls else None, late)
-    elif not role.receives:
-        written = []
-    elif plan.calls is None:
-        # A view of unknown shape stands for its whole buffer, which writing it must not heal.
-        read = [*read, *(out for out in outs if out._layout is None)]
-    if role.receives:
-        work.outs = late or [out._place() for out in outs]
-    work.reads = [buffer._region for buffer in read]
-    work.writes = [buffer._region for buffer in written]
-
-    transport, loan = membership.transport, None
-    if transport.remote and not plan.prompt:
-        loan = work.loan = Loan(stream._context.engine, site, [*work.reads, *work.writes])
-    request.intake.commit(work)
-    outcome = Outcome()
-    try:
-        node = stream._enqueue(work, site, (), outcome)
-        if loan is not None:
-            loan.bind(node)
-        for ticket in tickets:
-            if not ticket.used:
-                transport.expect(ticket, node)
-        return Task(node, outcome, tuple(outs) if request.several else outs[0] if outs else None)
-    except BaseException:
-        # The caller withdraws the tickets, and a task that had got in would wait for ever.
-        made: Node | None = getattr(outcome, "node", None)
-        if made is not None and made is made.lane.last():
-            made.lane.engine.cancel(made)
-        raise
+        self.prompt = role.kind is BARRIER or (role.kind.reduces and small)
+        """Whether it ends as soon as all have joined, on any transport."""
 
 
 def describe_early(request: CollectiveRequest, roles: Sequence[Role]) -> list[Call] | None:
@@ -126,29 +71,6 @@ def _describe(
     return [role.describe(inputs if role.sends else (), counts, outs) for role in roles]
 
 
-def _allocate(
-    request: CollectiveRequest, role: Role, call: Call | None, late: list[DynamicOutput]
-) -> list[Buffer]:
-    """The outputs of a call without `out=`. Those of unknown shape are added to `late`."""
-    stream = request.stream
-    pool = stream._context.pool
-    if not (role.receives or role.kind.to_root):
-        return []
-    if call is not None and call.outs is not None:
-        layouts: Sequence[Layout] = call.outs
-    else:
-        dtypes: list[DType | None] = [None] * request.count
-        if role.sends:
-            dtypes = [foresee_dtype(each, role.op) for each in request.operands]
-        if role.receives:
-            late += [DynamicOutput(pool, dtype) for dtype in dtypes]
-            return [output.buffer() for output in late]
-        # Empty, yet written by the task, so that every rank can await it and learn of a failure.
-        layouts = [layout_of((0,), np.dtype(dtype)) for dtype in dtypes]
-    lane = stream._reuse_lane
-    return [Buffer._over(pool.allocate(layout, lane, request.site)) for layout in layouts]
-
-
 def foresee_dtype(operand: Buffer, op: str | None) -> DType | None:
     # Not `operand.dtype`, which would make a dynamic shape known if its producer is over.
     place = operand._place()
@@ -162,12 +84,15 @@ class CollectiveWork(Work):
     def __init__(
         self,
         membership: Membership,
-        request: CollectiveRequest,
         plan: CollectivePlan,
         tickets: list[Ticket],
+        operands: list[Any],
+        outs: list[Any],
+        counts: Any,
     ) -> None:
-        Work.__init__(self, plan.label, _COLLECTIVE, plan.placement)
-        self.inputs = request.intake.inputs
+        """The operands and outputs are arrays, or places if the plan lacks its calls. An output of
+        unknown shape is a `DynamicOutput`."""
+        self.declare(plan.label, _COLLECTIVE, plan.placement, (), ())
         self.loan: Loan | None = None  # Set before the submit.
         self._lent = True  # Whether it is for this task to end the loan.
         self._tickets = tickets
@@ -176,10 +101,9 @@ class CollectiveWork(Work):
         self._parts: list[Part] = []
         self._ended: dict[Ticket, BaseException | None] = {}
         # The rest is only for `run`.
-        self.outs: Sequence[Any] = ()  # Places, or late outputs.
-        self._operands = [buffer._place() for buffer in request.operands]
-        counts = request.counts
-        self._counts = counts._place() if type(counts) is Buffer else counts
+        self._operands = operands
+        self._outs = outs
+        self._counts = counts
 
     def run(self, node: Node) -> object:
         transport = self._membership.transport
@@ -198,28 +122,31 @@ class CollectiveWork(Work):
 
     def _prepare(self, node: Node) -> list[Part]:
         plan, transport = self._plan, self._membership.transport
-        operands = [place.resolve() for place in self._operands]
-        late = bool(self.outs) and type(self.outs[0]) is DynamicOutput
-        places = [] if late else [place.resolve() for place in self.outs]
-        calls = plan.calls
+        calls, operands, outs = plan.calls, self._operands, self._outs
         if calls is None:
-            counts = self._counts
-            if isinstance(counts, Placed | Pending):
-                counts = self._membership.context.allocator.to_host(counts.resolve().array).tolist()
-            room = [place.layout for place in places] or None
-            calls = _describe(plan.roles, [place.layout for place in operands], counts, room)
-        outs = self.outs if late else [place.array for place in places]
+            calls, operands, outs = self._resolve()
         parts = []
         for index, ticket in enumerate(self._tickets):
             call = calls[index]
             staging = transport.staging(ticket, call)
-            sent = [
-                staging.read(operands[at].array, at in plan.aliased)
-                for at in range(len(call.inputs))
-            ]
-            received = outs if plan.roles[index].receives else ()
+            sent = []
+            for position in range(len(call.inputs)):
+                sent.append(staging.read(operands[position], position in plan.aliased))
+            received = outs if index == len(calls) - 1 else ()
             parts.append(Part(ticket, call, node, staging, sent, received, self._part_done))
         return parts
+
+    def _resolve(self) -> tuple[Sequence[Call], list[Any], list[Any]]:
+        """The calls, operands and outputs, now that all shapes and counts are known."""
+        operands, counts = [place.resolve() for place in self._operands], self._counts
+        late = bool(self._outs) and type(self._outs[0]) is DynamicOutput
+        places = [] if late else [place.resolve() for place in self._outs]
+        if isinstance(counts, Placed | Pending):
+            counts = self._membership.context.allocator.to_host(counts.resolve().array).tolist()
+        room = [place.layout for place in places] or None
+        calls = _describe(self._plan.roles, [place.layout for place in operands], counts, room)
+        outs = self._outs if late else [place.array for place in places]
+        return calls, [place.array for place in operands], outs
 
     def _part_done(self, part: Part, error: BaseException | None) -> None:
         node = part.node
@@ -232,11 +159,14 @@ class CollectiveWork(Work):
 
     def _ticket_over(self, ticket: Ticket, node: Node, error: BaseException | None) -> None:
         """A second call completes one that Ctrl-C has cut short."""
-        self._ended.setdefault(ticket, error)
+        error = self._ended.setdefault(ticket, error)
         if len(self._ended) == len(self._tickets):
             self._end_loan()
-            errors = [each for each in list(self._ended.values()) if each is not None]
-            node.lane.engine.resolve(node, None, errors[0] if errors else None)
+            if len(self._tickets) > 1:
+                errors = [each for each in list(self._ended.values()) if each is not None]
+                error = errors[0] if errors else None
+            engine: Engine = node.lane.engine
+            engine.resolve(node, None, error)
 
     def _end_loan(self) -> None:
         if self.loan is not None and self._lent:
@@ -266,7 +196,7 @@ class CollectiveWork(Work):
     def awaits(self) -> Iterable[Node]:
         parts, transport = self._parts.copy(), self._membership.transport
         # Between two of its posts it is not waiting, and a peer's wait for it is about to end.
-        if not all([part.ticket.used for part in parts]):
+        if not all(part.ticket.used for part in parts):
             return ()
         return [peer for part in parts for peer in transport.awaits(part.ticket)]
 
@@ -275,8 +205,9 @@ class CollectiveWork(Work):
         return ", and ".join(filter(None, waits)) or None
 
     def release(self) -> None:
-        self.outs, self._operands, self._counts = (), [], None
+        self._outs, self._operands, self._counts = [], [], None
         self._parts.clear()
         # An error's traceback may hold this. A ticket that has yet to end still ends the loan.
-        for ticket in list(self._ended):
-            self._ended[ticket] = None
+        for ticket in self._tickets:
+            if self._ended.get(ticket) is not None:
+                self._ended[ticket] = None

@@ -100,7 +100,7 @@ class Book:
             meeting = Meeting(channel, number, self._orders)
             self._meetings[channel.key, number] = meeting
             if self._departed:
-                self._excuse_departed(meeting)
+                self._excuse_departed(meeting, None)
             if self._broken and (report := self._broken.get(channel.group)):
                 text = f"The group can't be used, since an earlier call timed out:\n{report}"
                 meeting.verdict = BrokenGroupError, text
@@ -143,7 +143,7 @@ class Book:
         del self.waiting[meeting]
         del self._meetings[meeting.channel.key, meeting.number]
         parts, meeting.parts = meeting.parts, {}
-        return [parts[seat] for seat in sorted(parts)]
+        return list(parts.values()) if len(parts) == 1 else [parts[at] for at in sorted(parts)]
 
     def fail(self, meeting: Meeting, verdict: Verdict) -> None:
         """Fail its parts, and those that are yet to come."""
@@ -177,7 +177,7 @@ class Book:
             self._dismiss(meeting)
         return missed
 
-    def _excuse_departed(self, meeting: Meeting, only: int | None = None) -> bool:
+    def _excuse_departed(self, meeting: Meeting, only: int | None) -> bool:
         channel, found = meeting.channel, False
         for seat, rank in enumerate(channel.members):
             if rank in self._departed and only in (None, rank) and seat not in meeting.entries:

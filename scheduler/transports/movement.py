@@ -62,7 +62,7 @@ def _accumulate(op: str, sources: Arrays, target: HostArray) -> None:
     np.divide(total, count, out=target, casting="unsafe")
 
 
-def move(calls: Sequence[Call], inputs: Sequence[Arrays], outputs: Mapping[int, Arrays]) -> None:
+def move(calls: list[Call], inputs: list[Arrays], outputs: Mapping[int, Arrays]) -> None:
     """Take all the `steps` now."""
     first = calls[0]
     if first.op is None or first.kind.splits:

@@ -90,7 +90,7 @@ _JOBS = {"mpi": "mpi", "torchrun": "torch", "nccl": "torch"}
 def on_each_transport(test=None, *, sizes=(2, 3)):
     """Run `async def test(run)` with its ranks in this process, and as a job of each launcher.
 
-    MPI also runs it on 6 ranks, where ranks pass on each other's messages, unless it is for 2 alone.
+    MPI also runs it on 6 ranks, which pass on each other's messages, unless it names one size.
     """
     if test is None:
         return functools.partial(on_each_transport, sizes=sizes)

@@ -4,7 +4,6 @@ import atexit
 import faulthandler
 import functools
 import os
-import pickle
 import sys
 import time
 from collections import deque
@@ -13,7 +12,7 @@ from typing import Any
 
 from millstream.base.errors import DeviceError
 from millstream.memory.allocator import HostArray
-from millstream.scheduler.transports.remote.link import GRACE, Finished, Link, Message, Request
+from millstream.scheduler.transports.remote.link import GRACE, Finished, Link, Request
 
 _MESSAGES = 0  # The tag of all that isn't array data, so that it arrives in the order it was sent.
 _LEAST_START_SECONDS = 60.0  # Processes start further apart than they meet afterwards.
@@ -62,16 +61,13 @@ def _wait_for_every_process_to_start_mpi() -> "MpiLink":
 class MpiLink(Link):
     """It serves all the runs of this process."""
 
-    name = "mpi"
-    polled = True
-    block_bytes = 512 << 10
-
     def __init__(self, mpi: Any) -> None:
-        super().__init__(mpi.COMM_WORLD.Get_rank(), mpi.COMM_WORLD.Get_size(), 0)
+        world = mpi.COMM_WORLD
+        super().__init__("mpi", world.rank, world.size, 0, polled=True, block_bytes=512 << 10)
         self.in_use = False
         self._mpi = mpi
         # A communicator of its own keeps the program's messages apart from ours.
-        self._comm, self._connecting = mpi.COMM_WORLD.Idup()
+        self._comm, self._connecting = world.Idup()
         self._stranded: list[object] = []
         self._sending: list[Request] = []  # mpi4py keeps a request's buffer alive.
         self._receiving: dict[int, deque[tuple[Request, bytearray]]] = {}
@@ -86,7 +82,6 @@ class MpiLink(Link):
             self._connecting = None
         return self._connecting is None
 
-    @property
     def busy(self) -> bool:
         return bool(self._outbox or self._sending or self._receiving)
 
@@ -95,21 +90,21 @@ class MpiLink(Link):
         if not request.Test():
             self._sending.append(request)
 
-    def _arrivals(self) -> list[tuple[int, Message]]:
+    def _arrivals(self) -> list[tuple[int, bytearray]]:
         arrived, receiving = [], self._receiving
         if self._sending and self._test_all(self._sending):
             self._sending.clear()
         while (found := self._probe()) is not None:
             peer, data = self._status.source, bytearray(self._status.count)
             request = found.Irecv(data)
-            if peer not in receiving and request.Test():
-                arrived.append((peer, pickle.loads(data)))
-            else:  # It is long, or behind one that is.
-                receiving.setdefault(peer, deque()).append((request, data))
+            if not receiving and request.Test():
+                return [(peer, data)]
+            # It is long, or may be behind one that is.
+            receiving.setdefault(peer, deque()).append((request, data))
         for peer in list(receiving) if receiving else ():
             pending = receiving[peer]
             while pending and pending[0][0].Test():
-                arrived.append((peer, pickle.loads(pending.popleft()[1])))
+                arrived.append((peer, pending.popleft()[1]))
             if not pending:
                 del receiving[peer]
         return arrived
@@ -124,7 +119,7 @@ class MpiLink(Link):
         return functools.partial(self._test_all, requests)
 
     def wind_up(self) -> bool:
-        return not self.busy
+        return not self.busy()
 
     def release(self, stranded: Sequence[object], *, broken: bool) -> None:
         self._stranded += stranded
@@ -135,7 +130,7 @@ class MpiLink(Link):
         if os.getpid() != pid or self._mpi.Is_finalized():
             return
         if not self.in_use and self.connected():
-            self.receive()
+            self._drain()
             # After a crash, the peers may be waiting for this process in MPI calls of their own.
             crashed = hasattr(sys, "last_value")
             if self.concluded and not self._stranded and (self._part_ways() or not crashed):
@@ -145,6 +140,11 @@ class MpiLink(Link):
         set_abort_status(1)
         time.sleep(0.1)  # The launcher may drop output that it hasn't passed on by the abort.
 
+    def _drain(self) -> None:
+        self.receive()
+        while self._comm.Iprobe(self._mpi.ANY_SOURCE, _MESSAGES):
+            self.receive()
+
     def _part_ways(self) -> bool:
         """Wait for the others to exit, so as to leave no message unread. Returns whether they did.
 
@@ -153,11 +153,11 @@ class MpiLink(Link):
         """
         self.report_exit(self.rank)
         pause, deadline = 0.001, time.monotonic() + GRACE
-        while self.busy or len(self.exited) < len(self.peers):
+        while self.busy() or len(self.exited) < len(self.peers):
             if time.monotonic() > deadline:
                 return False
             self.run += 1  # So that what is sent for later runs is read, and dropped.
             self.flush()
-            self.receive()
+            self._drain()
             time.sleep(pause := min(2 * pause, 0.05))
         return True

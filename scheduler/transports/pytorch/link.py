@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import pickle
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ import torch.distributed as dist
 
 from millstream.memory.allocator import HostArray, Span
 from millstream.scheduler.transports.pytorch.waiters import Waiters
-from millstream.scheduler.transports.remote.link import Finished, Link, Message, Request
+from millstream.scheduler.transports.remote.link import Finished, Link, Request
 
 # Tags. A receive needs its room in advance, so a long message has its rest sent after it.
 _MESSAGES, _RESTS, _ALIVE = range(3)
@@ -39,16 +38,12 @@ def as_timeout(seconds: float) -> datetime.timedelta:
 
 
 class GlooLink(Link):
-    name = "torch"
-    polled = False
-    block_bytes = 2 << 20
-
     def __init__(self, store: Any, rank: int, size: int, run: int, timeout: float) -> None:
-        super().__init__(rank, size, run)
+        super().__init__("torch", rank, size, run, polled=False, block_bytes=2 << 20)
         self._group = dist.ProcessGroupGloo(store, rank, size, as_timeout(timeout))
         _latest[:] = [self._group]
         self.waiters = Waiters(lambda: self.on_news())
-        self._inbox: deque[tuple[int, Message]] = deque()
+        self._inbox: deque[tuple[int, bytearray]] = deque()
         self._lost: deque[int] = deque()  # Peers whose connection has failed.
         self._unchecked: list[Request] = []
         self._listener: Future[object] = Future()
@@ -76,7 +71,7 @@ class GlooLink(Link):
             if talking:
                 receiving = self._group.recv_anysource(tensors, _MESSAGES)
             if 0 < length == len(data):
-                self._inbox.append((peer, pickle.loads(data)))
+                self._inbox.append((peer, data))
                 self.on_news()
 
     def _transmit(self, data: bytes, peer: int) -> None:
@@ -93,7 +88,7 @@ class GlooLink(Link):
         self.watch(self._unchecked)
         self._unchecked = []
 
-    def _arrivals(self) -> list[tuple[int, Message]]:
+    def _arrivals(self) -> list[tuple[int, bytearray]]:
         while self._lost:
             if (peer := self._lost.popleft()) not in self.exited:
                 self.note_exit(peer)
@@ -149,4 +144,3 @@ class GlooLink(Link):
     def release(self, stranded: Sequence[object], *, broken: bool) -> None:
         if not self.waiters.close() or stranded:
             _stuck.append((self, stranded))
-        self.on_news = lambda: None

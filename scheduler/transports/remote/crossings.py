@@ -123,7 +123,7 @@ class Crossings:
                 crossing.rounds_told += 1
                 peers = [channel.members[seat - hop.length] for hop in hops]
                 words = channel.key, crossing.meeting.number, seat, heard.tags[seat], heard.stamp
-                self._link.send(peers, "commit", *words)
+                self._link.send(peers, ("commit", *words))
                 self._link.flush()
             for hop in hops:
                 if (seat + hop.length) % size not in heard.tags:

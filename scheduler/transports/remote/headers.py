@@ -1,4 +1,4 @@
-"""A rank's entry in a collective, as bytes. A loop repeats its calls, so both ways are cached."""
+"""A rank's entry in a collective, as bytes."""
 
 import functools
 import pickle
@@ -11,7 +11,6 @@ from millstream.memory.spec import layout_of
 from millstream.scheduler.transports.reports import Entry
 
 
-@functools.lru_cache(maxsize=1024)
 def encode(channel: Channel, entry: Entry) -> bytes:
     call, site, excuse = entry
     fields = None
@@ -19,18 +18,19 @@ def encode(channel: Channel, entry: Entry) -> bytes:
         outs = None if call.outs is None else _specs(call.outs)
         fields = call.kind.name, call.op, call.root, _specs(call.inputs), call.counts, outs
     where = site if isinstance(site, str) else quote(site)
-    return pickle.dumps((channel, fields, where, excuse), pickle.HIGHEST_PROTOCOL)
+    about = channel.key, channel.group, channel.members, channel.paired
+    return pickle.dumps((about, fields, where, excuse), pickle.HIGHEST_PROTOCOL)
 
 
 @functools.lru_cache(maxsize=4096)
 def decode(header: bytes) -> tuple[Channel, Entry]:
-    channel, fields, where, excuse = pickle.loads(header)
+    about, fields, where, excuse = pickle.loads(header)
     call = None
     if fields is not None:
         kind, op, root, inputs, counts, outs = fields
         room = None if outs is None else _layouts(outs)
         call = Call(KINDS[kind], op, root, _layouts(inputs), counts, room)
-    return channel, Entry(call, where, excuse)
+    return Channel(*about), Entry(call, where, excuse)
 
 
 def _specs(layouts: Layouts) -> list[Any]:

@@ -56,25 +56,18 @@ class RemoteJob:
         self.on_failure: Callable[[], None] = lambda: None
         self._link = link
         self._bridge = bridge
-        self._poller = Poller(self, link, self._break_down)
-        self._transport = transport = RemoteTransport(link, self._poller.lend_a_hand)
+        self._poller = Poller(link, self._labour, self._break_down)
+        self._transport = transport = self._poller.transport
         self._crossings = transport.crossings
         self._timeouts = Timeouts(link, transport, timeout)
         self._failures: dict[int, _Failure] = {}
         self._exits_seen = 0
         self._give_up: float | None = None
-        self._ending = self._broken_down = False
+        self._broken_down = False
         self._over = bridge.flag()
-        self._handlers: dict[str, Callable[..., None]] = {
-            "enter": transport.on_enter,
-            "excuse": transport.on_excuse,
-            "commit": transport.on_commit,
-            "broken": transport.on_broken,
-            "left": transport.on_left,
-            "failed": self._on_failed,
-            "ask": self._timeouts.on_ask,
-            "tell": self._timeouts.on_tell,
-        }
+        self._transport.handlers.update(
+            failed=self._on_failed, ask=self._timeouts.on_ask, tell=self._timeouts.on_tell
+        )
         self._poller.start()
 
     # For the crew, on the loop's thread.
@@ -86,7 +79,7 @@ class RemoteJob:
 
     def depart(self, rank: int, taken: Taken) -> None:
         self._transport.on_left(rank, taken)
-        self._link.send(self._link.peers, "left", taken)
+        self._link.send(self._link.peers, ("left", taken))
         self._poller.ring()
 
     def fail(self, rank: int, error: BaseException) -> None:
@@ -96,7 +89,7 @@ class RemoteJob:
         pickled = b""
         with contextlib.suppress(Exception):
             pickled = pickle.dumps(error)
-        self._link.send(self._link.peers, "failed", *failure[:2], pickled, summary(error))
+        self._link.send(self._link.peers, ("failed", *failure[:2], pickled, summary(error)))
         self._poller.ring()
 
     async def conclude(self, *, interrupted: bool) -> dict[int, BaseException]:
@@ -106,7 +99,7 @@ class RemoteJob:
             text = f"run_ranks() was cancelled or interrupted on rank {link.rank}."
             self.fail(link.rank, CollectiveError(text))
         link.say_goodbye()
-        self._ending = True
+        self._poller.ending = True
         self._poller.ring()
         try:
             if not self._broken_down:
@@ -123,30 +116,7 @@ class RemoteJob:
 
     # For the poller.
 
-    def pending(self) -> bool:
-        waiting = self._transport.book.waiting
-        return bool(waiting or self._crossings.open or self._link.busy or self._ending)
-
-    def moving(self) -> bool:
-        return bool(self._crossings.flowing)
-
-    def labouring(self) -> bool:
-        return self._crossings.long > 0
-
-    def converse(self) -> bool:
-        link = self._link
-        link.flush()
-        messages = link.receive()
-        for peer, message in messages:
-            self._handlers[message[1]](peer, *message[2:])
-        progressed = self._transport.settle() or bool(messages)
-        if self._crossings.open:
-            progressed |= self._crossings.advance(brief=True)
-        if progressed:
-            link.flush()
-        return progressed
-
-    def labour(self) -> bool:
+    def _labour(self) -> bool:
         link = self._link
         progressed = self._crossings.advance(brief=False)
         self._timeouts.check()
@@ -155,12 +125,12 @@ class RemoteJob:
             if not link.has_ended_run(peer):
                 self._note(_Failure(False, 0, peer, exit_of(peer)))
         link.flush()
-        if self._ending:
+        if self._poller.ending:
             if (self._failures or link.concluded) and self._give_up is None:
                 self._give_up = time.monotonic() + GRACE
             quiet = link.concluded and not self._crossings.open and link.wind_up()
             if quiet or (self._give_up is not None and time.monotonic() > self._give_up):
-                self._ending = False
+                self._poller.ending = False
                 self._bridge.post(self._over.set)
         return progressed
 

@@ -3,8 +3,7 @@
 One thread at a time may call in: whichever has the poller's turn. `Link.send` is for any thread.
 """
 
-import abc
-import pickle
+import marshal
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -13,7 +12,10 @@ from millstream.base.errors import QueueFullError
 from millstream.memory.allocator import HostArray
 
 Message: TypeAlias = tuple[Any, ...]
-"""The number of the run that it belongs to, a verb, and what that verb takes."""
+"""A verb, and what that verb takes: numbers, strings, bytes and built-in containers of them."""
+
+Arrival: TypeAlias = tuple[int, int, Message]
+"""The sender of a message, the number of the run that it belongs to, and the message."""
 
 Request: TypeAlias = Any
 """The library's record of one send or receive that is under way."""
@@ -29,17 +31,17 @@ _EXIT = "exit"
 _BYE = "bye"
 
 
-class Link(abc.ABC):
-    name: str
-    """Of the transport, as `run_ranks` takes it."""
+class Link:
+    """A subclass has the calls into one library."""
 
-    polled: bool
-    """Whether it moves only while it is polled. If not, it calls `on_news` when it has moved."""
-
-    block_bytes: int
-    """How much a rank is to reduce at a time, while the next block is on its way."""
-
-    def __init__(self, rank: int, size: int, run: int) -> None:
+    def __init__(
+        self, name: str, rank: int, size: int, run: int, *, polled: bool, block_bytes: int
+    ) -> None:
+        self.name = name  # Of the transport, as `run_ranks` takes it.
+        self.polled = polled
+        """Whether it moves only while it is polled. If not, it calls `on_news` when it has."""
+        self.block_bytes = block_bytes
+        """How much a rank is to reduce at a time, while the next block is on its way."""
         self.rank = rank
         self.size = size
         self.peers = [each for each in range(size) if each != rank]
@@ -47,41 +49,40 @@ class Link(abc.ABC):
         self.exited: list[int] = []
         self.on_news: Callable[[], None] = lambda: None
         self._finished = dict.fromkeys(self.peers, 0)  # The last run that each has ended.
-        self._early: list[tuple[int, Message]] = []  # For runs that haven't begun here.
+        self._early: list[Arrival] = []  # For runs that haven't begun here.
         self._outbox: deque[tuple[Sequence[int], bytes]] = deque()
         self._tags: set[int] = set()
         self._last_tag = _LAST_TAG
 
     # What each library does in its own way.
 
-    @abc.abstractmethod
     def _transmit(self, data: bytes, peer: int) -> None:
         """Start sending a message. Those from one rank to another arrive in order."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def _arrivals(self) -> list[tuple[int, Message]]:
-        """The messages that have come since the last call, each with its sender."""
+    def _arrivals(self) -> list[tuple[int, bytearray]]:
+        """Messages that have come, each with its sender. It is empty only if none has."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def put(self, array: HostArray, peer: int, tag: int) -> Request:
         """Start sending an array. Those from one rank to another with one tag arrive in order."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def get(self, array: HostArray, peer: int, tag: int) -> Request: ...
+    def get(self, array: HostArray, peer: int, tag: int) -> Request:
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def watch(self, requests: list[Request]) -> Finished:
         """Returns what tells whether all of them are over."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def wind_up(self) -> bool:
         """All ranks have ended the run. This is called until it says that nothing is under way."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def release(self, stranded: Sequence[object], *, broken: bool) -> None:
         """The run is over. The library may yet touch the arrays of the `stranded` transfers."""
+        raise NotImplementedError
 
-    @property
     def busy(self) -> bool:
         """Whether messages are on their way, and need polling."""
         return bool(self._outbox)
@@ -96,16 +97,16 @@ class Link(abc.ABC):
     def has_ended_run(self, peer: int) -> bool:
         return self._finished[peer] >= self.run
 
-    def send(self, peers: Sequence[int], *message: object) -> None:
+    def send(self, peers: Sequence[int], message: Message) -> None:
         """Queue a message for the next `flush`."""
-        self._outbox.append((peers, pickle.dumps((self.run, *message), pickle.HIGHEST_PROTOCOL)))
+        self._outbox.append((peers, marshal.dumps((self.run, message))))
 
     def say_goodbye(self) -> None:
-        self.send(self.peers, _BYE)
+        self.send(self.peers, (_BYE,))
 
     def report_exit(self, rank: int) -> None:
         """Tell the peers that a process, this one or another, won't be heard from again."""
-        self.send(self.peers, _EXIT, rank)
+        self.send(self.peers, (_EXIT, rank))
 
     def note_exit(self, rank: int) -> None:
         if rank != self.rank and rank not in self.exited:
@@ -117,21 +118,24 @@ class Link(abc.ABC):
             for peer in peers:
                 self._transmit(data, peer)
 
-    def receive(self) -> list[tuple[int, Message]]:
-        """The messages that have come for this run, each with its sender."""
-        arrived = self._arrivals()
-        if self._early and any(message[0] <= self.run for _, message in self._early):
-            arrived, self._early = self._early + arrived, []
+    def receive(self) -> list[Arrival]:
+        """The messages that have come for this run."""
+        arrived: list[Arrival] = []
+        if self._early:
+            arrived, self._early = self._early, []
+        for peer, data in self._arrivals():
+            run, message = marshal.loads(data)
+            arrived.append((peer, run, message))
         current = []
         for arrival in arrived:
-            peer, message = arrival
-            if message[0] > self.run:
+            peer, run, message = arrival
+            if run > self.run:
                 self._early.append(arrival)
-            elif message[1] == _BYE:
-                self._finished[peer] = message[0]
-            elif message[1] == _EXIT:
-                self.note_exit(message[2])
-            elif message[0] == self.run:
+            elif message[0] == _BYE:
+                self._finished[peer] = run
+            elif message[0] == _EXIT:
+                self.note_exit(message[1])
+            elif run == self.run:
                 current.append(arrival)
         return current
 

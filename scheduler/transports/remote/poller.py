@@ -4,41 +4,29 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 from millstream.kernels.collectives.transport import Part
 from millstream.scheduler.transports.remote.link import Link
+from millstream.scheduler.transports.remote.transport import LINGER, RemoteTransport
 
-LINGER = 400e-6
-"""The seconds for which an answer is worth spinning for: a few times what two thread hops take."""
-
-_LONGEST_HELP = 5 * LINGER  # However many answers keep coming.
 _IDLE_PAUSE = 0.02  # With nothing to poll for, it only looks out for failures and timeouts.
 _LONGEST_PAUSE = 0.01
 
 
-class Polled(Protocol):
-    def pending(self) -> bool: ...
-
-    def moving(self) -> bool:
-        """Whether arrays are under way."""
-
-    def labouring(self) -> bool:
-        """Whether some of those are so big that they are left to `labour`."""
-
-    def converse(self) -> bool:
-        """Send, receive and move all that is quick. Returns whether anything came of it."""
-
-    def labour(self) -> bool:
-        """Do what is slow, or rarely due. Returns whether anything came of it."""
-
-
 class Poller:
-    """One thread, which backs off for as long as nothing happens."""
+    """One thread, which backs off for as long as nothing happens.
 
-    def __init__(self, polled: Polled, link: Link, on_error: Callable[[Exception], None]) -> None:
-        self._polled = polled
+    `labour` does what is slow or rarely due, and returns whether anything came of it.
+    """
+
+    def __init__(
+        self, link: Link, labour: Callable[[], bool], on_error: Callable[[Exception], None]
+    ) -> None:
+        self.transport = RemoteTransport(link, self.lend_a_hand)
+        self.ending = False  # Whether the run is waiting for the other ranks to end.
+        self._crossings = self.transport.crossings
         self._spins = link.polled
+        self._labour = labour
         self._on_error = on_error
         self._turn = threading.Lock()  # Held by whoever is calling the link.
         self._bell = threading.Lock()
@@ -62,41 +50,31 @@ class Poller:
 
     def lend_a_hand(self, part: Part | None = None) -> None:
         """Poll from this thread, if that is quick: once, or briefly until `part` is over."""
-        polled = self._polled
-        if self._stopping or polled.labouring() or not self._turn.acquire(False):
+        transport = self.transport
+        if self._stopping or self._crossings.long or not self._turn.acquire(False):
             self.ring()
             return
         try:
-            progressed = polled.converse()
-            if not self._spins:  # No news will come of what could go on at once.
-                while progressed:
-                    progressed = polled.converse()
-            elif part is not None and not part.over:
-                self._spin(part)
+            if not self._spins:
+                while transport.converse():  # No news will come of what can go on at once.
+                    pass
+            elif part is None:
+                transport.converse()
+            else:
+                transport.help_along(part)
         except Exception as error:
             self._break_down(error)
         finally:
             self._turn.release()
-        if polled.pending() if self._spins else polled.labouring():
+        if transport.pending() if self._spins else self._crossings.long or self.ending:
             self.ring()
 
-    def _spin(self, part: Part) -> None:
-        polled = self._polled
-        now = start = active = time.perf_counter()
-        while now - active < LINGER and now - start < _LONGEST_HELP:
-            progressed = polled.converse()
-            if part.over or (progressed and polled.labouring()):
-                return
-            now = time.perf_counter()
-            if progressed:
-                active = now
-
     def _serve(self) -> None:
-        polled, active = self._polled, time.perf_counter()
+        active = time.perf_counter()
         while not self._stopping:
             try:
                 with self._turn:
-                    progressed = polled.converse() | polled.labour()
+                    progressed = self.transport.converse() | self._labour()
             except Exception as error:
                 self._break_down(error)
                 return
@@ -109,10 +87,10 @@ class Poller:
 
     def _pause(self, quiet: float) -> float:
         """A small share of the time since anything happened, so that it adds little to any wait."""
-        if not (self._spins and self._polled.pending()):
+        if not (self._spins and (self.ending or self.transport.pending())):
             return _IDLE_PAUSE
         # A big message shows no progress until it is whole, yet moves only while it is polled.
-        spin, share = (5 * LINGER, 64) if self._polled.moving() else (LINGER / 2, 16)
+        spin, share = (5 * LINGER, 64) if self._crossings.flowing else (LINGER / 2, 16)
         return 0 if quiet < spin else min(quiet / share, _LONGEST_PAUSE)
 
     def _break_down(self, error: Exception) -> None:

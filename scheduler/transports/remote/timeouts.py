@@ -52,7 +52,7 @@ class Timeouts:
             self._inquire(NEARLY * self._timeout)  # First, so that the peer answers before it acts.
         # Its entries may be held up behind a rank that hasn't come, and then it is not to blame.
         joined = [self._transport.repeat(peer, *each) for each in meetings]
-        self._link.send([peer], "tell", "" if all(joined) else self.describe())
+        self._link.send([peer], ("tell", "" if all(joined) else self.describe()))
 
     def on_tell(self, peer: int, streams: str) -> None:
         if self._inquiry is not None:
@@ -73,7 +73,7 @@ class Timeouts:
         deadline = time.monotonic() + _PATIENCE
         self._inquiry = _Inquiry(meetings, list(missing), deadline, {own: self.describe()})
         for rank, about in missing.items():
-            self._link.send([rank], "ask", about)
+            self._link.send([rank], ("ask", about))
 
     def _conclude(self) -> None:
         inquiry = self._inquiry

@@ -1,7 +1,7 @@
 """One rank's side of the collectives between processes: agreeing on each call.
 
-Every rank learns every other's entry, passed on in `rounds`, so all of them come to the same verdict
-on their own. A small input rides along, and that is all. Any other call becomes a `Crossing`.
+Every rank learns every other's entry, passed on in `rounds`, so all come to the same verdict on
+their own. A small input rides along, and that is all. Any other call becomes a `Crossing`.
 What keeps a call from taking place is rare, and goes straight to each peer.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 from millstream.base import native
 from millstream.base.errors import CollectiveError, DeadlockError
 from millstream.base.sites import Site
-from millstream.kernels.collectives.calls import BARRIER, Call, Disagreement, results
+from millstream.kernels.collectives.calls import BARRIER, Call, Disagreement, Layouts, results
 from millstream.kernels.collectives.membership import Taken
 from millstream.kernels.collectives.transport import Channel, Part, Staging, Ticket, is_small
 from millstream.memory.allocator import HostArray
@@ -23,7 +23,6 @@ from millstream.scheduler.transports.meetings import Book, Meeting
 from millstream.scheduler.transports.remote import headers
 from millstream.scheduler.transports.remote.crossings import Commitments, Crossings
 from millstream.scheduler.transports.remote.link import Link
-from millstream.scheduler.transports.remote.poller import LINGER
 from millstream.scheduler.transports.remote.rounds import RADIX, rounds
 from millstream.scheduler.transports.reports import Entry
 from millstream.streams.engine.failure import summary
@@ -32,7 +31,12 @@ from millstream.streams.engine.node import Node
 Word: TypeAlias = tuple[int, bytes, list[bytes] | None]
 """A seat, its entry's header, and its inputs if they are small."""
 
-_LONG_WAIT_NS = int(3e9 * LINGER)
+LINGER = 400e-6
+"""The seconds for which an answer is worth spinning for: a few times what two thread hops take."""
+
+_LINGER_NS = int(1e9 * LINGER)
+_LONG_WAIT_NS = 3 * _LINGER_NS
+_LONGEST_HELP_NS = 5 * _LINGER_NS  # However many answers keep coming.
 _MOST_HEADERS = 256
 
 
@@ -53,6 +57,7 @@ class Line:
                 self.relays[-1][1].append(members[(seat + length) % size])
         self.slow = False  # Whether its last call had a long wait.
         self._headers: dict[tuple[int, int], tuple[Entry, bytes]] = {}
+        self._agreed: tuple[list[Call], Sequence[Layouts]] = [], ()
         self._all_full = 0  # The meetings below this number have been full, and so have these:
         self._also_full: set[int] = set()
 
@@ -66,6 +71,12 @@ class Line:
             entry = Entry(call, site)
             found = self._headers[key] = entry, headers.encode(self.channel, entry)
         return found
+
+    def results(self, calls: list[Call]) -> Sequence[Layouts]:
+        """For whoever has the poller's turn. Raises `Disagreement`."""
+        if calls != self._agreed[0]:
+            self._agreed = calls, results(calls)
+        return self._agreed[1]
 
     def was_full(self, number: int) -> bool:
         return number < self._all_full or number in self._also_full
@@ -98,19 +109,26 @@ class Heard:
 class RemoteTransport:
     """`post` and `withdraw` only queue messages. The rest is for whoever has the poller's turn."""
 
-    host: Staging  # Set when the rank's device has opened.
-
     def __init__(self, link: Link, poll: Callable[[Part | None], None]) -> None:
         self.rank = link.rank
         self.size = link.size
         self.name = f"{link.name}{link.run}"
         self.remote = True
+        self.host: Staging  # Set when the rank's device has opened.
         self.book = Book(None)
         self.crossings = Crossings(link)
+        self._open = self.crossings.open
         self._link = link
         self._poll = poll
         self._lines: dict[str, Line] = {}  # Under the book.
         self._full: list[Meeting] = []  # Under the book.
+        self.handlers: dict[str, Callable[..., None]] = {
+            "excuse": self._on_excuse,
+            "commit": self._on_commit,
+            "broken": self._on_broken,
+            "left": self.on_left,
+        }
+        """By a message's verb. Each takes the sender and the rest of the message."""
 
     def staging(self, ticket: Ticket, call: Call) -> Staging:
         fabric = self.crossings.fabric
@@ -151,7 +169,7 @@ class RemoteTransport:
         return ()
 
     def status(self, ticket: Ticket) -> str | None:
-        crossing = self.crossings.open.get((ticket.channel.key, ticket.number))
+        crossing = self._open.get((ticket.channel.key, ticket.number))
         if crossing is not None:
             peers = reports.name_ranks(crossing.awaited())
             return f"is exchanging data with {peers} in {crossing.meeting.title}"
@@ -185,7 +203,7 @@ class RemoteTransport:
                 if seat in heard.words:
                     words.append(heard.words[seat])
             if words:
-                self._link.send(peers, "enter", meeting.number, words)
+                self._link.send(peers, ("enter", meeting.number, words))
             heard.relayed += 1
         if meeting.is_full() and not line.was_full(meeting.number):
             line.note_full(meeting.number)
@@ -196,11 +214,43 @@ class RemoteTransport:
         """Under the book."""
         header = headers.encode(ticket.channel, entry)
         peers = self._line(ticket.channel).peers
-        self._link.send(peers, "excuse", ticket.number, ticket.seat, header)
+        self._link.send(peers, ("excuse", ticket.number, ticket.seat, header))
+
+    # For the poller.
+
+    def pending(self) -> bool:
+        return bool(self.book.waiting or self._open or self._link.busy())
+
+    def converse(self) -> bool:
+        """Send, receive and move all that is quick. Returns whether anything came of it."""
+        link = self._link
+        link.flush()
+        arrivals = link.receive()
+        for peer, _, message in arrivals:
+            if message[0] == "enter":
+                self._on_enter(peer, message[1], message[2])
+            else:
+                self.handlers[message[0]](peer, *message[1:])
+        progressed = self._settle() or bool(arrivals)
+        if self._open and self.crossings.advance(brief=True):
+            progressed = True
+        link.flush()
+        return progressed
+
+    def help_along(self, part: Part) -> None:
+        """Spin until the part is over, for as long as that is likely to be soon."""
+        now = start = active = native.clock()
+        while now - active < _LINGER_NS and now - start < _LONGEST_HELP_NS:
+            progressed = self.converse()
+            if part.over or (progressed and self.crossings.long):
+                return
+            now = native.clock()
+            if progressed:
+                active = now
 
     # What the peers say.
 
-    def on_enter(self, peer: int, number: int, words: list[Word]) -> None:
+    def _on_enter(self, peer: int, number: int, words: list[Word]) -> None:
         channel, entry = headers.decode(words[0][1])
         with self.book:
             if self._line(channel).was_full(number):  # Excuses have overtaken these.
@@ -216,7 +266,7 @@ class RemoteTransport:
                     self.book.enter(meeting, seat, entry)
             self._relay(meeting)
 
-    def on_excuse(self, peer: int, number: int, seat: int, header: bytes) -> None:
+    def _on_excuse(self, peer: int, number: int, seat: int, header: bytes) -> None:
         channel, entry = headers.decode(header)
         with self.book:
             meeting = self.book.find(channel.key, number)
@@ -224,12 +274,12 @@ class RemoteTransport:
                 meeting = self.book.meeting(channel, number)
                 self.book.enter(meeting, seat, entry)
                 self._relay(meeting)
-        if (crossing := self.crossings.open.get((channel.key, number))) is not None:
+        if (crossing := self._open.get((channel.key, number))) is not None:
             text = reports.absence(channel, number, {**crossing.meeting.entries, seat: entry})
             self.crossings.end(crossing, reports.peer_failed(text))
 
-    def on_commit(self, peer: int, key: str, number: int, seat: int, tag: int, stamp: int) -> None:
-        crossing = self.crossings.open.get((key, number))
+    def _on_commit(self, peer: int, key: str, number: int, seat: int, tag: int, stamp: int) -> None:
+        crossing = self._open.get((key, number))
         meeting = self.book.find(key, number) if crossing is None else crossing.meeting
         if meeting is not None:
             commitments = self._heard(meeting).commitments()
@@ -243,11 +293,11 @@ class RemoteTransport:
             for meeting in self.book.depart(peer, taken, "returned without joining"):
                 self._relay(meeting)
 
-    def on_broken(self, peer: int, group: str, report: str, lost: list[tuple[str, int]]) -> None:
+    def _on_broken(self, peer: int, group: str, report: str, lost: list[tuple[str, int]]) -> None:
         """`peer` had entered the `lost` meetings, and will never commit to them."""
         self.break_group(group, report)
         for key in lost:
-            if (crossing := self.crossings.open.get(key)) is not None:
+            if (crossing := self._open.get(key)) is not None:
                 self.crossings.end(crossing, DeadlockError(report))
 
     def break_group(self, group: str, report: str) -> None:
@@ -256,7 +306,7 @@ class RemoteTransport:
                 ours = [each for each in self.book.waiting if each.channel.group == group]
                 lost = [(each.channel.key, each.number) for each in ours]
                 self.book.break_group(group, report)
-                self._link.send(self._link.peers, "broken", group, report, lost)
+                self._link.send(self._link.peers, ("broken", group, report, lost))
 
     def repeat(self, peer: int, key: str, number: int) -> bool:
         """Send this rank's entry straight to `peer`. Returns whether it has one."""
@@ -266,18 +316,21 @@ class RemoteTransport:
                 return False
             word = self._heard(meeting).words.get(meeting.channel.members.index(self.rank))
             if word is not None:
-                self._link.send([peer], "enter", number, [word])
+                self._link.send([peer], ("enter", number, [word]))
             return word is not None
 
     # Carrying out what has been agreed.
 
-    def settle(self) -> bool:
+    def _settle(self) -> bool:
         """Go ahead with the meetings that are full. Returns whether there were any."""
         if not self._full:
             return False
         with self.book:
             # A withdrawal that came right behind the last entry has left one without parts.
-            closed = [(each, self.book.close(each)) for each in self._full if each.parts]
+            closed = []
+            for meeting in self._full:
+                if meeting.parts:
+                    closed.append((meeting, self.book.close(meeting)))
             self._full.clear()
         for meeting, parts in closed:
             if len(parts) < len(meeting.entries):
@@ -296,7 +349,7 @@ class RemoteTransport:
             small = small and heard.words[seat][2] is not None
         error: Exception | None = None
         try:
-            outputs = part.outputs(results(calls)[ticket.seat])
+            outputs = part.outputs(heard.line.results(calls)[ticket.seat])
             if channel.paired or not small:
                 fill = functools.partial(_fill, heard, calls, part.inputs, ticket.seat, outputs)
                 commitments = heard.commitments()
@@ -309,7 +362,7 @@ class RemoteTransport:
             text = reports.mismatch(channel, ticket.number, meeting.entries, str(field))
             error = CollectiveError(text)
         except Exception as caught:
-            if (channel.key, ticket.number) in self.crossings.open:  # Too late for an excuse.
+            if (channel.key, ticket.number) in self._open:  # Too late for an excuse.
                 raise
             with self.book:
                 self._excuse(ticket, Entry(None, part.site, f"failed with {summary(caught)}"))

@@ -1,0 +1,16 @@
+cimport cython
+
+cdef class Link:
+    cdef readonly object name, rank, size, polled, block_bytes
+    cdef readonly list peers, exited
+    cdef public object run, on_news
+    cdef readonly object _outbox
+    cdef dict _finished
+    cdef list _early
+    cdef set _tags
+    cdef int _last_tag
+
+    cpdef send(self, peers, tuple message)
+    cpdef flush(self)
+    @cython.locals(arrived=list, current=list, message=tuple, arrival=tuple)
+    cpdef list receive(self)
