@@ -63,20 +63,15 @@ def _accumulate(op: str, sources: Arrays, target: HostArray) -> None:
 
 
 def move(calls: list[Call], inputs: list[Arrays], outputs: Mapping[int, Arrays]) -> None:
-    """Take all the `steps` now."""
+    """Do the work of `steps` on this thread, which is quicker for a reduction that is not big."""
     first = calls[0]
     if first.op is None or first.kind.splits:
         for step in steps(calls, inputs, outputs):
             step()
-        return
-    for position in range(len(first.inputs)):
-        sources = [arrays[position] for arrays in inputs]
-        targets = [arrays[position] for arrays in outputs.values()]
-        if targets and targets[0].nbytes <= BLOCK_BYTES:
-            _fill(first.op, sources, targets)
-        elif targets:
-            for step in _blocks(first.op, sources, targets):
-                step()
+    elif outputs:
+        for position in range(len(first.inputs)):
+            sources = [arrays[position] for arrays in inputs]
+            _fill(first.op, sources, [arrays[position] for arrays in outputs.values()])
 
 
 def steps(
@@ -133,10 +128,11 @@ def _fill_block(op: str | None, sources: Arrays, targets: Arrays, block: slice) 
 def _fill(op: str | None, sources: Arrays, targets: Arrays) -> None:
     values = sources[0]
     if op is not None:
-        values, targets = targets[0], targets[1:]
+        values = targets[0]
         fold(op, sources, values)
     for target in targets:
-        target[...] = values
+        if target is not values:
+            target[...] = values
 
 
 def _join(sources: Arrays, targets: Arrays) -> list[Step]:

@@ -90,13 +90,16 @@ _JOBS = {"mpi": "mpi", "torchrun": "torch", "nccl": "torch"}
 def on_each_transport(test=None, *, sizes=(2, 3)):
     """Run `async def test(run)` with its ranks in this process, and as a job of each launcher.
 
-    MPI also runs it on 6 ranks, which pass on each other's messages, unless it names one size.
+    Unless it names one size, it also takes a GPU's path, and runs on enough ranks for them to pass
+    on each other's messages.
     """
     if test is None:
         return functools.partial(on_each_transport, sizes=sizes)
     cases = [("trio", sizes[-1]), *((each, sizes[0]) for each in ("asyncio", "sim", "torch"))]
     cases += [(job, size) for job in ("mpi", "torchrun") for size in sizes]
-    return in_settings(*cases, *([("mpi", 6)] if len(sizes) > 1 else []))(test)
+    if len(sizes) > 1:
+        cases += [("mpi", 6), ("nccl", 3)]
+    return in_settings(*cases)(test)
 
 
 def in_settings(*cases):

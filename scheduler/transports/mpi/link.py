@@ -63,7 +63,7 @@ class MpiLink(Link):
 
     def __init__(self, mpi: Any) -> None:
         world = mpi.COMM_WORLD
-        super().__init__("mpi", world.rank, world.size, 0, polled=True, block_bytes=512 << 10)
+        super().__init__("mpi", world.rank, world.size, 0, polled=True, block_bytes=1 << 20)
         self.in_use = False
         self._mpi = mpi
         # A communicator of its own keeps the program's messages apart from ours.

@@ -20,6 +20,7 @@ from millstream.scheduler.transports.remote.link import Finished, Link, Request
 _MESSAGES, _RESTS, _ALIVE = range(3)
 _PREFIX = struct.Struct("<qq")  # The sender and the message's length. Its last one is empty.
 _FRAME_BYTES = 64 << 10
+_BLOCK_BYTES = 16 << 20  # Each step of a flow passes through several threads.
 _MOST_UNCHECKED = 64  # Sends of messages, which are waited for only to free their memory.
 
 # A wait that times out closes all of the group's connections, so timeouts are left to the job.
@@ -39,7 +40,7 @@ def as_timeout(seconds: float) -> datetime.timedelta:
 
 class GlooLink(Link):
     def __init__(self, store: Any, rank: int, size: int, run: int, timeout: float) -> None:
-        super().__init__("torch", rank, size, run, polled=False, block_bytes=2 << 20)
+        super().__init__("torch", rank, size, run, polled=False, block_bytes=_BLOCK_BYTES)
         self._group = dist.ProcessGroupGloo(store, rank, size, as_timeout(timeout))
         _latest[:] = [self._group]
         self.waiters = Waiters(lambda: self.on_news())

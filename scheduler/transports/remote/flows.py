@@ -9,13 +9,20 @@ by one rank, in the order of the seats, which keeps the bits the same as in one 
 """
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
 
-from millstream.kernels.collectives.calls import ALL_GATHER, BROADCAST, Call, result_dtype
+from millstream.kernels.collectives.calls import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    BROADCAST,
+    Call,
+    result_dtype,
+)
 from millstream.memory.allocator import HostArray
 from millstream.scheduler.transports.movement import Arrays, fold
 from millstream.scheduler.transports.remote.link import Link, Request
@@ -23,6 +30,7 @@ from millstream.scheduler.transports.remote.rounds import RADIX, rounds
 
 Flow: TypeAlias = Iterator[list[Request]]
 
+_LEAST_SPAN_BYTES = 256 << 10  # In a big group, blocks grow rather than have tiny spans.
 _MESSAGE_BYTES = 16 << 20  # Far below 2**31, the most that a count can be before MPI 4.
 
 
@@ -113,11 +121,11 @@ class Route:
 
     def _put(self, array: HostArray, seat: int) -> list[Request]:
         peer, tag = self.members[seat], self.tags[seat]
-        return [self.link.put(each, peer, tag) for each in _messages(array)]
+        return _in_messages(self.link.put, array, peer, tag)
 
     def _get(self, array: HostArray, seat: int) -> list[Request]:
         peer, tag = self.members[seat], self.tags[self.seat]
-        return [self.link.get(each, peer, tag) for each in _messages(array)]
+        return _in_messages(self.link.get, array, peer, tag)
 
     # Collectives that only copy.
 
@@ -146,6 +154,11 @@ class Route:
 
     # Reductions.
 
+    @property
+    def _swaps(self) -> bool:
+        """Two ranks each reduce all of the input, which sends no more and takes half the steps."""
+        return len(self.members) == 2 and self.calls[0].kind is ALL_REDUCE
+
     def _reduce(self) -> Flow:
         """Each rank reduces its span of every rank's input, and sends on the result."""
         sharing: list[Flow] = []
@@ -162,33 +175,34 @@ class Route:
 
     def _batches(self) -> Iterator[list[_Block]]:
         """Blocks, with those of small operands going together."""
+        span_bytes = max(self.link.block_bytes // len(self.members), _LEAST_SPAN_BYTES)
         blocks, nbytes = [], 0
         for position, array in enumerate(self.inputs):
-            for block, longest in self._blocks(position, array):
-                blocks.append(block)
-                nbytes += longest * array.itemsize
-                if nbytes >= self.link.block_bytes:
+            for starts, stops in self._cuts(len(array), span_bytes // array.itemsize):
+                blocks.append(_Block(position, starts, stops))
+                nbytes += max(map(operator.sub, stops, starts)) * array.itemsize
+                if nbytes >= span_bytes:
                     yield blocks
                     blocks, nbytes = [], 0
         if blocks:
             yield blocks
 
-    def _blocks(self, position: int, array: HostArray) -> Iterator[tuple[_Block, int]]:
-        """Each with the length of its longest span."""
+    def _cuts(self, length: int, stride: int) -> Iterator[tuple[list[int], list[int]]]:
+        """For each block of an operand, where the seats' spans start and stop."""
         size, call = len(self.members), self.calls[self.seat]
-        stride = self.link.block_bytes // array.itemsize
         if call.kind.splits:
             shares = list(itertools.pairwise(call.edges(size)))
-            longest = max(high - low for low, high in shares)
-            for at in range(0, longest, stride):
+            for at in range(0, max(high - low for low, high in shares), stride):
                 starts = [min(low + at, high) for low, high in shares]
-                stops = [min(low + at + stride, high) for low, high in shares]
-                yield _Block(position, starts, stops), min(stride, longest - at)
+                yield starts, [min(low + at + stride, high) for low, high in shares]
             return
-        for at in range(0, len(array), stride * size):
-            length = min(stride * size, len(array) - at)
-            edges = [at + length * seat // size for seat in range(size + 1)]
-            yield _Block(position, edges[:-1], edges[1:]), -(-length // size)
+        for start in range(0, length, stride * size):
+            stop = min(start + stride * size, length)
+            if self._swaps:
+                yield [start, start], [stop, stop]
+            else:
+                edges = [start + (stop - start) * seat // size for seat in range(size + 1)]
+                yield edges[:-1], edges[1:]
 
     def _rooms(self, block: _Block, own: HostArray) -> tuple[list[HostArray], HostArray]:
         """Where every seat's values for our span will be, and where their reduction is to go."""
@@ -221,7 +235,7 @@ class Route:
             shares = [result[: count(self.seat, target)] for target in seats]
             rooms = block.spans(self.outputs[block.position] if self.outputs else result[:0])
             yield from self._deal(shares, rooms, count)
-        elif not call.kind.splits:
+        elif not (call.kind.splits or self._swaps):
             edges = [*block.starts, block.stops[-1]]
             yield from self._spread(result, self.outputs[block.position], edges)
 
@@ -235,12 +249,16 @@ def _together(flows: Sequence[Flow]) -> Flow:
 
 
 def _pack(arrays: Arrays) -> HostArray:
+    if len(arrays) == 1:
+        return arrays[0]
     filled = [array for array in arrays if len(array)] or arrays[:1]
     return filled[0] if len(filled) == 1 else np.concatenate(filled, dtype=filled[0].dtype)
 
 
-def _messages(array: HostArray) -> list[HostArray]:
+def _in_messages(
+    start: Callable[[HostArray, int, int], Request], array: HostArray, peer: int, tag: int
+) -> list[Request]:
     if array.nbytes <= _MESSAGE_BYTES:
-        return [array] if len(array) else []
+        return [start(array, peer, tag)] if len(array) else []
     stride = max(1, _MESSAGE_BYTES // array.itemsize)
-    return [array[start : start + stride] for start in range(0, len(array), stride)]
+    return [start(array[at : at + stride], peer, tag) for at in range(0, len(array), stride)]

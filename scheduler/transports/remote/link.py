@@ -41,7 +41,7 @@ class Link:
         self.polled = polled
         """Whether it moves only while it is polled. If not, it calls `on_news` when it has."""
         self.block_bytes = block_bytes
-        """How much a rank is to reduce at a time, while the next block is on its way."""
+        """How much a group is to reduce at a time, while the next block is on its way."""
         self.rank = rank
         self.size = size
         self.peers = [each for each in range(size) if each != rank]
