@@ -22,6 +22,8 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
 with contextlib.suppress(DTypeError):
     TORCH_DTYPES[bfloat16()] = torch.bfloat16
 NUMPY_DTYPES: dict[torch.dtype, DType] = {ours: theirs for theirs, ours in TORCH_DTYPES.items()}
+# PyTorch can do little with these but copy them.
+SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @attrs.frozen(eq=False)
@@ -53,6 +55,13 @@ def carve(segment: torch.UntypedStorage, offset: int, layout: Layout) -> Native:
     # A slice of a storage can't be resized, so no op can grow this array over its neighbour.
     span = segment[offset + layout.low : offset + layout.high]
     if expresses(layout):
+        if span.data_ptr() % layout.dtype.itemsize and (
+            layout.dtype.kind == "c" or span.device.type != "cpu"
+        ):  # It would crash the process, or fault the GPU.
+            raise DTypeError(
+                f"PyTorch needs {layout.dtype} at an address that is a multiple of "
+                f"{layout.dtype.itemsize}, and this view of {layout} is not. Copy its base first."
+            )
         strides = [step // layout.dtype.itemsize for step in layout.strides]
         return _over(span, TORCH_DTYPES[layout.dtype], layout.shape, strides)
     shape = (*layout.shape, layout.dtype.itemsize)
@@ -87,6 +96,23 @@ def layout_of_tensor(tensor: torch.Tensor) -> Layout:
     return layout_of(tuple(tensor.shape), dtype, tuple(s * dtype.itemsize for s in tensor.stride()))
 
 
+def convert(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The tensor, or if need be a copy in a form from which PyTorch casts to `dtype` as NumPy does.
+
+    A negative float wraps around in an unsigned integer, where a GPU would clamp it to zero.
+    """
+    if dtype not in SIGNED or not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor
+    if dtype != torch.uint64:
+        return tensor.to(torch.int64)
+    beyond_int64 = tensor.real.double() >= 2.0**63
+    return torch.where(beyond_int64, tensor.to(dtype).view(torch.int64), tensor.to(torch.int64))
+
+
+def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor if tensor.dtype == dtype else convert(tensor, dtype).to(dtype)
+
+
 def gather(array: Native) -> torch.Tensor:
     """The values as a tensor: of their own dtype if PyTorch has that, and else of bytes."""
     if not isinstance(array, Bytes):
@@ -99,12 +125,12 @@ def gather(array: Native) -> torch.Tensor:
 def scatter(target: Native, values: torch.Tensor) -> None:
     """Store values in the form that `gather` gives, which must not overlap the target."""
     if not isinstance(target, Bytes):
-        target.copy_(values, non_blocking=True)
+        target.copy_(convert(values, target.dtype), non_blocking=True)
         return
     dtype = TORCH_DTYPES.get(target.layout.dtype)
     if dtype is not None:
         values = _reinterpret(
-            values.to(dtype).expand(target.shape), torch.uint8, target.tensor.shape
+            cast(values, dtype).expand(target.shape), torch.uint8, target.tensor.shape
         )
     values = values.expand(target.tensor.shape)
     target.tensor.copy_(values.flip(target.reversed) if target.reversed else values)

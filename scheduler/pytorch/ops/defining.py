@@ -9,9 +9,9 @@ import torch
 from millstream.kernels.kernel import Kernel
 from millstream.kernels.ops import rules
 from millstream.kernels.plans import Plan
-from millstream.memory.spec import DType, Shape, Spec, kind_of
+from millstream.memory.spec import DType, Shape, Spec, is_bfloat16, kind_of
 from millstream.scheduler.pytorch import drivers
-from millstream.scheduler.pytorch.arrays import NUMPY_DTYPES, TORCH_DTYPES
+from millstream.scheduler.pytorch.arrays import NUMPY_DTYPES, SIGNED, TORCH_DTYPES, cast
 
 KIND = "torch"
 
@@ -19,8 +19,6 @@ Run: TypeAlias = Callable[..., Any]
 Planner: TypeAlias = Callable[..., Run | None]
 
 _INT64 = np.dtype("int64")
-# PyTorch can do little with these but copy them.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def implements(*kernels: Kernel, kind: str = KIND) -> Callable[[Planner], Planner]:
@@ -65,6 +63,11 @@ def carrier(dtype: DType) -> DType:
     return _INT64 if dtype.kind == "u" and dtype.itemsize > 1 else dtype
 
 
+def widened(dtype: DType) -> DType:
+    """The dtype for an op of several steps, which rounds bfloat16 only after the last."""
+    return rules.working(dtype) if is_bfloat16(dtype) else dtype
+
+
 def is_scalar(spec: Spec) -> bool:
     return spec.strides is None
 
@@ -84,17 +87,17 @@ def load(operand: Any, dtype: DType | None, device: torch.device) -> Any:
         return torch.full((), number(operand, dtype), dtype=carried, device=device)
     if dtype is None:
         dtype = NUMPY_DTYPES[operand.dtype]
-    return operand.to(TORCH_DTYPES[dtype]).to(TORCH_DTYPES[carrier(dtype)])
+    return cast(operand, TORCH_DTYPES[dtype]).to(TORCH_DTYPES[carrier(dtype)])
 
 
 def bits(operand: Any, dtype: DType, device: torch.device) -> Any:
     """Like `load`, for an op that only moves elements, and so needs no wider copy of them."""
     tensor = operand if isinstance(operand, torch.Tensor) else load(operand, dtype, device)
-    return signed(tensor.to(TORCH_DTYPES[dtype]))
+    return signed(cast(tensor, TORCH_DTYPES[dtype]))
 
 
 def signed(tensor: Any) -> Any:
-    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
+    return tensor.view(SIGNED[tensor.dtype]) if tensor.dtype in SIGNED else tensor
 
 
 def computed(function: Callable[..., Any], *dtypes: DType | None) -> Run:
@@ -117,6 +120,11 @@ def settle(device: torch.device) -> None:
     """Sleep until the current stream is idle. A read of a value would wait too, but spinning."""
     driver = drivers.driver_of(device)
     driver.record(driver.current_stream()).synchronize()
+
+
+def nonzero(mask: Any) -> Any:
+    settle(mask.device)  # PyTorch is about to read the count.
+    return mask.nonzero()
 
 
 def checked_indices(indices: Any, length: int, axis: int = 0) -> Any:

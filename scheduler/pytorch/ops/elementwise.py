@@ -10,7 +10,7 @@ from torch.nn import functional
 from millstream.kernels import ops
 from millstream.kernels.ops import creation, rules
 from millstream.memory.spec import DType, Spec
-from millstream.scheduler.pytorch.arrays import TORCH_DTYPES, may_overlap
+from millstream.scheduler.pytorch.arrays import TORCH_DTYPES, convert, may_overlap
 from millstream.scheduler.pytorch.ops.defining import (
     Run,
     all_in,
@@ -22,6 +22,7 @@ from millstream.scheduler.pytorch.ops.defining import (
     load,
     number,
     signed,
+    widened,
 )
 
 _BOOL = np.dtype(bool)
@@ -100,7 +101,7 @@ def _assignment(x: Spec, out: Spec) -> Run:
         return lambda x, *others, out: out.copy_(load(x, dtype, out.device))
 
     def run(x: Any, *others: Any, out: Any) -> None:
-        out.copy_(_trimmed(x.clone() if may_overlap(x, out) else x, out))
+        out.copy_(_trimmed(convert(x.clone() if may_overlap(x, out) else x, out.dtype), out))
 
     return run
 
@@ -152,7 +153,8 @@ def _clip(x: Spec, low: Spec | None, high: Spec | None, *, out: Spec) -> Run | N
 def _round(x: Spec, *, out: Spec, decimals: int) -> Run | None:
     if x.dtype.kind in "iu" and decimals >= 0:
         return _assignment(x, out)
-    if x.dtype.kind != "f" or abs(decimals) > np.finfo(x.dtype).precision:
+    working = widened(x.dtype)
+    if working.kind != "f" or abs(decimals) > np.finfo(working).precision:
         return None
     if not decimals:
         return computed(torch.round, None)
@@ -161,7 +163,7 @@ def _round(x: Spec, *, out: Spec, decimals: int) -> Run | None:
         scale = x.new_full((), 10.0 ** abs(decimals))
         return (x * scale).round() / scale if decimals > 0 else (x / scale).round() * scale
 
-    return computed(rounded, None)
+    return computed(rounded, working)
 
 
 @implements(ops.relu)
@@ -195,7 +197,7 @@ def _gelu(x: Spec, *, out: Spec, approximate: str) -> Run | None:
 def _arange(*specs: Spec, out: Spec, dtype: DType | None) -> Run | None:
     if not all_in("iuf", [out.dtype]):
         return None
-    dtype, length = out.dtype, out.size
+    dtype, length = widened(out.dtype), out.size
     working = rules.working(dtype) if dtype.kind == "f" else np.dtype("int64")
 
     def run(*values: Any, out: Any) -> None:

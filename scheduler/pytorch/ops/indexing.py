@@ -20,6 +20,7 @@ from millstream.scheduler.pytorch.ops.defining import (
     nothing,
     settle,
     signed,
+    widened,
 )
 
 
@@ -141,12 +142,15 @@ def _last_wins(x: Any, index: tuple[Any, ...], values: Any) -> Any:
 
 @implements(ops.scatter_add)
 def _scatter_add(values: Spec, ids: Spec, *, out: Spec, size: int) -> Run | None:
-    dtype = out.dtype
+    dtype = widened(out.dtype)
 
     def run(values: Any, ids: Any, *, out: Any) -> None:
         ids = checked_indices(load(ids, rules.INDEX, out.device), size)
         rows = bits(values, dtype, out.device).expand((*ids.shape, *out.shape[1:]))
-        signed(out).index_add_(0, ids.reshape(-1), rows.reshape(ids.numel(), *out.shape[1:]))
+        sums = bits(out, dtype, out.device)
+        sums.index_add_(0, ids.reshape(-1), rows.reshape(ids.numel(), *out.shape[1:]))
+        if sums.itemsize != out.itemsize:
+            out.copy_(sums)
 
     return run
 

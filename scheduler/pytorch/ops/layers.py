@@ -20,7 +20,12 @@ def _matmul(a: Spec, b: Spec, *, out: Spec, dtype: DType | None = None) -> Run |
     matrices = a.ndim == b.ndim == 2 or (a.ndim > 2 and a.shape[:-2] == b.shape[:-2])
     if matrices and a.dtype == b.dtype == out.dtype and rules.is_packed(out):
         return lambda a, b, *, out: torch.matmul(a, b, out=out)
-    return computed(torch.matmul, out.dtype, out.dtype)
+    return computed(_product, out.dtype, out.dtype)
+
+
+def _product(a: Any, b: Any) -> Any:
+    with torch.autocast(a.device.type, enabled=False):  # The loop's thread may be in one.
+        return torch.matmul(a, b)
 
 
 @implements(ops.matmul, kind=f"{KIND}:cpu")  # A GPU has none for integers.

@@ -10,9 +10,9 @@ import torch
 
 from millstream.kernels import ops
 from millstream.kernels.ops import rules
-from millstream.memory.spec import DType, Shape, Spec
+from millstream.memory.spec import DType, Shape, Spec, kind_of
 from millstream.memory.views import normalize_axes
-from millstream.scheduler.pytorch.ops.defining import Run, all_in, computed, implements
+from millstream.scheduler.pytorch.ops.defining import Run, all_in, computed, implements, widened
 
 _BOOL = np.dtype(bool)
 
@@ -34,7 +34,7 @@ def _position(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _of_result(x: Spec, out: Spec) -> DType:
-    return rules.working(out.dtype) if out.dtype.kind == "f" else out.dtype
+    return rules.working(out.dtype) if kind_of(out.dtype) == "f" else out.dtype
 
 
 def _of_operand(x: Spec, out: Spec) -> DType:
@@ -90,8 +90,8 @@ def _accumulate(
     function: Callable[..., Any], x: Spec, *, out: Spec, axis: int | None, dtype: DType | None
 ) -> Run | None:
     if axis is None or not x.ndim:
-        return computed(lambda x: function(x.reshape(-1), 0), out.dtype)
-    return computed(lambda x: function(x, axis), out.dtype)
+        return computed(lambda x: function(x.reshape(-1), 0), widened(out.dtype))
+    return computed(lambda x: function(x, axis), widened(out.dtype))
 
 
 for _name in _REDUCTIONS:

@@ -14,6 +14,8 @@ from millstream.scheduler.pytorch.ops.defining import (
     fill_leading,
     implements,
     load,
+    nonzero,
+    widened,
 )
 
 _BOOL = np.dtype(bool)
@@ -41,7 +43,7 @@ def _argsort(x: Spec, *, out: Spec, axis: int | None, stable: bool) -> Run | Non
 
 @implements(ops.searchsorted)
 def _searchsorted(x: Spec, values: Spec, *, out: Spec, side: str) -> Run | None:
-    dtype = np.promote_types(x.dtype, values.dtype)  # A Python number is not weak here.
+    dtype = np.promote_types(widened(x.dtype), widened(values.dtype))  # No number is weak here.
     if not all_in("iuf", [dtype]):
         return None
 
@@ -61,7 +63,7 @@ def _searchsorted(x: Spec, values: Spec, *, out: Spec, side: str) -> Run | None:
 @implements(ops.nonzero)
 def _nonzero(x: Spec, *, out: tuple[Spec, ...], ndim: int) -> Run | None:
     def run(x: Any, *, out: Any) -> Any:
-        return list(map(fill_leading, out, x.bool().nonzero(as_tuple=True)))
+        return list(map(fill_leading, out, nonzero(x.bool()).unbind(1)))
 
     return run
 
@@ -73,11 +75,11 @@ def _flatnonzero(x: Spec, *, out: Spec) -> Run | None:
 
 @implements(ops.argwhere)
 def _argwhere(x: Spec, *, out: Spec) -> Run | None:
-    return lambda x, *, out: fill_leading(out, load(x, _BOOL, out.device).nonzero())
+    return lambda x, *, out: fill_leading(out, nonzero(load(x, _BOOL, out.device)))
 
 
 def _places(mask: Any) -> Any:
-    return mask.nonzero()[:, 0]
+    return nonzero(mask)[:, 0]
 
 
 @implements(ops.unique)

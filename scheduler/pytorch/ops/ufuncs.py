@@ -56,7 +56,7 @@ def _float_remainder(x: Any, y: Any) -> Any:
 
 
 def _float_floor_divide(x: Any, y: Any) -> Any:
-    if x.dtype == torch.float16:
+    if x.dtype.itemsize == 2:
         x, y = x.float(), y.float()
     rest = _exact_fmod(x, y)
     whole = (x - rest) / y - ((rest != 0) & ((rest < 0) != (y < 0))).to(x.dtype)

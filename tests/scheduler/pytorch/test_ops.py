@@ -4,17 +4,19 @@ import contextlib
 import itertools
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import millstream as ms
 from millstream import ops
+from millstream.memory.spec import kind_of
 from millstream.scheduler.pytorch.ops.ufuncs import WAYS
 from support import conformance
 from support.settings import TORCH_SETTINGS
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
-FLOATS = ["float16", "float32", "float64"]
+FLOATS = ["bfloat16", "float16", "float32", "float64"]
 DTYPES = ["bool", *INTEGERS, *FLOATS, "complex64"]
 VIEWS = [np.s_[:3, :4], np.s_[::2, ::2], np.s_[2::-1, 4:], np.s_[3:, :3:-1]]
 
@@ -24,7 +26,7 @@ on_real_devices = conformance(settings=[each for each in TORCH_SETTINGS if not e
 
 
 def edge_values(dtype):
-    kind = np.dtype(dtype).kind
+    kind = kind_of(np.dtype(dtype))
     if kind in "iu":
         limits = np.iinfo(dtype)
         values = [0, 1, 2, 7, 64, limits.max, limits.min]
@@ -38,8 +40,9 @@ def edge_values(dtype):
 def assert_same(actual, expected, context):
     expected = np.asarray(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), context
-    if expected.dtype.kind in "fc":
-        tolerance = 8 * np.finfo(expected.dtype).eps
+    if kind_of(expected.dtype) in "fc":
+        tolerance = 8 * float(ml_dtypes.finfo(expected.dtype).eps)
+        actual, expected = (x.astype(np.promote_types(x.dtype, "f4")) for x in (actual, expected))
         np.testing.assert_allclose(actual, expected, tolerance, tolerance, err_msg=str(context))
     else:
         np.testing.assert_array_equal(actual, expected, err_msg=str(context))
@@ -165,7 +168,8 @@ CASES = {
     },
     "count_nonzero": lambda xp, x, y, i: xp.count_nonzero(x, 0),
 }
-# NumPy has none of these, so the "cpu" device, which is tested on its own, answers for it.
+# NumPy has none of these, so the "cpu" device, which is tested on its own, answers for it. So it
+# does for bfloat16.
 OWN_CASES = {
     "activations": lambda xp, x, y, i: tuple(
         op(x) for op in (xp.relu, xp.erf, xp.gelu, xp.sigmoid, xp.silu)
@@ -181,7 +185,7 @@ OWN_CASES = {
 def draw(rng, dtype):
     """Three arrays, and a view to take of each."""
     x, y = (rng.integers(-3 * (np.dtype(dtype).kind != "u"), 4, (2, 6, 8))).astype(dtype)
-    if x.dtype.kind == "f" and rng.random() < 0.5:
+    if kind_of(x.dtype) == "f" and rng.random() < 0.5:
         x[rng.random(x.shape) < 0.2] = y[rng.random(y.shape) < 0.2] = np.nan
     views = [VIEWS[choice] for choice in rng.integers(len(VIEWS), size=3)]
     return list(zip((x, y, rng.integers(-3, 3, (6, 8))), views, strict=True))
@@ -190,7 +194,9 @@ def draw(rng, dtype):
 @pytest.mark.parametrize("name", [*CASES, *OWN_CASES])
 @on_real_devices
 async def test_an_op_matches_numpy(device, name):
-    await check_case(device, name, ["float32", "float64", *DTYPES])
+    # No rule says what a float out of an integer's range becomes, and ml_dtypes has its own way.
+    dtypes = [each for each in DTYPES if (name, each) != ("astype", "bfloat16")]
+    await check_case(device, name, ["float32", "float64", *dtypes])
 
 
 @pytest.mark.parametrize("name", [*CASES, *OWN_CASES])
@@ -211,11 +217,12 @@ async def check_case(device, name, dtypes):
                     return case(ops, *(stream.upload(array)[view] for array, view in drawn))
 
             def reference(drawn=drawn):
-                if name in OWN_CASES:
+                if name in OWN_CASES or drawn[0][0].dtype == "bfloat16":
                     return values_of(on(cpu))
                 return case(np, *(array[view] for array, view in drawn))
 
-            with never_backing_off() if dtype == "float32" else contextlib.nullcontext():
+            native = dtype in ("float32", "bfloat16")
+            with never_backing_off() if native else contextlib.nullcontext():
                 gave_arrays |= await compare(lambda: on(device), reference, (dtype, drawn))
     assert gave_arrays != name.endswith(("too far", "misfit"))
 
