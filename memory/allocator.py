@@ -1,18 +1,16 @@
 """Where a device's memory comes from, and the little that the runtime does with its arrays."""
 
 import contextlib
-import functools
 import mmap
-import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from millstream.base.errors import DTypeError
+from millstream.memory.capacity import usable_memory
 from millstream.memory.spec import Layout, as_dtype, layout_of, round_up
 
 Array: TypeAlias = Any
@@ -20,11 +18,19 @@ Array: TypeAlias = Any
 
 HostArray: TypeAlias = NDArray[Any]
 
+Wait: TypeAlias = Callable[[], None]
+"""Blocks until some work on the device is over, and so is not for the loop's thread."""
+
 
 class Allocator(Protocol):
-    """Segments are opaque to the pool. An array keeps its segment's memory alive."""
+    """Segments are opaque to the pool. An array keeps its segment's memory alive.
+
+    If a new segment may still be in use outside the pool, the allocator also has a method
+    `unready(segment)`, which returns a `Wait` for those users, or None once they have ended.
+    """
 
     on_host: bool  # Whether native arrays are NumPy's.
+    shares_memory: bool  # Whether `to_host` gives a view, and so never blocks.
     can_discard: bool  # Whether part of a segment can be given back.
 
     def capacity(self) -> int:
@@ -51,8 +57,14 @@ class Allocator(Protocol):
     def adopt(self, source: object) -> "Foreign":
         """Describe a caller's array as a segment, without a copy."""
 
+    def queued(self) -> Wait | None:
+        """A wait for the work that the caller has itself queued on the device so far."""
+
+    def alias(self, array: Array) -> Array:
+        """An array object of a program's own, over the same elements."""
+
     def to_host(self, array: Array) -> HostArray:
-        """A NumPy array of the values, which may or may not share their memory."""
+        """A NumPy array of the values."""
 
     def download(self, array: Array) -> HostArray:
         """A C-contiguous copy of the values, which holds them once the task has completed."""
@@ -73,27 +85,23 @@ class Foreign(Protocol):
     layout: Layout
     writable: bool
 
-    def unfinished(self) -> Callable[[], None] | None:
-        """What blocks until the work that the caller has queued on the device so far is over."""
+    def unfinished(self) -> Wait | None:
+        """See `Allocator.queued`."""
 
 
 _HUGE_PAGE = 2 << 20
+# On macOS, pages that are only "not needed" still count against the process.
+_RELEASE = getattr(mmap, "MADV_FREE_REUSABLE", None) or getattr(mmap, "MADV_DONTNEED", None)
 
 
 class HostAllocator:
     """Anonymous memory maps, whose pages the system commits only when they are first touched."""
 
-    on_host = True
-    can_discard = hasattr(mmap, "MADV_DONTNEED")
+    on_host = shares_memory = True
+    can_discard = _RELEASE is not None
 
     def capacity(self) -> int:
-        limits = [16 << 30]
-        with contextlib.suppress(AttributeError, ValueError, OSError):
-            limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-        for path in _control_group_limits():
-            with contextlib.suppress(ValueError, OSError):
-                limits.append(int(path.read_text()))
-        return min(limits)
+        return usable_memory()
 
     def reserve(self, nbytes: int) -> mmap.mmap:
         try:
@@ -110,8 +118,8 @@ class HostAllocator:
     def discard(self, segment: mmap.mmap, offset: int, nbytes: int) -> None:
         start = round_up(offset, mmap.PAGESIZE)
         length = (offset + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        if length > 0 and self.can_discard:
-            segment.madvise(mmap.MADV_DONTNEED, start, length)
+        if length > 0 and _RELEASE is not None:
+            segment.madvise(_RELEASE, start, length)
 
     def array(self, segment: Any, offset: int, layout: Layout) -> HostArray:
         return np.ndarray(layout.shape, layout.dtype, segment, offset, layout.strides)
@@ -132,6 +140,12 @@ class HostAllocator:
                 f"Can't wrap this {type(source).__name__} without a copy ({error}). Pass a NumPy "
                 "array or a DLPack object in host memory, or copy it in with stream.upload()."
             ) from error
+
+    def queued(self) -> Wait | None:
+        return None
+
+    def alias(self, array: HostArray) -> HostArray:
+        return array.view()
 
     def to_host(self, array: HostArray) -> HostArray:
         return array
@@ -174,16 +188,3 @@ class Span:
             "shape": (nbytes,),
             "typestr": "|u1",
         }
-
-
-@functools.cache
-def _control_group_limits() -> list[Path]:
-    """The files in which Linux may cap this process's memory."""
-    root = Path("/sys/fs/cgroup")
-    paths = [root / "memory.max", root / "memory/memory.limit_in_bytes"]
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            if line.startswith("0::/"):
-                group = Path(line.removeprefix("0::/"))
-                paths += [root / each / "memory.max" for each in (group, *group.parents)]
-    return [path for path in dict.fromkeys(paths) if os.path.exists(path)]

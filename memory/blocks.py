@@ -115,16 +115,19 @@ class FreeList:
             del self._by_size[block.size]
             del self._sizes[bisect.bisect_left(self._sizes, block.size)]
 
-    def take(self, size: int) -> Block | None:
-        """Cut `size` bytes from the smallest block that has them."""
-        position = bisect.bisect_left(self._sizes, size)
-        if position == len(self._sizes):
-            return None
-        peers = self._by_size[self._sizes[position]]
-        # Unlike iteration, popitem doesn't step over the slots of deleted keys again and again.
-        block, _ = peers.popitem()
-        peers[block] = None
-        self.remove(block)
-        if block.size > size:
-            self.add(block.split(size))
-        return block
+    def take(self, size: int, largest_segment: int | None) -> Block | None:
+        """Cut `size` bytes from the smallest block that has them, in a segment no larger."""
+        for position in range(bisect.bisect_left(self._sizes, size), len(self._sizes)):
+            if largest_segment is not None and self._sizes[position] > largest_segment:
+                break
+            peers = self._by_size[self._sizes[position]]
+            # Unlike iteration, popitem doesn't step over the slots of deleted keys again and again.
+            latest, _ = peers.popitem()
+            peers[latest] = None
+            for block in reversed(peers):
+                if largest_segment is None or block.segment_size <= largest_segment:
+                    self.remove(block)
+                    if block.size > size:
+                        self.add(block.split(size))
+                    return block
+        return None

@@ -18,7 +18,11 @@ def allocate_contiguous(
     offsets = []
     end = 0
     for layout in layouts:
-        offsets.append(round_up(end, layout.dtype.alignment))
+        # NumPy aligns a complex number as it does one half, but PyTorch crashes on that.
+        is_complex = layout.dtype.kind == "c"
+        offsets.append(
+            round_up(end, layout.dtype.itemsize if is_complex else layout.dtype.alignment)
+        )
         end = offsets[-1] + layout.nbytes
     dtypes = {layout.dtype for layout in layouts}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype("uint8")

@@ -8,7 +8,7 @@ cdef class Pool:
     cdef readonly object allocator, limit, _free
     cdef readonly dict _bins
     cdef object _owner, _after, _origin, _now, _thread, _returns, _parked
-    cdef object _in_use, _reserved, _peak
+    cdef object _in_use, _reserved, _peak, _refusal, _unready, _last_unready
     cdef Lock _lock
     cdef set _live
     cdef list _returned_parts
@@ -17,6 +17,7 @@ cdef class Pool:
     @cython.locals(freed=Lease, lease=Lease)
     cpdef Lease reallocate(self, layout, lane, site)
     cpdef _provide(self, Lease lease, layout, lane, site, bint wait)
+    cdef _await_segment(self, block, site, waits)
     cpdef _take(self, Lease lease, layout, lane, site, waits)
     cdef _assign(self, Lease lease, block, layout)
     cdef _take_binned(self, lane, size)

@@ -19,7 +19,7 @@ from millstream.base.errors import OutOfMemoryError
 from millstream.base.locks import Lock, inside
 from millstream.base.sites import Site, quote
 from millstream.base.units import size_text
-from millstream.memory.allocator import Allocator, Array
+from millstream.memory.allocator import Allocator, Array, Wait
 from millstream.memory.blocks import Block, FreeList, first_run
 from millstream.memory.footprints import Footprint
 from millstream.memory.history import Storage, User
@@ -39,6 +39,12 @@ _SPARE = 64 << 20  # Cache that may be kept beyond twice the peak.
 _MOST_BINS = 256
 _size = operator.attrgetter("size")
 _pop = deque.pop
+
+_ADVICE = "Drop or free() the buffers that you no longer need, or raise memory_limit."
+_ADVICE_IF_REFUSED = (
+    "Something outside the pool, such as a model's weights or another process, has the rest, so a "
+    "higher limit won't help. Free some of that, or the buffers that you no longer need."
+)
 
 
 @attrs.frozen
@@ -71,6 +77,8 @@ class Pool:
         self._now = now
         self._thread = get_ident()  # The loop's.
         self._returns: deque[Lease] = deque()  # Appended to from anywhere, without the lock.
+        self._unready: Callable[[Any], Wait | None] | None = getattr(allocator, "unready", None)
+        self._last_unready: list[User] = []  # See `_await_segment`. The loop's thread only.
         # For the rest. The loop's thread takes it, and workers do for outputs of dynamic shape.
         self._lock = Lock(self._forget_cache)
         self._live: set[Block] = set()
@@ -79,6 +87,7 @@ class Pool:
         self._parked = Parked()
         self._free = FreeList()
         self._in_use = self._reserved = self._peak = 0
+        self._refusal: MemoryError | None = None  # The system's, of the latest segment asked for.
 
     def allocate(self, layout: Layout, lane: Hashable, site: Site, wait: bool = True) -> Lease:
         """Memory whose first user is to be a write of all of it on `lane`, if that isn't None.
@@ -156,18 +165,38 @@ class Pool:
         if inside():
             # This is a finalizer or a signal handler, and the books may be in mid-change.
             size = layout.padded
-            return self._assign(lease, Block(self.allocator.reserve(size), 0, size, size), layout)
+            fresh = Block(self.allocator.reserve(size), 0, size, size)
+            self._await_segment(fresh, site, None)
+            return self._assign(lease, fresh, layout)
         waits: _Waits = [] if wait else None
         block = self._lock.call(self._take, lease, layout, lane, site, waits)
-        if block is None and layout.padded <= self.limit:
-            gc.collect()
-            self.trim()
-            block = self._lock.call(self._take, lease, layout, lane, site, waits)
         if block is None:
-            raise OutOfMemoryError(self._lock.call(self._report, layout, wait))
+            self._refusal = None
+            if layout.padded <= self.limit:
+                gc.collect()
+                self.trim()
+                block = self._lock.call(self._take, lease, layout, lane, site, waits)
+        if block is None:
+            raise OutOfMemoryError(self._lock.call(self._report, layout, wait)) from self._refusal
+        self._await_segment(block, site, waits)
         if waits:
-            lease.storage.wait_for(self._after(waits[0][0], site, waits[0][1]))
+            earlier: list[User] = []
+            for users, action in waits:
+                earlier = [self._after([*users, *earlier], site, action)]
+            lease.storage.wait_for(earlier[0])
         return block
+
+    def _await_segment(self, block: Block, site: Site, waits: _Waits) -> None:
+        """A GPU's new segment may have users outside the pool. Its owners wait, not the loop."""
+        unready = None if self._unready is None else self._unready(block.segment)
+        if unready is None:
+            return
+        if waits is None:
+            unready()
+        else:
+            # One after another, so that together they hold one worker.
+            self._last_unready = [self._after(self._last_unready, site, unready)]
+            waits.append((self._last_unready, None))
 
     # All below runs under the lock.
 
@@ -308,10 +337,12 @@ class Pool:
                 (self._parked if block.users else self._free).add(block)
 
     def _find(self, size: int, waits: _Waits) -> Block | None:
-        if len(self._bins) <= _MOST_BINS and (block := self._free.take(size)):
+        # A segment that can only go back whole is spared much smaller buffers, which would pin it.
+        most = None if self.allocator.can_discard else max(_SEGMENT, 2 * size)
+        if len(self._bins) <= _MOST_BINS and (block := self._free.take(size, most)):
             return block
         self._merge_bins()
-        if block := self._free.take(size) or self._grow(size):
+        if block := self._free.take(size, most) or self._grow(size) or self._free.take(size, None):
             return block
         return None if waits is None else self._queue_behind_users(size, waits)
 
@@ -331,7 +362,8 @@ class Pool:
     def _reserve(self, size: int) -> Block | None:
         try:
             segment = self.allocator.reserve(size)
-        except MemoryError:
+        except MemoryError as error:
+            self._refusal = error.with_traceback(None)  # Whose frames would keep a lease.
             return None
         self._reserved += size
         return Block(segment, 0, size, size)
@@ -403,8 +435,10 @@ class Pool:
 
     def _report(self, layout: Layout, could_wait: bool) -> str:
         largest_free = max((block.size for block in self._free), default=0)
+        refused = self._refusal is not None
+        where = "in the device's memory, though it is within" if refused else "under"
         lines = [
-            f"No room for {layout} ({size_text(layout.nbytes)}) under the memory limit of "
+            f"No room for {layout} ({size_text(layout.nbytes)}) {where} the memory limit of "
             f"{size_text(self.limit)}: {size_text(self._in_use)} live, "
             f"{size_text(self._reserved - self._in_use)} cached, "
             f"largest free block {size_text(largest_free)}."
@@ -415,7 +449,7 @@ class Pool:
         for block in biggest:
             made = quote(block.site) if block.site else ""
             lines.append(f"  {size_text(block.size):>10}  {block.layout or 'part'}  {made}")
-        lines.append("Drop or free() the buffers that you no longer need, or raise memory_limit.")
+        lines.append(_ADVICE_IF_REFUSED if refused else _ADVICE)
         if not could_wait:
             lines.append(
                 "An output of unknown shape can't wait for memory that queued tasks still use: "

@@ -48,12 +48,13 @@ def as_shape(shape: ShapeLike) -> Shape:
 def bfloat16() -> DType:
     """NumPy has this dtype only through ml_dtypes, which is imported when it is first named."""
     try:
-        return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+        scalar: type[np.generic] = importlib.import_module("ml_dtypes").bfloat16
     except ImportError as error:
         raise DTypeError(
             f"bfloat16 needs ml_dtypes, which can't be imported ({error}). "
             "Install it with: pip install 'millstream[bfloat16]'"
         ) from error
+    return np.dtype(scalar)
 
 
 def is_bfloat16(dtype: DType) -> bool:

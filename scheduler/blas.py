@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import threadpoolctl  # type: ignore[import-untyped]
@@ -30,6 +31,23 @@ class _Applied(threading.local):
     limit: int | None = None
 
 
+class _Included:
+    """A library that threadpoolctl can't find, as PyTorch's own threads are."""
+
+    filepath = None
+
+    def __init__(self, get: Callable[[], int], set_: Callable[[int], None]) -> None:
+        self.get, self._set = get, set_
+
+    @property
+    def num_threads(self) -> int:
+        return self.get()
+
+    def set_num_threads(self, count: int) -> None:
+        if count != self.get():
+            self._set(count)
+
+
 class _Governor:
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -40,6 +58,7 @@ class _Governor:
         self._cores = usable_cores()
         self._libraries: list[Any] = []
         self._modules_seen = 0
+        self._was_fixed = False
         self._originals: dict[Any, int] = {}  # Their counts from before the last limit began.
 
     def find_libraries(self) -> None:
@@ -49,6 +68,10 @@ class _Governor:
             found = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
             known = {library.filepath for library in self._libraries}
             self._libraries += [library for library in found if library.filepath not in known]
+
+    def include(self, library: _Included) -> None:
+        if not any(getattr(each, "get", None) is library.get for each in self._libraries):
+            self._libraries.append(library)
 
     def update(self) -> None:
         """Decide anew, and apply that on this thread. Under the lock."""
@@ -61,8 +84,9 @@ class _Governor:
             if self.applied.limit is not None:
                 self._apply(None)  # Or this thread's old limit would pass for the original.
             self._originals = {}
-        if limit != self.limit or limit != self.applied.limit or self._has_new_library(limit):
-            self.limit = limit
+        changed = limit != self.limit or bool(self.fixed) != self._was_fixed
+        if changed or limit != self.applied.limit or self._has_new_library(limit):
+            self.limit, self._was_fixed = limit, bool(self.fixed)
             self._apply(limit)
 
     def _has_new_library(self, limit: int | None) -> bool:
@@ -74,7 +98,8 @@ class _Governor:
             if library not in self._originals:
                 self._originals[library] = library.num_threads or 1
             original = self._originals[library]
-            library.set_num_threads(original if limit is None else min(limit, original))
+            exempt = isinstance(library, _Included) and not self.fixed
+            library.set_num_threads(original if limit is None or exempt else min(limit, original))
             # From 3.8, threadpoolctl ignores all threads but the last to set it, until told this.
             if hasattr(library, "clear_controlling_thread"):
                 library.clear_controlling_thread()
@@ -88,6 +113,16 @@ class _Governor:
 _governor = _Governor()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_governor.reset_in_child)
+
+
+def include(get: Callable[[], int], set_: Callable[[int], None]) -> None:
+    """Have a number given as `blas_threads` also limit a library with a thread count of its own.
+
+    "auto" leaves it alone, since each change of PyTorch's count empties its caches.
+    """
+    with _governor.lock:
+        _governor.include(_Included(get, set_))
+        _governor.update()
 
 
 class Limit:

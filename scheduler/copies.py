@@ -1,27 +1,28 @@
-"""Copies between devices: a download on one, and an upload that waits for it on the other."""
+"""Copies between devices: a task on the source, and one that waits for it on the target."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, cast, runtime_checkable
 
 from millstream.base.sites import Site
 from millstream.kernels import ops
-from millstream.memory.allocator import Allocator
+from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import layout_of
+from millstream.memory.spec import Layout, layout_of
 from millstream.streams import host
-from millstream.streams.context import DeviceContext
-from millstream.streams.dynamic_output import ResultUpload
-from millstream.streams.engine.node import Node
-from millstream.streams.engine.work import Kind, marker
-from millstream.streams.transfers import Upload, check_fits
+from millstream.streams.context import BaseStream, DeviceContext
+from millstream.streams.dynamic_output import DynamicOutput, ResultUpload
+from millstream.streams.engine.node import Node, Outcome
+from millstream.streams.engine.work import Kind, Placement, Work, marker
+from millstream.streams.transfers import Download, Transfer, Upload, check_fits
+from millstream.tracing.records import Label
 
 
-class _Delivery(Upload):
-    """An upload of what its one input, a download on another device, brings."""
+@runtime_checkable
+class Peer(Protocol):
+    """An allocator that can copy straight into the memory of any other that is one."""
 
-    def __init__(self, out: Buffer, allocator: Allocator) -> None:
-        super().__init__(None, out, allocator)  # type: ignore[arg-type]
-
-    def run(self, node: Node) -> None:
-        self._values = self.inputs[0].result
-        super().run(node)
+    def send(self, source: Array, peer: Any, target: Array) -> None:
+        """`target` is contiguous, of the same shape and dtype, and used by nothing else."""
 
 
 def copy_to(
@@ -35,7 +36,35 @@ def copy_to(
             check_fits(layout, out._layout)
     if source is target:
         return buffer if out is None else ops.copy(buffer, out=out)
+    direct = isinstance(source.allocator, Peer) and isinstance(target.allocator, Peer)
+    return (_directly if direct else _through_host)(buffer, source, stream, out, site)
 
+
+def _preflight(buffer: Buffer, stream: BaseStream, work: Work, site: Site) -> None:
+    """The source's task will come after the buffer's writers, and so then will the target's."""
+    accesses = buffer._region.accesses() if stream._context.order else ()
+    stream._preflight(work, site, [user for user, _, wrote in accesses if wrote], 1)
+
+
+def _packed(layout: Layout) -> Layout:
+    return layout_of(layout.shape, layout.dtype)
+
+
+class _Delivery(Upload):
+    """An upload of what its one input, a download on another device, brings."""
+
+    def __init__(self, out: Buffer, allocator: Allocator) -> None:
+        super().__init__(None, out, allocator)  # type: ignore[arg-type]
+
+    def run(self, node: Node) -> None:
+        self._values = self.inputs[0].result
+        super().run(node)
+
+
+def _through_host(
+    buffer: Buffer, source: DeviceContext, stream: BaseStream, out: Buffer | None, site: Site
+) -> Buffer:
+    target, layout = stream._context, buffer._layout
     if out is None and layout is None:
         stream._preflight(marker(Kind.WAIT), site, (), 1)
         upload = ResultUpload(stream, host.download(source, buffer, site)._outcome, site)
@@ -43,14 +72,95 @@ def copy_to(
         return upload.out
     if out is None:
         assert layout is not None
-        packed = layout_of(layout.shape, layout.dtype)
-        out = Buffer._over(target.pool.allocate(packed, stream._reuse_lane, site))
+        out = Buffer._over(target.pool.allocate(_packed(layout), stream._reuse_lane, site))
     work = _Delivery(out, target.allocator)
-    # The download will come after the buffer's writers, and so then will the upload.
-    writers = (
-        [user for user, _, wrote in buffer._region.accesses() if wrote] if target.order else []
-    )
-    stream._preflight(work, site, writers, 1)
+    _preflight(buffer, stream, work, site)
     work.inputs = (host.download(source, buffer, site)._outcome,)
     stream._put(work, site)
+    return out
+
+
+class _Send(Download):
+    """Copies into memory that no task of the target's is using, and so waits for no stream."""
+
+    def __init__(
+        self, buffer: Buffer, sender: Allocator, peer: Allocator, land: Callable[[Layout], Array]
+    ) -> None:
+        super().__init__(buffer, sender)
+        self.label = Label("send", "copy", self.label.shapes, self.label.nbytes)
+        self.placement = max(self.placement, Placement.DEVICE)  # It may block on the peer.
+        self.exempt = True
+        self._peer = peer
+        self._land = land
+
+    def run(self, node: Node) -> Any:
+        source = self._places[0].resolve()
+        landing = self._land(_packed(source.layout))
+        cast("Peer", self._allocator).send(source.array, self._peer, landing)
+        return landing, source.layout
+
+    def release(self) -> None:
+        super().release()
+        vars(self).pop("_land", None)
+
+
+class _Receipt(Transfer):
+    """Gives what was sent its place in the target's order, and moves it if it landed elsewhere."""
+
+    def __init__(
+        self, out: Buffer, landing: Buffer, output: DynamicOutput | None, allocator: Allocator
+    ) -> None:
+        layouts = [] if out._layout is None else [out._layout]
+        label = Label("receive", "copy", layouts, sum(each.nbytes for each in layouts))
+        self._moves = out is not landing
+        buffers = [out, landing] if self._moves else [out]
+        super().__init__(label, Kind.COPY, allocator, buffers)
+        self._overwrites(buffers)
+        self._output = output
+
+    def run(self, node: Node) -> None:
+        if self._output is not None:
+            self._output.publish()
+        if self._moves:
+            landed, layout = self.inputs[0].result
+            target = self._places[0].resolve()
+            check_fits(layout, target.layout)
+            self._allocator.copy(target.array, landed)
+
+    def release(self) -> None:
+        super().release()
+        self._output = None
+
+
+def _directly(
+    buffer: Buffer, source: DeviceContext, stream: BaseStream, out: Buffer | None, site: Site
+) -> Buffer:
+    target, layout, output = stream._context, buffer._layout, None
+    if layout is None:
+        output = DynamicOutput(target.pool)
+        landing = output.buffer()
+    elif out is not None and out._layout is _packed(layout) and not out._lease.storage.unfinished():
+        landing = out
+    else:
+        landing = Buffer._over(target.pool.allocate(_packed(layout), None, site))
+    out = landing if out is None else out
+    storage, array = landing._lease.storage, landing._array
+
+    def land(layout: Layout) -> Array:
+        return array if output is None else output.allocate(layout, site)
+
+    receipt, sent = _Receipt(out, landing, output, target.allocator), Outcome()
+    _preflight(buffer, stream, receipt, site)
+    receipt.inputs = (sent,)
+    send = _Send(buffer, source.allocator, target.allocator, land)
+    last_users = cast("list[Node]", storage.unfinished())  # If the pool is at its limit.
+    try:
+        source.submit(send, source.engine.lone_lane(), site, last_users, sent)
+        stream._put(receipt, site)
+    except BaseException:
+        if hasattr(
+            sent, "node"
+        ):  # Ctrl-C came between the two, and the pool must know of the send.
+            storage.hold(sent.node)
+        raise
     return out

@@ -1,17 +1,22 @@
 """The host's own use of a buffer: reading a copy, and borrowing the memory itself."""
 
-from collections.abc import Coroutine
+import functools
+from collections.abc import Callable, Coroutine
 from typing import Any
+
+import numpy as np
 
 from millstream.base.errors import UsageError
 from millstream.base.sites import Site
-from millstream.memory.allocator import HostArray
+from millstream.memory.allocator import Allocator, HostArray, Wait
 from millstream.memory.buffer import Buffer
 from millstream.streams.checks.awaits import awaiting, current_body, wait_inside_task
 from millstream.streams.checks.happens_before import see
 from millstream.streams.checks.races import observe
 from millstream.streams.context import DeviceContext
+from millstream.streams.engine.helpers import Helper
 from millstream.streams.engine.node import Node, Outcome, running
+from millstream.streams.engine.work import Placement
 from millstream.streams.loop.bridge import uninterrupted
 from millstream.streams.task import Task
 from millstream.streams.transfers import Borrow, Download
@@ -41,6 +46,30 @@ async def _values(task: Task, of_unknown_shape: Buffer | None) -> HostArray:
     return values
 
 
+class _BorrowCopy(Borrow):
+    """For memory that is not the host's. A worker fetches the values, since that may take long."""
+
+    def __init__(
+        self, buffer: Buffer, write: bool, allocator: Allocator, on_ready: Callable[[], None]
+    ) -> None:
+        super().__init__(buffer, write, allocator, on_ready)
+        self.placement = Placement.WORKER
+
+    def run(self, node: Node) -> object:
+        self.values = self._allocator.to_host(self._places[0].resolve().array)
+        return super().run(node)
+
+
+def _return_after(wait: Wait, borrow: Node) -> None:
+    """On a worker: end a borrow once the device has all that was done in its block."""
+    try:
+        wait()
+    except Exception as error:
+        borrow.lane.engine.resolve(borrow, error=error)
+    else:
+        borrow.lane.engine.resolve(borrow)
+
+
 class Borrowing:
     """The block of `async with buffer.borrow()`, which is a task for as long as it lasts."""
 
@@ -50,12 +79,12 @@ class Borrowing:
         self._context = context
         self._buffer = buffer
         self._write = write
-        self._as_native = native
+        self._native = native
         self._site = site
         self._outcome: Outcome | None = None
 
     @uninterrupted
-    async def __aenter__(self) -> HostArray:
+    async def __aenter__(self) -> Any:
         if self._outcome is not None:
             raise UsageError("Each borrow() call lends the buffer once. Call it again.")
         self._buffer._check(self._context, self._write)
@@ -67,10 +96,14 @@ class Borrowing:
             del self  # The traceback holds this frame, and the buffer may hold the exception.
             raise
 
-    async def _enter(self, outcome: Outcome) -> HostArray:
+    async def _enter(self, outcome: Outcome) -> Any:
         context, engine = self._context, self._context.engine
         ready = engine.bridge.flag()
-        work = Borrow(self._buffer, self._write, context.allocator, ready.set)
+        allocator = context.allocator
+        in_place = self._native or allocator.shares_memory
+        work = (Borrow if in_place else _BorrowCopy)(
+            self._buffer, self._write, allocator, ready.set
+        )
         node = context.submit(work, engine.lone_lane(), self._site, (), outcome)
         node.watch(ready.set, True)
         wait = awaiting(node)
@@ -79,12 +112,20 @@ class Borrowing:
             try:
                 raise outcome.failure.retrieve()
             finally:
-                del self, outcome
+                del self, outcome, work
         self._buffer._known()
         see(node.lane, node.id)
-        self._native = self._buffer._array
-        self._array = context.allocator.to_host(self._native).view()
-        self._array.flags.writeable = self._write
+        array = self._buffer._array
+        self._write_back: Wait | None = None
+        if isinstance(work, _BorrowCopy):
+            self._array = work.values
+            if self._write:
+                self._write_back = functools.partial(allocator.from_host, array, work.values)
+        else:
+            self._array = (
+                allocator.alias(array) if self._native else allocator.to_host(array).view()
+            )
+        self._allow_writes(self._write)
         # Awaiting a later task that conflicts with the loan is now a deadlock that can be seen.
         self._outer = running.get(), current_body.get()
         self._enclosing = awaiting(node)
@@ -101,13 +142,22 @@ class Borrowing:
             current_body.set(self._outer[1])
             if self._enclosing is not None:
                 self._enclosing.end()
-            self._array.flags.writeable = False
-            if self._write and not self._context.allocator.on_host:
-                self._context.allocator.from_host(self._native, self._array)
-            self._end()
+            self._allow_writes(False)
+            context = self._context
+            wait = context.allocator.queued() if self._native else self._write_back
+            if wait is None:
+                self._end()
+            else:
+                assert self._outcome is not None
+                node = self._outcome.node
+                context.engine.assist(node, Helper(functools.partial(_return_after, wait, node)))
         except BaseException:
             self._end()
             raise
+
+    def _allow_writes(self, allowed: bool) -> None:
+        if isinstance(self._array, np.ndarray):  # A tensor has no such flag.
+            self._array.flags.writeable = allowed
 
     def _end(self) -> None:
         node: Node | None = getattr(self._outcome, "node", None)  # The submit may have raised.

@@ -1,20 +1,27 @@
 """Segments of PyTorch's memory, and copies into and out of them."""
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import attrs
 import numpy as np
 import torch
 
-from millstream.base.errors import DTypeError
-from millstream.memory.allocator import Foreign, HostAllocator, HostArray, Span
-from millstream.memory.spec import ALIGNMENT, DType, Layout, Shape, layout_of
-from millstream.scheduler.pytorch import arrays, guard
+from millstream.base.errors import DTypeError, UsageError
+from millstream.memory.allocator import Foreign, HostAllocator, HostArray, Span, Wait
+from millstream.memory.spec import ALIGNMENT, Layout
+from millstream.scheduler.pytorch import arrays, dlpack, guard
 from millstream.scheduler.pytorch.arrays import TORCH_DTYPES, Bytes, Native
-from millstream.scheduler.pytorch.drivers import Driver
+from millstream.scheduler.pytorch.drivers import Accelerator, NativeEvent, fault_of
 from millstream.scheduler.pytorch.native_streams import NativeStreams
+from millstream.scheduler.pytorch.staging import Staging
+from millstream.streams.engine.node import Lane
+
+_LARGEST = 2**62  # PyTorch can't even refuse a size that overflows int64.
 
 
 @attrs.define
@@ -23,49 +30,32 @@ class _Adopted:
     address: int
     layout: Layout
     writable: bool
-    _driver: Driver
-
-    def unfinished(self) -> Callable[[], None] | None:
-        event = self._driver.record(self._driver.current_stream())
-        return None if event.query() else event.synchronize
+    unfinished: Callable[[], Wait | None]
 
 
 class _TorchAllocator:
-    """A segment is a storage, which goes back to PyTorch when its last array is dropped."""
-
     on_host = False
-    can_discard = False
     expresses = staticmethod(arrays.expresses)
-    array = staticmethod(arrays.carve)
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
 
-    def capacity(self) -> int:
-        return self._driver.capacity()
+    def ordered(self, lane: Lane | None = None) -> AbstractContextManager[object]:
+        """Within this, the thread's ops go to the lane's stream. Leaving it waits for them."""
+        return contextlib.nullcontext()
 
-    def reserve(self, nbytes: int) -> torch.UntypedStorage:
-        try:
-            storage = self._storage(nbytes)
-            if storage.data_ptr() % ALIGNMENT:
-                del storage
-                storage = self._storage(nbytes + ALIGNMENT)
-        except (RuntimeError, TypeError) as error:  # The second is for a size beyond int64.
-            raise MemoryError(str(error)) from None
-        start = -storage.data_ptr() % ALIGNMENT
-        return storage[start : start + nbytes]
-
-    def _storage(self, nbytes: int) -> torch.UntypedStorage:
-        return torch.empty(nbytes, dtype=torch.uint8, device=self._driver.device).untyped_storage()
-
-    def discard(self, segment: Any, offset: int, nbytes: int) -> None:
-        pass
+    def queued(self) -> Wait | None:
+        return None
 
     def adopt(self, source: object) -> Foreign:
         try:
-            tensor = source if isinstance(source, torch.Tensor) else torch.from_dlpack(source)
-            if tensor.device != self._driver.device:
-                raise ValueError(f"it is on {tensor.device}, not {self._driver.device}")
+            tensor, writable = (
+                (source, True)
+                if isinstance(source, torch.Tensor)
+                else dlpack.from_accelerator(source)
+            )
+            if tensor.device != self.device:
+                raise ValueError(f"it is on {tensor.device}, not {self.device}")
             if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
                 raise ValueError("its memory doesn't hold its values one by one")
         except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -73,11 +63,19 @@ class _TorchAllocator:
         layout = arrays.layout_of_tensor(tensor)
         start = tensor.storage_offset() * layout.dtype.itemsize
         segment = tensor.untyped_storage()[start : start + layout.high]
-        writable = 0 not in layout.strides
-        return _Adopted(segment, tensor.data_ptr(), layout, writable, self._driver)
+        writable = writable and 0 not in layout.strides
+        return _Adopted(segment, tensor.data_ptr(), layout, writable, self.queued)
 
     def guard(self, name: str, run: Callable[..., Any], needs_out: bool) -> Callable[..., Any]:
-        return guard.Guarded(name, run, needs_out, self._driver.device)
+        return guard.Guarded(name, run, needs_out, self.device)
+
+    def alias(self, array: Native) -> torch.Tensor:
+        if isinstance(array, Bytes):
+            raise UsageError(
+                f"PyTorch has no tensor for this {array.layout}, given its dtype or its strides. "
+                "Borrow a copy() or an astype() of the buffer, or leave native= out."
+            )
+        return array.detach()
 
     def to_host(self, array: Native) -> HostArray:
         raise NotImplementedError
@@ -90,32 +88,44 @@ class _TorchAllocator:
         if to != of and not (to in TORCH_DTYPES and of in TORCH_DTYPES):
             self.from_host(target, self.to_host(source))
             return
-        values = arrays.gather(source)
-        if arrays.may_overlap(target.tensor if isinstance(target, Bytes) else target, values):
-            values = values.clone()
-        arrays.scatter(target, values)
+        with self.ordered():
+            values = arrays.gather(source)
+            if arrays.may_overlap(arrays.tensor_of(target), values):
+                values = values.clone()
+            arrays.scatter(target, values)
 
     def zero(self, array: Native) -> None:
-        (array.tensor if isinstance(array, Bytes) else array).zero_()
+        with self.ordered():
+            arrays.tensor_of(array).zero_()
 
 
 class SharedAllocator(_TorchAllocator):
-    """For a device whose memory is the host's, so that NumPy can use it in place."""
+    """For PyTorch's CPU. Segments are the host's memory maps, so any part can be given back."""
+
+    shares_memory = True
+    can_discard = HostAllocator.can_discard
+    to_host = staticmethod(arrays.as_numpy)
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
+        self._host = host = HostAllocator()
+        self.capacity, self.reserve, self.discard = host.capacity, host.reserve, host.discard
+
+    def array(self, segment: Any, offset: int, layout: Layout) -> Native:
+        if not isinstance(segment, torch.UntypedStorage):
+            segment = torch.from_numpy(np.frombuffer(segment, np.uint8)).untyped_storage()
+        return arrays.carve(segment, offset, layout)
 
     def adopt(self, source: object) -> Foreign:
         if isinstance(source, torch.Tensor):
             return super().adopt(source)
         # Unlike PyTorch, NumPy takes any strides, and knows whether it may write.
-        foreign = HostAllocator().adopt(source)
+        foreign = self._host.adopt(source)
         layout = foreign.layout
         if layout.dtype in TORCH_DTYPES and foreign.address % layout.dtype.itemsize:
             raise _cant_wrap(source, "its elements are not aligned")
         span = np.asarray(Span(foreign.segment, foreign.address, foreign.segment.size, True))
-        segment = torch.from_numpy(span).untyped_storage()
-        return _Adopted(segment, foreign.address, layout, foreign.writable, self._driver)
-
-    def to_host(self, array: Native) -> HostArray:
-        return arrays.as_numpy(array)
+        return _Adopted(span, foreign.address, layout, foreign.writable, self.queued)
 
     def download(self, array: Native) -> HostArray:
         return self.to_host(array).copy()
@@ -123,24 +133,75 @@ class SharedAllocator(_TorchAllocator):
     def from_host(self, target: Native, values: HostArray) -> None:
         self.to_host(target)[...] = values
 
+    def send(self, source: Native, peer: _TorchAllocator, target: Native) -> None:
+        if isinstance(peer, StagingAllocator) and _is_pinned(source):
+            peer.copy(target, source)
+        else:
+            peer.from_host(target, self.to_host(source))
+
 
 class StagingAllocator(_TorchAllocator):
     """For a device with memory of its own, which values reach through pinned memory.
 
-    While a task is being issued, a copy joins its stream. Elsewhere it is complete on return.
+    A segment is a storage, which goes back to PyTorch when its last array is dropped. While a task
+    is being issued, a copy joins its stream. Elsewhere it is complete on return.
     """
 
-    def __init__(self, driver: Driver, streams: NativeStreams) -> None:
-        super().__init__(driver)
+    shares_memory = can_discard = False
+    array = staticmethod(arrays.carve)
+
+    def __init__(self, driver: Accelerator, streams: NativeStreams, staging: Staging) -> None:
+        super().__init__(driver.device)
+        self._driver = driver
         self._streams = streams
+        self._staging = staging
+        # PyTorch hands out memory that is still in use, if its users are on the current stream.
+        # This one has none of the device's tasks, but the whole process shares PyTorch's streams.
+        self._stream = driver.new_stream(urgent=True)
+        self._unready = weakref.WeakKeyDictionary[torch.UntypedStorage, NativeEvent]()
+
+    def ordered(self, lane: Lane | None = None) -> AbstractContextManager[object]:
+        return self._streams.ordered(lane)
+
+    def queued(self) -> Wait | None:
+        event = self._driver.end_of(self._driver.current_stream())
+        return None if event is None else event.synchronize
+
+    def capacity(self) -> int:
+        return self._driver.capacity()
+
+    def reserve(self, nbytes: int) -> torch.UntypedStorage:
+        try:
+            with self._driver.using(self._stream):
+                storage = self._storage(nbytes)
+                if storage.data_ptr() % ALIGNMENT:
+                    del storage
+                    storage = self._storage(nbytes + ALIGNMENT)
+            event = self._driver.end_of(self._stream)
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from error.with_traceback(None)
+        except RuntimeError as error:
+            raise fault_of(error) from error
+        start = -storage.data_ptr() % ALIGNMENT
+        segment: torch.UntypedStorage = storage[start : start + nbytes]
+        if event is not None:
+            self._unready[segment] = event
+        return segment
 
     def _storage(self, nbytes: int) -> torch.UntypedStorage:
-        # PyTorch hands out memory that queued work still uses, if that is on the current stream.
-        stream = self._streams.idle_stream
-        with self._driver.using(stream):
-            storage = super()._storage(nbytes)
-        self._driver.record(stream).synchronize()
-        return storage
+        size = min(nbytes, _LARGEST)
+        return torch.empty(size, dtype=torch.uint8, device=self.device).untyped_storage()
+
+    def unready(self, segment: torch.UntypedStorage) -> Wait | None:
+        event = self._unready.get(segment)
+        return None if event is None else functools.partial(self._await_ready, segment, event)
+
+    def _await_ready(self, segment: torch.UntypedStorage, event: NativeEvent) -> None:
+        event.synchronize()
+        self._unready.pop(segment, None)
+
+    def discard(self, segment: Any, offset: int, nbytes: int) -> None:
+        pass
 
     def to_host(self, array: Native) -> HostArray:
         with self._streams.ordered() as native:
@@ -151,39 +212,35 @@ class StagingAllocator(_TorchAllocator):
     def download(self, array: Native) -> HostArray:
         # The result is ordinary memory, since pinned memory is scarce and the caller may keep it.
         values = np.empty(array.shape, arrays.dtype_of(array))
-        with self._streams.ordered() as native:
-            tensor, staged = self._staging(values.shape, values.dtype)
-            tensor.copy_(arrays.gather(array), non_blocking=True)
-            native.then(functools.partial(np.copyto, values, staged))
+        self._download(values, array)
         return values
 
-    def from_host(self, target: Native, values: HostArray) -> None:
+    def _download(self, values: HostArray, array: Native) -> None:
         with self._streams.ordered() as native:
-            tensor, staged = self._staging(tuple(target.shape), arrays.dtype_of(target))
-            staged[...] = values
-            if isinstance(target, Bytes):
-                on_device = torch.empty_like(tensor, device=self._driver.device)
-                arrays.scatter(target, on_device.copy_(tensor, non_blocking=True))
-            else:
-                target.copy_(tensor, non_blocking=True)
-            native.then(lambda: staged)  # Which keeps the memory until the device has read it.
+            self._staging.download(native, values, arrays.gather(array).contiguous())
 
-    def copy(self, target: Native, source: Native) -> None:
-        with self._streams.ordered():
-            super().copy(target, source)
+    def from_host(self, target: Native, values: HostArray) -> None:
+        packed = np.asarray(values, arrays.dtype_of(target), order="C")
+        if packed.shape != target.shape:
+            packed = np.broadcast_to(packed, target.shape).copy()
+        with self._streams.ordered() as native:
+            in_place = isinstance(target, torch.Tensor) and target.is_contiguous()
+            landing = arrays.tensor_of(target) if in_place else arrays.empty_like(target)
+            self._staging.upload(native, landing, packed)
+            if not in_place:
+                arrays.scatter(target, landing)
 
-    def zero(self, array: Native) -> None:
-        with self._streams.ordered():
-            super().zero(array)
+    def send(self, source: Native, peer: _TorchAllocator, target: Native) -> None:
+        if isinstance(peer, SharedAllocator) and not _is_pinned(target):
+            self._download(peer.to_host(target), source)
+        elif peer.device.type in ("cpu", self.device.type):
+            self.copy(target, source)
+        else:  # PyTorch can't copy between accelerators of two makes.
+            peer.from_host(target, self.to_host(source))
 
-    def _staging(self, shape: Shape, dtype: DType) -> tuple[torch.Tensor, HostArray]:
-        """Pinned memory, as `arrays.gather` would give it and as a NumPy array."""
-        nbytes = layout_of(shape, dtype).nbytes
-        raw = self._driver.pinned(nbytes or dtype.itemsize)[:nbytes]
-        staged = np.ndarray(shape, dtype, raw.numpy())
-        if dtype in TORCH_DTYPES:
-            return raw.view(TORCH_DTYPES[dtype]).view(shape), staged
-        return raw.view(*shape, dtype.itemsize), staged
+
+def _is_pinned(array: Native) -> bool:
+    return isinstance(array, torch.Tensor) and array.is_contiguous() and array.is_pinned()
 
 
 def _cant_wrap(source: object, reason: object) -> DTypeError:

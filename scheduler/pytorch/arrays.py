@@ -91,6 +91,16 @@ def dtype_of(array: Native) -> DType:
     return NUMPY_DTYPES[array.dtype]
 
 
+def tensor_of(array: Native) -> torch.Tensor:
+    return array.tensor if isinstance(array, Bytes) else array
+
+
+def empty_like(array: Native) -> torch.Tensor:
+    """A contiguous tensor of the form that `gather` gives."""
+    tensor, dtype = tensor_of(array), TORCH_DTYPES.get(dtype_of(array))
+    return tensor.new_empty(tensor.shape if dtype is None else array.shape, dtype=dtype)
+
+
 def layout_of_tensor(tensor: torch.Tensor) -> Layout:
     dtype = dtype_of(tensor)
     return layout_of(tuple(tensor.shape), dtype, tuple(s * dtype.itemsize for s in tensor.stride()))

@@ -1,16 +1,15 @@
-"""The little that differs between PyTorch's devices. Only `Accelerator` needs one to run."""
+"""The few calls that need a real accelerator to run."""
 
 import contextlib
 import functools
 import inspect
-import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
 
+from millstream.base.contexts import bracket
 from millstream.base.errors import DeviceError
-from millstream.memory.allocator import HostAllocator
 
 
 class NativeEvent(Protocol):
@@ -28,32 +27,8 @@ class NativeEvent(Protocol):
         """In milliseconds, and negative if `other` came first."""
 
 
-class Driver(Protocol):
-    device: torch.device
-    is_host: bool  # Whether its memory is the host's, and an op is complete when its call returns.
-
-    def capacity(self) -> int: ...
-
-    def attach_thread(self) -> None:
-        """Make the device the calling thread's default."""
-
-    def new_stream(self, *, urgent: bool) -> Any: ...
-
-    def current_stream(self) -> Any: ...
-
-    def using(self, stream: Any) -> AbstractContextManager[object]:
-        """Within this, the thread's ops go to `stream`."""
-
-    def record(self, stream: Any) -> NativeEvent: ...
-
-    def pinned(self, nbytes: int) -> torch.Tensor:
-        """Bytes on the host that the device can copy to and from while the host goes on."""
-
-
 class Accelerator:
     """CUDA, or any other device whose PyTorch module has `Stream` and `Event`."""
-
-    is_host = False
 
     def __init__(self, device: torch.device, module: Any) -> None:
         self.device = device
@@ -68,6 +43,7 @@ class Accelerator:
         return int(self._module.get_device_properties(self.device).total_memory)
 
     def attach_thread(self) -> None:
+        """Make the device the calling thread's default."""
         with contextlib.suppress(RuntimeError):  # A fault, which the fences report.
             self._module.set_device(self.device)
 
@@ -77,9 +53,13 @@ class Accelerator:
     def current_stream(self) -> Any:
         return self._module.current_stream(self.device)
 
-    def using(self, stream: Any) -> AbstractContextManager[object]:
-        context: AbstractContextManager[object] = self._module.stream(stream)
-        return context
+    @bracket
+    def using(self, stream: Any) -> Iterator[None]:
+        """Within this, the thread's ops go to `stream`."""
+        # Left alone, a stream's block ends by setting the thread's former device, and so makes a
+        # context there.
+        with self._module.device(self.device), self._module.stream(stream):
+            yield
 
     def record(self, stream: Any) -> NativeEvent:
         event = self._module.Event(**self._flags)
@@ -87,60 +67,25 @@ class Accelerator:
         recorded: NativeEvent = event
         return recorded
 
+    def end_of(self, stream: Any) -> NativeEvent | None:
+        """An event after all that the stream holds, unless it holds nothing."""
+        return None if stream.query() else self.record(stream)
+
     def pinned(self, nbytes: int) -> torch.Tensor:
+        """Bytes on the host that the device can copy to and from while the host goes on."""
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
-class _Moment:
-    """The CPU's event, which has completed as soon as it is recorded."""
-
-    __slots__ = ("_time",)
-
-    def __init__(self) -> None:
-        self._time = time.perf_counter_ns()
-
-    def query(self) -> bool:
-        return True
-
-    def wait(self, stream: object) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
-    def elapsed_time(self, other: "_Moment") -> float:
-        return (other._time - self._time) / 1e6
+def fault_of(cause: Exception) -> DeviceError:
+    error = DeviceError(
+        f"The device has faulted, and all its later tasks will fail: {cause}\n"
+        "The guilty task may be an earlier one. To find it, use open_device(debug=True)."
+    )
+    error.__cause__ = cause
+    return error
 
 
-class HostDriver:
-    """PyTorch's CPU, whose streams are the threads that call it."""
-
-    is_host = True
-    device = torch.device("cpu")
-
-    def capacity(self) -> int:
-        return HostAllocator().capacity()
-
-    def attach_thread(self) -> None:
-        pass
-
-    def new_stream(self, *, urgent: bool) -> None:
-        return None
-
-    def current_stream(self) -> None:
-        return None
-
-    def using(self, stream: object) -> AbstractContextManager[object]:
-        return contextlib.nullcontext()
-
-    def record(self, stream: object) -> NativeEvent:
-        return _Moment()
-
-    def pinned(self, nbytes: int) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-
-
-def open_driver(kind: str) -> Driver:
+def open_driver(kind: str) -> Accelerator | None:
     """The driver of a kind like "torch:cuda:1"."""
     name, colon, index = kind.partition(":")[2].partition(":")
     try:
@@ -164,14 +109,11 @@ def open_driver(kind: str) -> Driver:
             f"so the index must be {'0' if count == 1 else f'from 0 to {count - 1}'}."
         )
     if name == "cpu":
-        return driver_of(HostDriver.device)
+        return driver_of(torch.device(name))
     return driver_of(torch.device(name, int(index) if colon else module.current_device()))
 
 
 @functools.cache
-def driver_of(device: torch.device) -> Driver:
-    return (
-        HostDriver()
-        if device.type == "cpu"
-        else Accelerator(device, torch.get_device_module(device))
-    )
+def driver_of(device: torch.device) -> Accelerator | None:
+    """None for the CPU, which has no streams."""
+    return None if device.type == "cpu" else Accelerator(device, torch.get_device_module(device))

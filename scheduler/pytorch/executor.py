@@ -1,9 +1,10 @@
-"""Workers that issue tasks on native streams, and record fences where they are needed."""
+"""Issuing tasks on native streams, and recording fences where they are needed."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
-from millstream.scheduler.pytorch.drivers import Driver
-from millstream.scheduler.pytorch.fences import fault_of
+from millstream.scheduler.pytorch.drivers import Accelerator, fault_of
+from millstream.scheduler.pytorch.fences import NativeStream
 from millstream.scheduler.pytorch.native_streams import NativeStreams
 from millstream.scheduler.threads import Threads
 from millstream.streams.engine.engine import Engine
@@ -14,24 +15,27 @@ BATCH_NS = 1_000_000
 
 
 class Issuer(Threads):
-    """Brief tasks in a row share a fence, for up to a millisecond or until the worker leaves the
-    stream. Any other has a fence on each side, so that it delays no news of what came before it.
+    """A worker hands a lane's device tasks to its native stream's own thread, a batch at a time.
 
-    The loop's thread never issues: a launch blocks when the device's own queue is full.
+    PyTorch keeps a cuBLAS workspace and cuDNN plans for each pair of thread and stream, so only one
+    thread may launch on a stream. It is never the loop's: a launch blocks when the device's own
+    queue is full.
+
+    Brief tasks in a batch share a fence. Any other has a fence on each side, so that it delays no
+    news of what came before it.
     """
 
-    def __init__(self, workers: int, driver: Driver, streams: NativeStreams) -> None:
+    def __init__(self, workers: int, driver: Accelerator, streams: NativeStreams) -> None:
         super().__init__(workers, asynchronous=True)
         self._driver = driver
         self._streams = streams
-        self._here = streams.here
 
     def start(self, engine: Engine) -> None:
         super().start(engine)
-        self.engine = engine
+        self.engine = self._streams.engine = engine
 
     def run(self, node: Node) -> object:
-        native = self._here.native
+        native = self._streams.here.native
         if native is not None:
             result = self.engine.call(node)
             if result is PENDING:
@@ -43,51 +47,69 @@ class Issuer(Threads):
             return self.engine.call(node)
 
     def issue(self, node: Node) -> Sequence[Lane]:
-        engine, here = self.engine, self._here
-        if engine.debug or not _uses_device(node):
-            self._streams.leave()
-            return engine.execute(node)
+        if self.engine.debug or not _uses_device(node):
+            return self.engine.execute(node)
+        with ExitStack() as stack:
+            try:
+                native = stack.enter_context(self._streams.claimed(node.lane))
+            except RuntimeError as error:
+                return self._refuse(node, error)
+            return native.issuer.call(lambda: self._issue_batch(native, node))
+
+    def attach_thread(self) -> None:
+        self._driver.attach_thread()
+
+    def close(self, wait: bool) -> None:
+        super().close(wait)
+        self._streams.close(wait=wait)
+
+    def _issue_batch(self, native: NativeStream, first: Node) -> Sequence[Lane]:
+        engine, lane = self.engine, first.lane
+        with ExitStack() as stack:
+            try:
+                self._streams.clock.calibrate(native.stream)
+                stack.enter_context(self._streams.entered(native))
+            except RuntimeError as error:
+                return self._refuse(first, error)
+            until = engine.now() + BATCH_NS
+            node: Node | None = first
+            while node is not None:
+                lanes = self._issue_one(native, node)
+                goes_on = len(lanes) == 1 and lanes[0] is lane and engine.now() < until
+                if not (goes_on and _uses_device(lane.first())):
+                    return lanes
+                node = engine.begin(lane)
+        return ()
+
+    def _issue_one(self, native: NativeStream, node: Node) -> Sequence[Lane]:
+        engine = self.engine
         if node.timed:
             engine.restart_clock(node, engine.now())
-        brief = node.placement <= Placement.BRIEF
+        shares_fence = node.placement <= Placement.BRIEF and not node.timed
         try:
-            native, deps = here.native, node.waits_for()
-            if native is None or here.lane is not node.lane:
-                native = self._streams.enter(node.lane)
-            if native.unfenced and (deps or node.timed or not brief):
+            deps = node.waits_for()
+            if native.unfenced and (deps or not shares_fence):
                 native.fence()
             for dep in deps:
                 if not dep.done:
                     native.follow(dep)
             native.add(node, self._driver.record(native.stream) if node.timed else None)
         except Exception as error:
-            self._streams.leave()
-            engine.fail_device(node, fault_of(error))
-            return engine.execute(node)
+            return self._refuse(node, error)
         # Even work that had to wait for its operands need not hold a worker until it is complete.
         lanes = engine.execute(node, True)
         if node.state is not ISSUED:
             native.remove(node)
-        elif (
-            node.timed
-            or not brief
-            or node.kind is Kind.RECORD
-            or engine.now() > native.opened + BATCH_NS
-        ):
+        elif not shares_fence or node.kind is Kind.RECORD:
             native.fence()
         return lanes
 
-    def attach_thread(self) -> None:
-        self._driver.attach_thread()
-
-    def leave_lanes(self) -> None:
-        self._streams.leave()
-
-    def close(self, wait: bool) -> None:
-        super().close(wait)
-        self._streams.close(wait=wait)
+    def _refuse(self, node: Node, error: Exception) -> Sequence[Lane]:
+        """The device has faulted, and so the task is skipped."""
+        self.engine.fail_device(node, fault_of(error))
+        return self.engine.execute(node)
 
 
-def _uses_device(node: Node) -> bool:
+def _uses_device(node: Node | None) -> bool:
     """Other work reaches the device only through its allocator, which then waits for each copy."""
-    return node.issuable or node.kind in (Kind.KERNEL, Kind.COPY)
+    return node is not None and (node.issuable or node.kind in (Kind.KERNEL, Kind.COPY))

@@ -11,7 +11,8 @@ import attrs
 
 from millstream.base.errors import DeviceError
 from millstream.scheduler.pytorch.clock import Clock
-from millstream.scheduler.pytorch.drivers import Driver, NativeEvent
+from millstream.scheduler.pytorch.drivers import Accelerator, NativeEvent, fault_of
+from millstream.scheduler.pytorch.own_thread import Life, OwnThread
 from millstream.streams.engine.node import ISSUED, NOT_YET, Lane, Node
 
 Issued: TypeAlias = dict[Node, NativeEvent | None]
@@ -33,35 +34,37 @@ class Fence:
         with self.passed:
             pass
 
+    def check(self) -> None:
+        """Wait, and raise if the device has faulted."""
+        self.wait()
+        if self.fault is not None:
+            raise self.fault
+
 
 class NativeStream:
-    """A native stream. While it has fences outstanding, a thread sleeps on the oldest."""
+    """A native stream. One thread issues its tasks, and another sleeps on its oldest fence."""
 
-    def __init__(
-        self, driver: Driver, stream: Any, clock: Clock, spawn: Callable[[Callable[[], None]], None]
-    ) -> None:
+    def __init__(self, driver: Accelerator, stream: Any, clock: Clock, life: Life) -> None:
         self.stream = stream
         self.lanes = weakref.WeakSet[Lane]()  # Those that keep it. Several, if streams run short.
-        self.threads = 0  # How many are issuing on it.
+        self.claims = 0  # How many threads have work to put on it.
+        self.issuer = OwnThread("millstream-issuer", life)
+        self._watcher = OwnThread("millstream-watcher", life)
         self._driver = driver
         self._clock = clock
-        self._spawn = spawn
         # For the rest. Events are recorded under it, so that fences are in the device's order.
         self._lock = threading.Lock()
         self.unfenced: Issued = {}
-        self.opened = 0  # When the first of those came.
         self._actions: list[Callable[[], object]] = []
         self._fences: deque[Fence] = deque()
 
     @property
     def busy(self) -> bool:
-        return bool(self.threads or self._fences)
+        return bool(self.claims or self._fences)
 
     def add(self, node: Node, start: NativeEvent | None) -> None:
         """The first fence after the engine has called the task issued is to complete it."""
         with self._lock:
-            if not self.unfenced:
-                self.opened = perf_counter_ns()
             self.unfenced[node] = start
 
     def remove(self, node: Node) -> None:
@@ -93,10 +96,17 @@ class NativeStream:
 
     def drain(self) -> None:
         """Block until all that the stream holds is complete, and its tasks have ended."""
-        fence = self.fence()
-        fence.wait()
-        if fence.fault is not None:
-            raise fence.fault
+        self.fence().check()
+
+    def await_oldest(self) -> None:
+        """Block until at least some of what it holds is."""
+        with self._lock:
+            oldest = self._fences[0] if self._fences else None
+        (oldest or self.fence()).check()
+
+    def close(self, *, wait: bool) -> None:
+        self.issuer.close(wait=wait)
+        self._watcher.close(wait=wait)
 
     def fence(self) -> Fence:
         with self._lock:
@@ -112,7 +122,7 @@ class NativeStream:
             self._fences.append(fence)
             watched = len(self._fences) > 1
         if not watched:
-            self._spawn(self._watch)
+            self._watcher.post(self._watch)
         return fence
 
     def _watch(self) -> None:
@@ -144,12 +154,3 @@ class NativeStream:
                 started = min(ended, self._clock.time_of(start, node.started))
                 node.lane.engine.restart_clock(node, started)
         return ended
-
-
-def fault_of(cause: Exception) -> DeviceError:
-    error = DeviceError(
-        f"The device has faulted, and all its later tasks will fail: {cause}\n"
-        "The guilty task may be an earlier one. To find it, use open_device(debug=True)."
-    )
-    error.__cause__ = cause
-    return error

@@ -29,13 +29,13 @@ async def wait_for(target: Any) -> None:
 
 
 async def _stream(stream: Any) -> None:
-    bridge = current_bridge()
-    if not hasattr(stream, "device"):  # It is `torch.cpu.Stream`, which never holds anything.
-        await bridge.checkpoint()
-        return
     from millstream.scheduler.pytorch import drivers
 
-    driver = drivers.driver_of(stream.device)
+    bridge = current_bridge()
+    driver = drivers.driver_of(stream.device) if hasattr(stream, "device") else None
+    if driver is None:  # It is the CPU's, which never holds anything.
+        await bridge.checkpoint()
+        return
     # By way of the current stream, which is of the class that the driver's events expect.
     with driver.using(stream):
         event = driver.record(driver.current_stream())

@@ -119,7 +119,8 @@ def fill_leading(out: Any, values: Any) -> Shape:
 def settle(device: torch.device) -> None:
     """Sleep until the current stream is idle. A read of a value would wait too, but spinning."""
     driver = drivers.driver_of(device)
-    driver.record(driver.current_stream()).synchronize()
+    if driver is not None:
+        driver.record(driver.current_stream()).synchronize()
 
 
 def nonzero(mask: Any) -> Any:

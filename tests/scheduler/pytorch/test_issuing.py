@@ -283,7 +283,8 @@ def test_the_clock_follows_the_device_but_never_into_the_impossible(monkeypatch)
 
     now = 0
     monkeypatch.setattr(clock, "perf_counter_ns", lambda: now)
-    times = clock.Clock(Driver(), None)
+    times = clock.Clock(Driver())
+    times.calibrate(None)
     now = 10_000_000
     assert times.time_of(Stamp(3), recorded=1_000_000) == 3_000_000
     assert times.time_of(Stamp(12), recorded=1_000_000) == now  # The device's runs fast.
