@@ -1,4 +1,4 @@
-"""The PyTorch device against plain PyTorch: on the GPU, or without its targets on the CPU."""
+"""The PyTorch device against plain PyTorch: on the GPU if there is one, and else on the CPU."""
 
 import statistics
 
@@ -44,7 +44,7 @@ async def small_kernels(device):
             await device.synchronize()
 
         work = f"{CALLS:,} dependent 16-element adds on {PLACE}, {how}"
-        floor = 0.7 if ON_GPU else None
+        floor = 0.7 if ON_GPU else 0.4
         yield await speedup(work, ours, plain, peer_name="PyTorch", floor=floor, per=CALLS)
 
 

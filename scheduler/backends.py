@@ -1,5 +1,6 @@
 """The kinds of device, and what each is made of."""
 
+import atexit
 import importlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -10,9 +11,12 @@ from millstream.base.contexts import bracket
 from millstream.base.errors import DeviceError
 from millstream.memory.allocator import Allocator, HostAllocator
 from millstream.memory.pool import Pool
+from millstream.scheduler import stragglers
 from millstream.scheduler.options import Options
 from millstream.scheduler.threads import Threads, default_workers
 from millstream.streams.engine.roles import Executor
+
+atexit.register(stragglers.let_sleep)
 
 
 @attrs.frozen

@@ -46,7 +46,7 @@ async def _stream(stream: Any) -> None:
         event.synchronize()
 
     # Trio's cache of threads needs no trio loop.
-    trio.lowlevel.start_thread_soon(sleep, lambda outcome: bridge.post(flag.set))
+    trio.lowlevel.start_thread_soon(sleep, lambda outcome: bridge.post(flag.set), "millstream-wait")
     await flag.wait()
     event.query()  # Raises if the device has faulted.
 

@@ -68,12 +68,31 @@ def in_place(
         return lambda x, y, *, out: function(first(x, out), y, out=out)
     if takes_number and is_scalar(specs[1]):
         return lambda x, y, *, out: function(first(x, out), number(y, dtypes[1]), out=out)
-    return lambda x, y, *, out: function(first(x, out), second(y, out), out=out)
+    if not all(map(_is_usable, specs, dtypes)):
+        return lambda x, y, *, out: function(first(x, out), second(y, out), out=out)
+    low = -rules.as_layout(out).high
+    x_high, y_high = (rules.as_layout(spec).high for spec in specs)
+
+    def run(x: Any, y: Any, *, out: Any) -> None:
+        # This is the commonest launch, and two more calls would add a fifth to a small one.
+        start = out.data_ptr()
+        if x is not out and low < start - x.data_ptr() < x_high:
+            x = first(x, out)
+        if y is not out and low < start - y.data_ptr() < y_high:
+            y = second(y, out)
+        function(x, y, out=out)
+
+    return run
+
+
+def _is_usable(spec: Spec, dtype: DType) -> bool:
+    """Whether the operand is a tensor that PyTorch can compute with as it is."""
+    return not is_scalar(spec) and spec.dtype == dtype == carrier(dtype)
 
 
 def _preparation(spec: Spec, dtype: DType, out: Spec) -> Callable[[Any, Any], Any]:
     """What makes an operand a tensor of `dtype` that writing `out` can't change under the op."""
-    if is_scalar(spec) or not spec.dtype == dtype == carrier(dtype):
+    if not _is_usable(spec, dtype):
         return lambda operand, out: load(operand, dtype, out.device)
     layout, target = rules.as_layout(spec), rules.as_layout(out)
     low, high, alike = -target.high, layout.high, layout is target
