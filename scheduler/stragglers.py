@@ -18,5 +18,7 @@ def let_sleep() -> None:
         return
     if any(thread.name.startswith("millstream") for thread in threading.enumerate()):
         with contextlib.suppress(OSError, AttributeError):  # No C++ library has been loaded.
-            set_terminate = ctypes.CDLL("libstdc++.so.6", os.RTLD_NOLOAD)["_ZSt13set_terminatePFvvE"]
+            set_terminate = ctypes.CDLL("libstdc++.so.6", os.RTLD_NOLOAD)[
+                "_ZSt13set_terminatePFvvE"
+            ]
             set_terminate(ctypes.CDLL(None).pause)

@@ -51,7 +51,7 @@ def expresses(layout: Layout) -> bool:
 
 
 def carve(segment: torch.UntypedStorage, offset: int, layout: Layout) -> Native:
-    """The array whose first element is at `offset`."""
+    """The array whose first element is at `offset`. A tensor has its `address` too."""
     # A slice of a storage can't be resized, so no op can grow this array over its neighbour.
     span = segment[offset + layout.low : offset + layout.high]
     if expresses(layout):
@@ -63,7 +63,9 @@ def carve(segment: torch.UntypedStorage, offset: int, layout: Layout) -> Native:
                 f"{layout.dtype.itemsize}, and this view of {layout} is not. Copy its base first."
             )
         strides = [step // layout.dtype.itemsize for step in layout.strides]
-        return _over(span, TORCH_DTYPES[layout.dtype], layout.shape, strides)
+        tensor = _over(span, TORCH_DTYPES[layout.dtype], layout.shape, strides)
+        vars(tensor)["address"] = span.data_ptr()  # For the ops, to which a call would show.
+        return tensor
     shape = (*layout.shape, layout.dtype.itemsize)
     backwards = tuple(axis for axis, step in enumerate(layout.strides) if step < 0)
     return Bytes(layout, _over(span, torch.uint8, shape, [*map(abs, layout.strides), 1]), backwards)

@@ -11,6 +11,7 @@ from millstream.kernels import ops
 from millstream.kernels.ops import creation, rules
 from millstream.memory.spec import DType, Spec
 from millstream.scheduler.pytorch.arrays import TORCH_DTYPES, convert, may_overlap
+from millstream.scheduler.pytorch.binary import Binary, overlaps
 from millstream.scheduler.pytorch.ops.defining import (
     Run,
     all_in,
@@ -70,19 +71,10 @@ def in_place(
         return lambda x, y, *, out: function(first(x, out), number(y, dtypes[1]), out=out)
     if not all(map(_is_usable, specs, dtypes)):
         return lambda x, y, *, out: function(first(x, out), second(y, out), out=out)
-    low = -rules.as_layout(out).high
-    x_high, y_high = (rules.as_layout(spec).high for spec in specs)
-
-    def run(x: Any, y: Any, *, out: Any) -> None:
-        # This is the commonest launch, and two more calls would add a fifth to a small one.
-        start = out.data_ptr()
-        if x is not out and low < start - x.data_ptr() < x_high:
-            x = first(x, out)
-        if y is not out and low < start - y.data_ptr() < y_high:
-            y = second(y, out)
-        function(x, y, out=out)
-
-    return run
+    left, right, target = map(rules.as_layout, (*specs, out))
+    update = getattr(torch.Tensor, f"{function.__name__}_", None)
+    sizes = left.high, right.high, target.high
+    return Binary(function, update, sizes, (left is target, right is target)).run
 
 
 def _is_usable(spec: Spec, dtype: DType) -> bool:
@@ -95,14 +87,11 @@ def _preparation(spec: Spec, dtype: DType, out: Spec) -> Callable[[Any, Any], An
     if not _is_usable(spec, dtype):
         return lambda operand, out: load(operand, dtype, out.device)
     layout, target = rules.as_layout(spec), rules.as_layout(out)
-    low, high, alike = -target.high, layout.high, layout is target
+    size, out_size, alike = layout.high, target.high, layout is target
 
     def apart(operand: Any, out: Any) -> Any:
-        if operand is not out:
-            distance = out.data_ptr() - operand.data_ptr()
-            if low < distance < high and (distance or not alike):
-                return operand.clone()
-        return operand
+        changes = overlaps(out.address - operand.address, size, out_size, alike)
+        return operand.clone() if changes else operand
 
     return apart
 
