@@ -125,6 +125,9 @@ class Rivals:
     async def over_mpi(self, nbytes):
         return await ours(nbytes, CALLS[nbytes], transport="mpi")
 
+    async def over_torch(self, nbytes):
+        return await ours(nbytes, CALLS[nbytes], transport="torch")
+
     async def compare(self, where, mine, theirs, nbytes, floor=None):
         return await speedup(
             f"{NAMES[nbytes]} {where}",
@@ -140,15 +143,20 @@ class Rivals:
 async def job(folder):
     rivals = Rivals(folder)
     local, remote = ("in one process", rivals.in_one_process), ("over MPI", rivals.over_mpi)
+    torch = 'over "torch"', rivals.over_torch
     found = [
         await rivals.compare(*local, rivals.mpich, 64 * MB, floor=3),
-        await rivals.compare(*local, rivals.mpich, MB, floor=1),
+        await rivals.compare(*local, rivals.mpich, MB, floor=1.3),
         await rivals.compare(*local, rivals.gloo, KB),
         await rivals.compare(*remote, rivals.mpich, 64 * MB, floor=0.8),
-        await rivals.compare(*remote, rivals.mpich, MB),
-        await rivals.compare(*remote, rivals.mpich, KB),
+        await rivals.compare(*remote, rivals.mpich, MB, floor=0.7),
+        await rivals.compare(*remote, rivals.mpich, KB, floor=0.15),
         await rivals.compare(*remote, rivals.gloo, KB, floor=2),
+        await rivals.compare(*torch, rivals.gloo, 64 * MB, floor=0.8),
+        await rivals.compare(*torch, rivals.gloo, MB),
+        await rivals.compare(*torch, rivals.gloo, KB, floor=0.8),
         await idle_share("over MPI", transport="mpi"),
+        await idle_share('over "torch"', transport="torch"),
     ]
     rivals.torch.distributed.destroy_process_group()
     if rivals.world.rank == 0:

@@ -136,7 +136,7 @@ class CollectiveWork(Work):
             parts.append(Part(ticket, call, node, staging, sent, received, self._part_done))
         return parts
 
-    def _resolve(self) -> tuple[Sequence[Call], list[Any], list[Any]]:
+    def _resolve(self) -> tuple[list[Call], list[Any], list[Any]]:
         """The calls, operands and outputs, now that all shapes and counts are known."""
         operands, counts = [place.resolve() for place in self._operands], self._counts
         late = bool(self._outs) and type(self._outs[0]) is DynamicOutput

@@ -1,5 +1,6 @@
 """The errors that a collective can end in, and their words."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -51,13 +52,11 @@ def name_ranks(ranks: Sequence[int]) -> str:
 def table(channel: Channel, entries: Mapping[int, Entry]) -> str:
     """What each rank did, and on which line."""
     rows: dict[object, tuple[list[int], str, str]] = {}
-    merges = len(channel.members) > _MOST_ROWS
+    merges, cells_of = len(channel.members) > _MOST_ROWS, functools.cache(_cells)
     for seat, rank in enumerate(channel.members):
-        entry = entries.get(seat)
-        key = entry if merges else seat
-        if key not in rows:
-            rows[key] = [], *_cells(entry, seat)
-        rows[key][0].append(rank)
+        # By their words, since this process's entries have sites where its peers' have text.
+        words = cells_of(entries.get(seat), channel.paired and seat == 1)
+        rows.setdefault(words if merges else seat, ([], *words))[0].append(rank)
     cells = [(name_ranks(ranks), did, where) for ranks, did, where in rows.values()]
     first = max(len(who) for who, _, _ in cells)
     second = min(60, max(len(did) for _, did, _ in cells))
@@ -66,17 +65,17 @@ def table(channel: Channel, entries: Mapping[int, Entry]) -> str:
     )
 
 
-def _cells(entry: Entry | None, seat: int) -> tuple[str, str]:
+def _cells(entry: Entry | None, receives: bool) -> tuple[str, str]:
     if entry is None:
         return "has not joined", ""
     where = entry.site if isinstance(entry.site, str) else quote(entry.site)
-    return entry.excuse if entry.call is None else _spell(entry.call, seat), where
+    return entry.excuse if entry.call is None else _spell(entry.call, receives), where
 
 
-def _spell(call: Call, seat: int) -> str:
+def _spell(call: Call, receives: bool) -> str:
     name, root = call.kind.name, call.root
     if call.kind is TRANSFER:
-        name, root = "recv" if seat else "send", None
+        name, root = "recv" if receives else "send", None
     words = _some(call.inputs)
     if call.op is not None:
         words.append(f"op={call.op!r}")

@@ -13,7 +13,8 @@ PRELUDE = """
 import os, signal, sys, time
 import numpy as np, trio
 import millstream as ms
-from millstream.scheduler.transports.mpi import job, link
+from millstream.scheduler.transports.mpi import job as start, link
+from millstream.scheduler.transports.remote import flows, job
 
 job.GRACE = link.GRACE = 0.2
 open(os.path.join(sys.argv[1], str(os.getpid())), "w").close()
@@ -30,11 +31,11 @@ async def meet(comm):
 def job(tmp_path):
     """Runs a program on two ranks, and checks that it ends by itself and leaves no process."""
 
-    def run(program):
+    def run(program, *options):
         script, processes = tmp_path / "program.py", tmp_path / "processes"
         script.write_text(PRELUDE + textwrap.dedent(program))
         processes.mkdir()
-        ended = mpiexec(2, script, processes, timeout=60)
+        ended = mpiexec(2, *options, script, processes, timeout=60)
         output = ended.stdout + ended.stderr
         assert "TIMED OUT" not in output, output
         pids = [int(each.name) for each in processes.iterdir()]
@@ -98,7 +99,7 @@ def test_a_process_that_exits_between_runs_fails_the_next(job):
 
 def test_a_crash_before_mpi_has_started_does_not_hang_the_others_for_ever(job):
     status, output = job("""
-        link._LEAST_START_SECONDS = 0
+        start._LEAST_START_SECONDS = 0
         if os.environ["PMI_RANK"] == "0":
             raise KeyError("the cause")
         run(meet, timeout=0.5)
@@ -119,6 +120,26 @@ def test_a_crash_ends_peers_that_are_in_mpi_calls_of_their_own(job):
     assert "the cause" in output
 
 
+def test_an_exit_status_aborts_the_job_if_the_program_has_asked_mpi4py_for_that(job):
+    program = """
+        if 0 in run(meet):
+            raise SystemExit(7)
+        from mpi4py import MPI
+        MPI.COMM_WORLD.recv(source=0)
+    """
+    status, _ = job(program, "-m", "mpi4py")
+    assert status == 7
+
+
+def test_a_rank_may_go_on_alone_long_after_its_peer_has_exited(job):
+    status, output = job("""
+        if 0 in run(meet):
+            time.sleep(3 * link.GRACE)
+            print("the last word")
+    """)
+    assert (status, output) == (0, "the last word\n")
+
+
 def test_memory_that_a_frozen_peer_may_yet_touch_is_fenced_off(job):
     status, output = job("""
         async def worker(comm):
@@ -126,10 +147,7 @@ def test_memory_that_a_frozen_peer_may_yet_touch_is_fenced_off(job):
             await comm.barrier()
             if comm.rank == 1:
                 # It commits to the transfer, and then stops before it moves any data.
-                transport = comm._membership.transport
-                transport.advance = lambda: os.kill(os.getpid(), signal.SIGSTOP) if (
-                    transport.flowing
-                ) else False
+                flows.Route.flow = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
             try:
                 await comm.all_reduce(x, out=x).numpy()
             except ms.DeadlockError as error:

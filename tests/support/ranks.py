@@ -1,9 +1,11 @@
 """Runs one test on every transport.
 
-Starting a job is slow, so all the tests of a file share one for each launcher and number of ranks.
+Starting a job is slow, so all the tests of a folder share one for each launcher and size.
 This module is that job's program, too.
 """
 
+import contextlib
+import fcntl
 import functools
 import inspect
 import json
@@ -13,10 +15,11 @@ import socket
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import threading
 import traceback
+import zlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -98,7 +101,7 @@ def on_each_transport(test=None, *, sizes=(2, 3)):
     cases = [("trio", sizes[-1]), *((each, sizes[0]) for each in ("asyncio", "sim", "torch"))]
     cases += [(job, size) for job in ("mpi", "torchrun") for size in sizes]
     if len(sizes) > 1:
-        cases += [("mpi", 6), ("nccl", 3)]
+        cases += [("mpi", 5), ("nccl", 2)]
     return in_settings(*cases)(test)
 
 
@@ -106,10 +109,13 @@ def in_settings(*cases):
     """Run `async def test(run)` in each setting, with its number of ranks."""
 
     def decorate(test):
-        def run(setting, size):
+        def run(setting, size, tmp_path_factory):
             if setting in _JOBS:
-                outcomes = _job(inspect.getfile(test), setting, size)
-                failures = [each.get(test.__name__, each["job"]) for each in outcomes]
+                scratch = tmp_path_factory.getbasetemp()
+                scratch = scratch.parent if "PYTEST_XDIST_WORKER" in os.environ else scratch
+                outcomes = _job(Path(inspect.getfile(test)).parent, _JOBS[setting], size, scratch)
+                key = f"{test.__name__}[{setting}]"
+                failures = [each.get(key, each["job"]) for each in outcomes]
                 assert not any(failures), "\n".join(failures)
             else:
                 loop, device = _SETTINGS[setting]
@@ -137,41 +143,57 @@ def _run_here(test, ranks, loop):
 
 
 @functools.cache
-def _job(path, setting, size):
-    """For each rank, each test's traceback, or "" if it passed."""
-    with tempfile.TemporaryDirectory() as folder:
-        program = "-W", "error", "-m", "support.ranks", path, setting, str(size), folder
-        job = LAUNCHERS[_JOBS[setting]](size, *program)
-        never_ran = {"job": f"The job ended with {job.returncode}:\n{job.stdout}{job.stderr}"}
-        outcomes = [never_ran | json.loads(each.read_text()) for each in Path(folder).iterdir()]
-    clean = job.returncode == 0 and len(outcomes) == size
-    return outcomes if clean else [*outcomes, never_ran]
+def _job(tests, transport, size, scratch):
+    """For each rank, each test's traceback, or "" if it passed. pytest's workers share it."""
+    folder = scratch / f"{transport}-{size}-{zlib.crc32(bytes(tests))}"
+    folder.mkdir(exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "job").exists():
+            program = "-W", "error", "-m", "support.ranks", tests, transport, str(size), folder
+            job = LAUNCHERS[transport](size, *program)
+            (folder / "job").write_text(json.dumps([job.returncode, job.stdout + job.stderr]))
+    status, output = json.loads((folder / "job").read_text())
+    never_ran = {"job": f"The job ended with {status}:\n{output}"}
+    outcomes = [never_ran | json.loads(each.read_text()) for each in folder.glob("*.json")]
+    return outcomes if status == 0 and len(outcomes) == size else [*outcomes, never_ran]
 
 
+@contextlib.contextmanager
 def _gloo_for_nccl():
     from torch.distributed import ProcessGroupGloo
 
     from millstream.scheduler.transports.pytorch import nccl
 
-    nccl.serves = lambda device: device == "torch:cpu"
-    nccl.open_group = lambda store, seat, size, timeout: ProcessGroupGloo(store, seat, size)
+    def open_group(store, seat, size, timeout):
+        return ProcessGroupGloo(store, seat, size)
+
+    with mock.patch.multiple(nccl, serves=lambda device: True, open_group=open_group):
+        yield
 
 
-def _main(path, setting, size, folder):
-    outcomes, ranks = {}, Ranks(_JOBS[setting], size)
-    if setting == "nccl":
-        _gloo_for_nccl()
-        ranks.device = "torch:cpu"
-    for name, value in runpy.run_path(path).items():
-        test, cases = getattr(value, "scenario", (None, ()))
-        if (setting, size) in cases:
-            try:
+def _scenarios(tests, transport, size):
+    for path in sorted(tests.glob("test_*.py")):
+        if "support.ranks" in path.read_text():
+            for value in runpy.run_path(str(path)).values():
+                test, cases = getattr(value, "scenario", (None, ()))
+                ours = [each for each, ranks in cases if ranks == size and each in _JOBS]
+                yield from ((test, each) for each in ours if _JOBS[each] == transport)
+
+
+def _main(tests, transport, size, folder):
+    outcomes = {}
+    for test, setting in _scenarios(tests, transport, size):
+        key, on_device = f"{test.__name__}[{setting}]", setting == "nccl"
+        ranks = Ranks(transport, size, "torch:cpu" if on_device else "cpu")
+        try:
+            with _gloo_for_nccl() if on_device else contextlib.nullcontext():
                 _run_here(test, ranks, "trio" if size == 2 else "asyncio")
-                outcomes[name] = ""
-            except BaseException:
-                outcomes[name] = traceback.format_exc()
-    (Path(folder) / str(os.getpid())).write_text(json.dumps(outcomes))
+            outcomes[key] = ""
+        except BaseException:
+            outcomes[key] = traceback.format_exc()
+    (folder / f"{os.getpid()}.json").write_text(json.dumps(outcomes))
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4])
+    _main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))

@@ -101,8 +101,8 @@ class TorchJob(RemoteJob):
     def __init__(
         self, link: GlooLink, timeout: float, bridge: Bridge, fabric: nccl.Nccl | None
     ) -> None:
-        super().__init__(link, timeout, bridge)
-        self._crossings.fabric = self._fabric = fabric
+        super().__init__(link, timeout, bridge, fabric)
+        self._fabric = fabric
         link.listen()
 
     def attach(self, rank: int, device: Device) -> RemoteTransport:

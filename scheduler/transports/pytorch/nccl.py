@@ -49,9 +49,13 @@ class OnDevice(Staging):
     def __init__(self, allocator: Any) -> None:
         super().__init__(allocator)
         self.on_host = False
+        self._ordered = allocator.ordered
 
     def read(self, array: Array, private: bool) -> Array:
-        return array, private
+        if not private:
+            return array
+        with self._ordered():  # At once, since the task's other part may write first.
+            return arrays.gather(array).clone()
 
     def room(self, array: Array, layout: Layout, staged: list[tuple[Array, Array]]) -> Array:
         return array
@@ -100,8 +104,8 @@ def _issue(
     group: Any, calls: Sequence[Call], seat: int, inputs: Sequence[Array], outputs: Sequence[Array]
 ) -> None:
     kind = calls[0].kind
-    sent = [_packed(arrays.gather(array), private) for array, private in inputs]
-    rooms = [_packed(arrays.gather(array), False) for array in outputs]
+    sent = [arrays.gather(array).contiguous() for array in inputs]
+    rooms = [arrays.gather(array).contiguous() for array in outputs]
     for position, (own, room) in enumerate(itertools.zip_longest(sent, rooms)):
         if kind.reduces:
             _reduce(group, calls[seat], position, seat, own, room)
@@ -158,10 +162,6 @@ def _copy_to_each(group: Any, calls: Sequence[Call], seat: int, own: Any, room: 
     coming = [call.share(seat, size) * itemsize for call in calls]
     going = [calls[seat].share(target, size) * itemsize for target in range(size)]
     group.alltoall_base(room, own, coming, going).wait()
-
-
-def _packed(tensor: torch.Tensor, private: bool) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format) if private else tensor.contiguous()
 
 
 def _bytes(tensor: Any, other: Any) -> Any:

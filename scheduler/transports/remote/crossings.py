@@ -83,11 +83,11 @@ class Crossing:
 class Crossings:
     """For whoever has the poller's turn."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, fabric: Fabric | None) -> None:
         self.open: dict[tuple[str, int], Crossing] = {}
         self.flowing: list[Crossing] = []
         self.long = 0  # How many of those aren't brief.
-        self.fabric: Fabric | None = None
+        self._fabric = fabric
         self._link = link
         self._stamp = 0
         self._for_fabric: list[Crossing] = []
@@ -145,9 +145,12 @@ class Crossings:
 
     def advance(self, *, brief: bool) -> bool:
         """Take a step in each flow of this sort that can. Returns whether any could."""
-        ready = [each for each in self.flowing if each.brief is brief and each.finished()]
-        for crossing in ready:
+        progressed = False
+        for crossing in self.flowing.copy():
+            if crossing.brief is not brief or not crossing.finished():
+                continue
             assert crossing.flow is not None
+            progressed = True
             crossing.progressed = time.perf_counter_ns()
             if (finished := next(crossing.flow, None)) is not None:
                 crossing.finished = finished
@@ -155,16 +158,15 @@ class Crossings:
                 self.flowing.remove(crossing)
                 self.long -= not crossing.brief
                 self.end(crossing)
-        return self._feed_fabric() or bool(ready)
+        return (bool(self._for_fabric) and self._feed_fabric()) or progressed
 
     def _feed_fabric(self) -> bool:
-        if self.fabric is None or not self._for_fabric:
-            return False
+        assert self._fabric is not None
         # One that has begun stays first, since all that come later get higher stamps.
         first = min(self._for_fabric, key=lambda crossing: crossing.place)
         if not first.agreed or first.flow is not None:
             return False
-        self._start(first, self.fabric.flow(first))
+        self._start(first, self._fabric.flow(first))
         return True
 
     def _start(self, crossing: Crossing, flow: Iterator[Finished]) -> None:

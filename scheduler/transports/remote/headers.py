@@ -1,4 +1,4 @@
-"""A rank's entry in a collective, as bytes."""
+"""A rank's entry in a collective, as bytes. A loop repeats its calls, so both ways are cached."""
 
 import functools
 import pickle
@@ -11,6 +11,7 @@ from millstream.memory.spec import layout_of
 from millstream.scheduler.transports.reports import Entry
 
 
+@functools.lru_cache(maxsize=1024)
 def encode(channel: Channel, entry: Entry) -> bytes:
     call, site, excuse = entry
     fields = None

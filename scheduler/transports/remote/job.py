@@ -10,6 +10,7 @@ from millstream.base.errors import CollectiveError, DeadlockError, UsageError
 from millstream.kernels.collectives.membership import Taken
 from millstream.kernels.collectives.transport import Staging
 from millstream.scheduler.device import Device
+from millstream.scheduler.transports.remote.crossings import Fabric
 from millstream.scheduler.transports.remote.link import GRACE, Link
 from millstream.scheduler.transports.remote.poller import Poller
 from millstream.scheduler.transports.remote.timeouts import Timeouts
@@ -51,12 +52,14 @@ def exit_of(rank: int) -> CollectiveError:
 
 
 class RemoteJob:
-    def __init__(self, link: Link, timeout: float, bridge: Bridge) -> None:
+    def __init__(
+        self, link: Link, timeout: float, bridge: Bridge, fabric: Fabric | None = None
+    ) -> None:
         self.ranks = [link.rank]
         self.on_failure: Callable[[], None] = lambda: None
         self._link = link
         self._bridge = bridge
-        self._poller = Poller(link, self._labour, self._break_down)
+        self._poller = Poller(link, fabric, self._labour, self._break_down)
         self._transport = transport = self._poller.transport
         self._crossings = transport.crossings
         self._timeouts = Timeouts(link, transport, timeout)
@@ -126,10 +129,12 @@ class RemoteJob:
                 self._note(_Failure(False, 0, peer, exit_of(peer)))
         link.flush()
         if self._poller.ending:
-            if (self._failures or link.concluded) and self._give_up is None:
+            over = link.concluded and not self._crossings.open
+            if (self._failures or over) and self._give_up is None:
                 self._give_up = time.monotonic() + GRACE
-            quiet = link.concluded and not self._crossings.open and link.wind_up()
-            if quiet or (self._give_up is not None and time.monotonic() > self._give_up):
+            if (over and link.wind_up()) or (
+                self._give_up is not None and time.monotonic() > self._give_up
+            ):
                 self._poller.ending = False
                 self._bridge.post(self._over.set)
         return progressed

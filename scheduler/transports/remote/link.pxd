@@ -10,6 +10,9 @@ cdef class Link:
     cdef set _tags
     cdef int _last_tag
 
+    cpdef bint busy(self) except -1
+    cpdef _transmit(self, data, peer)
+    cpdef list _arrivals(self)
     cpdef send(self, peers, tuple message)
     cpdef flush(self)
     @cython.locals(arrived=list, current=list, message=tuple, arrival=tuple)

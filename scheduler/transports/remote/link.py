@@ -120,12 +120,12 @@ class Link:
 
     def receive(self) -> list[Arrival]:
         """The messages that have come for this run."""
-        arrived: list[Arrival] = []
+        arrived: list[Any] = self._arrivals()
+        if not (arrived or self._early):
+            return arrived
+        arrived = [(peer, *marshal.loads(data)) for peer, data in arrived]
         if self._early:
-            arrived, self._early = self._early, []
-        for peer, data in self._arrivals():
-            run, message = marshal.loads(data)
-            arrived.append((peer, run, message))
+            arrived, self._early = self._early + arrived, []
         current = []
         for arrival in arrived:
             peer, run, message = arrival

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from millstream.kernels.collectives.transport import Part
+from millstream.scheduler.transports.remote.crossings import Fabric
 from millstream.scheduler.transports.remote.link import Link
 from millstream.scheduler.transports.remote.transport import LINGER, RemoteTransport
 
@@ -20,9 +21,13 @@ class Poller:
     """
 
     def __init__(
-        self, link: Link, labour: Callable[[], bool], on_error: Callable[[Exception], None]
+        self,
+        link: Link,
+        fabric: Fabric | None,
+        labour: Callable[[], bool],
+        on_error: Callable[[Exception], None],
     ) -> None:
-        self.transport = RemoteTransport(link, self.lend_a_hand)
+        self.transport = RemoteTransport(link, fabric, self.lend_a_hand)
         self.ending = False  # Whether the run is waiting for the other ranks to end.
         self._crossings = self.transport.crossings
         self._spins = link.polled

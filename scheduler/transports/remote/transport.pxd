@@ -37,11 +37,12 @@ cdef class RemoteTransport:
     cdef readonly Book book
     cdef public Staging host
     cdef Link _link
-    cdef object _poll
+    cdef object _fabric, _poll
     cdef readonly dict handlers
     cdef dict _lines, _open
     cdef list _full
 
+    cpdef Staging staging(self, Ticket ticket, call)
     @cython.locals(ticket=Ticket, line=Line, meeting=Meeting)
     cpdef post(self, Part part)
     @cython.locals(line=Line)
@@ -49,6 +50,7 @@ cdef class RemoteTransport:
     cdef Heard _heard(self, Meeting meeting)
     @cython.locals(heard=Heard, line=Line, seats=list, words=list)
     cdef _relay(self, Meeting meeting)
+    cpdef bint pending(self) except -1
     @cython.locals(link=Link, arrivals=list, message=tuple, progressed=bint)
     cpdef bint converse(self) except -1
     @cython.locals(now=cython.longlong, start=cython.longlong, active=cython.longlong)
@@ -61,5 +63,5 @@ cdef class RemoteTransport:
     @cython.locals(seat=Py_ssize_t)
     cdef _begin(self, Meeting meeting, Part part)
 
-@cython.locals(inputs=list)
+@cython.locals(inputs=list, payload=list, layouts=tuple, at=Py_ssize_t)
 cpdef _fill(Heard heard, list calls, own, seat, list outputs)

@@ -21,7 +21,7 @@ from millstream.memory.allocator import HostArray
 from millstream.scheduler.transports import exchange, movement, reports
 from millstream.scheduler.transports.meetings import Book, Meeting
 from millstream.scheduler.transports.remote import headers
-from millstream.scheduler.transports.remote.crossings import Commitments, Crossings
+from millstream.scheduler.transports.remote.crossings import Commitments, Crossings, Fabric
 from millstream.scheduler.transports.remote.link import Link
 from millstream.scheduler.transports.remote.rounds import RADIX, rounds
 from millstream.scheduler.transports.reports import Entry
@@ -109,16 +109,19 @@ class Heard:
 class RemoteTransport:
     """`post` and `withdraw` only queue messages. The rest is for whoever has the poller's turn."""
 
-    def __init__(self, link: Link, poll: Callable[[Part | None], None]) -> None:
+    def __init__(
+        self, link: Link, fabric: Fabric | None, poll: Callable[[Part | None], None]
+    ) -> None:
         self.rank = link.rank
         self.size = link.size
         self.name = f"{link.name}{link.run}"
         self.remote = True
         self.host: Staging  # Set when the rank's device has opened.
         self.book = Book(None)
-        self.crossings = Crossings(link)
+        self.crossings = Crossings(link, fabric)
         self._open = self.crossings.open
         self._link = link
+        self._fabric = fabric
         self._poll = poll
         self._lines: dict[str, Line] = {}  # Under the book.
         self._full: list[Meeting] = []  # Under the book.
@@ -131,7 +134,7 @@ class RemoteTransport:
         """By a message's verb. Each takes the sender and the rest of the message."""
 
     def staging(self, ticket: Ticket, call: Call) -> Staging:
-        fabric = self.crossings.fabric
+        fabric = self._fabric
         if fabric is None or call.kind is BARRIER or len(set(ticket.channel.members)) == 1:
             return self.host
         return fabric.staging(call) or self.host
@@ -341,9 +344,11 @@ class RemoteTransport:
 
     def _begin(self, meeting: Meeting, part: Part) -> None:
         channel, ticket, heard = meeting.channel, part.ticket, self._heard(meeting)
-        part.joined = part.node.lane.engine.now()
+        if part.node.timed:
+            part.joined = part.node.lane.engine.now()
         heard.line.slow = native.clock() - meeting.since > _LONG_WAIT_NS
-        calls, small = [], True
+        calls: list[Any] = []
+        small = True
         for seat in range(len(channel.members)):
             calls.append(meeting.entries[seat].call)
             small = small and heard.words[seat][2] is not None

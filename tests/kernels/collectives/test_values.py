@@ -1,6 +1,7 @@
 """What each collective computes, on every transport."""
 
 import functools
+import importlib.util
 import itertools
 
 import numpy as np
@@ -150,6 +151,36 @@ async def test_a_mean_of_half_floats_does_not_overflow_on_the_way(run):
         big = np.full(4, 60_000, "float16")
         await check(comm.all_reduce(big, op="mean"), big)
         await check(comm.all_reduce(big), np.full(4, np.inf, "float16"))
+
+    await run(worker)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ml_dtypes"), reason="It is an extra.")
+@on_each_transport
+async def test_bfloat16_is_accumulated_in_float32_and_rounded_once(run):
+    async def worker(comm):
+        dtype = comm.device.empty(0, "bfloat16").dtype
+        for rows in (6, 30_000):
+            arrays = [each.astype(dtype) for each in everyone(comm, rows)]
+            x, wide = upload(comm, arrays[comm.rank]), [each.astype("float32") for each in arrays]
+            for op in [*UFUNCS, "mean"]:
+                expected = reduced(op, wide).astype(dtype)
+                await check(comm.all_reduce(x, op=op), expected)
+            await check(comm.reduce_scatter(x, op=op), np.split(expected, comm.size)[comm.rank])
+            await check(comm.all_gather(x), np.concatenate(arrays))
+        # Added one by one to 256 in bfloat16, each 1 would be lost.
+        total = comm.all_reduce(np.full(3, 1 if comm.rank else 256, dtype))
+        await check(total, np.full(3, 255 + comm.size, "float32").astype(dtype))
+
+    await run(worker)
+
+
+@on_each_transport
+async def test_an_operand_may_be_read_only(run):
+    async def worker(comm):
+        arrays = everyone(comm, 50_000)
+        arrays[comm.rank].flags.writeable = False
+        await check(comm.all_reduce(comm.device.wrap(arrays[comm.rank])), reduced("sum", arrays))
 
     await run(worker)
 
