@@ -40,14 +40,19 @@ async def rows():
 
 
 async def reduce_repeatedly(comm, nbytes, calls):
-    """Returns the seconds that the calls took, once the memory had been touched."""
+    """Returns the seconds that the calls took, after one like them, as for the rivals."""
     stream = comm.device.default_stream
     x = stream.upload(np.ones(nbytes // 4, "float32"))
-    out = await stream.submit(comm.all_reduce, x)
+    out = comm.device.empty(x.shape, x.dtype)
+
+    async def reduce(times):
+        for _ in range(times):
+            await stream.submit(comm.all_reduce, x, out=out)
+
+    await reduce(1)
     await comm.barrier()
     start = time.perf_counter()
-    for _ in range(calls):
-        await stream.submit(comm.all_reduce, x, out=out)
+    await reduce(calls)
     seconds = time.perf_counter() - start
     assert await out[-1].numpy() == comm.size
     return seconds

@@ -1,7 +1,6 @@
 """The last stretch of a collective in one process: all have joined, so move the data and end it."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 from millstream.base.errors import CollectiveError
@@ -23,12 +22,12 @@ _MOST_WORKERS = 16  # More would only share the same memory bandwidth.
 class Exchange:
     """Parts that agree, with their outputs allocated."""
 
-    def __init__(self, parts: Sequence[Part], outputs: dict[int, list[HostArray]]) -> None:
+    def __init__(self, parts: list[Part], outputs: dict[int, list[HostArray]]) -> None:
         self.parts = parts
         self._calls = [part.call for part in parts]
         self._inputs = [part.inputs for part in parts]
         self._outputs = outputs
-        self._error: Exception | None = None
+        self._errors: list[Exception] = []
         self.shared = False
         """Whether workers have been asked to move it, and so will end it."""
         self.nbytes = 0
@@ -42,19 +41,20 @@ class Exchange:
         try:
             movement.move(self._calls, self._inputs, self._outputs)
         except Exception as error:
-            self._error = error
+            self._errors.append(error)
 
     def finish(self) -> None:
         """End every part."""
-        self._inputs, self._outputs = [], {}
+        self._inputs.clear()
+        self._outputs.clear()
         for part in self.parts:
             self.finish_part(part)
 
     def finish_part(self, part: Part) -> None:
         error = None
-        if self._error is not None:
-            error = CollectiveError(f"Moving the data failed with {summary(self._error)}")
-            error.__cause__ = self._error
+        if self._errors:
+            error = CollectiveError(f"Moving the data failed with {summary(self._errors[0])}")
+            error.__cause__ = self._errors[0]
         part.finish(error)
 
     def payload(self, seat: int) -> int:
@@ -68,7 +68,10 @@ class Exchange:
         if weight <= _QUICK_BYTES:
             self.move()
             self.finish()
-            return
+        else:
+            self._share(weight)
+
+    def _share(self, weight: int) -> None:
         steps = movement.steps(self._calls, self._inputs, self._outputs)
         # Taking from a count is atomic, so the workers share the steps with no lock.
         taken, ended, total = itertools.count(), itertools.count(1), len(steps)
@@ -98,7 +101,7 @@ class Exchange:
         try:
             step()
         except Exception as error:
-            self._error = error
+            self._errors.append(error)
 
 
 @runtime_checkable
@@ -109,7 +112,7 @@ class Carrier(Protocol):
         """Call `exchange.move()` if values matter, and `exchange.finish()`, now or later."""
 
 
-def prepare(meeting: Meeting, parts: Sequence[Part]) -> Exchange | None:
+def prepare(meeting: Meeting, parts: list[Part]) -> Exchange | None:
     """The exchange among all the parts of a meeting. Or None, having failed them."""
     joined = parts[0].node.lane.engine.now()
     for part in parts:

@@ -38,7 +38,7 @@ class Hub(Observer):
         self.on_failure: Callable[[], None] = lambda: None
         self.book = Book(self._now)
         self.suspects: dict[Ticket, None] = {}  # Unused, and taken out of order. Under the book.
-        self.carry: Callable[[Exchange], None] = Exchange.carry
+        self.carry: Callable[[Exchange], None] = lambda exchange: exchange.carry()
         self._timeout = timeout
         self._bridge = bridge
         self._devices: dict[int, Device] = {}

@@ -7,7 +7,6 @@ destroy its own groups at any time.
 import atexit
 import contextlib
 import functools
-import itertools
 import os
 import threading
 from collections.abc import Sequence
@@ -25,25 +24,32 @@ from millstream.streams.engine.failure import summary
 from millstream.streams.loop.bridge import Bridge
 
 _LAUNCHERS_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_EXITED = "exited"
+_HERE, _OFF_GPUS, _EXITED = "here", "off GPUs", "exited"  # Keys in the store.
 
-_runs = itertools.count(1)
+_runs_begun = 0  # Changed only by the holder of `_in_use`.
 _in_use = threading.Lock()
 
 
 async def start(size: int | None, timeout: float, bridge: Bridge, device: str) -> RemoteJob:
+    global _runs_begun
     if not _in_use.acquire(blocking=False):
         raise UsageError("A process can be in one run_ranks() over 'torch' at a time.")
     try:
         store, rank, processes = _find_job()
         check_size(size, processes, "torch.distributed", "torchrun --nproc-per-node")
-        run = next(_runs)
+        run = _runs_begun + 1
         ours = dist.PrefixStore(f"run{run}", store)
-        ours.add("on GPUs", int(nccl.serves(device)))
-        ours.add("here", 1)
-        await assemble(functools.partial(_all_here, store, ours, processes), rank, timeout, bridge)
-        # If only some ranks are on GPUs, all data passes through the host.
-        on_gpus = ours.add("on GPUs", 0) == processes
+        if not nccl.serves(device):
+            ours.set(_OFF_GPUS, "")  # Then all ranks' data passes through the host.
+        ours.add(_HERE, 1)
+        all_here = functools.partial(_all_here, store, ours, processes)
+        try:
+            await assemble(all_here, rank, timeout, bridge)
+        except BaseException:
+            ours.add(_HERE, -1)  # Its next call is then for this same run.
+            raise
+        _runs_begun = run
+        on_gpus = not ours.check([_OFF_GPUS])
         link = GlooLink(ours, rank, processes, run, timeout)
     except BaseException as error:
         _in_use.release()
@@ -87,7 +93,7 @@ def _launchers_job() -> Sequence[Any]:
 def _all_here(store: Any, ours: Any, processes: int) -> bool:
     if store.check([_EXITED]):
         raise exit_of(int(store.get(_EXITED)))
-    return bool(ours.add("here", 0) == processes)
+    return bool(ours.add(_HERE, 0) == processes)
 
 
 def _sign_off(store: Any, rank: int, pid: int) -> None:

@@ -10,7 +10,8 @@ from millstream.scheduler.transports.remote.crossings import Fabric
 from millstream.scheduler.transports.remote.link import Link
 from millstream.scheduler.transports.remote.transport import LINGER, RemoteTransport
 
-_IDLE_PAUSE = 0.02  # With nothing to poll for, it only looks out for failures and timeouts.
+_IDLE_PAUSE = 0.02  # With nothing pending, it only listens for a peer's failure.
+_UNPOLLED_PAUSE = 0.1  # A link that brings its own news leaves it only the timeouts to look for.
 _LONGEST_PAUSE = 0.01
 
 
@@ -92,7 +93,9 @@ class Poller:
 
     def _pause(self, quiet: float) -> float:
         """A small share of the time since anything happened, so that it adds little to any wait."""
-        if not (self._spins and (self.ending or self.transport.pending())):
+        if not self._spins:
+            return _UNPOLLED_PAUSE
+        if not (self.ending or self.transport.pending()):
             return _IDLE_PAUSE
         # A big message shows no progress until it is whole, yet moves only while it is polled.
         spin, share = (5 * LINGER, 64) if self._crossings.flowing else (LINGER / 2, 16)

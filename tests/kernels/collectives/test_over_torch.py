@@ -5,7 +5,9 @@ import random
 from unittest import mock
 
 import numpy as np
+import pytest
 
+import millstream as ms
 from support import Hold
 from support.ranks import in_settings
 
@@ -86,6 +88,22 @@ async def test_it_lives_beside_the_programs_own_groups(run):
         await run(worker)
     finally:
         dist.destroy_process_group()
+    await run(worker)
+
+
+@in_settings(("torchrun", 2))
+async def test_a_process_that_gave_up_waiting_for_the_others_can_try_again(run):
+    import torch.distributed as dist
+
+    async def worker(comm):
+        assert await comm.all_reduce(1).numpy() == 2
+
+    store, rank, _ = next(dist.rendezvous("env://"))
+    if rank == 0:
+        with pytest.raises(ms.DeadlockError, match="other processes to call run_ranks"):
+            await run(worker, timeout=0.05)
+        store.set("has given up", "")
+    store.wait(["has given up"])
     await run(worker)
 
 
