@@ -166,7 +166,8 @@ async def test_bfloat16_is_accumulated_in_float32_and_rounded_once(run):
             for op in [*UFUNCS, "mean"]:
                 expected = reduced(op, wide).astype(dtype)
                 await check(comm.all_reduce(x, op=op), expected)
-            await check(comm.reduce_scatter(x, op=op), np.split(expected, comm.size)[comm.rank])
+            share = np.array_split(expected, comm.size)[comm.rank]
+            await check(comm.reduce_scatter(x, op=op), share)
             await check(comm.all_gather(x), np.concatenate(arrays))
         # Added one by one to 256 in bfloat16, each 1 would be lost.
         total = comm.all_reduce(np.full(3, 1 if comm.rank else 256, dtype))
