@@ -132,9 +132,8 @@ class RemoteJob:
             over = link.concluded and not self._crossings.open
             if (self._failures or over) and self._give_up is None:
                 self._give_up = time.monotonic() + GRACE
-            if (over and link.wind_up()) or (
-                self._give_up is not None and time.monotonic() > self._give_up
-            ):
+            overdue = self._give_up is not None and time.monotonic() > self._give_up
+            if (over and link.wind_up()) or overdue:
                 self._poller.ending = False
                 self._bridge.post(self._over.set)
         return progressed
