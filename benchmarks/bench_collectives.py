@@ -40,14 +40,19 @@ async def rows():
 
 
 async def reduce_repeatedly(comm, nbytes, calls):
-    """Returns the seconds that the calls took, once the memory had been touched."""
+    """Returns the seconds that the calls took, after one like them, as for the rivals."""
     stream = comm.device.default_stream
     x = stream.upload(np.ones(nbytes // 4, "float32"))
-    out = await stream.submit(comm.all_reduce, x)
+    out = comm.device.empty(x.shape, x.dtype)
+
+    async def reduce(times):
+        for _ in range(times):
+            await stream.submit(comm.all_reduce, x, out=out)
+
+    await reduce(1)
     await comm.barrier()
     start = time.perf_counter()
-    for _ in range(calls):
-        await stream.submit(comm.all_reduce, x, out=out)
+    await reduce(calls)
     seconds = time.perf_counter() - start
     assert await out[-1].numpy() == comm.size
     return seconds
@@ -125,6 +130,9 @@ class Rivals:
     async def over_mpi(self, nbytes):
         return await ours(nbytes, CALLS[nbytes], transport="mpi")
 
+    async def over_torch(self, nbytes):
+        return await ours(nbytes, CALLS[nbytes], transport="torch")
+
     async def compare(self, where, mine, theirs, nbytes, floor=None):
         return await speedup(
             f"{NAMES[nbytes]} {where}",
@@ -140,15 +148,20 @@ class Rivals:
 async def job(folder):
     rivals = Rivals(folder)
     local, remote = ("in one process", rivals.in_one_process), ("over MPI", rivals.over_mpi)
+    torch = 'over "torch"', rivals.over_torch
     found = [
         await rivals.compare(*local, rivals.mpich, 64 * MB, floor=3),
-        await rivals.compare(*local, rivals.mpich, MB, floor=1),
+        await rivals.compare(*local, rivals.mpich, MB, floor=1.3),
         await rivals.compare(*local, rivals.gloo, KB),
         await rivals.compare(*remote, rivals.mpich, 64 * MB, floor=0.8),
-        await rivals.compare(*remote, rivals.mpich, MB),
-        await rivals.compare(*remote, rivals.mpich, KB),
+        await rivals.compare(*remote, rivals.mpich, MB, floor=0.7),
+        await rivals.compare(*remote, rivals.mpich, KB, floor=0.15),
         await rivals.compare(*remote, rivals.gloo, KB, floor=2),
+        await rivals.compare(*torch, rivals.gloo, 64 * MB, floor=0.8),
+        await rivals.compare(*torch, rivals.gloo, MB),
+        await rivals.compare(*torch, rivals.gloo, KB, floor=0.8),
         await idle_share("over MPI", transport="mpi"),
+        await idle_share('over "torch"', transport="torch"),
     ]
     rivals.torch.distributed.destroy_process_group()
     if rivals.world.rank == 0:

@@ -1,21 +1,25 @@
 """Runs one test on every transport.
 
-Starting MPI is slow, so all the tests of a file share one job for each number of ranks. This module
-is that job's program, too.
+Starting a job is slow, so all the tests of a folder share one for each launcher and size.
+This module is that job's program, too.
 """
 
+import contextlib
+import fcntl
 import functools
 import inspect
 import json
 import os
 import runpy
+import socket
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import threading
 import traceback
+import zlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -23,23 +27,45 @@ import millstream as ms
 from support.settings import HAS_TORCH, LOOPS
 
 MPIEXEC = Path(sysconfig.get_path("scripts")) / "mpiexec"
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 TIMEOUT = 30  # The seconds after which a collective that should be brief fails its test.
+
+
+def _launch(command, timeout, **variables):
+    interfaces = ["UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE", "GLOO_SOCKET_IFNAME"]
+    environment = os.environ | dict.fromkeys(interfaces, LOOPBACK) | variables
+    environment["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    )
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, text=True, **pipes) as launcher:
+        try:
+            out, err = launcher.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            launcher.terminate()  # Unlike a kill, this lets it end its processes.
+            out, err = launcher.communicate()
+            err += "\nTIMED OUT"
+    return subprocess.CompletedProcess(command, launcher.returncode, out, err)
 
 
 def mpiexec(size, *arguments, timeout=100):
     """Run Python as an MPI job that keeps to the loopback interface."""
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    command = [MPIEXEC, "-iface", loopback, "-n", str(size), sys.executable, *arguments]
-    environment = os.environ | {
-        "UCX_NET_DEVICES": loopback,
-        "FI_TCP_IFACE": loopback,
-        "FI_SOCKETS_IFACE": loopback,
-        "MPIEXEC_TIMEOUT": str(timeout),
-        "PYTHONPATH": str(Path(__file__).parents[1]),
-    }
-    return subprocess.run(
-        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
-    )
+    command = [MPIEXEC, "-iface", LOOPBACK, "-n", str(size), sys.executable, *arguments]
+    return _launch(command, timeout)
+
+
+def torchrun(size, *arguments, timeout=100):
+    """The same under PyTorch's launcher."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
+    command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+    command += ["--no-python", sys.executable, *arguments]
+    return _launch(command, timeout, OMP_NUM_THREADS="1")
+
+
+LAUNCHERS = {"mpi": mpiexec, "torch": torchrun}
 
 
 class Ranks:
@@ -60,30 +86,54 @@ _SETTINGS = {
     "sim": ("trio", "sim"),
     "torch": ("trio", "torch:cpu"),
 }
+# For a job: the transport. "nccl" takes a GPU's path, with Gloo in the place of NCCL.
+_JOBS = {"mpi": "mpi", "torchrun": "torch", "nccl": "torch"}
 
 
 def on_each_transport(test=None, *, sizes=(2, 3)):
-    """Run `async def test(run)` with its ranks in this process, and as an MPI job."""
+    """Run `async def test(run)` with its ranks in this process, and as a job of each launcher.
+
+    Unless it names one size, it also takes a GPU's path, and runs on enough ranks for them to pass
+    on each other's messages.
+    """
     if test is None:
         return functools.partial(on_each_transport, sizes=sizes)
-
-    def run(setting, size):
-        if setting == "mpi":
-            outcomes = _job(inspect.getfile(test), size)
-            failures = [each.get(test.__name__, each["job"]) for each in outcomes]
-            assert not any(failures), "\n".join(failures)
-        else:
-            loop, device = _SETTINGS[setting]
-            _run_here(test, Ranks("local", size, device), loop)
-
-    run.scenario = test, sizes
-    run.__name__, run.__doc__ = test.__name__, test.__doc__
     cases = [("trio", sizes[-1]), *((each, sizes[0]) for each in ("asyncio", "sim", "torch"))]
-    cases += [("mpi", size) for size in sizes]
-    lacking = {"torch": not HAS_TORCH, "mpi": not MPIEXEC.exists()}  # In the run without the GIL.
-    skip = pytest.mark.skip(reason="PyTorch or MPI is not installed.")
-    cases = [pytest.param(*case, marks=[skip] if lacking.get(case[0]) else []) for case in cases]
-    return pytest.mark.parametrize(("setting", "size"), cases)(run)
+    cases += [(job, size) for job in ("mpi", "torchrun") for size in sizes]
+    if len(sizes) > 1:
+        cases += [("mpi", 5), ("nccl", 2)]
+    return in_settings(*cases)(test)
+
+
+def in_settings(*cases):
+    """Run `async def test(run)` in each setting, with its number of ranks."""
+
+    def decorate(test):
+        def run(setting, size, tmp_path_factory):
+            if setting in _JOBS:
+                scratch = tmp_path_factory.getbasetemp()
+                scratch = scratch.parent if "PYTEST_XDIST_WORKER" in os.environ else scratch
+                outcomes = _job(Path(inspect.getfile(test)).parent, _JOBS[setting], size, scratch)
+                key = f"{test.__name__}[{setting}]"
+                failures = [each.get(key, each["job"]) for each in outcomes]
+                assert not any(failures), "\n".join(failures)
+            else:
+                loop, device = _SETTINGS[setting]
+                _run_here(test, Ranks("local", size, device), loop)
+
+        run.scenario = test, cases
+        run.__name__, run.__doc__ = test.__name__, test.__doc__
+        params = [pytest.param(*case, marks=_marks(*case)) for case in cases]
+        return pytest.mark.parametrize(("setting", "size"), params)(run)
+
+    return decorate
+
+
+def _marks(setting, size):
+    needs_torch = setting in ("torch", "torchrun", "nccl")
+    if (needs_torch and not HAS_TORCH) or (setting == "mpi" and not MPIEXEC.exists()):
+        return [pytest.mark.skip(reason="PyTorch or MPI is not installed.")]  # As without the GIL.
+    return []
 
 
 def _run_here(test, ranks, loop):
@@ -93,28 +143,57 @@ def _run_here(test, ranks, loop):
 
 
 @functools.cache
-def _job(path, size):
-    """For each rank, each test's traceback, or "" if it passed."""
-    with tempfile.TemporaryDirectory() as folder:
-        job = mpiexec(size, "-W", "error", "-m", "support.ranks", path, str(size), folder)
-        never_ran = {"job": f"The job ended with {job.returncode}:\n{job.stdout}{job.stderr}"}
-        outcomes = [never_ran | json.loads(each.read_text()) for each in Path(folder).iterdir()]
-    clean = job.returncode == 0 and len(outcomes) == size
-    return outcomes if clean else [*outcomes, never_ran]
+def _job(tests, transport, size, scratch):
+    """For each rank, each test's traceback, or "" if it passed. pytest's workers share it."""
+    folder = scratch / f"{transport}-{size}-{zlib.crc32(bytes(tests))}"
+    folder.mkdir(exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "job").exists():
+            program = "-W", "error", "-m", "support.ranks", tests, transport, str(size), folder
+            job = LAUNCHERS[transport](size, *program)
+            (folder / "job").write_text(json.dumps([job.returncode, job.stdout + job.stderr]))
+    status, output = json.loads((folder / "job").read_text())
+    never_ran = {"job": f"The job ended with {status}:\n{output}"}
+    outcomes = [never_ran | json.loads(each.read_text()) for each in folder.glob("*.json")]
+    return outcomes if status == 0 and len(outcomes) == size else [*outcomes, never_ran]
 
 
-def _main(path, size, folder):
+@contextlib.contextmanager
+def _gloo_for_nccl():
+    from torch.distributed import ProcessGroupGloo
+
+    from millstream.scheduler.transports.pytorch import nccl
+
+    def open_group(store, seat, size, timeout):
+        return ProcessGroupGloo(store, seat, size)
+
+    with mock.patch.multiple(nccl, serves=lambda device: True, open_group=open_group):
+        yield
+
+
+def _scenarios(tests, transport, size):
+    for path in sorted(tests.glob("test_*.py")):
+        if "support.ranks" in path.read_text():
+            for value in runpy.run_path(str(path)).values():
+                test, cases = getattr(value, "scenario", (None, ()))
+                ours = [each for each, ranks in cases if ranks == size and each in _JOBS]
+                yield from ((test, each) for each in ours if _JOBS[each] == transport)
+
+
+def _main(tests, transport, size, folder):
     outcomes = {}
-    for name, value in runpy.run_path(path).items():
-        test, sizes = getattr(value, "scenario", (None, ()))
-        if size in sizes:
-            try:
-                _run_here(test, Ranks("mpi", size), "trio" if size == 2 else "asyncio")
-                outcomes[name] = ""
-            except BaseException:
-                outcomes[name] = traceback.format_exc()
-    (Path(folder) / str(os.getpid())).write_text(json.dumps(outcomes))
+    for test, setting in _scenarios(tests, transport, size):
+        key, on_device = f"{test.__name__}[{setting}]", setting == "nccl"
+        ranks = Ranks(transport, size, "torch:cpu" if on_device else "cpu")
+        try:
+            with _gloo_for_nccl() if on_device else contextlib.nullcontext():
+                _run_here(test, ranks, "trio" if size == 2 else "asyncio")
+            outcomes[key] = ""
+        except BaseException:
+            outcomes[key] = traceback.format_exc()
+    (folder / f"{os.getpid()}.json").write_text(json.dumps(outcomes))
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    _main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))

@@ -10,7 +10,8 @@ from torch.nn import functional
 from millstream.kernels import ops
 from millstream.kernels.ops import creation, rules
 from millstream.memory.spec import DType, Spec
-from millstream.scheduler.pytorch.arrays import TORCH_DTYPES, may_overlap
+from millstream.scheduler.pytorch.arrays import TORCH_DTYPES, convert, may_overlap
+from millstream.scheduler.pytorch.binary import Binary, overlaps
 from millstream.scheduler.pytorch.ops.defining import (
     Run,
     all_in,
@@ -22,6 +23,7 @@ from millstream.scheduler.pytorch.ops.defining import (
     load,
     number,
     signed,
+    widened,
 )
 
 _BOOL = np.dtype(bool)
@@ -67,22 +69,29 @@ def in_place(
         return lambda x, y, *, out: function(first(x, out), y, out=out)
     if takes_number and is_scalar(specs[1]):
         return lambda x, y, *, out: function(first(x, out), number(y, dtypes[1]), out=out)
-    return lambda x, y, *, out: function(first(x, out), second(y, out), out=out)
+    if not all(map(_is_usable, specs, dtypes)):
+        return lambda x, y, *, out: function(first(x, out), second(y, out), out=out)
+    left, right, target = map(rules.as_layout, (*specs, out))
+    update = getattr(torch.Tensor, f"{function.__name__}_", None)
+    sizes = left.high, right.high, target.high
+    return Binary(function, update, sizes, (left is target, right is target)).run
+
+
+def _is_usable(spec: Spec, dtype: DType) -> bool:
+    """Whether the operand is a tensor that PyTorch can compute with as it is."""
+    return not is_scalar(spec) and spec.dtype == dtype == carrier(dtype)
 
 
 def _preparation(spec: Spec, dtype: DType, out: Spec) -> Callable[[Any, Any], Any]:
     """What makes an operand a tensor of `dtype` that writing `out` can't change under the op."""
-    if is_scalar(spec) or not spec.dtype == dtype == carrier(dtype):
+    if not _is_usable(spec, dtype):
         return lambda operand, out: load(operand, dtype, out.device)
     layout, target = rules.as_layout(spec), rules.as_layout(out)
-    low, high, alike = -target.high, layout.high, layout is target
+    size, out_size, alike = layout.high, target.high, layout is target
 
     def apart(operand: Any, out: Any) -> Any:
-        if operand is not out:
-            distance = out.data_ptr() - operand.data_ptr()
-            if low < distance < high and (distance or not alike):
-                return operand.clone()
-        return operand
+        changes = overlaps(out.address - operand.address, size, out_size, alike)
+        return operand.clone() if changes else operand
 
     return apart
 
@@ -100,7 +109,7 @@ def _assignment(x: Spec, out: Spec) -> Run:
         return lambda x, *others, out: out.copy_(load(x, dtype, out.device))
 
     def run(x: Any, *others: Any, out: Any) -> None:
-        out.copy_(_trimmed(x.clone() if may_overlap(x, out) else x, out))
+        out.copy_(_trimmed(convert(x.clone() if may_overlap(x, out) else x, out.dtype), out))
 
     return run
 
@@ -152,7 +161,8 @@ def _clip(x: Spec, low: Spec | None, high: Spec | None, *, out: Spec) -> Run | N
 def _round(x: Spec, *, out: Spec, decimals: int) -> Run | None:
     if x.dtype.kind in "iu" and decimals >= 0:
         return _assignment(x, out)
-    if x.dtype.kind != "f" or abs(decimals) > np.finfo(x.dtype).precision:
+    working = widened(x.dtype)
+    if working.kind != "f" or abs(decimals) > np.finfo(working).precision:
         return None
     if not decimals:
         return computed(torch.round, None)
@@ -161,7 +171,7 @@ def _round(x: Spec, *, out: Spec, decimals: int) -> Run | None:
         scale = x.new_full((), 10.0 ** abs(decimals))
         return (x * scale).round() / scale if decimals > 0 else (x / scale).round() * scale
 
-    return computed(rounded, None)
+    return computed(rounded, working)
 
 
 @implements(ops.relu)
@@ -195,7 +205,7 @@ def _gelu(x: Spec, *, out: Spec, approximate: str) -> Run | None:
 def _arange(*specs: Spec, out: Spec, dtype: DType | None) -> Run | None:
     if not all_in("iuf", [out.dtype]):
         return None
-    dtype, length = out.dtype, out.size
+    dtype, length = widened(out.dtype), out.size
     working = rules.working(dtype) if dtype.kind == "f" else np.dtype("int64")
 
     def run(*values: Any, out: Any) -> None:
