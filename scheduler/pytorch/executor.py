@@ -54,7 +54,8 @@ class Issuer(Threads):
                 native = stack.enter_context(self._streams.claimed(node.lane))
             except RuntimeError as error:
                 return self._refuse(node, error)
-            return native.issuer.call(lambda: self._issue_batch(native, node))
+            rest = native.issuer.call(lambda: self._issue_batch(native, node))
+        return self.engine.execute(rest) if isinstance(rest, Node) else rest
 
     def attach_thread(self) -> None:
         self._driver.attach_thread()
@@ -63,7 +64,8 @@ class Issuer(Threads):
         super().close(wait)
         self._streams.close(wait=wait)
 
-    def _issue_batch(self, native: NativeStream, first: Node) -> Sequence[Lane]:
+    def _issue_batch(self, native: NativeStream, first: Node) -> Sequence[Lane] | Node:
+        """Returns the lanes that can go on, or else a task that has begun, and is the worker's."""
         engine, lane = self.engine, first.lane
         with ExitStack() as stack:
             try:
@@ -73,13 +75,12 @@ class Issuer(Threads):
                 return self._refuse(first, error)
             until = engine.now() + BATCH_NS
             node: Node | None = first
-            while node is not None:
+            while node is not None and _uses_device(node):
                 lanes = self._issue_one(native, node)
-                goes_on = len(lanes) == 1 and lanes[0] is lane and engine.now() < until
-                if not (goes_on and _uses_device(lane.first())):
+                if len(lanes) != 1 or lanes[0] is not lane or engine.now() > until:
                     return lanes
                 node = engine.begin(lane)
-        return ()
+        return () if node is None else node
 
     def _issue_one(self, native: NativeStream, node: Node) -> Sequence[Lane]:
         engine = self.engine
@@ -110,6 +111,6 @@ class Issuer(Threads):
         return self.engine.execute(node)
 
 
-def _uses_device(node: Node | None) -> bool:
+def _uses_device(node: Node) -> bool:
     """Other work reaches the device only through its allocator, which then waits for each copy."""
-    return node is not None and (node.issuable or node.kind in (Kind.KERNEL, Kind.COPY))
+    return node.issuable or node.kind in (Kind.KERNEL, Kind.COPY)

@@ -23,8 +23,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import millstream as ms
 from millstream.scheduler.pytorch import drivers
-from support.control import PATIENCE
+from millstream.streams.engine.node import ISSUED
+from support.control import PATIENCE, eventually
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _CLAMPING = (torch.uint16, torch.uint32, torch.uint64)
@@ -309,3 +311,25 @@ class FakeGpu:
 
     def get_device_properties(self, device):
         return types.SimpleNamespace(total_memory=8 << 30)
+
+
+class Long:
+    """A kernel that adds one, and stays on the device until `finish()`."""
+
+    def __init__(self, gpu, stream, x):
+        self._over = None
+
+        @ms.kernel(device="torch", infer=lambda x: x)
+        def long(x, *, out):
+            self.native_stream, self._over = gpu.current_stream(), gpu.stall()
+            torch.add(x, 1, out=out)
+
+        self.task = stream.submit(long, x)
+        self.out = self.task.out
+
+    def finish(self):
+        self._over.set()
+
+
+def issued(task):
+    return eventually(lambda: task._node.state >= ISSUED)

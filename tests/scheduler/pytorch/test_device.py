@@ -309,6 +309,60 @@ async def test_wait_for_awaits_a_cuda_stream_and_a_cuda_event():
         assert event.query()
 
 
+@on_torch
+async def test_a_kernel_may_use_autograd(device):
+    @ms.kernel(device="torch", infer=lambda x: x)
+    def slope(x):
+        with torch.enable_grad():
+            x.requires_grad_().square().sum().backward()
+        return x.grad
+
+    x = device.default_stream.upload(np.arange(3.0))
+    first = slope(x)
+    x += 1  # Which PyTorch would refuse, if the buffer's own tensor now required a gradient.
+    assert (list(await first.numpy()), list(await slope(x).numpy())) == ([0, 2, 4], [2, 4, 6])
+
+
+async def test_blas_threads_limits_pytorch_while_the_device_is_open():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        async with ms.open_device("torch:cpu", blas_threads=1) as device:
+            assert await device.stream().run(torch.get_num_threads) == 1
+        assert torch.get_num_threads() == 3
+        async with ms.open_device("torch:cpu") as device:
+            assert await device.stream().run(torch.get_num_threads) == 3
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there does the exit unwind a thread.")
+def test_exit_neither_aborts_nor_waits_for_ever_while_pytorch_and_a_gpu_are_busy():
+    program = """
+import asyncio, sys, threading, torch, millstream as ms
+from millstream.scheduler import lifetime
+from support.fake_gpu import FakeGpu, Long, issued
+lifetime.EXIT_PATIENCE = 0.05
+def multiply(started):
+    started.set()
+    while True:
+        torch.ones(8, 8) @ torch.ones(8, 8)
+async def main():
+    host, started = await ms.open_device("torch:cpu"), threading.Event()
+    host.stream().submit(multiply, started)
+    gpu = FakeGpu().__enter__()
+    device = await ms.open_device("torch:cpu")
+    await issued(Long(gpu, device.stream(), device.zeros(1)).task)
+    started.wait()
+asyncio.new_event_loop().run_until_complete(main())
+sys.exit(3)
+"""
+    command, tests = [sys.executable, "-c", program], Path(__file__).parents[2]
+    run = subprocess.run(command, cwd=tests, capture_output=True, text=True, timeout=25)
+    assert run.returncode == 3, run.stderr
+    assert run.stderr.count("Exiting without waiting") == 2
+
+
 def test_the_serving_example_runs():
     example = Path(__file__).parents[3] / "examples" / "serve_pytorch.py"
     run = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)

@@ -10,37 +10,10 @@ import trio
 import millstream as ms
 from millstream import ops
 from millstream.scheduler.pytorch import clock, executor, native_streams
-from millstream.streams.engine.node import ISSUED
+from millstream.scheduler.pytorch.ops import defining
 from support import Hold, background, eventually
-from support.fake_gpu import FakeGpu
-
-
-@pytest.fixture
-def gpu():
-    with FakeGpu() as gpu:
-        yield gpu
-
-
-class Long:
-    """A kernel that adds one, and stays on the device until `finish()`."""
-
-    def __init__(self, gpu, stream, x):
-        self._over = None
-
-        @ms.kernel(device="torch", infer=lambda x: x)
-        def long(x, *, out):
-            self.native_stream, self._over = gpu.current_stream(), gpu.stall()
-            torch.add(x, 1, out=out)
-
-        self.task = stream.submit(long, x)
-        self.out = self.task.out
-
-    def finish(self):
-        self._over.set()
-
-
-def issued(task):
-    return eventually(lambda: task._node.state >= ISSUED)
+from support.control import PATIENCE
+from support.fake_gpu import Long, issued
 
 
 async def test_kernels_are_issued_across_streams_while_their_source_still_runs(gpu):
@@ -327,3 +300,39 @@ async def test_wait_for_ends_with_the_users_own_work_or_when_cancelled(gpu, awai
     gpu.fault = "device-side assert"
     with pytest.raises(ms.DeviceError, match="device-side assert"):
         await ms.wait_for(target)
+
+
+async def test_each_native_stream_has_one_workspace_however_many_workers_drive_it(gpu):
+    async with ms.open_device("torch:cpu", workers=4) as device:
+        streams, x = [device.stream() for _ in range(4)], ops.ones((2, 2))
+        barrier = threading.Barrier(4)
+        for turn in range(4):
+            for stream in streams[turn:] + streams[:turn]:
+                stream.submit(barrier.wait, PATIENCE)  # So each stream is on another worker.
+                ops.matmul(x, x, stream=stream)
+            await device.synchronize()
+    assert len(gpu.workspaces) == 4
+
+
+async def test_no_thread_makes_a_context_on_another_gpu(gpu):
+    async with ms.open_device("torch:cpu") as device:
+        async with (device.zeros(3) + 1).borrow(write=True):
+            pass
+        await ms.wait_for(gpu.Stream())
+    assert not gpu.strayed
+
+
+@pytest.mark.parametrize("name", ["nonzero", "flatnonzero", "argwhere", "unique"])
+async def test_an_op_that_counts_sleeps_while_the_device_is_behind(gpu, name, monkeypatch):
+    async with ms.open_device("torch:cpu") as device:
+        long = Long(gpu, device.default_stream, device.zeros(3))
+        await issued(long.task)
+        long.finish()
+        await long.task
+        over, sleeping = gpu.stall(long.native_stream), threading.Event()
+        settle = defining.settle
+        monkeypatch.setattr(defining, "settle", lambda at: (sleeping.set(), settle(at)))
+        getattr(ops, name)(long.out)
+        await eventually(lambda: gpu.spun or sleeping.is_set())
+        over.set()
+    assert not gpu.spun

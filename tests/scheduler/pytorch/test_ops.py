@@ -7,6 +7,7 @@ import warnings
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import millstream as ms
 from millstream import ops
@@ -246,3 +247,23 @@ async def test_out_may_be_larger_or_of_another_dtype(device):
     x = device.default_stream.upload(np.arange(3, dtype="int8"))
     out = device.empty((2, 3), "float64")
     assert_same(await ops.multiply(x, 100, out=out).numpy(), [[0.0, 100, -56]] * 2, "out")
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
+@conformance(settings=TORCH_SETTINGS)
+async def test_a_negative_float_wraps_around_in_an_unsigned_integer(device, dtype):
+    top = 2.0 ** (np.iinfo(dtype).bits - 1)
+    x = device.default_stream.upload(np.array([-1, -2.5, 3, top]))
+    expected = [np.iinfo(dtype).max, np.iinfo(dtype).max - 1, 3, int(top)]
+    backwards = ops.copyto(device.empty(4, dtype)[::-1], x, casting="unsafe")
+    joined = ops.concatenate([x], dtype=dtype, casting="unsafe")
+    for result in (x.astype(dtype), backwards, joined):
+        assert (await result.numpy()).tolist() == expected
+
+
+@on_real_devices
+async def test_a_small_op_ignores_the_autocast_that_its_caller_is_in(device):
+    x = device.default_stream.upload(np.full(3, 1.001, "float32"))
+    with torch.autocast("cpu"):
+        product = x @ x
+    assert await product.numpy() == pytest.approx(3 * 1.001**2)

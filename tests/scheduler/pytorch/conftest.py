@@ -1,0 +1,9 @@
+import pytest
+
+from support.fake_gpu import FakeGpu
+
+
+@pytest.fixture
+def gpu():
+    with FakeGpu() as gpu:
+        yield gpu
