@@ -138,42 +138,28 @@ _interned = weakref.WeakValueDictionary()
 _interning = threading.RLock()
 
 
-def _packed_strides(shape: Shape, itemsize: int) -> Shape:
-    strides = []
-    for length in reversed(shape):
-        strides.append(itemsize)
-        itemsize *= length or 1
-    return tuple(reversed(strides))
-
-
 @functools.lru_cache(maxsize=1024)
 def layout_of(shape: Shape, dtype: DType, strides: Shape | None = None) -> Layout:
     """The layout with these strides, by default C order's."""
-    size = math.prod(shape)
-    packed = _packed_strides(shape, dtype.itemsize)
-    if strides is None or not size:
-        strides = packed
-    else:
+    itemsize, size = dtype.itemsize, math.prod(shape)
+    own: Shape = ()
+    packed, contiguous, low, high = itemsize, True, 0, itemsize
+    for axis in range(len(shape) - 1, -1, -1):
+        length, stride = shape[axis], packed
         # The stride of an axis of length 1 means nothing, and must not tell layouts apart.
-        axes = zip(shape, strides, packed, strict=True)
-        strides = tuple(given if length > 1 else usual for length, given, usual in axes)
+        if strides is not None and size and length > 1 and strides[axis] != packed:
+            stride, contiguous = strides[axis], False
+        if stride < 0:
+            low += (length - 1) * stride
+        else:
+            high += (length - 1) * stride
+        own = (stride, *own)
+        packed *= length or 1
+    nbytes = size * itemsize
+    padded = round_up(nbytes or 1, ALIGNMENT)
+    made = Layout(shape, dtype, own, contiguous, size, nbytes, padded, low, high if size else 0)
     with _interning:
-        layout = _interned.get((shape, dtype, strides))
-        if layout is None:
-            nbytes = size * dtype.itemsize
-            reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-            layout = _interned[shape, dtype, strides] = Layout(
-                shape,
-                dtype,
-                strides,
-                contiguous=strides == packed,
-                size=size,
-                nbytes=nbytes,
-                padded=round_up(nbytes or 1, ALIGNMENT),
-                low=sum(reach for reach in reaches if reach < 0) if size else 0,
-                high=sum(reach for reach in reaches if reach > 0) + dtype.itemsize if size else 0,
-            )
-        return layout
+        return _interned.setdefault((shape, dtype, own), made)
 
 
 def round_up(number: int, multiple: int) -> int:
