@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from millstream.base.errors import DTypeError
 from millstream.memory.capacity import usable_memory
-from millstream.memory.spec import Layout, as_dtype, layout_of, round_up
+from millstream.memory.spec import Layout, as_dtype, bfloat16, layout_of, round_up
 
 Array: TypeAlias = Any
 """A device's native array: NumPy's on the CPU."""
@@ -131,10 +131,11 @@ class HostAllocator:
         return run
 
     def adopt(self, source: object) -> Foreign:
-        if isinstance(source, np.ndarray):
-            return _HostMemory(source)
         try:
-            return _HostMemory(np.from_dlpack(source))  # type: ignore[arg-type]
+            values = readable(source)
+            return _HostMemory(values if isinstance(values, np.ndarray) else np.from_dlpack(values))
+        except DTypeError:
+            raise
         except (AttributeError, BufferError, RuntimeError, TypeError) as error:
             raise DTypeError(
                 f"Can't wrap this {type(source).__name__} without a copy ({error}). Pass a NumPy "
@@ -160,6 +161,14 @@ class HostAllocator:
 
     def zero(self, array: HostArray) -> None:
         array[...] = np.zeros((), array.dtype)
+
+
+def readable(values: Any) -> Any:
+    """The values, or a NumPy view of a bfloat16 tensor, which PyTorch doesn't give by itself."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(values, torch.Tensor) and values.dtype == torch.bfloat16:
+        return values.detach().view(torch.int16).numpy().view(bfloat16())
+    return values
 
 
 class _HostMemory:

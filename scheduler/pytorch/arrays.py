@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from millstream.base.errors import DTypeError
-from millstream.memory.allocator import HostArray
+from millstream.memory.allocator import HostArray, readable
 from millstream.memory.spec import DType, Layout, Shape, bfloat16, layout_of
 
 _NAMES = (
@@ -150,15 +150,10 @@ def scatter(target: Native, values: torch.Tensor) -> None:
 
 def as_numpy(array: Native) -> HostArray:
     """A NumPy view of an array that is in the host's memory."""
-    values: HostArray
     if isinstance(array, Bytes):
-        values = array.tensor.numpy().view(array.layout.dtype)[..., 0]
+        values: HostArray = array.tensor.numpy().view(array.layout.dtype)[..., 0]
         return np.flip(values, array.reversed) if array.reversed else values
-    if array.dtype == torch.bfloat16:
-        values = array.view(torch.int16).numpy().view(dtype_of(array))
-    else:
-        values = array.numpy()
-    return values
+    return np.asarray(readable(array))
 
 
 def _reinterpret(tensor: torch.Tensor, dtype: torch.dtype, shape: Shape) -> torch.Tensor:

@@ -147,6 +147,13 @@ async def test_a_native_borrow_is_the_buffers_own_tensor(device):
     assert await (x.sum()).numpy() == 20
 
 
+async def test_the_cpu_device_wraps_a_bfloat16_tensor_and_lends_numpy_as_its_own():
+    tensor = torch.ones(2, dtype=torch.bfloat16)
+    async with ms.open_device() as cpu, cpu.wrap(tensor).borrow(write=True, native=True) as array:
+        array += array
+    assert isinstance(array, np.ndarray) and tensor.tolist() == [2, 2]
+
+
 @pytest.mark.parametrize("write", [False, True])
 async def test_tasks_wait_for_what_a_native_borrow_queued_but_the_loop_does_not(gpu, write):
     async with ms.open_device("torch:cpu") as device:
