@@ -15,7 +15,7 @@ from millstream.kernels.context import KernelContext
 from millstream.kernels.definition import Definition
 from millstream.kernels.plans import Binding, Plan, PlanCache, placement_of, release_plan
 from millstream.kernels.selection import HOST, Choice, choices
-from millstream.kernels.signature import Form, Signature, snapshot, spec_of
+from millstream.kernels.signature import Form, Signature, attributes_key, keep_attributes, spec_of
 from millstream.kernels.staging import Staging
 from millstream.memory.spec import Layout, Spec, layout_of
 from millstream.streams.engine.node import running
@@ -34,14 +34,26 @@ def obtain(
     if signature.values and kernel._infer is not None:
         # A plan is made for the shapes that the values give, and never for the values.
         inferred = _infer(kernel, signature.operands, signature)
-    key = signature.key(kernel._token, inferred)
+    signature = attrs.evolve(signature, attributes=keep_attributes(signature.attributes))
+    options = attributes_key(signature.attributes)
+    key = signature.key(kernel._token, options, inferred)
     if plans is None or plans is context.plans:
         plans, key = context.plans, key if kernel._cache else None
-    return plans._obtain(key, lambda: _bind(kernel, context, signature))
+    binding = plans._find(key)
+    if binding is None:
+        binding = _bind(kernel, context, signature)
+        if key is not None:
+            # A kernel may be a model's method or closure, so its plans go when it does.
+            owners = [] if is_op(kernel, context) else [kernel]
+            plans._keep(key, binding, [*owners, *options.identified], options.nbytes)
+    return binding
+
+
+def is_op(kernel: Definition, context: KernelContext) -> bool:
+    return getattr(context.ops, kernel.name, None) is kernel
 
 
 def _bind(kernel: Definition, context: KernelContext, signature: Signature) -> Binding:
-    signature = attrs.evolve(signature, attributes=snapshot(dict(signature.attributes)))
     kernel._check_call(len(signature.operands), signature.attributes)
     kinds = dict.fromkeys([*context.kernel_kinds, HOST])
     for choice in choices(kernel._implementations, list(kinds), signature, context.allocator):
@@ -202,6 +214,7 @@ def _assemble(
             workspace=workspace,
             backed_off=backed_off,
             guarded=guarded,
+            may_return=guarded and not (kernel._bounded or kernel._accumulates),
             per_worker=kernel._per_worker,
             engine=context.engine,
         )

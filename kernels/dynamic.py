@@ -12,11 +12,12 @@ from millstream.kernels.binding import check_out, obtain
 from millstream.kernels.context import context_of
 from millstream.kernels.plans import Binding, PlanCache
 from millstream.kernels.request import KernelCall, pack
-from millstream.kernels.signature import Signature, snapshot, spec_of
+from millstream.kernels.signature import Signature, attributes_key, keep_attributes, spec_of
 from millstream.memory.allocator import Array
 from millstream.memory.buffer import Buffer
 from millstream.memory.pending import Pending, Placed
 from millstream.memory.spec import Layout, Spec, as_integers, layout_of
+from millstream.memory.subclasses import check_plain
 from millstream.streams.dynamic_output import DynamicOutput
 from millstream.streams.engine.node import Node, running
 from millstream.streams.engine.work import Kind, Placement, Work
@@ -68,12 +69,12 @@ class DynamicLaunch(Work):
         self._direct = kernel._infer is not None and not kernel._bounded  # It writes `out` itself.
         self._signature = Signature(
             (),
-            snapshot(call.attributes),
+            keep_attributes(call.attributes),
             written=call.written,
             adds=call.adds,
             aliased=self._direct and call.aliased,
         )
-        self._signature.key(None)  # Refuses a buffer among the attributes.
+        attributes_key(self._signature.attributes)  # Refuses a buffer among the attributes.
         kernel._check_call(len(self._operands), call.attributes)
         self._leases: list[Any] = []  # Scratch, held until the task ends.
         self._binding: Binding | None = None
@@ -181,6 +182,7 @@ class DynamicLaunch(Work):
         self._check_count(len(results))
         assert self._binding is not None
         if self._binding.on_host or result is None:
+            check_plain(results)
             # With several, storing one might overwrite an operand that the next is a view of.
             results = [np.array(each, copy=len(results) > 1 or None) for each in results]
             specs: list[Spec | Layout] = [Spec(each.shape, each.dtype) for each in results]

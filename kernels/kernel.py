@@ -15,6 +15,8 @@ from millstream.kernels.launch import Launcher
 from millstream.kernels.plans import Plan
 from millstream.kernels.prepared import Prepared
 from millstream.kernels.selection import HOST, Implementation
+from millstream.kernels.signature import keep_attributes
+from millstream.kernels.values import keep
 from millstream.memory.spec import as_dtype
 from millstream.streams.engine.gate import Gate
 from millstream.streams.submitting import Launchable
@@ -119,7 +121,11 @@ class Kernel(Launcher, Launchable):
                 raise DTypeError(f"Kernel {self.name!r} can't be async. Submit it as a function.")
 
             def plan(*specs: object, out: object = None, **attributes: object) -> Plan:
-                return Plan(functools.partial(function, **attributes) if attributes else function)
+                if all(keep(value) is value for value in attributes.values()):
+                    return Plan(
+                        functools.partial(function, **attributes) if attributes else function
+                    )
+                return Plan(_WithCopies(function, **attributes))
 
             self.planner(device=device, dtypes=dtypes, contiguous=contiguous)(plan)
             return function
@@ -155,6 +161,13 @@ class Kernel(Launcher, Launchable):
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name!r}>"
+
+
+class _WithCopies(functools.partial[Any]):
+    """Gives each launch its own attributes, so that changing them can't spoil the plan."""
+
+    def __call__(self, /, *operands: Any, **options: Any) -> Any:
+        return self.func(*operands, **keep_attributes(self.keywords), **options)
 
 
 def _is_field(name: str) -> bool:

@@ -11,7 +11,7 @@ from millstream.kernels.definition import Definition
 from millstream.kernels.dynamic import launch_dynamic
 from millstream.kernels.plans import Binding, PlanCache
 from millstream.kernels.request import KernelCall, pack, stream_for
-from millstream.kernels.signature import SCALARS, Unhashable, attributes_key
+from millstream.kernels.signature import SCALARS, attributes_key
 from millstream.memory.buffer import Buffer
 from millstream.memory.elements import Elements
 from millstream.memory.history import Region
@@ -260,7 +260,7 @@ def _shares_storage(out: Region, reads: Sequence[Region]) -> bool:
 
 
 def _attributes_key(attributes: dict[str, Any]) -> object:
-    try:
-        return _MISS if "add_to" in attributes else attributes_key(attributes)
-    except Unhashable:
+    if "add_to" in attributes:
         return _MISS
+    key = attributes_key(attributes)
+    return _MISS if key.unknown else tuple(key.items)

@@ -6,16 +6,20 @@ cdef class Binding:
     cdef readonly object label, call, placement, check, by_block, spread
     cdef readonly tuple outputs, scratch, cleans, gates
     cdef readonly bint several, built_in, on_host, simple, by_position
-    cdef object key
-    cdef long long last_use
+    cdef object key, tie
+    cdef long long last_use, nbytes
 
 cdef class PlanCache:
     cdef object __weakref__
     cdef dict _by_key
     cdef object _capacity, _ticks, _lock, _other_ticks, _misses, _by_age, _releases
+    cdef object _most_bytes, _nbytes
 
     @cython.locals(binding=Binding)
-    cpdef _obtain(self, key, build)
+    cpdef _find(self, key)
+    cpdef _keep(self, key, Binding binding, objects, nbytes)
+    cpdef _forget(self, Binding binding)
+    cpdef _remove(self, Binding binding)
     cpdef _add(self, Binding binding)
     @cython.locals(binding=Binding)
     cpdef _evict(self, down_to)

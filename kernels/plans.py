@@ -1,17 +1,19 @@
 """Plans, and the cache that keeps them."""
 
+import functools
 import heapq
 import itertools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from millstream.base.locks import Lock
+from millstream.base.locks import Lock, later
 from millstream.base.log import logger
 from millstream.base.options import at_least
+from millstream.kernels.ties import Tie
 from millstream.memory.spec import Layout, Spec
 from millstream.streams.engine.gate import Gate
 from millstream.streams.engine.work import Placement
@@ -95,8 +97,10 @@ class Binding:
         # Whether the short launch path can take it, and whether `call` takes `out` by position.
         self.simple = len(outputs) == 1 and not (several or scratch or cleans or spread)
         self.by_position = self.simple and takes_out_by_position(call)
+        # The rest is the cache's.
         self.key: Hashable = None
-        self.last_use = 0
+        self.last_use = self.nbytes = 0
+        self.tie: Tie | None = None
 
 
 @attrs.frozen
@@ -110,13 +114,14 @@ class PlanStatistics:
 class PlanCache:
     """A device's plans, as `device.plans`. The least recently used goes first."""
 
-    def __init__(self, capacity: int = 1024) -> None:
+    def __init__(self, capacity: int = 1024, most_bytes: float = 32 << 20) -> None:
         self._capacity = at_least(0, "The plan cache's size", capacity)
+        self._most_bytes = most_bytes  # Of the arrays and strings among the plans' attributes.
         self._by_key: dict[Hashable, Binding] = {}
         # A hit takes no lock. It stamps its binding with the next tick, which also counts it.
         self._ticks = itertools.count()
         self._lock = Lock()  # For the rest. Launches of dynamic shape are planned on workers.
-        self._other_ticks = self._misses = 0
+        self._other_ticks = self._misses = self._nbytes = 0
         self._by_age: list[tuple[int, Binding]] = []  # A heap, by stamps that may be out of date.
         self._releases: set[Callable[[], object]] = set()
 
@@ -130,18 +135,30 @@ class PlanCache:
     def statistics(self) -> PlanStatistics:
         return self._lock.call(self._statistics)
 
-    def _obtain(self, key: Hashable, build: Callable[[], Binding]) -> Binding:
-        """The cached binding, or else a new one. A key of None is not cached."""
+    def _find(self, key: Hashable) -> Binding | None:
         binding = self._by_key.get(key)
-        if binding is not None:
+        if binding is None:
+            self._lock.call(self._count_miss)
+        else:
             binding.last_use = next(self._ticks)
-            return binding
-        self._lock.call(self._count_miss)
-        binding = build()
-        if key is not None:
-            binding.key = key
-            self._lock.call(self._add, binding)
         return binding
+
+    def _keep(
+        self, key: Hashable, binding: Binding, objects: Sequence[object], nbytes: int
+    ) -> None:
+        """Cache it while the objects are in use. Its attributes take that many bytes."""
+        if nbytes <= self._most_bytes:
+            binding.key, binding.nbytes = key, nbytes
+            if objects:
+                drop = functools.partial(_drop, weakref.ref(self), weakref.ref(binding))
+                binding.tie = Tie(binding, objects, drop)
+            self._lock.call(self._add, binding)
+
+    def _forget(self, binding: Binding) -> None:
+        """From a finalizer, maybe. The key goes at once, before its ids can be used again."""
+        if self._by_key.get(binding.key) is binding:
+            self._by_key.pop(binding.key, None)
+            later(self._lock.call, self._remove, binding)
 
     def _statistics(self) -> PlanStatistics:
         hits = self._stamp() - self._other_ticks + 1
@@ -163,15 +180,23 @@ class PlanCache:
             binding.last_use = self._stamp()
             heapq.heappush(self._by_age, (binding.last_use, binding))
             self._by_key[binding.key] = binding
+            self._nbytes += binding.nbytes
         return self._evict(self._capacity)
+
+    def _remove(self, binding: Binding) -> None:
+        by_age = [each for each in self._by_age if each[1] is not binding]
+        self._nbytes -= binding.nbytes * (len(self._by_age) - len(by_age))
+        heapq.heapify(by_age)
+        self._by_age = by_age
 
     def _evict(self, down_to: int) -> list[Binding]:
         """Returns them, so that their release hooks run outside the lock."""
         evicted = []
-        while len(self._by_age) > down_to:
+        while self._by_age and (len(self._by_age) > down_to or self._nbytes > self._most_bytes):
             stamp, binding = self._by_age[0]
             if stamp == binding.last_use or not down_to:
                 self._by_key.pop(binding.key, None)
+                self._nbytes -= binding.nbytes
                 evicted.append(heapq.heappop(self._by_age)[1])
             else:
                 heapq.heapreplace(self._by_age, (binding.last_use, binding))
@@ -190,6 +215,12 @@ class PlanCache:
         self.clear()
         for finalizer in list(self._releases):
             finalizer()
+
+
+def _drop(cache: "weakref.ref[PlanCache]", entry: "weakref.ref[Binding]") -> None:
+    plans, binding = cache(), entry()
+    if plans is not None and binding is not None:
+        plans._forget(binding)
 
 
 def release_plan(hook: Callable[[], object]) -> None:

@@ -1,6 +1,7 @@
 """Launches that are planned ahead, and hold their plan."""
 
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from millstream.kernels.definition import Definition
 from millstream.kernels.launch import launch_task
 from millstream.kernels.plans import Binding, PlanCache
 from millstream.kernels.request import stream_for
-from millstream.kernels.signature import SCALARS, Form, Signature, snapshot
+from millstream.kernels.signature import SCALARS, Form, Signature, keep_attributes
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.spec import Layout, Spec, as_dtype, layout_of
 from millstream.streams.context import BaseStream
@@ -25,17 +26,17 @@ class _OwnPlans(PlanCache):
     """A prepared launch's own plans: the first, and any for other kinds of `out=`."""
 
     def __init__(self, name: str, operands: tuple[Form, ...]) -> None:
-        super().__init__(capacity=8)
+        super().__init__(capacity=8, most_bytes=math.inf)
         self._name = name
         self._operands = operands
 
-    def _obtain(self, key: Hashable, build: Callable[[], Binding]) -> Binding:
+    def _find(self, key: Hashable) -> Binding | None:
         if isinstance(key, tuple) and key[3:] != self._operands:
             raise ShapeError(
                 f"{self._name!r} was prepared for {_describe(self._operands)}, but given "
                 f"{_describe(key[3:])}. Prepare it for these too, or call the kernel itself."
             )
-        return super()._obtain(key, build)
+        return super()._find(key)
 
 
 class Prepared(Launchable):
@@ -51,7 +52,7 @@ class Prepared(Launchable):
     ) -> None:
         self._kernel = kernel
         add_to = attributes.pop("add_to", None)
-        self._attributes = snapshot(attributes)
+        self._attributes = keep_attributes(attributes)
         if kernel._arguments is not None:
             args, out, attributes = kernel._normalize(args, out, attributes)
         out = out if add_to is None else add_to

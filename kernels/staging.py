@@ -1,16 +1,18 @@
 """What stands between a launch's memory and a plan that wants it in another form."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import attrs
 import numpy as np
 
-from millstream.base.errors import UsageError
+from millstream.base.errors import DTypeError, ShapeError, UsageError
+from millstream.kernels.values import is_array
 from millstream.memory.allocator import Allocator, Array
 from millstream.streams import locals as worker_locals
 from millstream.streams.engine.engine import Engine
+from millstream.streams.transfers import snapshot
 
 
 @attrs.frozen
@@ -29,6 +31,7 @@ class Staging:
     workspace: int | None
     backed_off: bool
     guarded: bool  # Whether it is a user's function of NumPy arrays, whose slips can be caught.
+    may_return: bool  # Whether what it returns can only be meant for its outputs.
     per_worker: Callable[[], AbstractContextManager[Any]] | None
     engine: Engine
 
@@ -86,16 +89,63 @@ class Staging:
         if state is not None:
             options["state"] = state
         result = self.run(*operands, **options)
-        if self.guarded and outs and isinstance(result, np.ndarray) and result.size:
+        if self.guarded and outs and result is not None:
             self._check_was_written(result, outs)
+            if self.may_return:
+                self._store(result if several else (result,), outs)
         return result
 
     def _check_was_written(self, result: Any, outs: list[Any]) -> None:
-        if not any(np.may_share_memory(result, each) for each in outs):
+        if isinstance(result, np.ndarray) and result.size and not _is_part(result, outs):
             raise UsageError(
                 f"Kernel {self.name!r} has infer=, so it must write into `out`, but it returned "
                 "another array. Use `out[...] = result`, or leave infer= out."
             )
+
+    def _store(self, results: Any, outs: list[Any]) -> None:
+        """Copy in what was returned instead of being written. A status or a count is let be."""
+        if not isinstance(results, tuple | list):
+            return
+        if len(results) != len(outs):
+            if any(isinstance(each, np.ndarray) and not _is_part(each, outs) for each in results):
+                raise UsageError(
+                    f"Kernel {self.name!r} returned {len(results)} values, "
+                    f"but its infer= promised {len(outs)}."
+                )
+            return
+        pairs = [pair for pair in zip(results, outs, strict=True) if _is_result(*pair)]
+        # All are copied first, since one may be a view of an operand that another overwrites.
+        for values, out in [(self._fitted(*pair), pair[1]) for pair in pairs]:
+            out[...] = values
+
+    def _fitted(self, result: Any, out: Any) -> Any:
+        values = snapshot(result)
+        if values.shape != out.shape and not values.size == out.size == 1:
+            raise ShapeError(
+                f"Kernel {self.name!r} returned shape {values.shape}, "
+                f"but its infer= promised {out.shape}."
+            )
+        whole = values.dtype.kind in "iu" and out.dtype.kind in "iu"
+        if not (np.can_cast(values.dtype, out.dtype, "same_kind") or whole):
+            raise DTypeError(
+                f"Kernel {self.name!r} returned {values.dtype}, "
+                f"but its infer= promised {out.dtype}."
+            )
+        return values.reshape(out.shape)
+
+
+def _is_part(array: Any, outs: Sequence[Any]) -> bool:
+    return any(np.may_share_memory(array, each) for each in outs)
+
+
+def _is_result(returned: Any, out: Any) -> bool:
+    if np.isscalar(returned):
+        return bool(out.size == 1)
+    if isinstance(returned, np.ndarray):
+        return bool(returned.size) and not _is_part(returned, [out])
+    if isinstance(returned, tuple | list):
+        return not any(isinstance(each, np.ndarray) and _is_part(each, [out]) for each in returned)
+    return is_array(returned)
 
 
 def _view(operand: Any, *, writable: bool) -> Any:

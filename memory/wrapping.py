@@ -17,6 +17,7 @@ from millstream.memory.history import Storage
 from millstream.memory.lease import Lease
 from millstream.memory.pool import After
 from millstream.memory.spec import Layout
+from millstream.memory.subclasses import check_plain
 
 _CROWD = 32
 
@@ -113,6 +114,7 @@ class Wrapped:
 
     def wrap(self, source: object, site: Site) -> Buffer:
         foreign = self._allocator.adopt(source)
+        check_plain(source)
         layout = foreign.layout
         storage = Storage(layout)
         claim = _Claim(layout, foreign.address - layout.low, site)

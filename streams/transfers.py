@@ -10,6 +10,7 @@ from millstream.base.sites import Site
 from millstream.memory.allocator import Allocator, HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Layout, as_dtype, layout_of
+from millstream.memory.subclasses import check_plain
 from millstream.streams.context import BaseStream
 from millstream.streams.engine.node import Node, Outcome
 from millstream.streams.engine.work import PENDING, Kind, Placement, Work, marker_label
@@ -30,6 +31,7 @@ def snapshot(values: object) -> HostArray:
     except ValueError as error:
         raise ShapeError(f"Can't make an array of this {type(values).__name__}: {error}") from None
     as_dtype(array.dtype)
+    check_plain(values)
     return array
 
 

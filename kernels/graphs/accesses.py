@@ -5,12 +5,14 @@ just where its steps would have. Views that lie side by side are declared as one
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 import numpy as np
 
 from millstream.kernels.graphs.program import Base, Program, View
-from millstream.memory.spec import layout_of
+from millstream.memory.byteset import ByteSet
+from millstream.memory.spec import Shape, layout_of
 
 Span = tuple[int, int]
 
@@ -54,9 +56,20 @@ class Cover:
             return []
         extent = view.offset + view.layout.low, view.offset + view.layout.high
         gaps = list(self._gaps(*extent))
-        if gaps and (gaps == [extent] or span_of(view) is None):
+        strided = [each for each in self.strided if each.overlaps(view)]
+        if gaps == [extent] and not strided:
             return [view]
-        return [bytes_at(self.base, gap) for gap in gaps]
+        if not gaps or (span_of(view) is not None and not strided):
+            return [bytes_at(self.base, gap) for gap in gaps]
+        left = _bytes_of(view) & ByteSet(np.array(gaps, np.int64).ravel())
+        for each in strided:
+            left -= _bytes_of(each)
+        starts, widths = left.edges[::2], np.diff(left.edges)[::2]
+        return [
+            part
+            for width in np.unique(widths).tolist()
+            for part in _lattices(self.base, starts[widths == width], (width,), (1,))
+        ]
 
     def views(self) -> list[View]:
         if self.whole:
@@ -70,6 +83,27 @@ class Cover:
             start = max(start, high)
         if start < stop:
             yield start, stop
+
+
+def _bytes_of(view: View) -> ByteSet:
+    assert view.layout is not None
+    return ByteSet.of(view.layout, view.offset)
+
+
+def _lattices(base: Base, starts: Any, shape: Shape, strides: Shape) -> Iterator[View]:
+    """Few views for a pattern of bytes at each of these offsets: evenly spaced ones are an axis."""
+    steps = np.diff(starts)
+    turns = [*(np.flatnonzero(np.diff(steps)) + 1).tolist(), len(steps)]
+    runs: dict[tuple[int, int], list[int]] = {}
+    first = 0
+    for last in turns:
+        if last > first:
+            runs.setdefault((last - first + 1, int(steps[first])), []).append(starts[first])
+            first = last + 1
+    for (count, step), offsets in runs.items():
+        yield from _lattices(base, np.array(offsets), (count, *shape), (step, *strides))
+    if first < len(starts):
+        yield View(base, layout_of(shape, np.dtype("uint8"), strides), int(starts[first]))
 
 
 def declared(program: Program) -> tuple[list[View], list[View]]:

@@ -1,51 +1,39 @@
 """A graph's recordings on one device, by signature."""
 
 import functools
-import itertools
+import hashlib
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
 
 import attrs
 
+from millstream.base.units import size_text
+from millstream.kernels.graphs import reasons
+from millstream.kernels.graphs.program import DynamicStep, GraphStep, KernelStep, UploadStep
 from millstream.kernels.graphs.recording import Recording
+from millstream.kernels.signature import attributes_key
+from millstream.kernels.ties import Tie
+from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
-from millstream.memory.byteset import overlap
 from millstream.memory.lease import Lease
-from millstream.memory.spec import Layout
 
-Overlaps = tuple[tuple[int, int, bool], ...]
-"""Pairs of a call's buffers that may share bytes, and whether they are the very same elements."""
-
-
-def overlaps(buffers: Sequence[Buffer]) -> Overlaps:
-    numbers: dict[Lease, int] = {}
-    places = [
-        (numbers.setdefault(each._lease, len(numbers)), each._layout, each._offset)
-        for each in buffers
-    ]
-    return () if len(numbers) == len(places) else _overlaps(tuple(places))
-
-
-@functools.lru_cache(maxsize=256)
-def _overlaps(places: tuple[tuple[int, Layout | None, int], ...]) -> Overlaps:
-    found = []
-    for (first, one), (second, other) in itertools.combinations(enumerate(places), 2):
-        if one[0] == other[0]:
-            if one[1] is None or other[1] is None:
-                found.append((first, second, False))
-            elif overlap(one[1], other[1], other[2] - one[2]):
-                found.append((first, second, one == other))
-    return tuple(found)
+_BYTES_EACH = 512 << 10  # Of the host's arrays, for each recording that a cache has room for.
+_USUAL_CAPACITY = 64
+_LEAST_BYTES = 4 << 10  # A smaller upload is not counted.
+# A graph records on nearly every call if it has made this many recordings in this many calls.
+_RECORDINGS, _CALLS = 18, 20
 
 
 @attrs.define(eq=False)
 class CacheEntry:
     recording: Recording
     report: str
+    facets: reasons.Facets
     captured: dict[Lease, int]  # The allocations that it holds by reference, numbered.
-    shared: Hashable = ()  # Which of those the arguments that it was recorded for lie in.
-    kept: Sequence[object] = ()  # So that no other object takes an id that is in its key.
+    weights: dict[Hashable, int]  # The size of each large value that it keeps.
+    shared: Hashable = ()  # Which of `captured` the arguments that it was recorded for lie in.
+    tie: Tie | None = None
 
     def sharing(self, buffers: Sequence[Buffer]) -> Hashable:
         captured = self.captured
@@ -68,39 +56,82 @@ class Cache:
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
+        # Of the arrays that only recordings other than the newest keep.
+        self._most_bytes = _BYTES_EACH * max(capacity, _USUAL_CAPACITY)
         self._entries: OrderedDict[Hashable, CacheEntry] = OrderedDict()
+        self._arrays: weakref.WeakValueDictionary[Hashable, HostArray]
+        self._arrays = weakref.WeakValueDictionary()
+        self._calls = 0
+        self._recorded_at: deque[int] = deque(maxlen=_RECORDINGS)
+        self._latest: reasons.Facets | None = None
+        self._evicted: deque[int] = deque(maxlen=256)  # The hashes of their keys.
 
-    def __len__(self) -> int:
-        return len(self._entries)
+    @property
+    def churns(self) -> bool:
+        """Whether nearly every call records."""
+        recorded = self._recorded_at
+        return len(recorded) == _RECORDINGS and self._calls - recorded[0] < _CALLS
 
     def find(self, key: Hashable, buffers: Sequence[Buffer]) -> tuple[CacheEntry | None, Hashable]:
         """The entry for this call if there is one, and the key that it is to be under."""
-        entry = self._entries.get(key)
-        if entry is not None and not entry.stale:
-            # What is captured is known only from a recording, so that takes a second look.
-            if (shared := entry.sharing(buffers)) != entry.shared:
-                self._entries.move_to_end(key)
-                return self.find((key, shared), buffers)
+        self._calls += 1
+        while (entry := self._entries.get(key)) is not None and not entry.stale:
             self._entries.move_to_end(key)
-            return entry, key
+            # What is captured is known only from a recording, so that takes a second look.
+            if (shared := entry.sharing(buffers)) == entry.shared:
+                return entry, key
+            key = key, shared
         return None, key
 
-    def add(self, key: Hashable, entry: CacheEntry, identified: Sequence[object]) -> None:
-        entries = weakref.ref(self._entries)
+    def why(self, key: Hashable, facets: reasons.Facets) -> str:
+        """Why there is no entry under this key. Empty for the first call."""
+        if self._latest is None:
+            return ""
+        if key in self._entries:
+            return "a buffer that it captured has been freed"
+        if hash(key) in self._evicted:
+            return (
+                "its recording had left the cache, which keeps "
+                f"cache_size={self._capacity} of them and {size_text(self._most_bytes)} of their arrays"
+            )
+        earlier = [entry.facets for entry in reversed(self._entries.copy().values())]
+        found = reasons.difference(facets, [*earlier, self._latest])
+        return found or "an argument differs in which captured buffer it is a part of"
 
-        def forget(_: object) -> None:
-            if (live := entries()) is not None:
-                live.pop(key, None)
+    def weigh(self, steps: Sequence[GraphStep], nbytes: int) -> dict[Hashable, int]:
+        """What a recording keeps, if its key takes `nbytes`. Equal uploads come to be shared."""
+        weights: dict[Hashable, int] = {}
+        for step in steps:
+            if isinstance(step, UploadStep) and step.values.nbytes >= _LEAST_BYTES:
+                values = step.values
+                digest = values.dtype, values.shape, hashlib.sha256(values.view("uint8")).digest()
+                step.values = self._arrays.setdefault(digest, values)
+                weights[digest] = values.nbytes
+            elif isinstance(step, KernelStep | DynamicStep):
+                nbytes += attributes_key(step.attributes).nbytes
+        return weights | {object(): nbytes}
 
-        entry.kept = [_keep(each, forget) for each in identified]
-        self._entries[key] = entry
-        while len(self._entries) > self._capacity:
-            self._entries.popitem(last=False)
+    def add(self, key: Hashable, entry: CacheEntry, objects: Sequence[object]) -> None:
+        """Keep it while the objects are in use. A key of None is not kept."""
+        self._recorded_at.append(self._calls)
+        self._latest = reasons.outlived(entry.facets)
+        if key is None:
+            return
+        entries = self._entries
+        entry.tie = Tie(entry, objects, functools.partial(_drop, weakref.ref(entries), key))
+        entries[key] = entry
+        entries.move_to_end(key)
+        weights, total = dict(entry.weights), 0
+        for age, (old_key, old) in enumerate(reversed(entries.copy().items())):
+            own = sum(size for value, size in old.weights.items() if value not in weights)
+            if age >= self._capacity or total + own > self._most_bytes:
+                entries.pop(old_key, None)
+                self._evicted.append(hash(old_key))
+            else:
+                total += own
+                weights |= old.weights
 
 
-def _keep(value: object, forget: object) -> object:
-    """Weakly if possible, so that a model's recordings, and its buffers, go when it does."""
-    try:
-        return weakref.ref(value, forget)  # type: ignore[arg-type]
-    except TypeError:
-        return value
+def _drop(entries: "weakref.ref[OrderedDict[Hashable, CacheEntry]]", key: Hashable) -> None:
+    if (live := entries()) is not None:
+        live.pop(key, None)

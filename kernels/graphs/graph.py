@@ -3,30 +3,35 @@
 import dis
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self, overload
 
 import attrs
 
 from millstream.base.errors import DTypeError, UsageError
+from millstream.base.log import logger
 from millstream.base.options import at_least
-from millstream.base.sites import Site, caller
-from millstream.kernels.context import context_of
-from millstream.kernels.graphs import explain, passes, trees
-from millstream.kernels.graphs.cache import Cache, CacheEntry, Overlaps, overlaps
+from millstream.base.sites import Site, caller, where
+from millstream.kernels.graphs import explain, passes, reasons
+from millstream.kernels.graphs.cache import Cache, CacheEntry
+from millstream.kernels.graphs.call import Call, is_operand
 from millstream.kernels.graphs.placeholders import refusal
 from millstream.kernels.graphs.program import Program
 from millstream.kernels.graphs.recorder import Recorder
 from millstream.kernels.graphs.recording import Recording, Result
-from millstream.kernels.request import stream_for
-from millstream.memory.buffer import Buffer, Writes
+from millstream.kernels.values import Key, transform
+from millstream.memory.buffer import Buffer
 from millstream.streams import ambient
 from millstream.streams.context import BaseStream
 from millstream.streams.engine.helpers import most_threads
 from millstream.streams.loop.bridge import uninterrupted
-from millstream.streams.operands import Operands
 from millstream.streams.submitting import Launchable
 from millstream.streams.task import Task
+
+_CHURNING = (
+    "Graph %r records again on nearly every call, as at %s, which is slower than having no graph: "
+    "%s. Pass a number that changes as an array, pad to a few shapes, or raise cache_size."
+)
 
 
 @attrs.define(eq=False)
@@ -37,6 +42,7 @@ class _GraphDefinition:
     name: str
     cache_size: int
     skip: Collection[str]
+    has_warned: bool = False
 
 
 class Graph(Launchable):
@@ -65,7 +71,7 @@ class Graph(Launchable):
 
     def explain(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> str:
         """Print and return what each pass does for these arguments, without running the graph."""
-        call = _Call(self._instance, stream, args, kwargs, caller())
+        call = Call(self._instance, stream, args, kwargs, caller())
         if call.context.sink is not None:
             raise UsageError("explain() can't be called while a graph is being recorded.")
         report = self._entry(call).report
@@ -83,30 +89,34 @@ class Graph(Launchable):
         return self._submit(stream, args, kwargs, site)
 
     def _submit(self, stream: Any, args: Sequence[Any], kwargs: dict[str, Any], site: Site) -> Task:
-        call = _Call(self._instance, stream, args, kwargs, site)
+        call = Call(self._instance, stream, args, kwargs, site)
         if (sink := call.context.sink) is not None:
             call.intake.commit(None)
             return sink.task(self._invoke(call, call.buffers))
         return _replay(self._entry(call).recording, call)
 
-    def _entry(self, call: "_Call") -> CacheEntry:
-        caches = call.context.recordings
-        cache: Cache | None = caches.get(self._definition)
+    def _entry(self, call: Call) -> CacheEntry:
+        definition, caches = self._definition, call.context.recordings
+        cache: Cache | None = caches.get(definition)
         if cache is None:
-            cache = caches[self._definition] = Cache(self._definition.cache_size)
-        shared = overlaps(call.buffers)
-        entry, key = cache.find((*call.key, shared), call.buffers)
+            cache = caches[definition] = Cache(definition.cache_size)
+        entry, key = cache.find(None if call.key.unknown else tuple(call.key.items), call.buffers)
         if entry is None:
-            entry = self._record(call, shared)
-            cache.add(key, entry, call.identified)
+            facets = reasons.facets_of(definition.function, call)
+            why = cache.why(key, facets)
+            entry = self._record(call, cache, facets, why)
+            cache.add(key, entry, [definition, *call.key.identified])
+            if cache.churns and not definition.has_warned:
+                definition.has_warned = True
+                logger.warning(_CHURNING, self.name, where(call.intake.site), why)
         return entry
 
-    def _record(self, call: "_Call", shared: Overlaps) -> CacheEntry:
+    def _record(self, call: Call, cache: Cache, facets: reasons.Facets, why: str) -> CacheEntry:
         context = call.context
         recorder = Recorder(self.name, context)
         results: dict[Any, Result] = {}
         with recorder.listening():
-            stand_ins = recorder.stand_in(call.buffers, shared)
+            stand_ins = recorder.stand_in(call.buffers, call.overlaps)
             returned = _as_results(self._invoke(call, stand_ins), recorder, results)
         for buffer in (*call.buffers, *recorder.captured):
             buffer._check(context)  # The function may have freed it.
@@ -118,22 +128,20 @@ class Graph(Launchable):
             asynchronous=context.engine.executor.asynchronous,
             threads=most_threads(context.engine.executor),
         )
-        reports = explain.recorded(program) | passes.optimise(program, self._definition.skip)
+        weights = cache.weigh(program.steps, call.key.nbytes)
+        reports = explain.recorded(program, why) | passes.optimise(program, self._definition.skip)
         report = explain.describe(self.name, program, reports)
         leases = dict.fromkeys(buffer._lease for buffer in recorder.captured)
         captured = {lease: number for number, lease in enumerate(leases)}
-        entry = CacheEntry(
-            Recording(self.name, program, returned, context.allocator), report, captured
-        )
+        recording = Recording(self.name, program, returned, context.allocator)
+        entry = CacheEntry(recording, report, facets, captured, weights)
         entry.shared = entry.sharing(call.buffers)
         return entry
 
-    def _invoke(self, call: "_Call", buffers: Sequence[Buffer]) -> Any:
+    def _invoke(self, call: Call, buffers: Sequence[Buffer]) -> Any:
         """Call the function, with these buffers in place of its operands."""
         remaining = iter(buffers)
-        args, kwargs = given = trees.transform(
-            call.given, lambda leaf: next(remaining) if trees.is_operand(leaf) else leaf
-        )
+        args, kwargs = given = transform(call.given, is_operand, lambda _: next(remaining))
         ambient.enter_stream(call.stream)
         try:
             result = self._definition.function(*self._instance, *args, **kwargs)
@@ -145,54 +153,14 @@ class Graph(Launchable):
             site = _first_await(result.cr_code)
             result.close()
             raise refusal(self.name, "awaits", site, "Make it a plain function, and await outside.")
-        left = [leaf for leaf in trees.leaves(given) if isinstance(leaf, Buffer)]
-        if list(map(id, left)) != list(map(id, buffers)):
+        left = Key(lambda each: isinstance(each, Buffer))
+        left.add(given)
+        if list(map(id, left.apart)) != list(map(id, buffers)):
             raise UsageError(
                 f"Graph {self.name!r} changes which buffers an argument holds, which a replay "
                 "can't do. Return the new buffers, or update the old in place: `x[...] = new`."
             )
         return result
-
-
-class _Call:
-    """A call's stream, its operands as buffers, and the key of all the rest."""
-
-    __slots__ = ("buffers", "context", "given", "identified", "intake", "key", "stream")
-
-    def __init__(
-        self,
-        instance: Sequence[object],
-        stream: Any,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        site: Site,
-    ) -> None:
-        described = trees.Description([], [], [])
-        for each in instance:
-            described.identify(each)
-        for each in args:
-            described.add(each)
-        if kwargs:
-            described.key.append(...)
-            described.add(kwargs)
-        self.given = args, kwargs
-        self.identified = described.identified
-        self.stream = stream_for(stream, *described.operands)
-        self.context = context = context_of(self.stream)
-        context.engine.check_open()
-        self.intake = Operands(self.stream, site)
-        self.buffers: list[Buffer] = []
-        self.key: list[Hashable] = described.key
-        for operand in described.operands:
-            if type(operand) is not Buffer or operand._lease.owner is not context:
-                operand = operand.buffer if isinstance(operand, Writes) else operand
-                operand = self.intake.buffer(operand, "A graph's operand")
-            self.buffers.append(operand)
-            pending = operand._pending
-            form = (
-                operand._layout if pending is None else (pending.source.dtype, pending.contiguous)
-            )
-            self.key += (form, operand._lease.writable)
 
 
 def _as_results(returned: Any, recorder: Recorder, results: dict[Any, Result]) -> Any:
@@ -201,15 +169,13 @@ def _as_results(returned: Any, recorder: Recorder, results: dict[Any, Result]) -
     def take(leaf: Any) -> Any:
         if isinstance(leaf, Task):
             return _as_results(leaf.out, recorder, results)
-        if not isinstance(leaf, Buffer):
-            return leaf
         return results.setdefault(recorder.view(leaf), Result(len(results)))
 
-    return trees.transform(returned, take)
+    return transform(returned, lambda each: isinstance(each, Buffer | Task), take)
 
 
 @uninterrupted
-def _replay(recording: Recording, call: _Call) -> Task:
+def _replay(recording: Recording, call: Call) -> Task:
     return recording.replay(call.intake, call.buffers)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import attrs
-import numpy as np
 
 from millstream.base.sites import Site, quote
 from millstream.kernels.definition import Definition
+from millstream.kernels.graphs.ambient import Settings, under
 from millstream.kernels.plans import Binding, PlanCache
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
@@ -87,7 +87,8 @@ class GraphStep:
     adds: bool = False  # Whether it adds to what its outputs hold.
     effects: bool = False  # Whether it does more than fill its outputs.
     gates: Sequence[Gate] = ()
-    errors: Mapping[str, Any] | None = None  # An `np.errstate` that the function entered.
+    settings: Settings = attrs.field(factory=dict)  # What the function set, such as `np.errstate`.
+    shares: Sequence[int] = ()  # The ids of the objects among its attributes that may have state.
 
     @property
     def late(self) -> bool:
@@ -109,7 +110,7 @@ class GraphStep:
         self.outs = [change(out) for out in self.outs]
 
     def wrap(self, function: Any) -> Any:
-        return np.errstate(**self.errors)(function) if self.errors else function
+        return under(self.settings, function) if self.settings else function
 
     def blame(self, error: BaseException) -> None:
         add_note(error, f"in {self.label.name!r} of a graph, recorded at {quote(self.site)}")

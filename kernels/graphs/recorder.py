@@ -1,5 +1,6 @@
 """Takes down what a function submits, in place of running it."""
 
+import contextvars
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from millstream.kernels.collectives.request import CollectiveRequest, Role
 from millstream.kernels.collectives.work import describe_early, foresee_dtype
 from millstream.kernels.context import KernelContext
 from millstream.kernels.dynamic import DynamicLaunch
+from millstream.kernels.graphs.ambient import set_since
 from millstream.kernels.graphs.placeholders import (
     Placeholder,
     PlaceholderLease,
@@ -35,7 +37,8 @@ from millstream.kernels.graphs.program import (
 from millstream.kernels.launch import LaunchRequest
 from millstream.kernels.plans import PlanCache
 from millstream.kernels.request import KernelCall, pack
-from millstream.kernels.signature import snapshot
+from millstream.kernels.signature import attributes_key, keep_attributes
+from millstream.kernels.values import keep
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.lease import Lease
@@ -57,7 +60,7 @@ class Recorder:
         self.context = context
         self.steps: list[GraphStep] = []
         self.arguments: list[Base] = []
-        self._errors = np.geterr()
+        self._outer = contextvars.copy_context()
         self._streams: dict[BaseStream, int] = {}
         self._placeholders: dict[Lease, Base] = {}
         self._captured: dict[Lease | Pending, Base] = {}
@@ -164,7 +167,7 @@ class Recorder:
         outs = [self.view(buffer) for buffer in buffers] if role.receives else []
         fixed = {name: value for name, value in keywords.items() if name not in ("out", "counts")}
         if request.counts is not None and not has_counts:
-            fixed["counts"] = request.counts
+            fixed["counts"] = keep(request.counts)
         step = CollectiveStep(
             label=total_label(request.name, [*operands, *outs], "collective"),
             operands=operands,
@@ -185,19 +188,22 @@ class Recorder:
         operands = [
             self.view(each) if isinstance(each, Buffer) else each for each in request.operands
         ]
+        attributes = keep_attributes(request.attributes)
+        options = attributes_key(attributes)
         common: dict[str, Any] = {
             **origin,
             "operands": operands,
             "written": request.written,
             "adds": request.adds,
             "gates": kernel._gates,
-            "errors": dict(np.geterr().items() - self._errors.items()),
+            "settings": set_since(self._outer),
+            "shares": [id(each) for each in (*options.identified, *options.unknown)],
             "kernel": kernel,
-            "attributes": snapshot(request.attributes),
+            "attributes": attributes,
         }
         record = self._dynamic_launch if request.is_dynamic else self._call
         step, out = record(request, plans, common)
-        step.effects = bool(kernel._gates or kernel._per_worker or not step.outs)
+        step.effects = bool(kernel._gates or kernel._per_worker or step.shares or not step.outs)
         return self._add(step, out)
 
     def _add(self, step: GraphStep, out: Any) -> Task:

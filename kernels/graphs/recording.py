@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from millstream.kernels.graphs import accesses, dynamic_steps, trees
+from millstream.kernels.graphs import accesses, dynamic_steps
 from millstream.kernels.graphs.branch_streams import Branch
 from millstream.kernels.graphs.interpreter import Code, Run
 from millstream.kernels.graphs.program import (
@@ -16,6 +16,7 @@ from millstream.kernels.graphs.program import (
     lane_title,
 )
 from millstream.kernels.graphs.table import ArrayTable, Roots, buffer_of, region_of
+from millstream.kernels.values import transform
 from millstream.memory.allocator import Allocator
 from millstream.memory.buffer import Buffer
 from millstream.memory.history import Region
@@ -151,8 +152,8 @@ class Recording:
             return results[0]
         if self._returned is None:
             return None
-        return trees.transform(
-            self._returned, lambda leaf: results[leaf.position] if type(leaf) is Result else leaf
+        return transform(
+            self._returned, lambda each: type(each) is Result, lambda each: results[each.position]
         )
 
 

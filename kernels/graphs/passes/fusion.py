@@ -54,7 +54,7 @@ def fuse(program: Program) -> str:
 
 
 def _is_fusable(step: GraphStep) -> TypeGuard[KernelStep]:
-    if not (isinstance(step, KernelStep) and step.binding.by_block):
+    if not (isinstance(step, KernelStep) and step.binding.by_block) or step.effects:
         return False
     large = _size(step) * _widest([step]) > BLOCK_BYTES // 2 and _size(step) > 1
     return large and not _conflict(step, step, unless_same=True)

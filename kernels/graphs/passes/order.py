@@ -40,15 +40,17 @@ def predecessors(steps: Sequence[GraphStep]) -> list[set[int]]:
     """The conflicts, and the order that each recorded stream gave to its steps with effects.
 
     Collectives are in one order and kernels in another, so that a kernel which only one rank runs
-    can't change that rank's buckets. A barrier is in both.
+    can't change that rank's buckets. A barrier is in both. Steps that share an object keep their
+    order on whichever streams they are.
     """
     found = conflicts(steps)
     last: dict[Hashable, int] = {}
     for position, step in enumerate(steps):
         if step.effects:
             barrier = step.label.name == "barrier"
-            for kind in (True, False) if barrier else (isinstance(step, CollectiveStep),):
-                if (step.stream, kind) in last:
-                    found[position].add(last[step.stream, kind])
-                last[step.stream, kind] = position
+            kinds = (True, False) if barrier else (isinstance(step, CollectiveStep),)
+            for order in {*[(step.stream, kind) for kind in kinds], *step.shares}:
+                if order in last:
+                    found[position].add(last[order])
+                last[order] = position
     return found

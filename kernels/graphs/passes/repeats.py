@@ -2,12 +2,10 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from typing import Any
 
-import numpy as np
-
+from millstream.kernels.graphs.ambient import add_settings
 from millstream.kernels.graphs.program import Base, GraphStep, KernelStep, Program, View, listed
-from millstream.kernels.signature import SCALARS, attributes_key, freeze
+from millstream.kernels.signature import attributes_key
 
 
 def drop(program: Program) -> str:
@@ -43,22 +41,16 @@ def drop(program: Program) -> str:
 
 def _is_pure(step: KernelStep) -> bool:
     fills = all(out == out.base.root for out in step.outs)
-    plain = all(map(_is_data, step.attributes.values()))
-    return fills and plain and not (step.effects or step.written or step.adds)
-
-
-def _is_data(value: Any) -> bool:
-    """Unlike, say, a random generator, which gives something else each time."""
-    if isinstance(value, tuple | list):
-        return all(map(_is_data, value))
-    known = str | bytes | slice | type | np.dtype | type(...)
-    return type(value) in SCALARS or isinstance(value, known)
+    return fills and not (step.effects or step.written or step.adds)
 
 
 def _key(step: KernelStep, versions: Counter[Base]) -> Hashable:
-    operands = [
-        (each, versions[each.base]) if type(each) is View else freeze(each)
-        for each in step.operands
-    ]
+    key = attributes_key(step.attributes)
+    for each in step.operands:
+        if type(each) is View:
+            key.items += each, versions[each.base]
+        else:
+            key.add(each)
+    add_settings(key, step.settings)
     layouts = tuple(out.layout for out in step.outs)
-    return step.kernel, step.stream, attributes_key(step.attributes), layouts, *operands
+    return step if key.unknown else (step.kernel, step.stream, layouts, *key.items)

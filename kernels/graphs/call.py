@@ -1,0 +1,92 @@
+"""A call of a graph, split into its operands and a key for all the rest."""
+
+import functools
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from millstream.base.sites import Site
+from millstream.kernels.context import context_of
+from millstream.kernels.graphs import ambient
+from millstream.kernels.request import stream_for
+from millstream.kernels.values import Key, is_array, is_device_value
+from millstream.memory.buffer import Buffer, Writes
+from millstream.memory.byteset import overlap
+from millstream.memory.lease import Lease
+from millstream.memory.spec import Layout
+from millstream.streams.operands import Operands
+
+Overlaps = tuple[tuple[int, int, bool], ...]
+"""Pairs of a call's buffers that may share bytes, and whether they are the very same elements."""
+
+
+def is_operand(value: Any) -> bool:
+    """Whether a graph's function is to see this argument as a buffer."""
+    return is_array(value) or is_device_value(value)
+
+
+class Call:
+    __slots__ = (
+        *("buffers", "context", "given", "instance", "intake", "key", "overlaps", "stream"),
+    )
+
+    def __init__(
+        self,
+        instance: Sequence[object],
+        stream: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        site: Site,
+    ) -> None:
+        self.key = key = Key(is_operand)
+        for each in instance:
+            key.identify(each)
+        for each in args:
+            key.add(each)
+        for name, each in kwargs.items():
+            key.items += ..., name
+            key.add(each)
+        ambient.add_errstate(key)
+        self.instance = instance
+        self.given = args, kwargs
+        self.stream = stream_for(stream, *key.apart)
+        self.context = context = context_of(self.stream)
+        context.engine.check_open()
+        self.intake = Operands(self.stream, site)
+        self.buffers: list[Buffer] = []
+        for operand in key.apart:
+            if type(operand) is not Buffer or operand._lease.owner is not context:
+                operand = operand.buffer if isinstance(operand, Writes) else operand
+                operand = self.intake.buffer(operand, "A graph's operand")
+            self.buffers.append(operand)
+            key.items += form_of(operand)
+        self.overlaps = overlaps(self.buffers)
+        key.items.append(self.overlaps)
+
+
+def form_of(buffer: Buffer) -> tuple[Hashable, ...]:
+    """What a recording depends on, of an operand."""
+    if (pending := buffer._pending) is not None:
+        return pending.source.dtype, pending.contiguous, buffer._lease.writable
+    return buffer._layout, buffer._lease.writable
+
+
+def overlaps(buffers: Sequence[Buffer]) -> Overlaps:
+    numbers: dict[Lease, int] = {}
+    places = [
+        (numbers.setdefault(each._lease, len(numbers)), each._layout, each._offset)
+        for each in buffers
+    ]
+    return () if len(numbers) == len(places) else _overlaps(tuple(places))
+
+
+@functools.lru_cache(maxsize=256)
+def _overlaps(places: tuple[tuple[int, Layout | None, int], ...]) -> Overlaps:
+    found = []
+    for (first, one), (second, other) in itertools.combinations(enumerate(places), 2):
+        if one[0] == other[0]:
+            if one[1] is None or other[1] is None:
+                found.append((first, second, False))
+            elif overlap(one[1], other[1], other[2] - one[2]):
+                found.append((first, second, one == other))
+    return tuple(found)

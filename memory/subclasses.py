@@ -1,0 +1,49 @@
+"""Subclasses of NumPy's array, whose own meaning a buffer can't hold."""
+
+import functools
+import warnings
+from typing import Any
+
+import numpy as np
+
+from millstream.base.errors import DTypeError
+from millstream.base.sites import caller, locate
+
+_MEANINGS = (
+    *("__array_function__", "__array_ufunc__"),
+    *("__add__", "__eq__", "__matmul__", "__mul__", "mean", "sum"),
+)
+
+
+def check_plain(values: Any) -> None:
+    """Refuse hidden values, and warn of other meanings, in an array or in nested lists of them."""
+    if isinstance(values, list | tuple):
+        if any(map(_may_hide, set(map(type, values)))):
+            for each in values:
+                check_plain(each)
+    elif type(values) is not np.ndarray and isinstance(values, np.ndarray):
+        _check_subclass(values)
+
+
+def _may_hide(kind: type) -> bool:
+    return kind is not np.ndarray and issubclass(kind, list | tuple | np.ndarray)
+
+
+def _check_subclass(array: Any) -> None:
+    if isinstance(array, np.ma.MaskedArray):
+        if np.ma.flatten_mask(array.mask).any() if array.dtype.names else array.mask.any():
+            raise DTypeError(
+                "A buffer has no mask, so this array's masked values would count. Pass "
+                "array.filled(value) or array.compressed(), or array.data and array.mask apart."
+            )
+    elif _computes_differently(type(array)):
+        message = (
+            f"A buffer computes as a plain array does, not as a {type(array).__name__}. "
+            "Pass np.asarray(array) if that is what you mean."
+        )
+        warnings.warn_explicit(message, RuntimeWarning, *locate(caller()))
+
+
+@functools.lru_cache(maxsize=64)
+def _computes_differently(kind: type) -> bool:
+    return any(getattr(kind, name) is not getattr(np.ndarray, name) for name in _MEANINGS)
