@@ -1,4 +1,5 @@
-"""Compiles each module that has a `.pxd` file beside it. Without a C compiler, none is compiled.
+"""Compiles each module that has a `.pxd` file beside it, and the one `.pyx`. Without a C compiler,
+none is compiled.
 
 `MILLSTREAM_COMPILE=0` leaves them uncompiled too, and `MILLSTREAM_COMPILE=1` makes a failure fatal.
 """
@@ -18,7 +19,7 @@ FOLDERS = tomllib.loads(Path("pyproject.toml").read_text())["tool"]["setuptools"
 DECLARED = {
     ".".join([package, *path.relative_to(folder).with_suffix("").parts]): path
     for package, folder in FOLDERS.items()
-    for path in sorted(Path(folder).rglob("*.pxd"))
+    for path in sorted([*Path(folder).rglob("*.pxd"), *Path(folder).rglob("*.pyx")])
 }
 MODULES = [name for name in DECLARED if name != "millstream.base.native"]  # That is only inlined.
 WANTED = os.environ.get("MILLSTREAM_COMPILE")
@@ -26,6 +27,7 @@ WANTED = os.environ.get("MILLSTREAM_COMPILE")
 CACHE = Path("build", f"cython{sysconfig.get_config_var('EXT_SUFFIX')}").with_suffix("")
 # Cython wraps another module's C method wrongly if it is passed as a value, and only C notices.
 FLAGS = ["-O2", "-g0", "-fno-plt", "-Werror=incompatible-pointer-types", "-Wno-array-bounds"]
+LOOP_FLAGS = ["-O3", "-fno-strict-aliasing"]  # The casts are to be vectorized, and read raw bytes.
 DIRECTIVES = {
     "annotation_typing": False,  # The annotations are for mypy. C types are in the .pxd files.
     "auto_pickle": False,
@@ -42,8 +44,10 @@ def stage(name: str) -> str:
     for package in target.relative_to(CACHE / "source").parents[:-1]:
         if not (marker := CACHE / "source" / package / "__init__.py").exists():
             marker.touch()
-    for suffix in (".pxd", ".py"):
-        source, copy = DECLARED[name].with_suffix(suffix), target.with_suffix(suffix)
+    declared = DECLARED[name]
+    own = [declared] if declared.suffix == ".pyx" else [declared, declared.with_suffix(".py")]
+    for source in (*declared.parent.glob("*.h"), *own):
+        copy = target.with_name(source.name)
         if not copy.exists() or copy.read_bytes() != source.read_bytes():
             shutil.copyfile(source, copy)
     return str(copy)
@@ -91,7 +95,11 @@ class Compile(build_ext):
             quiet=True,
         )
         for extension, made in zip(self.extensions, generated, strict=True):
-            extension.sources, extension.extra_compile_args = made.sources, flags
+            extension.sources, extension.depends = made.sources, made.depends
+            extension.extra_compile_args = flags
+            if flags and DECLARED[extension.name].suffix == ".pyx":
+                extension.extra_compile_args = [*flags, *LOOP_FLAGS]
+                extension.libraries = ["m"]
         usual = self.build_lib, self.build_temp
         self.build_lib, self.build_temp = str(CACHE / "lib"), str(CACHE / "objects")
         try:

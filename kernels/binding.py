@@ -13,6 +13,7 @@ from millstream.base.sites import caller, locate
 from millstream.kernels import tiling
 from millstream.kernels.context import KernelContext
 from millstream.kernels.definition import Definition
+from millstream.kernels.loops.direct import direct
 from millstream.kernels.plans import Binding, Plan, PlanCache, placement_of, release_plan
 from millstream.kernels.selection import HOST, Choice, choices
 from millstream.kernels.signature import Form, Signature, attributes_key, keep_attributes, spec_of
@@ -224,12 +225,15 @@ def _assemble(
     alone = not (kernel._gates or kernel._per_worker or backed_off)
     has_scalars = not all(isinstance(form, Layout) for form in signature.operands)
     label = Label(kernel.name, "kernel", layouts, sum(layout.nbytes for layout in layouts), note)
-    direct = alone and context.allocator.on_host and not (staged_operands or staged_outputs)
+    unstaged = alone and context.allocator.on_host and not (staged_operands or staged_outputs)
     fills = len(outputs) == 1 and not (several or cleans or signature.adds or signature.written)
     by_block = spread = None
-    if plan.divisible and direct and fills and all(_broadcasts(e, outputs[0]) for e in layouts):
+    if plan.divisible and unstaged and fills and all(_broadcasts(e, outputs[0]) for e in layouts):
         by_block, arity = plan.run, len(signature.operands)
         spread = tiling.spread(by_block, arity, outputs[0], label, context.engine.executor)
+    as_defined = call is plan.run and choice.implementation is kernel._implementations[0]
+    if as_defined and small and call is kernel.ufunc and len(outputs) == 1:
+        call = direct(kernel.ufunc, signature.operands, outputs[0]) or call
     return Binding(
         label,
         call,
@@ -246,6 +250,7 @@ def _assemble(
         ),
         built_in=kernel._inline,
         on_host=on_host,
+        as_defined=as_defined,
         gates=kernel._gates,
         check=plan.check if has_scalars else None,
         by_block=by_block,

@@ -5,7 +5,7 @@ cdef class Binding:
     cdef object __weakref__
     cdef readonly object label, call, placement, check, by_block, spread
     cdef readonly tuple outputs, scratch, cleans, gates
-    cdef readonly bint several, built_in, on_host, simple, by_position
+    cdef readonly bint several, built_in, on_host, as_defined, simple, by_position
     cdef object key, tie
     cdef long long last_use, nbytes
 

@@ -13,6 +13,7 @@ import numpy as np
 from millstream.base.locks import Lock, later
 from millstream.base.log import logger
 from millstream.base.options import at_least
+from millstream.kernels.loops.resolving import AVAILABLE, machine
 from millstream.kernels.ties import Tie
 from millstream.memory.spec import Layout, Spec
 from millstream.streams.engine.gate import Gate
@@ -35,7 +36,9 @@ def placement_of(*, cheap: bool, built_in: bool, native: bool, nbytes: int) -> P
 
 def takes_out_by_position(function: object) -> bool:
     """A ufunc is a tenth faster when it is given its output so."""
-    return type(function) is np.ufunc and function not in _KEYWORD_ONLY
+    if type(function) is np.ufunc:
+        return function not in _KEYWORD_ONLY
+    return AVAILABLE and type(function) is machine.Direct
 
 
 @attrs.frozen
@@ -76,6 +79,7 @@ class Binding:
         placement: Placement,
         built_in: bool,
         on_host: bool,
+        as_defined: bool,
         gates: tuple[Gate, ...],
         check: Callable[..., object] | None,
         by_block: Callable[..., Any] | None,
@@ -90,6 +94,7 @@ class Binding:
         self.placement = placement
         self.built_in = built_in  # Whether it is declared `inline`.
         self.on_host = on_host  # Whether the implementation takes NumPy arrays.
+        self.as_defined = as_defined  # Whether that is the kernel's first, and nothing is staged.
         self.gates = gates
         self.check = check
         self.by_block = by_block  # As `by_block(*pieces, out=piece)`.

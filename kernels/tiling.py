@@ -15,6 +15,9 @@ from millstream.tracing.records import Label
 
 Key = tuple[int | slice, ...]
 
+Axis = tuple[int, Shape]
+"""A length, and each of some arrays' stride along it."""
+
 SHARED_BYTES = 8 << 20
 """Reading and writing this much takes several times as long as waking a worker does."""
 
@@ -37,18 +40,30 @@ def effort(label: Label) -> int:
 
 def align(layouts: Sequence[Layout], shape: Shape) -> list[Layout]:
     """The layouts broadcast to `shape`, with as few axes as they can all be walked by."""
-    columns = [_broadcast_strides(layout, shape) for layout in layouts]
-    axes: list[tuple[int, Shape]] = []  # A length, and each layout's stride.
-    for length, *strides in zip(shape, *columns, strict=True):
-        if axes and axes[-1][1] == tuple(stride * length for stride in strides):
-            axes[-1] = axes[-1][0] * length, tuple(strides)
-        elif length != 1:
-            axes.append((length, tuple(strides)))
+    axes = merged(axes_of(layouts, shape))
     lengths = tuple(length for length, _ in axes)
     return [
         layout_of(lengths, layout.dtype, tuple(strides[position] for _, strides in axes))
         for position, layout in enumerate(layouts)
     ]
+
+
+def axes_of(layouts: Sequence[Layout], shape: Shape) -> list[Axis]:
+    columns = [_broadcast_strides(layout, shape) for layout in layouts]
+    return [(length, tuple(strides)) for length, *strides in zip(shape, *columns, strict=True)]
+
+
+def merged(axes: Sequence[Axis]) -> list[Axis]:
+    """As few axes as walk the same elements in the same order."""
+    fewer: list[Axis] = []
+    for length, strides in axes:
+        if length == 1:
+            continue
+        if fewer and fewer[-1][1] == tuple(stride * length for stride in strides):
+            fewer[-1] = fewer[-1][0] * length, strides
+        else:
+            fewer.append((length, strides))
+    return fewer
 
 
 def _broadcast_strides(layout: Layout, shape: Shape) -> Shape:
@@ -57,11 +72,16 @@ def _broadcast_strides(layout: Layout, shape: Shape) -> Shape:
     return (0,) * (len(shape) - len(own)) + own
 
 
+def cutting(shape: Shape, elements: int) -> tuple[int, int]:
+    """The axis to cut along for blocks of about this many elements, and their length on it."""
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= elements)
+    return axis, elements // math.prod(shape[axis + 1 :])
+
+
 def cut(shape: Shape, elements: int) -> list[tuple[Key, Shape]]:
     """The index and shape of each block, of about this many elements, in C order."""
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= elements)
+    axis, rows = cutting(shape, elements)
     length, inner = shape[axis], shape[axis + 1 :]
-    rows = elements // math.prod(inner)
     return [
         ((*outer, slice(start, start + rows)), (min(rows, length - start), *inner))
         for outer in itertools.product(*map(range, shape[:axis]))

@@ -1,47 +1,30 @@
 """Running fused elementwise calls a block at a time, across the free workers."""
 
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Any
 
 from millstream.kernels import tiling
-from millstream.kernels.graphs.program import Base, FusedStep, KernelStep, View
+from millstream.kernels.graphs.program import FusedStep, KernelStep, View
+from millstream.kernels.graphs.routines import Pass
 from millstream.kernels.graphs.table import ArrayTable
-from millstream.memory.spec import Layout, Shape, layout_of
 from millstream.streams.engine import helpers
 from millstream.streams.engine.failure import cancelled
-from millstream.streams.engine.node import Node
 
 # As an `Instruction` does, but with positions among one block's arrays.
 _Member = tuple[Any, list[int], int, KernelStep]
 
 
-class Pass(Protocol):
-    """A replay's pass through its steps, of which this is one."""
-
-    node: Node
-
-    def resume(self) -> object: ...
-
-
 class Blockwise:
     def __init__(self, step: FusedStep, table: ArrayTable) -> None:
         self._threads = step.threads
-        used = [each for member in step.members for each in (*member.operands, *member.outs)]
-        views = list(dict.fromkeys(each for each in used if type(each) is View))
-        shared = [view for view in views if view.base not in step.private]
-        private = [view for view in views if view.base in step.private]
-
-        shape = _layout(step.members[0].outs[0]).shape
-        aligned = tiling.align([_layout(view) for view in shared], shape)
-        pairs = zip(shared, aligned, strict=True)
-        self._slots = [table.slot(view._replace(layout=layout)) for view, layout in pairs]
-        self._blocks = tiling.cut(aligned[0].shape, step.block)
+        shared = step.aligned()
+        private = [view for view in step.layouts() if view not in shared]
+        self._slots = [table.slot(view._replace(layout=layout)) for view, layout in shared.items()]
+        self._blocks = tiling.cut(next(iter(shared.values())).shape, step.block)
 
         # Each thread's scratch, in the shape of a full block and of the last of a row.
         self._scratch = {
             (thread, shape): [
-                table.slot(_block_of(step, view.base, thread, shape)) for view in private
+                table.slot(step.block_of(view.base, thread, shape)) for view in private
             ]
             for thread in range(step.threads)
             for shape in {shape for _, shape in self._blocks}
@@ -89,15 +72,3 @@ class Blockwise:
                 raise
 
         return helpers.share(node, len(cuts), job, threads=self._threads, then=run.resume)
-
-
-def _layout(view: View) -> Layout:
-    assert view.layout is not None
-    return view.layout
-
-
-def _block_of(step: FusedStep, base: Base, thread: int, shape: Shape) -> View:
-    row = _layout(step.scratch).nbytes // step.threads
-    offset = step.scratch.offset + thread * row + step.private[base]
-    dtype: np.dtype[Any] = _layout(base.root).dtype
-    return View(step.scratch.base, layout_of(shape, dtype), offset)

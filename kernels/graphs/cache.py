@@ -91,8 +91,8 @@ class Cache:
             return "a buffer that it captured has been freed"
         if hash(key) in self._evicted:
             return (
-                "its recording had left the cache, which keeps "
-                f"cache_size={self._capacity} of them and {size_text(self._most_bytes)} of their arrays"
+                f"its recording had left the cache, which keeps cache_size={self._capacity} of them "
+                f"and {size_text(self._most_bytes)} of their arrays"
             )
         earlier = [entry.facets for entry in reversed(self._entries.copy().values())]
         found = reasons.difference(facets, [*earlier, self._latest])

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from millstream.base.sites import Site
 from millstream.kernels.context import context_of
 from millstream.kernels.graphs import ambient
@@ -68,7 +70,13 @@ def form_of(buffer: Buffer) -> tuple[Hashable, ...]:
     """What a recording depends on, of an operand."""
     if (pending := buffer._pending) is not None:
         return pending.source.dtype, pending.contiguous, buffer._lease.writable
-    return buffer._layout, buffer._lease.writable
+    return buffer._layout, alignment_of(buffer), buffer._lease.writable
+
+
+def alignment_of(buffer: Buffer) -> int:
+    """Memory that was wrapped, or viewed as another dtype, may lie anywhere."""
+    array = buffer._array
+    return array.dtype.alignment if type(array) is np.ndarray and array.flags.aligned else 1
 
 
 def overlaps(buffers: Sequence[Buffer]) -> Overlaps:

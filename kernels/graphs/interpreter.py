@@ -1,6 +1,8 @@
 """Steps in the form that runs fastest, and the task that runs them."""
 
+import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import copy_context
@@ -18,7 +20,10 @@ from millstream.kernels.graphs.program import (
     KernelStep,
     UploadStep,
 )
+from millstream.kernels.graphs.routines import Stretch, walks_of
+from millstream.kernels.graphs.sweeps import Sweep
 from millstream.kernels.graphs.table import ArrayTable
+from millstream.kernels.loops.resolving import NoLoop
 from millstream.kernels.plans import placement_of, takes_out_by_position
 from millstream.streams.engine.failure import cancelled
 from millstream.streams.engine.node import Node, running
@@ -26,8 +31,11 @@ from millstream.streams.engine.work import PENDING, Kind, Placement, Work
 from millstream.streams.transfers import CHEAP_BYTES
 from millstream.tracing.records import Label
 
-Instruction = tuple[int, Callable[..., Any], int, int, int, GraphStep]
-"""How to call what, with the slots of two operands and of the output. It adds next to nothing."""
+Instruction = tuple[int, Callable[..., Any], int, int, int, Any]
+"""How to call what, with the slots of two operands and of the output. It adds next to nothing.
+
+Last comes its step, or None for a `Stretch` of them.
+"""
 
 Batch = tuple[list[Instruction], bool]
 """With whether it runs without the GIL."""
@@ -38,6 +46,7 @@ _BINARY_UFUNC, _UNARY_UFUNC, _BINARY, _UNARY, _OTHER = range(5)
 _SLICE_NS = 400_000  # As between tasks: how long a worker may keep the GIL from the loop.
 _WAKE_NS = 60_000  # A step that is without the GIL for this long has given the loop its turn.
 _BATCH = 32  # Cheap steps between looks at the clock, and the most that the loop itself may run.
+_CHEAP_NS = 1000
 
 
 class Code:
@@ -47,11 +56,23 @@ class Code:
         self.name = name
         self.late = [(table.reserve(), step) for step in steps if step.late]
         late_slots = {step: slot for slot, step in self.late}
-        self.batches = list(_batched([_compile(step, table, late_slots) for step in steps]))
+        self.batches: list[Batch] = []
+        self.nanoseconds = 0.0  # A guess, which is infinite unless each step is compiled or cheap.
+        lowered = [(step, walks_of(step, table)) for step in steps]
+        for compiled, run in itertools.groupby(lowered, lambda each: each[1] is not None):
+            if compiled:
+                stretch = Stretch([(step, found or []) for step, found in run], table)
+                self.batches.append(([_other(stretch, None)], not stretch.brief))
+                self.nanoseconds += stretch.nanoseconds
+            else:
+                instructions = [_compile(step, table, late_slots) for step, _ in run]
+                self.batches += _batched(instructions)
+                cheap = all(_is_cheap(each[-1]) for each in instructions)
+                self.nanoseconds += _CHEAP_NS * len(instructions) if cheap else math.inf
         self.label = Label(name, "kernel", (), sum(step.label.nbytes for step in steps))
         kernels = [step for step in steps if isinstance(step, KernelStep)]
         self.placement = placement_of(
-            cheap=len(steps) <= _BATCH and all(map(_is_cheap, steps)),
+            cheap=self.nanoseconds <= _BATCH * _CHEAP_NS,
             built_in=all(step.binding.built_in for step in kernels),
             native=not (self.late or any(s.binding.placement is Placement.WORKER for s in kernels)),
             nbytes=self.label.nbytes,
@@ -87,7 +108,10 @@ def _compile(step: GraphStep, table: ArrayTable, late_slots: dict[GraphStep, int
     if isinstance(step, KernelStep):
         return _call(step, table)
     if isinstance(step, FusedStep):
-        return _other(Blockwise(step, table), step)
+        try:
+            return _other(Sweep(step, table), step)
+        except NoLoop:
+            return _other(Blockwise(step, table), step)
     if step.late:
         slot = late_slots[step]
         return _other(step.wrap(lambda arrays, run: run.perform(arrays[slot])), step)
@@ -135,8 +159,19 @@ def _call(step: KernelStep, table: ArrayTable) -> Instruction:
     return _other(call, step)
 
 
-def _other(call: Callable[[list[Any], "Run"], object], step: GraphStep) -> Instruction:
+def _other(call: Callable[[list[Any], "Run"], object], step: GraphStep | None) -> Instruction:
     return _OTHER, call, 0, 0, 0, step
+
+
+def _by_step(batch: list[Instruction]) -> list[Instruction]:
+    """An instruction for each step, so that each can be timed."""
+    stretch = batch[0][1]
+    if not isinstance(stretch, Stretch):
+        return batch
+    return [
+        _other(functools.partial(stretch, start=start, stop=stop), step)
+        for step, start, stop in stretch.parts
+    ]
 
 
 class Run(Work):
@@ -156,7 +191,9 @@ class Run(Work):
         batches = self._code.batches
         if node.timed:
             node.tell().parts = self._parts = []
-            batches = [([each], drops_gil) for batch, drops_gil in batches for each in batch]
+            batches = [
+                ([each], drops_gil) for batch, drops_gil in batches for each in _by_step(batch)
+            ]
         self._batches = iter(batches)
         if self.placement is not Placement.SPOT:
             running.set(node)
@@ -192,7 +229,7 @@ class Run(Work):
                     elif call(table, self) is PENDING:
                         return PENDING
             except Exception as error:
-                if not isinstance(step, FusedStep):  # Which knows the very member.
+                if not isinstance(step, FusedStep | None):  # Those know the very step.
                     step.blame(error)
                 raise
             if self._parts is not None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import attrs
 
 from millstream.base.sites import Site, quote
+from millstream.kernels import tiling
 from millstream.kernels.definition import Definition
 from millstream.kernels.graphs.ambient import Settings, under
 from millstream.kernels.plans import Binding, PlanCache
@@ -14,7 +15,7 @@ from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.byteset import overlap
 from millstream.memory.pending import Pending
-from millstream.memory.spec import Layout
+from millstream.memory.spec import Layout, Shape, layout_of
 from millstream.streams.engine.failure import add_note
 from millstream.streams.engine.gate import Gate
 from millstream.tracing.records import Label
@@ -32,6 +33,7 @@ class Base:
     layout: Layout | None  # Of all of it, if that is known.
     buffer: Buffer | None = None  # For a captured one, any view of it.
     values: HostArray | None = None  # For a constant.
+    alignment: int = 64  # What the address of an argument or a temporary is a multiple of.
     aliases: list["Base"] = attrs.field(factory=list, repr=False)  # They may share its bytes.
 
     @property
@@ -113,7 +115,9 @@ class GraphStep:
         return under(self.settings, function) if self.settings else function
 
     def blame(self, error: BaseException) -> None:
-        add_note(error, f"in {self.label.name!r} of a graph, recorded at {quote(self.site)}")
+        note = f"in {self.label.name!r} of a graph, recorded at {quote(self.site)}"
+        if note not in getattr(error, "__notes__", ()):
+            add_note(error, note)
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -209,6 +213,29 @@ class FusedStep(GraphStep):
         for member in self.members:
             member.rewrite(change)
         self.scratch = change(self.scratch)
+
+    @property
+    def row(self) -> int:
+        """The size of one thread's scratch."""
+        assert self.scratch.layout is not None
+        return self.scratch.layout.nbytes // self.threads
+
+    def layouts(self) -> dict[View, Layout]:
+        """Of all that the members use."""
+        views = [view for member in self.members for view in (*member.reads, *member.outs)]
+        return {view: view.layout for view in views if view.layout is not None}
+
+    def aligned(self) -> dict[View, Layout]:
+        """What isn't private, broadcast to one shape of as few axes as will do."""
+        shared = {v: layout for v, layout in self.layouts().items() if v.base not in self.private}
+        shape = self.members[0].binding.outputs[0].shape
+        return dict(zip(shared, tiling.align([*shared.values()], shape), strict=True))
+
+    def block_of(self, base: Base, thread: int, shape: Shape) -> View:
+        """Where a thread keeps its block of a private base."""
+        assert base.layout is not None
+        offset = self.scratch.offset + thread * self.row + self.private[base]
+        return View(self.scratch.base, layout_of(shape, base.layout.dtype), offset)
 
 
 @attrs.define(eq=False)

@@ -17,6 +17,7 @@ from millstream.kernels.collectives.work import describe_early, foresee_dtype
 from millstream.kernels.context import KernelContext
 from millstream.kernels.dynamic import DynamicLaunch
 from millstream.kernels.graphs.ambient import set_since
+from millstream.kernels.graphs.call import alignment_of
 from millstream.kernels.graphs.placeholders import (
     Placeholder,
     PlaceholderLease,
@@ -90,7 +91,7 @@ class Recorder:
         stand_ins: list[Buffer] = []
         same = {second: first for first, second, is_same in reversed(overlaps) if is_same}
         for position, buffer in enumerate(buffers):
-            base = Base("argument", buffer._layout)
+            base = Base("argument", buffer._layout, alignment=alignment_of(buffer))
             self.arguments.append(base)
             self._sharing.setdefault(buffer._lease, []).append(base)
             if position in same:

@@ -1,5 +1,6 @@
 """The arrays that a replay's steps work on, in one list that each call fills in."""
 
+import math
 import weakref
 from typing import Any
 
@@ -101,6 +102,20 @@ class ArrayTable:
         if operand not in self._slots:
             self._slots[operand] = self._place(operand)
         return self._slots[operand]
+
+    def origin(self, view: View) -> tuple[int, int]:
+        """The slot of an array, and how far the view lies from that. A call makes no array for it."""
+        if view.base.kind in ("argument", "temporary"):
+            return self.slot(view.base.root), view.offset
+        return self.slot(view), 0
+
+    def is_aligned(self, view: View) -> bool:
+        """Whether, in every call, each element's address suits its dtype."""
+        assert view.layout is not None
+        if view.base.kind in ("argument", "temporary"):
+            places = view.base.alignment, view.offset, *view.layout.strides
+            return math.gcd(*places) % view.layout.dtype.alignment == 0
+        return bool(self._fixed[self.slot(view)].flags.aligned)
 
     def fill(self, roots: Roots) -> list[Any]:
         table = self._fixed.copy()

@@ -45,7 +45,9 @@ def _convert_scalars(step: KernelStep) -> int:
     """A ufunc takes as long to convert a Python number as to add a thousand floats."""
     ufunc = step.kernel.ufunc
     places = [place for place, each in enumerate(step.operands) if type(each) in _WEAK]
-    if ufunc is None or step.binding.call is not ufunc or len(places) in (0, len(step.operands)):
+    if ufunc is None or step.attributes or not step.binding.as_defined:
+        return 0
+    if len(places) in (0, len(step.operands)):
         return 0
     outs = (None,) * ufunc.nout
     loop = ufunc.resolve_dtypes((*map(_dtype, step.operands), *outs))

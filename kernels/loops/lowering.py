@@ -1,0 +1,135 @@
+"""The walks that each built-in op comes to. They give the very bits of the op's own plan."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from millstream.kernels import ops
+from millstream.kernels.binding import CHEAP_ELEMENTS
+from millstream.kernels.definition import Definition
+from millstream.kernels.loops import walks
+from millstream.kernels.loops.resolving import NoLoop, choice, resolve
+from millstream.kernels.loops.walks import Place, Walk
+from millstream.memory.spec import DType, layout_of
+from millstream.memory.views import normalize_axes
+
+_clip = np._core.umath.clip  # type: ignore[attr-defined]
+_WEAK = (int, float, complex)
+
+
+def lower(
+    kernel: Definition,
+    operands: Sequence[Any],
+    out: Place,
+    attributes: Mapping[str, Any],
+    size: int,
+) -> list[Walk]:
+    """The operands are places and scalars, maybe pieces of a launch whose output has this size."""
+    if kernel.ufunc is not None and not attributes:
+        return [_ufunc(kernel.ufunc, *operands, out=out)]
+    if kernel not in _RULES or not any(type(each) is Place for each in operands):
+        return _fill(kernel, operands, out)
+    return _RULES[kernel](*operands, out=out, size=size, **attributes)
+
+
+def _ufunc(ufunc: Any, *operands: Any, out: Place) -> Walk:
+    if not any(type(each) is Place for each in operands):
+        raise NoLoop
+    resolved = resolve(ufunc, *map(_dtype, operands))
+    places = map(_place, operands, resolved.dtypes)
+    # With a scalar, these loops leave their vector path.
+    return walks.elementwise(resolved, *places, out, spread=ufunc in (np.maximum, np.minimum))
+
+
+def _dtype(operand: Any) -> Any:
+    if type(operand) is Place:
+        return operand.layout.dtype
+    return type(operand) if type(operand) in _WEAK else np.asarray(operand).dtype
+
+
+def _place(operand: Any, dtype: DType) -> Place:
+    return operand if type(operand) is Place else walks.constant(operand, dtype)
+
+
+def _copy(x: Place, *masked: Any, out: Place, **_: Any) -> list[Walk]:
+    if masked:
+        raise NoLoop
+    return [walks.copy(x, out)]
+
+
+def _fill(kernel: Definition, operands: Sequence[Any], out: Place) -> list[Walk]:
+    """A copy of a scalar, if that needs no unsafe cast."""
+    if _RULES.get(kernel) is not _copy or len(operands) > 1 or out.layout.dtype.kind not in "biufc":
+        raise NoLoop
+    if np.result_type(operands[0], out.layout.dtype) != out.layout.dtype:
+        raise NoLoop
+    return [walks.copy(walks.constant(operands[0], out.layout.dtype), out)]
+
+
+def _where(*operands: Any, out: Place, size: int) -> list[Walk]:
+    if out.layout.dtype.kind not in "biufc":
+        raise NoLoop
+    resolved = choice(out.layout.dtype)
+    return [walks.elementwise(resolved, *map(_place, operands, resolved.dtypes), out)]
+
+
+def _clipped(x: Any, low: Any, high: Any, *, out: Place, size: int) -> list[Walk]:
+    if low is None or high is None or type(x) is not Place or x.layout.dtype.kind != "f":
+        raise NoLoop
+    return [_ufunc(_clip, x, low, high, out=out)]
+
+
+def _relu(x: Place, *, out: Place, size: int) -> list[Walk]:
+    if x.layout.dtype.char in "fd" and size > CHEAP_ELEMENTS:
+        return _clipped(x, 0, np.inf, out=out, size=size)
+    return [_ufunc(np.maximum, x, np.zeros((), x.layout.dtype), out=out)]
+
+
+def _matmul(a: Place, b: Place, *, out: Place, size: int, dtype: DType | None = None) -> list[Walk]:
+    if dtype is not None or out.layout.dtype.char not in "?bhilqBHILQfdFD":
+        raise NoLoop
+    if len(a.layout.shape) > 2 >= len(b.layout.shape):
+        # The op makes one product of these, with the left's matrices as its rows.
+        if not (a.layout.size and a.layout.contiguous and out.layout.contiguous):
+            raise NoLoop
+        left = a.layout.size // a.layout.shape[-1], a.layout.shape[-1]
+        a = a._replace(layout=layout_of(left, a.layout.dtype))
+        out = out._replace(layout=layout_of((left[0], *b.layout.shape[1:]), out.layout.dtype))
+    return [walks.product(resolve(np.matmul, a.layout.dtype, b.layout.dtype), a, b, out)]
+
+
+def _reduce(ufunc: np.ufunc, x: Place, *, out: Place, axis: Any, **_: Any) -> list[Walk]:
+    ndim, dtype = len(x.layout.shape), out.layout.dtype
+    if not ndim:
+        raise NoLoop
+    axes = tuple(range(ndim)) if axis is None else normalize_axes(axis, ndim)
+    return walks.reduction(resolve(ufunc, dtype, dtype), x, out, axes, ufunc.identity)
+
+
+def _mean(x: Place, *, out: Place, **attributes: Any) -> list[Walk]:
+    total = _reduce(np.add, x, out=out, **attributes)
+    count = x.layout.size // out.layout.size
+    # The op divides in double precision, which rounds the same while the count is exact in single.
+    if out.layout.dtype.char not in "fd" or count > 1 << 24:
+        raise NoLoop
+    return [*total, _ufunc(np.divide, out, count, out=out)]
+
+
+_RULES: dict[Definition, Callable[..., list[Walk]]] = {
+    ops.all: functools.partial(_reduce, np.logical_and),
+    ops.any: functools.partial(_reduce, np.logical_or),
+    ops.astype: _copy,
+    ops.clip: _clipped,
+    ops.copy: _copy,
+    ops.copyto: _copy,
+    ops.matmul: _matmul,
+    ops.max: functools.partial(_reduce, np.maximum),
+    ops.mean: _mean,
+    ops.min: functools.partial(_reduce, np.minimum),
+    ops.prod: functools.partial(_reduce, np.multiply),
+    ops.relu: _relu,
+    ops.sum: functools.partial(_reduce, np.add),
+    ops.where: _where,
+}

@@ -1,0 +1,86 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from millstream.memory.spec import DType
+from millstream.streams.engine.node import Node
+
+CAST_TYPES: tuple[DType, ...]
+
+def report(name: str, errors: int) -> None:
+    """Warn of these floating-point errors, or raise, as the present `np.errstate` says."""
+
+class Loop:
+    """A C function over one axis of some arrays. It keeps no state, so threads can share it."""
+
+    sets_errors: bool
+    @staticmethod
+    def of_ufunc(capsule: object) -> Loop:
+        """Raises ValueError if the loop needs the GIL, or if the capsule is of another version."""
+    @staticmethod
+    def copy(size: int) -> Loop: ...
+    @staticmethod
+    def choose(size: int) -> Loop: ...
+    @staticmethod
+    def cast(source: DType, target: DType) -> Loop: ...
+
+class Nest:
+    """A loop, with the `outer` axes around it: for each, its length and every array's stride.
+
+    `conversions` has a loop, and the size of what that makes, for each array to be cast first.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        arrays: int,
+        lengths: Sequence[int],
+        strides: Sequence[int],
+        outer: Sequence[tuple[int, Sequence[int]]],
+        conversions: Mapping[int, tuple[Loop, int]],
+    ) -> None: ...
+
+class Routine:
+    """Calls in a row. Each is a nest, the places of its arrays, and the errors to watch for.
+
+    A place is a position in `slots`, and an offset from the array that a table has in that slot.
+    """
+
+    def __init__(
+        self, slots: Sequence[int], calls: Sequence[tuple[Nest, Sequence[tuple[int, int]], int]]
+    ) -> None: ...
+    def run(
+        self, table: list[Any], node: Node, start: int, stop: int, brief: bool
+    ) -> tuple[int, int]:
+        """Make these calls, until one has errors or the task is cancelled. Keeps the GIL if `brief`.
+
+        Returns the position of the next call, and the errors of the one before it.
+        """
+
+class Sweep:
+    """A routine for each tile of a grid, which is `edge` for the last tile of a row.
+
+    `strides` tells how far each of the routines' slots moves along each axis of the grid.
+    """
+
+    def __init__(
+        self, body: Routine, edge: Routine, grid: Sequence[int], strides: Sequence[Sequence[int]]
+    ) -> None: ...
+    def run(self, table: list[Any], node: Node, start: int, stop: int) -> list[tuple[int, int]]:
+        """Do these tiles, unless the task is cancelled. Returns the calls' positions and errors."""
+
+class Direct:
+    """Stands for a ufunc on packed arrays of one length, and calls it only if they overlap or are
+    misaligned. An operand whose stride is zero is a Python number, and its loop takes floats."""
+
+    def __init__(
+        self,
+        ufunc: np.ufunc,
+        name: str,
+        loop: Loop,
+        length: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+    ) -> None: ...
+    def __call__(self, x: Any, y: Any = None, z: Any = None, *, out: Any = None) -> None: ...

@@ -1,0 +1,388 @@
+"""Runs inner loops on raw memory, without the GIL. `machine.pyi` says what each name does.
+
+It needs none of NumPy's headers. It relies on the layout of a capsule that NumPy documents and
+names by version, and on two things that are fixed in NumPy 2's ABI: where an array keeps its
+address, and one entry of the table of ufunc functions.
+"""
+
+cimport cython
+from cpython.bytearray cimport PyByteArray_AS_STRING
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.float cimport FLT_MAX, FLT_MIN
+from libc.math cimport fabs
+from libc.stdint cimport uintptr_t
+
+from millstream.streams.engine.node cimport Node
+
+import numpy as np
+
+
+cdef extern from "moves.h" nogil:
+    ctypedef int (*ms_loop)(void *, char **, Py_ssize_t *, Py_ssize_t *, void *) noexcept
+    const char *MS_CAST_TYPES
+    ms_loop ms_copy, ms_choose
+    ms_loop ms_casts[11][11]
+
+
+cdef extern from * nogil:
+    """
+    #include <fenv.h>
+    #define MS_ERRORS (FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID)
+
+    /* Returns the thread's floating-point errors, as NumPy numbers them, and clears them. */
+    static inline int ms_take_errors(void) {
+        int raised = fetestexcept(MS_ERRORS);
+        if (!raised) return 0;
+        feclearexcept(MS_ERRORS);
+        return !!(raised & FE_DIVBYZERO) | !!(raised & FE_OVERFLOW) << 1
+            | !!(raised & FE_UNDERFLOW) << 2 | !!(raised & FE_INVALID) << 3;
+    }
+
+    typedef struct { PyObject_HEAD char *data; } ms_array;
+    #define ms_data(array) (((ms_array *)(array))->data)
+    #define ms_is_set(flag) (*(volatile int *)(flag))
+    """
+    int ms_take_errors()
+    char *ms_data(object array)
+    bint ms_is_set(bint *flag)
+
+
+cdef enum:
+    MOST_ARRAYS = 4
+    CHUNK = 1024  # Elements that are cast at a time. They stay in the first-level cache.
+    GIVE_FLOATING_POINT_ERRORS = 46
+
+
+ctypedef int (*GiveErrors)(const char *, int) except -1
+
+
+cdef struct Function:
+    ms_loop loop
+    void *context
+    void *data
+
+
+cdef struct CallInfo:  # What a capsule named "numpy_1.24_ufunc_call_info" holds.
+    Function function
+    unsigned char needs_gil
+    unsigned char sets_no_errors
+
+
+cdef struct Geometry:
+    Function function
+    int arrays
+    int axes
+    bint converts
+    Py_ssize_t *lengths  # These two are the loop's own arguments.
+    Py_ssize_t *strides
+    Py_ssize_t *outer  # For each axis around the loop: its length, then each array's stride.
+    Function conversions[MOST_ARRAYS]
+    Py_ssize_t sizes[MOST_ARRAYS]  # Of an element after its conversion.
+
+
+cdef struct Call:
+    Geometry *geometry
+    int watched
+    int origins[MOST_ARRAYS]
+    Py_ssize_t offsets[MOST_ARRAYS]
+
+
+cdef object ndarray = np.ndarray
+cdef GiveErrors give_errors = <GiveErrors>(
+    <void **>PyCapsule_GetPointer(np._core._multiarray_umath._UFUNC_API, NULL)
+)[<int>GIVE_FLOATING_POINT_ERRORS]
+
+CAST_TYPES = tuple(map(np.dtype, MS_CAST_TYPES.decode("ascii").split()))
+
+
+def report(str name, int errors):
+    give_errors(name.encode(), errors)
+
+
+cdef char *address(array) except? NULL:
+    if type(array) is not ndarray:
+        raise TypeError(f"A compiled loop takes NumPy's arrays, not a {type(array).__name__}.")
+    return ms_data(array)
+
+
+cdef void *allocate(list kept, Py_ssize_t nbytes) except NULL:
+    """Zeroed memory that lasts as long as the list."""
+    kept.append(bytearray(nbytes + 1))
+    return PyByteArray_AS_STRING(kept[-1])
+
+
+cdef Py_ssize_t *integers(list kept, values) except NULL:
+    cdef Py_ssize_t *made = <Py_ssize_t *>allocate(kept, len(values) * sizeof(Py_ssize_t))
+    cdef Py_ssize_t at
+    for at, value in enumerate(values):
+        made[at] = value
+    return made
+
+
+@cython.final
+cdef class Loop:
+    cdef Function function
+    cdef object capsule
+    cdef readonly bint sets_errors
+
+    @staticmethod
+    def of_ufunc(capsule):
+        cdef CallInfo *info = <CallInfo *>PyCapsule_GetPointer(capsule, "numpy_1.24_ufunc_call_info")
+        if info.needs_gil:
+            raise ValueError("This loop needs the GIL.")
+        cdef Loop made = Loop()
+        made.function, made.capsule = info.function, capsule
+        made.sets_errors = not info.sets_no_errors
+        return made
+
+    @staticmethod
+    def copy(size_t size):
+        return own_loop(ms_copy, size, False)
+
+    @staticmethod
+    def choose(size_t size):
+        return own_loop(ms_choose, size, False)
+
+    @staticmethod
+    def cast(source, target):
+        cdef int row = CAST_TYPES.index(source), column = CAST_TYPES.index(target)
+        return own_loop(ms_casts[row][column], 0, True)
+
+
+cdef Loop own_loop(ms_loop loop, size_t size, bint sets_errors):
+    cdef Loop made = Loop()
+    made.function.loop, made.function.data, made.sets_errors = loop, <void *>size, sets_errors
+    return made
+
+
+@cython.final
+cdef class Nest:
+    cdef Geometry geometry
+    cdef list kept
+
+    def __init__(self, Loop loop, int arrays, lengths, strides, outer, conversions):
+        cdef Geometry *geometry = &self.geometry
+        if arrays > MOST_ARRAYS or any([size > 8 for _, size in conversions.values()]):
+            raise ValueError("The loop has too many arrays, or converts to too wide a dtype.")
+        self.kept = [loop, dict(conversions)]
+        geometry.function, geometry.arrays, geometry.axes = loop.function, arrays, len(outer)
+        geometry.lengths = integers(self.kept, lengths)
+        geometry.strides = integers(self.kept, strides)
+        geometry.outer = integers(self.kept, [n for size, steps in outer for n in (size, *steps)])
+        geometry.converts = bool(conversions)
+        for place, (conversion, size) in conversions.items():
+            geometry.conversions[place] = (<Loop?>conversion).function
+            geometry.sizes[place] = size
+
+
+cdef inline void invoke(
+    Function *function, char **arrays, Py_ssize_t *lengths, Py_ssize_t *strides
+) noexcept nogil:
+    function.loop(function.context, arrays, lengths, strides, function.data)
+
+
+cdef void convert_and_invoke(Geometry *geometry, char **arrays) noexcept nogil:
+    cdef double buffers[MOST_ARRAYS][CHUNK]
+    cdef char *pieces[MOST_ARRAYS]
+    cdef char *pair[2]
+    cdef Py_ssize_t strides[MOST_ARRAYS]
+    cdef Py_ssize_t pair_strides[2]
+    cdef Py_ssize_t done = 0, count
+    cdef int at
+    while done < geometry.lengths[0]:
+        count = min(<Py_ssize_t>CHUNK, geometry.lengths[0] - done)
+        for at in range(geometry.arrays):
+            strides[at] = geometry.strides[at]
+            pieces[at] = arrays[at] + done * strides[at]
+            if geometry.conversions[at].loop:
+                pair[0], pair[1] = pieces[at], <char *>buffers[at]
+                pair_strides[0], pair_strides[1] = strides[at], geometry.sizes[at]
+                if strides[at] or not done:  # One value that is repeated is there already.
+                    invoke(&geometry.conversions[at], pair, &count, pair_strides)
+                pieces[at], strides[at] = pair[1], pair_strides[1]
+        invoke(&geometry.function, pieces, &count, strides)
+        done += count
+
+
+cdef void descend(Geometry *geometry, char **arrays, int axis) noexcept nogil:
+    cdef char *moved[MOST_ARRAYS]
+    cdef Py_ssize_t *outer = geometry.outer + axis * (1 + geometry.arrays)
+    cdef Py_ssize_t index
+    cdef int at
+    for index in range(outer[0]):
+        for at in range(geometry.arrays):
+            moved[at] = arrays[at] + index * outer[1 + at]
+        visit(geometry, moved, axis + 1)
+
+
+cdef inline void visit(Geometry *geometry, char **arrays, int axis) noexcept nogil:
+    if axis < geometry.axes:
+        descend(geometry, arrays, axis)
+    elif geometry.converts:
+        convert_and_invoke(geometry, arrays)
+    else:
+        invoke(&geometry.function, arrays, geometry.lengths, geometry.strides)
+
+
+cdef inline int perform(Call *call, char **origins) noexcept nogil:
+    """Returns the errors that are watched for. Some loops clear them, so each call is asked."""
+    cdef char *arrays[MOST_ARRAYS]
+    cdef int at
+    for at in range(MOST_ARRAYS):
+        arrays[at] = origins[call.origins[at]] + call.offsets[at]
+    visit(call.geometry, arrays, 0)
+    return ms_take_errors() & call.watched
+
+
+@cython.final
+cdef class Routine:
+    cdef Call *calls
+    cdef Py_ssize_t count, origins
+    cdef Py_ssize_t *slots
+    cdef list kept
+
+    def __init__(self, slots, calls):
+        cdef Call *call
+        self.kept, self.count, self.origins = [], len(calls), len(slots)
+        self.slots = integers(self.kept, slots)
+        call = self.calls = <Call *>allocate(self.kept, len(calls) * sizeof(Call))
+        for nest, places, watched in calls:
+            self.kept.append(nest)
+            call.geometry, call.watched = &(<Nest?>nest).geometry, watched
+            for at, (origin, offset) in enumerate(places):
+                call.origins[at], call.offsets[at] = origin, offset
+            call += 1
+
+    cdef char **locate(self, list table, list kept) except NULL:
+        cdef char **origins = <char **>allocate(kept, self.origins * sizeof(char *))
+        cdef Py_ssize_t at
+        for at in range(self.origins):
+            origins[at] = address(table[self.slots[at]])
+        return origins
+
+    def run(self, list table, Node node not None, Py_ssize_t start, Py_ssize_t stop, bint brief):
+        cdef list kept = []
+        cdef char **origins = self.locate(table, kept)
+        cdef bint *cancelled = &node.cancel_requested
+        cdef int errors
+        stop = min(stop, self.count)
+        if brief:
+            errors = self.advance(origins, &start, stop, cancelled)
+        else:
+            with nogil:
+                errors = self.advance(origins, &start, stop, cancelled)
+        return start, errors
+
+    cdef int advance(
+        self, char **origins, Py_ssize_t *position, Py_ssize_t stop, bint *cancelled
+    ) noexcept nogil:
+        cdef Py_ssize_t at = position[0]
+        cdef int errors = 0
+        ms_take_errors()
+        while at < stop and not errors and not ms_is_set(cancelled):
+            errors = perform(&self.calls[at], origins)
+            at += 1
+        position[0] = at
+        return errors
+
+
+@cython.final
+cdef class Sweep:
+    cdef Routine body, edge
+    cdef Py_ssize_t axes
+    cdef Py_ssize_t *grid
+    cdef Py_ssize_t *strides
+    cdef list kept
+
+    def __init__(self, Routine body not None, Routine edge not None, grid, strides):
+        self.body, self.edge, self.axes, self.kept = body, edge, len(grid), []
+        self.grid = integers(self.kept, grid)
+        self.strides = integers(self.kept, [stride for each in strides for stride in each])
+
+    @cython.cdivision(True)
+    def run(self, list table, Node node not None, Py_ssize_t start, Py_ssize_t stop):
+        cdef list kept = []
+        cdef Py_ssize_t count = self.body.origins, tile, rest, axis, index, at
+        cdef char **origins = self.body.locate(table, kept)
+        cdef char **moved = <char **>allocate(kept, count * sizeof(char *))
+        cdef int *errors = <int *>allocate(kept, self.body.count * sizeof(int))
+        cdef bint *cancelled = &node.cancel_requested
+        cdef Py_ssize_t row = self.grid[self.axes - 1]
+        cdef Call *calls
+        with nogil:
+            ms_take_errors()
+            for tile in range(start, stop):
+                if ms_is_set(cancelled):
+                    break
+                for at in range(count):
+                    moved[at] = origins[at]
+                rest = tile
+                for axis in range(self.axes - 1, -1, -1):
+                    rest, index = rest // self.grid[axis], rest % self.grid[axis]
+                    for at in range(count):
+                        moved[at] += index * self.strides[at * self.axes + axis]
+                calls = self.edge.calls if tile % row == row - 1 else self.body.calls
+                for at in range(self.body.count):
+                    errors[at] |= perform(&calls[at], moved)
+        return [(at, errors[at]) for at in range(self.body.count) if errors[at]]
+
+
+cdef union Number:
+    float single
+    double wide
+
+
+@cython.final
+cdef class Direct:
+    cdef Loop loop
+    cdef object ufunc
+    cdef bytes name
+    cdef Py_ssize_t length, last
+    cdef Py_ssize_t sizes[3]
+    cdef Py_ssize_t strides[3]
+
+    def __init__(self, ufunc, str name, Loop loop not None, Py_ssize_t length, sizes, strides):
+        self.ufunc, self.name, self.loop, self.length = ufunc, name.encode(), loop, length
+        self.last = len(sizes) - 1
+        for at in range(len(sizes)):
+            self.sizes[at], self.strides[at] = sizes[at], strides[at]
+
+    def __call__(self, x, y=None, z=None, *, out=None):
+        cdef char *arrays[3]
+        cdef Number number
+        cdef int errors
+        if out is None:
+            out = y if self.last == 1 else z
+        arrays[self.last] = address(out)
+        if not (
+            <uintptr_t>arrays[self.last] & (self.sizes[self.last] - 1) == 0
+            and self.place(x, 0, arrays, &number)
+            and (self.last == 1 or self.place(y, 1, arrays, &number))
+        ):
+            return self.ufunc(x, out=out) if self.last == 1 else self.ufunc(x, y, out=out)
+        ms_take_errors()
+        invoke(&self.loop.function, arrays, &self.length, self.strides)
+        errors = ms_take_errors()
+        if errors and self.loop.sets_errors:
+            give_errors(self.name, errors)
+
+    cdef bint place(self, operand, int at, char **arrays, Number *number) except -1:
+        """Put an operand among the arrays, unless the ufunc has to see to it."""
+        cdef char *out = arrays[self.last]
+        cdef Py_ssize_t size = self.sizes[at]
+        cdef double value
+        if self.strides[at]:
+            arrays[at] = address(operand)
+            return <uintptr_t>arrays[at] & (size - 1) == 0 and (
+                (arrays[at] == out and size == self.sizes[self.last])
+                or arrays[at] + self.length * size <= out
+                or out + self.length * self.sizes[self.last] <= arrays[at]
+            )
+        if not (type(operand) is float or (type(operand) is int and -(2**24) < operand < 2**24)):
+            return False
+        value, arrays[at] = operand, <char *>number
+        if size == sizeof(double):
+            number.wide = value
+            return True
+        number.single = <float>value
+        return value == 0 or FLT_MIN <= fabs(value) <= FLT_MAX
