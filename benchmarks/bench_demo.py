@@ -66,7 +66,7 @@ async def compare(comm):
 
     np.testing.assert_allclose(await ours(), peer(), rtol=1e-4)
     work = "the demo's step as a graph, on one rank"
-    return await speedup(work, ours, peer, peer_name="NumPy", floor=1, per=STEPS)
+    return await speedup(work, ours, peer, peer_name="NumPy", floor=1.3, per=STEPS)
 
 
 async def rows():

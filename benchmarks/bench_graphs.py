@@ -1,7 +1,10 @@
-"""Graphs, and large elementwise work, against NumPy and numexpr."""
+"""Graphs, and large elementwise work, against NumPy, numexpr and Numba."""
 
 import functools
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numexpr
 import numpy as np
 from harness import speedup
@@ -14,7 +17,17 @@ KERNELS = 1_000
 LARGE = 16 << 20
 
 
-async def small_kernels(stream):
+def products(library, x):
+    for _ in range(KERNELS // 2):
+        x = library.tanh(x @ x)
+    return x
+
+
+def square(side):
+    return np.random.default_rng(0).random((side, side), "float32")
+
+
+async def small_adds(stream):
     """NumPy writes in place, and so allocates nothing. The graph makes a thousand temporaries."""
     x, y, total = np.ones(16), np.ones(16), np.empty(16)
     on_device = stream.upload(x), stream.upload(y)
@@ -34,8 +47,64 @@ async def small_kernels(stream):
         for _ in range(KERNELS - 1):
             add(total, y, out=total)
 
-    work = "replay of 1,000 small kernels that aren't fused"
-    return await speedup(work, ours, bare, peer_name="NumPy", floor=0.6, per=KERNELS, rounds=201)
+    work = "replay of 1,000 adds of 16 elements"
+    return await speedup(work, ours, bare, peer_name="NumPy", floor=5, per=KERNELS, rounds=201)
+
+
+async def small_products(stream, side, floor):
+    x = square(side)
+    graph, on_device = ms.graph(lambda x: products(ops, x)), stream.upload(x)
+    np.testing.assert_array_equal(await graph(on_device).numpy(), products(np, x))
+    ours, bare = functools.partial(stream.submit, graph, on_device), lambda: products(np, x)
+    work = f"replay of 500 `tanh(x @ x)` of {side} by {side}"
+    return await speedup(work, ours, bare, peer_name="NumPy", floor=floor, per=KERNELS, rounds=201)
+
+
+async def two_streams(device, replays=40):
+    graph, x = ms.graph(lambda x: products(ops, x)), device.default_stream.upload(square(16))
+
+    def on(count):
+        streams = [device.stream() for _ in range(count)]
+
+        async def run():
+            for number in range(replays):
+                graph(x, stream=streams[number % count])
+            await device.synchronize()
+
+        return run
+
+    work = "those replays of 16 by 16, on two streams"
+    return await speedup(work, on(2), on(1), peer_name="one stream", floor=1.6, per=replays)
+
+
+async def new_shapes(stream):
+    """Each round has lengths of its own, and each launch is on a slice, as the peer's is."""
+    values = np.ones(1 << 16, "float32")
+    x, lengths = stream.upload(values), [iter(range(16, len(values))) for _ in range(2)]
+
+    async def ours():
+        for length in itertools.islice(lengths[0], 200):
+            part = x[:length]
+            ops.add(part, part)
+        await stream.synchronize()
+
+    def peer():
+        for length in itertools.islice(lengths[1], 200):
+            part = values[:length]
+            future = pool.submit(np.add, part, part)
+        future.result()
+
+    with ThreadPoolExecutor(1) as pool:
+        work = "an `add` on a length never seen before"
+        return await speedup(
+            work, ours, peer, peer_name="ThreadPoolExecutor(1)", floor=0.4, per=200
+        )
+
+
+@numba.njit(parallel=True)
+def compiled_expression(a, b, c, out):
+    for i in numba.prange(len(a)):
+        out[i] = max((a[i] * b[i] + c[i]) * a[i] - b[i], c[i]) + a[i]
 
 
 def expression(library, a, b, c):
@@ -59,8 +128,12 @@ async def large_work(stream):
         numexpr.evaluate("maximum((a * b + c) * a - b, c) + a", {"a": a, "b": b, "c": c})
 
     work = "`maximum((a * b + c) * a - b, c) + a` on 16M float32, as a graph"
-    yield await speedup(work, fused, with_numpy, peer_name="NumPy", floor=2.5)
+    yield await speedup(work, fused, with_numpy, peer_name="NumPy", floor=4)
     yield await speedup(work, fused, with_numexpr, peer_name="numexpr", floor=1)
+    # It is given its output, as the graph is by the pool.
+    with_numba = functools.partial(compiled_expression, *arrays, out := np.empty_like(a))
+    yield await speedup(work, fused, with_numba, peer_name="Numba")
+    np.testing.assert_array_equal(out, expression(np, *arrays))
 
     for name, arity in ("add", 2), ("exp", 1):  # One is bound by memory, and one by arithmetic.
         eager = functools.partial(stream.submit, getattr(ops, name), *buffers[:arity])
@@ -87,13 +160,19 @@ async def dense_layers(stream):
         await stream.submit(graph, batch)
 
     work = "four dense layers of 256 by 256, as a graph"
-    return await speedup(work, ours, lambda: forward(np, x, layers), peer_name="NumPy", rounds=101)
+    return await speedup(
+        work, ours, lambda: forward(np, x, layers), peer_name="NumPy", floor=1, rounds=101
+    )
 
 
 async def rows():
     async with ms.open_device() as device:
         stream = device.default_stream
-        yield await small_kernels(stream)
+        yield await small_adds(stream)
+        for side, floor in (4, 5), (16, 5), (32, None):
+            yield await small_products(stream, side, floor)
+        yield await two_streams(device)
+        yield await new_shapes(stream)
+        yield await dense_layers(stream)
         async for row in large_work(stream):
             yield row
-        yield await dense_layers(stream)

@@ -13,6 +13,7 @@ from millstream.base.sites import caller, locate
 from millstream.kernels import tiling
 from millstream.kernels.context import KernelContext
 from millstream.kernels.definition import Definition
+from millstream.kernels.families import broadcasts
 from millstream.kernels.loops.direct import direct
 from millstream.kernels.plans import Binding, Plan, PlanCache, placement_of, release_plan
 from millstream.kernels.selection import HOST, Choice, choices
@@ -45,13 +46,12 @@ def obtain(
         binding = _bind(kernel, context, signature)
         if key is not None:
             # A kernel may be a model's method or closure, so its plans go when it does.
-            owners = [] if is_op(kernel, context) else [kernel]
+            is_op = getattr(context.ops, kernel.name, None) is kernel
+            owners = [] if is_op else [kernel]
             plans._keep(key, binding, [*owners, *options.identified], options.nbytes)
+            if is_op and binding.as_defined and binding.by_block and not options.identified:
+                plans._found_family(key, binding)
     return binding
-
-
-def is_op(kernel: Definition, context: KernelContext) -> bool:
-    return getattr(context.ops, kernel.name, None) is kernel
 
 
 def _bind(kernel: Definition, context: KernelContext, signature: Signature) -> Binding:
@@ -121,7 +121,8 @@ def _infer(
 
 def check_out(kernel: Definition, result: Layout | Spec, out: Layout) -> None:
     """Raise unless `out` can take this result."""
-    if result.shape != out.shape and not (kernel._elementwise and _broadcasts(result, out)):
+    spreads = kernel._elementwise and broadcasts(result.shape, out.shape)
+    if result.shape != out.shape and not spreads:
         raise ShapeError(
             f"{kernel.name!r} gives shape {result.shape}, but its output buffer has {out.shape}."
         )
@@ -130,11 +131,6 @@ def check_out(kernel: Definition, result: Layout | Spec, out: Layout) -> None:
             f"{kernel.name!r} gives {result.dtype}, but its output buffer is {out.dtype}. "
             "Use a buffer of that dtype, or convert the result with astype()."
         )
-
-
-def _broadcasts(result: Layout | Spec, out: Layout) -> bool:
-    pairs = zip(reversed(result.shape), reversed(out.shape), strict=False)
-    return len(result.shape) <= len(out.shape) and all(have in (1, want) for have, want in pairs)
 
 
 def _targets(
@@ -228,7 +224,8 @@ def _assemble(
     unstaged = alone and context.allocator.on_host and not (staged_operands or staged_outputs)
     fills = len(outputs) == 1 and not (several or cleans or signature.adds or signature.written)
     by_block = spread = None
-    if plan.divisible and unstaged and fills and all(_broadcasts(e, outputs[0]) for e in layouts):
+    fits = fills and all(broadcasts(each.shape, outputs[0].shape) for each in layouts)
+    if plan.divisible and unstaged and fits:
         by_block, arity = plan.run, len(signature.operands)
         spread = tiling.spread(by_block, arity, outputs[0], label, context.engine.executor)
     as_defined = call is plan.run and choice.implementation is kernel._implementations[0]

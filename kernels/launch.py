@@ -234,12 +234,17 @@ def _relaunch(
     if plans is None:
         plans = context.plans
     binding = plans._by_key.get(key)
-    if binding is None or not binding.simple:
+    if binding is None:
+        binding = plans._fit(key) if kernel._elementwise else None
+        if binding is None:
+            return None
+    elif binding.simple:
+        binding.last_use = next(plans._ticks)
+    else:
         return None
 
     if binding.check is not None:
         binding.check(*arrays)
-    binding.last_use = next(plans._ticks)
     if target is None:
         context.engine.check_open()
         layout = binding.outputs[0]

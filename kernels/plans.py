@@ -13,9 +13,11 @@ import numpy as np
 from millstream.base.locks import Lock, later
 from millstream.base.log import logger
 from millstream.base.options import at_least
+from millstream.kernels import tiling
+from millstream.kernels.families import family_of
 from millstream.kernels.loops.resolving import AVAILABLE, machine
 from millstream.kernels.ties import Tie
-from millstream.memory.spec import Layout, Spec
+from millstream.memory.spec import Layout, Spec, layout_of
 from millstream.streams.engine.gate import Gate
 from millstream.streams.engine.work import Placement
 from millstream.tracing.records import Label
@@ -36,8 +38,10 @@ def placement_of(*, cheap: bool, built_in: bool, native: bool, nbytes: int) -> P
 
 def takes_out_by_position(function: object) -> bool:
     """A ufunc is a tenth faster when it is given its output so."""
-    if type(function) is np.ufunc:
-        return function not in _KEYWORD_ONLY
+    return function not in _KEYWORD_ONLY if type(function) is np.ufunc else _is_direct(function)
+
+
+def _is_direct(function: object) -> bool:
     return AVAILABLE and type(function) is machine.Direct
 
 
@@ -107,6 +111,31 @@ class Binding:
         self.last_use = self.nbytes = 0
         self.tie: Tie | None = None
 
+    def _fitted(self, operands: list[Layout], out: Layout) -> "Binding | None":
+        """A binding for other layouts of its family, unless they are large enough to share."""
+        layouts, nbytes = [*operands, out], 0
+        for layout in layouts:
+            nbytes += layout.nbytes
+        label = Label(self.label.name, "kernel", layouts, nbytes)
+        if tiling.effort(label) >= tiling.SHARED_BYTES:
+            return None
+        return Binding(
+            label,
+            self.call.resized(out.size) if _is_direct(self.call) else self.call,
+            (out,),
+            (),
+            (),
+            False,
+            placement=self.placement,
+            built_in=self.built_in,
+            on_host=self.on_host,
+            as_defined=self.as_defined,
+            gates=self.gates,
+            check=self.check,
+            by_block=self.by_block,
+            spread=None,
+        )
+
 
 @attrs.frozen
 class PlanStatistics:
@@ -123,6 +152,7 @@ class PlanCache:
         self._capacity = at_least(0, "The plan cache's size", capacity)
         self._most_bytes = most_bytes  # Of the arrays and strings among the plans' attributes.
         self._by_key: dict[Hashable, Binding] = {}
+        self._families: dict[Hashable, Binding] = {}
         # A hit takes no lock. It stamps its binding with the next tick, which also counts it.
         self._ticks = itertools.count()
         self._lock = Lock()  # For the rest. Launches of dynamic shape are planned on workers.
@@ -142,11 +172,38 @@ class PlanCache:
 
     def _find(self, key: Hashable) -> Binding | None:
         binding = self._by_key.get(key)
-        if binding is None:
-            self._lock.call(self._count_miss)
-        else:
+        if binding is not None:
             binding.last_use = next(self._ticks)
+        elif (binding := self._fit(key)) is None:
+            self._lock.call(self._count_miss)
         return binding
+
+    def _fit(self, key: Any) -> Binding | None:
+        """A new binding for a key that has missed, if one of its family has been planned."""
+        found = family_of(key) if self._families and key is not None else None
+        if found is None:
+            return None
+        family, widest, operands = found
+        like = self._families.get(family)
+        if like is None:
+            return None
+        out, dtype = key[1], like.outputs[0].dtype
+        if out is None:
+            same = widest.contiguous and widest.dtype == dtype
+            out = widest if same else layout_of(widest.shape, dtype)
+        binding = like._fitted(operands, out)
+        if binding is not None:
+            binding.key = key
+            self._lock.apply(self._add_missed, (binding,))
+        return binding
+
+    def _found_family(self, key: Any, binding: Binding) -> None:
+        """Let an elementwise op's cached binding serve others of its family."""
+        found = family_of(key) if binding.simple and key in self._by_key else None
+        if found is not None and found[1].shape == binding.outputs[0].shape:
+            if len(self._families) >= self._capacity:
+                self._families.clear()
+            self._families[found[0]] = binding
 
     def _keep(
         self, key: Hashable, binding: Binding, objects: Sequence[object], nbytes: int
@@ -180,6 +237,10 @@ class PlanCache:
     def _count_miss(self) -> None:
         self._misses += 1
 
+    def _add_missed(self, binding: Binding) -> list[Binding]:
+        self._count_miss()
+        return self._add(binding)
+
     def _add(self, binding: Binding) -> list[Binding]:
         if binding.key not in self._by_key:
             binding.last_use = self._stamp()
@@ -197,6 +258,8 @@ class PlanCache:
     def _evict(self, down_to: int) -> list[Binding]:
         """Returns them, so that their release hooks run outside the lock."""
         evicted = []
+        if not down_to:
+            self._families.clear()
         while self._by_age and (len(self._by_age) > down_to or self._nbytes > self._most_bytes):
             stamp, binding = self._by_age[0]
             if stamp == binding.last_use or not down_to:

@@ -46,7 +46,7 @@ _BINARY_UFUNC, _UNARY_UFUNC, _BINARY, _UNARY, _OTHER = range(5)
 _SLICE_NS = 400_000  # As between tasks: how long a worker may keep the GIL from the loop.
 _WAKE_NS = 60_000  # A step that is without the GIL for this long has given the loop its turn.
 _BATCH = 32  # Cheap steps between looks at the clock, and the most that the loop itself may run.
-_CHEAP_NS = 1000
+_SPOT_NS = 128_000  # About the time to wake a worker and then the loop, so less runs on the spot.
 
 
 class Code:
@@ -68,11 +68,11 @@ class Code:
                 instructions = [_compile(step, table, late_slots) for step, _ in run]
                 self.batches += _batched(instructions)
                 cheap = all(_is_cheap(each[-1]) for each in instructions)
-                self.nanoseconds += _CHEAP_NS * len(instructions) if cheap else math.inf
+                self.nanoseconds += _SPOT_NS * len(instructions) / _BATCH if cheap else math.inf
         self.label = Label(name, "kernel", (), sum(step.label.nbytes for step in steps))
         kernels = [step for step in steps if isinstance(step, KernelStep)]
         self.placement = placement_of(
-            cheap=self.nanoseconds <= _BATCH * _CHEAP_NS,
+            cheap=self.nanoseconds <= _SPOT_NS,
             built_in=all(step.binding.built_in for step in kernels),
             native=not (self.late or any(s.binding.placement is Placement.WORKER for s in kernels)),
             nbytes=self.label.nbytes,

@@ -23,7 +23,7 @@ from millstream.memory.spec import layout_of
 from millstream.streams.engine.failure import cancelled
 from millstream.streams.engine.node import Node
 
-BRIEF_NS = 10_000
+BRIEF_NS = 20_000
 """A routine that is over this soon keeps the GIL, since getting that back may take far longer."""
 
 _ERRORS = {"divide": 1, "over": 2, "under": 4, "invalid": 8}  # As NumPy numbers them.

@@ -13,8 +13,9 @@ from millstream.memory.spec import Layout, Shape, layout_of
 from millstream.streams.engine import helpers
 from millstream.streams.engine.failure import cancelled
 
-TILE_BYTES = 8 << 10
-"""Of the widest operand."""
+
+TILE_BYTES = 4 << 10
+"""Of the widest operand. The next tile is fetched while this one is computed, so it is small."""
 
 _BLOCKS_AT_ONCE = 2  # Between turns at the GIL.
 
@@ -36,13 +37,16 @@ class Sweep:
         grid = step.threads, *shape[:axis], -(-shape[axis] // rows)
         still = (0,) * (len(grid) - 1)
         strides = [(0, *still)] * len(body.slots)
+        ahead = [0] * len(body.slots)
         for view, position in body.holders.items():
             if view in self._aligned:
                 *outer, inner = self._aligned[view].strides[: axis + 1]
                 strides[position] = 0, *outer, inner * rows
+                if _tile_of(self._aligned[view], shape[axis:]).contiguous:
+                    ahead[position] = inner * rows
             elif type(view) is View:
                 strides[position] = step.row, *still
-        self._sweep = machine.Sweep(body.routine(), edge.routine(), grid, strides)
+        self._sweep = machine.Sweep(body.routine(), edge.routine(), grid, strides, ahead)
         self._owners = body.owners
         self._tiles = math.prod(grid[1:])
         self._at_once = max(

@@ -61,11 +61,17 @@ class Routine:
 class Sweep:
     """A routine for each tile of a grid, which is `edge` for the last tile of a row.
 
-    `strides` tells how far each of the routines' slots moves along each axis of the grid.
+    `strides` tells how far each of the routines' slots moves along each axis of the grid. `ahead`
+    has the size of a tile for each slot whose tiles lie end to end, and are prefetched; else 0.
     """
 
     def __init__(
-        self, body: Routine, edge: Routine, grid: Sequence[int], strides: Sequence[Sequence[int]]
+        self,
+        body: Routine,
+        edge: Routine,
+        grid: Sequence[int],
+        strides: Sequence[Sequence[int]],
+        ahead: Sequence[int],
     ) -> None: ...
     def run(self, table: list[Any], node: Node, start: int, stop: int) -> list[tuple[int, int]]:
         """Do these tiles, unless the task is cancelled. Returns the calls' positions and errors."""
@@ -83,4 +89,5 @@ class Direct:
         sizes: Sequence[int],
         strides: Sequence[int],
     ) -> None: ...
+    def resized(self, length: int) -> Direct: ...
     def __call__(self, x: Any, y: Any = None, z: Any = None, *, out: Any = None) -> None: ...

@@ -41,15 +41,22 @@ cdef extern from * nogil:
     typedef struct { PyObject_HEAD char *data; } ms_array;
     #define ms_data(array) (((ms_array *)(array))->data)
     #define ms_is_set(flag) (*(volatile int *)(flag))
+    #ifdef __GNUC__
+    #define ms_prefetch(address) __builtin_prefetch(address, 0, 2)
+    #else
+    #define ms_prefetch(address)
+    #endif
     """
     int ms_take_errors()
     char *ms_data(object array)
     bint ms_is_set(bint *flag)
+    void ms_prefetch(char *address)
 
 
 cdef enum:
     MOST_ARRAYS = 4
     CHUNK = 1024  # Elements that are cast at a time. They stay in the first-level cache.
+    LINE = 64  # Of the cache, in bytes.
     GIVE_FLOATING_POINT_ERRORS = 46
 
 
@@ -291,11 +298,13 @@ cdef class Sweep:
     cdef Routine body, edge
     cdef Py_ssize_t axes
     cdef Py_ssize_t *grid
+    cdef Py_ssize_t *ahead
     cdef Py_ssize_t *strides
     cdef list kept
 
-    def __init__(self, Routine body not None, Routine edge not None, grid, strides):
+    def __init__(self, Routine body not None, Routine edge not None, grid, strides, ahead):
         self.body, self.edge, self.axes, self.kept = body, edge, len(grid), []
+        self.ahead = integers(self.kept, ahead)
         self.grid = integers(self.kept, grid)
         self.strides = integers(self.kept, [stride for each in strides for stride in each])
 
@@ -323,8 +332,18 @@ cdef class Sweep:
                         moved[at] += index * self.strides[at * self.axes + axis]
                 calls = self.edge.calls if tile % row == row - 1 else self.body.calls
                 for at in range(self.body.count):
+                    self.fetch(moved, at)
                     errors[at] |= perform(&calls[at], moved)
         return [(at, errors[at]) for at in range(self.body.count) if errors[at]]
+
+    @cython.cdivision(True)
+    cdef inline void fetch(self, char **origins, Py_ssize_t call) noexcept nogil:
+        """Ask for one call's share of the next tile, so that memory is busy while loops compute."""
+        cdef Py_ssize_t at, line, size, calls = self.body.count
+        for at in range(self.body.origins):
+            size = self.ahead[at]
+            for line in range(size * call // calls // LINE, size * (call + 1) // calls // LINE):
+                ms_prefetch(origins[at] + size + line * LINE)
 
 
 cdef union Number:
@@ -346,6 +365,12 @@ cdef class Direct:
         self.last = len(sizes) - 1
         for at in range(len(sizes)):
             self.sizes[at], self.strides[at] = sizes[at], strides[at]
+
+    def resized(self, Py_ssize_t length):
+        cdef Direct made = Direct.__new__(Direct)
+        made.ufunc, made.name, made.loop, made.length = self.ufunc, self.name, self.loop, length
+        made.last, made.sizes, made.strides = self.last, self.sizes, self.strides
+        return made
 
     def __call__(self, x, y=None, z=None, *, out=None):
         cdef char *arrays[3]

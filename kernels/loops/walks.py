@@ -15,7 +15,7 @@ from millstream.memory.spec import DType, Layout, Shape, layout_of
 # NumPy gathers short rows into a buffer, which beats a call for each if there are many.
 _SHORT_ROW, _MANY_ROWS = 16, 1024
 # Guesses at times, in nanoseconds.
-_CALL, _EXACT_BYTE, _INEXACT_BYTE, _PRODUCT_CALL, _PRODUCT = 10, 1 / 32, 1, 100, 1 / 16
+_CALL, _EXACT_BYTE, _INEXACT_BYTE, _PRODUCT_CALL, _PRODUCT = 10, 1 / 32, 1 / 2, 70, 1 / 16
 
 
 class Place(NamedTuple):

@@ -56,6 +56,9 @@ def fuse(program: Program) -> str:
 def _is_fusable(step: GraphStep) -> TypeGuard[KernelStep]:
     if not (isinstance(step, KernelStep) and step.binding.by_block) or step.effects:
         return False
+    layouts = [view.layout for view in (*step.reads, *step.outs) if view.layout is not None]
+    if any(each.dtype.kind == "c" and not each.contiguous for each in layouts):
+        return False  # NumPy's last bits then depend on how it is cut.
     large = _size(step) * _widest([step]) > BLOCK_BYTES // 2 and _size(step) > 1
     return large and not _conflict(step, step, unless_same=True)
 
