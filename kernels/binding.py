@@ -228,7 +228,7 @@ def _assemble(
     if plan.divisible and unstaged and fits:
         by_block, arity = plan.run, len(signature.operands)
         spread = tiling.spread(by_block, arity, outputs[0], label, context.engine.executor)
-    as_defined = call is plan.run and choice.implementation is kernel._implementations[0]
+    as_defined = unstaged and not guarded and choice.implementation is kernel._implementations[0]
     if as_defined and small and call is kernel.ufunc and len(outputs) == 1:
         call = direct(kernel.ufunc, signature.operands, outputs[0]) or call
     return Binding(

@@ -19,6 +19,7 @@ from millstream.kernels.loops import walks
 from millstream.kernels.loops.lowering import lower
 from millstream.kernels.loops.resolving import AVAILABLE, NoLoop, machine
 from millstream.kernels.loops.walks import Place, Walk
+from millstream.kernels.ops.rules import check_bounds
 from millstream.memory.spec import layout_of
 from millstream.streams.engine.failure import cancelled
 from millstream.streams.engine.node import Node
@@ -70,9 +71,8 @@ def _lower(step: GraphStep, locate: Locate) -> list[Walk]:
     if not (isinstance(step, KernelStep) and step.binding.as_defined and len(step.outs) == 1):
         raise NoLoop
     (out,) = step.outs
-    if any(
-        out.overlaps(each) and not (each == out and step.binding.by_block) for each in step.reads
-    ):
+    views = [each for each in step.operands if type(each) is View]
+    if any(out.overlaps(each) and not (each == out and step.binding.by_block) for each in views):
         raise NoLoop  # NumPy would copy the operand first.
     operands = [locate(each) if type(each) is View else each for each in step.operands]
     return lower(step.kernel, operands, locate(out), step.attributes, step.binding.outputs[0].size)
@@ -89,7 +89,7 @@ class Listing:
         self.holders: dict[Hashable, int] = {}  # With the position of each among the slots.
         self.slots: list[int] = []
         self.calls: list[tuple[machine.Nest, list[tuple[int, int]], int]] = []
-        self.owners: list[tuple[GraphStep, str | None]] = []
+        self.owners: list[tuple[GraphStep, Walk]] = []
         self.nanoseconds = 0.0
         self._table = table
         self._slot_of = slot_of
@@ -101,7 +101,7 @@ class Listing:
         for walk in found:
             places = [(self._position(place.holder), place.offset) for place in walk.places]
             self.calls.append((walk.nest, places, watched if walk.name else 0))
-            self.owners.append((step, walk.name))
+            self.owners.append((step, walk))
             self.nanoseconds += walk.nanoseconds
 
     def routine(self) -> "machine.Routine":
@@ -120,9 +120,12 @@ def _watched() -> int:
     return sum(_ERRORS[kind] for kind, mode in np.geterr().items() if mode != "ignore")
 
 
-def report(step: GraphStep, name: str | None, errors: int) -> None:
+def report(step: GraphStep, walk: Walk, errors: int, index: int | None = None) -> None:
+    """Warn or raise as NumPy would, of floating-point errors or an index that is out of bounds."""
     try:
-        step.wrap(machine.report)(name, errors)
+        if index is not None:
+            check_bounds(np.array(index), *walk.bounds)
+        step.wrap(machine.report)(walk.name, errors)
     except Exception as error:
         step.blame(error)
         raise
@@ -145,8 +148,8 @@ class Stretch:
     def __call__(self, table: list[Any], run: Pass, start: int = 0, stop: int = -1) -> None:
         node, stop = run.node, len(self._owners) if stop < 0 else stop
         while start < stop:
-            start, errors = self._routine.run(table, node, start, stop, self.brief)
-            if errors:
-                report(*self._owners[start - 1], errors)
+            start, errors, index = self._routine.run(table, node, start, stop, self.brief)
+            if errors or index is not None:
+                report(*self._owners[start - 1], errors, index)
             elif start < stop:
                 raise cancelled(node)

@@ -10,7 +10,7 @@ from millstream.kernels import ops
 from millstream.kernels.binding import CHEAP_ELEMENTS
 from millstream.kernels.definition import Definition
 from millstream.kernels.loops import walks
-from millstream.kernels.loops.resolving import NoLoop, choice, resolve
+from millstream.kernels.loops.resolving import NoLoop, cast, choice, resolve
 from millstream.kernels.loops.walks import Place, Walk
 from millstream.memory.spec import DType, layout_of
 from millstream.memory.views import normalize_axes
@@ -24,14 +24,14 @@ def lower(
     operands: Sequence[Any],
     out: Place,
     attributes: Mapping[str, Any],
-    size: int,
+    whole: int,
 ) -> list[Walk]:
-    """The operands are places and scalars, maybe pieces of a launch whose output has this size."""
+    """The operands are places and scalars, maybe pieces of a launch whose output has `whole` elements."""
     if kernel.ufunc is not None and not attributes:
         return [_ufunc(kernel.ufunc, *operands, out=out)]
     if kernel not in _RULES or not any(type(each) is Place for each in operands):
         return _fill(kernel, operands, out)
-    return _RULES[kernel](*operands, out=out, size=size, **attributes)
+    return _RULES[kernel](*operands, out=out, whole=whole, **attributes)
 
 
 def _ufunc(ufunc: Any, *operands: Any, out: Place) -> Walk:
@@ -68,26 +68,26 @@ def _fill(kernel: Definition, operands: Sequence[Any], out: Place) -> list[Walk]
     return [walks.copy(walks.constant(operands[0], out.layout.dtype), out)]
 
 
-def _where(*operands: Any, out: Place, size: int) -> list[Walk]:
+def _where(*operands: Any, out: Place, whole: int) -> list[Walk]:
     if out.layout.dtype.kind not in "biufc":
         raise NoLoop
     resolved = choice(out.layout.dtype)
     return [walks.elementwise(resolved, *map(_place, operands, resolved.dtypes), out)]
 
 
-def _clipped(x: Any, low: Any, high: Any, *, out: Place, size: int) -> list[Walk]:
+def _clipped(x: Any, low: Any, high: Any, *, out: Place, whole: int) -> list[Walk]:
     if low is None or high is None or type(x) is not Place or x.layout.dtype.kind != "f":
         raise NoLoop
     return [_ufunc(_clip, x, low, high, out=out)]
 
 
-def _relu(x: Place, *, out: Place, size: int) -> list[Walk]:
-    if x.layout.dtype.char in "fd" and size > CHEAP_ELEMENTS:
-        return _clipped(x, 0, np.inf, out=out, size=size)
+def _relu(x: Place, *, out: Place, whole: int) -> list[Walk]:
+    if x.layout.dtype.char in "fd" and whole > CHEAP_ELEMENTS:
+        return _clipped(x, 0, np.inf, out=out, whole=whole)
     return [_ufunc(np.maximum, x, np.zeros((), x.layout.dtype), out=out)]
 
 
-def _matmul(a: Place, b: Place, *, out: Place, size: int, dtype: DType | None = None) -> list[Walk]:
+def _matmul(a: Place, b: Place, *, out: Place, whole: int, dtype: DType | None = None) -> list[Walk]:
     if dtype is not None or out.layout.dtype.char not in "?bhilqBHILQfdFD":
         raise NoLoop
     if len(a.layout.shape) > 2 >= len(b.layout.shape):
@@ -117,6 +117,22 @@ def _mean(x: Place, *, out: Place, **attributes: Any) -> list[Walk]:
     return [*total, _ufunc(np.divide, out, count, out=out)]
 
 
+def _take(x: Any, ids: Any, *, out: Place, whole: int, axis: int | None, mode: str) -> list[Walk]:
+    if not (type(x) is type(ids) is Place and x.layout.shape and mode == "raise"):
+        raise NoLoop
+    if axis is None and len(x.layout.shape) > 1:
+        raise NoLoop
+    copying = cast(x.layout.dtype, x.layout.dtype)
+    return [walks.indexed(copying, (x, out), x, ids, (axis or 0) % len(x.layout.shape))]
+
+
+def _scatter_add(values: Any, ids: Any, *, out: Place, whole: int, size: int) -> list[Walk]:
+    if not type(values) is type(ids) is Place:
+        raise NoLoop
+    adding = resolve(np.add, out.layout.dtype, out.layout.dtype)
+    return [walks.indexed(adding, (out, values, out), out, ids, 0)]
+
+
 _RULES: dict[Definition, Callable[..., list[Walk]]] = {
     ops.all: functools.partial(_reduce, np.logical_and),
     ops.any: functools.partial(_reduce, np.logical_or),
@@ -130,6 +146,8 @@ _RULES: dict[Definition, Callable[..., list[Walk]]] = {
     ops.min: functools.partial(_reduce, np.minimum),
     ops.prod: functools.partial(_reduce, np.multiply),
     ops.relu: _relu,
+    ops.scatter_add: _scatter_add,
     ops.sum: functools.partial(_reduce, np.add),
+    ops.take: _take,
     ops.where: _where,
 }

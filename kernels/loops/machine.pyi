@@ -29,6 +29,8 @@ class Nest:
     """A loop, with the `outer` axes around it: for each, its length and every array's stride.
 
     `conversions` has a loop, and the size of what that makes, for each array to be cast first.
+    With `lookup`, the last array holds indices: it has the arrays whose rows they pick, and the
+    number and stride of those rows.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Nest:
         strides: Sequence[int],
         outer: Sequence[tuple[int, Sequence[int]]],
         conversions: Mapping[int, tuple[Loop, int]],
+        lookup: tuple[Sequence[int], int, int] = ...,
     ) -> None: ...
 
 class Routine:
@@ -52,10 +55,11 @@ class Routine:
     ) -> None: ...
     def run(
         self, table: list[Any], node: Node, start: int, stop: int, brief: bool
-    ) -> tuple[int, int]:
-        """Make these calls, until one has errors or the task is cancelled. Keeps the GIL if `brief`.
+    ) -> tuple[int, int, int | None]:
+        """Make these calls until one goes wrong or the task is cancelled, with the GIL if `brief`.
 
-        Returns the position of the next call, and the errors of the one before it.
+        Returns the position of the next call, and of the one before it the floating-point errors
+        and the index that was out of bounds.
         """
 
 class Sweep:

@@ -83,6 +83,10 @@ cdef struct Geometry:
     Py_ssize_t *lengths  # These two are the loop's own arguments.
     Py_ssize_t *strides
     Py_ssize_t *outer  # For each axis around the loop: its length, then each array's stride.
+    # If `rows` isn't zero, the last array is an index, which picks a row of those that are `indexed`.
+    bint indexed[MOST_ARRAYS]
+    Py_ssize_t rows
+    Py_ssize_t row_stride
     Function conversions[MOST_ARRAYS]
     Py_ssize_t sizes[MOST_ARRAYS]  # Of an element after its conversion.
 
@@ -167,7 +171,7 @@ cdef class Nest:
     cdef Geometry geometry
     cdef list kept
 
-    def __init__(self, Loop loop, int arrays, lengths, strides, outer, conversions):
+    def __init__(self, Loop loop, int arrays, lengths, strides, outer, conversions, lookup=((), 0, 0)):
         cdef Geometry *geometry = &self.geometry
         if arrays > MOST_ARRAYS or any([size > 8 for _, size in conversions.values()]):
             raise ValueError("The loop has too many arrays, or converts to too wide a dtype.")
@@ -176,6 +180,9 @@ cdef class Nest:
         geometry.lengths = integers(self.kept, lengths)
         geometry.strides = integers(self.kept, strides)
         geometry.outer = integers(self.kept, [n for size, steps in outer for n in (size, *steps)])
+        indexed, geometry.rows, geometry.row_stride = lookup
+        for place in indexed:
+            geometry.indexed[place] = True
         geometry.converts = bool(conversions)
         for place, (conversion, size) in conversions.items():
             geometry.conversions[place] = (<Loop?>conversion).function
@@ -211,33 +218,49 @@ cdef void convert_and_invoke(Geometry *geometry, char **arrays) noexcept nogil:
         done += count
 
 
-cdef void descend(Geometry *geometry, char **arrays, int axis) noexcept nogil:
+cdef char *descend(Geometry *geometry, char **arrays, int axis) noexcept nogil:
     cdef char *moved[MOST_ARRAYS]
+    cdef char *wrong
     cdef Py_ssize_t *outer = geometry.outer + axis * (1 + geometry.arrays)
     cdef Py_ssize_t index
     cdef int at
     for index in range(outer[0]):
         for at in range(geometry.arrays):
             moved[at] = arrays[at] + index * outer[1 + at]
-        visit(geometry, moved, axis + 1)
+        wrong = visit(geometry, moved, axis + 1)
+        if wrong:
+            return wrong
+    return NULL
 
 
-cdef inline void visit(Geometry *geometry, char **arrays, int axis) noexcept nogil:
+cdef inline char *visit(Geometry *geometry, char **arrays, int axis) noexcept nogil:
+    """Stops at an index that is out of bounds, and returns its address. It may change `arrays`."""
+    cdef Py_ssize_t row
+    cdef int at
     if axis < geometry.axes:
-        descend(geometry, arrays, axis)
-    elif geometry.converts:
+        return descend(geometry, arrays, axis)
+    if geometry.rows:
+        row = (<Py_ssize_t *>arrays[geometry.arrays - 1])[0]
+        if not -geometry.rows <= row < geometry.rows:
+            return arrays[geometry.arrays - 1]
+        row = (row + geometry.rows if row < 0 else row) * geometry.row_stride
+        for at in range(geometry.arrays):
+            if geometry.indexed[at]:
+                arrays[at] += row
+    if geometry.converts:
         convert_and_invoke(geometry, arrays)
     else:
         invoke(&geometry.function, arrays, geometry.lengths, geometry.strides)
+    return NULL
 
 
-cdef inline int perform(Call *call, char **origins) noexcept nogil:
+cdef inline int perform(Call *call, char **origins, char **wrong) noexcept nogil:
     """Returns the errors that are watched for. Some loops clear them, so each call is asked."""
     cdef char *arrays[MOST_ARRAYS]
     cdef int at
     for at in range(MOST_ARRAYS):
         arrays[at] = origins[call.origins[at]] + call.offsets[at]
-    visit(call.geometry, arrays, 0)
+    wrong[0] = visit(call.geometry, arrays, 0)
     return ms_take_errors() & call.watched
 
 
@@ -271,23 +294,24 @@ cdef class Routine:
         cdef list kept = []
         cdef char **origins = self.locate(table, kept)
         cdef bint *cancelled = &node.cancel_requested
+        cdef char *wrong = NULL
         cdef int errors
         stop = min(stop, self.count)
         if brief:
-            errors = self.advance(origins, &start, stop, cancelled)
+            errors = self.advance(origins, &start, stop, cancelled, &wrong)
         else:
             with nogil:
-                errors = self.advance(origins, &start, stop, cancelled)
-        return start, errors
+                errors = self.advance(origins, &start, stop, cancelled, &wrong)
+        return start, errors, (<Py_ssize_t *>wrong)[0] if wrong else None
 
     cdef int advance(
-        self, char **origins, Py_ssize_t *position, Py_ssize_t stop, bint *cancelled
+        self, char **origins, Py_ssize_t *position, Py_ssize_t stop, bint *cancelled, char **wrong
     ) noexcept nogil:
         cdef Py_ssize_t at = position[0]
         cdef int errors = 0
         ms_take_errors()
-        while at < stop and not errors and not ms_is_set(cancelled):
-            errors = perform(&self.calls[at], origins)
+        while at < stop and not (errors or wrong[0] or ms_is_set(cancelled)):
+            errors = perform(&self.calls[at], origins, wrong)
             at += 1
         position[0] = at
         return errors
@@ -318,6 +342,7 @@ cdef class Sweep:
         cdef bint *cancelled = &node.cancel_requested
         cdef Py_ssize_t row = self.grid[self.axes - 1]
         cdef Call *calls
+        cdef char *unused  # Elementwise calls have no indices.
         with nogil:
             ms_take_errors()
             for tile in range(start, stop):
@@ -333,7 +358,7 @@ cdef class Sweep:
                 calls = self.edge.calls if tile % row == row - 1 else self.body.calls
                 for at in range(self.body.count):
                     self.fetch(moved, at)
-                    errors[at] |= perform(&calls[at], moved)
+                    errors[at] |= perform(&calls[at], moved, &unused)
         return [(at, errors[at]) for at in range(self.body.count) if errors[at]]
 
     @cython.cdivision(True)

@@ -31,6 +31,7 @@ class Walk(NamedTuple):
     nanoseconds: float
     name: str | None  # As for `Resolved`.
     places: Sequence[Place]
+    bounds: tuple[int, int] = (0, 0)  # The length and number of the axis that it indexes.
 
 
 def constant(value: Any, dtype: DType) -> Place:
@@ -90,6 +91,7 @@ def _nest(
     layouts: Sequence[Layout],
     axes: Sequence[Axis],
     repeated: Sequence[int] = (),
+    lookup: tuple[Sequence[int], int, int] = ((), 0, 0),
 ) -> tuple["machine.Nest", float]:
     *outer, (length, strides) = axes
     rows = math.prod(each for each, _ in outer)
@@ -100,7 +102,7 @@ def _nest(
         for at, (layout, dtype) in enumerate(zip(layouts, resolved.dtypes, strict=True))
         if layout.dtype != dtype or (at in repeated and dtype.itemsize <= 8)
     }
-    nest = machine.Nest(resolved.loop, len(layouts), [length], strides, outer, conversions)
+    nest = machine.Nest(resolved.loop, len(strides), [length], strides, outer, conversions, lookup)
     nbytes = length * max(dtype.itemsize for dtype in resolved.dtypes)
     quick = resolved.exact and all(dtype.char in "?fd" for dtype in resolved.dtypes)
     return nest, rows * (_CALL + nbytes * (_EXACT_BYTE if quick else _INEXACT_BYTE))
@@ -138,6 +140,25 @@ def reduction(resolved: Resolved, x: Place, out: Place, axes: Shape, start: Any)
         opening = copy(constant(start, out.layout.dtype), out)
     nest = _nest(resolved, (out.layout, x.layout, out.layout), order)
     return [opening, Walk(*nest, resolved.name and "reduce", (out, x, out))]
+
+
+def indexed(resolved: Resolved, places: Sequence[Place], table: Place, ids: Place, axis: int) -> Walk:
+    """An elementwise loop in which `table`, among the places, stands for `take(table, ids, axis)`."""
+    shape, strides, count = table.layout.shape, table.layout.strides, len(ids.layout.shape)
+    after = len(shape) - axis - 1
+    taken = (*shape[:axis], *ids.layout.shape, *shape[axis + 1 :])
+    first = _as(table, taken, (*strides[:axis], *(0,) * count, *strides[axis + 1 :]))
+    index = _as(ids, taken, (*(0,) * axis, *ids.layout.strides, *(0,) * after))
+    layouts = [(first if each is table else each).layout for each in places]
+    if ids.layout.dtype != np.intp or tuple(each.dtype for each in layouts) != resolved.dtypes:
+        raise NoLoop
+    if not (table.layout.size and ids.layout.size and resolved.exact):
+        raise NoLoop
+    axes = tiling.axes_of([*layouts, index.layout], taken)
+    rows = tiling.merged(axes[axis + count :]) or [(1, (*(e.dtype.itemsize for e in layouts), 0))]
+    lookup = [at for at, each in enumerate(places) if each is table], shape[axis], strides[axis]
+    nest = _nest(resolved, layouts, [*tiling.merged(axes[: axis + count]), *rows], (), lookup)
+    return Walk(*nest, resolved.name, (*places, ids), (shape[axis], axis))
 
 
 def _as(place: Place, shape: Shape, strides: Shape) -> Place:

@@ -91,6 +91,15 @@ class Draw:
         options = {"axis": self.chance.choice([None, axes, -1]), "keepdims": self.chance.random() < 0.3}
         return op, [self.array(shape)], options
 
+    def lookup(self):
+        shape = self.shape(least=1)[:2]
+        axis, count = self.chance.randrange(len(shape)), self.chance.choice([[], [1], [7], [3, 4]])
+        wrong = self.chance.random() < 0.1
+        ids = np.array(self.numbers.integers(-shape[axis] - wrong, shape[axis] + wrong, count)).T
+        if self.chance.random() < 0.5:
+            return ops.take, [self.array(shape), ids], {"axis": self.chance.choice([axis, -1, None])}
+        return ops.scatter_add, [self.array([*ids.shape, *shape[1:]]), ids], {"size": shape[axis]}
+
     def product(self):
         rows, inner, columns = (self.chance.choice([1, 2, 4, 16, 33]) for _ in range(3))
         left = self.chance.choice([[inner], *[[rows, inner]] * 3, [3, rows, inner], [2, 1, rows, inner]])
@@ -122,7 +131,7 @@ async def outcome(function, *operands):
         try:
             result = function(*operands)
             return bits(await result.numpy() if isinstance(result, ms.Buffer) else result), errors
-        except (ArithmeticError, TypeError, ValueError):
+        except (ArithmeticError, IndexError, TypeError, ValueError):
             return None
 
 
@@ -139,7 +148,7 @@ def lowered(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize("kind", ["ufunc", "move", "reduction", "product"])
+@pytest.mark.parametrize("kind", ["ufunc", "move", "reduction", "lookup", "product"])
 async def test_a_step_gives_the_bits_and_errors_of_numpys_own_call(kind, lowered):
     async with ms.open_device(on_error=lambda error: None) as device:
         for seed in range(CASES):
