@@ -98,7 +98,9 @@ class Binding:
         self.placement = placement
         self.built_in = built_in  # Whether it is declared `inline`.
         self.on_host = on_host  # Whether the implementation takes NumPy arrays.
-        self.as_defined = as_defined  # Whether that is the kernel's first, on the operands as they are.
+        self.as_defined = (
+            as_defined  # Whether that is the kernel's first, on the operands as they are.
+        )
         self.gates = gates
         self.check = check
         self.by_block = by_block  # As `by_block(*pieces, out=piece)`.

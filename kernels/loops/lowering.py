@@ -87,7 +87,9 @@ def _relu(x: Place, *, out: Place, whole: int) -> list[Walk]:
     return [_ufunc(np.maximum, x, np.zeros((), x.layout.dtype), out=out)]
 
 
-def _matmul(a: Place, b: Place, *, out: Place, whole: int, dtype: DType | None = None) -> list[Walk]:
+def _matmul(
+    a: Place, b: Place, *, out: Place, whole: int, dtype: DType | None = None
+) -> list[Walk]:
     if dtype is not None or out.layout.dtype.char not in "?bhilqBHILQfdFD":
         raise NoLoop
     if len(a.layout.shape) > 2 >= len(b.layout.shape):

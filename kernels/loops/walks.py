@@ -142,7 +142,9 @@ def reduction(resolved: Resolved, x: Place, out: Place, axes: Shape, start: Any)
     return [opening, Walk(*nest, resolved.name and "reduce", (out, x, out))]
 
 
-def indexed(resolved: Resolved, places: Sequence[Place], table: Place, ids: Place, axis: int) -> Walk:
+def indexed(
+    resolved: Resolved, places: Sequence[Place], table: Place, ids: Place, axis: int
+) -> Walk:
     """An elementwise loop in which `table`, among the places, stands for `take(table, ids, axis)`."""
     shape, strides, count = table.layout.shape, table.layout.strides, len(ids.layout.shape)
     after = len(shape) - axis - 1
