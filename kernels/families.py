@@ -38,7 +38,7 @@ def family_of(key: tuple[Any, ...]) -> tuple[Hashable, Any, list[Layout]] | None
 def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     if len(shape) > len(target):
         return False
-    for axis in range(-len(shape), 0):  # noqa: SIM110 - a generator would show in a launch.
+    for axis in range(-len(shape), 0):
         if shape[axis] != 1 and shape[axis] != target[axis]:
             return False
     return True

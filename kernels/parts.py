@@ -26,11 +26,12 @@ class Parts(NamedTuple):
 
 def parts_of(value: Any) -> Parts | None:
     """None if the value doesn't show what it holds."""
-    base, slots = _structure(type(value))
+    kind: type = type(value)
+    base, slots = _structure(kind)
     if base not in _BASES:
         return _pickled(value)
     inner = _BASES[base](base, value)
-    fields = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
+    fields = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
     filled = [slot for slot in slots if _is_set(slot, value)]
     if not (fields or filled):
         return inner
@@ -162,7 +163,7 @@ def _pickled(value: Any) -> Parts | None:
         return None
     if isinstance(recipe, str) or any(each is not None for each in recipe[3:]):
         return None
-    build, arguments, state = (*recipe, None)[:3]
+    build, arguments, state = recipe[0], recipe[1], recipe[2] if len(recipe) > 2 else None
     if state is None:
         return Parts(arguments, (), lambda seeds: build(*seeds))
 

@@ -90,7 +90,7 @@ class Binding:
         spread: Callable[..., object] | None,
     ) -> None:
         self.label = label
-        self.call = call  # As `call(*operands, *scratch, out=...)`.
+        self.call: Any = call  # As `call(*operands, *scratch, out=...)`.
         self.outputs = outputs
         self.scratch = scratch  # Cast operands, staged outputs, and the workspace.
         self.cleans = cleans  # Positions in outputs + scratch that must be zeroed first.

@@ -60,9 +60,11 @@ def _keep_whole(value: Any) -> Any:
         # A tensor that is part of an autograd graph can be cloned, but not deep-copied.
         return value.clone() if hasattr(value, "clone") else copy.deepcopy(value)
     data, order = _bytes_of(value)
-    if data is value.base:
-        return value
-    return np.ndarray(value.shape, value.dtype, data, order=order)
+    return (
+        value
+        if id(data) == id(value.base)
+        else np.ndarray(value.shape, value.dtype, data, order=order)
+    )
 
 
 def _bytes_of(array: Any) -> tuple[bytes, Any]:
@@ -81,7 +83,7 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, np.dtype | enum.Enum | type)
 
 
-def _has_identity(value: Any) -> bool:
+def has_identity(value: Any) -> bool:
     return type(value).__eq__ is object.__eq__ or isinstance(value, _METHODS)  # type: ignore[comparison-overlap]
 
 
@@ -103,7 +105,7 @@ def transform(
         return value if all(map(operator.is_, items, value)) else tuple(items)
     if id(value) in around:
         return around[id(value)]
-    if _is_constant(value) or _has_identity(value) or _is_plain_array(value):
+    if _is_constant(value) or has_identity(value) or _is_plain_array(value):
         return value
     if (parts := parts_of(value)) is None:
         return value
@@ -121,7 +123,7 @@ class Key:
     __slots__ = ("_around", "_chosen", "apart", "identified", "items", "nbytes", "unknown")
 
     def __init__(self, chosen: Callable[[Any], bool] = is_device_value) -> None:
-        self.items: list[Hashable] = []  # The key itself, which refers to no value that can change.
+        self.items: list[Any] = []  # The key itself, which refers to no value that can change.
         self.apart: list[Any] = []
         self.identified: list[object] = []  # Those that are in it by their id.
         self.unknown: list[object] = []  # Those that are never the same twice. It has no key then.
@@ -157,7 +159,7 @@ class Key:
             # Each lookup makes a new method, so it goes by its object.
             items += kind, getattr(value, "__func__", None) or value.__name__
             self.identify(value.__self__)
-        elif _has_identity(value):
+        elif has_identity(value):
             self.identify(value)
         elif id(value) in self._around:
             items += None, self._around.index(id(value))

@@ -1,6 +1,5 @@
 """Subclasses of NumPy's array, whose own meaning a buffer can't hold."""
 
-import functools
 import warnings
 from typing import Any
 
@@ -36,14 +35,9 @@ def _check_subclass(array: Any) -> None:
                 "A buffer has no mask, so this array's masked values would count. Pass "
                 "array.filled(value) or array.compressed(), or array.data and array.mask apart."
             )
-    elif _computes_differently(type(array)):
+    elif any(getattr(type(array), name) is not getattr(np.ndarray, name) for name in _MEANINGS):
         message = (
             f"A buffer computes as a plain array does, not as a {type(array).__name__}. "
             "Pass np.asarray(array) if that is what you mean."
         )
         warnings.warn_explicit(message, RuntimeWarning, *locate(caller()))
-
-
-@functools.lru_cache(maxsize=64)
-def _computes_differently(kind: type) -> bool:
-    return any(getattr(kind, name) is not getattr(np.ndarray, name) for name in _MEANINGS)

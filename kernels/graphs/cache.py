@@ -91,8 +91,8 @@ class Cache:
             return "a buffer that it captured has been freed"
         if hash(key) in self._evicted:
             return (
-                f"its recording had left the cache, which keeps cache_size={self._capacity} of them "
-                f"and {size_text(self._most_bytes)} of their arrays"
+                f"its recording had left the cache, which keeps cache_size={self._capacity} "
+                f"of them and {size_text(self._most_bytes)} of their arrays"
             )
         earlier = [entry.facets for entry in reversed(self._entries.copy().values())]
         found = reasons.difference(facets, [*earlier, self._latest])
@@ -104,7 +104,11 @@ class Cache:
         for step in steps:
             if isinstance(step, UploadStep) and step.values.nbytes >= _LEAST_BYTES:
                 values = step.values
-                digest = values.dtype, values.shape, hashlib.sha256(values.view("uint8")).digest()
+                digest = (
+                    values.dtype,
+                    values.shape,
+                    hashlib.sha256(values.view("uint8").data).digest(),
+                )
                 step.values = self._arrays.setdefault(digest, values)
                 weights[digest] = values.nbytes
             elif isinstance(step, KernelStep | DynamicStep):

@@ -4,7 +4,7 @@ import dis
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Self, overload
 
 import attrs
 
@@ -19,6 +19,7 @@ from millstream.kernels.graphs.placeholders import refusal
 from millstream.kernels.graphs.program import Program
 from millstream.kernels.graphs.recorder import Recorder
 from millstream.kernels.graphs.recording import Recording, Result
+from millstream.kernels.graphs.typed import P, Q, R, Typed
 from millstream.kernels.values import Key, transform
 from millstream.memory.buffer import Buffer
 from millstream.streams import ambient
@@ -45,7 +46,7 @@ class _GraphDefinition:
     has_warned: bool = False
 
 
-class Graph(Launchable):
+class Graph(Launchable, Typed[P, R]):
     """A function of buffers that is recorded once per signature, and replayed as one task.
 
     Call it like the function, with `stream=` if need be, or pass it to `stream.submit`.
@@ -59,15 +60,28 @@ class Graph(Launchable):
     def name(self) -> str:
         return self._definition.name
 
-    def __get__(self, instance: object, owner: type | None = None) -> Self:
+    @property
+    def __signature__(self) -> inspect.Signature:
+        function = self._definition.function
+        return inspect.signature(functools.partial(function, *self._instance))
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Graph[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> "Graph[Q, R]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None or self._instance:
             return self
         bound = object.__new__(type(self))
         vars(bound).update(vars(self), _instance=(instance,))
         return bound
 
-    def __call__(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> Any:
-        return self._submit(stream, args, kwargs, caller()).out
+    if not TYPE_CHECKING:
+
+        def __call__(self, /, *args, stream=None, **kwargs):
+            return self._submit(stream, args, kwargs, caller()).out
 
     def explain(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> str:
         """Print and return what each pass does for these arguments, without running the graph."""
@@ -186,17 +200,17 @@ def _first_await(code: Any) -> Site:
 
 @overload
 def graph(
-    function: Callable[..., Any],
+    function: Callable[P, R],
     /,
     *,
     name: str | None = ...,
     cache_size: int = ...,
     skip: Collection[str] = ...,
-) -> Graph: ...
+) -> Graph[P, R]: ...
 @overload
 def graph(
     *, name: str | None = ..., cache_size: int = ..., skip: Collection[str] = ...
-) -> Callable[[Callable[..., Any]], Graph]: ...
+) -> Callable[[Callable[P, R]], Graph[P, R]]: ...
 def graph(
     function: Callable[..., Any] | None = None,
     /,
@@ -215,11 +229,11 @@ def graph(
     at_least(1, "cache_size", cache_size)
     skipped = passes.check_names(skip)
 
-    def make(function: Callable[..., Any]) -> Graph:
+    def make(function: Callable[..., Any]) -> Graph[..., Any]:
         if not callable(function):
             raise DTypeError(f"@ms.graph goes on a function, not on {function!r}.")
         title = name or getattr(function, "__name__", type(function).__name__)
-        made = Graph(_GraphDefinition(function, title, cache_size, skipped))
+        made: Graph[..., Any] = Graph(_GraphDefinition(function, title, cache_size, skipped))
         functools.update_wrapper(made, function, updated=())
         return made
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from millstream.kernels.graphs import ambient
 from millstream.kernels.graphs.call import Call, form_of, is_operand
-from millstream.kernels.values import Key
+from millstream.kernels.values import Key, has_identity
 from millstream.memory.buffer import Buffer
 
 _brief = reprlib.Repr()
@@ -64,7 +64,8 @@ def outlived(facets: Facets) -> Facets:
 
 def difference(now: Facets, earlier: Iterable[Facets]) -> str:
     """From the most similar of the earlier calls, the first of them on a tie. Empty if none."""
-    return "; ".join(min((_changes(now, each) for each in earlier), key=len, default=[]))
+    fewest = min([_changes(now, each) for each in earlier], key=len)
+    return "; ".join(fewest)
 
 
 def _changes(now: Facets, before: Facets) -> list[str]:
@@ -91,7 +92,7 @@ def _positional_names(function: Callable[..., Any]) -> Sequence[str]:
 
 
 def _describe(value: object) -> str:
-    if type(value).__eq__ is object.__eq__ and value is not None:  # type: ignore[comparison-overlap]
+    if has_identity(value) and value is not None:
         return f"a {type(value).__name__}"
     return " ".join(_brief.repr(value).split())
 

@@ -13,7 +13,6 @@ from millstream.memory.spec import Layout, Shape, layout_of
 from millstream.streams.engine import helpers
 from millstream.streams.engine.failure import cancelled
 
-
 TILE_BYTES = 4 << 10
 """Of the widest operand. The next tile is fetched while this one is computed, so it is small."""
 

@@ -104,7 +104,7 @@ class ArrayTable:
         return self._slots[operand]
 
     def origin(self, view: View) -> tuple[int, int]:
-        """The slot of an array, and how far the view lies from that. A call makes no array for it."""
+        """The slot of an array, and the view's distance from it. No call has to make an array."""
         if view.base.kind in ("argument", "temporary"):
             return self.slot(view.base.root), view.offset
         return self.slot(view), 0

@@ -26,7 +26,7 @@ def lower(
     attributes: Mapping[str, Any],
     whole: int,
 ) -> list[Walk]:
-    """The operands are places and scalars, maybe pieces of a launch whose output has `whole` elements."""
+    """The operands are places and scalars, maybe pieces of a launch of `whole` elements."""
     if kernel.ufunc is not None and not attributes:
         return [_ufunc(kernel.ufunc, *operands, out=out)]
     if kernel not in _RULES or not any(type(each) is Place for each in operands):

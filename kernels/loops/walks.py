@@ -19,7 +19,7 @@ _CALL, _EXACT_BYTE, _INEXACT_BYTE, _PRODUCT_CALL, _PRODUCT = 10, 1 / 32, 1 / 2, 
 
 
 class Place(NamedTuple):
-    """Elements, `offset` bytes into what holds them: a constant array, or the caller's own token."""
+    """Elements, `offset` bytes into their holder: a constant array, or the caller's own token."""
 
     holder: Any
     layout: Layout
@@ -72,7 +72,7 @@ def _elementwise(
 
 
 def _is_numpys_path(resolved: Resolved, layouts: Sequence[Layout], axes: Sequence[Axis]) -> bool:
-    """Whether the loop takes the same path as it would from NumPy, which may buffer what it likes."""
+    """Whether the loop takes the path that it would from NumPy, which buffers as it sees fit."""
     *operands, out = layouts
     strides = axes[-1][1]
     varying = [at for at in range(len(operands)) if any(each[at] for _, each in axes)]
@@ -145,7 +145,7 @@ def reduction(resolved: Resolved, x: Place, out: Place, axes: Shape, start: Any)
 def indexed(
     resolved: Resolved, places: Sequence[Place], table: Place, ids: Place, axis: int
 ) -> Walk:
-    """An elementwise loop in which `table`, among the places, stands for `take(table, ids, axis)`."""
+    """An elementwise loop in which the place `table` stands for `take(table, ids, axis)`."""
     shape, strides, count = table.layout.shape, table.layout.strides, len(ids.layout.shape)
     after = len(shape) - axis - 1
     taken = (*shape[:axis], *ids.layout.shape, *shape[axis + 1 :])
