@@ -1,7 +1,17 @@
 """What a type checker knows of a call of a graph."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Writes
@@ -17,6 +27,7 @@ else:
     P, R = ParamSpec("P"), TypeVar("R", covariant=True)
 Q = ParamSpec("Q")
 T = TypeVar("T")
+Function = TypeVar("Function", covariant=True)
 A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
@@ -25,6 +36,13 @@ E = TypeVar("E")
 F = TypeVar("F")
 
 Given: TypeAlias = "T | HostArray | Task[Any] | Writes"
+
+
+class Wrapper(Protocol[Function]):
+    """As the type of `self`, it has a checker take the parameters' types from the function."""
+
+    @property
+    def __wrapped__(self) -> Function: ...
 
 
 class Typed(Generic[P, R]):
@@ -38,37 +56,37 @@ class Typed(Generic[P, R]):
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
         @overload
         def __call__(
-            self: "Typed[Concatenate[A, Q], R]",
+            self: Wrapper[Callable[Concatenate[A, Q], R]],
             a: Given[A],
             /, *args: Q.args, **kwargs: Q.kwargs,
         ) -> R: ...
         @overload
         def __call__(
-            self: "Typed[Concatenate[A, B, Q], R]",
+            self: Wrapper[Callable[Concatenate[A, B, Q], R]],
             a: Given[A], b: Given[B],
             /, *args: Q.args, **kwargs: Q.kwargs,
         ) -> R: ...
         @overload
         def __call__(
-            self: "Typed[Concatenate[A, B, C, Q], R]",
+            self: Wrapper[Callable[Concatenate[A, B, C, Q], R]],
             a: Given[A], b: Given[B], c: Given[C],
             /, *args: Q.args, **kwargs: Q.kwargs,
         ) -> R: ...
         @overload
         def __call__(
-            self: "Typed[Concatenate[A, B, C, D, Q], R]",
+            self: Wrapper[Callable[Concatenate[A, B, C, D, Q], R]],
             a: Given[A], b: Given[B], c: Given[C], d: Given[D],
             /, *args: Q.args, **kwargs: Q.kwargs,
         ) -> R: ...
         @overload
         def __call__(
-            self: "Typed[Concatenate[A, B, C, D, E, Q], R]",
+            self: Wrapper[Callable[Concatenate[A, B, C, D, E, Q], R]],
             a: Given[A], b: Given[B], c: Given[C], d: Given[D], e: Given[E],
             /, *args: Q.args, **kwargs: Q.kwargs,
         ) -> R: ...
         @overload
         def __call__(
-            self: "Typed[Concatenate[A, B, C, D, E, F, Q], R]",
+            self: Wrapper[Callable[Concatenate[A, B, C, D, E, F, Q], R]],
             a: Given[A], b: Given[B], c: Given[C], d: Given[D], e: Given[E], f: Given[F],
             /, *args: Q.args, **kwargs: Q.kwargs,
         ) -> R: ...

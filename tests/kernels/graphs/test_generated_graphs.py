@@ -1,7 +1,12 @@
 """Generated functions give the same bytes as graphs as they do eagerly, with any passes on."""
 
+import collections
+import dataclasses
 import random
+import types
+import typing
 
+import attrs
 import numpy as np
 import pytest
 
@@ -46,6 +51,60 @@ def peak(x):
     return x.max(keepdims=True)
 
 
+@ms.kernel(infer=lambda x, *, rng: x)
+def shaken(x, *, out, rng):
+    np.add(x, rng.integers(9), out=out, casting="unsafe")
+
+
+@ms.kernel(infer=lambda x, *, settings: x)
+def amplified(x, *, out, settings):
+    gain = cell_of(settings)[0]
+    out[...] = np.copysign(x, gain) * (gain + isinstance(gain, float))
+
+
+@ms.kernel(infer=lambda x: x)
+def told_of_errstate(x, *, out):
+    np.add(x, np.geterr()["under"] == "ignore", out=out)
+
+
+@ms.kernel(infer=lambda x: (ms.Spec((), x.dtype), x))
+def returned_instead(x, *, out):
+    return x.max(), -x
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Data:
+    gains: list = dataclasses.field(hash=False)
+
+
+@attrs.frozen
+class Frozen:
+    gains: list
+
+
+class Row(typing.NamedTuple):
+    gains: list
+
+
+class Strict(dict):
+    def __init__(self, gains):
+        super().__init__(gains=gains)
+
+
+HOLDERS = [
+    *(Data, Frozen, Row, Strict),
+    lambda gains: types.SimpleNamespace(gains=gains),
+    lambda gains: collections.UserDict(gains=gains),
+    lambda gains: collections.OrderedDict(gains=gains),
+]
+CELLS = [list, collections.deque, collections.UserList, np.array]
+GAINS = [1, 1.0, True, 0, 0.0, -0.0, 2.5, np.float32(1)]
+
+
+def cell_of(settings):
+    return settings.gains if hasattr(settings, "gains") else settings["gains"]
+
+
 VIEWS = [
     *[lambda x: x] * 6,
     lambda x: x.T,
@@ -57,9 +116,9 @@ PARTS = [np.s_[:2], np.s_[1:3], np.s_[2:], np.s_[::2], np.s_[1::2]]
 
 
 def generate(seed, captured, comm=None):
-    """A function of three square buffers, which makes the same choices on each call."""
+    """A function of three square buffers, settings and a generator, which makes the same choices on each call."""
 
-    def function(*arguments):
+    def function(*arguments, settings, rng):
         chance = random.Random(seed)
         device = arguments[0].device
         streams = [device.default_stream, device.stream()]
@@ -101,7 +160,29 @@ def generate(seed, captured, comm=None):
             total = (x[x > 0] * 2)[1:].sum() + peak(x)[0, 0]
             return ops.add(x, total, out=device.empty((SIDE, SIDE)))
 
+        def drawn():
+            # Eagerly, only one stream keeps draws in order.
+            x = pick()
+            draws = [shaken(x, rng=rng, stream=streams[0]) for _ in range(chance.randint(1, 2))]
+            return chance.choice([*draws, None])
+
+        def rescheduled():
+            x, own = pick(), chance.choice(HOLDERS)([chance.choice(GAINS)])
+            first = amplified(x, settings=own)
+            cell_of(own)[0] = chance.choice(GAINS)
+            return first - amplified(x, settings=own)
+
+        def under_errstate():
+            x = pick()
+            with np.errstate(under=chance.choice(["ignore", "call"]), call=lambda *_: None):
+                inside = told_of_errstate(x)
+            return inside - 2 * told_of_errstate(x)
+
         moves = [
+            lambda: amplified(pick(), settings=settings),
+            lambda: pick() * cell_of(settings)[0],
+            lambda: ops.add(*returned_instead(pick())),
+            *(drawn, rescheduled, under_errstate),
             *[lambda: binary()(pick(), operand())] * 6,
             lambda: binary()(pick(), operand(), out=pick()),
             lambda: ops.relu(pick() @ pick() / 8 + operand()),
@@ -132,19 +213,35 @@ def generate(seed, captured, comm=None):
     return function
 
 
+def ignore(*error):
+    pass
+
+
 async def outcome(device, seed, wrap, comm=None):
-    """All that two calls return and leave behind, when each result is then changed."""
+    """All that three calls return and leave behind, when each result is then changed."""
     numbers = np.random.default_rng([seed, comm.rank if comm else 0])
     memory = device.default_stream.upload(numbers.normal(size=(5 * SIDE, SIDE)).astype("float32"))
     other = memory[:SIDE] * 3
     run = wrap(generate(seed, [memory[:SIDE], memory[SIDE : 2 * SIDE], other], comm))
     chance, found = random.Random(seed), []
-    for _ in range(2):
-        rows = [chance.choice([2, 8, 8, 10, 12, 16]) for _ in range(2)]
-        results = run(memory[rows[0] :][:SIDE], memory[rows[1] :][:SIDE], memory[-SIDE:] + 1)
+    settings = chance.choice(HOLDERS)(chance.choice(CELLS)([1.0]))
+    rng, under = np.random.default_rng(seed), "ignore"
+    rows = [chance.choice([2, 8, 8, 10, 12, 16]) for _ in range(2)]
+    for _ in range(3):
+        if (change := chance.randrange(4)) == 0:
+            under = "call"
+        elif change == 1:
+            rows = [chance.choice([2, 8, 8, 10, 12, 16]) for _ in range(2)]
+        arguments = memory[rows[0] :][:SIDE], memory[rows[1] :][:SIDE], memory[-SIDE:] + 1
+        with np.errstate(under=under, call=ignore):
+            results = run(*arguments, settings=settings, rng=rng)
+        if change > 1:
+            cell_of(settings)[0] = chance.choice(GAINS)
         for result in results:
             result += 1
         found += [await each.numpy() for each in (*results, memory, other)]
+    await device.synchronize()
+    found.append(rng.integers(1 << 30, size=1))
     return [(each.dtype, each.shape, each.tobytes()) for each in found]
 
 

@@ -1,6 +1,5 @@
 """Steps that run as NumPy's inner loops give NumPy's bits and its floating-point errors."""
 
-import os
 import random
 import warnings
 
@@ -11,15 +10,29 @@ import millstream as ms
 from millstream import ops
 from millstream.kernels.graphs import routines, sweeps
 from millstream.kernels.graphs.passes import fusion
+from support import Blocker
 
-CASES = int(os.environ.get("MILLSTREAM_CASES", 400))
-DTYPES = [*["f4", "f8"] * 4, "?", "i1", "u1", "i2", "i4", "u4", "i8", "u8", "f2", "c8", "c16", ">f4"]
+CASES = 400
+DTYPES = [
+    *["f4", "f8"] * 4,
+    "?",
+    "i1",
+    "u1",
+    "i2",
+    "i4",
+    "u4",
+    "i8",
+    "u8",
+    "f2",
+    "c8",
+    "c16",
+    ">f4",
+]
 ODD = [0.0, -0.0, 1.0, -1.0, 2.0, 0.5, np.inf, -np.inf, np.nan, 1e-42, 3e38, 1e-310, 1e300]
 UFUNCS = sorted(
     {each for each in vars(ops).values() if getattr(each, "ufunc", None) and each.ufunc.nout == 1},
     key=lambda each: each.name,
 )
-compiled = pytest.mark.skipif(not ms.compiled, reason="Only a compiled build has the loops.")
 
 
 class Draw:
@@ -43,11 +56,15 @@ class Draw:
         order = list(range(len(shape)))
         if not plain and chance.random() < 0.4:
             chance.shuffle(order)
-        padded = [shape[at] * abs(steps[at]) + (not plain and chance.random() < 0.3) for at in order]
+        padded = [
+            shape[at] * abs(steps[at]) + (not plain and chance.random() < 0.3) for at in order
+        ]
         values = np.array(self.numbers.normal(size=padded) * 3)
         if odd and chance.random() < 0.5:
             chosen = self.numbers.random(padded) < chance.choice([0.05, 0.9])
-            values = np.where(chosen, self.numbers.choice(ODD[: chance.choice([2, 99])], padded), values)
+            values = np.where(
+                chosen, self.numbers.choice(ODD[: chance.choice([2, 99])], padded), values
+            )
         with np.errstate(all="ignore"):
             if dtype.kind == "c":
                 values = values + 1j * self.numbers.normal(size=padded)
@@ -85,10 +102,15 @@ class Draw:
         )
 
     def reduction(self):
-        op = self.chance.choice([*[ops.sum] * 3, ops.prod, ops.mean, ops.max, ops.min, ops.any, ops.all])
+        op = self.chance.choice(
+            [*[ops.sum] * 3, ops.prod, ops.mean, ops.max, ops.min, ops.any, ops.all]
+        )
         shape = self.shape(least=1)
         axes = tuple(self.chance.sample(range(len(shape)), self.chance.randint(1, len(shape))))
-        options = {"axis": self.chance.choice([None, axes, -1]), "keepdims": self.chance.random() < 0.3}
+        options = {
+            "axis": self.chance.choice([None, axes, -1]),
+            "keepdims": self.chance.random() < 0.3,
+        }
         return op, [self.array(shape)], options
 
     def lookup(self):
@@ -97,20 +119,25 @@ class Draw:
         wrong = self.chance.random() < 0.1
         ids = np.array(self.numbers.integers(-shape[axis] - wrong, shape[axis] + wrong, count)).T
         if self.chance.random() < 0.5:
-            return ops.take, [self.array(shape), ids], {"axis": self.chance.choice([axis, -1, None])}
+            return (
+                ops.take,
+                [self.array(shape), ids],
+                {"axis": self.chance.choice([axis, -1, None])},
+            )
         return ops.scatter_add, [self.array([*ids.shape, *shape[1:]]), ids], {"size": shape[axis]}
 
     def product(self):
         rows, inner, columns = (self.chance.choice([1, 2, 4, 16, 33]) for _ in range(3))
-        left = self.chance.choice([[inner], *[[rows, inner]] * 3, [3, rows, inner], [2, 1, rows, inner]])
+        left = self.chance.choice(
+            [[inner], *[[rows, inner]] * 3, [3, rows, inner], [2, 1, rows, inner]]
+        )
         right = self.chance.choice([[inner], *[[inner, columns]] * 3, [3, inner, columns]])
         return ops.matmul, [self.array(left, odd=False), self.array(right)], {}
 
 
 def assigned(x, values):
     made = x.copy()
-    made.T[...] = values.T if getattr(values, "shape", None) == x.shape else 1
-    made[...] = values if np.isscalar(values) else made
+    made[...] = values
     return made
 
 
@@ -149,7 +176,7 @@ def lowered(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["ufunc", "move", "reduction", "lookup", "product"])
-async def test_a_step_gives_the_bits_and_errors_of_numpys_own_call(kind, lowered):
+async def test_a_step_gives_the_bits_and_errors_of_its_eager_launch(kind, lowered):
     async with ms.open_device(on_error=lambda error: None) as device:
         for seed in range(CASES):
             op, arrays, options = getattr(Draw(device, seed), kind)()
@@ -160,11 +187,6 @@ async def test_a_step_gives_the_bits_and_errors_of_numpys_own_call(kind, lowered
 
             expected = await outcome(call, *operands)
             assert await outcome(ms.graph(call), *operands) == expected, f"seed {seed}"
-            if kind == "ufunc" and expected:
-                (dtype, shape, _) = expected[0] if len(expected[0]) == 3 else (None,) * 3
-                out = np.empty(shape, dtype) if dtype else None
-                numpys = await outcome(lambda *e: np.array(op.ufunc(*e, out=out)), *arrays)  # noqa: B023
-                assert expected == numpys or out is None, f"seed {seed}"
     assert len(lowered) > CASES // 3 or not ms.compiled
 
 
@@ -185,3 +207,79 @@ async def test_a_fused_chain_gives_the_same_in_tiles(tile, lowered, monkeypatch)
             expected = await outcome(chain, *operands)
             assert await outcome(ms.graph(chain), *operands) == expected, f"seed {seed}"
     assert "tanh" in lowered or not ms.compiled
+
+
+async def test_a_small_eager_ufunc_gives_the_bits_and_errors_of_numpys_own_call():
+    async with ms.open_device(on_error=lambda error: None) as device:
+        for seed in range(CASES):
+            draw = Draw(device, seed)
+            op, length = draw.chance.choice(UFUNCS), draw.chance.choice([2, 3, 17, 70])
+            x, y = (draw.array([length]).copy() for _ in range(2))
+            arrays = [x, draw.chance.choice([y, 2, 0.1, -0.0, 1e300, 1 << 40])][: op.ufunc.nin]
+            operands = [device.wrap(e) if isinstance(e, np.ndarray) else e for e in arrays]
+            assert await outcome(op, *operands) == await outcome(op.ufunc, *arrays), f"seed {seed}"
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, ms.graph])
+async def test_overlapping_and_misaligned_operands_are_left_to_numpy(wrap):
+    shift = wrap(lambda x: ops.add(x[:-1], x[:-1], out=x[1:]))
+    async with ms.open_device() as device:
+        for offset in (0, 1):
+            array = np.zeros(8 * 41, "uint8")[offset : offset + 8 * 40].view("float64")
+            array[...] = range(40)
+            x = device.wrap(array)
+            assert (await shift(x).numpy()).tolist() == list(range(0, 78, 2))
+            assert await wrap(lambda x: (x * x).sum())(x).numpy() == (array * array).sum()
+
+
+@pytest.mark.parametrize("size", [4, 1 << 19])
+async def test_an_error_is_reported_once_and_names_its_step(size):
+    graph = ms.graph(lambda x: ops.maximum(ops.log(x * 1), -1) + 1)
+    async with ms.open_device() as device:
+        x, reports = device.zeros(size), []
+        with np.errstate(divide="call", call=lambda *error: reports.append(error)):
+            assert not (await graph(x).numpy()).any()
+        assert len(reports) == 1 or not ms.compiled
+        with (
+            np.errstate(divide="raise"),
+            pytest.raises(FloatingPointError, match="in log") as caught,
+        ):
+            await graph(x).numpy()
+        assert sum("'log' of a graph" in note for note in caught.value.__notes__) == 1
+
+
+async def test_cancelling_stops_a_replay_between_two_loops():
+    @ms.graph
+    def count(x, big):
+        ops.log(x[1:], out=x[1:])
+        for _ in range(3):
+            x[:1] += 1
+            ops.negative(big, out=big)
+
+    async with ms.open_device() as device:
+        array, blocker = np.zeros(2), Blocker()
+        with np.errstate(divide="call", call=lambda *error: blocker()):
+            task = device.default_stream.submit(count, device.wrap(array), device.zeros(1 << 20))
+        await blocker.started()
+        task.cancel()
+        blocker.release()
+        with pytest.raises(ms.TaskCancelled):
+            await task
+    assert array[0] == 0
+
+
+async def test_a_plan_that_serves_another_shape_gives_that_shapes_result():
+    async with ms.open_device() as device:
+        upload = device.default_stream.upload
+        for rows in (33, 34, 40, 35, 700, 701):
+            x, bias = np.arange(rows * 3.0).reshape(rows, 3) - 9, np.arange(3.0)
+            on_device = upload(x)
+            results = (
+                ops.relu(on_device + bias),
+                (on_device * on_device).astype("i4"),
+                on_device > 1,
+            )
+            for result, expected in zip(results, [(x + bias).clip(0), x * x, x > 1], strict=True):
+                np.testing.assert_array_equal(await result.numpy(), expected)
+        with pytest.raises(ms.ShapeError):
+            on_device + np.arange(4.0)
