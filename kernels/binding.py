@@ -49,7 +49,8 @@ def obtain(
             is_op = getattr(context.ops, kernel.name, None) is kernel
             owners = [] if is_op else [kernel]
             plans._keep(key, binding, [*owners, *options.identified], options.nbytes)
-            if is_op and binding.as_defined and binding.by_block and not options.identified:
+            shared = is_op and plans is context.plans and not options.identified
+            if shared and binding.as_defined and binding.by_block:
                 plans._found_family(key, binding)
     return binding
 

@@ -23,14 +23,14 @@ class Sweep:
     """Raises `NoLoop` unless the step qualifies."""
 
     def __init__(self, step: FusedStep, table: ArrayTable) -> None:
-        self._step, self._table = step, table
+        self._step = step
         self._aligned = step.aligned()
         shape = next(iter(self._aligned.values())).shape
         widest = max(layout.dtype.itemsize for layout in step.layouts().values())
         elements = min(step.block, TILE_BYTES // widest)
         axis, rows = tiling.cutting(shape, elements)
         rows, last = min(rows, shape[axis]), (shape[axis] - 1) % rows + 1
-        body, edge = (self._listing((each, *shape[axis + 1 :])) for each in (rows, last))
+        body, edge = (self._listing(table, (each, *shape[axis + 1 :])) for each in (rows, last))
 
         # The grid's first axis is the thread, along which only the scratch moves.
         grid = step.threads, *shape[:axis], -(-shape[axis] // rows)
@@ -52,10 +52,9 @@ class Sweep:
             1, _BLOCKS_AT_ONCE * step.block // (rows * math.prod(shape[axis + 1 :]))
         )
         self._at_once = min(self._at_once, -(-self._tiles // (2 * step.threads)))
-        del self._table
 
-    def _listing(self, tile: Shape) -> Listing:
-        step, table = self._step, self._table
+    def _listing(self, table: ArrayTable, tile: Shape) -> Listing:
+        step = self._step
 
         def whole(view: View) -> View:
             return view if view in self._aligned else step.block_of(view.base, 0, tile)

@@ -1,5 +1,6 @@
 """Generated functions give the same bytes as graphs as they do eagerly, with any passes on."""
 
+import array
 import collections
 import dataclasses
 import random
@@ -97,7 +98,7 @@ HOLDERS = [
     lambda gains: collections.UserDict(gains=gains),
     lambda gains: collections.OrderedDict(gains=gains),
 ]
-CELLS = [list, collections.deque, collections.UserList, np.array]
+CELLS = [list, collections.deque, collections.UserList, lambda e: array.array("d", e)]
 GAINS = [1, 1.0, True, 0, 0.0, -0.0, 2.5, np.float32(1)]
 
 
@@ -116,7 +117,7 @@ PARTS = [np.s_[:2], np.s_[1:3], np.s_[2:], np.s_[::2], np.s_[1::2]]
 
 
 def generate(seed, captured, comm=None):
-    """A function of three square buffers, settings and a generator, which makes the same choices on each call."""
+    """A function of three squares, settings and a generator. Each call makes the same choices."""
 
     def function(*arguments, settings, rng):
         chance = random.Random(seed)

@@ -283,3 +283,5 @@ async def test_a_plan_that_serves_another_shape_gives_that_shapes_result():
                 np.testing.assert_array_equal(await result.numpy(), expected)
         with pytest.raises(ms.ShapeError):
             on_device + np.arange(4.0)
+        with pytest.raises(ms.ShapeError, match="prepared for"):
+            ops.negative.prepare(on_device[:7])(on_device[:6])
