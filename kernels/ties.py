@@ -54,7 +54,7 @@ class Tie:
 def _referents(value: object) -> Iterable[object]:
     found = gc.get_referents(value)
     if type(value) is types.FunctionType:
-        shared = id(value.__globals__), id(value.__builtins__)
+        shared = [id(getattr(value, name)) for name in ("__globals__", "__builtins__")]
         found = [each for each in found if id(each) not in shared]
     return [each for each in found if gc.is_tracked(each) and not issubclass(type(each), _ENDS)]
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from millstream.kernels.graphs.lowering import lower
 from millstream.kernels.graphs.program import (
     CleanStep,
     CopyStep,
@@ -16,7 +17,6 @@ from millstream.kernels.graphs.program import (
 )
 from millstream.kernels.graphs.table import ArrayTable
 from millstream.kernels.loops import walks
-from millstream.kernels.loops.lowering import lower
 from millstream.kernels.loops.resolving import AVAILABLE, NoLoop, machine
 from millstream.kernels.loops.walks import Place, Walk
 from millstream.kernels.ops.rules import check_bounds

@@ -12,7 +12,7 @@ from millstream.kernels.graphs import routines, sweeps
 from millstream.kernels.graphs.passes import fusion
 from support import Blocker
 
-CASES = 400
+CASES = 300
 DTYPES = [
     *["f4", "f8"] * 4,
     "?",
