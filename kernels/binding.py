@@ -13,9 +13,11 @@ from millstream.base.sites import caller, locate
 from millstream.kernels import tiling
 from millstream.kernels.context import KernelContext
 from millstream.kernels.definition import Definition
+from millstream.kernels.families import broadcasts
+from millstream.kernels.loops.direct import direct
 from millstream.kernels.plans import Binding, Plan, PlanCache, placement_of, release_plan
 from millstream.kernels.selection import HOST, Choice, choices
-from millstream.kernels.signature import Form, Signature, snapshot, spec_of
+from millstream.kernels.signature import Form, Signature, attributes_key, keep_attributes, spec_of
 from millstream.kernels.staging import Staging
 from millstream.memory.spec import Layout, Spec, layout_of
 from millstream.streams.engine.node import running
@@ -34,14 +36,26 @@ def obtain(
     if signature.values and kernel._infer is not None:
         # A plan is made for the shapes that the values give, and never for the values.
         inferred = _infer(kernel, signature.operands, signature)
-    key = signature.key(kernel._token, inferred)
+    signature = attrs.evolve(signature, attributes=keep_attributes(signature.attributes))
+    options = attributes_key(signature.attributes)
+    key = signature.key(kernel._token, options, inferred)
     if plans is None or plans is context.plans:
         plans, key = context.plans, key if kernel._cache else None
-    return plans._obtain(key, lambda: _bind(kernel, context, signature))
+    binding = plans._find(key)
+    if binding is None:
+        binding = _bind(kernel, context, signature)
+        if key is not None:
+            # A kernel may be a model's method or closure, so its plans go when it does.
+            is_op = getattr(context.ops, kernel.name, None) is kernel
+            owners = [] if is_op else [kernel]
+            plans._keep(key, binding, [*owners, *options.identified], options.nbytes)
+            shared = is_op and plans is context.plans and not options.identified
+            if shared and binding.as_defined and binding.by_block:
+                plans._found_family(key, binding)
+    return binding
 
 
 def _bind(kernel: Definition, context: KernelContext, signature: Signature) -> Binding:
-    signature = attrs.evolve(signature, attributes=snapshot(dict(signature.attributes)))
     kernel._check_call(len(signature.operands), signature.attributes)
     kinds = dict.fromkeys([*context.kernel_kinds, HOST])
     for choice in choices(kernel._implementations, list(kinds), signature, context.allocator):
@@ -108,7 +122,8 @@ def _infer(
 
 def check_out(kernel: Definition, result: Layout | Spec, out: Layout) -> None:
     """Raise unless `out` can take this result."""
-    if result.shape != out.shape and not (kernel._elementwise and _broadcasts(result, out)):
+    spreads = kernel._elementwise and broadcasts(result.shape, out.shape)
+    if result.shape != out.shape and not spreads:
         raise ShapeError(
             f"{kernel.name!r} gives shape {result.shape}, but its output buffer has {out.shape}."
         )
@@ -117,11 +132,6 @@ def check_out(kernel: Definition, result: Layout | Spec, out: Layout) -> None:
             f"{kernel.name!r} gives {result.dtype}, but its output buffer is {out.dtype}. "
             "Use a buffer of that dtype, or convert the result with astype()."
         )
-
-
-def _broadcasts(result: Layout | Spec, out: Layout) -> bool:
-    pairs = zip(reversed(result.shape), reversed(out.shape), strict=False)
-    return len(result.shape) <= len(out.shape) and all(have in (1, want) for have, want in pairs)
 
 
 def _targets(
@@ -202,6 +212,7 @@ def _assemble(
             workspace=workspace,
             backed_off=backed_off,
             guarded=guarded,
+            may_return=guarded and not (kernel._bounded or kernel._accumulates),
             per_worker=kernel._per_worker,
             engine=context.engine,
         )
@@ -211,12 +222,16 @@ def _assemble(
     alone = not (kernel._gates or kernel._per_worker or backed_off)
     has_scalars = not all(isinstance(form, Layout) for form in signature.operands)
     label = Label(kernel.name, "kernel", layouts, sum(layout.nbytes for layout in layouts), note)
-    direct = alone and context.allocator.on_host and not (staged_operands or staged_outputs)
+    unstaged = alone and context.allocator.on_host and not (staged_operands or staged_outputs)
     fills = len(outputs) == 1 and not (several or cleans or signature.adds or signature.written)
     by_block = spread = None
-    if plan.divisible and direct and fills and all(_broadcasts(e, outputs[0]) for e in layouts):
+    fits = fills and all(broadcasts(each.shape, outputs[0].shape) for each in layouts)
+    if plan.divisible and unstaged and fits:
         by_block, arity = plan.run, len(signature.operands)
         spread = tiling.spread(by_block, arity, outputs[0], label, context.engine.executor)
+    as_defined = unstaged and not guarded and choice.implementation is kernel._implementations[0]
+    if as_defined and small and call is kernel.ufunc and len(outputs) == 1:
+        call = direct(kernel.ufunc, signature.operands, outputs[0]) or call
     return Binding(
         label,
         call,
@@ -233,6 +248,7 @@ def _assemble(
         ),
         built_in=kernel._inline,
         on_host=on_host,
+        as_defined=as_defined,
         gates=kernel._gates,
         check=plan.check if has_scalars else None,
         by_block=by_block,

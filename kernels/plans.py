@@ -1,18 +1,23 @@
 """Plans, and the cache that keeps them."""
 
+import functools
 import heapq
 import itertools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from millstream.base.locks import Lock
+from millstream.base.locks import Lock, later
 from millstream.base.log import logger
 from millstream.base.options import at_least
-from millstream.memory.spec import Layout, Spec
+from millstream.kernels import tiling
+from millstream.kernels.families import family_of
+from millstream.kernels.loops.resolving import AVAILABLE, machine
+from millstream.kernels.ties import Tie
+from millstream.memory.spec import Layout, Spec, layout_of
 from millstream.streams.engine.gate import Gate
 from millstream.streams.engine.work import Placement
 from millstream.tracing.records import Label
@@ -33,7 +38,11 @@ def placement_of(*, cheap: bool, built_in: bool, native: bool, nbytes: int) -> P
 
 def takes_out_by_position(function: object) -> bool:
     """A ufunc is a tenth faster when it is given its output so."""
-    return type(function) is np.ufunc and function not in _KEYWORD_ONLY
+    return function not in _KEYWORD_ONLY if type(function) is np.ufunc else _is_direct(function)
+
+
+def _is_direct(function: object) -> bool:
+    return AVAILABLE and type(function) is machine.Direct
 
 
 @attrs.frozen
@@ -74,13 +83,14 @@ class Binding:
         placement: Placement,
         built_in: bool,
         on_host: bool,
+        as_defined: bool,
         gates: tuple[Gate, ...],
         check: Callable[..., object] | None,
         by_block: Callable[..., Any] | None,
         spread: Callable[..., object] | None,
     ) -> None:
         self.label = label
-        self.call = call  # As `call(*operands, *scratch, out=...)`.
+        self.call: Any = call  # As `call(*operands, *scratch, out=...)`.
         self.outputs = outputs
         self.scratch = scratch  # Cast operands, staged outputs, and the workspace.
         self.cleans = cleans  # Positions in outputs + scratch that must be zeroed first.
@@ -88,6 +98,9 @@ class Binding:
         self.placement = placement
         self.built_in = built_in  # Whether it is declared `inline`.
         self.on_host = on_host  # Whether the implementation takes NumPy arrays.
+        self.as_defined = (
+            as_defined  # Whether that is the kernel's first, on the operands as they are.
+        )
         self.gates = gates
         self.check = check
         self.by_block = by_block  # As `by_block(*pieces, out=piece)`.
@@ -95,8 +108,35 @@ class Binding:
         # Whether the short launch path can take it, and whether `call` takes `out` by position.
         self.simple = len(outputs) == 1 and not (several or scratch or cleans or spread)
         self.by_position = self.simple and takes_out_by_position(call)
+        # The rest is the cache's.
         self.key: Hashable = None
-        self.last_use = 0
+        self.last_use = self.nbytes = 0
+        self.tie: Tie | None = None
+
+    def _fitted(self, operands: list[Layout], out: Layout) -> "Binding | None":
+        """A binding for other layouts of its family, unless they are large enough to share."""
+        layouts, nbytes = [*operands, out], 0
+        for layout in layouts:
+            nbytes += layout.nbytes
+        label = Label(self.label.name, "kernel", layouts, nbytes)
+        if tiling.effort(label) >= tiling.SHARED_BYTES:
+            return None
+        return Binding(
+            label,
+            self.call.resized(out.size) if _is_direct(self.call) else self.call,
+            (out,),
+            (),
+            (),
+            False,
+            placement=self.placement,
+            built_in=self.built_in,
+            on_host=self.on_host,
+            as_defined=self.as_defined,
+            gates=self.gates,
+            check=self.check,
+            by_block=self.by_block,
+            spread=None,
+        )
 
 
 @attrs.frozen
@@ -110,13 +150,15 @@ class PlanStatistics:
 class PlanCache:
     """A device's plans, as `device.plans`. The least recently used goes first."""
 
-    def __init__(self, capacity: int = 1024) -> None:
+    def __init__(self, capacity: int = 1024, most_bytes: float = 32 << 20) -> None:
         self._capacity = at_least(0, "The plan cache's size", capacity)
+        self._most_bytes = most_bytes  # Of the arrays and strings among the plans' attributes.
         self._by_key: dict[Hashable, Binding] = {}
+        self._families: dict[Hashable, Binding] = {}
         # A hit takes no lock. It stamps its binding with the next tick, which also counts it.
         self._ticks = itertools.count()
         self._lock = Lock()  # For the rest. Launches of dynamic shape are planned on workers.
-        self._other_ticks = self._misses = 0
+        self._other_ticks = self._misses = self._nbytes = 0
         self._by_age: list[tuple[int, Binding]] = []  # A heap, by stamps that may be out of date.
         self._releases: set[Callable[[], object]] = set()
 
@@ -130,18 +172,57 @@ class PlanCache:
     def statistics(self) -> PlanStatistics:
         return self._lock.call(self._statistics)
 
-    def _obtain(self, key: Hashable, build: Callable[[], Binding]) -> Binding:
-        """The cached binding, or else a new one. A key of None is not cached."""
+    def _find(self, key: Hashable) -> Binding | None:
         binding = self._by_key.get(key)
         if binding is not None:
             binding.last_use = next(self._ticks)
-            return binding
-        self._lock.call(self._count_miss)
-        binding = build()
-        if key is not None:
-            binding.key = key
-            self._lock.call(self._add, binding)
+        elif (binding := self._fit(key)) is None:
+            self._lock.call(self._count_miss)
         return binding
+
+    def _fit(self, key: Any) -> Binding | None:
+        """A new binding for a key that has missed, if one of its family has been planned."""
+        found = family_of(key) if self._families and key is not None else None
+        if found is None:
+            return None
+        family, widest, operands = found
+        like = self._families.get(family)
+        if like is None:
+            return None
+        out, dtype = key[1], like.outputs[0].dtype
+        if out is None:
+            same = widest.contiguous and widest.dtype == dtype
+            out = widest if same else layout_of(widest.shape, dtype)
+        binding = like._fitted(operands, out)
+        if binding is not None:
+            binding.key = key
+            self._lock.apply(self._add_missed, (binding,))
+        return binding
+
+    def _found_family(self, key: Any, binding: Binding) -> None:
+        """Let an elementwise op's cached binding serve others of its family."""
+        found = family_of(key) if binding.simple and key in self._by_key else None
+        if found is not None and found[1].shape == binding.outputs[0].shape:
+            if len(self._families) >= self._capacity:
+                self._families.clear()
+            self._families[found[0]] = binding
+
+    def _keep(
+        self, key: Hashable, binding: Binding, objects: Sequence[object], nbytes: int
+    ) -> None:
+        """Cache it while the objects are in use. Its attributes take that many bytes."""
+        if nbytes <= self._most_bytes:
+            binding.key, binding.nbytes = key, nbytes
+            if objects:
+                drop = functools.partial(_drop, weakref.ref(self), weakref.ref(binding))
+                binding.tie = Tie(binding, objects, drop)
+            self._lock.call(self._add, binding)
+
+    def _forget(self, binding: Binding) -> None:
+        """From a finalizer, maybe. The key goes at once, before its ids can be used again."""
+        if self._by_key.get(binding.key) is binding:
+            self._by_key.pop(binding.key, None)
+            later(self._lock.call, self._remove, binding)
 
     def _statistics(self) -> PlanStatistics:
         hits = self._stamp() - self._other_ticks + 1
@@ -158,20 +239,34 @@ class PlanCache:
     def _count_miss(self) -> None:
         self._misses += 1
 
+    def _add_missed(self, binding: Binding) -> list[Binding]:
+        self._count_miss()
+        return self._add(binding)
+
     def _add(self, binding: Binding) -> list[Binding]:
         if binding.key not in self._by_key:
             binding.last_use = self._stamp()
             heapq.heappush(self._by_age, (binding.last_use, binding))
             self._by_key[binding.key] = binding
+            self._nbytes += binding.nbytes
         return self._evict(self._capacity)
+
+    def _remove(self, binding: Binding) -> None:
+        by_age = [each for each in self._by_age if each[1] is not binding]
+        self._nbytes -= binding.nbytes * (len(self._by_age) - len(by_age))
+        heapq.heapify(by_age)
+        self._by_age = by_age
 
     def _evict(self, down_to: int) -> list[Binding]:
         """Returns them, so that their release hooks run outside the lock."""
         evicted = []
-        while len(self._by_age) > down_to:
+        if not down_to:
+            self._families.clear()
+        while self._by_age and (len(self._by_age) > down_to or self._nbytes > self._most_bytes):
             stamp, binding = self._by_age[0]
             if stamp == binding.last_use or not down_to:
                 self._by_key.pop(binding.key, None)
+                self._nbytes -= binding.nbytes
                 evicted.append(heapq.heappop(self._by_age)[1])
             else:
                 heapq.heapreplace(self._by_age, (binding.last_use, binding))
@@ -190,6 +285,12 @@ class PlanCache:
         self.clear()
         for finalizer in list(self._releases):
             finalizer()
+
+
+def _drop(cache: "weakref.ref[PlanCache]", entry: "weakref.ref[Binding]") -> None:
+    plans, binding = cache(), entry()
+    if plans is not None and binding is not None:
+        plans._forget(binding)
 
 
 def release_plan(hook: Callable[[], object]) -> None:
