@@ -6,17 +6,18 @@ FOLDERS := api base tracing memory streams kernels scheduler testing
 
 ENGINE_TESTS := tests/streams tests/memory tests/api/test_build.py \
 	$(wildcard tests/kernels/test_*.py) tests/kernels/collectives tests/kernels/graphs \
-	$(filter-out %_mpi.py,$(wildcard tests/scheduler/test_*.py))
+	$(filter-out %_mpi.py %_over_torch.py,$(wildcard tests/scheduler/test_*.py))
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
 
 # A strict editable install links each file, so it is repeated only when the set of files changes,
 # or a module that is compiled.
 DECLARED := $(sort $(shell find $(FOLDERS) -name '*.pxd'))
 FILES := $(shell (find $(FOLDERS) -type f -not -path '*/__pycache__/*' | sort; \
-	cat pyproject.toml setup.py $(DECLARED) $(DECLARED:.pxd=.py)) | cksum | cut -d' ' -f1)
+	cat pyproject.toml setup.py $(DECLARED) $(DECLARED:.pxd=.py) kernels/loops/*.pyx kernels/loops/*.h) \
+	 | cksum | cut -d' ' -f1)
 LINKED := build/linked-$(FILES)
 
-.PHONY: install demo serve test test-uncompiled test-free-threaded check bench gpu clean
+.PHONY: install demo serve test test-uncompiled test-free-threaded check bench wheels gpu clean
 .PHONY: uncompiled free-threaded
 
 install: $(LINKED)
@@ -47,10 +48,23 @@ check: $(LINKED) .venv/extra-test .venv/extra-lint
 bench: uncompiled .venv/extra-bench $(if $(shell command -v micromamba),free-threaded)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-gpu: $(LINKED) .venv/extra-test
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no GPU.')"
-	$(BIN)/pytest -k "cuda or serving_example" $(ARGS)
-	$(BIN)/python benchmarks/run.py pytorch
+# What a machine with a GPU is unlikely to have. Its own PyTorch and NumPy are used as they are.
+GPU := build/gpu
+GPU_SUITES := tests/streams tests/memory tests/kernels tests/scheduler tests/tracing/test_recording.py \
+	tests/examples/test_data_parallel_pytorch.py
+GPU_TESTS := anyio hypothesis ml-dtypes psutil pytest pytest-timeout pytest-trio
+
+wheels: $(BIN)/pip
+	$(BIN)/pip download --quiet --dest wheels . cython setuptools $(GPU_TESTS)
+
+gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no GPU.')"
+	$(PYTHON) -m venv --without-pip $(GPU)
+	$(PYTHON) -c "import sys; print(*(p for p in sys.path if p.endswith('-packages')), sep='\n')" \
+		> "$$(echo $(GPU)/lib/*/site-packages)/own.pth"
+	$(GPU)/bin/python -m pip install --quiet $(if $(WHEELS),--no-index --find-links $(WHEELS)) . $(GPU_TESTS)
+	$(GPU)/bin/python -m pytest -k "cuda or serving_example or data_parallel" $(GPU_SUITES) $(ARGS)
+	$(GPU)/bin/python benchmarks/run.py pytorch
 
 clean:
 	rm -rf .venv build *.egg-info

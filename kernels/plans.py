@@ -37,8 +37,10 @@ def placement_of(*, cheap: bool, built_in: bool, native: bool, nbytes: int) -> P
 
 
 def takes_out_by_position(function: object) -> bool:
-    """A ufunc is a tenth faster when it is given its output so."""
-    return function not in _KEYWORD_ONLY if type(function) is np.ufunc else _is_direct(function)
+    """A ufunc is a tenth faster when it is given its output so. Another function may ask for it."""
+    if type(function) is np.ufunc:
+        return function not in _KEYWORD_ONLY
+    return _is_direct(function) or getattr(function, "takes_out_by_position", False) is True
 
 
 def _is_direct(function: object) -> bool:

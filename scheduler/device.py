@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from millstream.base.errors import DTypeError, UsageError
 from millstream.base.options import at_least, seconds
 from millstream.base.sites import Site, caller
-from millstream.kernels import ops
+from millstream.kernels import ops, values
 from millstream.kernels.context import KernelContext
 from millstream.memory import parts
 from millstream.memory.allocator import HostArray
@@ -26,7 +26,6 @@ from millstream.scheduler.statistics import Statistics
 from millstream.streams import ambient, host
 from millstream.streams.checks.happens_before import HappensBefore
 from millstream.streams.checks.races import RaceChecker
-from millstream.streams.containers import substitute
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.node import Node, next_id
 from millstream.streams.error_hook import ErrorHook
@@ -44,7 +43,7 @@ class _Context(KernelContext):
     """Adds what a buffer asks of its device."""
 
     def keep(self, value: Any) -> Any:
-        return substitute(value, lambda x: x.copy() if hasattr(x, "flags") else x, {})
+        return values.keep(value)
 
     def read(self, buffer: Buffer) -> Coroutine[Any, Any, HostArray]:
         return host.read(self, buffer, caller())

@@ -23,7 +23,6 @@ cdef class Threads(Executor):
     cdef long long _arrivals
     cdef bint _share_blas, _closed, _warned
 
-    cpdef leave_lanes(self)
     cpdef bint _enqueue(self, Lane lane, list recruits) except -1
     cdef _rouse_one(self)
     cpdef bint _outranks(self, Lane lane, bint expired) except -1

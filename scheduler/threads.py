@@ -149,9 +149,6 @@ class Threads(Executor):
     def attach_thread(self) -> None:
         """A worker's thread has started."""
 
-    def leave_lanes(self) -> None:
-        """This worker has run all that it could without going back to the ready lanes."""
-
     def _pass_on(self, lane: Lane) -> None:
         if self._closed and self._parent is not self:
             self._parent.wake(lane)  # Only markers are left on it.
@@ -297,7 +294,6 @@ class Threads(Executor):
         worker.slice_end = native.clock() + _SLICE_NS
         while lane is not None:
             self._drive(worker, lane, share)
-            self._parent.leave_lanes()
             lane = self._lock.apply(self._next, (worker,))
         if share.computes:
             share.rest()

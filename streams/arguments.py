@@ -155,7 +155,8 @@ class Arguments:
             if buffer._layout is not None:
                 self.layouts.append(buffer._layout)
                 self.nbytes += buffer._layout.nbytes
-            slot = _BufferSlot(buffer, writable, buffer._lease.watch())
+            aliases = buffer._lease.watch() if self._allocator.shares_memory else None
+            slot = _BufferSlot(buffer, writable, aliases)
             self._slots.append(slot)
             return slot
         if isinstance(value, Task):

@@ -7,7 +7,7 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
 from millstream.base.sites import Site
-from millstream.memory.allocator import Allocator, HostArray
+from millstream.memory.allocator import Allocator, HostArray, readable
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Layout, as_dtype, layout_of
 from millstream.memory.subclasses import check_plain
@@ -27,7 +27,7 @@ def snapshot(values: object) -> HostArray:
     if isinstance(values, Buffer):
         raise DTypeError(f"{values!r} is on a device already. Use buffer.copy() or buffer.to().")
     try:
-        array = np.array(values, order="C")
+        array = np.array(readable(values), order="C")
     except ValueError as error:
         raise ShapeError(f"Can't make an array of this {type(values).__name__}: {error}") from None
     as_dtype(array.dtype)

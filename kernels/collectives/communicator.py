@@ -10,8 +10,7 @@ from millstream.base.sites import Site, caller
 from millstream.kernels.collectives import calls
 from millstream.kernels.collectives.calls import Kind
 from millstream.kernels.collectives.membership import Membership
-from millstream.kernels.collectives.participation import Operation
-from millstream.kernels.collectives.participation import Participation as Participation
+from millstream.kernels.collectives.participation import Operation, Participation
 from millstream.kernels.collectives.request import (
     CollectiveRequest,
     Role,

@@ -11,7 +11,7 @@ from millstream.base.contexts import bracket
 from millstream.base.errors import UsageError
 from millstream.base.sites import Site
 from millstream.kernels.binding import obtain
-from millstream.kernels.collectives.communicator import Participation
+from millstream.kernels.collectives.participation import Participation
 from millstream.kernels.collectives.request import CollectiveRequest, Role
 from millstream.kernels.collectives.work import describe_early, foresee_dtype
 from millstream.kernels.context import KernelContext

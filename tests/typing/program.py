@@ -99,3 +99,17 @@ async def arrays(stream: ms.Stream, x: ms.Buffer) -> None:
 
     ms.ops.exp(x).upper()  # type: ignore
     ms.ops.no_such_op(x)  # type: ignore
+
+
+@ms.graph
+def scaled(x: ms.Buffer, factor: float) -> ms.Buffer:
+    return x * factor
+
+
+async def graphs(stream: ms.Stream, x: ms.Buffer) -> None:
+    assert_type(scaled(x, 2), ms.Buffer)
+    assert_type(scaled(np.ones(2), factor=2), ms.Buffer)
+    assert_type(await stream.run(scaled, x, 2), ms.Buffer)
+
+    scaled(x, "twice")  # type: ignore
+    scaled(x)  # type: ignore
