@@ -248,6 +248,7 @@ async def test_an_error_is_reported_once_and_names_its_step(size):
         assert sum("'log' of a graph" in note for note in caught.value.__notes__) == 1
 
 
+@pytest.mark.skipif(not ms.compiled, reason="Uncompiled, cheap steps run in batches.")
 async def test_cancelling_stops_a_replay_between_two_loops():
     @ms.graph
     def count(x, big):
