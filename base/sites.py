@@ -12,9 +12,10 @@ from millstream.base import native
 Site: TypeAlias = tuple[types.CodeType, int]
 """A code object and the offset of an instruction in it."""
 
-_LIBRARY = tuple(
-    f"millstream.{folder}." for folder in ("memory", "streams", "kernels", "scheduler")
-)
+_FOLDERS = ("memory", "streams", "kernels", "scheduler", "testing")
+# A loop makes a call for the program, as in `nursery.start_soon(stream.run, ...)`.
+_LOOPS = ("anyio.", "asyncio.", "trio.")
+_LIBRARY = (*(f"millstream.{folder}." for folder in _FOLDERS), *_LOOPS)
 _in_library: dict[str, bool] = {}
 # The tasks of one line share its site, so the garbage collector has less to look through.
 _REMEMBERED = 256

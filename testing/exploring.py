@@ -14,11 +14,12 @@ from millstream.base.options import at_least
 from millstream.streams.engine.failure import summary
 from millstream.testing.audit import LOST
 from millstream.testing.errors import ReplayDiverged, ScheduleFailure
+from millstream.testing.loops import LoopName
 from millstream.testing.policies import Policy
 from millstream.testing.schedules import MAX_STEPS, Schedule, Seeded
 from millstream.testing.search import STRATEGIES, Search
 from millstream.testing.shrinking import Shrinker, symptom
-from millstream.testing.stage import Ordering, Program, check_program, leaves, off_loop
+from millstream.testing.stage import Ordering, Program, check_loop, check_program, leaves, off_loop
 from millstream.testing.story import Story
 from millstream.testing.trial import Trial
 from millstream.tracing.traces import Trace, trace
@@ -56,6 +57,9 @@ def explore(
     faults: bool | Collection[Fault] = False,
     max_steps: int = MAX_STEPS,
     trace_dir: str | os.PathLike[str] | None = None,
+    loop: LoopName = "trio",
+    jitter: bool = False,
+    isolated_ranks: bool = False,
 ) -> Exploration:
     """Run an async function under many schedules, and raise `ScheduleFailure` if any fails.
 
@@ -69,6 +73,9 @@ def explore(
             The program may pass it on, but must not hang or go wrong in any other way.
         max_steps: A run that is longer counts as stuck.
         trace_dir: Where a failure's trace goes. By default, among the system's temporary files.
+        loop: The event loop that the program is written for: "trio" or "asyncio".
+        jitter: Let every sleep of more than zero overrun, as a `pause()` may.
+        isolated_ranks: For "exhaustive", a promise that ranks share nothing but their collectives.
     """
     __tracebackhide__ = True
     check_program(program)
@@ -78,8 +85,12 @@ def explore(
         raise UsageError(f"ordering must be 'auto', 'explicit' or None, not {ordering!r}.")
     if strategy not in STRATEGIES and not isinstance(strategy, Policy):
         raise UsageError(f"strategy must be a Policy or one of {STRATEGIES}, not {strategy!r}.")
-    base = Schedule(ordering=ordering, max_steps=at_least(1, "max_steps", max_steps))
-    search = Search(strategy, seed, _fault_kinds(faults))
+    for name, flag in (("jitter", jitter), ("isolated_ranks", isolated_ranks)):
+        if not isinstance(flag, bool):
+            raise UsageError(f"{name} must be True or False, not {flag!r}.")
+    max_steps = at_least(1, "max_steps", max_steps)
+    base = Schedule(ordering=ordering, max_steps=max_steps, loop=check_loop(loop), jitter=jitter)
+    search = Search(strategy, seed, _fault_kinds(faults), isolated_ranks)
     runs = at_least(1, "runs", runs)
     outcome = off_loop(functools.partial(_explore, program, base, search, runs, trace_dir))
     if isinstance(outcome, ScheduleFailure):
@@ -132,7 +143,12 @@ def _explore(
             return Exploration(made, len(fingerprints), exhausted=False)
         made += 1
         schedule = attrs.evolve(base, incidents=attempt.incidents, like_cpu=attempt.like_cpu)
-        trial = Trial(schedule, attempt.policy, faults=bool(search.faults)).run(program)
+        trial = Trial(
+            schedule,
+            attempt.policy,
+            faults=bool(search.faults),
+            isolated_ranks=search.isolated_ranks,
+        ).run(program)
         if trial.failed:
             return _failure(program, trial, attempt.seeded, made, trace_dir)
         search.chances |= trial.chances
@@ -182,7 +198,9 @@ def _failure(
 
 def _headline(error: BaseException | None) -> str:
     first = leaves(error)[0]
-    headline = summary(first).partition("\n")[0][:200].removesuffix(": ")
+    headline = summary(first).removesuffix(": ")
+    if not isinstance(first, MillstreamError):  # Ours go on to give the race or the cycle.
+        headline = headline.partition("\n")[0][:200]
     return f"{headline}\n{LOST}" if LOST in getattr(first, "__notes__", ()) else headline
 
 

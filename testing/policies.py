@@ -4,9 +4,6 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-import attrs
-
-from millstream.testing.errors import ReplayDiverged
 from millstream.testing.steps import Step
 
 
@@ -71,56 +68,6 @@ class Priorities:
             if highest is None or priority > highest:
                 leader, highest = position, priority
         return leader
-
-
-@attrs.define
-class _Fork:
-    actors: list[int]
-    untried: list[int]  # Positions. The first is the one being tried.
-    tried: list[int] = attrs.field(factory=list)
-
-
-class Exhaustive:
-    """Depth first, with sleep sets: of two steps that commute, only one order is tried."""
-
-    def __init__(self, *, reduce: bool = True) -> None:
-        self._reduce = reduce
-        self._forks: list[_Fork] = []
-        self._begun = False
-
-    def begin(self, seed: int) -> bool:
-        forks = self._forks
-        while forks and len(forks[-1].untried) == 1:
-            forks.pop()
-        if forks:
-            forks[-1].tried.append(forks[-1].untried.pop(0))
-        elif self._begun:
-            return False
-        self._begun = True
-        self._depth = 0
-        self._asleep: list[Step] = []  # Taking one of these next has been covered.
-        self._covered = False
-        return True
-
-    def choose(self, steps: Sequence[Step]) -> int:
-        awake = [position for position, step in enumerate(steps) if step not in self._asleep]
-        self._covered = self._covered or not awake
-        if self._covered:
-            return 0
-        actors = [step.actor for step in steps]
-        if self._depth == len(self._forks):
-            self._forks.append(_Fork(actors, awake))
-        fork = self._forks[self._depth]
-        if fork.actors != actors:
-            raise ReplayDiverged(
-                "The program took different steps under the same choices, so its schedules can't "
-                "be listed. Seed its random numbers, and keep no state from one run to the next."
-            )
-        self._depth += 1
-        chosen = steps[fork.untried[0]]
-        sleepers = [*self._asleep, *(steps[position] for position in fork.tried)]
-        self._asleep = [step for step in sleepers if self._reduce and step._commutes_with(chosen)]
-        return fork.untried[0]
 
 
 class Script:

@@ -5,8 +5,9 @@ fingerprint, a count of incidents with the kind and ordinal of each, and the for
 Form 0 lists the choices that aren't the first step, each as a gap and a position. Form 1 is the
 uniform policy's seed, and form 2 is the seed and the horizon of PCT.
 
-Version 2 has one more number in front, a set of flags: 1 is `like_cpu`. A schedule that needs no
-flag is written as version 1.
+Later versions have one more number in front, a set of flags. In version 2, 1 is `like_cpu`. Version
+3 adds 2 for asyncio, 4 for jitter and 8 for pauses. A schedule is written in the lowest version that
+can hold it.
 """
 
 import base64
@@ -18,15 +19,18 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 import attrs
 
 from millstream.base.errors import UsageError
+from millstream.testing.loops import LoopName
 from millstream.testing.policies import Policy, Priorities, Script, Uniform
 from millstream.testing.stage import Ordering
 
-VERSION = 2
+VERSION = 3
 MAX_STEPS = 200_000
 
 IncidentKind: TypeAlias = Literal["collect", "fail", "cancel", "memory"]
 _KINDS: tuple[IncidentKind, ...] = get_args(IncidentKind)
 _ORDERINGS: tuple[Ordering | None, ...] = (None, "auto", "explicit")
+_LIKE_CPU, _ASYNCIO, _JITTER, _PAUSES = 1, 2, 4, 8
+_FLAGS_BELOW = {1: 1, 2: 2, 3: 16}  # By version.
 
 
 class Incident(NamedTuple):
@@ -48,6 +52,9 @@ class Schedule:
     ordering: Ordering | None = None
     max_steps: int = MAX_STEPS
     like_cpu: bool = False  # See `World.like_cpu`.
+    loop: LoopName = "trio"
+    jitter: bool = False
+    pauses: bool = False  # Whether the run met any.
     incidents: frozenset[Incident] = frozenset()
     choices: Mapping[int, int] | Seeded = attrs.field(factory=dict)
     fingerprint: int = 0  # Of the steps that the run took.
@@ -76,7 +83,10 @@ class Schedule:
             numbers.append(0)
             for previous, number in itertools.pairwise([0, *sorted(self.choices)]):
                 numbers += number - previous, self.choices[number]
-        version, packed = (2, _pack([1, *numbers])) if self.like_cpu else (1, _pack(numbers))
+        flags = _LIKE_CPU * self.like_cpu | _ASYNCIO * (self.loop == "asyncio")
+        flags |= _JITTER * self.jitter | _PAUSES * self.pauses
+        version = min(each for each, limit in _FLAGS_BELOW.items() if flags < limit)
+        packed = _pack([flags, *numbers] if flags else numbers)
         return f"v{version}-{base64.b32encode(packed).decode().rstrip('=').lower()}"
 
     @classmethod
@@ -91,7 +101,9 @@ class Schedule:
             if match:
                 padding = "=" * (-len(match[2]) % 8)
                 numbers = _unpack(base64.b32decode(match[2] + padding, casefold=True))
-                return cls._read(0 if int(match[1]) == 1 else next(numbers), numbers)
+                flags = 0 if int(match[1]) == 1 else next(numbers)
+                if flags < _FLAGS_BELOW[int(match[1])]:
+                    return cls._read(flags, numbers)
         except (ValueError, IndexError, StopIteration):
             pass
         what = f"a schedule of version {match[1]}" if match else "a schedule"
@@ -112,7 +124,10 @@ class Schedule:
         return cls(
             ordering=_ORDERINGS[ordering],
             max_steps=limit or MAX_STEPS,
-            like_cpu=(False, True)[flags],
+            like_cpu=bool(flags & _LIKE_CPU),
+            loop="asyncio" if flags & _ASYNCIO else "trio",
+            jitter=bool(flags & _JITTER),
+            pauses=bool(flags & _PAUSES),
             incidents=frozenset(incidents),
             choices=choices,
             fingerprint=fingerprint,

@@ -6,7 +6,8 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from millstream.testing.policies import Exhaustive, Policy, Priorities, Uniform
+from millstream.testing.exhaustive import Exhaustive
+from millstream.testing.policies import Policy, Priorities, Uniform
 from millstream.testing.schedules import Incident, IncidentKind, Seeded
 
 STRATEGIES = ("mixed", "random", "pct", "exhaustive")
@@ -25,11 +26,18 @@ class Attempt(NamedTuple):
 class Search:
     """Yields attempts until none is left. The caller updates `chances` after each."""
 
-    def __init__(self, strategy: str | Policy, seed: int, faults: Sequence[IncidentKind]) -> None:
+    def __init__(
+        self,
+        strategy: str | Policy,
+        seed: int,
+        faults: Sequence[IncidentKind],
+        isolated_ranks: bool,
+    ) -> None:
         self.chances = collections.Counter[IncidentKind]()  # The most that any run has had.
         self._strategy = strategy
         self._random = random.Random(f"{seed}").random
         self.faults = faults
+        self.isolated_ranks = isolated_ranks
 
     def __iter__(self) -> Iterator[Attempt]:
         if self._strategy == "exhaustive":

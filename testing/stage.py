@@ -1,4 +1,4 @@
-"""One run of a program, under trio with a virtual clock and with every device simulated."""
+"""One run of a program, on a loop with a virtual clock and with every device simulated."""
 
 import abc
 import asyncio
@@ -15,25 +15,30 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
 import trio
-from trio.lowlevel import Task
 
-from millstream.base.errors import DeadlockError, DTypeError
+from millstream.base.errors import DeadlockError, DTypeError, UsageError
 from millstream.scheduler import backends
 from millstream.scheduler.options import Options
 from millstream.scheduler.simulator import simulated
 from millstream.scheduler.simulator.world import World
 from millstream.streams import ambient
 from millstream.streams.engine.engine import Engine
-from millstream.streams.loop.trio_bridge import TrioBridge
+from millstream.streams.loop.bridge import Bridge
+from millstream.testing.asyncio_loop import AsyncioLoop
+from millstream.testing.lockstep import PATIENCE
+from millstream.testing.loops import Delay, Loop, LoopName, Turn
 from millstream.testing.reports import standstill
-from millstream.testing.trio_loop import Loop
+from millstream.testing.trio_loop import TrioLoop
 
 T = TypeVar("T")
 Program: TypeAlias = Callable[[], Awaitable[Any]]
 Ordering: TypeAlias = Literal["auto", "explicit"]
 
-_PATIENCE = 2.0  # Real seconds for a real thread or I/O to wake a program that is otherwise stuck.
+_LOOPS: dict[LoopName, type[TrioLoop | AsyncioLoop]] = {"trio": TrioLoop, "asyncio": AsyncioLoop}
 _GLANCE = 0.01
+
+stages: dict[Bridge, "Stage"] = {}
+"""Those whose programs are running, by their loops."""
 
 
 def check_program(program: object) -> None:
@@ -47,6 +52,12 @@ def check_program(program: object) -> None:
         raise _not_a_program(program) from None
 
 
+def check_loop(loop: LoopName) -> LoopName:
+    if loop not in tuple(_LOOPS):
+        raise UsageError(f"loop must be 'trio' or 'asyncio', not {loop!r}.")
+    return loop
+
+
 def _not_a_program(program: object) -> DTypeError:
     return DTypeError(
         f"A program is an async function of no arguments, unlike {program!r}. "
@@ -55,45 +66,42 @@ def _not_a_program(program: object) -> DTypeError:
 
 
 def off_loop(function: Callable[[], T]) -> T:
-    """Call a function that runs trio: on another thread, if this one is running a loop already."""
+    """Call a function that runs a loop: on another thread, if this one is running a loop already."""
     if not trio.lowlevel.in_trio_run() and asyncio._get_running_loop() is None:
         return function()
     with ThreadPoolExecutor(1, "simulation") as thread:
         return thread.submit(contextvars.copy_context().run, function).result()
 
 
-class _Bridge(TrioBridge):
-    """Hands the loop's callbacks to the stage, which would otherwise reach it through a socket."""
-
-    def __init__(self, stage: "Stage") -> None:
-        super().__init__()
-        self._stage = stage
-
-    def _call_soon(self, function: Callable[[], None]) -> None:
-        self._stage.soon(functools.partial(self._stage.add_callbacks, function))
-
-
 class Stage(World):
     """Sees the program to its end, or to where it is stuck. A subclass decides the order."""
 
-    def __init__(self, ordering: Ordering | None = None) -> None:
+    jitter = False
+
+    def __init__(self, loop: LoopName, ordering: Ordering | None = None) -> None:
         super().__init__()
+        self.loop: Loop = _LOOPS[loop](self)
         self.seconds = 0.0
         self.result: Any = None
         self.error: BaseException | None = None
         self.stopping = False  # The outcome is settled, and what is left is cleaning up.
         self.waited_outside = False
         self._ordering = ordering
+        self._loop_name = loop
         self._engines: list[Engine] = []
-        self._loop = Loop(self)
-        self._scope = trio.CancelScope()
         self._misuse: BaseException | None = None
         self._stuck = False
         self._idle_since: float | None = None
         self._out_of_patience = False
 
     @abc.abstractmethod
-    def add_task(self, task: Task) -> None: ...
+    def add_task(self, turn: Turn) -> None: ...
+
+    @abc.abstractmethod
+    def add_delay(self, delay: Delay) -> None: ...
+
+    def withdraw(self, delay: Delay) -> None:
+        pass
 
     @abc.abstractmethod
     def add_callbacks(self, call: Callable[[], None]) -> None:
@@ -101,38 +109,44 @@ class Stage(World):
 
     @abc.abstractmethod
     def has_steps(self) -> bool:
-        """Whether anything can happen without trio's clock reaching a deadline."""
+        """Whether anything can happen without the loop's clock reaching a deadline."""
 
     @abc.abstractmethod
-    def take_steps(self) -> Task | None:
+    def take_steps(self) -> Turn | None:
         """Go on until it is a task's turn, or the clock has moved, or nothing is left."""
 
     def returned(self) -> None:
-        """The program has ended, and trio has yet to cancel what it left."""
+        """The program has ended, and the loop has yet to cancel what it left."""
 
     def perform(self, program: Program) -> None:
         self._thread = threading.get_ident()
         self._threads = set(threading.enumerate())
         try:
-            contextvars.copy_context().run(self._loop.run, functools.partial(self._main, program))
+            contextvars.copy_context().run(self.loop.run, functools.partial(self._main, program))
         finally:
+            stages.pop(getattr(self.loop, "bridge", None), None)  # type: ignore[arg-type]
             for device in [each for each in ambient.open_devices if each.engine in self._engines]:
                 ambient.open_devices.remove(device)
         if (error := self._misuse or _find_interrupt(self.error)) is not None:
             raise error
+        for name, kind in _LOOPS.items():
+            if name != self._loop_name and any(map(kind.is_missed_by, leaves(self.error))):
+                raise UsageError(
+                    f"This program uses {name}, but was run under {self._loop_name}. Pass "
+                    f'loop="{name}" to explore(), simulate() or the explore marker.'
+                ) from self.error
 
     async def _main(self, program: Program) -> None:
         __tracebackhide__ = True
-        self._token = trio.lowlevel.current_trio_token()
-        _Bridge(self).install()
+        stages[self.loop.bridge] = self
         ambient.clear()
         try:
-            with self._scope, backends.overridden(self._open_backend):
+            with backends.overridden(self._open_backend):
                 running = program()
                 if inspect.isawaitable(running):
                     self.result = await running
                 else:
-                    self._misuse = _not_a_program(program)
+                    self.refuse(_not_a_program(program))
         except BaseException as error:
             self.stop(error)
         self.returned()
@@ -151,30 +165,33 @@ class Stage(World):
         if self.error is None or _find_interrupt(error):
             self.error = error
         self.stopping = True
-        self._scope.cancel()
+        self.loop.cancel()
+
+    def refuse(self, error: Exception) -> None:
+        self._misuse = self._misuse or error
+        self.stop(error)
 
     def give_up(self, headline: str) -> None:
         """The program will never end by itself. If this has been said before, it can't at all."""
         if self._stuck:
-            raise self._loop.abandon()
+            raise self.loop.abandon()
         self._stuck = True
-        picture = standstill(self._loop.tasks(), self._engines)
+        picture = standstill(self.loop, self._engines)
         self.stop(DeadlockError(f"{headline}\n{picture}"))
 
     def rouse(self) -> None:
         if threading.get_ident() != self._thread:
-            with contextlib.suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(self.do_chores)
+            self.loop.rouse()
 
     def can_go_on(self) -> bool:
         return bool(self._chores) or self.has_steps()
 
-    def next_task(self) -> Task | None:
+    def next_task(self) -> Turn | None:
         if self.can_go_on():
             self._idle_since = None
         try:
             return self.take_steps()
-        except (Exception, KeyboardInterrupt) as error:  # It would end trio's run untidily.
+        except (Exception, KeyboardInterrupt) as error:  # It would end the loop's run untidily.
             self.stop(error)
             return None
 
@@ -194,16 +211,15 @@ class Stage(World):
         """Whether to wait, in real time, for something that no schedule governs."""
         if has_timer and self._out_of_patience:
             return False
-        in_threads = trio.to_thread.current_default_thread_limiter().borrowed_tokens
-        started = set(threading.enumerate()) - self._threads
-        # Trio's workers bear this name only while they have nothing to do.
-        busy = any(not thread.name.startswith("Trio thread") for thread in started)
-        if not (in_threads or busy or self._loop.awaits_io()):
+        outside = self.loop.outside(set(threading.enumerate()) - self._threads)
+        if outside == "nothing":
             return bool(self._chores)  # A thread may have left one just before it ended.
         self.waited_outside = True
         if self._idle_since is None:
             self._idle_since = time.monotonic()
-        if time.monotonic() - self._idle_since < _PATIENCE or (in_threads and not has_timer):
+        if time.monotonic() - self._idle_since < PATIENCE or (
+            outside == "surely" and not has_timer
+        ):
             return True
         self._out_of_patience = True
         return False

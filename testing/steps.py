@@ -4,13 +4,12 @@ import bisect
 import operator
 from typing import Any
 
-from trio.lowlevel import Task
-
 from millstream.base.sites import quote
 from millstream.scheduler.simulator.world import Move
 from millstream.streams.checks import deadlock
-from millstream.streams.functions import FunctionWork
-from millstream.testing.reports import whereabouts
+from millstream.testing.causality import Footprint
+from millstream.testing.loops import Delay, Loop, Turn
+from millstream.testing.places import whereabouts
 
 _VERBS = {
     "issue": "the issue",
@@ -24,19 +23,20 @@ _VERBS = {
 class Step:
     """Something that can happen next. `str` of it says what."""
 
-    __slots__ = ("_order", "_since", "_subject", "actor")
+    __slots__ = ("_footprint", "_order", "_since", "_subject", "actor")
 
     _since: int  # The number of the step at which it joined the lineup.
 
     def __init__(self, actor: int, order: tuple[int, int], subject: Any = None) -> None:
         self.actor = actor
-        """The same for all steps of one stream or async task."""
+        """The same for all steps of one stream, async task or thread."""
         self._order = order
         self._subject = subject
+        self._footprint: Footprint | None = None  # Once it is taken, if anyone wants to know.
 
-    def _commutes_with(self, other: "Step") -> bool:
-        """Whether no program can tell which of the two came first."""
-        return False
+    def _reluctance(self) -> int:
+        """A search that is free to choose takes the lowest: the loop's steps, and a body last."""
+        return 0
 
 
 class DeviceStep(Step):
@@ -46,22 +46,8 @@ class DeviceStep(Step):
     def __str__(self) -> str:
         return f"{_VERBS[self._subject.phase]} of {deadlock.name(self._subject.node)}"
 
-    def _commutes_with(self, other: Step) -> bool:
-        if not isinstance(other, DeviceStep):
-            return False
-        phases = {self._phase(), other._phase()}
-        # Only code on the loop can tell that a function has started, by failing to cancel it.
-        return None not in phases and "start" in phases
-
-    def _phase(self) -> str | None:
-        """Its phase, or None if it may have effects beyond those of its phase."""
-        phase, node = self._subject.phase, self._subject.node
-        work = node.work
-        if work is None or node.gates or node.dropped:
-            return None
-        if node.lane.engine.inherited(node) is not None:
-            return None
-        return None if phase == "start" and type(work) is not FunctionWork else phase
+    def _reluctance(self) -> int:
+        return 2 if self._subject.phase == "run" else 1
 
 
 class CallbackStep(Step):
@@ -72,14 +58,39 @@ class CallbackStep(Step):
 
 
 class TaskStep(Step):
-    __slots__ = ()
-    _subject: Task
+    __slots__ = ("_loop", "_opens_round")
+    _subject: Turn
+
+    def __init__(self, loop: Loop, turn: Turn) -> None:
+        number = loop.number(turn)
+        super().__init__(-number, (2, number), turn)
+        self._loop = loop
+        self._opens_round = loop.opens_round
 
     def __str__(self) -> str:
-        place = whereabouts(self._subject)
+        if not self.actor:
+            return "a callback of the loop's"
+        place = whereabouts(self._loop.coroutine(self._subject))
         if place is None:
             return f"a turn of async task {self._order[1]}"
         return f"a turn of {place[0]}(), async task {self._order[1]}, from {quote(place[1])}"
+
+
+class DelayStep(Step):
+    __slots__ = ("_began",)
+    _subject: Delay
+
+    def __init__(self, delay: Delay, seconds: float) -> None:
+        super().__init__(-delay.number, (1, delay.order or delay.number), delay)
+        self._began = seconds
+
+    def __str__(self) -> str:
+        delay = self._subject
+        who = "" if delay.kind == "thread" else f" of async task {delay.number}"
+        return f"{delay.what}{who}{f'  {quote(delay.site)}' if delay.site else ''}"
+
+    def _reluctance(self) -> int:
+        return 1
 
 
 class TimerStep(Step):
@@ -88,6 +99,9 @@ class TimerStep(Step):
 
     def __str__(self) -> str:
         return f"the clock reaching {self._subject:g} s"
+
+    def _reluctance(self) -> int:
+        return 3
 
 
 _order = operator.attrgetter("_order")

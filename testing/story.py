@@ -1,13 +1,11 @@
 """The steps of a failing run that matter: where it leaves the plain order."""
 
-from collections import deque
 from collections.abc import Sequence
 
 from millstream.testing.steps import Step, TimerStep
 
 _MOST_LINES = 24
 _MOST_HELD = 3
-_LAST_STEPS = 8
 
 
 class Story:
@@ -16,7 +14,7 @@ class Story:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._held: set[Step] = set()
-        self._latest = deque[tuple[int, str]](maxlen=_LAST_STEPS)
+        self._previous = ""
 
     def chose(self, number: int, steps: Sequence[Step], position: int) -> None:
         chosen = steps[position]
@@ -29,23 +27,18 @@ class Story:
             if position > _MOST_HELD:
                 self.happened(number, f"hold back {position - _MOST_HELD} more")
         elif chosen in self._held:
-            self.happened(number - 1, self._latest[-1][1])
+            self.happened(number - 1, self._previous)
             self.happened(number, f"only now, {chosen}")
-        self._latest.append((number, str(chosen)))
+        self._previous = str(chosen)
 
     def happened(self, number: int, text: str) -> None:
-        if (line := _line(number, text)) not in self._lines[-2:]:
+        if (line := f"  {number:>4}. {text}") not in self._lines[-2:]:
             self._lines.append(line)
 
     def __str__(self) -> str:
         if not self._lines:
-            headline = "It fails even if each task runs as soon as it can. The last steps:"
-            return "\n".join([headline, *(_line(*each) for each in self._latest)])
+            return "It needs no special order: it fails even if each task runs as soon as it can."
         lines = self._lines
         if len(lines) > _MOST_LINES:
             lines = [f"  ... {len(lines) - _MOST_LINES} lines, and then:", *lines[-_MOST_LINES:]]
         return "\n".join(["Each task runs as soon as it can, but for these steps:", *lines])
-
-
-def _line(number: int, text: str) -> str:
-    return f"  {number:>4}. {text}"

@@ -8,25 +8,37 @@ import zlib
 from collections.abc import Callable, Iterator
 
 import attrs
-from trio.lowlevel import Task
 
 from millstream.base.contexts import bracket
 from millstream.base.errors import OutOfMemoryError, UsageError
 from millstream.base.sites import Site, quote
+from millstream.scheduler.backends import Backend
+from millstream.scheduler.options import MAX_TASKS, Options
 from millstream.scheduler.simulator.world import Move
 from millstream.streams.checks import deadlock
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.node import Lane, Node
 from millstream.testing.audit import ECHOES, Audit, leak
 from millstream.testing.errors import InjectedFault
+from millstream.testing.exhaustive import Exhaustive
+from millstream.testing.footprints import Footprints
+from millstream.testing.loops import Delay, Turn
 from millstream.testing.policies import Policy
 from millstream.testing.schedules import IncidentKind, Schedule
 from millstream.testing.stage import Program, Stage, leaves
-from millstream.testing.steps import CallbackStep, DeviceStep, Lineup, Step, TaskStep, TimerStep
+from millstream.testing.steps import (
+    CallbackStep,
+    DelayStep,
+    DeviceStep,
+    Lineup,
+    Step,
+    TaskStep,
+    TimerStep,
+)
 from millstream.testing.story import Story
 
 LAG = 0.25
-"""How far, in seconds, trio's clock may get ahead of devices that have work to do.
+"""How far, in seconds, the clock may get ahead of devices and threads that have work to do.
 
 Without any lag no timeout could beat a task. Without a bound every timeout could, however generous.
 """
@@ -36,6 +48,7 @@ _STEP_NS = 1000  # Each step takes a little of the devices' time, so that a trac
 # longest goes after so many turns of async tasks in a row, and now and then in any case.
 _MOST_TURNS = 32
 _FAIR_EVERY = 1000
+_FAR = 1e18
 _CALLBACKS, _TIMER = 0, 1  # As actors. Streams have the numbers above, and tasks those below.
 _since = operator.attrgetter("_since")
 
@@ -47,9 +60,16 @@ class Trial(Stage):
     """
 
     def __init__(
-        self, schedule: Schedule, policy: Policy, story: Story | None = None, faults: bool = False
+        self,
+        schedule: Schedule,
+        policy: Policy,
+        story: Story | None = None,
+        *,
+        faults: bool = False,
+        isolated_ranks: bool = False,
     ) -> None:
-        super().__init__(schedule.ordering)
+        super().__init__(schedule.loop, schedule.ordering)
+        self.jitter = schedule.jitter
         self.like_cpu = schedule.like_cpu
         self._deals_faults = faults or any(kind != "collect" for kind, _ in schedule.incidents)
         self.steps = 0
@@ -67,13 +87,19 @@ class Trial(Stage):
         self._injected: list[BaseException | None] = []  # None for a cancellation.
         self._lineup = Lineup()
         self._actors: dict[Lane, int] = {}
-        self._task_numbers: dict[Task, int] = {}
+        self._delays: dict[Delay, DelayStep] = {}
+        self._waits = 0  # How many of those are pauses and sleeps, which keep nothing busy.
+        self._paused = False
+        self._clock_step: Step | None = None
         # Trio runs all the tasks of a batch before any that becomes ready meanwhile.
         self._batch = 0
         self._batch_begun = False
         self._next_batch: list[Step] = []
         self._turns = 0
         self._busy_since: float | None = None
+        self._footprints: Footprints | None = None
+        if isinstance(policy, Exhaustive) and policy.reduce:
+            self._footprints = Footprints(self.loop, isolated_ranks=isolated_ranks)
 
     @property
     def taken(self) -> Schedule:
@@ -81,6 +107,7 @@ class Trial(Stage):
         return attrs.evolve(
             self._schedule,
             incidents=self._schedule.incidents - self._incidents,
+            pauses=self._paused,
             choices=self._choices,
             fingerprint=self.fingerprint,
         )
@@ -109,13 +136,31 @@ class Trial(Stage):
     def opened(self, engine: Engine) -> None:
         super().opened(engine)
         engine.attach(self._audit)
+        if self._footprints is not None:
+            self._footprints.opened(engine)
+
+    def _open_backend(self, options: Options) -> Backend:
+        # At a limit, what a submit or an allocation does depends on which tasks have ended.
+        if self._footprints and (options.memory_limit or options.max_tasks != MAX_TASKS):
+            self._footprints.be_wary()
+        return super()._open_backend(options)
 
     def returned(self) -> None:
         remedy = "Await them, or open the device with `async with`, which waits for them."
         if not self.failed and (error := leak(self._engines, "The program", remedy)):
             self.error = error
+        if self._footprints is not None and any(engine.is_open for engine in self._engines):
+            self._footprints.saw_everything()
+        self._end_step()
+
+    def stop(self, error: BaseException) -> None:
+        self._end_step()
+        super().stop(error)
 
     def advance_to(self, seconds: float) -> None:
+        self._end_step()
+        if self._footprints is not None:
+            self._footprints.time_passes()
         self.seconds = seconds
         self.steps += 1
         if self.steps > self._limit:
@@ -133,30 +178,47 @@ class Trial(Stage):
     def add_callbacks(self, call: Callable[[], None]) -> None:
         self._lineup.add(CallbackStep(_CALLBACKS, (1, 0), call), self.steps)
 
-    def add_task(self, task: Task) -> None:
-        number = self._task_numbers.setdefault(task, len(self._task_numbers) + 1)
-        step = TaskStep(-number, (2, number), task)
+    def add_task(self, turn: Turn) -> None:
+        step = TaskStep(self.loop, turn)
         if self._batch_begun:
             self._next_batch.append(step)
         else:
             self._batch += 1
             self._lineup.add(step, self.steps)
 
+    def add_delay(self, delay: Delay) -> None:
+        step = self._delays[delay] = DelayStep(delay, self.seconds)
+        self._waits += delay.kind != "thread"
+        self._paused = self._paused or delay.kind == "pause"
+        self._lineup.add(step, self.steps)
+
+    def withdraw(self, delay: Delay) -> None:
+        if delay in self._delays:
+            self._lineup.remove(self._forget(delay))
+
+    def _forget(self, delay: Delay) -> Step:
+        self._waits -= delay.kind != "thread"
+        return self._delays.pop(delay)
+
     def has_steps(self) -> bool:
         return bool(self._lineup.steps)
 
     # What does happen.
 
-    def take_steps(self) -> Task | None:
+    def take_steps(self) -> Turn | None:
         steps = self._lineup.steps
         while True:
             if self._chores:
                 self.do_chores()
             if not steps:
                 return None
+            if self._footprints is not None:
+                self._end_step()
             step = self._pick(steps)
             subject, signature = step._subject, step.actor
             self.steps += 1
+            if self._footprints is not None and not self.stopping:
+                self._footprints.begin(step, self.steps)
             if self.steps > self._limit:
                 self._overrun()
             if type(step) is DeviceStep:
@@ -165,9 +227,9 @@ class Trial(Stage):
                 self.fingerprint = (self.fingerprint * 1_000_003 + signature + 1) % 268_435_399
 
             if type(step) is TaskStep:
+                self._turns += step._opens_round
                 self._begin_turn()
-                task: Task = subject
-                return task
+                return subject
             self._turns = 0
             if type(step) is DeviceStep:
                 if self._deals_faults:
@@ -175,13 +237,21 @@ class Trial(Stage):
                 subject.action(subject.node)
             elif type(step) is CallbackStep:
                 subject()
+            elif type(step) is DelayStep:
+                self._forget(subject)
+                subject.end()
             else:
                 self.seconds = max(self.seconds, subject)
                 return None
 
+    def _end_step(self) -> None:
+        if self._footprints is not None:
+            near = self.loop.next_deadline() <= self.seconds + LAG
+            self._footprints.end(timer_is_near=near, has_delays=bool(self._delays))
+
     def _pick(self, steps: list[Step]) -> Step:
         lineup = self._lineup
-        if len(steps) == self._batch:
+        if len(steps) == self._batch + self._waits:
             self._busy_since = None
         elif self._busy_since is None:
             self._busy_since = self.seconds
@@ -193,18 +263,36 @@ class Trial(Stage):
             lineup.remove(oldest)
             return oldest
         if not self._batch:
-            if timer := self._timer(latest=(self._busy_since or 0) + LAG):
+            if timer := self._timer(self._latest()):
                 position = self._ask([*steps, timer])
                 return timer if position == len(steps) else lineup.take(position)
         # Async tasks that have long had only each other for company must be polling for a timer.
-        elif self._turns >= _FAIR_EVERY * self._batch and (timer := self._timer(latest=1e18)):
+        elif self._turns >= _FAIR_EVERY * self._batch and (timer := self._timer(_FAR)):
             self._ask([timer])
             return timer
         return lineup.take(self._ask(steps))
 
     def _timer(self, latest: float) -> Step | None:
-        deadline = self._loop.next_deadline()
-        return TimerStep(_TIMER, (3, 0), deadline) if deadline <= latest else None
+        deadline = self.loop.next_deadline()
+        if deadline > latest:
+            return None
+        if self._clock_step is None or self._clock_step._subject != deadline:
+            self._clock_step = TimerStep(_TIMER, (3, 0), deadline)
+        return self._clock_step
+
+    def _latest(self) -> float:
+        """How far the clock may go while the steps on offer wait."""
+        latest = _FAR if self._busy_since is None else self._busy_since + LAG
+        if self._waits and self.loop.next_deadline() <= latest:
+            # A test that sleeps in place of I/O must not trip over a generous timeout, nor any
+            # program over the one that collectives have.
+            kinds = {"sleep"} if self.jitter and self.loop.has_timeout() else set()
+            if any(map(_awaits_peers, self._engines)):
+                kinds = {"sleep", "pause"}
+            for delay, step in self._delays.items():
+                if delay.kind in kinds:
+                    return min(latest, step._began + LAG)
+        return latest
 
     def _ask(self, steps: list[Step]) -> int:
         if self.stopping:
@@ -229,7 +317,6 @@ class Trial(Stage):
         )
 
     def _begin_turn(self) -> None:
-        self._turns += 1
         self._batch -= 1
         self._batch_begun = self._batch > 0
         if not self._batch and self._next_batch:
@@ -275,6 +362,10 @@ class Trial(Stage):
     def _tell(self, incident: str) -> None:
         if self._story is not None:
             self._story.happened(self.steps, incident)
+
+
+def _awaits_peers(engine: Engine) -> bool:
+    return any((work := node.work) and work.needs_peers() for node in engine.unfinished())
 
 
 def _is_victim(node: Node) -> bool:

@@ -6,75 +6,115 @@ queue that hands over one task at a time.
 """
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, Protocol
+import functools
+import threading
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from typing import Any
 
 import attrs
 import trio
 from trio._core._run import GLOBAL_RUN_CONTEXT
 from trio.lowlevel import Task
 
+from millstream.streams.loop.trio_bridge import TrioBridge
+from millstream.testing.loops import Abandoned, Delay, Director, Loop, Outside, unwind
+from millstream.testing.places import await_frames, whereabouts
+
 _FOR_EVER = 1e9
+_SLEEP = trio.sleep_until.__code__
 
 
-class Director(Protocol):
-    seconds: float
-    """What trio's clock shows."""
+class _Bridge(TrioBridge):
+    """Hands the loop's callbacks to the director. They would otherwise come through a socket."""
 
-    def add_task(self, task: Task) -> None:
-        """The task can take a step."""
+    def __init__(self, director: Director) -> None:
+        super().__init__()
+        self._director = director
 
-    def can_go_on(self) -> bool: ...
-
-    def next_task(self) -> Task | None:
-        """The task that is to step now, if any. Other things may be done first."""
-
-    def idle(self, deadline: float) -> float:
-        """Nothing can go on. Returns the real seconds to wait for I/O or other threads."""
+    def _call_soon(self, function: Callable[[], None]) -> None:
+        self._director.soon(functools.partial(self._director.add_callbacks, function))
 
 
-class _Abandoned(BaseException):
-    pass
-
-
-class Loop(trio.abc.Clock):
+class TrioLoop(Loop, trio.abc.Clock):
     """One run of trio. It is also that run's clock, and its run queue."""
 
     def __init__(self, director: Director) -> None:
         self._director = director
         self._own: list[Task] = []  # Trio's own tasks, whose order is no choice.
         self._runner: Any = None
+        self._scope = trio.CancelScope()
+        self._numbers: dict[Task, int] = {}
+        self._oversleeping: dict[Task, Delay] = {}
         self._stranded: list[Task] = []
 
     def run(self, main: Callable[[], Awaitable[None]]) -> None:
         try:
-            trio.run(main, clock=self)
+            trio.run(self._main, main, clock=self)
         except trio.TrioInternalError as error:
-            if not isinstance(error.__cause__, _Abandoned):
+            if not isinstance(error.__cause__, Abandoned):
                 raise
             for task in self._stranded:
-                _close(task)
+                for nursery in task.child_nurseries:
+                    nursery._children.clear()  # Or it would complain of them when it is collected.
+                unwind(task.coro)
         finally:
             self._runner = None
 
-    def abandon(self) -> BaseException:
-        """What the director raises to end the run, when its tasks can't be made to."""
+    async def _main(self, main: Callable[[], Awaitable[None]]) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+        self.bridge = bridge = _Bridge(self._director)
+        bridge.install()
+        with self._scope:
+            await main()
+
+    def cancel(self) -> None:
+        self._scope.cancel()
+
+    def abandon(self) -> Abandoned:
         self._stranded = [*self.tasks()[::-1], *self._runner.tasks]
-        return _Abandoned()
+        return Abandoned()
+
+    def rouse(self) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(int)
 
     def tasks(self) -> list[Task]:
-        """The program's living tasks, oldest first."""
         tasks = [task for task in self._runner.tasks if not self._is_own(task)]
         return sorted(tasks, key=lambda task: task._counter)
+
+    def number(self, turn: Task | None = None) -> int:
+        numbers = self._numbers
+        return numbers.setdefault(turn or trio.lowlevel.current_task(), len(numbers) + 1)
+
+    def coroutine(self, turn: Task) -> Any:
+        return turn.coro
 
     def next_deadline(self) -> float:
         deadline: float = self._runner.deadlines.next_deadline()
         return deadline
 
+    def has_timeout(self) -> bool:
+        sleeps = {task._cancel_status._scope for task in self._runner.tasks if _sleeps(task)}
+        return any(
+            deadline == scope._registered_deadline and scope not in sleeps
+            for deadline, _, scope in self._runner.deadlines._heap
+        )
+
+    def outside(self, threads: Collection[threading.Thread]) -> Outside:
+        if trio.to_thread.current_default_thread_limiter().borrowed_tokens:
+            return "surely"
+        # Trio's workers bear this name only while they have nothing to do.
+        busy = any(not thread.name.startswith("Trio thread") for thread in threads)
+        return "perhaps" if busy or self.awaits_io() else "nothing"
+
     def awaits_io(self) -> bool:
         counts = attrs.asdict(self._runner.io_manager.statistics())
         waiting = sum(count for name, count in counts.items() if name.startswith("tasks_waiting"))
         return bool(waiting > 1)  # Trio itself always waits on one socket.
+
+    @staticmethod
+    def is_missed_by(error: BaseException) -> bool:
+        return type(error) is RuntimeError and "must be called from async context" in str(error)
 
     def _is_own(self, task: Task) -> bool:
         return task.parent_nursery is None or task.name == "<TrioToken.run_sync_soon task>"
@@ -100,6 +140,9 @@ class Loop(trio.abc.Clock):
     def append(self, task: Task) -> None:
         if self._is_own(task):
             self._own.append(task)
+        # Outside any task, trio is expiring deadlines.
+        elif self._director.jitter and not trio.lowlevel.in_trio_task() and _sleeps(task):
+            self._oversleep(task)
         else:
             self._director.add_task(task)
 
@@ -109,6 +152,8 @@ class Loop(trio.abc.Clock):
     def __iter__(self) -> Iterator[Task]:
         if self._own:
             return iter((self._own.pop(),))
+        if self._oversleeping:
+            self._wake_the_cancelled()
         # What the director runs, such as callbacks, expects to be inside some task.
         GLOBAL_RUN_CONTEXT.task = self._runner.init_task
         try:
@@ -120,13 +165,24 @@ class Loop(trio.abc.Clock):
     def clear(self) -> None:
         pass
 
+    # Sleeps that overrun.
 
-def _close(task: Task) -> None:
-    """Unwind a task whose loop has gone. Each `finally` that awaits needs another push."""
-    for nursery in task.child_nurseries:
-        nursery._children.clear()  # Or it would complain of them when it is collected.
-    for _ in range(100):
-        if getattr(task.coro, "cr_frame", None) is None:
-            return
-        with contextlib.suppress(BaseException):
-            task.coro.close()
+    def _oversleep(self, task: Task) -> None:
+        place, wake = whereabouts(task.coro), functools.partial(self._wake, task)
+        delay = Delay("sleep", self.number(task), wake, "the end of a sleep", place and place[1])
+        self._oversleeping[task] = delay
+        self._director.add_delay(delay)
+
+    def _wake(self, task: Task) -> None:
+        self._director.withdraw(self._oversleeping.pop(task))
+        self._director.add_task(task)
+
+    def _wake_the_cancelled(self) -> None:
+        """To trio they are awake already, so it doesn't tell of a scope around their sleep."""
+        for task in list(self._oversleeping):
+            if (around := task._cancel_status.parent) and around.effectively_cancelled:
+                self._wake(task)
+
+
+def _sleeps(task: Task) -> bool:
+    return any(frame.f_code is _SLEEP for frame in await_frames(task.coro))

@@ -32,10 +32,11 @@ class Move:
 class World(abc.ABC):
     cost: Cost | None = None  # Without one, tasks take no set time.
     shapes: ShapesAllocator | None = None  # All devices' memory, if they are to hold no values.
+    workers: int | None = None  # How many each device has, if its tasks are to compete for them.
     like_cpu = False  # Whether a "cpu" device chooses as the real one does, or acts as a GPU.
 
     def __init__(self) -> None:
-        self._chores: deque[Callable[[], None]] = deque()
+        self._chores: deque[Callable[[], object]] = deque()
 
     @abc.abstractmethod
     def now(self) -> int:
@@ -54,7 +55,7 @@ class World(abc.ABC):
             return 0
         return nanoseconds(self.cost, CostInfo._of(node, group_size, payload))
 
-    def soon(self, chore: Callable[[], None]) -> None:
+    def soon(self, chore: Callable[[], object]) -> None:
         """Do bookkeeping, which takes no time and is no choice, before the next move."""
         self._chores.append(chore)
         self.rouse()

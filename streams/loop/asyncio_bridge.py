@@ -15,13 +15,14 @@ from millstream.streams.loop.bridge import Body, Bridge, Flag, OneShot, OnExit
 _NEVER = 1e9  # Seconds.
 _running_loop, _Future = asyncio._get_running_loop, asyncio.Future
 
-_bridges = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Bridge]()
+_bridges = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, "AsyncioBridge"]()
 
 
 def bridge(loop: asyncio.AbstractEventLoop) -> Bridge:
     found = _bridges.get(loop)
     if found is None:
-        found = _bridges[loop] = _AsyncioBridge(loop)
+        found = AsyncioBridge(loop)
+        found.install()
     return found
 
 
@@ -46,7 +47,7 @@ class _Token:
     """Something to hold a weak reference to."""
 
 
-class _AsyncioBridge(Bridge):
+class AsyncioBridge(Bridge):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
         self._loop = weakref.proxy(loop)  # The table of bridges must not keep its keys alive.
@@ -57,6 +58,11 @@ class _AsyncioBridge(Bridge):
         if doorbell.AVAILABLE and isinstance(loop, asyncio.SelectorEventLoop):
             self._doorbell = doorbell.Doorbell()
             contextvars.Context().run(loop.add_reader, self._doorbell.fd, self._answer)
+
+    def install(self) -> None:
+        """Make this the bridge of its loop."""
+        if (loop := self._loop_ref()) is not None:
+            _bridges[loop] = self
 
     def _call_soon(self, function: Callable[[], None]) -> None:
         if self._doorbell is None:

@@ -273,7 +273,7 @@ def test_exhaustive_search_covers_every_order_and_says_so():
 
 
 def test_skipping_commuting_steps_loses_no_outcome():
-    from millstream.testing.policies import Exhaustive
+    from millstream.testing.exhaustive import Exhaustive
 
     async def program():
         log = []

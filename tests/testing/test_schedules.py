@@ -12,6 +12,9 @@ schedules = st.builds(
     ordering=st.sampled_from([None, "auto", "explicit"]),
     max_steps=st.integers(1, 2**40),
     like_cpu=st.booleans(),
+    loop=st.sampled_from(["trio", "asyncio"]),
+    jitter=st.booleans(),
+    pauses=st.booleans(),
     incidents=st.frozensets(
         st.builds(Incident, st.sampled_from(["collect", "fail", "cancel", "memory"]), numbers)
     ),
@@ -35,8 +38,8 @@ def test_what_is_no_schedule_is_refused(text):
 def test_another_version_is_refused_by_name():
     with pytest.raises(ms.UsageError, match="version 2"):
         ms.testing.replay(trio.lowlevel.checkpoint, "v2-aaaa")
-    with pytest.raises(ms.UsageError, match="version 3, and this millstream reads those up to 2"):
-        ms.testing.replay(trio.lowlevel.checkpoint, "v3-aaaa")
+    with pytest.raises(ms.UsageError, match="version 4, and this millstream reads those up to 3"):
+        ms.testing.replay(trio.lowlevel.checkpoint, "v4-aaaa")
 
 
 async def two_turns():

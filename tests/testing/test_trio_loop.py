@@ -5,16 +5,17 @@ import itertools
 import pytest
 import trio
 
-from millstream.testing.trio_loop import Loop
+from millstream.testing.trio_loop import TrioLoop
 
 
 class ByName:
     """Steps the tasks in the order of `names`, and jumps to each deadline."""
 
     seconds = 0.0
+    jitter = False
 
     def __init__(self, names):
-        self.loop = Loop(self)
+        self.loop = TrioLoop(self)
         self.names = names
         self.ready = []
 

@@ -1,0 +1,139 @@
+"""What an event loop must do to be explored, and what it may ask of whoever directs it."""
+
+import abc
+import contextlib
+import threading
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any, Literal, Protocol, TypeAlias
+
+import attrs
+
+from millstream.base.sites import Site
+from millstream.streams.loop.bridge import Bridge
+
+LoopName: TypeAlias = Literal["trio", "asyncio"]
+
+Turn: TypeAlias = Any
+"""What a loop runs in one go: under trio a task, and under asyncio a callback's handle."""
+
+Outside: TypeAlias = Literal["nothing", "perhaps", "surely"]
+"""Whether a real thread or real I/O is going to wake the program."""
+
+
+@attrs.define(eq=False)
+class Delay:
+    """A wait, other than for a device, that lasts until the director calls `end`."""
+
+    kind: Literal["pause", "sleep", "thread"]
+    number: int  # Of the async task that waits, or of the thread.
+    end: Callable[[], object]
+    what: str  # What `end` brings about, as in "the end of a pause".
+    site: Site | None
+    order: int = 0  # Of two that are as plain as each other, the lower goes first.
+
+
+class Director(Protocol):
+    seconds: float
+    """What the loop's clock shows."""
+    jitter: bool
+    """Whether a sleep that is due becomes a `Delay`."""
+
+    def add_task(self, turn: Turn) -> None:
+        """The turn can be taken."""
+
+    def add_callbacks(self, call: Callable[[], None]) -> None:
+        """Devices have left calls for the loop, which may come between any two turns."""
+
+    def add_delay(self, delay: Delay) -> None: ...
+
+    def withdraw(self, delay: Delay) -> None:
+        """Nothing waits for it any more. It may have ended already."""
+
+    def soon(self, chore: Callable[[], object]) -> None:
+        """From any thread."""
+
+    def can_go_on(self) -> bool: ...
+
+    def next_task(self) -> Turn | None:
+        """The turn that is to be taken now, if any. Other things may be done first."""
+
+    def idle(self, deadline: float) -> float:
+        """Nothing can go on. Returns the real seconds to wait for I/O or other threads."""
+
+    def stop(self, error: BaseException) -> None:
+        """Make this the run's outcome, unless it has one, and cancel the program."""
+
+    def refuse(self, error: Exception) -> None:
+        """The program can't be run under this loop, whatever the schedule."""
+
+
+class Abandoned(BaseException):
+    """Raised by a director, to end a run whose tasks can't be made to end."""
+
+
+class Loop(abc.ABC):
+    """One run of an event loop, with the order of its turns and its clock in a director's hands."""
+
+    bridge: Bridge
+    """From when `main` starts."""
+    opens_round = True
+    """Whether the turn last added is the first of a pass of the loop over all that is ready."""
+
+    @abc.abstractmethod
+    def run(self, main: Callable[[], Awaitable[None]]) -> None: ...
+
+    @abc.abstractmethod
+    def cancel(self) -> None:
+        """Cancel `main`."""
+
+    def abandon(self) -> Abandoned:
+        return Abandoned()
+
+    @abc.abstractmethod
+    def rouse(self) -> None:
+        """From another thread: have the loop ask its director again."""
+
+    @abc.abstractmethod
+    def tasks(self) -> list[Any]:
+        """The program's living tasks, oldest first."""
+
+    @abc.abstractmethod
+    def number(self, turn: Turn | None = None) -> int:
+        """That of the turn's task, or of the running one. They count from 1, and 0 is no task."""
+
+    @abc.abstractmethod
+    def coroutine(self, turn: Turn) -> Any:
+        """What a task runs, given it or one of its turns. None for a turn of no task."""
+
+    def is_users_callback(self, turn: Turn) -> bool:
+        """Whether the turn calls a function of the program's, outside any task."""
+        return False
+
+    def has_users_callbacks(self) -> bool:
+        """Whether any such turn is waiting."""
+        return False
+
+    @abc.abstractmethod
+    def next_deadline(self) -> float: ...
+
+    @abc.abstractmethod
+    def has_timeout(self) -> bool:
+        """Whether any timer is set, other than a sleep's."""
+
+    @abc.abstractmethod
+    def outside(self, threads: Collection[threading.Thread]) -> Outside:
+        """Given the living threads that have been started during the run."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def is_missed_by(error: BaseException) -> bool:
+        """Whether that is how a program for this loop fails under another."""
+
+
+def unwind(coroutine: Any) -> None:
+    """Close the coroutine of an abandoned task. Each `finally` that awaits needs another push."""
+    for _ in range(100):
+        if getattr(coroutine, "cr_frame", None) is None:
+            return
+        with contextlib.suppress(BaseException):
+            coroutine.close()
