@@ -4,7 +4,9 @@ import functools
 import inspect
 import os
 import shlex
+import sys
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from types import ModuleType
 from typing import Any, NoReturn
 
 import pytest
@@ -12,6 +14,7 @@ import pytest
 _TEST = pytest.StashKey[Callable[..., Any]]()
 _PASSED = pytest.StashKey[bool]()
 _OPENED = pytest.StashKey[Any]()
+_SCOPES = ("function", "class", "module", "package", "session")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -48,6 +51,17 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     plugins = [each for name, each in manager.list_name_plugin() if "conftest" not in name]
     if not any(map(_defines_device, plugins)):
         manager.register(_ShortName(), "millstream-device")
+    if (pytest_asyncio := sys.modules.get("pytest_asyncio")) is not None:
+        manager.register(_asyncio_fixtures(pytest_asyncio), "millstream-asyncio")
+
+
+def _asyncio_fixtures(pytest_asyncio: Any) -> object:
+    """Pytest-asyncio runs only fixtures that it has marked, and each on the loop of one scope."""
+    fixtures = ModuleType("millstream_asyncio_fixtures")
+    for scope in _SCOPES:
+        name = f"_millstream_opened_on_{scope}_loop"
+        setattr(fixtures, name, pytest_asyncio.fixture(_opener(), name=name, loop_scope=scope))
+    return fixtures
 
 
 def _defines_device(plugin: object) -> bool:
@@ -72,7 +86,24 @@ def millstream_device(request: pytest.FixtureRequest) -> Iterator[Any]:
         return
     if not inspect.iscoroutinefunction(inspect.unwrap(request.function)):
         pytest.fail("millstream's device fixture needs an async test.", pytrace=False)
-    yield request.getfixturevalue("_millstream_opened")
+    request.getfixturevalue("_millstream_memory_check")  # First, so that it is torn down last.
+    scope = _asyncio_loop_scope(request.node)
+    suffix = "" if scope is None else f"_on_{scope}_loop"
+    yield request.getfixturevalue(f"_millstream_opened{suffix}")
+
+
+def _asyncio_loop_scope(item: pytest.Item) -> str | None:
+    """That of the loop on which pytest-asyncio is to run the test, if it is to."""
+    pytest_asyncio, marker = sys.modules.get("pytest_asyncio"), item.get_closest_marker("asyncio")
+    if pytest_asyncio is None or marker is None or not pytest_asyncio.is_async_test(item):
+        return None
+    given = marker.kwargs.get("loop_scope") or marker.kwargs.get("scope")
+    return str(given or item.config.getini("asyncio_default_test_loop_scope"))
+
+
+@pytest.fixture
+def _millstream_memory_check(request: pytest.FixtureRequest) -> Iterator[None]:
+    yield
     # Pytest still holds a failed test's frames, and the values of fixtures built on this one.
     if request.node.stash.get(_PASSED, False) and not _is_built_on(request.node):
         from millstream.testing.fixtures import check_memory
@@ -89,15 +120,22 @@ def _is_built_on(item: pytest.Function) -> bool:
     )
 
 
-@pytest.fixture
-async def _millstream_opened(request: pytest.FixtureRequest) -> AsyncIterator[Any]:
-    from millstream.scheduler.opening import open_device
-    from millstream.testing.fixtures import check_tasks
+def _opener() -> Callable[[pytest.FixtureRequest], AsyncIterator[Any]]:
+    """A new function each time, since a plugin marks a fixture as its own on the function."""
 
-    async with open_device(request.config.getoption("millstream_device")) as device:
-        request.node.stash[_OPENED] = device
-        yield device
-        await check_tasks(device)
+    async def opened(request: pytest.FixtureRequest) -> AsyncIterator[Any]:
+        from millstream.scheduler.opening import open_device
+        from millstream.testing.fixtures import check_tasks
+
+        async with open_device(request.config.getoption("millstream_device")) as device:
+            request.node.stash[_OPENED] = device
+            yield device
+            await check_tasks(device)
+
+    return opened
+
+
+_millstream_opened = pytest.fixture(_opener(), name="_millstream_opened")
 
 
 class _EachRunsOwn:
@@ -133,12 +171,27 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     item.stash[_PASSED] = True
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
     __tracebackhide__ = True
     marker = _marker(pyfuncitem)
     if marker is None:
-        return None
+        return (yield)
+
+    def explored(**arguments: object) -> None:
+        __tracebackhide__ = True
+        _explore(pyfuncitem, marker)
+
+    # Every async plugin leaves a plain function alone, whichever of them comes first.
+    test, pyfuncitem.obj = pyfuncitem.obj, explored
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
+
+
+def _explore(pyfuncitem: pytest.Function, marker: pytest.Mark) -> None:
+    __tracebackhide__ = True
     from millstream.testing import ScheduleFailure, explore, replay
     from millstream.testing.stage import leaves
 
@@ -148,9 +201,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     program = _program(pyfuncitem)
     if (schedule := option("millstream_replay")) is not None:
         replay(program, schedule)
-        return True
+        return
     given = {name: option(f"millstream_{name}") for name in ("runs", "seed")}
-    options = dict(marker.kwargs)
+    options = {"loop": _default_loop(pyfuncitem), **marker.kwargs}
     options.update((name, value) for name, value in given.items() if value is not None)
     try:
         explore(program, **options)
@@ -162,7 +215,21 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         test = shlex.quote(f"{path}::{pyfuncitem.nodeid.partition('::')[2]}")
         failure._replay_with(f"pytest {test} --millstream-replay={failure.schedule}")
         raise
-    return True
+
+
+def _default_loop(item: pytest.Function) -> str:
+    """Trio, unless the test itself says otherwise, to anyio's plugin or to pytest-asyncio."""
+    if backend := item.funcargs.get("anyio_backend"):
+        return str(backend[0] if isinstance(backend, tuple) else backend)
+    if _asyncio_loop_scope(item) is None:
+        return "trio"
+    mode = item.config.getoption("asyncio_mode") or item.config.getini("asyncio_mode")
+    return "trio" if mode == "auto" else "asyncio"  # In that mode, every async test is marked.
+
+
+def _is_async_fixture(item: pytest.Function, name: str) -> bool:
+    functions = [each.func for each in item._fixtureinfo.name2fixturedefs.get(name, ())][-1:]
+    return any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in functions)
 
 
 def _program(item: pytest.Function) -> Callable[[], Any]:
@@ -172,7 +239,9 @@ def _program(item: pytest.Function) -> Callable[[], Any]:
     names = inspect.signature(test).parameters
     arguments = {name: value for name, value in item.funcargs.items() if name in names}
     for name, value in item.funcargs.items():
-        if type(value).__module__.startswith("pytest_trio"):
+        if type(value).__module__.startswith("pytest_trio") or (
+            name in arguments and _is_async_fixture(item, name)
+        ):
             pytest.fail(
                 f"A test marked explore can't use the async fixture {name!r}, which can be set up "
                 "only once. Call what it does from the test.",

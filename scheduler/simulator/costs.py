@@ -3,13 +3,16 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import attrs
 
 from millstream.base.errors import UsageError
 from millstream.memory.spec import Layout
+from millstream.scheduler.simulator.measurements import Measurements
 from millstream.streams.engine.node import Node
+from millstream.streams.engine.work import Kind, Placement
+from millstream.tracing.traces import Trace
 
 
 @attrs.frozen
@@ -31,6 +34,8 @@ class CostInfo:
     """How many ranks take part, in a collective."""
     payload: int = 0
     """The bytes of a collective's input or of its result, whichever is larger."""
+    is_async: bool = False
+    """Whether it is an async function, which takes its cost and then whatever it awaits."""
 
     @classmethod
     def _of(cls, node: Node, group_size: int = 1, payload: int = 0) -> "CostInfo":
@@ -45,6 +50,7 @@ class CostInfo:
             rank=track.origin.rank,
             group_size=group_size,
             payload=payload,
+            is_async=node.kind is Kind.FUNCTION and node.placement is Placement.LOOP,
         )
 
 
@@ -77,15 +83,32 @@ class CostModel:
     link_latency: float = 5e-6
     """Of each hop between ranks."""
     link_bandwidth: float = 50e9
+    _measured: Measurements | None = attrs.field(default=None, repr=False)
+
+    @classmethod
+    def from_trace(cls, trace: Trace) -> Self:
+        """The costs that a recorded run measured, by name and shapes.
+
+        Other shapes are scaled from the nearest in size, and other names get the default's cost.
+        """
+        if not isinstance(trace, Trace):
+            raise UsageError(
+                f"from_trace() takes a trace, from ms.trace() or ms.load_trace(path), not {trace!r}."
+            )
+        return cls(measured=Measurements(trace))
 
     def __attrs_post_init__(self) -> None:
-        for name, value in attrs.asdict(self).items():
+        for name, value in attrs.asdict(self, filter=attrs.filters.exclude("_measured")).items():
             is_rate = not name.endswith("latency")
             if not (isinstance(value, int | float) and (value > 0 if is_rate else value >= 0)):
                 least = "above 0" if is_rate else "of at least 0"
                 raise UsageError(f"{name} must be a number {least}, not {value!r}.")
 
     def __call__(self, info: CostInfo) -> float:
+        # What was measured of an async function is its awaits, which a simulation goes through.
+        if self._measured is not None and not info.is_async:
+            if (measured := self._measured.seconds(info.name, info.shapes)) is not None:
+                return measured
         if info.category == "collective":
             hops, share = _ring(info.name, info.group_size)
             seconds = hops * self.link_latency + share * info.payload / self.link_bandwidth

@@ -11,6 +11,7 @@ import trio
 
 from millstream.kernels.collectives.transport import Part
 from millstream.memory.history import Storage
+from millstream.scheduler.simulator.workers import Workers
 from millstream.scheduler.simulator.world import Move, World
 from millstream.scheduler.transports.exchange import Exchange
 from millstream.streams.engine.engine import Engine
@@ -24,20 +25,24 @@ _WIDTH = 3  # A task and two helpers, so that helpers can also overtake each oth
 
 
 class Simulator(Executor):
-    """Acts as a GPU does. Or, `like_cpu`, runs cheap work on the spot and lends helpers."""
+    """Acts as a GPU does. Or, `like_cpu`, runs cheap work on the spot and lends helpers.
+
+    If its world limits the workers, a kernel holds one for as long as it takes, as on a CPU.
+    """
 
     def __init__(self, world: World, *, like_cpu: bool, debug: bool) -> None:
         super().__init__(
             clock=world.now,
             wraps_work=True,
             shares_loop=like_cpu,
-            asynchronous=not (like_cpu or debug),
+            asynchronous=not (like_cpu or debug or world.workers),
             width=_WIDTH if like_cpu else 1,
         )
         # For memory that still had users when it was handed on: what to do at its next first use.
         self.before_use: dict[Storage, Callable[[], None]] = {}
         self._world = world
         self._behind: dict[Node, list[Lane]] = {}  # The lanes whose next completion waits for it.
+        self._workers = Workers(world, world.workers) if world.workers else None
         self._closed = False
 
     def start(self, engine: Engine) -> None:
@@ -72,7 +77,16 @@ class Simulator(Executor):
                 return
 
     def _start(self, node: Node) -> None:
-        if self._closed or node.lane.first() is not node or self._engine.begin(node.lane) is None:
+        workers, lane = self._workers, node.lane
+        if self._closed or lane.first() is not node or lane.runner:
+            if workers is not None:
+                workers.call_next()
+            return
+        if workers is not None and not workers.take(Move("start", node, self._start)):
+            return
+        if self._engine.begin(lane) is None:
+            if workers is not None:
+                workers.release(node)
             return
         self._prepare_memory(node)
         if node.timed:
@@ -100,6 +114,8 @@ class Simulator(Executor):
         return not (node.dropped or self._engine.inherited(node))
 
     def _run(self, node: Node) -> None:
+        if self._workers is not None:
+            self._workers.release(node)
         if self._execute(node):
             self._look_at(node.lane)
 
