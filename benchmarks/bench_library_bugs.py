@@ -38,8 +38,24 @@ async def a_writer_is_alone(aiorwlock):
     await asyncio.gather(
         use("writer", lock.writer_lock, 0),
         use("reader", lock.reader_lock, 0),
-        use("writer", lock.writer_lock, 5 * IO),
+        use("writer", lock.writer_lock, 10 * IO),
     )
+
+
+async def a_timeout_leaves_it_locked(aiorwlock):
+    lock = aiorwlock.RWLock()
+
+    async def update():
+        async with lock.writer_lock:
+            await asyncio.sleep(IO)
+            assert lock.writer_lock.locked
+
+    async def impatient_update():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(50 * IO), lock.writer_lock:
+                pass
+
+    await asyncio.gather(update(), impatient_update())
 
 
 async def a_fresh_entry_stays_cached(async_lru):
@@ -59,7 +75,7 @@ async def a_fresh_entry_stays_cached(async_lru):
             await fetch("user")
 
     async def refresh():
-        await asyncio.sleep(4 * IO)
+        await asyncio.sleep(10 * IO)
         fetch.cache_invalidate("user")
         await fetch("user")
 
@@ -68,50 +84,38 @@ async def a_fresh_entry_stays_cached(async_lru):
     assert len(loads) == 2, loads
 
 
-async def a_pool_keeps_to_its_limit(pools):
-    connections = set()
+async def a_job_gives_its_result(aiojobs):
+    async def lookup():
+        await asyncio.sleep(10 * IO)
+        return "row"
 
-    class Strategy(pools.ConnectionStrategy):
-        async def make_connection(self):
-            connections.add(connection := object())
-            assert len(connections) <= 2, f"{len(connections)} are open"
-            await asyncio.sleep(IO)
-            return connection
-
-        def connection_is_closed(self, connection):
-            return False
-
-        async def close_connection(self, connection):
-            await asyncio.sleep(IO)
-            connections.remove(connection)
-
-    pool = pools.ConnectionPool(strategy=Strategy(), max_size=1, burst_limit=2)
-
-    async def query(arrival):
-        await asyncio.sleep(arrival)
-        async with pool.get_connection():
-            await asyncio.sleep(IO)
-
-    await asyncio.gather(query(0), query(0), query(7 * IO), query(7 * IO))
+    scheduler = aiojobs.Scheduler()
+    job = await scheduler.spawn(lookup())
+    await asyncio.sleep(IO)
+    result = await job.wait()
+    await scheduler.close()
+    assert result == "row", result
 
 
 BUGS = [
-    ("aiorwlock", "1.5.0", "1.5.1", a_writer_is_alone, "a writer gets in beside a woken reader"),
-    ("async-lru", "2.1.0", "2.5.0", a_fresh_entry_stays_cached, "a stale failure evicts an entry"),
-    ("asyncio-connection-pool", "0.2.0", "1.0.0", a_pool_keeps_to_its_limit, "too many are open"),
+    ("aiorwlock", "1.4.0", "1.5.0", a_writer_is_alone, "a writer gets in beside a woken reader"),
+    ("aiorwlock", "1.5.0", "1.5.1", a_timeout_leaves_it_locked, "a cancelled wait unlocks it"),
+    ("async-lru", "2.4.0", "2.5.0", a_fresh_entry_stays_cached, "a stale failure evicts an entry"),
+    ("aiojobs", "1.1.0", "1.2.0", a_job_gives_its_result, "a job that ends early loses its result"),
 ]
 
 
 def load(folder, name, version):
     target, module = Path(folder, f"{name}-{version}"), name.replace("-", "_")
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", target]
     subprocess.run([*pip, f"{name}=={version}"], check=True, capture_output=True)
     sys.path.insert(0, str(target))
     try:
         return importlib.import_module(module)
     finally:
         sys.path.pop(0)
-        sys.modules.pop(module, None)
+        for each in [each for each in sys.modules if each.partition(".")[0] == module]:
+            del sys.modules[each]
 
 
 def runs_to_find(program, seed, folder):

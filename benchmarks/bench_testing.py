@@ -1,5 +1,7 @@
 """What race checking, exploration and simulation cost."""
 
+import asyncio
+import functools
 import gc
 import time
 import tracemalloc
@@ -7,7 +9,7 @@ import tracemalloc
 import numpy as np
 import trio
 import trio.testing
-from harness import Row, cost, timed
+from harness import Row, cost, duration, timed
 from small_adds import hold
 
 import millstream as ms
@@ -54,6 +56,106 @@ def schedule_cost(work, program):
         per=SCHEDULES,
         rounds=11,
     )
+
+
+async def fifty_clients():
+    async def client(number):
+        await ms.testing.pause()
+        await streams[number % 5].run(abs, number)
+
+    async with ms.open_device() as dev:
+        streams = [dev.stream() for _ in range(5)]
+        if trio.lowlevel.in_trio_task():
+            async with trio.open_nursery() as nursery:
+                for number in range(TASKS):
+                    nursery.start_soon(client, number)
+        else:
+            await asyncio.gather(*map(client, range(TASKS)))
+
+
+def asyncio_cost(work, program):
+    def under(loop):
+        explore = functools.partial(ms.testing.explore, program, runs=SCHEDULES, loop=loop)
+        return lambda: trio.to_thread.run_sync(explore)
+
+    return cost(
+        f"one schedule of {work}, under asyncio",
+        under("asyncio"),
+        under("trio"),
+        baseline_name="of one under trio",
+        ceiling=1,
+        per=SCHEDULES,
+        rounds=11,
+    )
+
+
+def decode(seconds):
+    time.sleep(seconds)
+    return seconds
+
+
+def store(seconds):
+    time.sleep(seconds / 2)
+
+
+async def decode_and_store(dev):
+    decoding, storing = dev.queue(concurrency=2), dev.stream()
+    for _ in range(20):
+        storing.submit(store, decoding.submit(decode, 0.004))
+
+
+async def chains_of_kernels(dev):
+    for stream in (dev.stream(), dev.stream()):
+        x = stream.upload(np.ones((256, 256)) / 256)
+        for _ in range(40):
+            x = ops.matmul(x, x, stream=stream)
+
+
+async def prediction(work, submit, workers):
+    """The costs are from a run on one worker, and not from the run that is predicted."""
+
+    async def program(workers):
+        async with ms.open_device(workers=workers, blas_threads=1) as dev:
+            start = time.perf_counter()
+            await submit(dev)
+            await dev.synchronize()
+            return time.perf_counter() - start
+
+    rounds = []
+    for _ in range(11):
+        with ms.trace() as recorded:
+            await program(1)
+        real, model = await program(workers), ms.testing.CostModel.from_trace(recorded)
+        run = ms.testing.simulate(lambda: program(workers), cost=model, workers=workers)
+        rounds.append((abs(run.elapsed / real - 1) * 100, run.elapsed, real))
+    error, predicted, real = sorted(rounds)[len(rounds) // 2]
+    detail = f"{duration(predicted)} against {duration(real)}"
+    return Row(f"predicting {work}, workers={workers}", error, "% off", detail, ceiling=15)
+
+
+async def functions_on(streams, length):
+    async with ms.open_device() as dev:
+        for stream in [dev.stream() for _ in range(streams)]:
+            for _ in range(length):
+                stream.submit(int)
+
+
+async def independent_kernels():
+    async with ms.open_device() as dev:
+        for stream in [dev.stream() for _ in range(8)]:
+            x = stream.upload(np.ones(4))
+            for _ in range(5):
+                ops.add(x, x, out=x, stream=stream)
+
+
+async def one_all_reduce(comm):
+    await comm.all_reduce(comm.device.zeros(4)).numpy()
+
+
+def exhaustive(work, program, ceiling):
+    report = ms.testing.explore(program, strategy="exhaustive", runs=5000, isolated_ranks=True)
+    runs = report.runs if report.exhausted else float("inf")
+    return Row(f"exhaustive search of {work}", runs, "runs", ceiling=ceiling)
 
 
 async def one_stream(dev):
@@ -146,6 +248,16 @@ def many_ranks():
 async def rows():
     yield await schedule_cost("50 functions on 5 streams", fifty_functions)
     yield await schedule_cost("50 chained kernels and copies", fifty_kernels)
+    yield await asyncio_cost("50 functions on 5 streams", fifty_functions)
+    yield await asyncio_cost("50 chained kernels and copies", fifty_kernels)
+    yield await asyncio_cost("50 clients", fifty_clients)
+    yield exhaustive("two streams of two functions", lambda: functions_on(2, 2), 100)
+    yield exhaustive("three streams of one function", lambda: functions_on(3, 1), 100)
+    yield exhaustive("eight streams of five kernels", independent_kernels, 100)
+    yield exhaustive("an all-reduce of four", lambda: ms.run_ranks(one_all_reduce, size=4), 1000)
+    for workers in (1, 2):
+        yield await prediction("functions that sleep", decode_and_store, workers)
+        yield await prediction("two chains of matmuls", chains_of_kernels, workers)
     yield await race_checking_cost("launches queued on one stream", queued)
     yield await race_checking_cost("kernel calls on one stream", one_stream)
     yield await race_checking_cost("submits on one stream", submits)

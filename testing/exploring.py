@@ -67,8 +67,8 @@ def explore(
 
     Args:
         ordering: Overrides that of every device.
-        strategy: "mixed" takes "random" and "pct" in turns. "exhaustive" lists every order, until
-            `runs` is reached.
+        strategy: "mixed" takes "random" and "pct" in turns, and gives pauses random lengths.
+            "exhaustive" lists every order that can differ, until `runs` is reached.
         faults: True, or some of "fail", "cancel" and "memory". Most runs then get one such fault.
             The program may pass it on, but must not hang or go wrong in any other way.
         max_steps: A run that is longer counts as stuck.
@@ -142,7 +142,9 @@ def _explore(
         if made == runs:
             return Exploration(made, len(fingerprints), exhausted=False)
         made += 1
-        schedule = attrs.evolve(base, incidents=attempt.incidents, like_cpu=attempt.like_cpu)
+        schedule = attrs.evolve(
+            base, incidents=attempt.incidents, like_cpu=attempt.like_cpu, delays=search.met_delays
+        )
         trial = Trial(
             schedule,
             attempt.policy,
@@ -152,6 +154,7 @@ def _explore(
         if trial.failed:
             return _failure(program, trial, attempt.seeded, made, trace_dir)
         search.chances |= trial.chances
+        search.met_delays = trial.met_delays
         fingerprints.add(trial.fingerprint)
     return Exploration(made, len(fingerprints), exhausted=True)
 

@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-from millstream.testing.steps import Step
+from millstream.testing.steps import CallbackStep, Step, TaskStep
 
 
 @runtime_checkable
@@ -68,6 +68,27 @@ class Priorities:
             if highest is None or priority > highest:
                 leader, highest = position, priority
         return leader
+
+
+class Lags:
+    """The loop is quick, and each thing that it waits for takes a random time of its own.
+
+    Such a step draws a priority that it keeps, so one in every n + 1 is overtaken by n others.
+    """
+
+    def begin(self, seed: int) -> bool:
+        self._random = random.Random(seed).random
+        self._priorities: dict[Step, float] = {}
+        return True
+
+    def choose(self, steps: Sequence[Step]) -> int:
+        priorities = self._priorities
+        for step in steps:
+            if step not in priorities:
+                priorities[step] = self._random() + isinstance(step, TaskStep | CallbackStep)
+        position = max(range(len(steps)), key=lambda at: priorities[steps[at]])
+        del priorities[steps[position]]
+        return position
 
 
 class Script:

@@ -3,10 +3,10 @@
 The string is "v1-" and then, in base 32, unsigned LEB128 numbers: the ordering, the step limit, the
 fingerprint, a count of incidents with the kind and ordinal of each, and the form of what follows.
 Form 0 lists the choices that aren't the first step, each as a gap and a position. Form 1 is the
-uniform policy's seed, and form 2 is the seed and the horizon of PCT.
+uniform policy's seed, form 2 is the seed and the horizon of PCT, and form 3 is the seed of `Lags`.
 
 Later versions have one more number in front, a set of flags. In version 2, 1 is `like_cpu`. Version
-3 adds 2 for asyncio, 4 for jitter and 8 for pauses. A schedule is written in the lowest version that
+3 adds 2 for asyncio, 4 for jitter and 8 for other delays, which form 3 needs. A schedule is written in the lowest version that
 can hold it.
 """
 
@@ -20,7 +20,7 @@ import attrs
 
 from millstream.base.errors import UsageError
 from millstream.testing.loops import LoopName
-from millstream.testing.policies import Policy, Priorities, Script, Uniform
+from millstream.testing.policies import Lags, Policy, Priorities, Script, Uniform
 from millstream.testing.stage import Ordering
 
 VERSION = 3
@@ -29,7 +29,7 @@ MAX_STEPS = 200_000
 IncidentKind: TypeAlias = Literal["collect", "fail", "cancel", "memory"]
 _KINDS: tuple[IncidentKind, ...] = get_args(IncidentKind)
 _ORDERINGS: tuple[Ordering | None, ...] = (None, "auto", "explicit")
-_LIKE_CPU, _ASYNCIO, _JITTER, _PAUSES = 1, 2, 4, 8
+_LIKE_CPU, _ASYNCIO, _JITTER, _DELAYS = 1, 2, 4, 8
 _FLAGS_BELOW = {1: 1, 2: 2, 3: 16}  # By version.
 
 
@@ -44,7 +44,8 @@ class Seeded(NamedTuple):
     """Stands for a built-in policy's choices, where a list of them would be long."""
 
     seed: int
-    horizon: int | None  # None for the uniform policy.
+    horizon: int | None  # Of PCT.
+    lags: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -54,7 +55,7 @@ class Schedule:
     like_cpu: bool = False  # See `World.like_cpu`.
     loop: LoopName = "trio"
     jitter: bool = False
-    pauses: bool = False  # Whether the run met any.
+    delays: bool = False  # Whether the search has met any pause, late sleep or thread.
     incidents: frozenset[Incident] = frozenset()
     choices: Mapping[int, int] | Seeded = attrs.field(factory=dict)
     fingerprint: int = 0  # Of the steps that the run took.
@@ -64,7 +65,8 @@ class Schedule:
         choices = self.choices
         policy: Policy
         if isinstance(choices, Seeded):
-            policy = Uniform() if choices.horizon is None else Priorities(choices.horizon)
+            policy = Lags() if choices.lags else Uniform()
+            policy = policy if choices.horizon is None else Priorities(choices.horizon)
             policy.begin(choices.seed)
         else:
             policy = Script(choices)
@@ -77,14 +79,14 @@ class Schedule:
         for kind, ordinal in sorted(self.incidents):
             numbers += _KINDS.index(kind), ordinal
         if isinstance(self.choices, Seeded):
-            seed, horizon = self.choices
-            numbers += (1, seed) if horizon is None else (2, seed, horizon)
+            seed, horizon, lags = self.choices
+            numbers += (3 if lags else 1, seed) if horizon is None else (2, seed, horizon)
         else:
             numbers.append(0)
             for previous, number in itertools.pairwise([0, *sorted(self.choices)]):
                 numbers += number - previous, self.choices[number]
         flags = _LIKE_CPU * self.like_cpu | _ASYNCIO * (self.loop == "asyncio")
-        flags |= _JITTER * self.jitter | _PAUSES * self.pauses
+        flags |= _JITTER * self.jitter | _DELAYS * self.delays
         version = min(each for each, limit in _FLAGS_BELOW.items() if flags < limit)
         packed = _pack([flags, *numbers] if flags else numbers)
         return f"v{version}-{base64.b32encode(packed).decode().rstrip('=').lower()}"
@@ -119,6 +121,8 @@ class Schedule:
             choices = dict(zip(itertools.accumulate(rest[::2]), rest[1::2], strict=True))
         elif form == len(rest) <= 2:
             choices = Seeded(rest[0], rest[1] if form == 2 else None)
+        elif form == 3 and len(rest) == 1 and flags & _DELAYS:
+            choices = Seeded(rest[0], None, lags=True)
         else:
             raise ValueError(form)
         return cls(
@@ -127,7 +131,7 @@ class Schedule:
             like_cpu=bool(flags & _LIKE_CPU),
             loop="asyncio" if flags & _ASYNCIO else "trio",
             jitter=bool(flags & _JITTER),
-            pauses=bool(flags & _PAUSES),
+            delays=bool(flags & _DELAYS),
             incidents=frozenset(incidents),
             choices=choices,
             fingerprint=fingerprint,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from millstream.testing.exhaustive import Exhaustive
-from millstream.testing.policies import Policy, Priorities, Uniform
+from millstream.testing.policies import Lags, Policy, Priorities, Uniform
 from millstream.testing.schedules import Incident, IncidentKind, Seeded
 
 STRATEGIES = ("mixed", "random", "pct", "exhaustive")
@@ -24,7 +24,7 @@ class Attempt(NamedTuple):
 
 
 class Search:
-    """Yields attempts until none is left. The caller updates `chances` after each."""
+    """Yields attempts until none is left. The caller updates `chances` and `met_delays` after each."""
 
     def __init__(
         self,
@@ -34,6 +34,7 @@ class Search:
         isolated_ranks: bool,
     ) -> None:
         self.chances = collections.Counter[IncidentKind]()  # The most that any run has had.
+        self.met_delays = False
         self._strategy = strategy
         self._random = random.Random(f"{seed}").random
         self.faults = faults
@@ -45,16 +46,19 @@ class Search:
         if not isinstance(self._strategy, str):
             return self._samples([self._strategy])
         policies: dict[str, list[Policy]] = {"random": [Uniform()], "pct": [Priorities()]}
-        return self._samples(policies.get(self._strategy) or [Uniform(), Priorities()])
+        return self._samples(policies.get(self._strategy) or [Uniform(), Priorities(), Lags()])
 
     def _samples(self, policies: Sequence[Policy]) -> Iterator[Attempt]:
         for policy in itertools.cycle(policies):
+            if isinstance(policy, Lags) and not self.met_delays:
+                continue
             seed = self._below(2**32)
             if not policy.begin(seed):
                 return
             seeded = None
-            if isinstance(policy, Uniform | Priorities):
-                seeded = Seeded(seed, policy.horizon if isinstance(policy, Priorities) else None)
+            if isinstance(policy, Uniform | Priorities | Lags):
+                horizon = policy.horizon if isinstance(policy, Priorities) else None
+                seeded = Seeded(seed, horizon, isinstance(policy, Lags))
             like_cpu = seeded is not None and seed % _CPU_EVERY == 0
             yield Attempt(policy, frozenset(self._incidents()), seeded, like_cpu)
 

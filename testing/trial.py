@@ -89,7 +89,7 @@ class Trial(Stage):
         self._actors: dict[Lane, int] = {}
         self._delays: dict[Delay, DelayStep] = {}
         self._waits = 0  # How many of those are pauses and sleeps, which keep nothing busy.
-        self._paused = False
+        self.met_delays = schedule.delays
         self._clock_step: Step | None = None
         # Trio runs all the tasks of a batch before any that becomes ready meanwhile.
         self._batch = 0
@@ -107,7 +107,7 @@ class Trial(Stage):
         return attrs.evolve(
             self._schedule,
             incidents=self._schedule.incidents - self._incidents,
-            pauses=self._paused,
+            delays=self.met_delays,
             choices=self._choices,
             fingerprint=self.fingerprint,
         )
@@ -189,7 +189,7 @@ class Trial(Stage):
     def add_delay(self, delay: Delay) -> None:
         step = self._delays[delay] = DelayStep(delay, self.seconds)
         self._waits += delay.kind != "thread"
-        self._paused = self._paused or delay.kind == "pause"
+        self.met_delays = True
         self._lineup.add(step, self.steps)
 
     def withdraw(self, delay: Delay) -> None:

@@ -2,10 +2,12 @@ import asyncio
 import gc
 import itertools
 import math
+import re
 import threading
 import time
 import weakref
 
+import anyio
 import numpy as np
 import pytest
 import trio
@@ -53,6 +55,28 @@ def test_a_failure_tells_its_steps_its_replay_line_and_its_trace():
     assert str(failure.trace_path) in str(failure)
     tasks = sorted(ms.load_trace(failure.trace_path).tasks(), key=lambda task: task.end_us)
     assert [task.stream for task in tasks] == ["b", "a"]
+
+
+def test_a_failure_that_needs_no_order_gives_its_diagnosis_first_and_no_steps():
+    async def program():
+        async with ms.open_device(ordering="explicit") as device:
+            x = device.stream("copy").upload(np.ones(4))
+            await device.stream("compute").submit(np.sum, x)
+
+    failure = failure_of(program)
+    diagnosis, _, rest = str(failure).partition("\nIt needs no special order")
+    assert diagnosis == f"Run 1 failed with RaceError: {failure.__cause__}"
+    assert [line.split()[0] for line in rest.splitlines()[1:]] == ["Replay", "See"]
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+def test_a_task_that_a_loop_submits_for_the_program_has_the_programs_line(loop):
+    async def program():
+        async with ms.open_device() as device, anyio.create_task_group() as group:
+            group.start_soon(device.default_stream.run, ms.deferred(lambda done: None))
+
+    lines = re.findall(r"(\w+\.py):\d+", str(failure_of(program, loop=loop).__cause__))
+    assert lines == ["test_exploring.py"] * 2
 
 
 def test_one_seed_gives_one_series_of_runs_and_another_seed_another():
@@ -405,6 +429,9 @@ def test_ctrl_c_ends_the_search():
         {"strategy": "dfs"},
         {"faults": ["fire"]},
         {"max_steps": -1},
+        {"loop": "curio"},
+        {"jitter": 0.5},
+        {"isolated_ranks": "yes"},
     ],
     ids=str,
 )

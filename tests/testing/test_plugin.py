@@ -108,6 +108,89 @@ def test_the_fixture_the_marker_and_the_options_work_beside_pytest_trio(project)
     assert [outcome for _, outcome in outcomes] == ["PASSED", "PASSED"], output
 
 
+ASYNCIO_SUITE = """
+import asyncio, numpy as np, pytest, sniffio, millstream as ms
+from millstream.testing import fixtures
+
+fixtures._GRACE = 0.05
+kept, loops = [], []
+pytestmark = pytest.mark.{mark}
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+@pytest.fixture
+def ones(device):
+    return device.default_stream.upload(np.ones(4))
+
+@{fixture}
+async def connection():
+    yield
+
+async def test_clean(device, ones):
+    assert (await (ones + ms.ops.ones(4)).numpy()).sum() == 8
+
+async def test_leaks_a_task(device):
+    device.stream("io").submit(ms.deferred(lambda done: None))
+
+async def test_leaks_a_buffer(device):
+    kept.append(device.empty(4))
+
+@pytest.mark.explore(runs=7, loop="asyncio")
+async def test_explored(device):
+    loops.append(asyncio.get_running_loop())
+    await asyncio.sleep(3600)
+    assert await device.default_stream.submit(abs, -1) == 1
+
+@pytest.mark.explore(runs=2)
+async def test_default_loop():
+    assert len(set(loops)) == 7 and sniffio.current_async_library() == {default!r}
+
+@pytest.mark.explore(loop="asyncio", jitter=True)
+async def test_order_bug():
+    slow, quick = [asyncio.create_task(asyncio.sleep(seconds)) for seconds in (2, 1)]
+    await slow
+    assert quick.done()
+
+@pytest.mark.explore(loop="asyncio")
+async def test_takes_an_async_fixture(connection):
+    pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("plugin", "setting", "mark", "default"),
+    [
+        ("asyncio", "asyncio_mode = strict", "asyncio", "asyncio"),
+        ("asyncio", "asyncio_mode = strict", "asyncio(loop_scope='module')", "asyncio"),
+        ("asyncio", "asyncio_mode = auto", "filterwarnings('error')", "trio"),
+        ("anyio", "", "anyio", "asyncio"),
+    ],
+    ids=["strict", "module loop", "auto", "anyio"],
+)
+def test_they_work_beside_pytest_asyncio_and_anyio(project, plugin, setting, mark, default):
+    fixture = "__import__('pytest_asyncio').fixture" if plugin == "asyncio" else "pytest.fixture"
+    files = {
+        "pytest.ini": f"[pytest]\n{setting}\nfilterwarnings = error",
+        "test_it.py": ASYNCIO_SUITE.format(mark=mark, fixture=fixture, default=default),
+    }
+    outcomes, output = project(files, "-p", plugin, "-p", "trio")
+    assert outcomes == [
+        ("test_clean", "PASSED"),
+        ("test_leaks_a_task", "PASSED"),
+        ("test_leaks_a_task", "ERROR"),
+        ("test_leaks_a_buffer", "PASSED"),
+        ("test_leaks_a_buffer", "ERROR"),
+        ("test_explored", "PASSED"),
+        ("test_default_loop", "PASSED"),
+        ("test_order_bug", "FAILED"),
+        ("test_takes_an_async_fixture", "FAILED"),
+    ], output
+    assert "'<lambda>' on stream 'io'" in output and "kept.append(device.empty(4))" in output
+    assert "--millstream-replay=v3-" in output and "async fixture 'connection'" in output
+
+
 @pytest.mark.parametrize("home", ["conftest", "another_plugin"])
 def test_a_project_that_does_not_use_it_keeps_its_own_device_and_loads_nothing(project, home):
     files = {

@@ -14,11 +14,12 @@ schedules = st.builds(
     like_cpu=st.booleans(),
     loop=st.sampled_from(["trio", "asyncio"]),
     jitter=st.booleans(),
-    pauses=st.booleans(),
+    delays=st.booleans(),
     incidents=st.frozensets(
         st.builds(Incident, st.sampled_from(["collect", "fail", "cancel", "memory"]), numbers)
     ),
-    choices=st.dictionaries(numbers, numbers) | st.builds(Seeded, numbers, st.none() | numbers),
+    choices=st.dictionaries(numbers, numbers)
+    | st.builds(Seeded, numbers, st.none() | numbers, st.just(False)),
     fingerprint=numbers,
 )
 
@@ -27,6 +28,11 @@ schedules = st.builds(
 @settings(derandomize=True, database=None, deadline=None, max_examples=50)
 def test_a_schedule_survives_its_string(schedule):
     assert Schedule.parse(str(schedule)) == schedule
+
+
+def test_a_schedule_of_random_lags_survives_too():
+    schedule = Schedule(delays=True, choices=Seeded(7, None, lags=True))
+    assert Schedule.parse(str(schedule)) == schedule and str(schedule).startswith("v3-")
 
 
 @pytest.mark.parametrize("text", ["", "hello", "v1-", "v1-aaa", "v1-18", "v1-77777777", None, 7])

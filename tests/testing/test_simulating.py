@@ -155,6 +155,67 @@ def test_a_queue_runs_as_many_at_once_as_it_may():
     assert simulate(program, cost=costing(stage=1)).elapsed == 3
 
 
+@pytest.mark.parametrize(("workers", "elapsed"), [(1, 12), (2, 6), (3, 4), (9, 3), (None, 3)])
+@pytest.mark.parametrize("work", [stage, layer], ids=["functions", "kernels"])
+def test_tasks_compete_for_the_workers(work, workers, elapsed):
+    async def program():
+        async with ms.open_device() as device:
+            for stream in [device.stream() for _ in range(4)]:
+                x = stream.upload(np.zeros(2))
+                for _ in range(3):
+                    stream.submit(work, x)
+
+    assert simulate(program, cost=costing(stage=1, layer=1), workers=workers).elapsed == elapsed
+
+
+def test_a_worker_goes_by_priority_and_is_not_held_by_a_task_that_only_waits():
+    async def program():
+        log = []
+        async with ms.open_device() as device:
+            device.stream().submit(trio.sleep, 5)
+            queue = device.queue(concurrency=1)
+            for stream in (queue, queue, device.stream()):
+                stream.submit(log.append, "plain")
+            device.stream().submit(log.append, "cancelled").cancel()
+            await trio.sleep(0.5)
+            urgent = device.stream(priority=-1)
+            for _ in range(2):
+                urgent.submit(log.append, "urgent")
+        return log
+
+    run = simulate(program, cost=costing(append=1), workers=1)
+    assert (run.result, run.elapsed) == (["plain", "urgent", "urgent", "plain", "plain"], 5)
+    with pytest.raises(ms.UsageError, match="workers"):
+        simulate(program, workers=0)
+
+
+def test_a_model_from_a_trace_charges_what_was_measured_by_name_and_shapes(tmp_path):
+    async def worker(comm):
+        stream = comm.device.default_stream
+        for length in (10, 1000):
+            x = layer(stream.upload(np.zeros(length)))
+        await stream.submit(trio.sleep, 7 * comm.rank)
+        comm.all_reduce(x)
+
+    def program():
+        return ms.run_ranks(worker, size=2)
+
+    def true_cost(info):
+        return 0 if info.is_async else 1 + info.nbytes / 1000
+
+    recorded = simulate(program, cost=true_cost)
+    [path] = recorded.trace.save(tmp_path / "run.json")
+    for trace in (recorded.trace, ms.load_trace(path)):
+        model = CostModel.from_trace(trace)
+        assert simulate(program, cost=model).elapsed == pytest.approx(recorded.elapsed)
+    assert model(CostInfo("layer", "", 0, shapes=((2000,), (2000,)))) == pytest.approx(34)
+    assert model(CostInfo("unseen", "", 8)) == CostModel()(CostInfo("unseen", "", 8))
+    with pytest.raises(ms.UsageError, match="load_trace"):
+        CostModel.from_trace(path)
+    with pytest.raises(ms.UsageError, match="no task"):
+        CostModel.from_trace(simulate(trio.lowlevel.checkpoint).trace)
+
+
 def test_a_program_that_polls_lets_time_pass():
     async def program():
         async with ms.open_device() as device:

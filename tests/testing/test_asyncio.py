@@ -1,0 +1,411 @@
+"""Asyncio programs, explored on a loop of our own."""
+
+import asyncio
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import httpx2 as httpx
+import pytest
+import trio
+from starlette.applications import Starlette
+from starlette.responses import PlainTextResponse
+from starlette.routing import Route
+
+import millstream as ms
+from millstream.streams import ambient
+from millstream.testing import ScheduleFailure, explore, replay, simulate
+
+
+def failure_of(program, **options):
+    with pytest.raises(ScheduleFailure) as caught:
+        explore(program, loop="asyncio", **options)
+    return caught.value
+
+
+def outcomes_of(program, runs=60, **options):
+    found = set()
+
+    async def recorded():
+        found.add(await program())
+
+    explore(recorded, loop="asyncio", runs=runs, **options)
+    return found
+
+
+async def every_primitive():
+    loop, log = asyncio.get_running_loop(), []
+    lock, queue, ready = asyncio.Lock(), asyncio.Queue(1), asyncio.Condition()
+
+    async def produce(name):
+        for number in range(3):
+            async with lock:
+                await asyncio.sleep(0)
+                await queue.put(f"{name}{number}")
+
+    async def consume():
+        for _ in range(6):
+            log.append(await asyncio.wait_for(queue.get(), 5))
+            loop.call_soon(log.append, "soon")
+        async with ready:
+            ready.notify_all()
+
+    async def listen():
+        async with ready:
+            await ready.wait()
+        log.append("told")
+
+    loop.call_later(0, log.append, "later")
+    async with asyncio.timeout(9), asyncio.TaskGroup() as group:
+        group.create_task(listen())
+        await asyncio.gather(produce("a"), produce("b"), consume())
+    for each in asyncio.as_completed([asyncio.sleep(0.002, "slow"), asyncio.sleep(0, "quick")]):
+        log.append(await each)
+    return tuple(log)
+
+
+def test_with_nothing_outside_it_takes_the_one_order_that_the_real_loop_does():
+    assert outcomes_of(every_primitive, runs=10) == {asyncio.run(every_primitive())}
+    assert explore(every_primitive, loop="asyncio", strategy="exhaustive").runs == 1
+
+
+def test_the_clock_is_virtual_and_equal_timers_keep_their_order():
+    async def program():
+        log = []
+
+        async def sleeper(name):
+            await asyncio.sleep(86400)
+            log.append(name)
+
+        await asyncio.gather(*map(sleeper, "abc"))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(asyncio.Event().wait(), 600)
+        return "".join(log), asyncio.get_running_loop().time()
+
+    assert outcomes_of(program, runs=5) == {("abc", 87000)}
+
+
+def test_many_tasks_at_once_are_not_taken_for_polling():
+    async def program():
+        async with asyncio.timeout(60):
+            await asyncio.gather(*(asyncio.sleep(0) for _ in range(1500)))
+
+    explore(program, loop="asyncio", runs=1)
+    assert simulate(program, loop="asyncio").elapsed == 0
+
+
+def test_a_timer_that_is_set_again_and_again_for_now_sees_the_clock_move():
+    async def program():
+        loop = asyncio.get_running_loop()
+        await asyncio.sleep(1)
+        while loop.time() <= 1:
+            await asyncio.sleep(1e-20)
+
+    explore(program, loop="asyncio", runs=1)
+
+
+@pytest.mark.parametrize("how", ["device", "to_thread", "executor", "anyio"])
+def test_work_elsewhere_ends_in_either_order_and_may_lose_to_a_short_timeout(how):
+    async def elsewhere(device, value):
+        if how == "device":
+            return await device.stream().run(str, value)
+        if how == "executor":
+            return await asyncio.get_running_loop().run_in_executor(None, str, value)
+        if how == "anyio":
+            return await anyio.to_thread.run_sync(str, value, abandon_on_cancel=True)
+        return await asyncio.to_thread(str, value)
+
+    async def two():
+        log = []
+
+        async def call(name):
+            log.append(await elsewhere(device, name))
+
+        async with ms.open_device() as device:
+            await asyncio.gather(call("a"), call("b"))
+        return "".join(log)
+
+    async def within(seconds):
+        async with ms.open_device() as device:
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(elsewhere(device, "in time"), seconds)
+
+    assert outcomes_of(two, runs=20) == {"ab", "ba"}
+    assert outcomes_of(lambda: within(0.01), runs=20) == {"in time", None}
+    assert outcomes_of(lambda: within(5), runs=20) == {"in time"}
+
+
+def test_an_executor_keeps_its_threads_and_with_one_of_them_its_order():
+    async def program():
+        loop, log, local = asyncio.get_running_loop(), [], threading.local()
+        with ThreadPoolExecutor(1, initializer=setattr, initargs=(local, "set_up", True)) as pool:
+            calls = [loop.run_in_executor(pool, log.append, name) for name in "abc"]
+            calls.pop(1).cancel()
+            await asyncio.gather(*calls)
+            assert await loop.run_in_executor(pool, getattr, local, "set_up")
+            await asyncio.sleep(1)
+        return "".join(log)
+
+    assert outcomes_of(program, runs=15) == {"ac"}
+
+
+def test_a_thread_may_block_and_call_back_into_the_loop_and_still_replays():
+    async def program():
+        loop, log, go = asyncio.get_running_loop(), [], threading.Event()
+
+        def blocking():
+            go.wait()
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(1), loop).result()
+            stream.submit_threadsafe(log.append, "thread").result()
+
+        async with ms.open_device() as device:
+            stream = device.stream()
+            call = asyncio.create_task(asyncio.to_thread(blocking))
+            await asyncio.sleep(1)
+            go.set()
+            await asyncio.sleep(1.1)
+            log.append("loop")
+            await call
+        assert log == ["thread", "loop"]
+
+    schedule = failure_of(program).schedule
+    for _ in range(10):
+        with pytest.raises(AssertionError):
+            replay(program, schedule)
+
+
+def test_a_function_on_a_stream_has_no_running_loop_as_on_a_worker():
+    async def program():
+        async with ms.open_device() as device:
+            return await device.default_stream.run(asyncio._get_running_loop)
+
+    assert outcomes_of(program, runs=3) == {None}
+
+
+CANCELLING = """
+import asyncio, anyio, millstream as ms
+
+async def program():
+    log = []
+
+    async def child(name):
+        try:
+            await anyio.sleep_forever()
+        finally:
+            log.append(name)
+
+    async with anyio.create_task_group() as group:
+        for name in "abcdefgh":
+            group.start_soon(child, name)
+        await ms.testing.pause()
+        await anyio.sleep(1)
+        group.cancel_scope.cancel()
+    tasks = [asyncio.create_task(child(name)) for name in "ijklmnop"]
+    for task in (await asyncio.wait(tasks, timeout=1))[1]:
+        task.cancel()
+    await asyncio.wait(tasks)
+    return "".join(log)
+"""
+
+
+def test_sets_of_tasks_are_gone_through_in_one_order_in_every_process():
+    exec(CANCELLING, names := {})
+    [order] = outcomes_of(names["program"], runs=10)
+    script = f"{CANCELLING}\nprint(ms.testing.simulate(program, loop='asyncio').result)"
+    environment = {**os.environ, "PYTHONHASHSEED": "7"}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed.strip() == order
+
+
+def test_a_deadlock_gives_each_tasks_own_line():
+    @contextlib.asynccontextmanager
+    async def holding(lock):
+        async with lock:
+            yield
+
+    async def take(first, second):
+        async with first:
+            await anyio.sleep(1)
+            async with holding(second):
+                pass
+
+    async def program():
+        a, b = anyio.Lock(), asyncio.Lock()
+        async with anyio.create_task_group() as group:
+            group.start_soon(take, a, b)
+            group.start_soon(take, b, a)
+
+    error = failure_of(program).__cause__
+    assert isinstance(error, ms.DeadlockError)
+    waits = [line.split() for line in str(error).splitlines() if " waits at " in line]
+    assert [words[0] for words in waits] == ["program()", "take()", "take()"]
+    assert all(words[3].startswith("test_asyncio.py:") for words in waits)
+    assert [words[-1] for words in waits[1:]] == ["lock:", "lock:"]
+
+
+def test_a_program_that_swallows_every_cancellation_is_given_up_on():
+    async def program():
+        async with ms.open_device():
+            await anyio.to_thread.run_sync(int)
+            for _ in range(5):
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.Future()
+
+    assert isinstance(failure_of(program).__cause__, ms.DeadlockError)
+    assert not ambient.open_devices and asyncio._get_running_loop() is None
+    for thread in threading.enumerate():
+        if thread.name.startswith("AnyIO"):
+            thread.join(5)
+            assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("where", ["dropped task", "kept task", "callback"])
+def test_an_error_that_only_the_loop_would_log_fails_the_run(where):
+    kept = []
+
+    async def fail():
+        raise KeyError
+
+    async def program():
+        if where == "callback":
+            asyncio.get_running_loop().call_soon({}.pop, 0)
+        else:
+            (kept if where == "kept task" else []).append(asyncio.create_task(fail()))
+        await asyncio.sleep(1)
+
+    failure = failure_of(program)
+    assert isinstance(failure.__cause__, KeyError) and "was lost" in str(failure)
+
+
+def test_what_is_left_is_wound_down_as_by_asyncio_run():
+    log = []
+
+    async def background():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(1)
+            log.append("task")
+
+    async def generator():
+        try:
+            yield
+        finally:
+            log.append("generator")
+
+    async def program():
+        kept[:] = asyncio.create_task(background()), generator(), await ms.open_device()
+        await anext(kept[1])
+        asyncio.get_running_loop().create_future().set_exception(KeyError())
+
+    kept = []
+    explore(program, loop="asyncio", runs=1)
+    assert log == ["task", "generator"]
+    with pytest.raises(ms.ClosedError, match="loop ended"):
+        kept[2].default_stream.submit(int)
+
+
+def test_faults_are_dealt():
+    async def program():
+        slots = asyncio.Semaphore()
+
+        async def request():
+            await slots.acquire()
+            with contextlib.suppress(ms.testing.InjectedFault):
+                await device.default_stream.run(int)
+                slots.release()
+
+        async with ms.open_device() as device:
+            await asyncio.gather(request(), request())
+
+    explore(program, loop="asyncio", runs=10)
+    schedule = failure_of(program, faults=["fail"]).schedule
+    assert schedule.startswith("v3-")
+    with pytest.raises(ms.DeadlockError):
+        replay(program, schedule)
+
+
+def test_ranks_are_simulated_on_the_loops_clock():
+    async def worker(comm):
+        await asyncio.sleep(comm.rank)
+        await asyncio.to_thread(int)
+        await comm.barrier()
+        return asyncio.get_running_loop().time()
+
+    run = simulate(lambda: ms.run_ranks(worker, size=3), cost=lambda info: 0.5, loop="asyncio")
+    assert run.result == {0: 2.5, 1: 2.5, 2: 2.5} and run.elapsed == 2.5
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: asyncio.open_connection("127.0.0.1", 9), r"create_connection\(\).* socket"),
+        (lambda: asyncio.start_server(print, "127.0.0.1", 0), r"create_server\(\).* socket"),
+        (lambda: asyncio.create_subprocess_exec("true"), r"subprocess_exec\(\).* subprocess"),
+    ],
+)
+def test_sockets_and_subprocesses_are_refused_by_name_even_if_the_program_goes_on(call, words):
+    async def program():
+        with contextlib.suppress(Exception):
+            await call()
+
+    with pytest.raises(ms.UsageError, match=rf"{words}.*\n  test_asyncio.py:\d+  await call"):
+        explore(program, loop="asyncio")
+
+
+@pytest.mark.parametrize("run", [explore, simulate])
+@pytest.mark.parametrize(
+    ("sleep", "seconds", "loop", "needed"),
+    [
+        (asyncio.sleep, 0, "trio", "asyncio"),
+        (asyncio.sleep, 1, "trio", "asyncio"),
+        (trio.sleep, 1, "asyncio", "trio"),
+    ],
+)
+def test_a_program_for_the_other_loop_is_told_what_to_pass(run, sleep, seconds, loop, needed):
+    async def program():
+        async with ms.open_device(), anyio.create_task_group() as group:
+            group.start_soon(sleep, seconds)
+
+    with pytest.raises(ms.UsageError, match=f'Pass loop="{needed}"'):
+        run(program, loop=loop)
+
+
+def test_an_app_is_explored_through_an_in_process_transport():
+    async def program():
+        hits = []
+
+        async def count(request):
+            seen = len(hits)
+            hits.append(await device.stream().run(str, seen))
+            return PlainTextResponse(hits[-1])
+
+        def plain(request):
+            return PlainTextResponse("plain")
+
+        async def get(path, delay):
+            await asyncio.sleep(delay)
+            return (await client.get(path)).text
+
+        transport = httpx.ASGITransport(Starlette(routes=[Route("/", count), Route("/p", plain)]))
+        client = httpx.AsyncClient(transport=transport, base_url="http://app")
+        async with ms.open_device() as device, client:
+            return json.dumps(await asyncio.gather(get("/", 0), get("/", 0.1), get("/p", 0)))
+
+    assert outcomes_of(program, runs=25) == {'["0", "1", "plain"]', '["0", "0", "plain"]'}
+
+
+def test_ctrl_c_ends_the_search():
+    async def interrupted():
+        raise KeyboardInterrupt
+
+    async def program():
+        await asyncio.gather(interrupted(), asyncio.sleep(1))
+
+    with pytest.raises(KeyboardInterrupt):
+        explore(program, loop="asyncio")
