@@ -26,7 +26,7 @@ from millstream.testing.causality import Causality, Footprint
 from millstream.testing.loops import Loop
 from millstream.testing.places import await_frames, is_plumbing, package
 from millstream.testing.probes import Probes
-from millstream.testing.steps import CallbackStep, DelayStep, DeviceStep, Step, TaskStep
+from millstream.testing.steps import CallbackStep, DelayStep, DeviceStep, Step, TaskStep, TimerStep
 
 Rank = int | None  # None outside any rank, and everywhere unless ranks are isolated.
 
@@ -99,9 +99,10 @@ class Footprints(Observer):
             # Each rank stands for a process with a loop of its own, and waits for no other's turn.
             if rank is not None and offerer and offerer.rank != rank and not self._company:
                 offerer = self._wakers.get(rank)
-        elif not isinstance(step, CallbackStep):
-            if not isinstance(step, DelayStep) or step._subject.kind == "thread":
-                footprint.writes.add(_ANYTHING)
+        elif isinstance(step, TimerStep) or (
+            isinstance(step, DelayStep) and step._subject.kind == "thread"
+        ):
+            footprint.writes.add(_ANYTHING)
         taken.causes.append(offerer)
         self._current = self._by_number[number] = self._by_actor[step.actor] = taken
         if taken.is_loops or taken.is_programs:
@@ -117,9 +118,9 @@ class Footprints(Observer):
         if node.gates and phase != "run":
             taken.footprint.writes.add((_GATES, taken.rank))
         work, wrapped = node.work, self._probes.wrapped
-        if wrapped and work is not None and phase in ("issue", "start", "run"):
-            if any(region.allocation() in wrapped for region in work.writes):
-                taken.footprint.reads |= {(_PROGRAM, None), (_PROGRAM, taken.rank)}
+        writes = work.writes if work is not None and phase in ("issue", "start", "run") else ()
+        if wrapped and any(region.allocation() in wrapped for region in writes):
+            taken.footprint.reads |= {(_PROGRAM, None), (_PROGRAM, taken.rank)}
 
     def end(self, *, timer_is_near: bool, has_delays: bool) -> None:
         taken, self._current = self._current, None

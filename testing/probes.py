@@ -1,7 +1,7 @@
 """Notices the calls by which a program can tell how far a device's tasks have come.
 
 Waiting for a task tells it nothing, but asking whether one is done does. These calls are found by
-the interpreter's profile hook, and only during an exhaustive search, so they cost a real run nothing.
+the interpreter's profile hook, and only during an exhaustive search, so a real run pays nothing.
 """
 
 import sys

@@ -6,8 +6,8 @@ Form 0 lists the choices that aren't the first step, each as a gap and a positio
 uniform policy's seed, form 2 is the seed and the horizon of PCT, and form 3 is the seed of `Lags`.
 
 Later versions have one more number in front, a set of flags. In version 2, 1 is `like_cpu`. Version
-3 adds 2 for asyncio, 4 for jitter and 8 for other delays, which form 3 needs. A schedule is written in the lowest version that
-can hold it.
+3 adds 2 for asyncio, 4 for jitter and 8 for other delays, which form 3 needs. A schedule is written
+in the lowest version that can hold it.
 """
 
 import base64

@@ -24,7 +24,7 @@ class Attempt(NamedTuple):
 
 
 class Search:
-    """Yields attempts until none is left. The caller updates `chances` and `met_delays` after each."""
+    """Yields attempts until none is left. The caller keeps `chances` and `met_delays` current."""
 
     def __init__(
         self,
@@ -46,11 +46,13 @@ class Search:
         if not isinstance(self._strategy, str):
             return self._samples([self._strategy])
         policies: dict[str, list[Policy]] = {"random": [Uniform()], "pct": [Priorities()]}
-        return self._samples(policies.get(self._strategy) or [Uniform(), Priorities(), Lags()])
+        return self._samples(
+            policies.get(self._strategy) or [Uniform(), Priorities(), Lags(), Lags()]
+        )
 
     def _samples(self, policies: Sequence[Policy]) -> Iterator[Attempt]:
         for policy in itertools.cycle(policies):
-            if isinstance(policy, Lags) and not self.met_delays:
+            if self._strategy == "mixed" and isinstance(policy, Lags) and not self.met_delays:
                 continue
             seed = self._below(2**32)
             if not policy.begin(seed):

@@ -66,7 +66,7 @@ def _not_a_program(program: object) -> DTypeError:
 
 
 def off_loop(function: Callable[[], T]) -> T:
-    """Call a function that runs a loop: on another thread, if this one is running a loop already."""
+    """Call a function that runs a loop: on another thread, if this one is running one already."""
     if not trio.lowlevel.in_trio_run() and asyncio._get_running_loop() is None:
         return function()
     with ThreadPoolExecutor(1, "simulation") as thread:

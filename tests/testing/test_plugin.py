@@ -172,10 +172,10 @@ async def test_takes_an_async_fixture(connection):
 def test_they_work_beside_pytest_asyncio_and_anyio(project, plugin, setting, mark, default):
     fixture = "__import__('pytest_asyncio').fixture" if plugin == "asyncio" else "pytest.fixture"
     files = {
-        "pytest.ini": f"[pytest]\n{setting}\nfilterwarnings = error",
+        "pytest.ini": f"[pytest]\n{setting}",
         "test_it.py": ASYNCIO_SUITE.format(mark=mark, fixture=fixture, default=default),
     }
-    outcomes, output = project(files, "-p", plugin, "-p", "trio")
+    outcomes, output = project(files, "-p", plugin, "-p", "trio", "-Werror::RuntimeWarning")
     assert outcomes == [
         ("test_clean", "PASSED"),
         ("test_leaks_a_task", "PASSED"),

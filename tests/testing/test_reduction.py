@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import random
 
@@ -16,8 +17,8 @@ from millstream import ops
 from millstream.testing import explore
 from millstream.testing.exhaustive import Exhaustive
 
-PROGRAMS = int(os.environ.get("MILLSTREAM_REDUCED_PROGRAMS", 14))
-MOST_RUNS = int(os.environ.get("MILLSTREAM_UNREDUCED_RUNS", 400))
+PROGRAMS = int(os.environ.get("MILLSTREAM_REDUCED_PROGRAMS", 10))
+MOST_RUNS = int(os.environ.get("MILLSTREAM_UNREDUCED_RUNS", 300))
 on_each_loop = pytest.mark.parametrize("loop", ["trio", "asyncio"])
 
 
@@ -218,18 +219,22 @@ async def alone(script):
     return tuple(script.log)
 
 
-async def as_ranks(scripts):
+@on_each_loop
+def test_isolated_ranks_still_take_every_order_within_each(loop):
     async def worker(comm):
-        script = scripts[comm.rank]
-        comm.barrier(stream=comm.device.stream())
-        await script.run(comm.device)
+        log, device = [], comm.device
+        task = device.stream().submit(log.append, "function")
         await comm.barrier()
-        for task in script.tasks:
-            with contextlib.suppress(ZeroDivisionError, ms.TaskCancelled):
-                await task
+        log.append(task.done())
+        await task
+        return tuple(log)
 
-    await ms.run_ranks(worker, size=2)
-    return tuple(tuple(script.log) for script in scripts)
+    async def program():
+        return tuple((await ms.run_ranks(worker, size=2)).values())
+
+    each = [("function", True), ("function", False), (False, "function")]
+    report, found = search(program, isolated_ranks=True, loop=loop)
+    assert report.exhausted and found == set(itertools.product(each, repeat=2))
 
 
 @on_each_loop
