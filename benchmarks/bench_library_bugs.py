@@ -144,8 +144,9 @@ def measure(folder, name, old, fixed, test, bug):
     buggy, mended = (functools.partial(test, load(folder, name, each)) for each in (old, fixed))
     runs = [runs_to_find(buggy, seed, folder) for seed in range(SEEDS)]
     passed = ms.testing.explore(mended, loop="asyncio", jitter=True, runs=RUNS, trace_dir=folder)
+    failures = failures_by_repetition(buggy)
     detail = (
-        f"at most {max(runs)} over {SEEDS} seeds; a real loop fails {failures_by_repetition(buggy)} "
+        f"at most {max(runs)} over {SEEDS} seeds; a real loop fails {failures} "
         f"of {RUNS:,} repetitions; {fixed} passes {passed.runs:,} schedules"
     )
     return Row(f"{name} {old}: {bug}", statistics.median(runs), "runs to find", detail, ceiling=200)

@@ -170,7 +170,7 @@ class AsyncioLoop(Loop, _Unreal):
             if (failed := held()) is not None and failed._log_traceback:
                 message = "Task exception was never retrieved"
                 error = failed.exception()
-                self.call_exception_handler(dict(message=message, exception=error, future=failed))
+                self.call_exception_handler({"message": message, "exception": error})
 
     def _run_until_done(self, tasks: list[asyncio.Task[Any]]) -> None:
         waiting = [None] * len(tasks)
@@ -244,7 +244,8 @@ class AsyncioLoop(Loop, _Unreal):
             self._director.stop(error)
         self._engaged = False
         self._swept.clear()
-        if task is not None and task.done() and self._tasks.pop(id(task), None):
+        if task is not None and task.done():
+            self._tasks.pop(id(task), None)
             if task._log_traceback:
                 self._failed.append(weakref.ref(task))
 

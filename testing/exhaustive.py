@@ -2,8 +2,8 @@
 
 This is dynamic partial-order reduction, with source sets and sleep sets. The search is depth first,
 and starts with one order. Wherever two steps of a run race, it notes a step to try in place of the
-earlier one, which leads to the other order. A step that has been tried at a fork then sleeps in that
-fork's later branches, until one that doesn't commute with it is taken.
+earlier one, which leads to the other order. A step that has been tried at a fork then sleeps in
+that fork's later branches, until one that doesn't commute with it is taken.
 """
 
 from collections.abc import Sequence

@@ -93,7 +93,7 @@ class CostModel:
         """
         if not isinstance(trace, Trace):
             raise UsageError(
-                f"from_trace() takes a trace, from ms.trace() or ms.load_trace(path), not {trace!r}."
+                f"from_trace() takes what ms.trace() or ms.load_trace(path) gives, not {trace!r}."
             )
         return cls(measured=Measurements(trace))
 
@@ -106,9 +106,9 @@ class CostModel:
 
     def __call__(self, info: CostInfo) -> float:
         # What was measured of an async function is its awaits, which a simulation goes through.
-        if self._measured is not None and not info.is_async:
-            if (measured := self._measured.seconds(info.name, info.shapes)) is not None:
-                return measured
+        known = None if info.is_async else self._measured
+        if known is not None and (measured := known.seconds(info.name, info.shapes)) is not None:
+            return measured
         if info.category == "collective":
             hops, share = _ring(info.name, info.group_size)
             seconds = hops * self.link_latency + share * info.payload / self.link_bandwidth
