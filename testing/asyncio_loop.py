@@ -17,7 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from concurrent.futures import Executor
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVarTuple
 
 import sniffio
 
@@ -29,6 +29,8 @@ from millstream.testing.asyncio_tasks import SerialFuture, SerialTask
 from millstream.testing.lockstep import Lockstep
 from millstream.testing.loops import Abandoned, Delay, Director, Loop, Outside, unwind
 from millstream.testing.places import calling_line, whereabouts
+
+Ts = TypeVarTuple("Ts")
 
 _SOCKETS = (
     *("add_reader", "add_writer", "connect_accepted_socket", "create_connection"),
@@ -102,7 +104,6 @@ for _name in ("remove_reader", "remove_writer", "add_signal_handler", "remove_si
     setattr(_Unreal, _name, _Unreal._is_not_there)
 for _name in ("run_forever", "run_until_complete", "stop", "close"):
     setattr(_Unreal, _name, _Unreal._is_running_already)
-_Unreal.__abstractmethods__ = frozenset()
 
 
 class AsyncioLoop(Loop, _Unreal):
@@ -335,7 +336,9 @@ class AsyncioLoop(Loop, _Unreal):
     def time(self) -> float:
         return self._director.seconds
 
-    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:
+    def call_soon(
+        self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
+    ) -> asyncio.Handle:
         handle = self._handle(callback, args, context)
         self._ready.append(handle)
         if not self._engaged:
@@ -343,7 +346,7 @@ class AsyncioLoop(Loop, _Unreal):
         return handle
 
     def call_soon_threadsafe(
-        self, callback: Any, *args: Any, context: Any = None
+        self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.Handle:
         if threading.get_ident() == self._home:
             return self.call_soon(callback, *args, context=context)
@@ -363,12 +366,12 @@ class AsyncioLoop(Loop, _Unreal):
         self._offer()
 
     def call_later(
-        self, delay: float, callback: Any, *args: Any, context: Any = None
+        self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.TimerHandle:
         return self.call_at(self.time() + delay, callback, *args, context=context)
 
     def call_at(
-        self, when: float, callback: Any, *args: Any, context: Any = None
+        self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.TimerHandle:
         now = self.time()
         # A real clock never stands still, and code that rounds may wait for it to pass a hair.
@@ -402,14 +405,16 @@ class AsyncioLoop(Loop, _Unreal):
         self.number(task)
         return task
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:
+    def run_in_executor(
+        self, executor: Any, func: Callable[[*Ts], Any], *args: *Ts
+    ) -> asyncio.Future[Any]:
         future = self.create_future()
         self._threads.call(
             self._executor if executor is None else executor,
             functools.partial(func, *args),
             calling_line(),
             lambda: not future.cancelled(),
-            functools.partial(self.call_soon, _deliver, future),
+            lambda result, error: self.call_soon(_deliver, future, result, error),
         )
         return future
 

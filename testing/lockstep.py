@@ -79,7 +79,7 @@ class Lockstep:
         function: Callable[[], object],
         site: Site,
         wanted: Callable[[], bool],
-        deliver: Callable[[object, BaseException | None], None],
+        deliver: Callable[[object, BaseException | None], object],
     ) -> None:
         """Run `function` on a thread, unless it is no longer `wanted` when one is free for it."""
         runner = _Runner(self._next_number(), site)
