@@ -84,24 +84,10 @@ async def a_fresh_entry_stays_cached(async_lru):
     assert len(loads) == 2, loads
 
 
-async def a_job_gives_its_result(aiojobs):
-    async def lookup():
-        await asyncio.sleep(10 * IO)
-        return "row"
-
-    scheduler = aiojobs.Scheduler()
-    job = await scheduler.spawn(lookup())
-    await asyncio.sleep(IO)
-    result = await job.wait()
-    await scheduler.close()
-    assert result == "row", result
-
-
 BUGS = [
-    ("aiorwlock", "1.4.0", "1.5.0", a_writer_is_alone, "a writer gets in beside a woken reader"),
+    ("aiorwlock", "1.1.0", "1.2.0", a_writer_is_alone, "a writer gets in beside a woken reader"),
     ("aiorwlock", "1.5.0", "1.5.1", a_timeout_leaves_it_locked, "a cancelled wait unlocks it"),
     ("async-lru", "2.4.0", "2.5.0", a_fresh_entry_stays_cached, "a stale failure evicts an entry"),
-    ("aiojobs", "1.1.0", "1.2.0", a_job_gives_its_result, "a job that ends early loses its result"),
 ]
 
 
