@@ -3,10 +3,11 @@
 The string is "v1-" and then, in base 32, unsigned LEB128 numbers: the ordering, the step limit, the
 fingerprint, a count of incidents with the kind and ordinal of each, and the form of what follows.
 Form 0 lists the choices that aren't the first step, each as a gap and a position. Form 1 is the
-uniform policy's seed, and form 2 is the seed and the horizon of PCT.
+uniform policy's seed, form 2 is the seed and the horizon of PCT, and form 3 is the seed of `Lags`.
 
-Version 2 has one more number in front, a set of flags: 1 is `like_cpu`. A schedule that needs no
-flag is written as version 1.
+Later versions have one more number in front, a set of flags. In version 2, 1 is `like_cpu`. Version
+3 adds 2 for asyncio, 4 for jitter and 8 for other delays, which form 3 needs. A schedule is written
+in the lowest version that can hold it.
 """
 
 import base64
@@ -18,15 +19,18 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 import attrs
 
 from millstream.base.errors import UsageError
-from millstream.testing.policies import Policy, Priorities, Script, Uniform
+from millstream.testing.loops import LoopName
+from millstream.testing.policies import Lags, Policy, Priorities, Script, Uniform
 from millstream.testing.stage import Ordering
 
-VERSION = 2
+VERSION = 3
 MAX_STEPS = 200_000
 
 IncidentKind: TypeAlias = Literal["collect", "fail", "cancel", "memory"]
 _KINDS: tuple[IncidentKind, ...] = get_args(IncidentKind)
 _ORDERINGS: tuple[Ordering | None, ...] = (None, "auto", "explicit")
+_LIKE_CPU, _ASYNCIO, _JITTER, _DELAYS = 1, 2, 4, 8
+_FLAGS_BELOW = {1: 1, 2: 2, 3: 16}  # By version.
 
 
 class Incident(NamedTuple):
@@ -40,7 +44,8 @@ class Seeded(NamedTuple):
     """Stands for a built-in policy's choices, where a list of them would be long."""
 
     seed: int
-    horizon: int | None  # None for the uniform policy.
+    horizon: int | None  # Of PCT.
+    lags: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -48,6 +53,9 @@ class Schedule:
     ordering: Ordering | None = None
     max_steps: int = MAX_STEPS
     like_cpu: bool = False  # See `World.like_cpu`.
+    loop: LoopName = "trio"
+    jitter: bool = False
+    delays: bool = False  # Whether the search has met any pause, late sleep or thread.
     incidents: frozenset[Incident] = frozenset()
     choices: Mapping[int, int] | Seeded = attrs.field(factory=dict)
     fingerprint: int = 0  # Of the steps that the run took.
@@ -57,7 +65,8 @@ class Schedule:
         choices = self.choices
         policy: Policy
         if isinstance(choices, Seeded):
-            policy = Uniform() if choices.horizon is None else Priorities(choices.horizon)
+            policy = Lags() if choices.lags else Uniform()
+            policy = policy if choices.horizon is None else Priorities(choices.horizon)
             policy.begin(choices.seed)
         else:
             policy = Script(choices)
@@ -70,13 +79,16 @@ class Schedule:
         for kind, ordinal in sorted(self.incidents):
             numbers += _KINDS.index(kind), ordinal
         if isinstance(self.choices, Seeded):
-            seed, horizon = self.choices
-            numbers += (1, seed) if horizon is None else (2, seed, horizon)
+            seed, horizon, lags = self.choices
+            numbers += (3 if lags else 1, seed) if horizon is None else (2, seed, horizon)
         else:
             numbers.append(0)
             for previous, number in itertools.pairwise([0, *sorted(self.choices)]):
                 numbers += number - previous, self.choices[number]
-        version, packed = (2, _pack([1, *numbers])) if self.like_cpu else (1, _pack(numbers))
+        flags = _LIKE_CPU * self.like_cpu | _ASYNCIO * (self.loop == "asyncio")
+        flags |= _JITTER * self.jitter | _DELAYS * self.delays
+        version = min(each for each, limit in _FLAGS_BELOW.items() if flags < limit)
+        packed = _pack([flags, *numbers] if flags else numbers)
         return f"v{version}-{base64.b32encode(packed).decode().rstrip('=').lower()}"
 
     @classmethod
@@ -91,7 +103,9 @@ class Schedule:
             if match:
                 padding = "=" * (-len(match[2]) % 8)
                 numbers = _unpack(base64.b32decode(match[2] + padding, casefold=True))
-                return cls._read(0 if int(match[1]) == 1 else next(numbers), numbers)
+                flags = 0 if int(match[1]) == 1 else next(numbers)
+                if flags < _FLAGS_BELOW[int(match[1])]:
+                    return cls._read(flags, numbers)
         except (ValueError, IndexError, StopIteration):
             pass
         what = f"a schedule of version {match[1]}" if match else "a schedule"
@@ -107,12 +121,17 @@ class Schedule:
             choices = dict(zip(itertools.accumulate(rest[::2]), rest[1::2], strict=True))
         elif form == len(rest) <= 2:
             choices = Seeded(rest[0], rest[1] if form == 2 else None)
+        elif form == 3 and len(rest) == 1 and flags & _DELAYS:
+            choices = Seeded(rest[0], None, lags=True)
         else:
             raise ValueError(form)
         return cls(
             ordering=_ORDERINGS[ordering],
             max_steps=limit or MAX_STEPS,
-            like_cpu=(False, True)[flags],
+            like_cpu=bool(flags & _LIKE_CPU),
+            loop="asyncio" if flags & _ASYNCIO else "trio",
+            jitter=bool(flags & _JITTER),
+            delays=bool(flags & _DELAYS),
             incidents=frozenset(incidents),
             choices=choices,
             fingerprint=fingerprint,

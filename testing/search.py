@@ -6,7 +6,8 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from millstream.testing.policies import Exhaustive, Policy, Priorities, Uniform
+from millstream.testing.exhaustive import Exhaustive
+from millstream.testing.policies import Lags, Policy, Priorities, Uniform
 from millstream.testing.schedules import Incident, IncidentKind, Seeded
 
 STRATEGIES = ("mixed", "random", "pct", "exhaustive")
@@ -23,13 +24,21 @@ class Attempt(NamedTuple):
 
 
 class Search:
-    """Yields attempts until none is left. The caller updates `chances` after each."""
+    """Yields attempts until none is left. The caller keeps `chances` and `met_delays` current."""
 
-    def __init__(self, strategy: str | Policy, seed: int, faults: Sequence[IncidentKind]) -> None:
+    def __init__(
+        self,
+        strategy: str | Policy,
+        seed: int,
+        faults: Sequence[IncidentKind],
+        isolated_ranks: bool,
+    ) -> None:
         self.chances = collections.Counter[IncidentKind]()  # The most that any run has had.
+        self.met_delays = False
         self._strategy = strategy
         self._random = random.Random(f"{seed}").random
         self.faults = faults
+        self.isolated_ranks = isolated_ranks
 
     def __iter__(self) -> Iterator[Attempt]:
         if self._strategy == "exhaustive":
@@ -37,16 +46,21 @@ class Search:
         if not isinstance(self._strategy, str):
             return self._samples([self._strategy])
         policies: dict[str, list[Policy]] = {"random": [Uniform()], "pct": [Priorities()]}
-        return self._samples(policies.get(self._strategy) or [Uniform(), Priorities()])
+        return self._samples(
+            policies.get(self._strategy) or [Uniform(), Priorities(), Lags(), Lags()]
+        )
 
     def _samples(self, policies: Sequence[Policy]) -> Iterator[Attempt]:
         for policy in itertools.cycle(policies):
+            if self._strategy == "mixed" and isinstance(policy, Lags) and not self.met_delays:
+                continue
             seed = self._below(2**32)
             if not policy.begin(seed):
                 return
             seeded = None
-            if isinstance(policy, Uniform | Priorities):
-                seeded = Seeded(seed, policy.horizon if isinstance(policy, Priorities) else None)
+            if isinstance(policy, Uniform | Priorities | Lags):
+                horizon = policy.horizon if isinstance(policy, Priorities) else None
+                seeded = Seeded(seed, horizon, isinstance(policy, Lags))
             like_cpu = seeded is not None and seed % _CPU_EVERY == 0
             yield Attempt(policy, frozenset(self._incidents()), seeded, like_cpu)
 

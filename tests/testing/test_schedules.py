@@ -12,10 +12,14 @@ schedules = st.builds(
     ordering=st.sampled_from([None, "auto", "explicit"]),
     max_steps=st.integers(1, 2**40),
     like_cpu=st.booleans(),
+    loop=st.sampled_from(["trio", "asyncio"]),
+    jitter=st.booleans(),
+    delays=st.booleans(),
     incidents=st.frozensets(
         st.builds(Incident, st.sampled_from(["collect", "fail", "cancel", "memory"]), numbers)
     ),
-    choices=st.dictionaries(numbers, numbers) | st.builds(Seeded, numbers, st.none() | numbers),
+    choices=st.dictionaries(numbers, numbers)
+    | st.builds(Seeded, numbers, st.none() | numbers, st.just(False)),
     fingerprint=numbers,
 )
 
@@ -24,6 +28,11 @@ schedules = st.builds(
 @settings(derandomize=True, database=None, deadline=None, max_examples=50)
 def test_a_schedule_survives_its_string(schedule):
     assert Schedule.parse(str(schedule)) == schedule
+
+
+def test_a_schedule_of_random_lags_survives_too():
+    schedule = Schedule(delays=True, choices=Seeded(7, None, lags=True))
+    assert Schedule.parse(str(schedule)) == schedule and str(schedule).startswith("v3-")
 
 
 @pytest.mark.parametrize("text", ["", "hello", "v1-", "v1-aaa", "v1-18", "v1-77777777", None, 7])
@@ -35,8 +44,8 @@ def test_what_is_no_schedule_is_refused(text):
 def test_another_version_is_refused_by_name():
     with pytest.raises(ms.UsageError, match="version 2"):
         ms.testing.replay(trio.lowlevel.checkpoint, "v2-aaaa")
-    with pytest.raises(ms.UsageError, match="version 3, and this millstream reads those up to 2"):
-        ms.testing.replay(trio.lowlevel.checkpoint, "v3-aaaa")
+    with pytest.raises(ms.UsageError, match="version 4, and this millstream reads those up to 3"):
+        ms.testing.replay(trio.lowlevel.checkpoint, "v4-aaaa")
 
 
 async def two_turns():
