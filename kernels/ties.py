@@ -46,6 +46,8 @@ class Tie:
             else:
                 self.watched.append(weakref.ref(each, lambda _: drop()))
         if self.held:
+            if _before_collection not in gc.callbacks:  # Most programs never need it.
+                gc.callbacks.append(_before_collection)
             if len(_strong) >= _crowd:
                 _look_over()
             _strong.add(weakref.ref(self, _strong.discard))
@@ -114,6 +116,3 @@ def _gather(ties: dict[Tie, object]) -> dict[int, object]:
 def _before_collection(phase: str, details: dict[str, Any]) -> None:
     if _strong and phase == "start" and details["generation"] == _OLDEST_GENERATION:
         _look_over()
-
-
-gc.callbacks.append(_before_collection)

@@ -20,7 +20,7 @@ from millstream.base.errors import (
 )
 from millstream.base.locks import Lock
 from millstream.base.sites import Site
-from millstream.streams.abandoning import abandon, log_unclaimed
+from millstream.streams.abandoning import abandon, disown
 from millstream.streams.arguments import REPLACED, Arguments
 from millstream.streams.checks.awaits import awaiting, current_body
 from millstream.streams.containers import ATOMS, weigh
@@ -209,7 +209,8 @@ class Batcher(Generic[Item, Result]):
         if not batch.calls and outcome.failure is not None:
             outcome.failure.retrieve()
         self._answer(batch, outcome.result, outcome.failure)
-        log_unclaimed(task)
+        if outcome.failure is not None:
+            disown(task)
 
     def _answer(self, batch: _Batch, results: Any, failure: Failure | None) -> None:
         calls, batch.calls = batch.calls, []

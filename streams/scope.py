@@ -1,6 +1,7 @@
 """Scopes, which own tasks and see to it that no failure is lost."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Self
@@ -11,7 +12,7 @@ from millstream.base.log import log_error
 from millstream.streams.checks.races import observe
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure
-from millstream.streams.engine.node import Node, next_id
+from millstream.streams.engine.node import FAILED, Node, next_id
 from millstream.streams.engine.roles import Owner, current_owner
 from millstream.streams.error_hook import ErrorHook
 from millstream.streams.loop.bridge import uninterrupted
@@ -205,12 +206,25 @@ class RootScope(Scope):
         """Called when the tasks that it had as it was left are over."""
         self._all = unfinished
         self._rounds = 0
+        self._disowned = weakref.WeakSet[Node]()
 
     def report(self, failure: Failure, node: Node) -> None:
         if self.hook is None:
+            self.log_if_disowned(failure, node)
             super().report(failure, node)
         else:
             self.hook.report(failure, node)
+
+    def disown(self, node: Node) -> None:
+        """Nobody awaits the task any more, so no `synchronize` or close is to raise its failure."""
+        if self.hook is None:
+            self._disowned.add(node)
+
+    def log_if_disowned(self, failure: Failure, node: Node) -> None:
+        """From any thread. A task that was only skipped has another's failure, which stays."""
+        if node.ending is FAILED and node in self._disowned and not failure.settled:
+            failure.retrieve()
+            self._log(failure, "the call that awaited it had been cancelled")
 
     def adopt_callback(self, node: Node) -> None:
         self.enlist(node)

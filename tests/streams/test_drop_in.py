@@ -13,6 +13,9 @@ import millstream as ms
 from support import Blocker, Hold, background, conformance, eventually, on_each_loop
 from support.settings import SETTINGS
 
+# On a GPU, a function gets copies.
+SHARING = [each for each in SETTINGS if not (each.fake_gpu or "cuda" in each.kind)]
+
 
 def nested(value, depth):
     for level in range(depth):
@@ -119,7 +122,7 @@ async def test_memory_is_not_reused_under_an_array_that_was_hidden(device, place
     assert np.all(np.asarray((await task)()) == 1)
 
 
-@conformance(threads=True)
+@conformance(threads=True, settings=SHARING)
 async def test_the_memory_comes_back_with_the_last_array(device):
     stream, kept, blocker = device.stream(), [], Blocker()
     x = device.zeros(4 << 20, "uint8")
@@ -135,7 +138,7 @@ async def test_the_memory_comes_back_with_the_last_array(device):
     del y, z
 
 
-@conformance(settings=[each for each in SETTINGS if not each.fake_gpu])  # It lends copies.
+@conformance(settings=SHARING)
 async def test_writes_to_a_freed_buffer_still_reach_its_queued_readers(device):
     def through_both(target, source):
         target += 1

@@ -8,6 +8,7 @@ import dis
 import os
 import random
 import sys
+import traceback
 
 import trio
 
@@ -78,7 +79,9 @@ class CtrlC(Injection):
     """The block ends at the interrupt, and the program goes on after it."""
 
     def reaches(self, frame):
-        if frame.f_code.co_name == "__del__":  # Python drops what a finalizer raises.
+        # Python drops what is raised in a finalizer, or in a callback of the collector's.
+        callers = (each.f_code.co_name for each, _ in traceback.walk_stack(frame))
+        if frame.f_code.co_name == "__del__" or "_before_collection" in callers:
             return False
         return not (trio.lowlevel.in_trio_run() and trio.lowlevel.currently_ki_protected())
 
