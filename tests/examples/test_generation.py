@@ -6,8 +6,10 @@ import http.client
 import json
 import os
 import socket
+import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import uvicorn
@@ -54,7 +56,15 @@ def text_of(port, prompt, max_tokens):
 @pytest.fixture(scope="module")
 def model():
     try:
-        return load_model()
+        with pytest.MonkeyPatch.context() as patch:
+            # From the checkout, transformers would take our `kernels` for a library of that name.
+            checkout = Path(__file__).parents[2]
+            patch.setattr(
+                sys,
+                "path",
+                [each for each in sys.path if Path(each).resolve() != checkout.resolve()],
+            )
+            return load_model()
     except OSError as error:
         if os.environ.get("CI"):
             raise

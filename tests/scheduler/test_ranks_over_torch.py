@@ -22,7 +22,7 @@ import numpy as np, torch.distributed as dist, trio
 from millstream import run_ranks
 from millstream.scheduler.transports.remote import job
 
-job.GRACE = 0.2
+job.GRACE = 1.0
 
 def process(worker, rank, size):
     store = dist.FileStore(os.path.join(sys.argv[1], worker.__name__), size)

@@ -17,7 +17,7 @@ from millstream.scheduler.transports.pytorch.waiters import Waiters
 from millstream.scheduler.transports.remote.link import Finished, Link, Request
 
 # Tags. A receive needs its room in advance, so a long message has its rest sent after it.
-_MESSAGES, _RESTS, _ALIVE = range(3)
+_MESSAGES, _RESTS, _ALIVE, _PROBES = range(4)
 _PREFIX = struct.Struct("<qq")  # The sender and the message's length. Its last one is empty.
 _FRAME_BYTES = 64 << 10
 _BLOCK_BYTES = 16 << 20  # Each step of a flow passes through several threads.
@@ -90,12 +90,17 @@ class GlooLink(Link):
         self._unchecked = []
 
     def _arrivals(self) -> list[tuple[int, bytearray]]:
+        deaf = self._listener.done() and not self.exited and self._listener.exception()
+        if deaf:  # A peer has died in mid-message. Gloo says which only by refusing to use it.
+            self._unchecked += [
+                self.get(np.empty(1, "uint8"), peer, _PROBES) for peer in self.peers
+            ]
         while self._lost:
             if (peer := self._lost.popleft()) not in self.exited:
                 self.note_exit(peer)
                 self.report_exit(peer)
-        if self._listener.done() and not self.exited:
-            self._listener.result()  # Raises if it has failed.
+        if deaf and not self.exited:
+            raise deaf
         return [self._inbox.popleft() for _ in range(len(self._inbox))]
 
     def put(self, array: HostArray, peer: int, tag: int) -> Request:

@@ -126,7 +126,8 @@ class RemoteJob:
         for peer in link.exited[self._exits_seen :]:
             self._exits_seen += 1
             if not link.has_ended_run(peer):
-                self._note(_Failure(False, 0, peer, exit_of(peer)))
+                # Exits go before other failures, and the first may have led to the rest.
+                self._note(_Failure(False, self._exits_seen, peer, exit_of(peer)))
         link.flush()
         if self._poller.ending:
             over = link.concluded and not self._crossings.open
