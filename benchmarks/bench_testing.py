@@ -7,6 +7,7 @@ import time
 import tracemalloc
 
 import numpy as np
+import threadpoolctl
 import trio
 import trio.testing
 from harness import Row, cost, duration, timed
@@ -127,8 +128,9 @@ async def prediction(work, submit, workers):
             await program(1)
         real, model = await program(workers), ms.testing.CostModel.from_trace(recorded)
         run = ms.testing.simulate(lambda: program(workers), cost=model, workers=workers)
-        rounds.append((abs(run.elapsed / real - 1) * 100, run.elapsed, real))
-    error, predicted, real = sorted(rounds)[len(rounds) // 2]
+        rounds.append((run.elapsed / real, run.elapsed, real))
+    ratio, predicted, real = sorted(rounds)[len(rounds) // 2]
+    error = abs(ratio - 1) * 100
     detail = f"{duration(predicted)} against {duration(real)}"
     return Row(f"predicting {work}, workers={workers}", error, "% off", detail, ceiling=15)
 
@@ -255,9 +257,11 @@ async def rows():
     yield exhaustive("three streams of one function", lambda: functions_on(3, 1), 100)
     yield exhaustive("eight streams of five kernels", independent_kernels, 100)
     yield exhaustive("an all-reduce of four", lambda: ms.run_ranks(one_all_reduce, size=4), 1000)
-    for workers in (1, 2):
-        yield await prediction("functions that sleep", decode_and_store, workers)
-        yield await prediction("two chains of matmuls", chains_of_kernels, workers)
+    # A simulation computes too, and BLAS's threads would go on spinning into the next real run.
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        for workers in (1, 2):
+            yield await prediction("functions that sleep", decode_and_store, workers)
+            yield await prediction("two chains of matmuls", chains_of_kernels, workers)
     yield await race_checking_cost("launches queued on one stream", queued)
     yield await race_checking_cost("kernel calls on one stream", one_stream)
     yield await race_checking_cost("submits on one stream", submits)

@@ -1,5 +1,6 @@
 """How long the tasks of a recorded run took."""
 
+import bisect
 import collections
 import math
 import re
@@ -19,10 +20,17 @@ class Measurements:
 
     def __init__(self, trace: Trace) -> None:
         samples: dict[tuple[str, Shapes], list[float]] = collections.defaultdict(list)
-        for task in trace.tasks():
+        tasks = trace.tasks()
+        ends = sorted(task.end_us for task in tasks if task.end_us is not None)
+        for task in tasks:
             if task.state == "ok" and task.start_us is not None and task.end_us is not None:
                 # A simulation makes a collective wait for its peers by itself.
                 took = task.end_us - task.start_us - task.waits_us.get("peers", 0)
+                # Handing a worker from one task to the next takes time too. A gap that is longer
+                # than the task itself was spent waiting for something else.
+                earlier = bisect.bisect_right(ends, task.start_us)
+                if earlier and task.submitted_us is not None:
+                    took += min(took, task.start_us - max(ends[earlier - 1], task.submitted_us))
                 samples[task.name, _parse(task.shapes)].append(max(took, 0) / 1e6)
         if not samples:
             raise UsageError(
