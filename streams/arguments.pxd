@@ -1,5 +1,6 @@
 cimport cython
 
+from millstream.memory.aliases cimport Aliases
 from millstream.memory.elements cimport Elements
 from millstream.streams.containers cimport substitute, weigh
 from millstream.streams.context cimport BaseStream
@@ -10,7 +11,8 @@ cdef frozenset ATOMS
 
 @cython.final
 cdef class _BufferSlot:
-    cdef object alias, aliases, array, host, pending
+    cdef Aliases aliases
+    cdef object alias, array, host, pending
     cdef bint is_copy, writable
 
 @cython.final

@@ -132,8 +132,15 @@ class Arguments:
         self._operands, self._seen, self.inputs = None, None, operands.inputs
 
     def _take(self, value: Any) -> Any:
-        if type(value) is bytes:
+        kind = type(value)  # The commonest go first, since an `isinstance` that fails is slow.
+        if kind is Buffer:
+            return self._capture(value)
+        if kind is _ndarray:
+            self.nbytes += value.nbytes
+        elif kind is bytes:
             self.nbytes += len(value)
+        elif kind in ATOMS:
+            pass
         elif not isinstance(value, CONTAINERS):
             value = self._capture(value)
             return _Nest(value) if type(value) is tuple else value
@@ -145,7 +152,7 @@ class Arguments:
 
     def _capture(self, value: Any) -> Any:
         assert self._operands is not None and self._slots is not None
-        writable = isinstance(value, Writes)
+        writable = type(value) is Writes
         if writable or isinstance(value, Buffer):
             buffer: Elements = self._operands.buffer(value, "ms.writes()")
             region: Region = buffer._region
@@ -173,7 +180,7 @@ class Arguments:
             return value.result
         if type(value) is _Nest:
             return self._substitute(value.container, self._fill)
-        return value.unwrap() if isinstance(value, Opaque) else value
+        return value.unwrap() if issubclass(type(value), Opaque) else value
 
     def _substitute(self, container: object, replace: Callable[[Any], Any]) -> Any:
         if self._seen is None:  # One for all arguments, so that what they share stays shared.
