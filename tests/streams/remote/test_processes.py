@@ -356,7 +356,9 @@ async def test_a_scripts_functions_share_globals_and_its_classes_come_back_unhar
 
 
 PARENT = """
-    import asyncio, os, re, trio, millstream as ms
+    import asyncio, os, re, signal, trio, millstream as ms
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
     def stuck():
         print(os.getpid(), flush=True)
@@ -379,7 +381,10 @@ async def test_no_process_outlives_a_script_with_no_main_guard(tmp_path, run, en
     with subprocess.Popen([sys.executable, script], start_new_session=True, **pipes) as parent:
         pid = int(await trio.to_thread.run_sync(parent.stdout.readline))
         os.killpg(parent.pid, ending)  # As a terminal does.
-        errors = parent.communicate(timeout=30)[1]
+        try:
+            errors = parent.communicate(timeout=30)[1]
+        finally:
+            parent.kill()
     await eventually(lambda: is_gone(pid))
     assert ("KeyboardInterrupt" in errors) == (ending == signal.SIGINT)
     assert "WorkerDied" not in errors
