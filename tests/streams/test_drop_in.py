@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import logging
 import threading
 
@@ -133,6 +134,7 @@ async def test_the_memory_comes_back_with_the_last_array(device):
     blocker.release()
     await stream.synchronize()
     assert not kept.pop().any()
+    gc.collect()  # Without the GIL, what a worker made is freed only then, or when it next runs.
     before, z = device.statistics().memory.reserved, device.zeros(4 << 20, "uint8")
     assert device.statistics().memory.reserved == before
     del y, z
