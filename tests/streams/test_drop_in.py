@@ -134,7 +134,10 @@ async def test_the_memory_comes_back_with_the_last_array(device):
     blocker.release()
     await stream.synchronize()
     assert not kept.pop().any()
-    gc.collect()  # Without the GIL, what a worker made is freed only then, or when it next runs.
+    # Without the GIL, what a worker made is freed when that worker next runs, or by a collection,
+    # and the array's base only after the array.
+    gc.collect()
+    gc.collect()
     before, z = device.statistics().memory.reserved, device.zeros(4 << 20, "uint8")
     assert device.statistics().memory.reserved == before
     del y, z
