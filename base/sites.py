@@ -1,5 +1,6 @@
 """Source locations that are cheap to take and formatted only when shown."""
 
+import dis
 import functools
 import linecache
 import os
@@ -56,6 +57,14 @@ def locate(site: Site) -> tuple[str, int]:
 def _line_number(code: types.CodeType, offset: int) -> int:
     lines = (line for start, end, line in code.co_lines() if start <= offset < end)
     return next(lines, None) or code.co_firstlineno
+
+
+@functools.lru_cache(maxsize=256)
+def updates_an_item(site: Site) -> bool:
+    """Whether the site is the operator of a statement like `x[key] += y`."""
+    code, offset = site
+    following = [each.opname for each in dis.get_instructions(code) if each.offset > offset]
+    return following[:3] == ["SWAP", "SWAP", "STORE_SUBSCR"]
 
 
 def where(site: Site) -> str:

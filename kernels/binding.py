@@ -11,6 +11,7 @@ from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.base.options import at_least
 from millstream.base.sites import caller, locate
 from millstream.kernels import tiling
+from millstream.kernels.axis_order import arranged
 from millstream.kernels.context import KernelContext
 from millstream.kernels.definition import Definition
 from millstream.kernels.families import broadcasts
@@ -19,7 +20,7 @@ from millstream.kernels.plans import Binding, Plan, PlanCache, placement_of, rel
 from millstream.kernels.selection import HOST, Choice, choices
 from millstream.kernels.signature import Form, Signature, attributes_key, keep_attributes, spec_of
 from millstream.kernels.staging import Staging
-from millstream.memory.spec import Layout, Spec, layout_of
+from millstream.memory.spec import Layout, Spec, layout_like, layout_of
 from millstream.streams.engine.node import running
 from millstream.streams.engine.work import Kind
 from millstream.tracing.records import Label
@@ -62,6 +63,8 @@ def _bind(kernel: Definition, context: KernelContext, signature: Signature) -> B
         results, several = _infer(kernel, choice.operands, signature)
         if not all(map(choice.takes, results)):
             continue
+        if signature.outs is None and not kernel._bounded:
+            results = arranged(kernel, signature.operands, signature.attributes, results)
         targets = _targets(kernel, results, signature, choice)
         options = dict(signature.attributes)
         if targets and choice.implementation.device == HOST:  # Others may return their result.
@@ -75,7 +78,7 @@ def _bind(kernel: Definition, context: KernelContext, signature: Signature) -> B
         if not isinstance(plan, Plan):
             raise UsageError(f"The plan step of {kernel.name!r} must return an ms.Plan: {plan!r}.")
         try:
-            binding = _assemble(kernel, context, signature, choice, plan, targets, several)
+            binding = _assemble(kernel, context, signature, choice, plan, results, targets, several)
         except BaseException:
             if plan.release is not None:
                 release_plan(plan.release)
@@ -139,7 +142,10 @@ def _targets(
 ) -> list[tuple[Layout, bool]]:
     """The layout that the plan writes each result in, and whether that is scratch."""
     if signature.outs is None:
-        return [(result, False) for result in results]
+        return [
+            (each, False) if choice.takes(each) else (layout_of(each.shape, each.dtype), True)
+            for each in results
+        ]
     if len(signature.outs) != len(results):
         raise ShapeError(
             f"{kernel.name!r} has {len(results)} outputs, but was given {len(signature.outs)}."
@@ -152,8 +158,12 @@ def _targets(
                 f"{kernel.name!r} sums in {result.dtype}, which would narrow what add_to= holds "
                 f"in {out.dtype}. Convert the operands with astype()."
             )
-        staged = signature.aliased or result.dtype != out.dtype or not choice.takes(out)
-        targets.append((layout_of(out.shape, result.dtype) if staged else out, staged))
+        dtype = out.dtype if kernel.casts_out else result.dtype
+        if not (signature.aliased or dtype != out.dtype) and choice.takes(out):
+            targets.append((out, False))
+        else:
+            like = layout_like(out, dtype)
+            targets.append((like if choice.takes(like) else layout_of(out.shape, dtype), True))
     return targets
 
 
@@ -163,10 +173,11 @@ def _assemble(
     signature: Signature,
     choice: Choice,
     plan: Plan,
+    results: tuple[Layout, ...],
     targets: list[tuple[Layout, bool]],
     several: bool,
 ) -> Binding:
-    outputs = signature.outs or tuple(layout for layout, _ in targets)
+    outputs = signature.outs or results
     scratch: list[Layout] = []
 
     def spare(layout: Any) -> int:
@@ -198,7 +209,7 @@ def _assemble(
     call = plan.run
     if not (on_host or kernel._inline):
         needs_out = bool(kernel._accumulates or kernel._bounded)
-        call = context.allocator.guard(kernel.name, call, needs_out)
+        call = context.allocator.guard(kernel.name, call, needs_out, signature.written)
     if scratch or backed_off or guarded or kernel._per_worker or not outputs:
         call = Staging(
             kernel.name,
@@ -226,9 +237,9 @@ def _assemble(
     fills = len(outputs) == 1 and not (several or cleans or signature.adds or signature.written)
     by_block = spread = None
     fits = fills and all(broadcasts(each.shape, outputs[0].shape) for each in layouts)
-    if plan.divisible and unstaged and fits:
+    if plan.divisible and unstaged and fits and (kernel._pure or workspace is None):
         by_block, arity = plan.run, len(signature.operands)
-        spread = tiling.spread(by_block, arity, outputs[0], label, context.engine.executor)
+        spread = tiling.spread(arity, outputs[0], label, context.engine.executor)
     as_defined = unstaged and not guarded and choice.implementation is kernel._implementations[0]
     if as_defined and small and call is kernel.ufunc and len(outputs) == 1:
         call = direct(kernel.ufunc, signature.operands, outputs[0]) or call

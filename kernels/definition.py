@@ -22,6 +22,18 @@ class Definition:
     ufunc: np.ufunc | None = None
     """The elementwise ufunc that a launch with no attributes amounts to, if there is one."""
 
+    model: Callable[..., Any] | None = None
+    """A function of the operands and attributes whose results' axes lie as this one's are to."""
+
+    squeezes = False
+    """Whether its result's number of axes depends on its operands' lengths."""
+
+    casts_out = False
+    """Whether its plan takes an `out=` of another dtype as it is, and computes in that."""
+
+    can_fail = True
+    """Whether some values of its operands make it raise."""
+
     name: str
     _infer: Callable[..., Any] | None
     _accumulates: bool | Sequence[int]
@@ -37,6 +49,8 @@ class Definition:
     _arguments: Callable[..., tuple[Sequence[Any], dict[str, Any]]] | None
     _arity: int  # Negative if it has none.
     _plain: bool  # Whether a launch needs nothing but a cached plan and its one output.
+    _pure: bool  # Whether it is known only to compute its outputs, and to keep no array.
+    _scalars: bool  # Whether a new output with no axes is a scalar.
     _implementations: list[Implementation]
     _parameters: inspect.Signature | None
     _token: object  # Stands for it in plan keys, until its implementations change.

@@ -1,22 +1,34 @@
 """Launches of dynamic shape, which select, infer, plan and allocate when they become ready."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.base.sites import Site
+from millstream.kernels.axis_order import arranged
 from millstream.kernels.binding import check_out, obtain
 from millstream.kernels.context import context_of
+from millstream.kernels.definition import Definition
+from millstream.kernels.outlines import outlines
 from millstream.kernels.plans import Binding, PlanCache
 from millstream.kernels.request import KernelCall, pack
 from millstream.kernels.signature import Signature, attributes_key, keep_attributes, spec_of
+from millstream.memory.aliases import Aliases, Lending
 from millstream.memory.allocator import Array
 from millstream.memory.buffer import Buffer
-from millstream.memory.pending import Pending, Placed
-from millstream.memory.spec import Layout, Spec, as_integers, layout_of
+from millstream.memory.pending import Outline, Pending, Placed
+from millstream.memory.spec import (
+    Layout,
+    as_dtype,
+    as_integers,
+    dense,
+    layout_like,
+    layout_of,
+    memory_order,
+)
 from millstream.memory.subclasses import check_plain
 from millstream.streams.dynamic_output import DynamicOutput
 from millstream.streams.engine.node import Node, running
@@ -40,18 +52,28 @@ def prepare_dynamic(call: KernelCall, plans: PlanCache | None) -> tuple[Work, li
     if call.outs is not None:
         outs, several = list(call.outs), len(call.outs) > 1
     else:
-        dtypes, several = work.foresee()
-        work.outputs = [DynamicOutput(stream._context.pool, dtype) for dtype in dtypes]
-        outs = [output.buffer() for output in work.outputs]
+        foreseen, several = work.foresee(call)
+        work.outputs = [DynamicOutput(stream._context.pool, outline) for outline in foreseen]
+        outs = [as_result(kernel, output.buffer()) for output in work.outputs]
+    if not kernel._pure:
+        given = (*call.operands, *outs)
+        work.watches = [each._lease.watch() if isinstance(each, Buffer) else None for each in given]
     work.count = len(outs)
     work.reads, work.writes = call.accesses(outs)
     work.gates = kernel._gates
     return work, outs, several
 
 
+def as_result(kernel: Definition, out: Buffer) -> Buffer:
+    """Mark a new output as a scalar, if it is one or may turn out to be."""
+    out._scalar = kernel._scalars and not out._outline().ndim
+    return out
+
+
 class DynamicLaunch(Work):
     count = 0
     outputs: Sequence[DynamicOutput] = ()
+    watches: Sequence[Aliases | None] = ()  # For a user's kernel: the operands', then the outputs'.
 
     def __init__(self, call: KernelCall, plans: PlanCache | None) -> None:
         kernel = self._kernel = call.kernel
@@ -83,17 +105,36 @@ class DynamicLaunch(Work):
         if not (unknown or valued):
             self._binding = self._bind(self._operands, self._outs)  # So its errors come at submit.
 
-    def foresee(self) -> tuple[list[Any], bool]:
-        """Each output's dtype, or None for one that isn't known, and whether they are a tuple."""
-        if self._binding is not None and self._kernel._infer is not None:
-            return [layout.dtype for layout in self._binding.outputs], self._binding.several
+    def foresee(self, call: KernelCall) -> tuple[list[Outline], bool]:
+        """What is certain of each output, and whether they are a tuple."""
+        kernel, binding = self._kernel, self._binding
+        if binding is None or kernel._infer is None:
+            count, several = self._declared()
+            if kernel._pure:
+                return outlines(kernel, call.operands, self._signature.attributes, count), several
+            return [Outline(contiguous=kernel._infer is not None)] * count, several
+        # A user's bounded kernel may return a shape with any number of axes.
+        ranked = kernel._pure or not kernel._bounded
+        return [
+            Outline(each.dtype, len(each.shape) if ranked else None, each.contiguous)
+            for each in self._in_order(binding.outputs)
+        ], binding.several
+
+    def _in_order(self, layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
+        """A bounded op fills its outputs in C order, and they are rearranged afterwards."""
+        kernel, signature = self._kernel, self._signature
+        if not kernel._bounded:
+            return layouts
+        return arranged(kernel, signature.operands, signature.attributes, layouts)
+
+    def _declared(self) -> tuple[int, bool]:
         declared = self._kernel._outputs
         if callable(declared):
             specs = [
                 None if type(each) is Pending else spec_of(_form(each)) for each in self._operands
             ]
             declared = declared(*specs, **self._signature.attributes)
-        return [None] * (1 if declared is None else declared), bool(declared)
+        return 1 if declared is None else declared, bool(declared)
 
     def _bind(self, operands: list[Any], outs: Sequence[Any] | None) -> Binding:
         signature = self._signature
@@ -127,26 +168,40 @@ class DynamicLaunch(Work):
             self._check_count(len(layouts))
         node.relabel(self, self._binding.label)
 
-        if outs is None:
+        final = self._in_order(layouts)
+        if outs is None and final == layouts:
             # Not by `zip`: stopped halfway, CPython's can hide an output from the collector.
             targets = [self.outputs[at].allocate(each, site) for at, each in enumerate(layouts)]
-        elif self._direct:
+        elif outs is not None and self._direct:
             targets = [out.array for out in outs]
         else:
             targets = [self._temporary(layout, site) for layout in layouts]
+        staged = len(self._leases)
         scratch = [self._temporary(layout, site) for layout in self._binding.scratch]
         if self._binding.cleans:
             self._clean(node, [(*targets, *scratch)[place] for place in self._binding.cleans])
         out = pack(targets, self._binding.several)
-        result = self._binding.call(*arrays, *scratch, out=out)
+        result = self._caller(len(targets), staged)(*arrays, *scratch, out=out)
 
         if self._kernel._infer is None:
             self._keep(self._returned(result), outs, site)
         elif self._kernel._bounded:
-            self._trim(result, layouts, outs)
+            self._trim(result, final, outs, site)
         else:
             for output in self.outputs:
                 output.publish()
+
+    def _caller(self, targets: int, staged: int) -> Callable[..., Any]:
+        """The first `staged` of the temporaries stand for the outputs, and the rest are scratch."""
+        assert self._binding is not None
+        if self._kernel._pure:
+            return self._binding.call  # type: ignore[no-any-return]
+        count, own = len(self._operands), [lease.watch() for lease in self._leases]
+        outputs = own[:staged] or self.watches[count : count + targets]
+        watches = [*self.watches[:count], *own[staged:], *outputs]
+        return Lending(
+            self._binding.call, self._context.allocator, watches, self._signature.written
+        )
 
     def _clean(self, node: Node, arrays: Sequence[Array]) -> None:
         """The outputs don't exist until this task runs, so their clean is a part of it."""
@@ -185,10 +240,9 @@ class DynamicLaunch(Work):
             check_plain(results)
             # With several, storing one might overwrite an operand that the next is a view of.
             results = [np.array(each, copy=len(results) > 1 or None) for each in results]
-            specs: list[Spec | Layout] = [Spec(each.shape, each.dtype) for each in results]
+            layouts = [layout_like(each, as_dtype(each.dtype)) for each in results]
         else:
-            specs = [self._context.allocator.adopt(each).layout for each in results]
-        layouts = [layout_of(spec.shape, spec.dtype) for spec in specs]
+            layouts = [layout_like(self._context.allocator.adopt(each).layout) for each in results]
         return list(zip(layouts, results, strict=True))
 
     def _keep(
@@ -205,7 +259,9 @@ class DynamicLaunch(Work):
         for output in self.outputs:
             output.publish()
 
-    def _trim(self, result: Any, bounds: Sequence[Layout], outs: Sequence[Placed] | None) -> None:
+    def _trim(
+        self, result: Any, bounds: Sequence[Layout], outs: Sequence[Placed] | None, site: Site
+    ) -> None:
         """Cut each output down to the shape that the run returned for it."""
         assert self._binding is not None
         shapes = result if self._binding.several else [result]
@@ -216,12 +272,20 @@ class DynamicLaunch(Work):
         layouts = [self._within(*pair) for pair in zip(shapes, bounds, strict=True)]
         allocator = self._context.allocator
         for position, layout in enumerate(layouts):
-            if outs is None:
+            if outs is None and all(each.contiguous for each in bounds):
                 self.outputs[position].publish(layout)
+                continue
+            block = self._leases[position].block
+            values = allocator.array(block.segment, block.offset, layout)
+            if outs is None:
+                order = memory_order(bounds[position].shape, bounds[position].strides)
+                output = self.outputs[position]
+                allocator.copy(
+                    output.allocate(dense(layout.shape, layout.dtype, order), site), values
+                )
+                output.publish()
             else:
                 check_out(self._kernel, layout, outs[position].layout)
-                block = self._leases[position].block
-                values = allocator.array(block.segment, block.offset, layout)
                 allocator.copy(outs[position].array, values)
 
     def _within(self, returned: Any, bound: Layout) -> Layout:
@@ -236,7 +300,7 @@ class DynamicLaunch(Work):
         return layout_of(shape, bound.dtype)
 
     def release(self) -> None:
-        self.outputs = ()
+        self.outputs = self.watches = ()
         self._leases.clear()
         self._binding = self._outs = self._plans = None
         self._operands = []

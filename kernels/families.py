@@ -18,6 +18,8 @@ def family_of(key: tuple[Any, ...]) -> tuple[Hashable, Any, list[Layout]] | None
     layouts = []
     for form in key[3:]:
         if type(form) is Layout:
+            if out is None and not form.row_major:  # The output would not be in C order.
+                return None
             layouts.append(form)
             if out is None and (widest is None or form.size > widest.size):
                 widest = form
@@ -29,7 +31,7 @@ def family_of(key: tuple[Any, ...]) -> tuple[Hashable, Any, list[Layout]] | None
         if type(form) is not Layout:
             family.append(form)
         elif form.shape == shape or broadcasts(form.shape, shape):
-            family.append((form.dtype, form.contiguous, form.shape == shape))
+            family.append((form.dtype, form.contiguous, form.shape == shape, form.size == 1))
         else:
             return None
     return tuple(family), widest, layouts

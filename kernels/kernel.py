@@ -102,6 +102,7 @@ class Kernel(Launcher, Launchable):
         self._arguments = arguments
         self._arity = -1 if arity is None else at_least(0, "arity", arity)
         self._plain = infer is not None and not (accumulates or values or bounded)
+        self._pure = self._scalars = False
         self._implementations = []
         self._parameters = None
         self._token = object()

@@ -17,10 +17,10 @@ cdef Py_ssize_t _MOST_OPERANDS
 cdef class Launch(Work):
     cdef Binding _binding
     cdef tuple _arrays
-    cdef object _x, _y, _out
+    cdef object _lending, _x, _y, _out
 
 @cython.locals(work=Launch)
-cdef Launch _new_launch(Binding binding, tuple arrays, out, reads, writes)
+cdef Launch _new_launch(Binding binding, tuple arrays, out, reads, writes, lending)
 
 cdef class Launcher(Definition):
     pass

@@ -8,10 +8,11 @@ from millstream.base.sites import Site, caller
 from millstream.kernels.binding import obtain
 from millstream.kernels.context import KernelContext, context_of
 from millstream.kernels.definition import Definition
-from millstream.kernels.dynamic import launch_dynamic
+from millstream.kernels.dynamic import as_result, launch_dynamic
 from millstream.kernels.plans import Binding, PlanCache
 from millstream.kernels.request import KernelCall, pack, stream_for
 from millstream.kernels.signature import SCALARS, attributes_key
+from millstream.memory.aliases import Lending
 from millstream.memory.buffer import Buffer
 from millstream.memory.elements import Elements
 from millstream.memory.history import Region
@@ -29,9 +30,10 @@ _MISS = object()  # Makes a key that no plan has.
 class Launch(Work):
     """A launch whose plan and memory are known at submit."""
 
-    __slots__ = ("_arrays", "_binding", "_out", "_x", "_y")
+    __slots__ = ("_arrays", "_binding", "_lending", "_out", "_x", "_y")
 
     _binding: Any
+    _lending: Lending | None  # For a user's kernel, in place of the binding's call.
     _arrays: tuple[Any, ...] | None
     _x: Any  # A ufunc's two operands are here instead, which spares the garbage collector.
     _y: Any
@@ -42,15 +44,15 @@ class Launch(Work):
         if self.placement is not _SPOT:
             running.set(node)
             if binding.spread is not None:
-                return binding.spread(node, arrays, self._out)
+                return binding.spread(node, self._lending or binding.by_block, arrays, self._out)
         if arrays is None:
             binding.call(self._x, self._y, self._out)
         else:
-            binding.call(*arrays, out=self._out)
+            (self._lending or binding.call)(*arrays, out=self._out)
         return None
 
     def release(self) -> None:
-        self._binding = self._arrays = self._x = self._y = self._out = None
+        self._binding = self._lending = self._arrays = self._x = self._y = self._out = None
 
 
 def _new_launch(
@@ -59,16 +61,25 @@ def _new_launch(
     out: Any,
     reads: Sequence[Region],
     writes: Sequence[Region],
+    lending: Lending | None,
 ) -> Launch:
     work = Launch.__new__(Launch)
     work.declare(binding.label, _KERNEL, binding.placement, reads, writes)
     work.gates = binding.gates
-    work._binding, work._out = binding, out
-    if binding.by_position and len(arrays) == 2:
+    work._binding, work._out, work._lending = binding, out, lending
+    if binding.by_position and len(arrays) == 2 and lending is None:
         work._arrays, work._x, work._y = None, arrays[0], arrays[1]
     else:
         work._arrays = arrays
     return work
+
+
+def _lending(
+    binding: Binding, context: KernelContext, operands: Sequence[Any], written: Sequence[int]
+) -> Lending:
+    """`operands` goes on with the scratch and the outputs."""
+    watches = [each._lease.watch() if isinstance(each, Elements) else None for each in operands]
+    return Lending(binding.call, context.allocator, watches, written)
 
 
 class LaunchRequest:
@@ -94,7 +105,12 @@ class LaunchRequest:
         arrays += [each._array for each in scratch]
         out_arrays = pack([out._array for out in outs], binding.several)
         reads, writes = call.accesses(memory)
-        work = _new_launch(binding, tuple(arrays), out_arrays, reads, writes)
+        lending = None
+        if not call.kernel._pure:
+            lending = _lending(binding, context, [*call.operands, *scratch, *outs], call.written)
+        for out in () if given else outs:
+            as_result(call.kernel, out)
+        work = _new_launch(binding, tuple(arrays), out_arrays, reads, writes, lending)
         work.inputs = call.intake.inputs
         call.intake.commit(work, 1 if binding.cleans else 0)
         if binding.cleans:
@@ -227,7 +243,7 @@ def _relaunch(
         return None
 
     if target is not None:
-        if target._lease.owner is not owner or not target._lease.writable or out_form is None:
+        if target._lease.owner is not owner or target._read_only is not None or out_form is None:
             return None
         if not kernel._elementwise and _shares_storage(target._region, reads):
             return None
@@ -252,7 +268,10 @@ def _relaunch(
         assert lease.block is not None
         target = Buffer.__new__(Buffer)
         target._place_at(lease, layout, 0, lease.storage, lease.block.array)
-    work = _new_launch(binding, arrays, target._array, reads, target._regions)
+        if kernel._scalars and not layout.shape:
+            target._scalar = True
+    lending = None if kernel._pure else _lending(binding, context, (*args, target), ())
+    work = _new_launch(binding, arrays, target._array, reads, target._regions, lending)
     stream._enqueue(work, site, (), outcome)
     return target
 

@@ -49,6 +49,20 @@ def parts_of(value: Any) -> Parts | None:
     return Parts(seeds, [*own, *inner.contents], lambda seeds: inner.make(seeds[:count]), fill)
 
 
+def refill(target: Any, model: Any, change: Callable[[Any], Any]) -> None:
+    """Have `target` hold what `model`, of the same class, does, with `change` applied to each."""
+    parts, (base, slots) = parts_of(model), _structure(type(target))
+    assert parts is not None
+    if issubclass(base, dict):
+        base.clear(target)
+    if type(target).__dictoffset__:
+        object.__getattribute__(target, "__dict__").clear()
+    for slot in slots:
+        if _is_set(slot, target):
+            slot.__delete__(target)
+    parts.fill(target, [change(each) for each in parts.contents])
+
+
 @functools.lru_cache(maxsize=256)
 def _structure(kind: type) -> tuple[type, list[Any]]:
     """The nearest base that is written in C, and the slots that have been added to it."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from millstream.kernels.signature import WEAK_SCALARS, Form, Signature
 from millstream.memory.allocator import Allocator
-from millstream.memory.spec import DType, Layout, layout_of
+from millstream.memory.spec import DType, Layout, layout_like, layout_of
 
 HOST = "cpu"
 """The kind of device whose implementations take NumPy arrays, and so can stand in for any."""
@@ -81,7 +81,8 @@ def _convert(
             # What is changed in place would have to be narrowed on its way back.
             if position in signature.written or not np.can_cast(form.dtype, dtype, "safe"):
                 return None
-            form = layout_of(form.shape, dtype)
+            like = layout_like(form, dtype)
+            form = like if takes(like) else layout_of(form.shape, dtype)
         elif not takes(form):
             form = layout_of(form.shape, form.dtype)
         if isinstance(form, Layout) and not takes(form):

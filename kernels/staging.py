@@ -90,22 +90,17 @@ class Staging:
             options["state"] = state
         result = self.run(*operands, **options)
         if self.guarded and outs and result is not None:
-            self._check_was_written(result, outs)
-            if self.may_return:
+            if self.may_return and (not several or isinstance(result, tuple | list)):
                 self._store(result if several else (result,), outs)
+            elif isinstance(result, np.ndarray) and result.size and not _is_part(result, outs):
+                raise UsageError(
+                    f"Kernel {self.name!r} accumulates, is bounded or has several outputs, so it "
+                    "must write into `out`, but it returned another array."
+                )
         return result
-
-    def _check_was_written(self, result: Any, outs: list[Any]) -> None:
-        if isinstance(result, np.ndarray) and result.size and not _is_part(result, outs):
-            raise UsageError(
-                f"Kernel {self.name!r} has infer=, so it must write into `out`, but it returned "
-                "another array. Use `out[...] = result`, or leave infer= out."
-            )
 
     def _store(self, results: Any, outs: list[Any]) -> None:
         """Copy in what was returned instead of being written. A status or a count is let be."""
-        if not isinstance(results, tuple | list):
-            return
         if len(results) != len(outs):
             if any(isinstance(each, np.ndarray) and not _is_part(each, outs) for each in results):
                 raise UsageError(

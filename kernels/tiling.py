@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from millstream.memory.spec import Layout, Shape, layout_of
+from millstream.memory.spec import Layout, Shape, layout_of, memory_order
 from millstream.streams.engine import helpers
 from millstream.streams.engine.node import Node
 from millstream.streams.engine.roles import Executor
@@ -39,8 +39,15 @@ def effort(label: Label) -> int:
 
 
 def align(layouts: Sequence[Layout], shape: Shape) -> list[Layout]:
-    """The layouts broadcast to `shape`, with as few axes as they can all be walked by."""
-    axes = merged(axes_of(layouts, shape))
+    """The layouts broadcast to `shape`, with as few axes as they can all be walked by.
+
+    The axes come in the order that they have in the memory of the last that repeats no element.
+    """
+    axes = axes_of(layouts, shape)
+    full = [at for at, each in enumerate(layouts) if each.shape == shape and not each.repeats]
+    if full:
+        axes.sort(key=lambda axis: -abs(axis[1][full[-1]]))
+    axes = merged(axes)
     lengths = tuple(length for length, _ in axes)
     return [
         layout_of(lengths, layout.dtype, tuple(strides[position] for _, strides in axes))
@@ -90,7 +97,7 @@ def cut(shape: Shape, elements: int) -> list[tuple[Key, Shape]]:
 
 
 def spread(
-    run: Callable[..., Any], arity: int, out: Layout, label: Label, executor: Executor
+    arity: int, out: Layout, label: Label, executor: Executor
 ) -> Callable[..., object] | None:
     """What runs a launch of a divisible plan on the free workers, if that can pay."""
     threads = helpers.most_threads(executor)
@@ -98,15 +105,15 @@ def spread(
         return None
     # Blocks are large, since one pass has no use for the cache, but enough to share evenly.
     elements = max(1, min(_BLOCK_BYTES // out.dtype.itemsize, out.size // (4 * threads)))
-    shape = out.shape
-    keys = [key for key, _ in cut(shape, elements)]
+    shape, order = out.shape, memory_order(out.shape, out.strides)
+    keys = [key for key, _ in cut(tuple(shape[axis] for axis in order), elements)]
 
-    def launch(node: Node, arrays: Sequence[Any], out: Any) -> object:
+    def launch(node: Node, run: Callable[..., Any], arrays: Sequence[Any], out: Any) -> object:
         operands = arrays[:arity]
         if any(_straddles(each, out) for each in operands):
             run(*operands, out=out)  # Only NumPy's own copy of the whole makes that safe.
             return None
-        full = [_broadcast(each, shape) for each in operands]
+        *full, out = [_broadcast(each, shape, order) for each in (*operands, out)]
 
         def job(thread: int, block: int) -> None:
             key = keys[block]
@@ -117,10 +124,10 @@ def spread(
     return launch
 
 
-def _broadcast(operand: Any, shape: Shape) -> Any:
-    if type(operand) is np.ndarray and operand.shape != shape:
-        return np.broadcast_to(operand, shape)
-    return operand
+def _broadcast(operand: Any, shape: Shape, order: Shape) -> Any:
+    if type(operand) is not np.ndarray:
+        return operand
+    return (operand if operand.shape == shape else np.broadcast_to(operand, shape)).transpose(order)
 
 
 def _straddles(operand: Any, out: Any) -> bool:

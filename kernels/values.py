@@ -87,13 +87,22 @@ def has_identity(value: Any) -> bool:
     return type(value).__eq__ is object.__eq__ or isinstance(value, _METHODS)  # type: ignore[comparison-overlap]
 
 
+def is_kept_as_itself(value: Any) -> bool:
+    return _is_constant(value) or has_identity(value)
+
+
 def transform(
     value: Any,
     chosen: Callable[[Any], bool],
     change: Callable[[Any], Any],
     _around: dict[int, Any] | None = None,
+    *,
+    copies: list[tuple[Any, Any]] | None = None,
 ) -> Any:
-    """A copy of the value, with `change` applied to what is `chosen` in it, in the key's order."""
+    """A copy of the value, with `change` applied to what is `chosen` in it, in the key's order.
+
+    Each container that is copied, but for a plain tuple, is added to `copies` with its copy.
+    """
     kind = type(value)
     if kind in _ATOMS:
         return value
@@ -101,19 +110,23 @@ def transform(
         return change(value)
     around = {} if _around is None else _around  # The copies of those that hold this one.
     if kind is tuple:
-        items = [transform(item, chosen, change, around) for item in value]
+        items = [transform(item, chosen, change, around, copies=copies) for item in value]
         return value if all(map(operator.is_, items, value)) else tuple(items)
     if id(value) in around:
         return around[id(value)]
-    if _is_constant(value) or has_identity(value) or _is_plain_array(value):
+    if is_kept_as_itself(value) or _is_plain_array(value):
         return value
     if (parts := parts_of(value)) is None:
         return value
     made = around[id(value)] = parts.make(
-        [transform(e, chosen, change, around) for e in parts.seeds]
+        [transform(e, chosen, change, around, copies=copies) for e in parts.seeds]
     )
-    parts.fill(made, [transform(each, chosen, change, around) for each in parts.contents])
+    parts.fill(
+        made, [transform(each, chosen, change, around, copies=copies) for each in parts.contents]
+    )
     del around[id(value)]
+    if copies is not None:
+        copies.append((value, made))
     return made
 
 

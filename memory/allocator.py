@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -11,7 +11,15 @@ from numpy.typing import NDArray
 
 from millstream.base.errors import DTypeError
 from millstream.memory.capacity import usable_memory
-from millstream.memory.spec import Layout, as_dtype, bfloat16, layout_of, round_up
+from millstream.memory.spec import (
+    Layout,
+    as_dtype,
+    bfloat16,
+    has_padding,
+    layout_like,
+    layout_of,
+    round_up,
+)
 
 Array: TypeAlias = Any
 """A device's native array: NumPy's on the CPU."""
@@ -48,10 +56,13 @@ class Allocator(Protocol):
         """Whether the device's own kernels can take it. If not, `array` gives a stand-in, which
         only the methods here understand."""
 
-    def guard(self, name: str, run: Callable[..., Any], needs_out: bool) -> Callable[..., Any]:
+    def guard(
+        self, name: str, run: Callable[..., Any], needs_out: bool, written: Sequence[int]
+    ) -> Callable[..., Any]:
         """A user's function of native arrays, with its slips caught. Not asked if `on_host`.
 
-        Unless `needs_out`, the function may return its results instead of taking `out=`.
+        Unless `needs_out`, the function may return its results instead of taking `out=`. It may change
+        only the operands that are `written`.
         """
 
     def adopt(self, source: object) -> "Foreign":
@@ -60,14 +71,20 @@ class Allocator(Protocol):
     def queued(self) -> Wait | None:
         """A wait for the work that the caller has itself queued on the device so far."""
 
-    def alias(self, array: Array) -> Array:
-        """An array object of a program's own, over the same elements."""
+    def alias(self, array: Array) -> tuple[Array, object]:
+        """An array of a program's own over the same elements, and what its views all keep alive."""
+
+    def native(self, array: Array) -> Array:
+        """The array, if it is one that the device's own library takes. Otherwise raises."""
+
+    def replicate(self, arrays: Sequence[Array]) -> list[Array]:
+        """Copies, outside the pool, of some arrays of one allocation, laid out just as those are."""
 
     def to_host(self, array: Array) -> HostArray:
         """A NumPy array of the values."""
 
     def download(self, array: Array) -> HostArray:
-        """A C-contiguous copy of the values, which holds them once the task has completed."""
+        """A copy with its axes in the same order, which is filled once the task has completed."""
 
     def from_host(self, target: Array, values: HostArray) -> None: ...
 
@@ -89,9 +106,14 @@ class Foreign(Protocol):
         """See `Allocator.queued`."""
 
 
+_CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 # On macOS, pages that are only "not needed" still count against the process.
 _RELEASE = getattr(mmap, "MADV_FREE_REUSABLE", None) or getattr(mmap, "MADV_DONTNEED", None)
+
+
+class _Base(np.ndarray[Any, Any]):
+    """NumPy shortens a chain of bases, but not past one whose own base is of another type."""
 
 
 class HostAllocator:
@@ -127,7 +149,9 @@ class HostAllocator:
     def expresses(self, layout: Layout) -> bool:
         return True
 
-    def guard(self, name: str, run: Callable[..., Any], needs_out: bool) -> Callable[..., Any]:
+    def guard(
+        self, name: str, run: Callable[..., Any], needs_out: bool, written: Sequence[int]
+    ) -> Callable[..., Any]:
         return run
 
     def adopt(self, source: object) -> Foreign:
@@ -145,14 +169,33 @@ class HostAllocator:
     def queued(self) -> Wait | None:
         return None
 
-    def alias(self, array: HostArray) -> HostArray:
-        return array.view()
+    def alias(self, array: HostArray) -> tuple[HostArray, object]:
+        base = array.view(_Base).view()
+        return base.view(np.ndarray), base
+
+    def native(self, array: HostArray) -> HostArray:
+        return array
+
+    def replicate(self, arrays: Sequence[HostArray]) -> list[HostArray]:
+        if len(arrays) == 1 and arrays[0].flags.forc:
+            return [host_copy(arrays[0])]
+        bounds = [np.lib.array_utils.byte_bounds(each) for each in arrays]
+        start = min(low for low, _ in bounds) // _CACHE_LINE * _CACHE_LINE
+        # The gaps of a strided array cost nothing, since no page is committed until it is touched.
+        memory = np.zeros(max(high for _, high in bounds) - start, np.uint8)
+        copies = [
+            np.ndarray(each.shape, each.dtype, memory, each.ctypes.data - start, each.strides)
+            for each in arrays
+        ]
+        for copy, array in zip(copies, arrays, strict=True):
+            copy[...] = array
+        return copies
 
     def to_host(self, array: HostArray) -> HostArray:
         return array
 
     def download(self, array: HostArray) -> HostArray:
-        return array.copy()
+        return host_copy(array)
 
     def from_host(self, target: HostArray, values: HostArray) -> None:
         target[...] = values
@@ -161,6 +204,16 @@ class HostAllocator:
 
     def zero(self, array: HostArray) -> None:
         array[...] = np.zeros((), array.dtype)
+
+
+def host_copy(array: HostArray) -> HostArray:
+    """A copy in the same order. NumPy's own would leave old bytes of the heap in any padding."""
+    if not has_padding(array.dtype):
+        return array.copy("K")
+    layout = layout_like(array)
+    copy = np.ndarray(layout.shape, layout.dtype, bytearray(layout.nbytes), 0, layout.strides)
+    copy[...] = array
+    return copy
 
 
 def readable(values: Any) -> Any:
@@ -178,7 +231,7 @@ class _HostMemory:
         self.layout = layout_of(source.shape, as_dtype(source.dtype), source.strides)
         self.address = source.ctypes.data + self.layout.low
         # Elements that share bytes, as a broadcast array's do, can't each be written.
-        self.writable = source.flags.writeable and 0 not in self.layout.strides
+        self.writable = source.flags.writeable and not self.layout.repeats
         nbytes = self.layout.high - self.layout.low
         self.segment = np.asarray(Span(source, self.address, nbytes, source.flags.writeable))
 

@@ -5,13 +5,16 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 import attrs
+import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
 from millstream.memory import views
 from millstream.memory.allocator import HostArray
 from millstream.memory.elements import Elements
 from millstream.memory.operators import Operators
-from millstream.memory.spec import DType, Shape, ShapeLike, as_integers
+from millstream.memory.pending import Outline
+from millstream.memory.read_only import AS_IN_NUMPY, OF_DYNAMIC_SHAPE
+from millstream.memory.spec import DType, Layout, Shape, ShapeLike, as_integers
 
 
 class Buffer(Elements, Operators):
@@ -25,32 +28,41 @@ class Buffer(Elements, Operators):
         return self._owner().device
 
     @property
-    def shape(self) -> Shape | None:
-        """None until the producer of a dynamic shape has ended."""
-        layout = self._known()
-        return layout.shape if layout else None
+    def shape_known(self) -> bool:
+        """False until the task that decides a dynamic shape has ended."""
+        return self._known() is not None
 
     @property
-    def dtype(self) -> DType | None:
-        layout = self._known()
-        if self._pending is not None:
-            return self._pending.source.dtype
-        return layout.dtype if layout else None
+    def shape(self) -> Shape:
+        return self._needed("shape").shape
 
     @property
-    def ndim(self) -> int | None:
-        layout = self._known()
-        return len(layout.shape) if layout else None
+    def dtype(self) -> DType:
+        dtype = None if self._pending is None else self._outline().dtype
+        return self._needed("dtype").dtype if dtype is None else dtype
 
     @property
-    def size(self) -> int | None:
-        layout = self._known()
-        return layout.size if layout else None
+    def ndim(self) -> int:
+        ndim = None if self._pending is None else self._outline().ndim
+        return len(self._needed("number of axes").shape) if ndim is None else ndim
 
     @property
-    def nbytes(self) -> int | None:
-        layout = self._known()
-        return layout.nbytes if layout else None
+    def size(self) -> int:
+        return self._needed("size").size
+
+    @property
+    def nbytes(self) -> int:
+        return self._needed("size").nbytes
+
+    def _needed(self, what: str) -> Layout:
+        layout = self._layout or self._known()
+        if layout is None:
+            raise ShapeError(
+                f"This buffer's {what} is not known yet, since it depends on values that are still "
+                "to be computed. Await its numpy(), or the task that makes it, first. To go on "
+                "without waiting, as a graph must, use np.count_nonzero(mask) or np.where."
+            )
+        return layout
 
     def numpy(self) -> Coroutine[Any, Any, HostArray]:
         """Await a copy of the values as they are at this call, in the order of submission."""
@@ -59,7 +71,7 @@ class Buffer(Elements, Operators):
     def borrow(
         self, *, write: bool = False, native: bool = False
     ) -> AbstractAsyncContextManager[Any]:
-        """`async with` this for a NumPy view of the buffer's own memory, valid in the block.
+        """`async with` this for a NumPy view of the buffer's own memory, for use in the block.
 
         It waits for earlier tasks that conflict with it, and later ones wait for the block's end.
         With `native`, it gives the device's own array instead: on a PyTorch device, a tensor.
@@ -74,25 +86,81 @@ class Buffer(Elements, Operators):
     def free(self) -> None:
         """Free the memory of this buffer and all its views. Submitted tasks are not harmed."""
         if self._lease.owner is not None:
-            self._lease.owner.check_thread()
-            self._lease.free()
+            self._lease.owner.free(self)
+
+    def copy(self, order: str = "C", *, out: Any = None, stream: Any = None) -> Self:
+        """A copy. As with NumPy's method, it is in C order unless `order` says otherwise."""
+        return self._as_scalar_if_so(self._op("copy")(self, order, out=out, stream=stream), out)
+
+    def astype(
+        self,
+        dtype: Any,
+        order: str = "K",
+        casting: str = "unsafe",
+        *,
+        copy: bool = True,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Self:
+        """A copy in another dtype. With `copy=False`, the buffer itself if it needs no change."""
+        options = {
+            "casting": casting,
+            "copy": copy or self._is_scalar(),
+            "out": out,
+            "stream": stream,
+        }
+        return self._as_scalar_if_so(self._op("astype")(self, dtype, order, **options), out)
+
+    def conjugate(self, out: Any = None, *, stream: Any = None) -> Self:
+        """The complex conjugates. Of real numbers, the buffer itself, as with NumPy's method."""
+        dtype = self._outline().dtype
+        if out is None and dtype is not None and dtype.kind in "biuf":
+            return self
+        result = self._op("conjugate")(self, out=out, stream=stream)
+        if out is None and dtype is None:
+            result._mirror(OF_DYNAMIC_SHAPE, "_follow_if_real", self, ())
+        return result
+
+    conj = conjugate
+
+    def _as_scalar_if_so(self, result: Self, out: object) -> Self:
+        if out is None and result is not self:
+            result._scalar = self._scalar
+        return result
 
     def reshape(self, *shape: ShapeLike) -> Self:
         """A view if strides can express the new shape, and otherwise a copy."""
-        lengths = _spread(shape)
-        if self._pending is None:
-            assert self._layout is not None
-            as_view = views.can_reshape(self._layout, lengths)
-        else:
-            as_view = self._pending.contiguous
-        source = self if as_view else self._op("copy")(self)
-        return source._view(lambda layout: views.reshape(layout, lengths), keeps_order=True)
+        return self._reshaped(_spread(shape), needs_contiguous=False)
+
+    def ravel(self) -> Self:
+        """With one axis: a view if the buffer is contiguous, and otherwise a copy."""
+        return self._reshaped((-1,), needs_contiguous=True)
 
     def flatten(self) -> Self:
-        """The same as `reshape(-1)`: unlike NumPy's, a view where it can be."""
-        return self.reshape(-1)
+        """A copy with one axis."""
+        return self._op("copy")(self, "C")._laid_out_as((-1,))
 
-    ravel = flatten
+    def _reshaped(self, shape: Shape, *, needs_contiguous: bool) -> Self:
+        _, ndim, contiguous = self._outline()
+        layout = self._layout
+        if contiguous or ndim == 0:
+            as_view = True
+        elif layout is None:
+            as_view = ndim == 1 and not needs_contiguous
+        else:
+            as_view = not needs_contiguous and views.can_reshape(layout, shape)
+        if as_view:
+            return self._laid_out_as(shape)
+        copy = self._op("copy")(self, "C")
+        copy._scalar = False
+        copy = copy._laid_out_as(shape)
+        if layout is None:
+            copy._mirror(OF_DYNAMIC_SHAPE, "_follow_reshape", self, (shape, needs_contiguous))
+        return copy
+
+    def _laid_out_as(self, shape: Shape) -> Self:
+        outline = self._pending and self._outline()._replace(ndim=len(shape))
+        return self._view_as(lambda layout: views.reshape(layout, shape), outline)
 
     def transpose(self, *axes: ShapeLike | None) -> Self:
         order = None if not axes or axes[0] is None else _spread(axes)
@@ -109,34 +177,36 @@ class Buffer(Elements, Operators):
 
     @property
     def real(self) -> Self:
-        """A view of the real parts. If the shape is dynamic, a copy."""
-        return self._part("real")
+        """A view of the real parts."""
+        return self._part(imaginary=False)
 
     @real.setter
     def real(self, values: object) -> None:
-        self._set_part("real", values)
+        self.real[...] = values
 
     @property
     def imag(self) -> Self:
-        """A view of the imaginary parts. If there are none or the shape is dynamic, a copy."""
-        return self._part("imag")
+        """A view of the imaginary parts. If there are none, zeros that can't be written."""
+        dtype = self._outline().dtype
+        if dtype is not None and dtype.kind == "c":
+            return self._part(imaginary=True)
+        copy = self._op("_imag")(self)
+        copy._scalar = self._scalar
+        if dtype is None:
+            copy._mirror(OF_DYNAMIC_SHAPE, "_imag", self, ())
+        else:
+            copy._read_only = AS_IN_NUMPY
+        return copy
 
     @imag.setter
     def imag(self, values: object) -> None:
-        self._set_part("imag", values)
+        self.imag[...] = values
 
-    def _has_view(self, part: str) -> bool:
-        return self._layout is not None and (part == "real" or self._layout.dtype.kind == "c")
-
-    def _part(self, part: str) -> Self:
-        if not self._has_view(part):
-            return self._op(part)(self)
-        return self._view(lambda layout: views.complex_part(layout, part == "imag"))
-
-    def _set_part(self, part: str, values: object) -> None:
-        if not self._has_view(part):
-            raise DTypeError(f"Can't set .{part} of {self!r}: it must be complex, of known shape.")
-        self._part(part)[...] = values
+    def _part(self, *, imaginary: bool) -> Self:
+        dtype, ndim, contiguous = self._outline()
+        part = dtype if dtype is None else np.empty(0, dtype).real.dtype
+        outline = Outline(part, ndim, contiguous and dtype is not None and dtype.kind != "c")
+        return self._view_as(lambda layout: views.complex_part(layout, imaginary), outline)
 
     def swapaxes(self, axis1: int, axis2: int) -> Self:
         first, second = as_integers((axis1, axis2))
@@ -144,22 +214,29 @@ class Buffer(Elements, Operators):
 
     def squeeze(self, axis: ShapeLike | None = None) -> Self:
         axes = None if axis is None else as_integers(axis)
-        return self._view(lambda layout: views.squeeze(layout, axes), keeps_order=True)
+        added = None if axes is None else -len(axes)
+        return self._view(lambda layout: views.squeeze(layout, axes), added, True)
 
     def expand_dims(self, axis: ShapeLike) -> Self:
         axes = as_integers(axis)
-        return self._view(lambda layout: views.expand_dims(layout, axes), keeps_order=True)
+        return self._view(lambda layout: views.expand_dims(layout, axes), len(axes), True)
 
     def __len__(self) -> int:
-        shape = self.shape
-        if shape is None:
-            raise ShapeError("The buffer's length is not known yet. Await its numpy() first.")
+        shape = self._needed("length").shape
         if not shape:
             raise DTypeError("A 0-d buffer has no length.")
         return shape[0]
 
     def __iter__(self) -> Iterator[Self]:
         return (self[row] for row in range(len(self)))
+
+    def __hash__(self) -> int:
+        if self._scalar and not (self._known() and self.ndim):
+            raise DTypeError(
+                "A scalar buffer can't be a key or a set's member, since its value may not have "
+                "been computed yet. Use `(await buffer.numpy()).item()`, or ops.unique or ops.take."
+            )
+        return object.__hash__(self)
 
     def __repr__(self) -> str:
         state = "" if self._lease.owner is not None else ", freed"
@@ -173,6 +250,24 @@ class Buffer(Elements, Operators):
 
     def __reduce__(self) -> Any:
         raise DTypeError("A buffer can't be pickled. Use buffer.copy() or `await buffer.numpy()`.")
+
+
+class NoSuchAttribute(DTypeError, AttributeError):
+    """One of an array's that a buffer lacks. `hasattr` expects an `AttributeError` here."""
+
+
+def _lacking(name: str) -> property:
+    def refuse(buffer: Buffer) -> None:
+        raise NoSuchAttribute(
+            f"A buffer has no .{name}. Use that inside an @ms.kernel, or on `await buffer.numpy()`."
+        )
+
+    return property(refuse)
+
+
+for _name in set(dir(np.ndarray)) - set(dir(Buffer)):
+    if not _name.startswith("_"):
+        setattr(Buffer, _name, _lacking(_name))
 
 
 def _spread(values: tuple[Any, ...]) -> Shape:

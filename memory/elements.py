@@ -5,13 +5,15 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, Self
 
-from millstream.base.errors import ClosedError, UsageError
+from millstream.base.errors import ClosedError, ShapeError, UsageError
 from millstream.base.locks import Lock
+from millstream.base.sites import caller, updates_an_item
 from millstream.memory import views
 from millstream.memory.allocator import Allocator, Array, HostArray
 from millstream.memory.history import Region
 from millstream.memory.lease import Lease
-from millstream.memory.pending import DynamicShape, Pending, Placed
+from millstream.memory.pending import Outline, Pending, Placed
+from millstream.memory.read_only import CHOSEN_BY_BUFFER, ELEMENT, Mirror, ReadOnly
 from millstream.memory.spec import Layout
 from millstream.memory.views import index_plainly, plain_key
 
@@ -28,17 +30,28 @@ class Owner(Protocol):
     ops: object  # Has each built-in op as an attribute.
 
     def check_thread(self) -> None: ...
+
     def read(self, buffer: Any) -> Coroutine[Any, Any, HostArray]: ...
+
     def lend(self, buffer: Any, write: bool, native: bool) -> AbstractAsyncContextManager[Any]: ...
+
     def copy(self, buffer: Any, device: object, out: Any) -> Any: ...
+
+    def add_element(self, element: Any) -> None:
+        """Give this view memory of its own before anything writes the bytes that it is over."""
+
+    def add_mirror(self, mirror: Mirror) -> None:
+        """Make the copy again after each write to its source."""
+
+    def free(self, buffer: Any) -> None: ...
 
 
 class Elements:
     """The fields are for the rest of the library, whose launch path reads them directly."""
 
     __slots__ = (
-        *("__weakref__", "_array", "_layout", "_lease", "_offset", "_pending", "_region"),
-        *("_regions", "_was_pending"),
+        *("__weakref__", "_array", "_layout", "_lease", "_offset", "_pending", "_read_only"),
+        *("_region", "_regions", "_scalar", "_was_pending"),
     )
 
     def __init__(
@@ -59,6 +72,10 @@ class Elements:
         # Set while `_layout` is None. It stays so until the program has seen the shape, even if
         # that is known, so that where a shape error is raised never depends on timing.
         self._pending: Pending | None = None
+        self._read_only: ReadOnly | None = None
+        # Whether NumPy would have a scalar here, and not a 0-d array. While the number of axes is
+        # unknown, it says that this is a scalar if it turns out to have none.
+        self._scalar = False
 
     @classmethod
     def _over(cls, lease: Lease) -> Self:
@@ -68,38 +85,82 @@ class Elements:
         return cls(lease, block.layout, 0, lease.storage, block.array)
 
     @classmethod
-    def _awaiting(cls, lease: Lease, source: DynamicShape | Pending) -> Self:
+    def _awaiting(cls, lease: Lease, pending: Pending) -> Self:
         buffer = cls(lease, None, 0, lease.storage, None)
-        buffer._pending = source if isinstance(source, Pending) else Pending(source)
+        buffer._pending = pending
         return buffer
 
     def __getitem__(self, key: object) -> Self:
         layout, plain = self._layout, plain_key(key)
+        if layout is not None and plain is not None and not self._scalar:
+            owner = self._owner()
+            owner.check_thread()
+            chosen, moved = index_plainly(layout, plain)
+            view = self._at(chosen, self._offset + moved)
+            if not chosen.shape:
+                view._scalar, view._read_only = True, ELEMENT
+                owner.add_element(view)
+            return view
+        basic = views.basic_key(key)
+        if basic is None:
+            return self._chosen_by_arrays(key)
+        view = self._view(views.indexing(basic), views.axes_added(basic), views.is_run(basic))
+        view._scalar = ... not in basic and not view._outline().ndim
+        if view._scalar:
+            if view._is_scalar():
+                view._read_only = ELEMENT
+            self._owner().add_element(view)
+        return view
+
+    def __setitem__(self, key: object, values: object) -> None:
+        layout, plain = self._layout, plain_key(key)
         if layout is not None and plain is not None:
             self._owner().check_thread()
             chosen, moved = index_plainly(layout, plain)
-            return self._at(chosen, self._offset + moved)
-        basic = views.basic_key(key)
-        if basic is None:
-            return self._op("getitem")(self, key)
-        return self._view(views.indexing(basic), views.is_run(basic))
-
-    def __setitem__(self, key: object, values: object) -> None:
-        plain = plain_key(key)
-        if plain is None and views.basic_key(key) is None:
+            # `x[i:j] += y` has changed the view in place by the time that Python assigns it back.
+            if isinstance(values, Elements):
+                given: Elements = values
+                in_place = given._layout is chosen and given._offset == self._offset + moved
+                if in_place and given._lease is self._lease:
+                    return
+            target = self._at(chosen, self._offset + moved)
+        elif (basic := views.basic_key(key)) is None:
             self._op("setitem")(self, key, values)
             return
-        # `x[i] += y` has changed the view in place by the time that Python assigns it back.
-        if plain is not None and self._layout is not None and isinstance(values, Elements):
-            given: Elements = values
-            if given._lease is self._lease and given._lease.owner is not None:
-                chosen, moved = index_plainly(self._layout, plain)
-                if given._layout is chosen and given._offset == self._offset + moved:
-                    self._owner().check_thread()
-                    return
-        target = self[key]
+        else:
+            target = self._derive(views.indexing(basic), self._outline(views.axes_added(basic)))
         if not (isinstance(values, Elements) and target._is(values)):
             self._op("copyto")(target, values, casting="unsafe")
+
+    def _chosen_by_arrays(self, key: Any) -> Self:
+        """To NumPy a scalar is as good as an int, so a key with no other arrays selects a view."""
+        chosen = self._op("getitem")(self, key)
+        items = key if isinstance(key, tuple) else (key,)
+        if any([item is ... for item in items]):
+            chosen._scalar = False
+        if chosen._is_scalar():
+            chosen._read_only = ELEMENT
+        elif all([_is_basic(item) for item in items]):
+            chosen._mirror(CHOSEN_BY_BUFFER, "getitem", self, (key,))
+        return chosen
+
+    def _update(self, name: str, other: object) -> Self:
+        """An in-place operator, which for a scalar makes a new one."""
+        op, mirror = self._op(name), self._read_only
+        if self._scalar and self._outline().ndim is None and self._known() is None:
+            op(self, other, out=self._unless_scalar())
+        elif self._scalar:
+            return op(self, other)
+        elif type(mirror) is Mirror and mirror.op == "getitem" and updates_an_item(caller()):
+            # `x[k] += y` is a write to `x`, though Python makes it by way of the row.
+            mirror.source._check(self._owner(), True)
+            target = self._twin()
+            target._read_only = None
+            op(self, other, out=target)
+            self._op("setitem")(mirror.source, *mirror.arguments, mirror.copy)
+        else:
+            op(self, other, out=self)
+        return self
 
     def _owner(self) -> Owner:
         owner: Owner | None = self._lease.owner
@@ -114,11 +175,12 @@ class Elements:
                 f"{self!r} is on {self._owner()!r}, but the task is for {owner!r}. "
                 "Copy it there with buffer.to(device)."
             )
-        if write and not self._lease.writable:
-            raise UsageError(f"{self!r} wraps a read-only array. Write to a copy() of it.")
+        if write and self._read_only is not None:
+            raise UsageError(f"{self!r} {self._read_only.reason}")
 
     def _op(self, name: str) -> Callable[..., Self]:
-        op: Callable[..., Self] = getattr((self._lease.owner or self._owner()).ops, name)
+        ops: Any = (self._lease.owner or self._owner()).ops
+        op: Callable[..., Self] = (self._scalar and ops._of_scalars.get(name)) or getattr(ops, name)
         return op
 
     def _place(self) -> Placed | Pending:
@@ -131,6 +193,21 @@ class Elements:
         """Whether both are known to be the very same elements."""
         same_place = self._layout is other._layout and self._offset == other._offset
         return self._lease is other._lease and self._layout is not None and same_place
+
+    def _outline(self, added: int | None = 0, keeps_order: bool = True) -> Outline:
+        """What is certain of this buffer, or of a view of it that has `added` more axes."""
+        pending, layout = self._pending, self._layout
+        if pending is None:
+            assert layout is not None
+            dtype, ndim, contiguous = Outline(layout.dtype, len(layout.shape), layout.contiguous)
+        else:
+            dtype, ndim, contiguous = pending.outline
+        ndim = None if ndim is None or added is None else max(0, ndim + added)
+        return Outline(dtype, ndim, contiguous and keeps_order)
+
+    def _is_scalar(self) -> bool:
+        """Whether it is known to be one."""
+        return self._scalar and self._outline().ndim == 0
 
     def _known(self) -> Layout | None:
         pending = self._pending
@@ -146,15 +223,53 @@ class Elements:
         if self._lease.owner is not None:
             self._region = self._region_of(place.layout, place.offset, pending.source.layout)
             self._regions = (self._region,)
+        self._scalar = self._scalar and not place.layout.shape
         self._layout, self._pending = place.layout, None
 
-    def _view(self, step: views.Step, keeps_order: bool = False) -> Self:
+    def _view(self, step: views.Step, added: int | None = 0, keeps_order: bool = False) -> Self:
+        """The view with `added` more axes. With `keeps_order`, it is contiguous if this is."""
+        return self._view_as(step, self._pending and self._outline(added, keeps_order))
+
+    def _view_as(self, step: views.Step, outline: Outline | None) -> Self:
+        """A view, which needs its outline only if the shape is dynamic. A scalar shares nothing."""
+        if not self._is_scalar():
+            return self._derive(step, outline)
+        view = self._op("copy")(self)._derive(step, outline)
+        view._scalar = view._outline().ndim == 0
+        return view
+
+    def _derive(self, step: views.Step, outline: Outline | None) -> Self:
         self._owner().check_thread()
-        if self._pending is not None:
-            return self._awaiting(self._lease, self._pending.view(step, keeps_order=keeps_order))
-        assert self._layout is not None
-        layout, moved = step(self._layout)
-        return self._at(layout, self._offset + moved)
+        if self._pending is None:
+            assert self._layout is not None
+            layout, moved = step(self._layout)
+            return self._at(layout, self._offset + moved)
+        assert outline is not None
+        view = self._awaiting(self._lease, self._pending.view(step, outline))
+        view._read_only = self._read_only
+        return view
+
+    def _twin(self) -> Self:
+        """Another buffer over the same elements."""
+        return self._derive(views.whole, self._outline())
+
+    def _unless_scalar(self) -> Self:
+        """A view whose users fail if it turns out to have no axes, and so to be a scalar."""
+        return self._derive(_refuse_scalar, self._outline())
+
+    def _mirror(self, reason: str, op: str, source: "Elements", arguments: Any) -> None:
+        """This is the new result of `op(source, *arguments)`, where NumPy would have a view."""
+        self._read_only = mirror = Mirror(reason, op, source, arguments, self._twin())
+        self._owner().add_mirror(mirror)
+
+    def _move_to(self, other: "Elements") -> None:
+        """Be the elements of `other` from now on."""
+        read_only, scalar = self._read_only, self._scalar
+        self.__class__ = type(other)  # type: ignore[assignment]  # A graph has a subclass.
+        type(other).__init__(
+            self, other._lease, other._layout, other._offset, other._region, other._array
+        )
+        self._pending, self._read_only, self._scalar = other._pending, read_only, scalar
 
     def _at(self, layout: Layout, offset: int) -> Self:
         """Another view of the same allocation, `offset` bytes from its start."""
@@ -167,11 +282,29 @@ class Elements:
             array = owner.allocator.array(block.segment, lease.base + offset, layout)
             if region is not lease.storage:
                 region.array = array
-        return type(self)(lease, layout, offset, region, array)
+        view = type(self)(lease, layout, offset, region, array)
+        view._read_only = self._read_only
+        return view
 
     def _region_of(self, layout: Layout, offset: int, allocated: Layout | None) -> Region:
         storage = self._lease.storage
-        # A view never holds an element twice, so one with as many bytes as its base has them all.
-        if allocated is not None and layout.nbytes == allocated.nbytes:
+        if allocated is not None and layout.nbytes == allocated.nbytes and not layout.repeats:
             return storage
         return storage.region(layout, offset)
+
+
+def _is_basic(item: object) -> bool:
+    if isinstance(item, Elements):
+        dtype, ndim, _ = item._outline()
+        return item._scalar and not ndim and (dtype is None or dtype.kind != "b")
+    return views.basic_key((item,)) is not None
+
+
+def _refuse_scalar(layout: Layout) -> views.Moved:
+    if not layout.shape:
+        raise ShapeError(
+            "A buffer turned out to be a scalar, but it or its source was changed in place before "
+            "its number of axes was known. Write `a = a + b` for `a += b` and `x[0, ...] += b` for "
+            "`x[0] += b`, take a copy() of it, or await the source's numpy() first."
+        )
+    return layout, 0

@@ -5,7 +5,7 @@ from millstream.memory.history cimport Storage
 cdef class Lease:
     cdef public object owner, block, base, aliases
     cdef readonly Storage storage
-    cdef public bint writable, settled
+    cdef public bint settled
     cdef object _returns
 
     cpdef watch(self)

@@ -14,14 +14,13 @@ class Returns(Protocol):
 class Lease:
     """Shared by a buffer and its views, and by no task: when it goes, the memory is freed."""
 
-    __slots__ = ("_returns", "aliases", "base", "block", "owner", "settled", "storage", "writable")
+    __slots__ = ("_returns", "aliases", "base", "block", "owner", "settled", "storage")
 
     def __init__(self, owner: Any, returns: Returns, block: Block | None, storage: Storage) -> None:
         self.block = block  # None while the size is unknown, and once the pool has it back.
         self._returns = returns
         self.storage = storage
         self.base = 0 if block is None else block.offset  # The storage's place in the segment.
-        self.writable = True
         self.aliases: Aliases | None = None
         self.settled = False  # Whether it had its size from the start, and so no task changes it.
         self.owner = owner  # The device's context, or None once freed.
@@ -30,12 +29,12 @@ class Lease:
         """A lease on what this settled one has given up."""
         heir = Lease.__new__(Lease)
         heir._returns, heir.storage, heir.base = self._returns, self.storage, self.base
-        heir.writable = heir.settled = True
+        heir.settled = True
         heir.block, heir.owner, heir.aliases = block, owner, None
         return heir
 
     def watch(self) -> Aliases | None:
-        """A function is going to see the memory. None in a simulation of shapes alone."""
+        """The program's code is going to see the memory. None in a simulation of shapes alone."""
         if self.aliases is None and (self.block is None or self.block.segment is not None):
             self.aliases = Aliases()
         return self.aliases

@@ -51,7 +51,7 @@ def _binary(name: str) -> tuple[Callable[[T, Any], T], ...]:
     return (
         _forward(name),
         _reflected(name),
-        lambda self, other: self._op(name)(self, other, out=self),
+        lambda self, other: self._update(name, other),
     )
 
 
@@ -65,6 +65,9 @@ class Operators:
     __slots__ = ()
 
     def _op(self, name: str) -> Callable[..., Self]:
+        raise NotImplementedError
+
+    def _update(self, name: str, other: object) -> Self:
         raise NotImplementedError
 
     def __array_ufunc__(self, ufunc: Any, method: str, /, *inputs: Any, **keywords: Any) -> Any:
@@ -81,7 +84,7 @@ class Operators:
     __truediv__, __rtruediv__, __itruediv__ = _binary("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floor_divide")
     __mod__, __rmod__, __imod__ = _binary("remainder")
-    __pow__, __rpow__, __ipow__ = _binary("power")
+    __pow__, __rpow__, __ipow__ = _binary("_power")
     __matmul__, __rmatmul__, __imatmul__ = _binary("matmul")
     __and__, __rand__, __iand__ = _binary("bitwise_and")
     __or__, __ror__, __ior__ = _binary("bitwise_or")
@@ -97,23 +100,22 @@ class Operators:
     __ge__ = _forward("greater_equal")
     __eq__ = _equality("equal")  # type: ignore[assignment]
     __ne__ = _equality("not_equal")  # type: ignore[assignment]
-    __hash__ = object.__hash__
 
     __neg__ = _unary("negative")
     __pos__ = _unary("positive")
     __abs__ = _unary("absolute")
     __invert__ = _unary("invert")
 
+    def __round__(self, ndigits: int | None = None) -> Self:
+        """Without `ndigits`, Python's result would be an int."""
+        return self._no_value() if ndigits is None else self._op("round")(self, ndigits)
+
     all = _method("all")
     any = _method("any")
     argmax = _method("argmax")
     argmin = _method("argmin")
     argsort = _method("argsort")
-    astype = _method("astype")
     clip = _method("clip")
-    conj = _method("conj")
-    conjugate = _method("conjugate")
-    copy = _method("copy")
     cumprod = _method("cumprod")
     cumsum = _method("cumsum")
     diagonal = _method("diagonal")
@@ -164,7 +166,7 @@ class Operators:
             "ms.ops.take(array, buffer, 0) for array[buffer]."
         )
 
-    __bool__ = __float__ = __int__ = __complex__ = item = tolist = _no_value
+    __bool__ = __float__ = __int__ = __complex__ = __index__ = item = tolist = _no_value
 
     def __format__(self, specification: str) -> str:
         return self._no_value() if specification else str(self)

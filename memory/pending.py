@@ -20,12 +20,19 @@ class Placed(NamedTuple):
         return self
 
 
+class Outline(NamedTuple):
+    """What is certain of a dynamic shape, whatever its lengths turn out to be."""
+
+    dtype: DType | None = None
+    ndim: int | None = None
+    contiguous: bool = True  # False if it may not be.
+
+
 @attrs.define(eq=False)
 class DynamicShape:
     """An output of unknown shape. Its producer publishes it, on a worker, just before it ends."""
 
     allocator: Allocator
-    dtype: DType | None = None  # If that is known ahead.
     segment: Any = None
     base: int = 0
     layout: Layout | None = None  # Set last.
@@ -40,13 +47,21 @@ class Pending:
     """The place of an output of unknown shape, or of a view of one."""
 
     source: DynamicShape
-    contiguous: bool = True  # Whether that is certain, whatever the shape turns out to be.
+    outline: Outline
     _parent: "Pending | None" = None
     _step: Step | None = None
     _found: tuple[Layout, int] | None = None
 
-    def view(self, step: Step, *, keeps_order: bool) -> "Pending":
-        return Pending(self.source, self.contiguous and keeps_order, self, step)
+    def view(self, step: Step, outline: Outline) -> "Pending":
+        return Pending(self.source, outline, self, step)
+
+    def steps(self) -> list[tuple[Step, Outline]]:
+        """The views that lead here from the output, in order."""
+        found, link = [], self
+        while link._step is not None and link._parent is not None:
+            found.append((link._step, link.outline))
+            link = link._parent
+        return found[::-1]
 
     def resolve(self) -> Placed:
         """Apply the views to the published shape. Raises ShapeError if one doesn't fit it."""

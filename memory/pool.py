@@ -3,9 +3,10 @@
 A freed block may still have unfinished users. It waits in a bin, by its size and by the lane that
 those users are on: that lane can have it again at once, since it runs in order anyway. Blocks move
 to the free list, and merge, only when a bin misses and the pool would otherwise grow. Those still
-in use then are parked. A block that a function still has an array over is withheld from all that.
+in use then are parked. A block that the program still has an array over is withheld from all that.
 """
 
+import functools
 import gc
 import operator
 from collections import deque
@@ -14,6 +15,7 @@ from threading import get_ident
 from typing import Any, TypeAlias
 
 import attrs
+import numpy as np
 
 from millstream.base.errors import OutOfMemoryError
 from millstream.base.locks import Lock, inside
@@ -25,7 +27,7 @@ from millstream.memory.footprints import Footprint
 from millstream.memory.history import Storage, User
 from millstream.memory.lease import Lease
 from millstream.memory.parked import Parked, lane_of
-from millstream.memory.spec import ALIGNMENT, Layout, round_up
+from millstream.memory.spec import ALIGNMENT, Layout, has_padding, layout_of, round_up
 from millstream.tracing import records
 
 After: TypeAlias = Callable[[Sequence[User], Site, Callable[[], None] | None], User]
@@ -37,6 +39,7 @@ _Waits: TypeAlias = list[tuple[Sequence[User], Callable[[], None] | None]] | Non
 _SEGMENT = 2 << 20  # The least that is asked of the system.
 _SPARE = 64 << 20  # Cache that may be kept beyond twice the peak.
 _MOST_BINS = 256
+_BYTE = np.dtype("uint8")
 _size = operator.attrgetter("size")
 _pop = deque.pop
 
@@ -180,12 +183,23 @@ class Pool:
         if block is None:
             raise OutOfMemoryError(self._lock.call(self._report, layout, wait)) from self._refusal
         self._await_segment(block, site, waits)
+        if layout.dtype.names is not None and has_padding(layout.dtype):
+            self._wipe(block, waits)
         if waits:
             earlier: list[User] = []
             for users, action in waits:
                 earlier = [self._after([*users, *earlier], site, action)]
             lease.storage.wait_for(earlier[0])
         return block
+
+    def _wipe(self, block: Block, waits: _Waits) -> None:
+        """No op writes a structured dtype's padding, so an earlier buffer's bytes would stay."""
+        raw = self.allocator.array(block.segment, block.offset, layout_of((block.size,), _BYTE))
+        wipe = functools.partial(self.allocator.zero, raw)
+        if waits is None:
+            wipe()
+        else:
+            waits.append((block.users, wipe))
 
     def _await_segment(self, block: Block, site: Site, waits: _Waits) -> None:
         """A GPU's new segment may have users outside the pool. Its owners wait, not the loop."""
@@ -242,7 +256,7 @@ class Pool:
             return
         lease.storage.layout = layout
         self._assign(lease, block, layout)
-        if layout.padded < block.size:
+        if layout.padded < block.size and not (lease.aliases and lease.aliases.exist()):
             self._count(layout.padded - block.size)
             self._free.add(block.split(layout.padded))
 

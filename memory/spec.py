@@ -118,6 +118,8 @@ class Layout:
     dtype: DType
     strides: Shape
     contiguous: bool
+    row_major: bool  # Whether its axes lie in memory in C order, if maybe with gaps or reversed.
+    repeats: bool  # Whether two of its elements may be the same bytes, as in a broadcast.
     size: int
     nbytes: int
     padded: int  # The size of the pool block that holds it.
@@ -157,9 +159,54 @@ def layout_of(shape: Shape, dtype: DType, strides: Shape | None = None) -> Layou
         packed *= length or 1
     nbytes = size * itemsize
     padded = round_up(nbytes or 1, ALIGNMENT)
-    made = Layout(shape, dtype, own, contiguous, size, nbytes, padded, low, high if size else 0)
+    row_major, repeats = (True, False) if contiguous else _arrangement(shape, own, itemsize)
+    made = Layout(
+        shape, dtype, own, contiguous, row_major, repeats, size, nbytes, padded, low, size and high
+    )
     with _interning:
         return _interned.setdefault((shape, dtype, own), made)
+
+
+def _arrangement(shape: Shape, strides: Shape, itemsize: int) -> tuple[bool, bool]:
+    axes = [(abs(step), length) for step, length in zip(strides, shape, strict=True) if length > 1]
+    rising, extent, repeats = sorted(axes), itemsize, False
+    for step, length in rising:
+        repeats |= step < extent
+        extent += step * (length - 1)
+    return axes == rising[::-1], repeats
+
+
+def memory_order(shape: Shape, strides: Shape) -> Shape:
+    """The axes, from the outermost in memory to the innermost."""
+    long = [axis for axis, length in enumerate(shape) if length > 1]
+    ordered = iter(sorted(long, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(ordered) if length > 1 else axis for axis, length in enumerate(shape))
+
+
+def dense(shape: Shape, dtype: DType, order: Shape) -> Layout:
+    """The layout with no gaps whose axes lie in this order, the outermost first."""
+    strides, stride = [0] * len(shape), dtype.itemsize
+    for axis in reversed(order):
+        strides[axis] = stride
+        stride *= shape[axis]
+    return layout_of(shape, dtype, tuple(strides))
+
+
+def layout_like(array: Any, dtype: DType | None = None) -> Layout:
+    """The layout of a copy of an array or a layout, which keeps its order as NumPy's "K" does."""
+    shape, dtype = array.shape, array.dtype if dtype is None else dtype
+    if len(shape) < 2 or (array.row_major if type(array) is Layout else array.flags.c_contiguous):
+        return layout_of(shape, dtype)
+    return dense(shape, dtype, memory_order(shape, array.strides))
+
+
+def has_padding(dtype: DType) -> bool:
+    """Whether its elements have bytes that belong to no field, which NumPy's copies skip."""
+    if dtype.names is None:
+        return False
+    fields = [dtype[name] for name in dtype.names]
+    gaps = sum(each.itemsize for each in fields) != dtype.itemsize
+    return gaps or any(has_padding(each.base) for each in fields)
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -1,12 +1,10 @@
 """Subclasses of NumPy's array, whose own meaning a buffer can't hold."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from millstream.base.errors import DTypeError
-from millstream.base.sites import caller, locate
 
 _MEANINGS = (
     *("__array_function__", "__array_ufunc__"),
@@ -15,7 +13,7 @@ _MEANINGS = (
 
 
 def check_plain(values: Any) -> None:
-    """Refuse hidden values, and warn of other meanings, in an array or in nested lists of them."""
+    """Refuse hidden values and other meanings, in an array or in nested lists of them."""
     if isinstance(values, list | tuple):
         if any(map(_may_hide, set(map(type, values)))):
             for each in values:
@@ -36,8 +34,7 @@ def _check_subclass(array: Any) -> None:
                 "array.filled(value) or array.compressed(), or array.data and array.mask apart."
             )
     elif any(getattr(type(array), name) is not getattr(np.ndarray, name) for name in _MEANINGS):
-        message = (
+        raise DTypeError(
             f"A buffer computes as a plain array does, not as a {type(array).__name__}. "
             "Pass np.asarray(array) if that is what you mean."
         )
-        warnings.warn_explicit(message, RuntimeWarning, *locate(caller()))

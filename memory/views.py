@@ -60,6 +60,18 @@ def is_run(key: BasicKey) -> bool:
     return len(key) == 1 and not (isinstance(key[0], slice) and key[0].step not in (None, 1))
 
 
+def axes_added(key: BasicKey) -> int:
+    return sum((item is None) - isinstance(item, int) for item in key)
+
+
+def whole(layout: Layout) -> Moved:
+    return layout, 0
+
+
+def at_least_1d(layout: Layout) -> Moved:
+    return (layout, 0) if layout.shape else index(layout, (None,))
+
+
 def indexing(key: BasicKey) -> Step:
     return lambda layout: index(layout, key)
 
@@ -156,6 +168,13 @@ def complex_part(layout: Layout, imaginary: bool) -> Moved:
     return layout_of(layout.shape, dtype, layout.strides), moved
 
 
+def broadcast(layout: Layout, shape: Shape) -> Moved:
+    """To a shape that it can be broadcast to."""
+    axes = zip(layout.shape, layout.strides, strict=True)
+    own = tuple(stride if length > 1 else 0 for length, stride in axes)
+    return layout_of(shape, layout.dtype, (0,) * (len(shape) - len(own)) + own), 0
+
+
 def squeeze(layout: Layout, axes: Shape | None) -> Moved:
     ndim = len(layout.shape)
     ones = [axis for axis, length in enumerate(layout.shape) if length == 1]
@@ -176,6 +195,12 @@ def reshape(layout: Layout, shape: Shape) -> Moved:
     shape = _fill_in(layout, shape)
     strides = None if layout.contiguous else _restride(layout, shape)
     return layout_of(shape, layout.dtype, strides), 0
+
+
+def is_in_order(layout: Layout, order: str) -> bool:
+    """Whether it suits this value of NumPy's `order=` as it is."""
+    fortran = order in "FA" and transpose(layout, None)[0].contiguous
+    return order == "K" or fortran or (order in "CA" and layout.contiguous)
 
 
 def can_reshape(layout: Layout, shape: Shape) -> bool:

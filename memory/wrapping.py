@@ -16,6 +16,7 @@ from millstream.memory.footprints import Footprint
 from millstream.memory.history import Storage
 from millstream.memory.lease import Lease
 from millstream.memory.pool import After
+from millstream.memory.read_only import WRAPPED
 from millstream.memory.spec import Layout
 from millstream.memory.subclasses import check_plain
 
@@ -126,6 +127,7 @@ class Wrapped:
         block = Block(foreign.segment, -layout.low, span, span, layout=layout, site=site)
         block.array = self._allocator.array(foreign.segment, block.offset, layout)
         lease = Lease(self._owner, claim, block, storage)
-        lease.writable = foreign.writable
         _claims.stake(claim)
-        return Buffer._over(lease)
+        buffer = Buffer._over(lease)
+        buffer._read_only = None if foreign.writable else WRAPPED
+        return buffer

@@ -14,8 +14,6 @@ from typing import Any
 
 import threadpoolctl  # type: ignore[import-untyped]
 
-from millstream.base.log import logger
-
 # A worker that got this little of a core over its last slice was asleep, not merely crowded.
 _ASLEEP = 1 / 16
 _AUDIT_NS = 50_000_000
@@ -133,13 +131,7 @@ class Limit:
         if threads is None:
             return
         with _governor.lock:
-            try:
-                _governor.find_libraries()
-            except Exception:
-                if self._threads is not None:
-                    raise
-                # Nobody asked for this, so an odd library must not keep the device from opening.
-                logger.warning("BLAS threads can't be shared among workers.", exc_info=True)
+            _governor.find_libraries()
             if self._threads is not None:
                 _governor.fixed.append(self._threads)
                 _governor.update()

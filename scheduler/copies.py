@@ -7,7 +7,7 @@ from millstream.base.sites import Site
 from millstream.kernels import ops
 from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import Layout, layout_of
+from millstream.memory.spec import Layout, layout_like
 from millstream.streams import host
 from millstream.streams.context import BaseStream, DeviceContext
 from millstream.streams.dynamic_output import DynamicOutput, ResultUpload
@@ -22,7 +22,7 @@ class Peer(Protocol):
     """An allocator that can copy straight into the memory of any other that is one."""
 
     def send(self, source: Array, peer: Any, target: Array) -> None:
-        """`target` is contiguous, of the same shape and dtype, and used by nothing else."""
+        """`target` has no gaps, has the same shape and dtype, and is used by nothing else."""
 
 
 def copy_to(
@@ -46,10 +46,6 @@ def _preflight(buffer: Buffer, stream: BaseStream, work: Work, site: Site) -> No
     stream._preflight(work, site, [user for user, _, wrote in accesses if wrote], 1)
 
 
-def _packed(layout: Layout) -> Layout:
-    return layout_of(layout.shape, layout.dtype)
-
-
 class _Delivery(Upload):
     """An upload of what its one input, a download on another device, brings."""
 
@@ -67,12 +63,13 @@ def _through_host(
     target, layout = stream._context, buffer._layout
     if out is None and layout is None:
         stream._preflight(marker(Kind.WAIT), site, (), 1)
-        upload = ResultUpload(stream, host.download(source, buffer, site)._outcome, site)
+        sent = host.download(source, buffer, site)._outcome
+        upload = ResultUpload(stream, sent, site, buffer._outline())
         upload.submit()
         return upload.out
     if out is None:
         assert layout is not None
-        out = Buffer._over(target.pool.allocate(_packed(layout), stream._reuse_lane, site))
+        out = Buffer._over(target.pool.allocate(layout_like(layout), stream._reuse_lane, site))
     work = _Delivery(out, target.allocator)
     _preflight(buffer, stream, work, site)
     work.inputs = (host.download(source, buffer, site)._outcome,)
@@ -95,7 +92,7 @@ class _Send(Download):
 
     def run(self, node: Node) -> Any:
         source = self._places[0].resolve()
-        landing = self._land(_packed(source.layout))
+        landing = self._land(layout_like(source.layout))
         cast("Peer", self._allocator).send(source.array, self._peer, landing)
         return landing, source.layout
 
@@ -137,12 +134,16 @@ def _directly(
 ) -> Buffer:
     target, layout, output = stream._context, buffer._layout, None
     if layout is None:
-        output = DynamicOutput(target.pool)
+        output = DynamicOutput(target.pool, buffer._outline())
         landing = output.buffer()
-    elif out is not None and out._layout is _packed(layout) and not out._lease.storage.unfinished():
+    elif (
+        out is not None
+        and out._layout is layout_like(layout)
+        and not out._lease.storage.unfinished()
+    ):
         landing = out
     else:
-        landing = Buffer._over(target.pool.allocate(_packed(layout), None, site))
+        landing = Buffer._over(target.pool.allocate(layout_like(layout), None, site))
     out = landing if out is None else out
     storage, array = landing._lease.storage, landing._array
 

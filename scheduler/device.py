@@ -34,7 +34,7 @@ from millstream.streams.queue import Queue
 from millstream.streams.scope import RootScope, first_failure
 from millstream.streams.stream import Stream
 from millstream.streams.tracer import await_begins, await_ends
-from millstream.streams.transfers import CleanRequest, PoolWait
+from millstream.streams.transfers import CleanRequest, CopyAsideRequest, PoolWait
 from millstream.streams.waiting import until
 from millstream.tracing.records import Origin, Track
 
@@ -54,7 +54,15 @@ class _Context(KernelContext):
     def copy(self, buffer: Buffer, device: object, out: Buffer | None) -> Buffer:
         if not isinstance(device, Device):
             raise DTypeError(f"to() takes a device from ms.open_device(), not {device!r}.")
-        return copies.copy_to(buffer, self, device._context, out, caller())
+        copy = copies.copy_to(buffer, self, device._context, out, caller())
+        return buffer._as_scalar_if_so(copy, out)
+
+    def copy_aside(self, buffer: Buffer, site: Site) -> Buffer:
+        self.engine.check_open()
+        if buffer._layout is None:
+            return ops.copy(buffer)
+        copy: Buffer = self.take(CopyAsideRequest(self.current_stream(), buffer, site)).out
+        return copy
 
     def after(self, users: Sequence[User], site: Site, action: Callable[[], None] | None) -> User:
         """For the pool: a marker that ends after these users, once it has run the action."""
@@ -167,6 +175,7 @@ class Device:
         kept = list(keep)
         for buffer in (whole, *kept):
             self._context.require(buffer, "free_parts()")
+        self._context.dependents.separate_all()
         return parts.free_parts(self._context.pool, whole, kept)
 
     def wrap(self, array: object) -> Buffer:

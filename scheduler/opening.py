@@ -57,7 +57,7 @@ def open_device(
     ordering: Literal["auto", "explicit"] = "auto",
     memory_limit: int | None = None,
     workers: int | None = None,
-    blas_threads: int | Literal["auto"] | None = "auto",
+    blas_threads: int | Literal["auto"] | None = None,
     max_tasks: int = MAX_TASKS,
     on_error: Callable[[BaseException], object] | None = None,
     debug: bool = False,
@@ -71,7 +71,7 @@ def open_device(
         workers: The most threads that it starts. By default, as many as `ThreadPoolExecutor` would.
         blas_threads: The most threads that a BLAS call may use, in the whole process, while the
             device is open. "auto" divides the cores among the workers while several of them
-            compute. None leaves BLAS alone.
+            compute, so that rounding then depends on the load. None leaves BLAS alone.
         max_tasks: With this many tasks unfinished (two million by default), a submit raises
             `QueueFullError`.
         on_error: Called on the loop with each failure outside any `ms.scope()` that nobody is

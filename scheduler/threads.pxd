@@ -21,7 +21,7 @@ cdef class Threads(Executor):
     cdef object _limit
     cdef readonly long long _busy
     cdef long long _arrivals
-    cdef bint _share_blas, _closed, _warned
+    cdef bint _share_blas, _warned
 
     cpdef bint _enqueue(self, Lane lane, list recruits) except -1
     cdef _rouse_one(self)

@@ -86,7 +86,6 @@ class Threads(Executor):
         self._parked: list[_Worker] = []  # The latest goes first, while its caches are warm.
         self._busy = 0
         self._arrivals = 0  # `ready` is a heap of lanes, each after its rank and its number.
-        self._closed = False
         self._warned = False
         # An executor that is set apart has only threads of its own, and asks its parent the rest.
         self._parent = self if parent is None else parent
@@ -150,14 +149,14 @@ class Threads(Executor):
         """A worker's thread has started."""
 
     def _pass_on(self, lane: Lane) -> None:
-        if self._closed and self._parent is not self:
+        if self.closed and self._parent is not self:
             self._parent.wake(lane)  # Only markers are left on it.
         else:
             # The busy workers may be waiting for this very task, so the loop takes it.
             self._engine.bridge.post(self._engine.advance, lane)
 
     def _has_ended(self) -> bool:
-        return self._closed and not any(thread.is_alive() for thread in self._threads)
+        return self.closed and not any(thread.is_alive() for thread in self._threads)
 
     def _join(self, seconds: float | None) -> None:
         for thread in self._threads.copy():
@@ -167,15 +166,15 @@ class Threads(Executor):
     # Under the lock.
 
     def _stop(self) -> None:
-        self._closed = True
+        self.closed = True
         self._rouse_all()
 
     def _enqueue(self, lane: Lane, recruits: list[_Worker]) -> bool:
         """False if another is to take the lane. A worker to be started is added to `recruits`."""
-        if self._closed and self._parent is not self:
+        if self.closed and self._parent is not self:
             return False
         suits_loop = self._engine.suits_loop(lane)
-        if len(self.ready) >= len(self._workers) - self._busy and not self._closed:
+        if len(self.ready) >= len(self._workers) - self._busy and not self.closed:
             if len(self._workers) < self._limit:
                 recruits.append(_Worker())
                 self._workers.append(recruits[0])
@@ -236,7 +235,7 @@ class Threads(Executor):
         return lanes
 
     def _statistics(self) -> WorkerStatistics:
-        started = 0 if self._closed else len(self._workers)
+        started = 0 if self.closed else len(self._workers)
         demand = self._busy + len(self.ready)
         return WorkerStatistics(
             self._limit, started, min(demand, started), max(0, demand - started)
@@ -280,9 +279,9 @@ class Threads(Executor):
                 if lane is not None:
                     self._work(worker, lane, share)
                     lane = None
-                if (self._closed and not self.ready) or worker not in self._workers:
+                if (self.closed and not self.ready) or worker not in self._workers:
                     return
-                if not self._closed:
+                if not self.closed:
                     worker.bell.get()
         finally:
             share.rest()
@@ -301,7 +300,7 @@ class Threads(Executor):
     def _drive(self, worker: _Worker, lane: Lane, share: blas.Share) -> None:
         """Run a lane, and those that it unblocks, until none of them can go on."""
         engine = self._engine
-        node = engine.begin(lane)
+        node = engine.begin(lane, self)
         while node is not None:
             if self.asynchronous:
                 lanes = self._parent.issue(node)
@@ -315,12 +314,12 @@ class Threads(Executor):
             node = self._go_on(lanes[-1], expired) if lanes else None
 
     def _go_on(self, lane: Lane, expired: bool) -> Node | None:
-        if lane.executor is not self:
+        if lane.next_executor() is not self:
             self._engine.wake_lane(lane)
         elif len(self.ready) and self._lock.apply(self._outranks, (lane, expired)):
             self.wake(lane)
         else:
-            return self._engine.begin(lane)
+            return self._engine.begin(lane, self)
         return None
 
     def _end_slice(self, worker: _Worker, share: blas.Share, has_more: bool) -> None:

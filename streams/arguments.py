@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from millstream.base.sites import Site
-from millstream.memory.aliases import Alias, Aliases
+from millstream.memory.aliases import Aliases, Lent
 from millstream.memory.allocator import Array, HostArray
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.elements import Elements
@@ -26,18 +26,17 @@ _ndarray = np.ndarray
 
 
 class _BufferSlot:
-    __slots__ = ("alias", "aliases", "array", "host", "is_copy", "pending", "writable")
+    __slots__ = ("aliases", "array", "given", "host", "pending", "writable")
 
-    host: Any  # From the call on, the array that the function's is a view of.
-    alias: Alias | None
+    host: Any  # From the call on, the values on the host. On a GPU, a copy to be written back.
+    given: Any  # What the function is to get, until it has.
 
     def __init__(self, buffer: Elements, writable: bool, aliases: Aliases | None) -> None:
         self.array: Array = buffer._array
         self.pending = buffer._pending
         self.writable = writable
         self.aliases = aliases
-        self.host = self.alias = None
-        self.is_copy = False
+        self.host = self.given = None
 
 
 class _Nest:
@@ -54,7 +53,7 @@ class Arguments:
 
     __slots__ = (
         *("_allocator", "_args", "_kwargs", "_operands", "_seen", "_slots", "_written", "inputs"),
-        *("layouts", "nbytes", "reads", "writes"),
+        *("_lent", "layouts", "nbytes", "reads", "writes"),
     )
 
     def __init__(
@@ -69,6 +68,7 @@ class Arguments:
         self._args, self._kwargs = args, kwargs
         self._slots: list[_BufferSlot] | None = None  # None if the arguments are all as given.
         self._written: list[HostArray] | None = None
+        self._lent: Lent | None = None
         self._operands: Operands | None = None
         self._seen: dict[int, Any] | None = None
 
@@ -93,6 +93,8 @@ class Arguments:
 
     def fill(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments as the function is to see them. Once only."""
+        if self._slots:
+            self._lend(self._slots)
         args, kwargs = tuple([self._fill(value) for value in self._args]), self._kwargs
         if kwargs:
             kwargs = {name: self._fill(value) for name, value in kwargs.items()}
@@ -105,20 +107,22 @@ class Arguments:
 
     def close(self, result: object) -> object:
         """Take the arrays back. Returns the result, with copies of those that are found in it."""
-        if not self._slots:
+        if not self._slots or self._lent is None:
             return result
-        kept, self._written = [], None
-        for slot in self._slots:
-            if slot.writable and (slot.is_copy or not self._allocator.on_host):
+        lent, kept, self._written = self._lent, [], None
+        for position, slot in enumerate(self._slots):
+            if slot.writable and self._allocator.shares_memory:
+                lent.write_back(position)
+            elif slot.writable:
                 self._allocator.from_host(slot.array, slot.host)
-            if not slot.is_copy and (slot.alias is None or slot.alias() is not None):
-                kept.append(slot.host)
+            if lent.is_shared(position):
+                kept.append(self._allocator.to_host(slot.array) if slot.host is None else slot.host)
         return detach(result, kept) if kept else result
 
     def release(self) -> None:
         """Let go of what leads to marks and outcomes, and so to a traceback that holds this."""
         self.reads = self.writes = self.inputs = self._args = ()
-        self._slots = self._written = None
+        self._slots = self._written = self._lent = None
         if self._kwargs:
             self._kwargs = {}
 
@@ -175,7 +179,9 @@ class Arguments:
 
     def _fill(self, value: Any) -> Any:
         if type(value) is _BufferSlot:
-            return self._lend(value)
+            slot: _BufferSlot = value
+            array, slot.given = slot.given, None
+            return array
         if type(value) is Outcome:
             return value.result
         if type(value) is _Nest:
@@ -187,31 +193,22 @@ class Arguments:
             self._seen = {}
         return substitute(container, replace, self._seen)
 
-    def _lend(self, slot: _BufferSlot) -> HostArray:
-        if slot.pending is not None:
-            slot.array = slot.pending.resolve().array
-        slot.host = self._allocator.to_host(slot.array)
-        watched = None if slot.aliases is None else slot.aliases.add(slot.host)
-        array: HostArray
-        if watched is not None:
-            array, slot.alias = watched
-        else:
-            # The buffer has been freed, and a later task is to have its memory.
-            if slot.aliases is not None and not self._is_entangled(slot):
-                slot.host, slot.is_copy = slot.host.copy("K"), True
-            array = slot.host.view()
-        array.setflags(slot.writable)  # type: ignore[call-arg]  # A keyword would show.
-        if slot.writable:
-            self._written = [*self.written(), array]
-        return array
-
-    def _is_entangled(self, slot: _BufferSlot) -> bool:
-        """Whether writes through one argument may have to show through another."""
-        for other in self._slots or ():
-            shared = other is not slot and other.aliases is slot.aliases
-            if shared and (slot.writable or other.writable):
-                return True
-        return False
+    def _lend(self, slots: list[_BufferSlot]) -> None:
+        allocator, arrays, watches = self._allocator, [], []
+        for slot in slots:
+            if slot.pending is not None:
+                slot.array = slot.pending.resolve().array
+            arrays.append(slot.array)
+            watches.append(slot.aliases)
+        self._lent = Lent(allocator, arrays, watches)
+        arrays = self._lent.take()
+        for position, slot in enumerate(slots):
+            slot.given = allocator.to_host(arrays[position])
+            if slot.aliases is None:
+                slot.host, slot.given = slot.given, slot.given.view()
+            slot.given.setflags(slot.writable)  # By position, since a keyword is slower.
+            if slot.writable:
+                self._written = [*self.written(), slot.given]
 
 
 def as_of_now(value: Any) -> Any:

@@ -107,13 +107,24 @@ def substitute(value: Any, replace: Callable[[Any], Any], seen: dict[int, Any]) 
 
 def _rebuild(container: Any, items: list[Any]) -> Any:
     if isinstance(container, tuple):
-        return getattr(container, "_make", type(container))(items)
+        return _tuple_like(container, items)
     rebuilt = copy.copy(container)
     for key, item in zip(
         container if isinstance(container, dict) else range(len(items)), items, strict=True
     ):
         rebuilt[key] = item
     return rebuilt
+
+
+def _tuple_like(model: tuple[Any, ...], items: list[Any]) -> Any:
+    """Not by a subclass's own constructor, which may take anything."""
+    kind = type(model)
+    if hasattr(kind, "n_sequence_fields"):  # It is written in C, as `os.stat_result` is.
+        return kind(items)
+    made = tuple.__new__(kind, items)
+    if kind.__dictoffset__:
+        vars(made).update(vars(model))
+    return made
 
 
 def field_names(value: Any) -> list[str]:

@@ -2,6 +2,7 @@ cimport cython
 
 from millstream.base cimport native
 from millstream.memory.pool cimport Pool
+from millstream.streams.dependents cimport Dependents
 from millstream.streams.engine.engine cimport Engine
 from millstream.streams.engine.node cimport Lane, Node, Outcome
 from millstream.streams.engine.work cimport Work
@@ -14,12 +15,13 @@ cdef class DeviceContext:
     cdef public Pool pool
     cdef public BaseStream default_stream
     cdef public object order, sink
+    cdef public Dependents dependents
 
     cpdef check_thread(self)
     @cython.locals(stream=BaseStream)
     cpdef BaseStream current_stream(self)
     cpdef allocate(self, layout, lane, site)
-    cpdef Node submit(self, Work work, Lane lane, site, after, Outcome outcome)
+    cpdef Node submit(self, Work work, Lane lane, site, after, Outcome outcome, stream=*)
 
 cdef class BaseStream:
     cdef readonly DeviceContext _context

@@ -11,9 +11,11 @@ from millstream.base.sites import Site
 from millstream.memory.allocator import Allocator, HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.pool import Pool
+from millstream.memory.read_only import Mirror
 from millstream.memory.spec import Layout
 from millstream.streams.checks.blocking import wait_on_worker
 from millstream.streams.checks.happens_before import HappensBefore
+from millstream.streams.dependents import Dependents
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.node import Lane, Node, Outcome
 from millstream.streams.engine.work import Work
@@ -43,6 +45,7 @@ class DeviceContext:
         self.entrance = Entrance(engine.bridge, wait_on_worker)
         self.before_close: dict[Callable[[], object], None] = {}  # They submit what they hold back.
         self.sink: Sink | None = None  # Set while a graph is being recorded.
+        self.dependents = Dependents(self)  # Meanwhile, the recording's own.
 
     def __repr__(self) -> str:
         return repr(self.device)
@@ -76,12 +79,50 @@ class DeviceContext:
         return request.submit() if self.sink is None else self.sink.take(request)
 
     def submit(
-        self, work: Work, lane: Lane, site: Site, after: Sequence[Node], outcome: Outcome | None
+        self,
+        work: Work,
+        lane: Lane,
+        site: Site,
+        after: Sequence[Node],
+        outcome: Outcome | None,
+        stream: "BaseStream | None" = None,
     ) -> Node:
         if self.sink is not None:
             self.engine.check_open()
             raise self.sink.refuse(work, site)
-        return self.engine.submit(work, lane, site, after, outcome)
+        if not (self.dependents.any and work.writes):
+            return self.engine.submit(work, lane, site, after, outcome)
+        self.engine.check_open()
+        writes = work.writes
+        self.dependents.before(writes)
+        node = self.engine.submit(work, lane, site, after, outcome)
+        self.dependents.after(writes, stream)
+        return node
+
+    def add_element(self, element: Any) -> None:
+        block = element._lease.block
+        if element._pending is not None:
+            at_once = element._outline().ndim == 0
+        else:  # The host may write memory that it has wrapped, with no word to the device.
+            at_once = self.sink is None and not self.pool.owns(block)
+        if at_once:
+            self.dependents.separate(element)
+        else:
+            self.dependents.add_element(element)
+
+    def add_mirror(self, mirror: Mirror) -> None:
+        self.dependents.add_mirror(mirror)
+
+    def free(self, buffer: Any) -> None:
+        self.check_thread()
+        lease = buffer._lease
+        if self.dependents.any:
+            self.dependents.before_write(lambda each: each._lease is lease and not each._pending)
+        buffer._lease.free()  # Which for an element is now its own.
+
+    def copy_aside(self, buffer: Buffer, site: Site) -> Buffer:
+        """A copy of a scalar, made by a task that is on no stream."""
+        raise NotImplementedError
 
     def keep(self, value: Any) -> Any:
         """From any thread: a kernel's arguments as they are now, to be passed later instead."""
@@ -115,10 +156,7 @@ class BaseStream:
     def _enqueue(
         self, work: Work, site: Site, after: Sequence[Node], outcome: Outcome | None
     ) -> Node:
-        context = self._context
-        if context.sink is None:
-            return context.engine.submit(work, self._lane, site, after, outcome)
-        return context.submit(work, self._lane, site, after, outcome)
+        return self._context.submit(work, self._lane, site, after, outcome, self)
 
     def _preflight(self, work: Work, site: Site, after: Sequence[Node], tasks: int) -> None:
         """Raise now if it would be refused, as the last of this many tasks."""

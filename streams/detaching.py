@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from millstream.memory.allocator import HostArray
+from millstream.memory.allocator import HostArray, host_copy
 from millstream.streams.containers import field_names, substitute
 
 # How far a result is searched through objects that declare no fields, and may lead anywhere.
@@ -28,7 +28,7 @@ def detach(result: object, arrays: Sequence[HostArray]) -> object:
     def replace(value: Any) -> Any:
         if isinstance(value, np.ndarray | np.void | memoryview):
             if any(np.may_share_memory(value, array) for array in arrays):
-                return np.array(value).data if isinstance(value, memoryview) else value.copy()
+                return _copy(value)
         elif id(value) not in seen:
             seen[id(value)] = value
             holders.append((value, depth))
@@ -50,6 +50,12 @@ def detach(result: object, arrays: Sequence[HostArray]) -> object:
                 replaced.append(field)
                 object.__setattr__(holder, name, own)
     return result
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, memoryview):
+        return np.array(value).data
+    return host_copy(value) if type(value) is np.ndarray else value.copy("K")
 
 
 def _attribute_names(value: Any) -> list[str]:

@@ -3,9 +3,9 @@
 from millstream.base.sites import Site
 from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
-from millstream.memory.pending import DynamicShape
+from millstream.memory.pending import DynamicShape, Outline, Pending
 from millstream.memory.pool import Pool
-from millstream.memory.spec import DType, Layout, layout_of
+from millstream.memory.spec import Layout, layout_like
 from millstream.streams.context import BaseStream
 from millstream.streams.engine.node import Node, Outcome
 from millstream.streams.engine.work import Kind, Placement, Work
@@ -13,19 +13,22 @@ from millstream.streams.task import Task
 from millstream.streams.transfers import snapshot
 from millstream.tracing.records import Label
 
+_UNKNOWN = Outline(contiguous=False)
+
 
 class DynamicOutput:
     """The producer's side of a buffer of unknown shape: `allocate`, write, then `publish`."""
 
-    def __init__(self, pool: Pool, dtype: DType | None = None) -> None:
+    def __init__(self, pool: Pool, outline: Outline = _UNKNOWN) -> None:
         self._pool = pool
         self._lease = pool.lease_unsized()
-        self._shape = DynamicShape(pool.allocator, dtype)
+        self._shape = DynamicShape(pool.allocator)
+        self._outline = outline
         self.region = self._lease.storage
 
     def buffer(self) -> Buffer:
         """The consumers' side."""
-        return Buffer._awaiting(self._lease, self._shape)
+        return Buffer._awaiting(self._lease, Pending(self._shape, self._outline))
 
     def allocate(self, layout: Layout, site: Site) -> Array:
         """From the running task. Raises OutOfMemoryError."""
@@ -52,7 +55,7 @@ class _Arrival(Work):
 
     def run(self, node: Node) -> None:
         values = snapshot(self.inputs[0].result)
-        target = self._output.allocate(layout_of(values.shape, values.dtype), node.site)
+        target = self._output.allocate(layout_like(values), node.site)
         self._allocator.from_host(target, values)
         self._output.publish()
 
@@ -63,12 +66,14 @@ class _Arrival(Work):
 class ResultUpload:
     """A request to upload what a function returns, once it has."""
 
-    def __init__(self, stream: BaseStream, source: Outcome, site: Site) -> None:
+    def __init__(
+        self, stream: BaseStream, source: Outcome, site: Site, outline: Outline = _UNKNOWN
+    ) -> None:
         self.source = source
         self.outcome = Outcome()
         self._stream = stream
         self._site = site
-        self._output = DynamicOutput(stream._context.pool)
+        self._output = DynamicOutput(stream._context.pool, outline)
         self.out = self._output.buffer()
 
     def submit(self) -> Task:

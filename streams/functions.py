@@ -11,7 +11,6 @@ import numpy as np
 import sniffio
 
 from millstream.base import native
-from millstream.base.errors import DTypeError
 from millstream.memory.spec import Layout
 from millstream.streams.arguments import Arguments
 from millstream.streams.continuation import Continuation
@@ -65,12 +64,6 @@ def _nothing(*args: object) -> None:
     """Takes the place of a function, whose closure may hold buffers, once it has run."""
 
 
-def _is_thunk(function: Any) -> bool:
-    """Whether it is a lambda with no parameters, which no decorator makes."""
-    is_lambda = getattr(function, "__name__", None) == "<lambda>"
-    return is_lambda and not inspect.signature(function).parameters
-
-
 def _awaiting(node: Node, coroutine: Any, arguments: Any) -> Continuation:
     return Continuation(node, lambda: coroutine, arguments.close, coroutine.close)
 
@@ -98,13 +91,7 @@ class FunctionWork(Work):
         """What `run` is to return, now that the function has."""
         if type(result) is not CoroutineType:
             return self._arguments.close(result)
-        if _is_thunk(self._function):
-            result.close()
-            raise DTypeError(
-                f"{self.label.name!r} is a plain function, but returned a coroutine. Submit the "
-                "async function itself, with its arguments or through functools.partial."
-            )
-        # It is a plain decorator around an async function.
+        # It is a plain wrapper around an async function.
         return self.go_on(_awaiting(node, result, self._arguments))
 
     def go_on(self, continuation: Continuation) -> object:

@@ -8,6 +8,7 @@ import numpy as np
 
 from millstream.base.errors import UsageError
 from millstream.base.sites import Site
+from millstream.memory.aliases import Lent
 from millstream.memory.allocator import Allocator, HostArray, Wait
 from millstream.memory.buffer import Buffer
 from millstream.streams.checks.awaits import awaiting, current_body, wait_inside_task
@@ -122,9 +123,7 @@ class Borrowing:
             if self._write:
                 self._write_back = functools.partial(allocator.from_host, array, work.values)
         else:
-            self._array = (
-                allocator.alias(array) if self._native else allocator.to_host(array).view()
-            )
+            self._array = self._alias(array)
         self._allow_writes(self._write)
         # Awaiting a later task that conflicts with the loan is now a deadlock that can be seen.
         self._outer = running.get(), current_body.get()
@@ -154,6 +153,12 @@ class Borrowing:
         except BaseException:
             self._end()
             raise
+
+    def _alias(self, array: Any) -> Any:
+        """The program may keep it, or a view of it, beyond the block."""
+        allocator = self._context.allocator
+        (own,) = Lent(allocator, [array], [self._buffer._lease.watch()]).take()
+        return allocator.native(own) if self._native else allocator.to_host(own).view()
 
     def _allow_writes(self, allowed: bool) -> None:
         if isinstance(self._array, np.ndarray):  # A tensor has no such flag.

@@ -8,13 +8,14 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from millstream.base.errors import ClosedError, DTypeError, UsageError
+from millstream.base.locks import later
 from millstream.base.log import log_error
 from millstream.base.sites import Site
 from millstream.streams.arguments import Arguments
 from millstream.streams.checks.awaits import awaiting
 from millstream.streams.context import BaseStream
 from millstream.streams.engine.node import Node, running
-from millstream.streams.engine.roles import Owner, current_owner
+from millstream.streams.engine.roles import Executor, Owner, current_owner
 from millstream.streams.engine.work import Placement
 from millstream.streams.functions import FunctionWork, mark_running
 from millstream.streams.loop.bridge import Flag, uninterrupted
@@ -113,8 +114,14 @@ class Results(Generic[T]):
 
 
 class Iteration(Results[T]):
-    def __init__(self, stream: BaseStream, iterable: Iterable[T], ahead: int, site: Site) -> None:
+    """Its steps share a thread that runs nothing else, since a generator may keep state there."""
+
+    def __init__(
+        self, stream: BaseStream, iterable: Iterable[T], ahead: int, site: Site, *, pinned: bool
+    ) -> None:
         super().__init__(stream, ahead, site)
+        self._pinned = pinned
+        self._thread: Executor | None = None  # None if that is the stream's own, or simulated.
         if not _is_iterable(iterable):
             raise DTypeError(
                 f"iterate() takes a blocking iterable, not {iterable!r}. Call a generator function "
@@ -155,11 +162,26 @@ class Iteration(Results[T]):
         presses = 0 if error is None else self._bridge.interruptions(error)
         if isinstance(error, GeneratorExit) or presses > 1:
             self._close_later()
-        elif self._steps.is_suspended():
-            await self._close(error)
+            return
+        try:
+            if self._steps.is_suspended():
+                await self._close(error)
+        finally:
+            self._retire()
 
     def _start(self) -> None:
-        self._fill(self._ahead)
+        executor = self._stream._context.engine.executor
+        if executor.has_threads and not self._pinned:
+            self._thread = executor.set_apart(1)
+        try:
+            self._fill(self._ahead)
+        except BaseException:
+            self._retire()
+            raise
+
+    def _retire(self) -> None:
+        if self._thread is not None:
+            self._thread.retire()
 
     def _fill(self, count: int) -> None:
         while len(self._due) < count and not (self._due and self._steps.has_ended):
@@ -168,6 +190,7 @@ class Iteration(Results[T]):
     def _submit(self, function: Callable[[], object]) -> Task:
         stream, site = self._stream, self._site
         work = FunctionWork(function, Arguments(stream, (), {}, site), Placement.WORKER)
+        work.executor = self._thread
         task = stream._put(work, site, None, self._last)
         if stream._lane.track.concurrent:
             self._last = (task._node,)
@@ -193,7 +216,9 @@ class Iteration(Results[T]):
         context.run(current_owner.set, None)
         with contextlib.suppress(ClosedError, UsageError):  # A finalizer may be on any thread.
             if self._steps.is_suspended():
-                context.run(self._submit, self._steps.close)
+                context.run(self._submit, self._steps.close)._node.watch(self._retire, True)
+                return
+        later(self._retire)
 
 
 class _Steps:

@@ -26,5 +26,8 @@ class Sink(Protocol):
     def task(self, out: Any = None) -> Task:
         """Stands for a task or an event inside the graph."""
 
+    def wait(self, stream: Any) -> None:
+        """The stream is to wait for another, or for an event, inside the graph."""
+
     def refuse(self, work: Work, site: Site) -> Exception:
         """The error for work that came as no request, and so has no way to be recorded."""

@@ -55,6 +55,7 @@ class Stream(BaseStream):
             retire_with(self, backlog, threads)
         super().__init__(context, engine.lane(track, priority, backlog, None, threads))
         self._engine = engine
+        self._pinned = pinned
         self._check_cancelled = context.engine.bridge.check_cancelled
         self._throttle: Throttle | None = None
 
@@ -127,8 +128,9 @@ class Stream(BaseStream):
         """`async with` this, and `async for` over a blocking iterable, each step as a task here.
 
         It runs at most `ahead` items early. Leaving the block closes a generator, on this stream.
+        All of that is on one thread, which runs nothing else unless it is a pinned stream's.
         """
-        return Iteration(self, iterable, at_least(0, "ahead", ahead), caller())
+        return Iteration(self, iterable, at_least(0, "ahead", ahead), caller(), pinned=self._pinned)
 
     @overload
     def map(
@@ -227,8 +229,10 @@ class Stream(BaseStream):
                 f"wait_event() takes an event or a task, not {event!r}. "
                 "For a stream, use wait_stream()."
             )
-        if event._node is not None:  # One from inside a graph has none, and orders nothing.
+        if event._node is not None:
             self._wait_for(event._node, caller())
+        elif self._context.sink is not None:  # The event is from inside the graph.
+            self._context.sink.wait(self)
 
     def wait_stream(self, other: "Stream") -> None:
         """Order this stream's later tasks after all that `other` holds now."""
@@ -236,9 +240,11 @@ class Stream(BaseStream):
             raise DTypeError(
                 f"wait_stream() takes a stream, not {other!r}. For an event, use wait_event()."
             )
-        if self._context.sink is None:  # A replay is ordered by its data.
+        if self._context.sink is None:
             site = caller()
             self._wait_for(other._mark(site), site)
+        else:
+            self._context.sink.wait(self)
 
     async def synchronize(self) -> None:
         """Wait for the tasks submitted so far, and raise the first failure not yet retrieved."""

@@ -7,9 +7,9 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
 from millstream.base.sites import Site
-from millstream.memory.allocator import Allocator, HostArray, readable
+from millstream.memory.allocator import Allocator, HostArray, host_copy, readable
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import Layout, as_dtype, layout_of
+from millstream.memory.spec import Layout, as_dtype, has_padding, layout_like, layout_of
 from millstream.memory.subclasses import check_plain
 from millstream.streams.context import BaseStream
 from millstream.streams.engine.node import Node, Outcome
@@ -27,12 +27,12 @@ def snapshot(values: object) -> HostArray:
     if isinstance(values, Buffer):
         raise DTypeError(f"{values!r} is on a device already. Use buffer.copy() or buffer.to().")
     try:
-        array = np.array(readable(values), order="C")
+        array = np.array(readable(values), subok=False)
     except ValueError as error:
         raise ShapeError(f"Can't make an array of this {type(values).__name__}: {error}") from None
     as_dtype(array.dtype)
     check_plain(values)
-    return array
+    return host_copy(array) if has_padding(array.dtype) else array
 
 
 def check_fits(values: Layout | HostArray, out: Layout) -> None:
@@ -95,6 +95,16 @@ class Download(Transfer):
         return self._allocator.download(self._places[0].resolve().array)
 
 
+class Copy(Transfer):
+    def __init__(self, source: Buffer, out: Buffer, allocator: Allocator) -> None:
+        super().__init__(_label("copy", "copy", [out]), Kind.COPY, allocator, [source, out])
+        self.reads, self.writes = [source._region], [out._region]
+
+    def run(self, node: Node) -> None:
+        source, out = (place.resolve().array for place in self._places)
+        self._allocator.copy(out, source)
+
+
 class Clean(Transfer):
     def __init__(self, buffers: Sequence[Buffer], allocator: Allocator) -> None:
         super().__init__(_label("atomic_clean", "kernel", buffers), Kind.KERNEL, allocator, buffers)
@@ -133,8 +143,7 @@ class UploadRequest:
         self.values = snapshot(array)
         self.outcome = Outcome()
         if out is None:
-            layout = layout_of(self.values.shape, self.values.dtype)
-            self.out = context.allocate(layout, stream._reuse_lane, site)
+            self.out = context.allocate(layout_like(self.values), stream._reuse_lane, site)
         else:
             self.out = context.require(out, "out=", True)
             if self.out._layout is not None:
@@ -160,6 +169,23 @@ class CleanRequest:
     def submit(self) -> Task:
         work = Clean(self.buffers, self.stream._context.allocator)
         return self.stream._put(work, self.site, self.out, self._after)
+
+
+class CopyAsideRequest:
+    """A copy that the program didn't ask for, and so is ordered by its data alone."""
+
+    def __init__(self, stream: BaseStream, source: Buffer, site: Site) -> None:
+        self.stream = stream
+        self.site = site
+        self.source = source
+        self.out = stream._context.allocate(layout_of((), source.dtype), None, site)
+
+    def submit(self) -> Task:
+        context, outcome = self.stream._context, Outcome()
+        work = Copy(self.source, self.out, context.allocator)
+        work.exempt = True
+        node = context.engine.submit(work, context.engine.lone_lane(), self.site, (), outcome)
+        return Task(node, outcome, self.out)
 
 
 class PoolWait(Work):

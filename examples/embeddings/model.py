@@ -46,7 +46,9 @@ class Encoder:
         return self._norm(f"{name}.output", x + self._linear(f"{name}.output.dense", inner))
 
     def _linear(self, name, x):
-        return x @ self._weights[f"{name}.weight"] + self._weights[f"{name}.bias"]
+        rows = x.reshape(-1, x.shape[-1])  # One large product is quicker than one for each text.
+        y = rows @ self._weights[f"{name}.weight"] + self._weights[f"{name}.bias"]
+        return y.reshape(*x.shape[:-1], -1)
 
     def _norm(self, name, x):
         weight, bias = (self._weights[f"{name}.LayerNorm.{part}"] for part in ("weight", "bias"))

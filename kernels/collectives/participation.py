@@ -12,6 +12,7 @@ from millstream.kernels.collectives.transport import Channel, Ticket
 from millstream.kernels.collectives.work import CollectivePlan, CollectiveWork, foresee_dtype
 from millstream.memory.buffer import Buffer
 from millstream.memory.elements import Elements
+from millstream.memory.pending import Outline
 from millstream.memory.spec import DType, Layout, layout_of
 from millstream.streams.context import BaseStream
 from millstream.streams.dynamic_output import DynamicOutput
@@ -158,7 +159,7 @@ class Participation:
             if role.sends:
                 dtypes = [foresee_dtype(each, role.op) for each in operands]
             if role.receives:
-                late += [DynamicOutput(pool, dtype) for dtype in dtypes]
+                late += [DynamicOutput(pool, Outline(dtype)) for dtype in dtypes]
                 return [output.buffer() for output in late]
             # Empty, yet written by the task, so that any rank can await it and learn of a failure.
             layouts = [layout_of((0,), np.dtype(dtype)) for dtype in dtypes]
@@ -193,7 +194,7 @@ def _plain_key(
         if name == "out" and _is_plain(value, context):
             out: Elements = value
             overlaps = operand is not None and out is not operand and out._lease is operand._lease
-            if overlaps or not out._lease.writable:
+            if overlaps or out._read_only is not None:
                 return None
             key += (name, out._layout, out is operand)
         elif type(value) is str or type(value) is int or value is None:

@@ -20,7 +20,7 @@ Span = tuple[int, int]
 def span_of(view: View) -> Span | None:
     """The view's bytes, if they have no gaps."""
     layout = view.layout
-    if layout is None or layout.high - layout.low != layout.nbytes:
+    if layout is None or layout.repeats or layout.high - layout.low != layout.nbytes:
         return None
     return view.offset + layout.low, view.offset + layout.high
 

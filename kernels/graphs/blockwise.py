@@ -4,7 +4,7 @@ from typing import Any
 
 from millstream.kernels import tiling
 from millstream.kernels.graphs.program import FusedStep, KernelStep, View
-from millstream.kernels.graphs.routines import Pass
+from millstream.kernels.graphs.routines import Pass, lending
 from millstream.kernels.graphs.table import ArrayTable
 from millstream.streams.engine import helpers
 from millstream.streams.engine.failure import cancelled
@@ -16,6 +16,7 @@ _Member = tuple[Any, list[int], int, KernelStep]
 class Blockwise:
     def __init__(self, step: FusedStep, table: ArrayTable) -> None:
         self._threads = step.threads
+        self._allocator = table.allocator
         shared = step.aligned()
         private = [view for view in step.layouts() if view not in shared]
         self._slots = [table.slot(view._replace(layout=layout)) for view, layout in shared.items()]
@@ -49,7 +50,11 @@ class Blockwise:
         ]
 
     def __call__(self, table: list[Any], run: Pass) -> object:
-        node, members, cuts = run.node, self._members, self._blocks
+        node, cuts = run.node, self._blocks
+        members = [
+            (call if step.kernel._pure else lending(step, call, self._allocator, run), *rest, step)
+            for call, *rest, step in self._members
+        ]
         shared = [table[slot] for slot in self._slots]
         rest = {
             place: [*(table[slot] for slot in slots), *self._scalars]

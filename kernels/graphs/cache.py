@@ -10,6 +10,7 @@ import attrs
 
 from millstream.base.units import size_text
 from millstream.kernels.graphs import reasons
+from millstream.kernels.graphs.guards.watches import Guards
 from millstream.kernels.graphs.program import DynamicStep, GraphStep, KernelStep, UploadStep
 from millstream.kernels.graphs.recording import Recording
 from millstream.kernels.signature import attributes_key
@@ -20,6 +21,7 @@ from millstream.memory.lease import Lease
 
 _BYTES_EACH = 512 << 10  # Of the host's arrays, for each recording that a cache has room for.
 _USUAL_CAPACITY = 64
+_REMEMBERED = 256
 _LEAST_BYTES = 4 << 10  # A smaller upload is not counted.
 # A graph records on nearly every call if it has made this many recordings in this many calls.
 _RECORDINGS, _CALLS = 18, 20
@@ -32,6 +34,7 @@ class CacheEntry:
     facets: reasons.Facets
     captured: dict[Lease, int]  # The allocations that it holds by reference, numbered.
     weights: dict[Hashable, int]  # The size of each large value that it keeps.
+    guards: Guards
     shared: Hashable = ()  # Which of `captured` the arguments that it was recorded for lie in.
     tie: Tie | None = None
 
@@ -64,7 +67,9 @@ class Cache:
         self._calls = 0
         self._recorded_at: deque[int] = deque(maxlen=_RECORDINGS)
         self._latest: reasons.Facets | None = None
-        self._evicted: deque[int] = deque(maxlen=256)  # The hashes of their keys.
+        self._evicted: deque[int] = deque(maxlen=_REMEMBERED)  # The hashes of their keys.
+        self._lapsed: dict[int, str] = {}  # Likewise, with why each could not be used again.
+        self.unkept = 0  # How many of the latest recordings in a row changed what they read.
 
     @property
     def churns(self) -> bool:
@@ -79,7 +84,7 @@ class Cache:
             self._entries.move_to_end(key)
             # What is captured is known only from a recording, so that takes a second look.
             if (shared := entry.sharing(buffers)) == entry.shared:
-                return entry, key
+                return (entry if entry.guards.hold() else None), key
             key = key, shared
         return None, key
 
@@ -87,8 +92,10 @@ class Cache:
         """Why there is no entry under this key. Empty for the first call."""
         if self._latest is None:
             return ""
-        if key in self._entries:
-            return "a buffer that it captured has been freed"
+        if (entry := self._entries.get(key)) is not None:
+            return entry.guards.change() or "a buffer that it captured has been freed"
+        if (cause := self._lapsed.get(hash(key))) is not None:
+            return cause
         if hash(key) in self._evicted:
             return (
                 f"its recording had left the cache, which keeps cache_size={self._capacity} "
@@ -98,16 +105,17 @@ class Cache:
         found = reasons.difference(facets, [*earlier, self._latest])
         return found or "an argument differs in which captured buffer it is a part of"
 
-    def weigh(self, steps: Sequence[GraphStep], nbytes: int) -> dict[Hashable, int]:
+    def weigh(self, steps: Sequence[GraphStep], guards: Guards, nbytes: int) -> dict[Hashable, int]:
         """What a recording keeps, if its key takes `nbytes`. Equal uploads come to be shared."""
-        weights: dict[Hashable, int] = {}
+        weights: dict[Hashable, int] = {id(each): len(each.data) for each in guards.arrays}
         for step in steps:
             if isinstance(step, UploadStep) and step.values.nbytes >= _LEAST_BYTES:
                 values = step.values
                 digest = (
                     values.dtype,
                     values.shape,
-                    hashlib.sha256(values.view("uint8").data).digest(),
+                    values.strides,
+                    hashlib.sha256(values.ravel("K").view("uint8").data).digest(),
                 )
                 step.values = self._arrays.setdefault(digest, values)
                 weights[digest] = values.nbytes
@@ -115,12 +123,21 @@ class Cache:
                 nbytes += attributes_key(step.attributes).nbytes
         return weights | {object(): nbytes}
 
-    def add(self, key: Hashable, entry: CacheEntry, objects: Sequence[object]) -> None:
-        """Keep it while the objects are in use. A key of None is not kept."""
+    def count(self, facets: reasons.Facets) -> None:
+        """A call is being recorded."""
         self._recorded_at.append(self._calls)
-        self._latest = reasons.outlived(entry.facets)
-        if key is None:
-            return
+        self._latest = reasons.outlived(facets)
+
+    def forget(self, key: Hashable, cause: str) -> None:
+        """From any thread: the recording under this key can't be used again."""
+        if len(self._lapsed) >= _REMEMBERED:
+            self._lapsed.clear()
+        self._lapsed[hash(key)] = cause
+        self._entries.pop(key, None)
+
+    def add(self, key: Hashable, entry: CacheEntry, objects: Sequence[object]) -> None:
+        """Keep it while the objects are in use."""
+        self._lapsed.pop(hash(key), None)
         entries = self._entries
         entry.tie = Tie(entry, objects, functools.partial(_drop, weakref.ref(entries), key))
         entries[key] = entry

@@ -15,8 +15,10 @@ from millstream.kernels.values import Key, is_array, is_device_value
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.byteset import overlap
 from millstream.memory.lease import Lease
+from millstream.memory.read_only import ARRAY_ARGUMENT
 from millstream.memory.spec import Layout
 from millstream.streams.operands import Operands
+from millstream.streams.task import Task
 
 Overlaps = tuple[tuple[int, int, bool], ...]
 """Pairs of a call's buffers that may share bytes, and whether they are the very same elements."""
@@ -54,23 +56,31 @@ class Call:
         self.stream = stream_for(stream, *key.apart)
         self.context = context = context_of(self.stream)
         context.engine.check_open()
+        if context.dependents.any and context.sink is None:
+            context.dependents.separate_all()  # A replay can't stop to copy an element.
         self.intake = Operands(self.stream, site)
         self.buffers: list[Buffer] = []
         for operand in key.apart:
             if type(operand) is not Buffer or operand._lease.owner is not context:
-                operand = operand.buffer if isinstance(operand, Writes) else operand
-                operand = self.intake.buffer(operand, "A graph's operand")
+                operand = self._take_in(operand.buffer if isinstance(operand, Writes) else operand)
             self.buffers.append(operand)
             key.items += form_of(operand)
         self.overlaps = overlaps(self.buffers)
         key.items.append(self.overlaps)
 
+    def _take_in(self, operand: object) -> Buffer:
+        buffer = self.intake.buffer(operand, "A graph's operand")
+        if buffer is not (operand.out if isinstance(operand, Task) else operand):
+            buffer._read_only = ARRAY_ARGUMENT
+        return buffer
+
 
 def form_of(buffer: Buffer) -> tuple[Hashable, ...]:
     """What a recording depends on, of an operand."""
+    reason = buffer._read_only and buffer._read_only.reason
     if (pending := buffer._pending) is not None:
-        return pending.source.dtype, pending.contiguous, buffer._lease.writable
-    return buffer._layout, alignment_of(buffer), buffer._lease.writable
+        return pending.outline, buffer._scalar, reason
+    return buffer._layout, alignment_of(buffer), buffer._scalar, reason
 
 
 def alignment_of(buffer: Buffer) -> int:

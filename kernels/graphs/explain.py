@@ -9,7 +9,7 @@ from millstream.kernels.graphs.program import Program, Segment, counted, lane_ti
 _MOST_STEPS = 60
 
 
-def recorded(program: Program, why: str) -> dict[str, str]:
+def recorded(program: Program, why: str, obstacle: str) -> dict[str, str]:
     """What recording itself has done, before any pass, and why it was done again if it was."""
     views = {view for step in program.steps for view in (*step.reads, *step.writes)}
     views.update(program.results)
@@ -17,6 +17,7 @@ def recorded(program: Program, why: str) -> dict[str, str]:
     captured = sum(base.kind == "captured" for base in program.bases())
     return {
         **({"again": f"recorded again, because {why}"} if why else {}),
+        **({"once": f"for this call alone, because {obstacle}"} if obstacle else {}),
         "record": f"{counted(len(program.steps), 'step')}, {counted(captured, 'captured buffer')}",
         "views": f"folded into {counted(len(folded), 'fixed layout')}",
     }

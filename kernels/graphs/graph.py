@@ -1,9 +1,8 @@
 """`@ms.graph`."""
 
-import dis
 import functools
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Self, overload
 
 import attrs
@@ -12,26 +11,25 @@ from millstream.base.errors import DTypeError, UsageError
 from millstream.base.log import logger
 from millstream.base.options import at_least
 from millstream.base.sites import Site, caller, where
-from millstream.kernels.graphs import explain, passes, reasons
+from millstream.kernels.graphs import passes, reasons
 from millstream.kernels.graphs.cache import Cache, CacheEntry
-from millstream.kernels.graphs.call import Call, is_operand
-from millstream.kernels.graphs.placeholders import refusal
-from millstream.kernels.graphs.program import Program
-from millstream.kernels.graphs.recorder import Recorder
-from millstream.kernels.graphs.recording import Recording, Result
+from millstream.kernels.graphs.call import Call
+from millstream.kernels.graphs.capture import Capture, replay
+from millstream.kernels.graphs.guards.walk import Wrapper
+from millstream.kernels.graphs.invocation import Invocation
 from millstream.kernels.graphs.typed import P, Q, R, Typed
-from millstream.kernels.values import Key, transform
-from millstream.memory.buffer import Buffer
-from millstream.streams import ambient
 from millstream.streams.context import BaseStream
-from millstream.streams.engine.helpers import most_threads
-from millstream.streams.loop.bridge import uninterrupted
 from millstream.streams.submitting import Launchable
 from millstream.streams.task import Task
 
 _CHURNING = (
     "Graph %r records again on nearly every call, as at %s, which is slower than having no graph: "
     "%s. Pass a number that changes as an array, pad to a few shapes, or raise cache_size."
+)
+_NEVER_KEPT = (
+    "Graph %r is recorded at every call, as at %s, which is slower than having no graph: %s. "
+    "Update buffers in place, as in `w -= step`, and pass in what is new at each call, such as "
+    "random numbers or the time, as an array."
 )
 
 
@@ -43,11 +41,12 @@ class _GraphDefinition:
     name: str
     cache_size: int
     skip: Collection[str]
+    recordings: int = 0
     has_warned: bool = False
 
 
-class Graph(Launchable, Typed[P, R]):
-    """A function of buffers that is recorded once per signature, and replayed as one task.
+class Graph(Launchable, Wrapper, Typed[P, R]):
+    """A function of buffers that is recorded, and replayed as one task until what it reads changes.
 
     Call it like the function, with `stream=` if need be, or pass it to `stream.submit`.
     """
@@ -59,6 +58,11 @@ class Graph(Launchable, Typed[P, R]):
     @property
     def name(self) -> str:
         return self._definition.name
+
+    @property
+    def recordings(self) -> int:
+        """How many times the function has been recorded, on any device and for any object."""
+        return self._definition.recordings
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -84,13 +88,18 @@ class Graph(Launchable, Typed[P, R]):
             return self._submit(stream, args, kwargs, caller()).out
 
     def explain(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> str:
-        """Print and return what each pass does for these arguments, without running the graph."""
+        """Print and return what each pass does for these arguments.
+
+        It replays nothing, unless the function has changed something as it was recorded.
+        """
         call = Call(self._instance, stream, args, kwargs, caller())
         if call.context.sink is not None:
             raise UsageError("explain() can't be called while a graph is being recorded.")
-        report = self._entry(call).report
-        print(report)
-        return report
+        cache, key, entry = self._find(call)
+        if entry is None:
+            entry, _ = self._record(call, cache, key, submit=False)
+        print(entry.report)
+        return entry.report
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}>"
@@ -106,96 +115,56 @@ class Graph(Launchable, Typed[P, R]):
         call = Call(self._instance, stream, args, kwargs, site)
         if (sink := call.context.sink) is not None:
             call.intake.commit(None)
-            return sink.task(self._invoke(call, call.buffers))
-        return _replay(self._entry(call).recording, call)
+            invocation = Invocation(self.name, self._definition.function, call)
+            return sink.task(invocation.run(call.buffers))
+        cache, key, entry = self._find(call)
+        if entry is not None:
+            return replay(entry.recording, call)
+        return self._record(call, cache, key, submit=True)[1]
 
-    def _entry(self, call: Call) -> CacheEntry:
+    def _wrapped(self) -> Iterable[object]:
+        return self._definition.function, *self._instance
+
+    def _find(self, call: Call) -> tuple[Cache, Any, CacheEntry | None]:
         definition, caches = self._definition, call.context.recordings
         cache: Cache | None = caches.get(definition)
         if cache is None:
             cache = caches[definition] = Cache(definition.cache_size)
         entry, key = cache.find(None if call.key.unknown else tuple(call.key.items), call.buffers)
-        if entry is None:
-            facets = reasons.facets_of(definition.function, call)
-            why = cache.why(key, facets)
-            entry = self._record(call, cache, facets, why)
-            cache.add(key, entry, [definition, *call.key.identified])
-            if cache.churns and not definition.has_warned:
-                definition.has_warned = True
-                logger.warning(_CHURNING, self.name, where(call.intake.site), why)
-        return entry
+        return cache, key, entry
 
-    def _record(self, call: Call, cache: Cache, facets: reasons.Facets, why: str) -> CacheEntry:
-        context = call.context
-        recorder = Recorder(self.name, context)
-        results: dict[Any, Result] = {}
-        with recorder.listening():
-            stand_ins = recorder.stand_in(call.buffers, call.overlaps)
-            returned = _as_results(self._invoke(call, stand_ins), recorder, results)
-        for buffer in (*call.buffers, *recorder.captured):
-            buffer._check(context)  # The function may have freed it.
-        program = Program(
-            recorder.arguments,
-            recorder.steps,
-            list(results),
-            on_host=context.allocator.on_host,
-            asynchronous=context.engine.executor.asynchronous,
-            threads=most_threads(context.engine.executor),
-        )
-        weights = cache.weigh(program.steps, call.key.nbytes)
-        reports = explain.recorded(program, why) | passes.optimise(program, self._definition.skip)
-        report = explain.describe(self.name, program, reports)
-        leases = dict.fromkeys(buffer._lease for buffer in recorder.captured)
-        captured = {lease: number for number, lease in enumerate(leases)}
-        recording = Recording(self.name, program, returned, context.allocator)
-        entry = CacheEntry(recording, report, facets, captured, weights)
-        entry.shared = entry.sharing(call.buffers)
-        return entry
-
-    def _invoke(self, call: Call, buffers: Sequence[Buffer]) -> Any:
-        """Call the function, with these buffers in place of its operands."""
-        remaining = iter(buffers)
-        args, kwargs = given = transform(call.given, is_operand, lambda _: next(remaining))
-        ambient.enter_stream(call.stream)
+    def _record(
+        self, call: Call, cache: Cache, key: Any, *, submit: bool
+    ) -> tuple[CacheEntry, Any]:
+        """The new entry, and the task of its replay if there is one."""
+        definition, site = self._definition, call.intake.site
+        facets = reasons.facets_of(definition.function, call)
+        why = cache.why(key, facets)
+        invocation = Invocation(self.name, definition.function, call)
+        capture = Capture(invocation, definition.skip, cache, key, facets, why)
         try:
-            result = self._definition.function(*self._instance, *args, **kwargs)
+            entry = capture.record()
+            definition.recordings += 1
+            cache.count(facets)
+            if capture.obstacle:
+                cache.forget(key, capture.obstacle)
+            elif key is not None:
+                cache.add(key, entry, [definition, *call.key.identified])
+            # A function that fills in a cache of its own changes something only the first time.
+            cache.unkept = cache.unkept + 1 if capture.obstacle and key is not None else 0
+            if cache.unkept > 1:
+                self._warn(_NEVER_KEPT, site, capture.obstacle)
+            elif cache.churns:
+                self._warn(_CHURNING, site, why)
+            needed = submit or capture.has_changed_something
+            return entry, replay(entry.recording, call) if needed else None
         finally:
-            ambient.leave_stream()
-        if inspect.isgenerator(result) or inspect.isasyncgen(result):
-            raise UsageError(f"Graph {self.name!r} is a generator. Return its buffers in a list.")
-        if inspect.iscoroutine(result):
-            site = _first_await(result.cr_code)
-            result.close()
-            raise refusal(self.name, "awaits", site, "Make it a plain function, and await outside.")
-        left = Key(lambda each: isinstance(each, Buffer))
-        left.add(given)
-        if list(map(id, left.apart)) != list(map(id, buffers)):
-            raise UsageError(
-                f"Graph {self.name!r} changes which buffers an argument holds, which a replay "
-                "can't do. Return the new buffers, or update the old in place: `x[...] = new`."
-            )
-        return result
+            capture.close()
 
-
-def _as_results(returned: Any, recorder: Recorder, results: dict[Any, Result]) -> Any:
-    """Were `take` to call itself, that cycle would keep the recorder and the arguments' memory."""
-
-    def take(leaf: Any) -> Any:
-        if isinstance(leaf, Task):
-            return _as_results(leaf.out, recorder, results)
-        return results.setdefault(recorder.view(leaf), Result(len(results)))
-
-    return transform(returned, lambda each: isinstance(each, Buffer | Task), take)
-
-
-@uninterrupted
-def _replay(recording: Recording, call: Call) -> Task:
-    return recording.replay(call.intake, call.buffers)
-
-
-def _first_await(code: Any) -> Site:
-    awaits = (each for each in dis.get_instructions(code) if each.opname == "GET_AWAITABLE")
-    return code, next((each.offset for each in awaits), 0)
+    def _warn(self, message: str, site: Site, cause: str) -> None:
+        if not self._definition.has_warned:
+            self._definition.has_warned = True
+            logger.warning(message, self.name, where(site), cause)
 
 
 @overload

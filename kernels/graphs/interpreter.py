@@ -9,8 +9,6 @@ from contextvars import copy_context
 from operator import length_hint
 from typing import Any
 
-import numpy as np
-
 from millstream.kernels.graphs.blockwise import Blockwise
 from millstream.kernels.graphs.program import (
     CleanStep,
@@ -20,7 +18,7 @@ from millstream.kernels.graphs.program import (
     KernelStep,
     UploadStep,
 )
-from millstream.kernels.graphs.routines import Stretch, walks_of
+from millstream.kernels.graphs.routines import Stretch, Watches, lending, walks_of
 from millstream.kernels.graphs.sweeps import Sweep
 from millstream.kernels.graphs.table import ArrayTable
 from millstream.kernels.loops.resolving import NoLoop
@@ -93,7 +91,7 @@ def _is_cheap(step: GraphStep) -> bool:
 
 def _drops_gil(step: GraphStep) -> bool:
     if isinstance(step, KernelStep):
-        return step.binding.by_block is not None or step.binding.call is np.matmul
+        return step.binding.by_block is not None or step.kernel.name == "matmul"
     return isinstance(step, FusedStep)
 
 
@@ -145,7 +143,8 @@ def _call(step: KernelStep, table: ArrayTable) -> Instruction:
     function, several = step.wrap(step.binding.call), step.binding.several
     operands = [table.slot(each) for each in (*step.operands, *step.scratch)]
     outs = [table.slot(out) for out in step.outs]
-    if len(operands) in (1, 2) and len(outs) == 1 and not several:
+    allocator, pure = table.allocator, step.kernel._pure
+    if pure and len(operands) in (1, 2) and len(outs) == 1 and not several:
         by_position = takes_out_by_position(function)
         forms = (_UNARY_UFUNC, _BINARY_UFUNC) if by_position else (_UNARY, _BINARY)
         return forms[len(operands) - 1], function, operands[0], operands[-1], outs[0], step
@@ -154,7 +153,8 @@ def _call(step: KernelStep, table: ArrayTable) -> Instruction:
         out = (
             tuple([arrays[each] for each in outs]) if several else arrays[outs[0]] if outs else None
         )
-        function(*[arrays[each] for each in operands], out=out)
+        chosen = function if pure else lending(step, function, allocator, run)
+        chosen(*[arrays[each] for each in operands], out=out)
 
     return _other(call, step)
 
@@ -179,11 +179,12 @@ class Run(Work):
 
     node: Node
 
-    def __init__(self, code: Code, table: list[Any], label: Label) -> None:
+    def __init__(self, code: Code, table: list[Any], label: Label, watches: Watches) -> None:
         super().__init__(label, Kind.KERNEL, code.placement)
         self.gates = code.gates
         self._code: Any = code
         self._table = table
+        self.watches = watches
         self._parts: list[tuple[Label, int, int]] | None = None
 
     def run(self, node: Node) -> object:

@@ -12,7 +12,10 @@ from millstream.kernels.definition import Definition
 from millstream.kernels.loops import walks
 from millstream.kernels.loops.resolving import NoLoop, cast, choice, resolve
 from millstream.kernels.loops.walks import Place, Walk
-from millstream.memory.spec import DType, layout_of
+from millstream.kernels.ops.blas_turns import THREADED_PRODUCTS
+from millstream.kernels.ops.products import matmul_products
+from millstream.kernels.signature import spec_of
+from millstream.memory.spec import DType
 from millstream.memory.views import normalize_axes
 
 _clip = np._core.umath.clip  # type: ignore[attr-defined]
@@ -29,9 +32,20 @@ def lower(
     """The operands are places and scalars, maybe pieces of a launch of `whole` elements."""
     if kernel.ufunc is not None and not attributes:
         return [_ufunc(kernel.ufunc, *operands, out=out)]
+    if kernel in _RULES and kernel.casts_out and _is_cast(kernel, operands, out, attributes):
+        raise NoLoop
     if kernel not in _RULES or not any(type(each) is Place for each in operands):
         return _fill(kernel, operands, out)
     return _RULES[kernel](*operands, out=out, whole=whole, **attributes)
+
+
+def _is_cast(
+    kernel: Definition, operands: Sequence[Any], out: Place, attributes: Mapping[str, Any]
+) -> bool:
+    """Whether the output is of another dtype than the op's own result."""
+    assert kernel._infer is not None
+    forms = [each.layout if type(each) is Place else type(each) for each in operands]
+    return bool(kernel._infer(*map(spec_of, forms), **attributes).dtype != out.layout.dtype)
 
 
 def _ufunc(ufunc: Any, *operands: Any, out: Place) -> Walk:
@@ -92,13 +106,8 @@ def _matmul(
 ) -> list[Walk]:
     if dtype is not None or out.layout.dtype.char not in "?bhilqBHILQfdFD":
         raise NoLoop
-    if len(a.layout.shape) > 2 >= len(b.layout.shape):
-        # The op makes one product of these, with the left's matrices as its rows.
-        if not (a.layout.size and a.layout.contiguous and out.layout.contiguous):
-            raise NoLoop
-        left = a.layout.size // a.layout.shape[-1], a.layout.shape[-1]
-        a = a._replace(layout=layout_of(left, a.layout.dtype))
-        out = out._replace(layout=layout_of((left[0], *b.layout.shape[1:]), out.layout.dtype))
+    if matmul_products(a.layout, b.layout) >= THREADED_PRODUCTS:
+        raise NoLoop  # The op's own plan has it take its turn.
     return [walks.product(resolve(np.matmul, a.layout.dtype, b.layout.dtype), a, b, out)]
 
 
@@ -138,6 +147,7 @@ def _scatter_add(values: Any, ids: Any, *, out: Place, whole: int, size: int) ->
 _RULES: dict[Definition, Callable[..., list[Walk]]] = {
     ops.all: functools.partial(_reduce, np.logical_and),
     ops.any: functools.partial(_reduce, np.logical_or),
+    ops.ascontiguousarray: _copy,
     ops.astype: _copy,
     ops.clip: _clipped,
     ops.copy: _copy,

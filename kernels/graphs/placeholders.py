@@ -1,5 +1,6 @@
 """What a function gets in place of buffers, tasks and events while it is being recorded."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
@@ -20,12 +21,13 @@ _NOWHERE: deque[Lease] = deque(maxlen=0)
 class PlaceholderLease(Lease):
     """A lease of memory that only replays will have."""
 
-    __slots__ = ("expired", "graph")
+    __slots__ = ("buffers", "expired", "graph")
 
     def __init__(self, owner: Owner, graph: str) -> None:
         super().__init__(owner, _NOWHERE, None, Storage(None))
         self.graph = graph
         self.expired = False
+        self.buffers: list[weakref.ref[Buffer]] = []  # To find those that the function keeps.
 
     def expire(self) -> None:
         self.expired = True
@@ -39,15 +41,20 @@ class Placeholder(Buffer):
 
     _lease: PlaceholderLease
 
+    def __init__(self, lease: PlaceholderLease, *place: Any) -> None:
+        super().__init__(lease, *place)
+        lease.buffers.append(weakref.ref(self))
+
     def _at(self, layout: Layout, offset: int) -> Self:
-        return type(self)(self._lease, layout, offset, self._region, None)
+        view = type(self)(self._lease, layout, offset, self._region, None)
+        view._read_only = self._read_only
+        return view
 
     def _owner(self) -> Owner:
         if self._lease.expired:
             raise ClosedError(
                 f"This buffer was made while graph {self._lease.graph!r} was being recorded, and "
-                "holds no values. Return it from the function instead of storing it, or store "
-                "into a buffer that exists already, as in `self.w[...] = new`."
+                "holds no values, since that call failed. Make it again."
             )
         return super()._owner()
 
@@ -59,11 +66,11 @@ class Placeholder(Buffer):
             "Choose with ops.where(), move the code into an @ms.kernel, or return the buffer."
         )
 
-    __array__ = __bool__ = __float__ = __int__ = __complex__ = _no_value
+    __array__ = __bool__ = __float__ = __int__ = __complex__ = __index__ = item = tolist = _no_value
 
 
 class RecordedTask(Task):
-    """Only `out` is real. As an event it orders nothing, since a replay is ordered by its data."""
+    """Only `out` is real. As an event, it orders only users' kernels: data orders the rest."""
 
     __slots__ = ("_graph",)
 

@@ -58,7 +58,12 @@ class View(NamedTuple):
     def whole(self) -> bool:
         """Whether it is known to hold every byte of its base."""
         own, all_of_it = self.layout, self.base.layout
-        return own is not None and all_of_it is not None and own.nbytes == all_of_it.nbytes
+        return (
+            own is not None
+            and all_of_it is not None
+            and own.nbytes == all_of_it.nbytes
+            and not own.repeats
+        )
 
     def overlaps(self, other: "View") -> bool:
         """Whether they may share a byte."""
@@ -87,7 +92,8 @@ class GraphStep:
     outs: Sequence[View] = ()
     written: Sequence[int] = ()  # The positions of the operands that it changes in place.
     adds: bool = False  # Whether it adds to what its outputs hold.
-    effects: bool = False  # Whether it does more than fill its outputs.
+    effects: bool = False  # Whether it may do more than fill its outputs, as a user's kernel may.
+    waits: bool = False  # Whether its stream has waited for another since its last such step.
     gates: Sequence[Gate] = ()
     settings: Settings = attrs.field(factory=dict)  # What the function set, such as `np.errstate`.
     shares: Sequence[int] = ()  # The ids of the objects among its attributes that may have state.
@@ -106,6 +112,11 @@ class GraphStep:
     @property
     def writes(self) -> list[View]:
         return [*(self.operands[place] for place in self.written), *self.outs]
+
+    @property
+    def lent(self) -> list[View]:
+        """The views that a user's code gets, and may keep."""
+        return []
 
     def rewrite(self, change: Rewrite) -> None:
         self.operands = [change(each) if type(each) is View else each for each in self.operands]
@@ -134,6 +145,10 @@ class KernelStep(GraphStep):
     def writes(self) -> list[View]:
         return [*super().writes, *self.scratch]
 
+    @property
+    def lent(self) -> list[View]:
+        return [] if self.kernel._pure else [*self.reads, *self.writes]
+
     def rewrite(self, change: Rewrite) -> None:
         super().rewrite(change)
         self.scratch = [change(each) for each in self.scratch]
@@ -148,6 +163,10 @@ class DynamicStep(GraphStep):
     attributes: Mapping[str, Any]
     plans: PlanCache | None
     allocates: bool  # Whether it makes its outputs, rather than being given them.
+
+    @property
+    def lent(self) -> list[View]:
+        return [] if self.kernel._pure else [*self.reads, *self.writes]
 
     @property
     def late(self) -> bool:
@@ -209,6 +228,10 @@ class FusedStep(GraphStep):
         outs = [out for member in self.members for out in member.outs]
         return [*dict.fromkeys(out for out in outs if out.base not in self.private), self.scratch]
 
+    @property
+    def lent(self) -> list[View]:
+        return [view for member in self.members for view in member.lent]
+
     def rewrite(self, change: Rewrite) -> None:
         for member in self.members:
             member.rewrite(change)
@@ -263,6 +286,11 @@ class Program:
     @property
     def returned(self) -> set[Base]:
         return {view.base for view in self.results}
+
+    @property
+    def lent(self) -> set[Base]:
+        """Those that share memory with no other, since a user's kernel may keep an array of one."""
+        return {view.base for step in self.steps for view in step.lent}
 
     @property
     def communicates(self) -> bool:

@@ -28,15 +28,20 @@ class Facet(NamedTuple):
 Facets = dict[str, Facet]
 
 
-def facets_of(function: Callable[..., Any], call: Call) -> Facets:
+def named_arguments(function: Callable[..., Any], call: Call) -> list[tuple[str | int, Any]]:
+    """Each with its parameter's name, or else with its number."""
     args, kwargs = call.given
     names = _positional_names(function)[len(call.instance) :]
     named = [(names[at] if at < len(names) else at + 1, arg) for at, arg in enumerate(args)]
+    return [*named, *kwargs.items()]
+
+
+def facets_of(function: Callable[..., Any], call: Call) -> Facets:
     buffers = iter(call.buffers)
     facets: Facets = {}
     for instance in call.instance:
         facets["self"] = Facet(id(instance), _describe(instance), True)
-    for name, value in (*named, *kwargs.items()):
+    for name, value in named_arguments(function, call):
         key = Key(is_operand)
         key.add(value)
         own = [next(buffers) for _ in key.apart]
@@ -102,4 +107,4 @@ def _describe_buffer(buffer: Buffer) -> str:
     if layout is None:
         return "of dynamic shape"
     strides = "" if layout.contiguous else f" with strides {layout.strides}"
-    return f"{layout}{strides}{'' if buffer._lease.writable else ' (read-only)'}"
+    return f"{layout}{strides}{' (a scalar)' * buffer._scalar}{' (read-only)' * bool(buffer._read_only)}"

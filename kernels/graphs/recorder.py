@@ -1,6 +1,7 @@
 """Takes down what a function submits, in place of running it."""
 
 import contextvars
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,9 +16,9 @@ from millstream.kernels.collectives.participation import Participation
 from millstream.kernels.collectives.request import CollectiveRequest, Role
 from millstream.kernels.collectives.work import describe_early, foresee_dtype
 from millstream.kernels.context import KernelContext
-from millstream.kernels.dynamic import DynamicLaunch
+from millstream.kernels.dynamic import DynamicLaunch, as_result
 from millstream.kernels.graphs.ambient import set_since
-from millstream.kernels.graphs.call import alignment_of
+from millstream.kernels.graphs.call import alignment_of, form_of
 from millstream.kernels.graphs.placeholders import (
     Placeholder,
     PlaceholderLease,
@@ -28,6 +29,7 @@ from millstream.kernels.graphs.program import (
     Base,
     CleanStep,
     CollectiveStep,
+    CopyStep,
     DynamicStep,
     GraphStep,
     KernelStep,
@@ -43,14 +45,16 @@ from millstream.kernels.values import keep
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.lease import Lease
-from millstream.memory.pending import DynamicShape, Pending
-from millstream.memory.spec import DType, Layout, layout_of
+from millstream.memory.pending import DynamicShape, Outline, Pending
+from millstream.memory.read_only import ReadOnly
+from millstream.memory.spec import Layout, layout_of
 from millstream.streams import ambient
 from millstream.streams.context import BaseStream
+from millstream.streams.dependents import Dependents
 from millstream.streams.engine.work import Kind, Work
 from millstream.streams.sink import Request
 from millstream.streams.task import Task
-from millstream.streams.transfers import CleanRequest, UploadRequest
+from millstream.streams.transfers import CleanRequest, CopyAsideRequest, UploadRequest
 
 
 class Recorder:
@@ -63,7 +67,9 @@ class Recorder:
         self.arguments: list[Base] = []
         self._outer = contextvars.copy_context()
         self._streams: dict[BaseStream, int] = {}
-        self._placeholders: dict[Lease, Base] = {}
+        self._waiting: set[int] = set()  # The streams whose next step with effects `waits`.
+        self._dependents = Dependents(context)
+        self._placeholders: dict[Any, Base] = {}
         self._captured: dict[Lease | Pending, Base] = {}
         self._sharing: dict[Lease, list[Base]] = {}  # The external bases of each real lease.
 
@@ -74,17 +80,30 @@ class Recorder:
     @bracket
     def listening(self) -> Iterator[None]:
         """Divert this thread's devices: the others too, lest their work be silently left out."""
-        contexts = ambient.neighbours()
+        contexts, outer = ambient.neighbours(), self.context.dependents
         try:
+            self.context.dependents = self._dependents
             for context in contexts:
                 context.sink = self
             yield
         finally:
+            self.context.dependents = outer
             for context in contexts:
                 context.sink = None
-            for lease in self._placeholders:
-                assert isinstance(lease, PlaceholderLease)
-                lease.expire()
+
+    def survivors(self) -> list[Buffer]:
+        """The placeholders that something still refers to, but for those that have been freed."""
+        leases = [lease for lease in self._placeholders if lease.owner is not None]
+        found = [reference() for lease in leases for reference in lease.buffers]
+        return [each for each in found if each is not None]
+
+    def expire(self) -> None:
+        """Any placeholder that has not become a buffer by now never will."""
+        for lease in self._placeholders:
+            lease.expire()
+
+    def separate_elements(self) -> None:
+        self._dependents.separate_all()
 
     def stand_in(self, buffers: Sequence[Buffer], overlaps: Sequence[Any]) -> list[Buffer]:
         """Placeholders for a call's buffers, given the pairs of them that overlap."""
@@ -95,12 +114,16 @@ class Recorder:
             self.arguments.append(base)
             self._sharing.setdefault(buffer._lease, []).append(base)
             if position in same:
-                stand_ins.append(stand_ins[same[position]])
+                stand_in = stand_ins[same[position]]
+                if form_of(buffer) != form_of(buffers[same[position]]):
+                    stand_in = stand_in._twin()
             elif (pending := buffer._pending) is not None:
-                stand_ins.append(self._unknown(base, pending.source.dtype, pending.contiguous))
+                stand_in = self._unknown(base, pending.outline)
             else:
-                stand_ins.append(self._known(base))
-            stand_ins[-1]._lease.writable = buffer._lease.writable
+                stand_in = self._known(base)
+            stand_in._scalar = buffer._scalar
+            stand_in._read_only = buffer._read_only and ReadOnly(buffer._read_only.reason)
+            stand_ins.append(stand_in)
         for first, second, _ in overlaps:
             _alias(self.arguments[first], self.arguments[second])
         return stand_ins
@@ -126,12 +149,17 @@ class Recorder:
                 return self._upload(request.stream, request.values, request.out, request.site)
             case CleanRequest():
                 return self._clean(request.stream, request.buffers, request.out, request.site)
+            case CopyAsideRequest():
+                return self._copy(request.stream, request.source, request.out, request.site)
             case Participation():
                 return self._communicate(request.collective, *request.check(), request.keywords)
         return request.submit()  # Which is refused.
 
     def task(self, out: Any = None) -> Task:
         return RecordedTask(self.name, out)
+
+    def wait(self, stream: BaseStream) -> None:
+        self._waiting.add(self._streams.setdefault(stream, len(self._streams)))
 
     def refuse(self, work: Work, site: Site) -> UsageError:
         if work.kind is Kind.FUNCTION:
@@ -145,6 +173,12 @@ class Recorder:
         common, outs = self._origin(stream, site), [self.view(out)]
         label = total_label("upload", outs, "copy")
         return self._add(UploadStep(label=label, outs=outs, values=values, **common), out)
+
+    def _copy(self, stream: BaseStream, source: Buffer, out: Buffer, site: Site) -> Task:
+        operands, outs = [self.view(source)], [self.view(out)]
+        label, common = total_label("copy", outs, "copy"), self._origin(stream, site)
+        self.steps.append(CopyStep(label=label, operands=operands, outs=outs, **common))
+        return self.task(out)
 
     def _clean(self, stream: BaseStream, buffers: Sequence[Buffer], out: Any, site: Site) -> Task:
         common, outs = self._origin(stream, site), [self.view(buffer) for buffer in buffers]
@@ -204,12 +238,37 @@ class Recorder:
         }
         record = self._dynamic_launch if request.is_dynamic else self._call
         step, out = record(request, plans, common)
-        step.effects = bool(kernel._gates or kernel._per_worker or step.shares or not step.outs)
+        step.effects = not (kernel._pure and step.outs) or bool(step.shares)
+        if step.effects and step.stream in self._waiting:
+            self._waiting.remove(step.stream)
+            step.waits = True
         return self._add(step, out)
 
     def _add(self, step: GraphStep, out: Any) -> Task:
+        if not self._dependents.any:
+            self.steps.append(step)
+            return self.task(out)
+        touches = functools.partial(self._touches, step.writes)
+        self._dependents.before_write(touches)
         self.steps.append(step)
+        self._dependents.after_write(touches, list(self._streams)[step.stream])
         return self.task(out)
+
+    def _touches(self, writes: Sequence[View], buffer: Buffer) -> bool:
+        """Unlike `view`, this captures nothing."""
+        lease = buffer._lease
+        if lease in self._placeholders:
+            views = [View(self._placeholders[lease], buffer._layout, buffer._offset)]
+        else:
+            views = [
+                View(
+                    base,
+                    buffer._layout if base is self._captured.get(lease) else None,
+                    buffer._offset,
+                )
+                for base in self._sharing.get(lease, ())
+            ]
+        return any(each.overlaps(view) for each in writes for view in views)
 
     def _origin(self, stream: BaseStream, site: Site) -> dict[str, Any]:
         self._check_device(stream._context, site)
@@ -222,13 +281,13 @@ class Recorder:
         if layouts is None:
             dtypes = [foresee_dtype(each, role.op) for each in request.operands]
             if role.receives:
-                return [self._dynamic(dtype) for dtype in dtypes or [None] * request.count]
+                return [self._dynamic(Outline(each)) for each in dtypes or [None] * request.count]
             layouts = [layout_of((0,), np.dtype(dtype)) for dtype in dtypes]
         return [self._known(Base("temporary", layout)) for layout in layouts]
 
-    def _dynamic(self, dtype: DType | None) -> Buffer:
+    def _dynamic(self, outline: Outline) -> Buffer:
         """An output that its step is to allocate."""
-        return self._unknown(Base("dynamic", None), dtype, True)
+        return self._unknown(Base("dynamic", None), outline)
 
     def _call(
         self, request: KernelCall, plans: PlanCache | None, common: dict[str, Any]
@@ -244,6 +303,8 @@ class Recorder:
         if binding.check is not None:
             binding.check(*(_blank(each) if type(each) is View else each for each in operands))
         buffers = request.outs or [self._known(Base("temporary", e)) for e in binding.outputs]
+        if request.outs is None:
+            buffers = [as_result(kernel, each) for each in buffers]
         outs = [self.view(buffer) for buffer in buffers]
         scratch = [Base("temporary", layout).root for layout in binding.scratch]
         step = KernelStep(
@@ -261,8 +322,8 @@ class Recorder:
     ) -> tuple[GraphStep, Any]:
         trial = DynamicLaunch(request, plans)  # It raises what a submit would.
         if request.outs is None:
-            dtypes, several = trial.foresee()
-            buffers = [self._dynamic(dtype) for dtype in dtypes]
+            foreseen, several = trial.foresee(request)
+            buffers = [as_result(request.kernel, self._dynamic(each)) for each in foreseen]
         else:
             buffers, several = list(request.outs), len(request.outs) > 1
         outs = [self.view(buffer) for buffer in buffers]
@@ -280,8 +341,8 @@ class Recorder:
         lease = self._lease_for(base)
         return Placeholder(lease, base.layout, 0, lease.storage, None)
 
-    def _unknown(self, base: Base, dtype: DType | None, contiguous: bool) -> Buffer:
-        pending = Pending(DynamicShape(self.context.allocator, dtype), contiguous)
+    def _unknown(self, base: Base, outline: Outline) -> Buffer:
+        pending = Pending(DynamicShape(self.context.allocator), outline)
         return Placeholder._awaiting(self._lease_for(base), pending)
 
     def _capture(self, buffer: Buffer) -> Base:
@@ -290,7 +351,8 @@ class Recorder:
         if base is None:
             layout = None if pending or lease.block is None else lease.block.layout
             # A view of its own, which `free_parts` can't move to a lease that covers less.
-            own = Buffer._awaiting(lease, pending) if pending else buffer[...]
+            own = buffer._twin()
+            own._read_only = None
             base = self._captured[pending or lease] = Base("captured", layout, own)
             sharing = self._sharing.setdefault(lease, [])
             for other in sharing:

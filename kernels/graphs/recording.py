@@ -15,8 +15,9 @@ from millstream.kernels.graphs.program import (
     View,
     lane_title,
 )
+from millstream.kernels.graphs.results import Returned
+from millstream.kernels.graphs.routines import Watches
 from millstream.kernels.graphs.table import ArrayTable, Roots, buffer_of, region_of
-from millstream.kernels.values import transform
 from millstream.memory.allocator import Allocator
 from millstream.memory.buffer import Buffer
 from millstream.memory.history import Region
@@ -28,13 +29,6 @@ from millstream.streams.engine.work import Work
 from millstream.streams.operands import Operands
 from millstream.streams.task import Task
 from millstream.tracing.records import Category, Label
-
-
-class Result:
-    """Stands, in what the function returned, for the program's result at this position."""
-
-    def __init__(self, position: int) -> None:
-        self.position = position
 
 
 class _Regions(NamedTuple):
@@ -62,7 +56,9 @@ class _Regions(NamedTuple):
 
 
 class Recording:
-    def __init__(self, name: str, program: Program, returned: Any, allocator: Allocator) -> None:
+    def __init__(
+        self, name: str, program: Program, returned: Returned, allocator: Allocator
+    ) -> None:
         self._arguments = program.arguments
         self._results = program.results
         self._returned = returned
@@ -80,6 +76,7 @@ class Recording:
         temporaries = (base for base in bases if base.kind == "temporary")
         self._fresh = sorted(temporaries, key=program.returned.__contains__, reverse=True)
         self._own = [base for base in bases if base.kind in ("temporary", "dynamic")]
+        self._lent = program.lent
         reads, writes = accesses.declared(program)
         self._reads, self._writes = _Regions.of(reads), _Regions.of(writes)
 
@@ -94,10 +91,10 @@ class Recording:
         if self._whole is None:
             return self._fork(intake, roots)
         table = self._allocate(intake, roots)
-        work = _run(self._whole, table, self._label, stream, roots)
+        work = _run(self._whole, table, self._label, stream, roots, self._watches(roots))
         self._declare(work, roots, intake)
         work.writes = [*work.writes, *[roots[base]._region for base in self._own]]
-        return stream._put(work, intake.site, self._out(roots))
+        return self._put(work, intake, roots)
 
     def _fork(self, intake: Operands, roots: Roots) -> Task:
         stream, site = intake.stream, intake.site
@@ -107,6 +104,7 @@ class Recording:
         remaining = iter(self._segments or ())
         try:
             table = self._allocate(intake, roots)
+            watches = self._watches(roots)
             self._declare(fork, roots, intake)
             for segment in remaining:
                 if segment.lane not in branches:
@@ -117,11 +115,11 @@ class Recording:
                     dynamic_steps.communicate(step, branch, roots)
                 else:
                     code = self._code[segment]
-                    branch._put(_run(code, table, code.label, stream, roots), site)
+                    branch._put(_run(code, table, code.label, stream, roots, watches), site)
                 added[segment] = branch.last
             fork.join()
             fork.writes = [*fork.writes, *[roots[base]._region for base in self._own]]
-            task = stream._put(fork, site, self._out(roots))
+            task = self._put(fork, intake, roots)
         except BaseException as error:
             # Each collective takes its number all the same, so that the ranks stay in step.
             for segment in remaining:
@@ -146,18 +144,29 @@ class Recording:
         work.inputs = intake.inputs
         intake.commit(work)
 
-    def _out(self, roots: Roots) -> Any:
-        results = [buffer_of(view, roots) for view in self._results]
-        if type(self._returned) is Result:
-            return results[0]
-        if self._returned is None:
-            return None
-        return transform(
-            self._returned, lambda each: type(each) is Result, lambda each: results[each.position]
-        )
+    def _put(self, work: Work, intake: Operands, roots: Roots) -> Task:
+        stream, buffers = intake.stream, [buffer_of(view, roots) for view in self._results]
+        out, mirrors = self._returned.build(buffers)
+        task = stream._put(work, intake.site, out)
+        if self._returned.kept:
+            mirrors += self._returned.settle(buffers)
+        for mirror in mirrors:
+            stream._context.add_mirror(mirror)
+        return task
+
+    def _watches(self, roots: Roots) -> Watches:
+        """Those of dynamic shape are left to the steps that use them, which are made anew."""
+        if not self._lent:
+            return {}
+        buffers = {
+            base: base.buffer if base.buffer is not None else roots.get(base) for base in self._lent
+        }
+        return {base: each._lease.watch() for base, each in buffers.items() if each is not None}
 
 
-def _run(code: Code, table: list[Any], label: Label, stream: BaseStream, roots: Roots) -> Run:
+def _run(
+    code: Code, table: list[Any], label: Label, stream: BaseStream, roots: Roots, watches: Watches
+) -> Run:
     for slot, step in code.late:
         table[slot] = dynamic_steps.prepare(step, stream, roots)
-    return Run(code, table, label)
+    return Run(code, table, label, watches)

@@ -8,6 +8,7 @@ import numpy as np
 
 from millstream.kernels.graphs.lowering import lower
 from millstream.kernels.graphs.program import (
+    Base,
     CleanStep,
     CopyStep,
     GraphStep,
@@ -20,6 +21,8 @@ from millstream.kernels.loops import walks
 from millstream.kernels.loops.resolving import AVAILABLE, NoLoop, machine
 from millstream.kernels.loops.walks import Place, Walk
 from millstream.kernels.ops.rules import check_bounds
+from millstream.memory.aliases import Aliases, Lending
+from millstream.memory.allocator import Allocator
 from millstream.memory.spec import layout_of
 from millstream.streams.engine.failure import cancelled
 from millstream.streams.engine.node import Node
@@ -30,14 +33,24 @@ BRIEF_NS = 20_000
 _ERRORS = {"divide": 1, "over": 2, "under": 4, "invalid": 8}  # As NumPy numbers them.
 
 Locate = Callable[[View], Place]
+Watches = dict[Base, Aliases | None]
+"""For each base of which a user's kernel gets an array, the aliases of its memory in one replay."""
 
 
 class Pass(Protocol):
     """A replay's pass through its steps."""
 
     node: Node
+    watches: Watches
 
     def resume(self) -> object: ...
+
+
+def lending(step: KernelStep, call: Callable[..., Any], allocator: Allocator, run: Pass) -> Lending:
+    """The call of a user's kernel, for one replay."""
+    given = (*step.operands, *step.scratch, *step.outs)
+    watches = [run.watches.get(each.base) if type(each) is View else None for each in given]
+    return Lending(call, allocator, watches, step.written)
 
 
 def walks_of(step: GraphStep, table: ArrayTable, locate: Locate | None = None) -> list[Walk] | None:
@@ -79,7 +92,7 @@ def _lower(step: GraphStep, locate: Locate) -> list[Walk]:
 
 
 def _whole(array: Any) -> Place:
-    return Place(array, layout_of(array.shape, array.dtype))
+    return Place(array, layout_of(array.shape, array.dtype, array.strides))
 
 
 class Listing:

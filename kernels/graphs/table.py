@@ -42,12 +42,8 @@ def _origin(view: View, roots: Roots) -> tuple[Buffer, int]:
 
 
 def _follow(chain: Pending | None, root: Buffer) -> Buffer:
-    links = []
-    while chain is not None and chain._step is not None:
-        links.append((chain._step, chain.contiguous))
-        chain = chain._parent
-    for step, contiguous in reversed(links):
-        root = root._view(step, keeps_order=contiguous)
+    for step, outline in chain.steps() if chain else ():
+        root = root._derive(step, outline)
     return root
 
 

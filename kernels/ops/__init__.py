@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from millstream.kernels.ops import documenting, protocols
+from millstream.kernels.ops import documenting, following, numeric, operators, protocols
 from millstream.kernels.ops import fft as fft
 from millstream.kernels.ops import linalg as linalg
 from millstream.kernels.ops.activations import *  # noqa: F403
@@ -30,6 +30,12 @@ _ops: dict[str, Any] = {
 # What buffers need of the ops. They are in a lower layer, and so find these as they find an op.
 _array_ufunc = protocols.Ufuncs(_ops).call
 _array_function = protocols.Functions(_ops).call
+_power = operators.power
+_of_scalars = operators.OF_SCALARS
+_imag = numeric.imag.launch
+_follow_reshape = following.reshape
+_follow_astype = following.astype
+_follow_if_real = following.if_real
 documenting.document_methods(_ops)
 
 if not TYPE_CHECKING:

@@ -7,7 +7,12 @@ import numpy as np
 from millstream.base.errors import DTypeError, ShapeError
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.computed import computed
-from millstream.memory.spec import Shape, Spec, as_integers, as_shape
+from millstream.kernels.ops.defining import Viewing
+from millstream.memory import views
+from millstream.memory.buffer import Buffer
+from millstream.memory.pending import Outline
+from millstream.memory.read_only import AS_IN_NUMPY
+from millstream.memory.spec import Layout, Shape, Spec, as_integers, as_shape, layout_of
 
 __all__ = [
     "broadcast_to",
@@ -21,14 +26,35 @@ __all__ = [
 ]
 
 
-@computed(np.broadcast_to, inline=True)
+_VIEWED: dict[str, Any] = {"inline": True, "scalars": False, "model": None}
+
+
+@computed(np.broadcast_to, Viewing, **_VIEWED)
 def broadcast_to(array: Spec, shape: Any) -> Spec:
     lengths = as_shape(shape)
     rules.check_broadcasts(array.shape, lengths)
     return Spec(lengths, array.dtype)
 
 
-@computed(np.roll, inline=True)
+@broadcast_to.views
+def _broadcast(array: Buffer, *, shape: Any) -> Buffer:
+    lengths = as_shape(shape)
+
+    def step(layout: Layout) -> views.Moved:
+        rules.check_broadcasts(layout.shape, lengths)
+        return views.broadcast(layout, lengths)
+
+    view = array._view_as(step, Outline(array._outline().dtype, len(lengths), False))
+    view._scalar = False
+    return _locked(view)
+
+
+def _locked(view: Buffer) -> Buffer:
+    view._read_only = view._read_only or AS_IN_NUMPY
+    return view
+
+
+@computed(np.roll, inline=True, scalars=False)
 def roll(a: Spec, shift: Any, axis: Any = None) -> Shape:
     return a.shape
 
@@ -59,7 +85,7 @@ def _pad(array: Any, pad_width: Any, **options: Any) -> Any:
     return np.pad(array, pad_width, **given)
 
 
-@computed(_pad, trial={"pad_width": 0})
+@computed(_pad, trial={"pad_width": 0}, scalars=False)
 def pad(
     array: Spec,
     pad_width: Any,
@@ -78,42 +104,67 @@ def pad(
     return tuple(map(sum, axes))
 
 
-@computed(np.lib.stride_tricks.sliding_window_view, inline=True)
-def sliding_window_view(x: Spec, window_shape: Any, axis: Any = None) -> Spec:
-    windows = as_shape(window_shape)
-    axes = range(x.ndim) if axis is None else as_integers(axis)
+def _windows(x: Layout, window_shape: Any, axis: Any) -> Layout:
+    windows, ndim = as_shape(window_shape), len(x.shape)
+    axes = range(ndim) if axis is None else as_integers(axis)
     if len(windows) != len(axes):
         raise ShapeError(f"window_shape needs a length for each of {len(axes)} axes. Pass axis=.")
     shape = list(x.shape)
     for each, window in zip(axes, windows, strict=True):
-        if shape[rules.positive_axis(each, x.ndim)] < window:
+        if shape[rules.positive_axis(each, ndim)] < window:
             raise ShapeError(f"A window of {window} is longer than axis {each}.")
         shape[each] -= window - 1
-    return Spec((*shape, *windows), x.dtype)
+    return layout_of((*shape, *windows), x.dtype, (*x.strides, *(x.strides[each] for each in axes)))
 
 
-def diagonal_shape(a: Spec, offset: Any, axis1: Any, axis2: Any) -> Shape:
-    if a.ndim < 2:
+@computed(np.lib.stride_tricks.sliding_window_view, Viewing, **_VIEWED)
+def sliding_window_view(x: Spec, window_shape: Any, axis: Any = None) -> Spec:
+    return _windows(rules.as_layout(x), window_shape, axis).spec
+
+
+@sliding_window_view.views
+def _sliding(x: Buffer, *, window_shape: Any, axis: Any = None) -> Buffer:
+    windows, axes = as_shape(window_shape), rules.optional_axes(axis)
+    return _locked(x._view(lambda layout: (_windows(layout, windows, axes), 0), len(windows)))
+
+
+def diagonal_of(a: Layout, offset: Any, axis1: Any, axis2: Any) -> views.Moved:
+    if len(a.shape) < 2:
         raise ShapeError("A diagonal needs at least two axes.")
-    return (
-        np.broadcast_to(False, a.shape)
-        .diagonal(rules.integer(offset, "The offset"), *rules.positive_axes((axis1, axis2), a.ndim))
-        .shape
-    )
+    offset = rules.integer(offset, "The offset")
+    down, across = rules.positive_axes((axis1, axis2), len(a.shape))
+    row, column = max(0, -offset), max(0, offset)
+    length = max(0, min(a.shape[down] - row, a.shape[across] - column))
+    others = [axis for axis in range(len(a.shape)) if axis not in (down, across)]
+    shape = (*(a.shape[axis] for axis in others), length)
+    strides = (*(a.strides[axis] for axis in others), a.strides[down] + a.strides[across])
+    view = layout_of(shape, a.dtype, strides)
+    return view, row * a.strides[down] + column * a.strides[across] if view.size else 0
 
 
-@computed(np.diagonal, inline=True)
+@computed(np.diagonal, Viewing, **_VIEWED)
 def diagonal(a: Spec, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Spec:
-    return Spec(diagonal_shape(a, offset, axis1, axis2), a.dtype)
+    return diagonal_of(rules.as_layout(a), offset, axis1, axis2)[0].spec
 
 
-@computed(np.diag, inline=True)
+@diagonal.views
+def _diagonal(a: Buffer, *, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Buffer:
+    numbers = as_integers((offset, axis1, axis2))
+    return _locked(a._view(lambda layout: diagonal_of(layout, *numbers), -1))
+
+
+@computed(np.diag, Viewing, **_VIEWED)
 def diag(v: Spec, k: Any = 0) -> Spec:
     if v.ndim == 1:
         return Spec((v.size + abs(rules.integer(k, "k")),) * 2, v.dtype)
     if v.ndim != 2:
         raise ShapeError("It takes a vector or a matrix. For more axes, use diagonal().")
-    return Spec(diagonal_shape(v, k, 0, 1), v.dtype)
+    return diagonal_of(rules.as_layout(v), k, 0, 1)[0].spec
+
+
+@diag.views
+def _diag(v: Buffer, *, k: Any = 0) -> Buffer | None:
+    return diagonal(v, k) if v._outline().ndim == 2 else None
 
 
 def _triangle(m: Spec, k: Any = 0) -> Shape:

@@ -14,7 +14,16 @@ from millstream.memory.spec import DType, Spec, bfloat16, is_bfloat16, layout_of
 
 _HALF, _SINGLE = np.dtype("float16"), np.dtype("float32")
 _ONLY_MOVE = {
-    *("astype", "broadcast_to", "column_stack", "concatenate", "copy", "copyto", "diag"),
+    *(
+        "ascontiguousarray",
+        "astype",
+        "broadcast_to",
+        "column_stack",
+        "concatenate",
+        "copy",
+        "copyto",
+        "diag",
+    ),
     *("diagonal", "full", "full_like", "getitem", "hstack", "repeat", "roll", "stack", "take"),
     *("sliding_window_view", "take_along_axis", "tile", "vstack", "where", "nan_to_num"),
 }

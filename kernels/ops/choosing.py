@@ -6,9 +6,10 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, UsageError
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.ops.defining import Call, Viewing, op
 from millstream.kernels.ops.multipass import BLOCK_BYTES, blocks
 from millstream.kernels.plans import Plan
+from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Spec
 
 __all__ = ["around", "clip", "round", "where"]
@@ -24,7 +25,7 @@ def _infer_where(condition: Spec, x: Spec, y: Spec) -> Spec:
     return Spec(rules.broadcast(condition.shape, x.shape, y.shape), rules.result_type(x, y))
 
 
-@op(_where_arguments, _infer_where, arity=3, elementwise=True, casting="same_kind")
+@op(_where_arguments, _infer_where, arity=3, elementwise=True, scalars=False, casting="same_kind")
 def where(condition: Spec, x: Spec, y: Spec, *, out: Spec) -> Plan:
     """`x` where the condition holds, and `y` elsewhere."""
     dtype, length = out.dtype, BLOCK_BYTES // out.dtype.itemsize + 1
@@ -96,12 +97,21 @@ def _infer_round(x: Spec, *, decimals: int) -> Spec:
     return Spec(x.shape, rules.dtype_from(np.round, x, decimals=decimals and 1))
 
 
-@op(_round_arguments, _infer_round, casting="same_kind")
+@op(_round_arguments, _infer_round, Viewing, casting="same_kind", model=np.round, casts_out=True)
 def round(x: Spec, *, out: Spec, decimals: int) -> Plan:
     """Round to a number of decimals, halves to even."""
     if x.dtype.kind != "f":
         return Plan(lambda x, *, out: np.copyto(out, np.round(x, decimals)))
     return Plan(lambda x, *, out: np.asarray(x).round(decimals, out))
+
+
+@round.views
+def _rounded(x: Buffer, *, decimals: int) -> Buffer | None:
+    """Before 2.4, NumPy gives back the very integers that it has no need to round."""
+    dtype = x._outline().dtype
+    if dtype is None or dtype.kind not in "iu" or decimals < 0:
+        return None
+    return x if np.round(sample := np.zeros(1, dtype)) is sample else None
 
 
 around = round

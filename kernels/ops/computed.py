@@ -15,6 +15,7 @@ import numpy as np
 
 from millstream.base.errors import BoundsError, DTypeError, MillstreamError, UsageError
 from millstream.kernels.ops import rules
+from millstream.kernels.ops.blas_turns import in_turn
 from millstream.kernels.ops.defining import AnOp, Call, Op, op
 from millstream.kernels.plans import Plan
 from millstream.memory.buffer import Buffer
@@ -62,6 +63,7 @@ def by_numpy(
     trial: Mapping[str, Any] | None = None,
     writes_out: bool = False,
     inline: bool = False,
+    blas: Callable[..., int] | None = None,
     **options: Any,
 ) -> Op[Buffer]:
     """An op that gives `function(*operands, **attributes)`. Takes the options of `op` too.
@@ -70,13 +72,17 @@ def by_numpy(
         trial: Attributes for the trial, in place of those that would make it large or not fit.
         writes_out: Whether the function gives the same bits in a contiguous `out=`, which saves
             copying its result.
+        blas: For a function that calls BLAS, its multiplications, from the specs of the operands
+            and the result.
     """
+
+    small = dict(trial or {})
 
     def infer(*specs: Spec | None, **attributes: Any) -> Any:
         shapes = rule(*specs, **attributes)
         if isinstance(shapes, Spec):
             return shapes
-        found = _try(function, specs, {**attributes, **(trial or {})})
+        found = _try(function, specs, attributes | small)
         if isinstance(shapes, list):
             return tuple(Spec(shape, each.dtype) for shape, each in zip(shapes, found, strict=True))
         return Spec(shapes, np.asarray(found).dtype)
@@ -91,14 +97,20 @@ def by_numpy(
             for target, values in zip(out, compute(*operands), strict=True):
                 target[...] = values
 
-        if isinstance(out, tuple):
-            return Plan(several)
-        return Plan(compute if writes_out and out.ndim and rules.is_packed(out) else one)
+        run: Callable[..., Any] = several if isinstance(out, tuple) else one
+        if (run is one and writes_out and out.ndim and rules.is_packed(out)) or (
+            options.get("casts_out") and out.dtype != infer(*specs, **attributes).dtype
+        ):
+            run = compute
+        if blas is not None:
+            run = in_turn(run, blas(*specs, out[-1] if isinstance(out, tuple) else out))
+        return Plan(run)
 
     plan.__doc__ = f"`numpy.{name}`."
-    return op(arguments, infer, kind, name=name, inline=inline, casting="same_kind", **options)(
-        plan
-    )
+    if not options.get("elementwise"):
+        options.setdefault("model", lambda *arrays, **given: function(*arrays, **given | small))
+    options = {"name": name, "inline": inline, "casting": "same_kind", "can_fail": True, **options}
+    return op(arguments, infer, kind, **options)(plan)
 
 
 def _try(

@@ -7,11 +7,13 @@ import numpy as np
 from millstream.base.errors import DTypeError, UsageError
 from millstream.base.sites import Site, caller
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.defining import Call, one_operand, op
+from millstream.kernels.ops.defining import Call, Viewing, one_operand, op
 from millstream.kernels.ops.documenting import Documented
 from millstream.kernels.plans import Plan
 from millstream.kernels.request import stream_for
+from millstream.memory import views
 from millstream.memory.buffer import Buffer, Writes
+from millstream.memory.read_only import OF_DYNAMIC_SHAPE
 from millstream.memory.spec import DType, Spec, as_dtype
 from millstream.streams.context import BaseStream
 from millstream.streams.stream import Stream
@@ -55,31 +57,82 @@ def assign(x: Any, *, out: Any) -> None:
     np.copyto(out, rules.apart(x, out), "unsafe")
 
 
-@op(one_operand, lambda x: x, arity=1, elementwise=True, casting="same_kind")
-def copy(x: Spec, *, out: Spec) -> Plan:
-    """A C-contiguous copy."""
+_COPYING: dict[str, Any] = {"elementwise": True, "casting": "same_kind", "scalars": False}
+
+
+def _copy_arguments(x: Any, order: str = "K") -> Call:
+    return (x,), rules.order_attribute(order)
+
+
+def _copied(x: Any, *, order: Any = "K", **others: object) -> Any:
+    return np.empty_like(x, order=order)
+
+
+@op(_copy_arguments, lambda x, order="K": x, arity=1, model=_copied, **_COPYING)
+def copy(x: Spec, *, out: Spec, order: str = "K") -> Plan:
+    """A copy, whose axes lie in memory as those of `x` do, unless `order` says otherwise."""
     return Plan(assign, check=rules.range_check((x, out.dtype)))
 
 
-ascontiguousarray = copy
+def _infer_contiguous(x: Spec) -> Spec:
+    return Spec(x.shape or (1,), x.dtype)
 
 
-def _astype_arguments(x: Any, dtype: Any, *, casting: str = "unsafe", copy: bool = True) -> Call:
+@op(one_operand, _infer_contiguous, Viewing, model=np.ascontiguousarray, **_COPYING)
+def ascontiguousarray(x: Spec, *, out: Spec) -> Plan:
+    """`x` in C order, with at least one axis. It is a copy only if it has to be."""
+    return Plan(assign, check=rules.range_check((x, out.dtype)))
+
+
+@ascontiguousarray.views
+def _contiguous(x: Buffer) -> Buffer | None:
+    _, ndim, contiguous = x._outline()
+    if ndim == 0:
+        return x.reshape(1)
+    if contiguous:
+        return x if ndim else x._view(views.at_least_1d, None, True)
+    if x._layout is not None:
+        return None
+    copy = ascontiguousarray.launch(x)
+    copy._mirror(OF_DYNAMIC_SHAPE, "_follow_reshape", x, ((-1,), True))
+    return copy
+
+
+def _astype_arguments(
+    x: Any, dtype: Any, order: str = "K", *, casting: str = "unsafe", copy: bool = True
+) -> Call:
     return (x,), {
         "dtype": as_dtype(dtype),
         "casting": rules.one_of(casting, "casting", rules.CASTINGS),
+        **rules.order_attribute(order),
+        **({} if copy else {"copy": False}),
     }
 
 
-def _infer_astype(x: Spec, *, dtype: DType, casting: str) -> Spec:
+def _infer_astype(x: Spec, *, dtype: DType, casting: str, **others: object) -> Spec:
     rules.check_cast(x, dtype, casting)
     return Spec(x.shape, dtype)
 
 
-@op(_astype_arguments, _infer_astype, elementwise=True, casting="same_kind")
-def astype(x: Spec, *, out: Spec, dtype: DType, casting: str) -> Plan:
-    """A copy in another dtype. It is a copy even with `copy=False`."""
+@op(_astype_arguments, _infer_astype, Viewing, model=_copied, **_COPYING)
+def astype(x: Spec, *, out: Spec, dtype: DType, **others: object) -> Plan:
+    """A copy in another dtype. With `copy=False`, `x` itself if it needs no change."""
     return Plan(assign, check=rules.range_check((x, dtype)))
+
+
+@astype.views
+def _unchanged(
+    x: Buffer, *, dtype: DType, casting: str, order: str = "K", copy: bool = True
+) -> Buffer | None:
+    if copy:
+        return None
+    own, _, contiguous = x._outline()
+    layout = x._layout
+    if own is None or (layout is None and not (order == "K" or (order == "C" and contiguous))):
+        result = astype.launch(x, dtype, order, casting=casting)
+        result._mirror(OF_DYNAMIC_SHAPE, "_follow_astype", x, (order,))
+        return result
+    return x if own == dtype and (layout is None or views.is_in_order(layout, order)) else None
 
 
 def _copyto_arguments(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> Call:

@@ -10,49 +10,75 @@ from millstream.kernels.ops import rules
 from millstream.kernels.ops.copying import assign
 from millstream.kernels.ops.defining import Call, Route, Routed, op
 from millstream.kernels.plans import Plan
-from millstream.memory.spec import DType, Shape, Spec, as_dtype, as_shape
+from millstream.memory.spec import DType, Shape, Spec, as_dtype, as_shape, layout_of, memory_order
+from millstream.memory.views import is_in_order
 
 __all__ = ["arange", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
 
 
-def _full_arguments(shape: Any, fill_value: Any, dtype: Any = None) -> Call:
-    return (fill_value,), {"shape": as_shape(shape), "dtype": rules.optional_dtype(dtype)}
+def _full_arguments(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Call:
+    """`order` may also list the axes, from the outermost in memory."""
+    lengths = as_shape(shape)
+    attributes = {"shape": lengths, "dtype": rules.optional_dtype(dtype)}
+    axes = tuple(range(len(lengths)))
+    if type(order) is not tuple:
+        order = axes[:: -1 if rules.one_of(order, "order", ("C", "F")) == "F" else 1]
+    return (fill_value,), attributes if order == axes else {**attributes, "order": order}
 
 
-def _infer_full(value: Spec, *, shape: Shape, dtype: DType | None) -> Spec:
+def _infer_full(value: Spec, *, shape: Shape, dtype: DType | None, **order: object) -> Spec:
     rules.check_broadcasts(value.shape, shape)
     return Spec(shape, value.dtype if dtype is None else dtype)
 
 
-@op(_full_arguments, _infer_full, casting="same_kind")
-def full(value: Spec, *, out: Spec, shape: Shape, dtype: DType | None) -> Plan:
+def _in_order(value: Any, *, shape: Shape, dtype: object, order: Shape = ()) -> Any:
+    return np.empty((2,) * len(order), bool).transpose(np.argsort(order).tolist())
+
+
+@op(_full_arguments, _infer_full, casting="same_kind", model=_in_order, scalars=False)
+def full(value: Spec, *, out: Spec, **attributes: object) -> Plan:
     """An array filled with a value, which may be a buffer."""
     return Plan(assign, check=rules.range_check((value, out.dtype)))
 
 
-def _like_arguments(value: Any, like: Any, shape: Any, dtype: Any) -> Call:
+def _like_arguments(value: Any, like: Any, shape: Any, dtype: Any, order: Any) -> Call:
     lengths = None if shape is None else as_shape(shape)
-    return (value, like), {"shape": lengths, "dtype": rules.optional_dtype(dtype)}
+    attributes = {"shape": lengths, "dtype": rules.optional_dtype(dtype)}
+    return (value, like), attributes | rules.order_attribute(order)
 
 
-def _infer_like(value: Spec, like: Spec, *, shape: Shape | None, dtype: DType | None) -> Spec:
+def _infer_like(
+    value: Spec, like: Spec, *, shape: Shape | None, dtype: DType | None, **order: object
+) -> Spec:
     shape = like.shape if shape is None else shape
     return _infer_full(value, shape=shape, dtype=like.dtype if dtype is None else dtype)
 
 
-@op(_like_arguments, _infer_like, name="full_like", casting="same_kind")
+def _alike(value: Any, like: Any, *, shape: Shape | None, dtype: object, order: Any = "K") -> Any:
+    return np.empty_like(like, order=order, shape=shape and (2,) * len(shape))
+
+
+@op(
+    _like_arguments, _infer_like, name="full_like", casting="same_kind", model=_alike, scalars=False
+)
 def _full_like(value: Spec, like: Spec, *, out: Spec, **attributes: object) -> Plan:
     check = rules.range_check((value, out.dtype))
     return Plan(lambda value, like, *, out: assign(value, out=out), check=check)
 
 
-def _like(x: Any, value: Any, dtype: Any, shape: Any) -> Route:
+def _like(x: Any, value: Any, dtype: Any, order: Any, shape: Any) -> Route:
     known = rules.known(x)
     if known is None:
-        return _full_like, (value, x, shape, dtype), {}
+        return _full_like, (value, x, shape, dtype, order), {}
     # `x` is no operand here, so the launch neither waits for its values nor fails with them.
-    shape = known.shape if shape is None else shape
-    return full, (shape, value, known.dtype if dtype is None else dtype), {}
+    shape = known.shape if shape is None else as_shape(shape)
+    layout = layout_of(known.shape, known.dtype, known.strides)
+    if rules.order_attribute(order) == {}:
+        same_axes = len(shape) == len(layout.shape)
+        order = memory_order(layout.shape, layout.strides) if same_axes else "C"
+    elif order == "A":
+        order = "F" if is_in_order(layout, "F") and not layout.contiguous else "C"
+    return full, (shape, value, known.dtype if dtype is None else dtype, order), {}
 
 
 def _zero(dtype: DType) -> Any:
@@ -61,36 +87,38 @@ def _zero(dtype: DType) -> Any:
 
 
 @Routed
-def zeros(shape: Any, dtype: Any = None) -> Route:
+def zeros(shape: Any, dtype: Any = None, order: str = "C") -> Route:
     """An array of zeros, by default in float64."""
     dtype = as_dtype(dtype)
-    return full, (shape, _zero(dtype), dtype), {}
+    return full, (shape, _zero(dtype), dtype, order), {}
 
 
 @Routed
-def ones(shape: Any, dtype: Any = None) -> Route:
+def ones(shape: Any, dtype: Any = None, order: str = "C") -> Route:
     """An array of ones, by default in float64."""
-    return full, (shape, 1, as_dtype(dtype)), {}
+    return full, (shape, 1, as_dtype(dtype), order), {}
 
 
 @Routed
-def full_like(x: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Route:
+def full_like(
+    x: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+) -> Route:
     """`full`, with the shape and dtype of `x`."""
-    return _like(x, fill_value, dtype, shape)
+    return _like(x, fill_value, dtype, order, shape)
 
 
 @Routed
-def zeros_like(x: Any, dtype: Any = None, *, shape: Any = None) -> Route:
+def zeros_like(x: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Route:
     """`zeros`, with the shape and dtype of `x`."""
     model = rules.known(x)
     zero = _zero(as_dtype(model.dtype if dtype is None and model is not None else dtype))
-    return _like(x, zero, dtype, shape)
+    return _like(x, zero, dtype, order, shape)
 
 
 @Routed
-def ones_like(x: Any, dtype: Any = None, *, shape: Any = None) -> Route:
+def ones_like(x: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Route:
     """`ones`, with the shape and dtype of `x`."""
-    return _like(x, 1, dtype, shape)
+    return _like(x, 1, dtype, order, shape)
 
 
 def _arange_arguments(

@@ -8,6 +8,7 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, MillstreamError
 from millstream.base.sites import Site
+from millstream.kernels import axis_order
 from millstream.kernels.kernel import Kernel
 from millstream.kernels.ops.bfloat16 import infer_widened, needs_widening, plan_widened
 from millstream.kernels.ops.documenting import Documented
@@ -26,6 +27,10 @@ Call: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 Route: TypeAlias = tuple["Op[Buffer]", tuple[Any, ...], dict[str, Any]]
 """An op, and the arguments and keywords to call it with."""
 
+# NumPy has other code, with other results, for when their later operands are one number. A piece
+# of an operand could be that where the whole is not.
+_SHORTCUTS = ("clip", "power")
+
 Result = TypeVar("Result", covariant=True)
 
 
@@ -35,6 +40,33 @@ class Op(Kernel, Documented, Generic[Result]):
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: Any, **keywords: Any) -> Result: ...
+
+
+class Viewing(Op[Buffer]):
+    """An op for which NumPy may give a view of the operand, or the operand itself.
+
+    Called on a buffer, with no `out=`, it does so too. Submitted, it is a task that makes a copy.
+    """
+
+    view: Callable[..., Buffer | None]
+    """Of the operands and attributes. None if NumPy would copy."""
+
+    def __call__(
+        self, /, *args: Any, out: Any = None, stream: Any = None, **keywords: Any
+    ) -> Buffer:
+        if out is None:
+            (x, *others), named, attributes = self._normalize(args, out, dict(keywords))
+            x = x.out if isinstance(x, Task) else x
+            if named is None and isinstance(x, Buffer):
+                if (view := self.view(x, *others, **attributes)) is not None:
+                    return view
+        return self.launch(*args, out=out, stream=stream, **keywords)
+
+    def launch(self, /, *args: Any, **keywords: Any) -> Buffer:
+        return Op.__call__(self, *args, **keywords)
+
+    def views(self, view: Callable[..., Buffer | None]) -> None:
+        self.view = view
 
 
 AnOp = TypeVar("AnOp", bound=Op[Any])
@@ -63,11 +95,16 @@ def op(
     inline: bool = True,
     contiguous: bool = False,
     takes_out: bool = True,
+    model: Callable[..., Any] | None = None,
+    scalars: bool = True,
+    can_fail: bool = False,
+    casts_out: bool = False,
     **options: Any,
 ) -> Callable[[Callable[..., Any]], Op[Any]]:
     """Make an op of a plan step. Operands after the first `required` may be None.
 
-    `kind` is its class, which is needed if it doesn't return one buffer.
+    `kind` is its class, which is needed if it doesn't return one buffer. See `Definition` for
+    `model`, `scalars`, `can_fail` and `casts_out`.
     """
 
     def make(planner: Callable[..., Any]) -> Op[Any]:
@@ -90,7 +127,12 @@ def op(
             return planner(*specs, **attributes)
 
         made = kind(title, infer=checked, arguments=arguments, inline=inline, **options)
-        made.planner(contiguous=contiguous)(_divisible(planned) if made._elementwise else planned)
+        made._pure, made._scalars = True, scalars
+        made.can_fail, made.casts_out = can_fail, casts_out
+        made.model = model or (axis_order.elementwise if made._elementwise else None)
+        made.planner(contiguous=contiguous)(
+            _divisible(title, planned) if made._elementwise else planned
+        )
         outputs = ["out"] * takes_out + ["add_to"] * bool(made._accumulates)
         made._document(title, planner.__doc__, arguments, outputs)
         return made
@@ -107,9 +149,14 @@ def _describe(operand: Any) -> str:
     return str(operand)
 
 
-def _divisible(planner: Callable[..., Plan]) -> Callable[..., Plan]:
+def _divisible(name: str, planner: Callable[..., Plan]) -> Callable[..., Plan]:
     """Every elementwise op's `run` must take pieces as well as the whole."""
-    return lambda *specs, **options: attrs.evolve(planner(*specs, **options), divisible=True)
+
+    def plan(*specs: Spec | None, **options: Any) -> Plan:
+        varies = name in _SHORTCUTS and any(each and each.size > 1 for each in specs[1:])
+        return attrs.evolve(planner(*specs, **options), divisible=not varies)
+
+    return plan
 
 
 class Routed(Launchable, Documented):

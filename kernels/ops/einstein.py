@@ -2,15 +2,17 @@
 
 import string
 from collections import Counter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.computed import by_numpy
-from millstream.kernels.ops.defining import Call
-from millstream.memory.spec import Shape, Spec
+from millstream.kernels.ops.defining import Call, Viewing
+from millstream.memory.buffer import Buffer
+from millstream.memory.spec import Layout, Shape, Spec, layout_of
+from millstream.memory.views import Moved
 
 __all__ = ["einsum"]
 
@@ -90,4 +92,41 @@ def _einsum(*operands: Any, subscripts: str, **options: Any) -> Any:
     return np.einsum(subscripts, *operands, **options)
 
 
-einsum = by_numpy("einsum", _einsum, _arguments, _shape)
+einsum = cast(Viewing, by_numpy("einsum", _einsum, _arguments, _shape, Viewing, casts_out=True))
+
+
+@einsum.views
+def _rearranged(x: Buffer, *others: object, subscripts: str, **options: Any) -> Buffer | None:
+    """With one operand and nothing to sum, it only exchanges axes or takes diagonals."""
+    term, output = _term_and_output(subscripts)
+    labels, kept = term.replace(_ELLIPSIS, ""), output.replace(_ELLIPSIS, "")
+    if others or sorted(set(labels)) != sorted(kept) or not all(map(str.isalpha, labels)):
+        return None
+    dtype, ndim, _ = x._outline()
+    if (_ELLIPSIS in term) != (_ELLIPSIS in output) or ndim == 0:
+        return None
+    if options["optimize"] and options["dtype"] not in (None, dtype):
+        return None
+
+    def step(layout: Layout) -> Moved:
+        shape = _shape(layout.spec, subscripts=subscripts)
+        before, _, after = term.partition(_ELLIPSIS)
+        start, stop = len(before), len(layout.shape) - len(after)
+        steps = Counter[str]()
+        for label, stride in zip(
+            labels, layout.strides[:start] + layout.strides[stop:], strict=True
+        ):
+            steps[label] += stride
+        before, _, after = output.partition(_ELLIPSIS)
+        strides = *map(steps.__getitem__, before), *layout.strides[start:stop]
+        return layout_of(shape, layout.dtype, (*strides, *map(steps.__getitem__, after))), 0
+
+    return x._view(step, len(kept) - len(labels))
+
+
+def _term_and_output(subscripts: str) -> tuple[str, str]:
+    term, arrow, output = subscripts.partition("->")
+    if not arrow:
+        once = sorted(label for label in term if term.count(label) == 1)
+        output = _ELLIPSIS * (_ELLIPSIS in term) + "".join(once)
+    return term, output

@@ -29,7 +29,9 @@ def _transform(
         length = points // 2 + 1 if gives_half else points
         return (*a.shape[:axis], length, *a.shape[axis + 1 :])
 
-    return computed(function, name=f"fft.{function.__name__}", trial={"n": 2})(shape)
+    return computed(function, name=f"fft.{function.__name__}", trial={"n": 4}, casts_out=True)(
+        shape
+    )
 
 
 fft = _transform(np.fft.fft)

@@ -37,7 +37,7 @@ def _infer_take(x: Spec, indices: Spec, *, axis: int | None, mode: str) -> Spec:
     return result
 
 
-@op(_take_arguments, _infer_take, casting="same_kind")
+@op(_take_arguments, _infer_take, casting="same_kind", can_fail=True)
 def take(x: Spec, indices: Spec, *, out: Spec, axis: int | None, mode: Any) -> Plan:
     """The elements at these indices along an axis, or with `axis=None` of the flattened array."""
     along = rules.positive_axis(axis or 0, max(x.ndim, 1))
@@ -75,7 +75,7 @@ def _infer_along(x: Spec, indices: Spec, *, axis: int | None) -> Spec:
     return Spec(rules.broadcast(tuple(shape), indices.shape), x.dtype)
 
 
-@op(_along_arguments, _infer_along, casting="same_kind")
+@op(_along_arguments, _infer_along, casting="same_kind", model=np.take_along_axis, can_fail=True)
 def take_along_axis(x: Spec, indices: Spec, *, out: Spec, axis: int | None) -> Plan:
     """Pick from each line along an axis by its own indices, such as those from `argsort`."""
     return Plan(
@@ -91,13 +91,24 @@ def _infer_getitem(x: Spec, *arrays: Spec, key: Pattern) -> Spec:
     return Spec(keys.selected_shape(x, key, arrays), x.dtype)
 
 
-@op(_as_given, _infer_getitem, name="getitem", casting="same_kind")
+def _chosen(x: Any, *arrays: Any, key: Pattern) -> Any:
+    """As a model, for small arrays, which only the key's first elements and whole slices suit."""
+    fitted = [
+        slice(None) if type(item) is slice else 0 if type(item) is int else item for item in key
+    ]
+    return np.asarray(x)[keys.join(tuple(fitted), arrays)]
+
+
+_GETITEM: dict[str, Any] = {"name": "getitem", "casting": "same_kind", "model": _chosen}
+
+
+@op(_as_given, _infer_getitem, can_fail=True, **_GETITEM)
 def gather(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Plan:
     """`x[key]`, for a key whose arrays all hold integers."""
     return Plan(lambda x, *arrays, out: np.copyto(out, np.asarray(x)[keys.join(key, arrays)]))
 
 
-@op(_as_given, _infer_getitem, name="getitem", bounded=True, casting="same_kind")
+@op(_as_given, _infer_getitem, bounded=True, can_fail=True, **_GETITEM)
 def select(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Plan:
     """`x[key]`, for a key that may hold masks."""
     return Plan(lambda x, *arrays, out: fill_leading(out, np.asarray(x)[keys.join(key, arrays)]))
@@ -107,12 +118,13 @@ def select(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Plan:
 def getitem(x: Any, key: Any) -> Route:
     """`x[key]`, as a copy. With a mask in the key, the shape is dynamic."""
     pattern, arrays = keys.split(key)
-    known = map(rules.known, arrays)
-    if any(each is None or each.dtype.kind not in "iu" for each in known):
+    dtypes = [rules.known_dtype(each) for each in arrays]
+    if any(each is None or each.kind not in "iu" for each in dtypes):
         return select, (x, *arrays), {"key": pattern}
     layout = rules.known(x)
     if pattern == (keys.ARRAY,) and layout is not None and layout.size and layout.shape:
-        return take, (x, arrays[0], 0), {}
+        if rules.is_row_major(x) and rules.is_row_major(arrays[0]):  # `take` gives C order.
+            return take, (x, arrays[0], 0), {}
     return gather, (x, *arrays), {"key": pattern}
 
 

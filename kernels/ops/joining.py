@@ -55,7 +55,16 @@ def _joined_shape(parts: tuple[Spec, ...], axis: int | None) -> Shape:
     return (*first.shape[:axis], length, *first.shape[axis + 1 :])
 
 
-@op(_join_arguments, _infer_concatenate, casting="same_kind")
+def _joining(function: Callable[..., Any]) -> dict[str, Any]:
+    """The options of an op that does as this function of NumPy's does."""
+
+    def model(*parts: Any, axis: int | None, **casts: object) -> Any:
+        return function(parts, axis) if function in (np.concatenate, np.stack) else function(parts)
+
+    return {"casting": "same_kind", "model": model, "casts_out": True}
+
+
+@op(_join_arguments, _infer_concatenate, **_joining(np.concatenate))
 def concatenate(
     *parts: Spec, out: Spec, axis: int | None, dtype: DType | None, casting: str
 ) -> Plan:
@@ -79,7 +88,7 @@ def _infer_stack(*parts: Spec, axis: int | None, dtype: DType | None, casting: s
     return Spec((*shape[:axis], len(parts), *shape[axis:]), dtype)
 
 
-@op(_join_arguments, _infer_stack, casting="same_kind")
+@op(_join_arguments, _infer_stack, **_joining(np.stack))
 def stack(*parts: Spec, out: Spec, axis: int, dtype: DType | None, casting: str) -> Plan:
     """Join arrays of one shape along a new axis."""
     before = (slice(None),) * rules.positive_axis(axis, out.ndim)
@@ -110,7 +119,7 @@ def _stacking(name: str, widened: Callable[[Shape], Shape], axis: int) -> Op[Buf
         )
 
     plan.__doc__ = f"`numpy.{name}`."
-    return op(arguments, infer, name=name, casting="same_kind")(plan)
+    return op(arguments, infer, name=name, **_joining(getattr(np, name)))(plan)
 
 
 hstack = _stacking("hstack", lambda shape: shape or (1,), axis=1)
@@ -132,7 +141,11 @@ def _infer_tile(x: Spec, *, reps: Shape) -> Spec:
     return Spec([copies * length for copies, length in _tiling(x, reps)], x.dtype)
 
 
-@op(_tile_arguments, _infer_tile, casting="same_kind")
+def _tiled(x: Any, *, reps: Shape) -> Any:
+    return np.tile(x, [min(each, 2) for each in reps])
+
+
+@op(_tile_arguments, _infer_tile, casting="same_kind", model=_tiled, scalars=False)
 def tile(x: Spec, *, out: Spec, reps: Shape) -> Plan:
     """Repeat the whole array, `reps` times along each axis."""
     tiling = _tiling(x, reps)

@@ -6,6 +6,7 @@ import numpy as np
 
 from millstream.base.errors import ShapeError
 from millstream.kernels.ops import rules
+from millstream.kernels.ops.blas_turns import products
 from millstream.kernels.ops.computed import computed
 from millstream.kernels.ops.defining import Op
 from millstream.kernels.ops.reductions import reduced_shape
@@ -60,12 +61,16 @@ def _matrices(a: Spec, *, square: bool = True) -> Shape:
     return a.shape
 
 
+def _factoring(a: Spec, *others: Spec) -> int:
+    return products(a, a, axes=2)
+
+
 @computed(np.linalg.norm, name="linalg.norm")
 def norm(x: Spec, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Shape:
     return reduced_shape(x, rules.optional_axes(axis), keepdims)
 
 
-@computed(np.linalg.solve, name="linalg.solve")
+@computed(np.linalg.solve, name="linalg.solve", blas=_factoring)
 def solve(a: Spec, b: Spec) -> Shape:
     *batch, rows, _ = _matrices(a)
     core = b.shape[-2:]  # With one axis it is a vector, and otherwise a stack of matrices.
@@ -74,17 +79,17 @@ def solve(a: Spec, b: Spec) -> Shape:
     return (*rules.broadcast(tuple(batch), b.shape[:-2]), *core)
 
 
-@computed(np.linalg.inv, name="linalg.inv")
+@computed(np.linalg.inv, name="linalg.inv", blas=_factoring)
 def inv(a: Spec) -> Shape:
     return _matrices(a)
 
 
-@computed(np.linalg.cholesky, name="linalg.cholesky")
+@computed(np.linalg.cholesky, name="linalg.cholesky", blas=_factoring)
 def cholesky(a: Spec, *, upper: bool = False) -> Shape:
     return _matrices(a)
 
 
-@computed(np.linalg.eigh, _Eigh, name="linalg.eigh", outputs=2)
+@computed(np.linalg.eigh, _Eigh, name="linalg.eigh", blas=_factoring, outputs=2)
 def eigh(a: Spec, UPLO: str = "L") -> list[Shape]:
     return [_matrices(a)[:-1], a.shape]
 
@@ -93,7 +98,7 @@ def _svd_outputs(a: Spec | None, *, compute_uv: bool = True, **others: object) -
     return 3 if compute_uv else None
 
 
-@computed(np.linalg.svd, _Svd, name="linalg.svd", outputs=_svd_outputs)
+@computed(np.linalg.svd, _Svd, name="linalg.svd", blas=_factoring, outputs=_svd_outputs)
 def svd(
     a: Spec, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Shape | list[Shape]:

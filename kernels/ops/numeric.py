@@ -7,6 +7,7 @@ import numpy as np
 from millstream.base.errors import ShapeError
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.computed import computed
+from millstream.kernels.ops.defining import Viewing
 from millstream.memory.spec import Shape, Spec, is_bfloat16
 
 __all__ = ["allclose", "angle", "array_equal", "diff", "imag", "isclose", "nan_to_num", "real"]
@@ -18,14 +19,18 @@ _ATOL: Any = 1e-8
 _LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
 
 
-@computed(np.real, **_ELEMENTWISE)
+@computed(np.real, Viewing, **_ELEMENTWISE)
 def real(val: Spec) -> Shape:
     return val.shape
 
 
-@computed(np.imag, **_ELEMENTWISE)
+@computed(np.imag, Viewing, **_ELEMENTWISE)
 def imag(val: Spec) -> Shape:
     return val.shape
+
+
+real.views(lambda val: val.real)
+imag.views(lambda val: val.imag)
 
 
 @computed(np.angle, **_ELEMENTWISE)
@@ -68,7 +73,12 @@ def array_equal(a1: Spec, a2: Spec, equal_nan: bool = False) -> Spec:
     return Spec((), bool)
 
 
-@computed(np.diff)
+def _differenced(a: Any, prepend: Any, append: Any, *, n: Any = 1, axis: Any = -1) -> Any:
+    ends = {"prepend": prepend, "append": append}
+    return np.diff(a, 1, axis, **{name: end for name, end in ends.items() if end is not None})
+
+
+@computed(np.diff, Viewing, model=_differenced)
 def diff(
     a: Spec, n: Any = 1, axis: Any = -1, prepend: Spec | None = None, append: Spec | None = None
 ) -> Shape:
@@ -82,3 +92,6 @@ def diff(
             raise ShapeError(f"prepend= and append= must match the array but along axis {axis}.")
         length += shape[axis]
     return (*before, max(length - n, 0), *after)
+
+
+diff.views(lambda a, *ends, n=1, axis=-1: None if rules.integer(n, "n") else a)

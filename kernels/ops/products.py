@@ -9,14 +9,13 @@ import numpy as np
 
 from millstream.base.errors import ShapeError
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.arranging import diagonal_shape
+from millstream.kernels.ops.arranging import diagonal_of
+from millstream.kernels.ops.blas_turns import THREADED_PRODUCTS, in_turn, products
 from millstream.kernels.ops.computed import computed
 from millstream.kernels.ops.defining import op
-from millstream.kernels.ops.multipass import workspace_for
 from millstream.kernels.ops.ufuncs import loop_dtypes, ufunc_arguments
 from millstream.kernels.plans import Plan
-from millstream.memory.spec import DType, Shape, Spec
-from millstream.memory.views import can_reshape
+from millstream.memory.spec import DType, Layout, Shape, Spec
 
 __all__ = ["cov", "dot", "inner", "matmul", "outer", "tensordot", "trace", "vdot"]
 
@@ -32,29 +31,22 @@ def _infer_matmul(a: Spec, b: Spec, *, dtype: DType | None = None) -> Spec:
     return Spec((*batch, *a.shape[-2:-1], *columns), loop_dtypes(np.matmul, (a, b), dtype)[-1])
 
 
-@op(ufunc_arguments(np.matmul), _infer_matmul, arity=2, casting="same_kind")
+def _multiplied(a: Any, b: Any, **options: object) -> Any:
+    return np.matmul(a, b)
+
+
+@op(ufunc_arguments(np.matmul), _infer_matmul, arity=2, casting="same_kind", model=_multiplied)
 def matmul(a: Spec, b: Spec, *, out: Spec, dtype: DType | None = None) -> Plan:
     """The matrix product, over any batch axes."""
     product: Any = np.matmul if dtype is None else functools.partial(np.matmul, dtype=dtype)
-    if out.dtype == np.float16:
+    if out.dtype == np.float16 and matmul_products(a, b) >= THREADED_PRODUCTS:
         product = _half_product
-    if a.ndim <= 2 or b.ndim > 2 or not a.size:
-        return Plan(product)
+    return Plan(in_turn(product, matmul_products(a, b)))
 
-    # Every matrix on the left meets the same one, so they are the rows of one large product.
-    rows = math.prod(a.shape[:-1])
-    left, result = (rows, a.shape[-1]), (rows, *b.shape[1:])
-    if not can_reshape(rules.as_layout(out), result):
-        return Plan(product)
 
-    def run(a: Any, b: Any, *, out: Any, workspace: Any = None) -> None:
-        if workspace is not None:
-            workspace[...] = a
-            a = workspace
-        product(a.reshape(left), b, out=out.reshape(result))
-
-    in_place = can_reshape(rules.as_layout(a), left)
-    return Plan(run, workspace=None if in_place else workspace_for(a.shape, a.dtype, a))
+def matmul_products(a: Spec | Layout, b: Spec | Layout) -> int:
+    """The multiplications for each pair of matrices."""
+    return math.prod(a.shape[-2:]) * (b.shape[-1] if len(b.shape) > 1 else 1)
 
 
 def _half_product(a: Any, b: Any, *, out: Any) -> None:
@@ -75,14 +67,14 @@ def _contracted(a: Spec, b: Spec, a_axes: Any, b_axes: Any) -> Shape:
     )
 
 
-@computed(np.dot, writes_out=True, inline=True)
+@computed(np.dot, writes_out=True, inline=True, blas=products)
 def dot(a: Spec, b: Spec, out: Any = None) -> Shape:
     if not (a.ndim and b.ndim):
         return a.shape + b.shape
     return _contracted(a, b, -1, max(b.ndim - 2, 0))
 
 
-@computed(np.inner, inline=True)
+@computed(np.inner, inline=True, blas=products)
 def inner(a: Spec, b: Spec) -> Shape:
     return _contracted(a, b, -1, -1) if a.ndim and b.ndim else a.shape + b.shape
 
@@ -99,7 +91,7 @@ def outer(a: Spec, b: Spec, out: Any = None) -> Shape:
     return a.size, b.size
 
 
-@computed(np.tensordot, inline=True)
+@computed(np.tensordot, inline=True, blas=products, scalars=False)
 def tensordot(a: Spec, b: Spec, axes: Any = 2) -> Shape:
     if not isinstance(axes, Iterable):
         count = rules.integer(axes, "axes")
@@ -109,14 +101,14 @@ def tensordot(a: Spec, b: Spec, axes: Any = 2) -> Shape:
     return _contracted(a, b, *pair)
 
 
-@computed(np.trace, inline=True)
+@computed(np.trace, inline=True, casts_out=True)
 def trace(
     a: Spec, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None, out: Any = None
 ) -> Shape:
-    return diagonal_shape(a, offset, axis1, axis2)[:-1]
+    return diagonal_of(rules.as_layout(a), offset, axis1, axis2)[0].shape[:-1]
 
 
-@computed(np.cov)
+@computed(np.cov, blas=products, scalars=False, model=None)
 def cov(
     m: Spec, y: Spec | None = None, rowvar: bool = True, bias: bool = False, ddof: Any = None
 ) -> Spec:
@@ -136,3 +128,6 @@ def cov(
     count = sum(variables for variables, _ in tables)
     dtype = rules.result_type(*given, Spec((), "float64"))
     return Spec((count, count) if count > 1 else (), dtype)
+
+
+cov.squeezes = True

@@ -96,6 +96,8 @@ def _reduction(
 ) -> Op[Buffer]:
     """The op of NumPy's `function`. `run` does the same with less overhead."""
 
+    widens = arguments in (_typed, _spread)  # NumPy sums in the dtype of `out`, if that is wider.
+
     def infer(x: Spec, *, axis: Any, keepdims: bool, ddof: float = 0, **typed: Any) -> Spec:
         if needs_values and not math.prod(x.shape[each] for each in _axes(x, axis)):
             raise ShapeError("An axis that it reduces is empty, so there is no answer.")
@@ -103,13 +105,22 @@ def _reduction(
 
     def plan(x: Spec, *, out: Spec, axis: Any, **attributes: Any) -> Plan:
         chosen = run or function
+        if widens and out.dtype != infer(x, axis=axis, **attributes).dtype:
+            chosen = function
         if needs_values and [stride for stride in x.strides or () if stride < 0]:
             # Given `out`, NumPy 2.1 misses the last value along a reversed axis.
             chosen = _copied(function)
         return Plan(functools.partial(chosen, axis=axis if x.ndim else None, **attributes))
 
     plan.__doc__ = f"`numpy.{function.__name__}`."
-    return op(arguments, infer, name=function.__name__, casting="same_kind")(plan)
+    return op(arguments, infer, **_like(function), casts_out=widens)(plan)
+
+
+def _like(function: Callable[..., Any]) -> dict[str, Any]:
+    def model(x: Any, *, ddof: float = 0, dtype: object = None, **attributes: Any) -> Any:
+        return function(x.real, **attributes)
+
+    return {"name": function.__name__, "casting": "same_kind", "model": model}
 
 
 def _mean(x: Any, *, out: Any, axis: Shape | None, dtype: DType | None, keepdims: bool) -> None:
@@ -141,7 +152,7 @@ def _running(function: Callable[..., Any]) -> Op[Buffer]:
         return Plan(functools.partial(function, axis=axis, dtype=dtype))
 
     plan.__doc__ = f"`numpy.{function.__name__}`."
-    return op(arguments, infer, name=function.__name__, casting="same_kind")(plan)
+    return op(arguments, infer, **_like(function), casts_out=True)(plan)
 
 
 sum = _reduction(np.sum, _typed, np.add.reduce)

@@ -49,6 +49,11 @@ def one_of(value: Any, name: str, choices: Sequence[str | None]) -> Any:
     return value
 
 
+def order_attribute(order: Any) -> dict[str, Any]:
+    """Nothing for the default, so that most calls have the plainest key."""
+    return {} if one_of(order, "order", (None, *"KCFA")) in (None, "K") else {"order": order}
+
+
 def as_indices(indices: Any) -> Any:
     """An operand that holds indices. Left to itself, an empty list would become floats."""
     if not isinstance(indices, list | tuple | range):
@@ -64,6 +69,20 @@ def known(operand: object) -> Layout | HostArray | None:
     if isinstance(operand, Buffer):
         return operand._layout
     return operand if isinstance(operand, np.ndarray) else None
+
+
+def known_dtype(operand: object) -> DType | None:
+    if isinstance(operand, Task):
+        operand = operand.out
+    if isinstance(operand, Buffer):
+        return operand._outline().dtype
+    return operand.dtype if isinstance(operand, np.ndarray) else None
+
+
+def is_row_major(operand: object) -> bool:
+    """Whether its axes are known to lie in C order."""
+    found = known(operand)
+    return found is not None and layout_of(found.shape, found.dtype, found.strides).row_major
 
 
 def positive_axis(axis: int, ndim: int) -> int:

@@ -39,7 +39,7 @@ class _SizedByOutput(Op[Buffer]):
         return operands, out, attributes
 
 
-_ACCUMULATES: dict[str, Any] = {"accumulates": True, "casting": "same_kind"}
+_ACCUMULATES: dict[str, Any] = {"accumulates": True, "casting": "same_kind", "can_fail": True}
 
 
 def _length(value: Any, name: str) -> int | None:

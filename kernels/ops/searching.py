@@ -10,6 +10,7 @@ from millstream.kernels.ops.defining import Call, Op, one_operand, op
 from millstream.kernels.plans import Plan
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Shape, Spec
+from millstream.streams.task import Task
 from millstream.streams.transfers import snapshot
 
 __all__ = ["argsort", "argwhere", "flatnonzero", "nonzero", "searchsorted", "sort", "unique"]
@@ -37,7 +38,7 @@ def _infer_sort(x: Spec, *, axis: int | None, stable: bool) -> Spec:
     return x
 
 
-@op(_sort_arguments, _infer_sort, inline=False, casting="same_kind")
+@op(_sort_arguments, _infer_sort, inline=False, casting="same_kind", model=np.sort)
 def sort(x: Spec, *, out: Spec, axis: int | None, stable: bool) -> Plan:
     """A sorted copy: along the last axis by default, and with `axis=None` flattened."""
 
@@ -77,8 +78,9 @@ def searchsorted(x: Spec, values: Spec, *, out: Spec, side: Any) -> Plan:
 
 def _nonzero_arguments(x: Any) -> Call:
     x = snapshot(x) if isinstance(x, list | tuple) else x
-    known = rules.known(x)
-    return (x,), {"ndim": 1 if known is None else len(known.shape)}
+    buffer = x.out if isinstance(x, Task) else x
+    ndim = buffer._outline().ndim if isinstance(buffer, Buffer) else getattr(x, "ndim", None)
+    return (x,), {"ndim": 1 if ndim is None else ndim}
 
 
 def _infer_nonzero(x: Spec, *, ndim: int) -> tuple[Spec, ...]:
@@ -86,7 +88,7 @@ def _infer_nonzero(x: Spec, *, ndim: int) -> tuple[Spec, ...]:
         raise ShapeError("A 0-d array has no indices. Use flatnonzero().")
     if x.ndim != ndim:
         raise ShapeError(
-            "The operand's shape was not known at submit, so it was taken to have one axis. Use "
+            "The operand's number of axes was not known at submit, so it was taken to be 1. Use "
             "flatnonzero() or argwhere(), whose one output suits any shape."
         )
     return (Spec((x.size,), rules.INDEX),) * ndim

@@ -1,4 +1,4 @@
-"""Views, as functions. They submit no task, unless a reshape has to copy."""
+"""Views, as functions. They submit no task, unless NumPy would copy too."""
 
 from typing import Any
 
@@ -25,11 +25,13 @@ def reshape(x: Buffer, shape: ShapeLike) -> Buffer:
 
 
 def ravel(x: Buffer) -> Buffer:
-    """`reshape(x, -1)`."""
-    return _buffer(x).reshape(-1)
+    """With one axis: a view if `x` is contiguous, and otherwise a copy."""
+    return _buffer(x).ravel()
 
 
-flatten = ravel
+def flatten(x: Buffer) -> Buffer:
+    """A copy with one axis."""
+    return _buffer(x).flatten()
 
 
 def transpose(x: Buffer, axes: ShapeLike | None = None) -> Buffer:
@@ -45,7 +47,9 @@ def swapaxes(x: Buffer, axis1: int, axis2: int) -> Buffer:
 def flip(x: Buffer, axis: ShapeLike | None = None) -> Buffer:
     """A view in which these axes, by default all of them, run backwards."""
     axes = None if axis is None else as_integers(axis)
-    return _buffer(x)._view(lambda layout: views.flip(layout, axes))
+    if _buffer(x)._outline().ndim == 0 and not axes:
+        return x[()]
+    return x._view(lambda layout: views.flip(layout, axes))
 
 
 def squeeze(x: Buffer, axis: ShapeLike | None = None) -> Buffer:

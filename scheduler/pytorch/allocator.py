@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from millstream.base.errors import DTypeError, UsageError
-from millstream.memory.allocator import Foreign, HostAllocator, HostArray, Span, Wait
-from millstream.memory.spec import ALIGNMENT, Layout
+from millstream.memory.allocator import Foreign, HostAllocator, HostArray, Span, Wait, host_copy
+from millstream.memory.spec import ALIGNMENT, Layout, has_padding, memory_order
 from millstream.scheduler.pytorch import arrays, dlpack, guard
 from millstream.scheduler.pytorch.arrays import TORCH_DTYPES, Bytes, Native
 from millstream.scheduler.pytorch.drivers import Accelerator, NativeEvent, fault_of
@@ -63,19 +63,27 @@ class _TorchAllocator:
         layout = arrays.layout_of_tensor(tensor)
         start = tensor.storage_offset() * layout.dtype.itemsize
         segment = tensor.untyped_storage()[start : start + layout.high]
-        writable = writable and 0 not in layout.strides
+        writable = writable and not layout.repeats
         return _Adopted(segment, tensor.data_ptr(), layout, writable, self.queued)
 
-    def guard(self, name: str, run: Callable[..., Any], needs_out: bool) -> Callable[..., Any]:
-        return guard.Guarded(name, run, needs_out, self.device)
+    def guard(
+        self, name: str, run: Callable[..., Any], needs_out: bool, written: Sequence[int]
+    ) -> Callable[..., Any]:
+        return guard.Guarded(name, run, needs_out, written, self.device)
 
-    def alias(self, array: Native) -> torch.Tensor:
+    alias = staticmethod(arrays.alias)
+
+    def replicate(self, originals: Sequence[Native]) -> list[Native]:
+        with self.ordered():
+            return arrays.replicate(originals)
+
+    def native(self, array: Native) -> torch.Tensor:
         if isinstance(array, Bytes):
             raise UsageError(
                 f"PyTorch has no tensor for this {array.layout}, given its dtype or its strides. "
                 "Borrow a copy() or an astype() of the buffer, or leave native= out."
             )
-        return array.detach()
+        return array
 
     def to_host(self, array: Native) -> HostArray:
         raise NotImplementedError
@@ -128,7 +136,7 @@ class SharedAllocator(_TorchAllocator):
         return _Adopted(span, foreign.address, layout, foreign.writable, self.queued)
 
     def download(self, array: Native) -> HostArray:
-        return self.to_host(array).copy()
+        return host_copy(self.to_host(array))
 
     def from_host(self, target: Native, values: HostArray) -> None:
         self.to_host(target)[...] = values
@@ -211,18 +219,26 @@ class StagingAllocator(_TorchAllocator):
 
     def download(self, array: Native) -> HostArray:
         # The result is ordinary memory, since pinned memory is scarce and the caller may keep it.
-        values = np.empty(array.shape, arrays.dtype_of(array))
+        order = arrays.order_of(array)
+        values = np.empty([array.shape[axis] for axis in order], arrays.dtype_of(array))
+        values = values.transpose(np.argsort(order).tolist())
         self._download(values, array)
         return values
 
     def _download(self, values: HostArray, array: Native) -> None:
+        """`values` has no gaps, and its axes may lie in any order."""
+        order = memory_order(values.shape, values.strides)
         with self._streams.ordered() as native:
-            self._staging.download(native, values, arrays.gather(array).contiguous())
+            tensor = arrays.gather(array)
+            tensor = tensor.permute((*order, *range(len(order), tensor.ndim)))
+            self._staging.download(native, values.transpose(order), tensor.contiguous())
 
     def from_host(self, target: Native, values: HostArray) -> None:
         packed = np.asarray(values, arrays.dtype_of(target), order="C")
         if packed.shape != target.shape:
             packed = np.broadcast_to(packed, target.shape).copy()
+        if has_padding(packed.dtype):  # It travels as raw bytes.
+            packed = host_copy(packed)
         with self._streams.ordered() as native:
             in_place = isinstance(target, torch.Tensor) and target.is_contiguous()
             landing = arrays.tensor_of(target) if in_place else arrays.empty_like(target)

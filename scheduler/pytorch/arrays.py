@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import attrs
@@ -10,7 +11,7 @@ import torch
 
 from millstream.base.errors import DTypeError
 from millstream.memory.allocator import HostArray, readable
-from millstream.memory.spec import DType, Layout, Shape, bfloat16, layout_of
+from millstream.memory.spec import DType, Layout, Shape, bfloat16, layout_of, memory_order
 
 _NAMES = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
@@ -22,6 +23,7 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
 with contextlib.suppress(DTypeError):
     TORCH_DTYPES[bfloat16()] = torch.bfloat16
 NUMPY_DTYPES: dict[torch.dtype, DType] = {ours: theirs for theirs, ours in TORCH_DTYPES.items()}
+_WIDEST = 16  # The bytes of a complex128.
 # PyTorch can do little with these but copy them.
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -78,6 +80,39 @@ def _over(
         with torch.inference_mode(False):
             return _over(span, dtype, shape, strides)
     return torch.empty(0, dtype=dtype, device=span.device).set_(span, 0, shape, strides)
+
+
+def alias(array: Native) -> tuple[Native, object]:
+    """With a storage of its own, which PyTorch keeps alive for as long as any view of it."""
+    span = tensor_of(array).untyped_storage()[:]
+    return _moved(array, span), span
+
+
+def replicate(originals: Sequence[Native]) -> list[Native]:
+    spans = [tensor_of(each).untyped_storage() for each in originals]
+    start = min(span.data_ptr() for span in spans) // _WIDEST * _WIDEST
+    places = [(span.data_ptr() - start, span.data_ptr() - start + span.nbytes()) for span in spans]
+    size = max(high for _, high in places)
+    memory = torch.zeros(size, dtype=torch.uint8, device=spans[0].device).untyped_storage()
+    copies = []
+    for original, (low, high) in zip(originals, places, strict=True):
+        memory[low:high].copy_(tensor_of(original).untyped_storage())
+        copies.append(_moved(original, memory[low:high]))
+    return copies
+
+
+def _moved(array: Native, span: torch.UntypedStorage) -> Native:
+    """An array like one that `carve` has made, over another span of the same size."""
+    old = tensor_of(array)
+    tensor = _over(span, old.dtype, tuple(old.shape), list(old.stride()))
+    vars(tensor)["address"] = span.data_ptr()
+    return attrs.evolve(array, tensor=tensor) if isinstance(array, Bytes) else tensor
+
+
+def order_of(array: Native) -> Shape:
+    """The axes, from the outermost in memory to the innermost."""
+    strides = array.layout.strides if isinstance(array, Bytes) else array.stride()
+    return memory_order(tuple(array.shape), strides)
 
 
 def dtype_of(array: Native) -> DType:

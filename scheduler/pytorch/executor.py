@@ -79,7 +79,7 @@ class Issuer(Threads):
                 lanes = self._issue_one(native, node)
                 if len(lanes) != 1 or lanes[0] is not lane or engine.now() > until:
                     return lanes
-                node = engine.begin(lane)
+                node = engine.begin(lane, first.executor)
         return () if node is None else node
 
     def _issue_one(self, native: NativeStream, node: Node) -> Sequence[Lane]:

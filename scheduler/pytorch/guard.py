@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,11 +18,18 @@ class Guarded:
     """
 
     def __init__(
-        self, name: str, run: Callable[..., Any], needs_out: bool, device: torch.device
+        self,
+        name: str,
+        run: Callable[..., Any],
+        needs_out: bool,
+        written: Sequence[int],
+        device: torch.device,
     ) -> None:
         self._name = name
         self._run = run
+        self._written = written
         self._device = device
+        self._needs_out = needs_out
         self._takes_out = needs_out or _takes_out(run)
 
     def __call__(self, *operands: Any, out: Any = None, **options: Any) -> Any:
@@ -33,18 +40,29 @@ class Guarded:
             options["out"] = lent if isinstance(out, tuple) else lent[0]
         if "workspace" in options:
             options["workspace"] = _alias(options["workspace"])
+        versions = list(map(_version, operands))
         with torch.no_grad():
             result = self._run(*map(_alias, operands), **options)
+            self._check_unchanged(operands, versions)
             if not outs:
                 return None if result is None else _pack(self._tensors(result, operands), result)
             if not self._takes_out:
                 self._store(self._tensors(result, outs), outs)
                 return None
-        for before, after in zip(outs, lent, strict=True):
-            self._check_shape(after, before)
-        if isinstance(result, torch.Tensor) and result.ndim and result.numel():
-            self._check_was_written(result, outs)
+            for before, after in zip(outs, lent, strict=True):
+                self._check_shape(after, before)
+            if not self._needs_out and _are_others(result, outs):
+                self._store(self._tensors(result, outs), outs)
         return result
+
+    def _check_unchanged(self, operands: tuple[Any, ...], versions: list[int]) -> None:
+        """A tensor can't be made read-only, but it counts the changes that are made to it."""
+        for position, (operand, version) in enumerate(zip(operands, versions, strict=True)):
+            if _version(operand) != version and position not in self._written:
+                raise UsageError(
+                    f"Kernel {self._name!r} has changed operand {position + 1} in place. Pass that "
+                    "as ms.writes(buffer), or change a clone() of it."
+                )
 
     def _tensors(self, result: Any, spared: tuple[Any, ...]) -> list[torch.Tensor]:
         """The results as tensors on the device, none of which shares memory with `spared`."""
@@ -85,12 +103,21 @@ class Guarded:
                 f"but its infer= promised {tuple(out.shape)}."
             )
 
-    def _check_was_written(self, result: torch.Tensor, outs: tuple[torch.Tensor, ...]) -> None:
-        if not any(may_overlap(result, out) for out in outs):
-            raise UsageError(
-                f"Kernel {self._name!r} takes `out`, so it must write into it, but it returned "
-                "another tensor. Use `out.copy_(result)`, or leave the parameter out."
-            )
+
+def _are_others(result: Any, outs: tuple[torch.Tensor, ...]) -> bool:
+    """Whether a function that takes `out` has returned new tensors, instead of writing there."""
+    results = result if isinstance(result, tuple) else (result,)
+    return any(
+        isinstance(each, torch.Tensor)
+        and each.numel()
+        and (each.ndim or not out.ndim)
+        and not any(may_overlap(each, other) for other in outs)
+        for each, out in zip(results, outs, strict=False)
+    )
+
+
+def _version(operand: Any) -> int:
+    return int(operand._version) if isinstance(operand, torch.Tensor) else 0
 
 
 def _takes_out(run: Any) -> bool:

@@ -10,7 +10,7 @@ from millstream.memory.allocator import HostAllocator
 from millstream.memory.blocks import Block
 from millstream.memory.lease import Lease
 from millstream.memory.pool import Pool
-from millstream.memory.spec import Layout
+from millstream.memory.spec import Layout, has_padding
 from millstream.scheduler.simulator.executor import Simulator
 from millstream.scheduler.simulator.world import World
 
@@ -42,6 +42,8 @@ class GarbagePool(Pool):
     def _provide(self, lease: Lease, layout: Layout, lane: Any, site: Site, wait: bool) -> Block:
         self.allocator.world.allocating(site)
         block = super()._provide(lease, layout, lane, site, wait)
+        if has_padding(layout.dtype):  # It is to be wiped.
+            return block
         spoil = functools.partial(_spoil, block.segment, block.offset, block.size)
         if wait and not all(user.done for user in block.users):
             self.allocator.executor.before_use[lease.storage] = spoil

@@ -65,16 +65,16 @@ class _Wait:
             self._await.end()
 
     def _check_workers(self) -> None:
-        executor = self.waiter.lane.executor
+        executor = self.waiter.executor
 
         def needs_worker(node: Node) -> bool:
             suits_loop = node.placement in (Placement.SPOT, Placement.LOOP) and not node.issuable
-            return node.lane.executor is executor and node.state is QUEUED and not suits_loop
+            return node.executor is executor and node.state is QUEUED and not suits_loop
 
         targets = [
             target
             for wait, target in _waits.copy().items()
-            if wait.waiter.lane.executor is executor and not wait.over.is_set()
+            if wait.waiter.executor is executor and not wait.over.is_set()
         ]
         if self not in _waits or not executor.is_exhausted(len(targets)):
             return

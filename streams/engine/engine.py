@@ -196,7 +196,7 @@ class Engine(Runner):
                 node.owner.enlist(node)
             is_first = not lane.queue
             here = is_first and (
-                (self.debug and lane.executor is self.executor) or self._suits_loop(node)
+                (self.debug and node.executor is self.executor) or self._suits_loop(node)
             )
             at_once = (
                 here and node.placement is _SPOT and not (node.deps or node.gates or self.debug)

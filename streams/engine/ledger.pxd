@@ -30,7 +30,7 @@ cdef class Ledger:
     @cython.locals(lane=Lane, heir=Lane, blocker=Node, node=Node, runner=cython.ulong)
     cdef Node start_heir(self, Node ended, bint has_more, bint watched)
     @cython.locals(node=Node)
-    cdef Node start_if_ready(self, Lane lane, unsigned long runner)
+    cdef Node start_if_ready(self, Lane lane, unsigned long runner, executor)
     @cython.locals(lane=Lane, each=Lane, task=Node)
     cdef repair(self, Node node)
     @cython.locals(lane=Lane)

@@ -179,16 +179,12 @@ class Ledger:
         assert ended.waiters is not None
         lane, runner = ended.lane, native.thread_id()
         heir: Lane = ended.waiters[0]
-        if (
-            len(ended.waiters) > 1
-            or heir.executor is not lane.executor
-            or heir.blocker is not ended
-        ):
+        if len(ended.waiters) > 1 or heir.blocker is not ended or heir.priority != lane.priority:
             return None
         blocker = self.dependency(lane.queue[0]) if has_more else None
         if has_more and (watched or blocker is None or blocker.lane.engine is not lane.engine):
             return None
-        node = self.start_if_ready(heir, runner) if heir.priority == lane.priority else None
+        node = self.start_if_ready(heir, runner, ended.executor)
         if node is not None:
             ended.waiters = heir.blocker = None
             if blocker is not None:
@@ -196,10 +192,12 @@ class Ledger:
                 self.follow(blocker, lane)
         return node
 
-    def start_if_ready(self, lane: Lane, runner: int) -> Node | None:
-        """Start the lane's first task, if it plainly can start."""
+    def start_if_ready(self, lane: Lane, runner: int, executor: object) -> Node | None:
+        """Start the lane's first task, if it plainly can start on a thread of this executor."""
         node: Node = lane.queue[0]
-        if node.gates or lane.runner or (node.deps and self.dependency(node) is not None):
+        if node.gates or lane.runner or node.executor is not executor:
+            return None
+        if node.deps and self.dependency(node) is not None:
             return None
         self.start(node, runner)
         return node

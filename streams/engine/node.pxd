@@ -16,6 +16,7 @@ cdef class Node:
     cdef readonly long long id, nbytes, started, ended
     cdef readonly Lane lane
     cdef readonly object site, owner, kind, placement, state, context, failure, ending, detail, gates
+    cdef readonly object executor
     cdef readonly bint is_marker, counted, issuable, doubtful, cancel_requested, timed
     cdef readonly list deps
     cdef readonly dict callbacks
@@ -56,6 +57,8 @@ cdef class Lane:
 
     cpdef annexed(self, key)
     cpdef Node first(self)
+    @cython.locals(node=Node)
+    cpdef next_executor(self)
 
 @cython.locals(node=Node)
 cpdef Node new_node(Work work, Lane lane, site, owner)

@@ -72,7 +72,7 @@ class Node:
         *("__weakref__", "_label", "_relabelled", "_work", "callbacks", "cancel_requested"),
         *("context", "counted", "deps", "detail", "ended", "ending", "failure", "id", "is_marker"),
         *("issuable", "kind", "lane", "nbytes", "outcome", "owner", "placement", "site"),
-        *("started", "state", "timed", "verdict", "waiters", "gates", "doubtful"),
+        *("started", "state", "timed", "verdict", "waiters", "gates", "doubtful", "executor"),
     )
 
     # These never change.
@@ -80,6 +80,7 @@ class Node:
     lane: "Lane"
     site: Site
     owner: "Owner"
+    executor: "Executor"  # Its work's, or else its lane's.
     kind: Kind
     placement: Placement
     nbytes: int
@@ -254,6 +255,10 @@ class Lane:
             return None
         return node
 
+    def next_executor(self) -> "Executor":
+        node = self.first()
+        return self.executor if node is None else node.executor
+
     def last(self) -> Node | None:
         """The latest unfinished task."""
         return self.lock.call(self._last)
@@ -292,6 +297,7 @@ def new_node(work: Work, lane: Lane, site: Site, owner: "Owner") -> Node:
     node.lane = lane
     node.site = site
     node.owner = owner
+    node.executor = lane.executor if work.executor is None else work.executor
     node.kind = work.kind
     node.placement = work.placement
     node.nbytes = work.nbytes

@@ -17,6 +17,7 @@ cpdef list still_needed(list nodes)
 
 cdef class Executor:
     cdef readonly bint shares_loop, asynchronous, wraps_work
+    cdef public bint closed
     cdef readonly object clock
     cdef readonly list ready
     cdef readonly long width

@@ -74,6 +74,8 @@ class Executor:
         """The time in nanoseconds, unless that is `time.perf_counter_ns`."""
         self.ready: list[Any] = []
         """Not empty while any lane is waiting for a thread."""
+        self.closed = False
+        """Whether it has closed or retired. Its parent then runs the tasks that it has left."""
         self.wraps_work = wraps_work
         """Whether work is to be run through `run`."""
         self.shares_loop = shares_loop

@@ -29,14 +29,14 @@ cdef class Runner(Admission):
     cpdef wake(self, lanes)
     @cython.locals(executor=Executor)
     cpdef wake_lane(self, Lane lane)
-    cpdef Node begin(self, Lane lane)
+    cpdef Node begin(self, Lane lane, executor=*)
     cpdef execute(self, Node node, bint issue=*, long long until=*)
     cpdef call(self, Node node)
     cpdef complete(self, Node node, error=*, long long ended=*)
     cpdef restart_clock(self, Node node, long long started)
 
     @cython.locals(node=Node, observer=Observer, vetted=bint, doubtful=bint)
-    cdef Node _proceed(self, Lane lane, unsigned long runner)
+    cdef Node _proceed(self, Lane lane, unsigned long runner, executor=*)
     @cython.locals(other=Runner, gate=Gate, dep=Node)
     cdef bint _waits_at(self, Node node, blocker) except -1
     cdef _execute(self, Node node, bint issue, bint on_loop, long long until)

@@ -61,7 +61,7 @@ class Runner(Admission):
             self.wake_lane(lane)
 
     def wake_lane(self, lane: Lane) -> None:
-        executor: Executor = lane.executor
+        executor: Executor = lane.next_executor()
         executor.wake(lane)
 
     def is_ready(self, lane: Lane) -> bool:
@@ -69,10 +69,13 @@ class Runner(Admission):
         self._lock.acquire()
         return self._proceed(lane, 0) is not None
 
-    def begin(self, lane: Lane) -> Node | None:
-        """Take the lane's first task in hand, if it is ready. If not, as for `is_ready`."""
+    def begin(self, lane: Lane, executor: Executor | None = None) -> Node | None:
+        """Take the lane's first task in hand, if it is ready. If not, as for `is_ready`.
+
+        If the task is for another than the `executor` that asks, that other is woken instead.
+        """
         self._lock.acquire()
-        return self._proceed(lane, native.thread_id())
+        return self._proceed(lane, native.thread_id(), executor)
 
     def execute(self, node: Node, issue: bool = False, until: int = 0) -> Sequence[Lane]:
         """Run or skip a task that has begun. With `issue`, the device has yet to complete it.
@@ -121,7 +124,7 @@ class Runner(Admission):
         for observer in self._observers:
             observer.failed(failure, node)
 
-    def _proceed(self, lane: Lane, runner: int) -> Node | None:
+    def _proceed(self, lane: Lane, runner: int, executor: Executor | None = None) -> Node | None:
         """Return the lane's first task if it is ready, and start it unless `runner` is 0.
 
         The caller has taken the lock, and this lets go of it. It also does so on the way, to ask
@@ -133,6 +136,10 @@ class Runner(Admission):
                 self._lock.release()
                 return None
             node: Node = lane.queue[0]
+            if executor is not None and node.executor is not executor and not node.executor.closed:
+                self._lock.release()
+                self.wake_lane(lane)
+                return None
             blocker: Any = None
             if node.deps or lane.flying or node.gates:
                 blocker = self._ledger.dependency(node)
@@ -298,7 +305,7 @@ class Runner(Admission):
             if node.waiters:
                 following = self._ledger.start_heir(node, has_more, bool(self._observers))
             elif has_more:
-                following = self._ledger.start_if_ready(lane, runner)
+                following = self._ledger.start_if_ready(lane, runner, node.executor)
         self._lock.release()
         del context, outcome, rest
 

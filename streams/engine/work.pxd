@@ -1,5 +1,5 @@
 cdef class Work:
-    cdef public object label, kind, placement, reads, writes, inputs, gates
+    cdef public object label, kind, placement, reads, writes, inputs, gates, executor
     cdef public long long nbytes
     cdef public bint exempt
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from millstream.streams.engine.failure import Failure
     from millstream.streams.engine.gate import Gate
     from millstream.streams.engine.node import Node, Outcome
+    from millstream.streams.engine.roles import Executor
 
 PENDING: Final = object()
 """Returned by `Work.run` when the task is to end later, by `Engine.resolve`. It holds no thread."""
@@ -50,7 +51,8 @@ class Work:
     """
 
     __slots__ = (
-        *("exempt", "gates", "inputs", "kind", "label", "nbytes", "placement", "reads", "writes"),
+        *("executor", "exempt", "gates", "inputs", "kind", "label", "nbytes", "placement", "reads"),
+        "writes",
     )
 
     def __init__(
@@ -80,6 +82,7 @@ class Work:
         self.writes = writes  # A region that is changed in place is in both.
         self.inputs: Sequence[Outcome] = ()  # It comes after these, and shares their failures.
         self.gates: Sequence[Gate] = ()
+        self.executor: Executor | None = None  # From `set_apart`, if not its lane's is to run it.
         # The host's own reads are ordered by their data even under explicit ordering.
         self.exempt = False
 

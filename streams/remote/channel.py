@@ -52,7 +52,8 @@ class Spot(NamedTuple):
 def _arrive(arena: memoryview, spot: Spot, copy: bool) -> Any:
     array = spot.view(arena)
     if copy:
-        array = array.copy("K")
+        # As raw bytes, or the padding of a structured dtype would hold old bytes of the heap.
+        array = array.view(f"V{array.itemsize}").copy("K").view(array.dtype)
     array.flags.writeable = spot.writable
     return array
 
@@ -182,6 +183,8 @@ class Channel:
             finally:
                 os.close(descriptor)
         for array, spot in message.arrays:
+            if array.dtype.names is not None:  # Assignment would skip the fields' padding.
+                self._ours[spot.offset : spot.offset + array.nbytes] = bytes(array.nbytes)
             spot.view(self._ours)[...] = array
         return _LAST_USE if len(self._ours) > _MOST_KEPT else 0
 

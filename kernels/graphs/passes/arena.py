@@ -7,7 +7,7 @@ import numpy as np
 
 from millstream.base.units import size_text
 from millstream.kernels.graphs.program import Base, GraphStep, LaneName, Program, Segment, View
-from millstream.memory.spec import layout_of, round_up
+from millstream.memory.spec import has_padding, layout_of, round_up
 
 _ALIGNMENT = 64  # A cache line, so that two lanes never write to the same one.
 _DEVICE_ALIGNMENT = 256
@@ -81,13 +81,18 @@ def _best(slots: list[_Slot], size: int) -> _Slot | None:
 def _lives(program: Program) -> dict[Base, _Life]:
     segments = program.segments or [Segment(program.steps)]
     segment_of: dict[GraphStep, Segment] = {step: each for each in segments for step in each.steps}
-    returned = program.returned
+    apart = program.returned | program.lent
     lives: dict[Base, _Life] = {}
     for position, step in enumerate(program.steps):
         segment = segment_of[step]
         for view in (*step.reads, *step.writes):
-            if view.base.kind == "temporary" and view.base not in returned:
+            if view.base.kind == "temporary" and view.base not in apart and not _is_padded(view):
                 life = lives.setdefault(view.base, _Life(start=position))
                 life.firsts.setdefault(segment.lane, segment)
                 life.lasts[segment.lane] = position
     return lives
+
+
+def _is_padded(view: View) -> bool:
+    """The pool wipes the padding of a structured dtype, which an arena would leave as it was."""
+    return view.layout is not None and has_padding(view.layout.dtype)

@@ -12,6 +12,7 @@ from millstream.kernels.graphs.program import (
     View,
     counted,
 )
+from millstream.memory.spec import layout_like
 
 _WEAK = (int, float, complex)
 
@@ -27,7 +28,7 @@ def fold(program: Program) -> str:
         if isinstance(step, UploadStep) and _fills(step):
             base = step.outs[0].base
             if writers[base] == 1 and base not in pinned:
-                base.kind, base.values = "constant", step.values
+                base.kind, base.values = "constant", step.values.ravel("K")
                 continue
         steps.append(step)
     uploads, program.steps = len(program.steps) - len(steps), steps
@@ -37,7 +38,7 @@ def fold(program: Program) -> str:
 
 def _fills(step: UploadStep) -> bool:
     out = step.outs[0]
-    exact = out.layout is not None and out.layout.dtype == step.values.dtype
+    exact = out.layout is layout_like(step.values)
     return out.base.kind == "temporary" and out == out.base.root and exact
 
 

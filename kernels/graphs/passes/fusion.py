@@ -26,7 +26,7 @@ _LONGEST = 64
 
 def fuse(program: Program) -> str:
     uses = Counter(view.base for step in program.steps for view in (*step.reads, *step.writes))
-    uses.update(program.returned)
+    uses.update(program.returned | program.lent)  # So that none of these is private to a chain.
     steps: list[GraphStep] = []
     chain: list[KernelStep] = []
     longest = 1 if program.interleaved else _LONGEST
@@ -44,7 +44,7 @@ def fuse(program: Program) -> str:
             chain.append(step)
         else:
             # A step that has nothing to do with the chain goes before it, and so doesn't cut it.
-            if any(step.stream != each.stream or _conflict(step, each) for each in chain):
+            if any(_must_follow(step, each) for each in chain):
                 close()
             steps.append(step)
     close()
@@ -54,13 +54,18 @@ def fuse(program: Program) -> str:
 
 
 def _is_fusable(step: GraphStep) -> TypeGuard[KernelStep]:
-    if not (isinstance(step, KernelStep) and step.binding.by_block) or step.effects:
+    if not (isinstance(step, KernelStep) and step.binding.by_block) or step.shares or step.gates:
         return False
     layouts = [view.layout for view in (*step.reads, *step.outs) if view.layout is not None]
     if any(each.dtype.kind == "c" and not each.contiguous for each in layouts):
         return False  # NumPy's last bits then depend on how it is cut.
     large = _size(step) * _widest([step]) > BLOCK_BYTES // 2 and _size(step) > 1
     return large and not _conflict(step, step, unless_same=True)
+
+
+def _must_follow(step: GraphStep, earlier: GraphStep) -> bool:
+    in_order = step.stream != earlier.stream or (step.effects and earlier.effects)
+    return in_order or _conflict(step, earlier)
 
 
 def _extends(chain: list[KernelStep], step: KernelStep) -> bool:
@@ -121,6 +126,8 @@ def _fused(chain: list[KernelStep], uses: Counter[Base], program: Program) -> Fu
         label=Label(name, "kernel", layouts, sum(each.nbytes for each in layouts), "fused"),
         site=chain[0].site,
         stream=chain[0].stream,
+        effects=any(step.effects for step in chain),
+        waits=any(step.waits for step in chain),
         members=chain,
         block=block,
         threads=threads,

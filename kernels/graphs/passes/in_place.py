@@ -15,21 +15,27 @@ def overwrite(program: Program) -> str:
     for step in program.steps:
         for view in (*step.reads, *step.writes):
             users.setdefault(view.base, []).append(step)
-    returned = program.returned
+    lent = program.lent
+    apart = program.returned | lent
     merged: dict[Base, Base] = {}
     copies: set[GraphStep] = set()
     for step in program.steps:
         if not (isinstance(step, KernelStep) and step.binding.by_block):
             continue
         out = step.outs[0]
-        if not _is_temporary(out) or users[out.base][0] is not step or out in step.reads:
+        if (
+            not _is_temporary(out)
+            or users[out.base][0] is not step
+            or out in step.reads
+            or out.base in lent
+        ):
             continue
         for view in step.reads:
             others = users[view.base]
             if (
                 _is_temporary(view)
                 and view.layout is out.layout
-                and view.base not in returned
+                and view.base not in apart
                 and others[-1] is step
                 and all(other.stream == step.stream for other in others)
                 and all(each == view for each in step.reads if each.base is view.base)

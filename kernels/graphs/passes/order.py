@@ -41,14 +41,17 @@ def predecessors(steps: Sequence[GraphStep]) -> list[set[int]]:
 
     Collectives are in one order and kernels in another, so that a kernel which only one rank runs
     can't change that rank's buckets. A barrier is in both. Steps that share an object keep their
-    order on whichever streams they are.
+    order on whichever streams they are, and so does a kernel whose stream has waited for another.
     """
     found = conflicts(steps)
     last: dict[Hashable, int] = {}
+    kernels = {(step.stream, False) for step in steps}
     for position, step in enumerate(steps):
         if step.effects:
             barrier = step.label.name == "barrier"
             kinds = (True, False) if barrier else (isinstance(step, CollectiveStep),)
+            if step.waits:
+                found[position].update(last[each] for each in kernels if each in last)
             for order in {*[(step.stream, kind) for kind in kinds], *step.shares}:
                 if order in last:
                     found[position].add(last[order])

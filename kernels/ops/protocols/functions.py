@@ -8,8 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from millstream.base.errors import ShapeError, UsageError
-from millstream.kernels.ops.protocols.refusals import array_written, no_op, taken_keywords
+from millstream.base.errors import UsageError
+from millstream.kernels.ops.protocols.refusals import (
+    array_written,
+    asks_for_c_order,
+    in_c_order,
+    no_op,
+    taken_keywords,
+)
 from millstream.kernels.ops.protocols.ufuncs import REDUCTIONS
 from millstream.kernels.request import stream_for
 from millstream.memory import views
@@ -18,14 +24,15 @@ from millstream.memory.spec import Layout
 
 Function = Callable[..., Any]
 
-_NEEDS: dict[Function, str] = {
-    **dict.fromkeys((np.shape, np.ndim, np.size, np.moveaxis, np.rollaxis, np.unstack), "shape"),
-    **dict.fromkeys((np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit), "shape"),
-    **dict.fromkeys((np.diag_indices_from, np.tril_indices_from, np.triu_indices_from), "shape"),
-    **dict.fromkeys((np.can_cast, np.common_type, np.result_type), "dtype"),
-    **dict.fromkeys((np.iscomplexobj, np.isrealobj), "dtype"),
-}
-"""NumPy's own code for these suits buffers, since it only reads this attribute and takes views."""
+_OWN_CODE = frozenset(
+    {
+        *(np.shape, np.ndim, np.size, np.moveaxis, np.rollaxis, np.unstack),
+        *(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit),
+        *(np.diag_indices_from, np.tril_indices_from, np.triu_indices_from),
+        *(np.can_cast, np.common_type, np.result_type, np.iscomplexobj, np.isrealobj),
+    }
+)
+"""NumPy's own code for these suits buffers, since it only reads shapes or dtypes and takes views."""
 
 # These have no operand to dispatch on, and come here only when they are given `like=buffer`.
 _CREATING = (np.zeros, np.ones, np.empty, np.full, np.arange)
@@ -56,7 +63,7 @@ class Functions:
             keywords = {**keywords, "stream": stream_for(None, buffer)}
         if (translation := self._translations.get(function)) is not None:
             return translation(*args, **keywords)
-        if function in _NEEDS:
+        if function in _OWN_CODE:
             return _run_own_code(function, args, keywords)
         if function in _CONVERTING and args and isinstance(args[0], Buffer):
             return _convert(function, *args, **keywords)
@@ -90,8 +97,6 @@ class Functions:
             table[getattr(np, name)] = _reducing(getattr(np, name), ops[name])
         return table | {
             np.where: lambda *args: ops["nonzero" if len(args) == 1 else "where"](*args),
-            np.real: lambda val: val.real,
-            np.imag: lambda val: val.imag,
             np.flipud: lambda m: flip(m, 0),
             np.fliplr: lambda m: flip(m, 1),
             np.atleast_1d: functools.partial(_at_least, 1),
@@ -133,9 +138,12 @@ class _Respelled:
                 keywords[new] = keywords.pop(old)
         if isinstance(keywords.get("out"), np.ndarray):
             raise array_written(self._name)
-        return self._op(
-            *leading, **taken_keywords(self._name, keywords, self._taken, self._defaults)
-        )
+        reordered = "order" not in self._taken and asks_for_c_order(keywords)
+        options = taken_keywords(self._name, keywords, self._taken, self._defaults)
+        result = self._op(*leading, **options)
+        if reordered and self._defaults["order"] != "C":
+            return in_c_order(result, options.get("out"))
+        return result
 
 
 def _reducing(function: Function, op: Any) -> Function:
@@ -153,38 +161,40 @@ def _at_least(ndim: int, *arrays: Any) -> Any:
     def widened(layout: Layout) -> views.Moved:
         return views.expand_dims(layout, tuple(range(ndim - len(layout.shape))))
 
-    found = tuple(
-        each._view(widened, keeps_order=True)
-        if isinstance(each, Buffer)
-        else np.array(each, copy=None, ndmin=ndim)
-        for each in arrays
-    )
+    def one(x: Any) -> Any:
+        if not isinstance(x, Buffer):
+            return np.array(x, copy=None, ndmin=ndim)
+        own = x._outline().ndim
+        return x._view(widened, None if own is None else max(0, ndim - own), True)
+
+    found = tuple(map(one, arrays))
     return found if len(found) > 1 else found[0]
 
 
 def _run_own_code(function: Function, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    needed = _NEEDS[function]
-    for each in (*args, *keywords.values()):
-        if isinstance(each, Buffer) and getattr(each, needed) is None:
-            raise ShapeError(
-                f"{_name(function)}() needs the buffer's {needed}, which is not known yet. "
-                "Await its numpy() first."
-            )
+    if function in (np.can_cast, np.result_type):  # Their C code would hide the error.
+        args = tuple(each.dtype if isinstance(each, Buffer) else each for each in args)
     return inspect.unwrap(function)(*args, **keywords)
 
 
-def _convert(function: Function, x: Buffer, dtype: Any = None, **keywords: Any) -> Buffer:
+def _convert(
+    function: Function, x: Buffer, dtype: Any = None, order: Any = None, **keywords: Any
+) -> Buffer:
     """`np.asarray(x, like=x)` and its kin, which copy only where NumPy's would."""
     copy = keywords.pop("copy", function is np.array or None)
-    taken_keywords(_name(function), keywords, (), {"order": None})
-    packed = x._layout is not None and x._layout.contiguous
-    # Not by `x.dtype`, which for a dynamic shape depends on how far the device has come.
-    converts = dtype is not None and (x._layout is None or x._layout.dtype != dtype)
-    if not (copy or converts or (function is np.ascontiguousarray and not packed)):
-        return x
-    if copy is False:
+    taken_keywords(_name(function), keywords, (), {})
+    if function is np.ascontiguousarray:
+        x = x if dtype is None else x.astype(dtype, copy=False)
+        return x._op("ascontiguousarray")(x)
+    if dtype is None and order is not None and not copy:
+        dtype = x.dtype
+    if dtype is not None:
+        result = x._op("astype")(x, dtype, order, copy=bool(copy or x._is_scalar()))
+    else:
+        result = x._op("copy")(x, order) if copy or x._is_scalar() else x
+    if copy is False and result is not x:
         raise UsageError(f"{_name(function)}() has to copy here. Pass copy=None to allow that.")
-    return x.copy() if dtype is None else x.astype(dtype)
+    return result
 
 
 def _members(module: Any) -> dict[str, Any]:

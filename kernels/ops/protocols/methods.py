@@ -53,7 +53,7 @@ def _reduceat(ufunc: np.ufunc, name: str) -> Op[Buffer]:
         lengths = (*array.shape[:axis], indices.size, *array.shape[axis + 1 :])
         return Spec(lengths, rules.dtype_from(ufunc.reduceat, array, indices=[0], dtype=dtype))
 
-    return computed(ufunc.reduceat, name=name)(shape)
+    return computed(ufunc.reduceat, name=name, casts_out=True)(shape)
 
 
 def _at(ufunc: np.ufunc, name: str) -> Op[None]:
@@ -105,7 +105,7 @@ def _call(ufunc: np.ufunc, name: str) -> Op[Buffer]:
 
 def _by_rule(rule: Callable[..., Shape]) -> Callable[[np.ufunc, str], Op[Buffer]]:
     method = rule.__name__.lstrip("_")
-    return lambda ufunc, name: computed(getattr(ufunc, method), name=name)(rule)
+    return lambda ufunc, name: computed(getattr(ufunc, method), name=name, casts_out=True)(rule)
 
 
 _MAKERS: dict[str, Callable[[np.ufunc, str], Op[Any]]] = {

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from millstream.base.errors import DTypeError
+from millstream.memory.buffer import Buffer
 
 _HARMLESS: dict[str, tuple[Any, ...]] = {
     "device": (None, "cpu"),
-    "order": ("C",),
     "sorted": (True, False),
     "subok": (True, False),
     "where": (True,),
@@ -28,6 +28,18 @@ def array_written(name: str) -> DTypeError:
         "computed yet. Write `a = a + b` for `a += b`, or make the array a buffer: with "
         "np.zeros_like(buffer), np.zeros(shape, like=buffer) or device.wrap(array)."
     )
+
+
+def in_c_order(result: Any, out: object) -> Any:
+    """For a call with `order="C"`, of an op that has no such option."""
+    if out is not None or not isinstance(result, Buffer) or result._outline().contiguous:
+        return result
+    return result.copy()
+
+
+def asks_for_c_order(keywords: dict[str, Any]) -> bool:
+    """If so, this takes that keyword out."""
+    return _is(keywords.get("order"), "C") and keywords.pop("order") == "C"
 
 
 def taken_keywords(

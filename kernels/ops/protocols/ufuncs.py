@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 
 from millstream.kernels.ops.protocols.methods import method_op
-from millstream.kernels.ops.protocols.refusals import array_written, no_op, taken_keywords
+from millstream.kernels.ops.protocols.refusals import (
+    array_written,
+    asks_for_c_order,
+    in_c_order,
+    no_op,
+    taken_keywords,
+)
 from millstream.memory.buffer import Buffer
 
 REDUCTIONS: dict[str, np.ufunc] = {
@@ -53,6 +59,9 @@ class Ufuncs:
             raise no_op(f"np.{name}" if vars(np).get(name := ufunc.__name__) is ufunc else name)
         if method == "__call__" and not keywords:
             return op(*inputs)
+        if asks_for_c_order(keywords):
+            out = keywords.get("out")
+            return in_c_order(self.call(ufunc, method, inputs, keywords), out)
 
         name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
         outs = keywords.pop("out", ())

@@ -118,7 +118,7 @@ def _assign(x: Spec, *others: Spec, out: Spec, **attributes: object) -> Run | No
     return _assignment(x, out)
 
 
-implements(ops.copy, ops.astype, ops.full, creation._full_like)(_assign)
+implements(ops.copy, ops.ascontiguousarray, ops.astype, ops.full, creation._full_like)(_assign)
 
 
 @implements(ops.copyto)

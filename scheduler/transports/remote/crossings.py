@@ -24,6 +24,7 @@ from millstream.scheduler.transports import movement
 from millstream.scheduler.transports.meetings import Meeting
 from millstream.scheduler.transports.remote.flows import Route
 from millstream.scheduler.transports.remote.link import Finished, Link
+from millstream.scheduler.transports.remote.messages import Commit
 from millstream.scheduler.transports.remote.rounds import rounds
 from millstream.streams.engine.node import Lane
 
@@ -123,7 +124,7 @@ class Crossings:
                 crossing.rounds_told += 1
                 peers = [channel.members[seat - hop.length] for hop in hops]
                 words = channel.key, crossing.meeting.number, seat, heard.tags[seat], heard.stamp
-                self._link.send(peers, ("commit", *words))
+                self._link.send(peers, Commit(*words))
                 self._link.flush()
             for hop in hops:
                 if (seat + hop.length) % size not in heard.tags:

@@ -1,7 +1,5 @@
 """One run of the ranks between processes: its start, its timeouts, its failures and its end."""
 
-import contextlib
-import pickle
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +9,9 @@ from millstream.kernels.collectives.membership import Taken
 from millstream.kernels.collectives.transport import Staging
 from millstream.scheduler.device import Device
 from millstream.scheduler.transports.remote.crossings import Fabric
+from millstream.scheduler.transports.remote.errors import Described, describe, rebuild
 from millstream.scheduler.transports.remote.link import GRACE, Link
+from millstream.scheduler.transports.remote.messages import Ask, Failed, Left, Tell
 from millstream.scheduler.transports.remote.poller import Poller
 from millstream.scheduler.transports.remote.timeouts import Timeouts
 from millstream.scheduler.transports.remote.transport import RemoteTransport
@@ -69,7 +69,7 @@ class RemoteJob:
         self._broken_down = False
         self._over = bridge.flag()
         self._transport.handlers.update(
-            failed=self._on_failed, ask=self._timeouts.on_ask, tell=self._timeouts.on_tell
+            {Failed: self._on_failed, Ask: self._timeouts.on_ask, Tell: self._timeouts.on_tell}
         )
         self._poller.start()
 
@@ -82,17 +82,14 @@ class RemoteJob:
 
     def depart(self, rank: int, taken: Taken) -> None:
         self._transport.on_left(rank, taken)
-        self._link.send(self._link.peers, ("left", taken))
+        self._link.send(self._link.peers, Left(taken))
         self._poller.ring()
 
     def fail(self, rank: int, error: BaseException) -> None:
         if rank in self._failures:
             return
         failure = self._failures[rank] = _Failure(bool(self._failures), time.time(), rank, error)
-        pickled = b""
-        with contextlib.suppress(Exception):
-            pickled = pickle.dumps(error)
-        self._link.send(self._link.peers, ("failed", *failure[:2], pickled, summary(error)))
+        self._link.send(self._link.peers, Failed(failure.late, failure.time, describe(error)))
         self._poller.ring()
 
     async def conclude(self, *, interrupted: bool) -> dict[int, BaseException]:
@@ -139,12 +136,8 @@ class RemoteJob:
                 self._bridge.post(self._over.set)
         return progressed
 
-    def _on_failed(self, peer: int, late: bool, when: float, pickled: bytes, text: str) -> None:
-        try:
-            error = pickle.loads(pickled)
-        except Exception:  # Not every exception survives the journey.
-            error = CollectiveError(f"Rank {peer} raised {text}")
-        self._note(_Failure(late, when, peer, error))
+    def _on_failed(self, peer: int, late: bool, when: float, error: Described) -> None:
+        self._note(_Failure(late, when, peer, rebuild(error, peer)))
 
     def _note(self, failure: _Failure) -> None:
         self._failures.setdefault(failure.rank, failure)

@@ -13,7 +13,7 @@ cdef class Link:
     cpdef bint busy(self) except -1
     cpdef _transmit(self, data, peer)
     cpdef list _arrivals(self)
-    cpdef send(self, peers, tuple message)
+    cpdef send(self, peers, message)
     cpdef flush(self)
     @cython.locals(arrived=list, current=list, message=tuple, arrival=tuple)
     cpdef list receive(self)

@@ -3,16 +3,13 @@
 One thread at a time may call in: whichever has the poller's turn. `Link.send` is for any thread.
 """
 
-import marshal
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from millstream.base.errors import QueueFullError
 from millstream.memory.allocator import HostArray
-
-Message: TypeAlias = tuple[Any, ...]
-"""A verb, and what that verb takes: numbers, strings, bytes and built-in containers of them."""
+from millstream.scheduler.transports.remote.messages import Bye, Exit, Message, decode, encode
 
 Arrival: TypeAlias = tuple[int, int, Message]
 """The sender of a message, the number of the run that it belongs to, and the message."""
@@ -27,8 +24,6 @@ GRACE = 3.0
 
 FIRST_DATA_TAG = 8  # Those below are each link's own.
 _LAST_TAG = 32767  # All that MPI promises.
-_EXIT = "exit"
-_BYE = "bye"
 
 
 class Link:
@@ -99,14 +94,14 @@ class Link:
 
     def send(self, peers: Sequence[int], message: Message) -> None:
         """Queue a message for the next `flush`."""
-        self._outbox.append((peers, marshal.dumps((self.run, message))))
+        self._outbox.append((peers, encode((self.run, message))))
 
     def say_goodbye(self) -> None:
-        self.send(self.peers, (_BYE,))
+        self.send(self.peers, Bye())
 
     def report_exit(self, rank: int) -> None:
         """Tell the peers that a process, this one or another, won't be heard from again."""
-        self.send(self.peers, (_EXIT, rank))
+        self.send(self.peers, Exit(rank))
 
     def note_exit(self, rank: int) -> None:
         if rank != self.rank and rank not in self.exited:
@@ -123,7 +118,7 @@ class Link:
         arrived: list[Any] = self._arrivals()
         if not (arrived or self._early):
             return arrived
-        arrived = [(peer, *marshal.loads(data)) for peer, data in arrived]
+        arrived = [(peer, *decode(data)) for peer, data in arrived]
         if self._early:
             arrived, self._early = self._early + arrived, []
         current = []
@@ -131,10 +126,10 @@ class Link:
             peer, run, message = arrival
             if run > self.run:
                 self._early.append(arrival)
-            elif message[0] == _BYE:
+            elif type(message) is Bye:
                 self._finished[peer] = run
-            elif message[0] == _EXIT:
-                self.note_exit(message[1])
+            elif type(message) is Exit:
+                self.note_exit(message.rank)
             elif run == self.run:
                 current.append(arrival)
         return current

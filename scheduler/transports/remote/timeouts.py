@@ -8,6 +8,7 @@ import attrs
 from millstream.scheduler.transports import reports
 from millstream.scheduler.transports.meetings import NEARLY, Meeting
 from millstream.scheduler.transports.remote.link import Link
+from millstream.scheduler.transports.remote.messages import Ask, Tell
 from millstream.scheduler.transports.remote.transport import RemoteTransport
 
 _PATIENCE = 1.0  # The seconds that a rank has to answer.
@@ -52,7 +53,7 @@ class Timeouts:
             self._inquire(NEARLY * self._timeout)  # First, so that the peer answers before it acts.
         # Its entries may be held up behind a rank that hasn't come, and then it is not to blame.
         joined = [self._transport.repeat(peer, *each) for each in meetings]
-        self._link.send([peer], ("tell", "" if all(joined) else self.describe()))
+        self._link.send([peer], Tell("" if all(joined) else self.describe()))
 
     def on_tell(self, peer: int, streams: str) -> None:
         if self._inquiry is not None:
@@ -73,7 +74,7 @@ class Timeouts:
         deadline = time.monotonic() + _PATIENCE
         self._inquiry = _Inquiry(meetings, list(missing), deadline, {own: self.describe()})
         for rank, about in missing.items():
-            self._link.send([rank], ("ask", about))
+            self._link.send([rank], Ask(about))
 
     def _conclude(self) -> None:
         inquiry = self._inquiry

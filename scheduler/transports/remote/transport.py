@@ -7,9 +7,10 @@ What keeps a call from taking place is rare, and goes straight to each peer.
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
+from msgspec.structs import astuple
 
 from millstream.base import native
 from millstream.base.errors import CollectiveError, DeadlockError
@@ -23,13 +24,18 @@ from millstream.scheduler.transports.meetings import Book, Meeting
 from millstream.scheduler.transports.remote import headers
 from millstream.scheduler.transports.remote.crossings import Commitments, Crossings, Fabric
 from millstream.scheduler.transports.remote.link import Link
+from millstream.scheduler.transports.remote.messages import (
+    Broken,
+    Commit,
+    Enter,
+    Excuse,
+    Left,
+    Word,
+)
 from millstream.scheduler.transports.remote.rounds import RADIX, rounds
 from millstream.scheduler.transports.reports import Entry
 from millstream.streams.engine.failure import summary
 from millstream.streams.engine.node import Node
-
-Word: TypeAlias = tuple[int, bytes, list[bytes] | None]
-"""A seat, its entry's header, and its inputs if they are small."""
 
 LINGER = 400e-6
 """The seconds for which an answer is worth spinning for: a few times what two thread hops take."""
@@ -125,13 +131,13 @@ class RemoteTransport:
         self._poll = poll
         self._lines: dict[str, Line] = {}  # Under the book.
         self._full: list[Meeting] = []  # Under the book.
-        self.handlers: dict[str, Callable[..., None]] = {
-            "excuse": self._on_excuse,
-            "commit": self._on_commit,
-            "broken": self._on_broken,
-            "left": self.on_left,
+        self.handlers: dict[type, Callable[..., None]] = {
+            Excuse: self._on_excuse,
+            Commit: self._on_commit,
+            Broken: self._on_broken,
+            Left: self.on_left,
         }
-        """By a message's verb. Each takes the sender and the rest of the message."""
+        """By a message's type. Each takes the sender and the message's fields."""
 
     def staging(self, ticket: Ticket, call: Call) -> Staging:
         fabric = self._fabric
@@ -206,7 +212,7 @@ class RemoteTransport:
                 if seat in heard.words:
                     words.append(heard.words[seat])
             if words:
-                self._link.send(peers, ("enter", meeting.number, words))
+                self._link.send(peers, Enter(meeting.number, words))
             heard.relayed += 1
         if meeting.is_full() and not line.was_full(meeting.number):
             line.note_full(meeting.number)
@@ -217,7 +223,7 @@ class RemoteTransport:
         """Under the book."""
         header = headers.encode(ticket.channel, entry)
         peers = self._line(ticket.channel).peers
-        self._link.send(peers, ("excuse", ticket.number, ticket.seat, header))
+        self._link.send(peers, Excuse(ticket.number, ticket.seat, header))
 
     # For the poller.
 
@@ -230,10 +236,10 @@ class RemoteTransport:
         link.flush()
         arrivals = link.receive()
         for peer, _, message in arrivals:
-            if message[0] == "enter":
-                self._on_enter(peer, message[1], message[2])
+            if type(message) is Enter:
+                self._on_enter(peer, message.number, message.words)
             else:
-                self.handlers[message[0]](peer, *message[1:])
+                self.handlers[type(message)](peer, *astuple(message))
         progressed = self._settle() or bool(arrivals)
         if self._open and self.crossings.advance(brief=True):
             progressed = True
@@ -309,7 +315,7 @@ class RemoteTransport:
                 ours = [each for each in self.book.waiting if each.channel.group == group]
                 lost = [(each.channel.key, each.number) for each in ours]
                 self.book.break_group(group, report)
-                self._link.send(self._link.peers, ("broken", group, report, lost))
+                self._link.send(self._link.peers, Broken(group, report, lost))
 
     def repeat(self, peer: int, key: str, number: int) -> bool:
         """Send this rank's entry straight to `peer`. Returns whether it has one."""
@@ -319,7 +325,7 @@ class RemoteTransport:
                 return False
             word = self._heard(meeting).words.get(meeting.channel.members.index(self.rank))
             if word is not None:
-                self._link.send([peer], ("enter", number, [word]))
+                self._link.send([peer], Enter(number, [word]))
             return word is not None
 
     # Carrying out what has been agreed.
