@@ -1,8 +1,8 @@
 """The order in memory of the axes of an op's result.
 
 It is NumPy's, since it decides how a later sum is rounded and whether a reshape copies. Each of
-NumPy's functions has its own rule, so this asks the function, on small arrays that are laid out like
-the operands.
+NumPy's functions has its own rule, so this asks the function, on small arrays that are laid out
+like the operands.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 
 from millstream.kernels.definition import Definition
 from millstream.kernels.signature import Form
-from millstream.memory.spec import Layout, dense, memory_order
+from millstream.memory.spec import Layout, compacted, dense, memory_order
 
 _LONGEST = 3  # So that an axis is still longer than 1 after a difference has been taken along it.
 
@@ -56,16 +56,10 @@ def _order(result: Layout, array: Any) -> tuple[int, ...]:
 
 
 def _miniature(form: Form) -> Any:
-    """Indices are zero, and masks are true. It has gaps and repeats where the layout has."""
+    """Indices are zero, and masks are true."""
     if not isinstance(form, Layout):
         return None if form is type(None) else form(0)
-    shape = tuple(min(length, _LONGEST) for length in form.shape)
-    strides, step, extent = [0] * len(shape), form.dtype.itemsize, form.dtype.itemsize
-    for axis in reversed(memory_order(form.shape, form.strides)):
-        if stride := form.strides[axis]:
-            step *= 1 if abs(stride) == extent or form.shape[axis] == 1 else 2
-            strides[axis], extent = step, max(extent, abs(stride) * form.shape[axis])
-            step *= shape[axis] or 1
-    memory = np.full(step // form.dtype.itemsize, form.dtype.kind not in "iu").astype(form.dtype)
-    array = np.ndarray(shape, form.dtype, memory, 0, strides)
-    return array[*[slice(None, None, -1 if each < 0 else 1) for each in form.strides], ...]
+    small = compacted(form, tuple(min(length, _LONGEST) for length in form.shape))
+    count = (small.high - small.low) // form.dtype.itemsize
+    memory = np.full(count, form.dtype.kind not in "iu").astype(form.dtype)
+    return np.ndarray(small.shape, form.dtype, memory, -small.low, small.strides)

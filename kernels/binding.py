@@ -209,7 +209,8 @@ def _assemble(
     call = plan.run
     if not (on_host or kernel._inline):
         needs_out = bool(kernel._accumulates or kernel._bounded)
-        call = context.allocator.guard(kernel.name, call, needs_out, signature.written)
+        changes = range(len(signature.operands)) if kernel._pure else signature.written
+        call = context.allocator.guard(kernel.name, call, needs_out, changes)
     if scratch or backed_off or guarded or kernel._per_worker or not outputs:
         call = Staging(
             kernel.name,

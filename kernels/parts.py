@@ -51,11 +51,12 @@ def parts_of(value: Any) -> Parts | None:
 
 def refill(target: Any, model: Any, change: Callable[[Any], Any]) -> None:
     """Have `target` hold what `model`, of the same class, does, with `change` applied to each."""
-    parts, (base, slots) = parts_of(model), _structure(type(target))
+    kind: type = type(target)
+    parts, (base, slots) = parts_of(model), _structure(kind)
     assert parts is not None
     if issubclass(base, dict):
         base.clear(target)
-    if type(target).__dictoffset__:
+    if kind.__dictoffset__:
         object.__getattribute__(target, "__dict__").clear()
     for slot in slots:
         if _is_set(slot, target):

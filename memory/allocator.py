@@ -61,8 +61,8 @@ class Allocator(Protocol):
     ) -> Callable[..., Any]:
         """A user's function of native arrays, with its slips caught. Not asked if `on_host`.
 
-        Unless `needs_out`, the function may return its results instead of taking `out=`. It may change
-        only the operands that are `written`.
+        Unless `needs_out`, the function may return its results instead of taking `out=`. It may
+        change only the operands that are `written`.
         """
 
     def adopt(self, source: object) -> "Foreign":
@@ -78,7 +78,7 @@ class Allocator(Protocol):
         """The array, if it is one that the device's own library takes. Otherwise raises."""
 
     def replicate(self, arrays: Sequence[Array]) -> list[Array]:
-        """Copies, outside the pool, of some arrays of one allocation, laid out just as those are."""
+        """Copies, outside the pool, of some arrays of one allocation, laid out as those are."""
 
     def to_host(self, array: Array) -> HostArray:
         """A NumPy array of the values."""

@@ -111,6 +111,11 @@ class Buffer(Elements, Operators):
         }
         return self._as_scalar_if_so(self._op("astype")(self, dtype, order, **options), out)
 
+    def fill(self, value: object) -> None:
+        """Set every element to `value`, in place. As in NumPy, a scalar stays as it is."""
+        if not self._is_scalar():
+            self._op("copyto")(self, value, casting="unsafe")
+
     def conjugate(self, out: Any = None, *, stream: Any = None) -> Self:
         """The complex conjugates. Of real numbers, the buffer itself, as with NumPy's method."""
         dtype = self._outline().dtype
@@ -159,7 +164,7 @@ class Buffer(Elements, Operators):
         return copy
 
     def _laid_out_as(self, shape: Shape) -> Self:
-        outline = self._pending and self._outline()._replace(ndim=len(shape))
+        outline = None if self._pending is None else self._outline()._replace(ndim=len(shape))
         return self._view_as(lambda layout: views.reshape(layout, shape), outline)
 
     def transpose(self, *axes: ShapeLike | None) -> Self:
@@ -200,6 +205,9 @@ class Buffer(Elements, Operators):
 
     @imag.setter
     def imag(self, values: object) -> None:
+        dtype = self._outline().dtype
+        if dtype is None or dtype.kind != "c":
+            raise DTypeError(f"Can't set .imag of {self!r}: it must be known to be complex.")
         self.imag[...] = values
 
     def _part(self, *, imaginary: bool) -> Self:
@@ -214,7 +222,7 @@ class Buffer(Elements, Operators):
 
     def squeeze(self, axis: ShapeLike | None = None) -> Self:
         axes = None if axis is None else as_integers(axis)
-        added = None if axes is None else -len(axes)
+        added = -len(axes) if axes is not None else 0 if self._outline().ndim == 0 else None
         return self._view(lambda layout: views.squeeze(layout, axes), added, True)
 
     def expand_dims(self, axis: ShapeLike) -> Self:

@@ -14,7 +14,7 @@ from millstream.memory.history import Region
 from millstream.memory.lease import Lease
 from millstream.memory.pending import Outline, Pending, Placed
 from millstream.memory.read_only import CHOSEN_BY_BUFFER, ELEMENT, Mirror, ReadOnly
-from millstream.memory.spec import Layout
+from millstream.memory.spec import Layout, compacted
 from millstream.memory.views import index_plainly, plain_key
 
 _learning = Lock()  # Any thread may ask for a shape, and so be the first to learn it.
@@ -134,15 +134,29 @@ class Elements:
 
     def _chosen_by_arrays(self, key: Any) -> Self:
         """To NumPy a scalar is as good as an int, so a key with no other arrays selects a view."""
-        chosen = self._op("getitem")(self, key)
         items = key if isinstance(key, tuple) else (key,)
-        if any([item is ... for item in items]):
+        is_view = all(map(_is_basic, items))
+        chosen = self._op("getitem")(self, key, out=self._room_for(items) if is_view else None)
+        if any(item is ... for item in items):
             chosen._scalar = False
         if chosen._is_scalar():
             chosen._read_only = ELEMENT
-        elif all([_is_basic(item) for item in items]):
+        elif is_view:
             chosen._mirror(CHOSEN_BY_BUFFER, "getitem", self, (key,))
         return chosen
+
+    def _room_for(self, items: tuple[Any, ...]) -> Self | None:
+        """If NumPy's view would have gaps, memory with gaps too, of which `ravel` makes a copy."""
+        known = [item for item in items if not isinstance(item, Elements) or item._is_scalar()]
+        key = views.basic_key(tuple(0 if isinstance(item, Elements) else item for item in items))
+        if self._layout is None or key is None or len(known) < len(items):
+            return None
+        view, _ = views.index(self._layout, key)
+        if view.contiguous or view.repeats:
+            return None
+        room = compacted(view, view.shape)
+        count = (room.high - room.low) // room.dtype.itemsize
+        return self._op("zeros_like")(self, shape=count)._at(room, -room.low)
 
     def _update(self, name: str, other: object) -> Self:
         """An in-place operator, which for a scalar makes a new one."""
@@ -228,7 +242,8 @@ class Elements:
 
     def _view(self, step: views.Step, added: int | None = 0, keeps_order: bool = False) -> Self:
         """The view with `added` more axes. With `keeps_order`, it is contiguous if this is."""
-        return self._view_as(step, self._pending and self._outline(added, keeps_order))
+        outline = None if self._pending is None else self._outline(added, keeps_order)
+        return self._view_as(step, outline)
 
     def _view_as(self, step: views.Step, outline: Outline | None) -> Self:
         """A view, which needs its outline only if the shape is dynamic. A scalar shares nothing."""
@@ -265,7 +280,7 @@ class Elements:
     def _move_to(self, other: "Elements") -> None:
         """Be the elements of `other` from now on."""
         read_only, scalar = self._read_only, self._scalar
-        self.__class__ = type(other)  # type: ignore[assignment]  # A graph has a subclass.
+        self.__class__ = type(other)  # A graph has a subclass.
         type(other).__init__(
             self, other._lease, other._layout, other._offset, other._region, other._array
         )

@@ -137,10 +137,6 @@ class Operators:
         """The indices of the elements that are not zero, with a buffer for each axis."""
         return cast("tuple[Self, ...]", self._op("nonzero")(self, out=out, stream=stream))
 
-    def fill(self, value: object) -> None:
-        """Set every element to `value`, in place."""
-        self._op("copyto")(self, value, casting="unsafe")
-
     def sort(
         self,
         axis: int = -1,

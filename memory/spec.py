@@ -200,6 +200,20 @@ def layout_like(array: Any, dtype: DType | None = None) -> Layout:
     return dense(shape, dtype, memory_order(shape, array.strides))
 
 
+def compacted(layout: Layout, shape: Shape) -> Layout:
+    """A layout of this shape that takes little room, and has gaps, repeats and reversed axes just
+    where the other has. So NumPy takes the same ways through both."""
+    strides, step, extent = [0] * len(shape), layout.dtype.itemsize, layout.dtype.itemsize
+    for axis in reversed(memory_order(layout.shape, layout.strides)):
+        stride, length = layout.strides[axis], layout.shape[axis]
+        if stride and length > 1:
+            if abs(stride) != extent:
+                step += layout.dtype.itemsize
+            strides[axis], extent = step if stride > 0 else -step, abs(stride) * length
+            step *= shape[axis]
+    return layout_of(shape, layout.dtype, tuple(strides))
+
+
 def has_padding(dtype: DType) -> bool:
     """Whether its elements have bytes that belong to no field, which NumPy's copies skip."""
     if dtype.names is None:

@@ -206,9 +206,10 @@ class Arguments:
             slot.given = allocator.to_host(arrays[position])
             if slot.aliases is None:
                 slot.host, slot.given = slot.given, slot.given.view()
-            slot.given.setflags(slot.writable)  # By position, since a keyword is slower.
             if slot.writable:
                 self._written = [*self.written(), slot.given]
+            else:
+                slot.given.setflags(False)  # By position, since a keyword is slower.
 
 
 def as_of_now(value: Any) -> Any:

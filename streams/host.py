@@ -124,7 +124,8 @@ class Borrowing:
                 self._write_back = functools.partial(allocator.from_host, array, work.values)
         else:
             self._array = self._alias(array)
-        self._allow_writes(self._write)
+        if not self._write:
+            self._forbid_writes()
         # Awaiting a later task that conflicts with the loan is now a deadlock that can be seen.
         self._outer = running.get(), current_body.get()
         self._enclosing = awaiting(node)
@@ -141,7 +142,7 @@ class Borrowing:
             current_body.set(self._outer[1])
             if self._enclosing is not None:
                 self._enclosing.end()
-            self._allow_writes(False)
+            self._forbid_writes()
             context = self._context
             wait = context.allocator.queued() if self._native else self._write_back
             if wait is None:
@@ -160,9 +161,9 @@ class Borrowing:
         (own,) = Lent(allocator, [array], [self._buffer._lease.watch()]).take()
         return allocator.native(own) if self._native else allocator.to_host(own).view()
 
-    def _allow_writes(self, allowed: bool) -> None:
+    def _forbid_writes(self) -> None:
         if isinstance(self._array, np.ndarray):  # A tensor has no such flag.
-            self._array.flags.writeable = allowed
+            self._array.flags.writeable = False
 
     def _end(self) -> None:
         node: Node | None = getattr(self._outcome, "node", None)  # The submit may have raised.

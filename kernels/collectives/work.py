@@ -73,8 +73,7 @@ def _describe(
 
 def foresee_dtype(operand: Buffer, op: str | None) -> DType | None:
     # Not `operand.dtype`, which would make a dynamic shape known if its producer is over.
-    place = operand._place()
-    dtype = place.source.dtype if isinstance(place, Pending) else place.layout.dtype
+    dtype = operand._outline().dtype
     return None if dtype is None else result_dtype(dtype, op)
 
 

@@ -51,7 +51,7 @@ class Blockwise:
 
     def __call__(self, table: list[Any], run: Pass) -> object:
         node, cuts = run.node, self._blocks
-        members = [
+        members: list[Any] = [
             (call if step.kernel._pure else lending(step, call, self._allocator, run), *rest, step)
             for call, *rest, step in self._members
         ]

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import gc
+import itertools
 import weakref
 from collections.abc import Collection, Hashable
 from typing import Any
@@ -88,9 +89,13 @@ class Capture:
                 walk.start(instance, "self")
             for name, value in reasons.named_arguments(function, call):
                 transform(value, functools.partial(self._start_from, str(name)), lambda each: each)
-            for text in call.key.items:
-                if type(text) is str:
-                    walk.start(text, "")
+            for kind, value in itertools.pairwise(call.key.items):
+                if (
+                    (kind is str or kind is type)
+                    and type(value) is kind
+                    and value not in (str, type)
+                ):
+                    walk.start(value, getattr(value, "__name__", ""))
             self._guards, self._is_watched = walk.finish(), not call.key.unknown
         except Unwatchable as cause:
             self.obstacle = f"it {cause}"

@@ -120,7 +120,8 @@ class Graph(Launchable, Wrapper, Typed[P, R]):
         cache, key, entry = self._find(call)
         if entry is not None:
             return replay(entry.recording, call)
-        return self._record(call, cache, key, submit=True)[1]
+        task: Task = self._record(call, cache, key, submit=True)[1]
+        return task
 
     def _wrapped(self) -> Iterable[object]:
         return self._definition.function, *self._instance

@@ -107,4 +107,5 @@ def _describe_buffer(buffer: Buffer) -> str:
     if layout is None:
         return "of dynamic shape"
     strides = "" if layout.contiguous else f" with strides {layout.strides}"
-    return f"{layout}{strides}{' (a scalar)' * buffer._scalar}{' (read-only)' * bool(buffer._read_only)}"
+    kinds = " (a scalar)" * buffer._scalar + " (read-only)" * bool(buffer._read_only)
+    return f"{layout}{strides}{kinds}"

@@ -76,7 +76,8 @@ def _is_numpys_path(resolved: Resolved, layouts: Sequence[Layout], axes: Sequenc
     *operands, out = layouts
     strides = axes[-1][1]
     varying = [at for at in range(len(operands)) if any(each[at] for _, each in axes)]
-    if strides[-1] != out.dtype.itemsize or (len(operands) > 1 and out.size == 1):
+    lone = out.size == 1 and (len(operands) > 1 or operands[0].dtype.kind == "c")
+    if strides[-1] != out.dtype.itemsize or lone:
         return False
     if any(at not in varying and e.dtype != resolved.dtypes[at] for at, e in enumerate(operands)):
         return False

@@ -26,6 +26,9 @@ class _Turns:
     """The process's. It is only for speed, so a short call doesn't wait out a very long one."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.lock = threading.Lock()
         self.taken = 0
 
@@ -42,7 +45,7 @@ class _Turns:
 
 _turns = _Turns()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_turns.__init__)
+    os.register_at_fork(after_in_child=_turns.reset)
 
 
 def products(*specs: Spec | None, axes: int | None = None) -> int:

@@ -87,16 +87,16 @@ def _zero(dtype: DType) -> Any:
 
 
 @Routed
-def zeros(shape: Any, dtype: Any = None, order: str = "C") -> Route:
+def zeros(shape: Any, dtype: Any = None) -> Route:
     """An array of zeros, by default in float64."""
     dtype = as_dtype(dtype)
-    return full, (shape, _zero(dtype), dtype, order), {}
+    return full, (shape, _zero(dtype), dtype), {}
 
 
 @Routed
-def ones(shape: Any, dtype: Any = None, order: str = "C") -> Route:
+def ones(shape: Any, dtype: Any = None) -> Route:
     """An array of ones, by default in float64."""
-    return full, (shape, 1, as_dtype(dtype), order), {}
+    return full, (shape, 1, as_dtype(dtype)), {}
 
 
 @Routed

@@ -57,9 +57,9 @@ class Viewing(Op[Buffer]):
         if out is None:
             (x, *others), named, attributes = self._normalize(args, out, dict(keywords))
             x = x.out if isinstance(x, Task) else x
-            if named is None and isinstance(x, Buffer):
-                if (view := self.view(x, *others, **attributes)) is not None:
-                    return view
+            viewed = named is None and isinstance(x, Buffer)
+            if viewed and (view := self.view(x, *others, **attributes)) is not None:
+                return view
         return self.launch(*args, out=out, stream=stream, **keywords)
 
     def launch(self, /, *args: Any, **keywords: Any) -> Buffer:

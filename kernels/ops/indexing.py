@@ -122,9 +122,9 @@ def getitem(x: Any, key: Any) -> Route:
     if any(each is None or each.kind not in "iu" for each in dtypes):
         return select, (x, *arrays), {"key": pattern}
     layout = rules.known(x)
-    if pattern == (keys.ARRAY,) and layout is not None and layout.size and layout.shape:
-        if rules.is_row_major(x) and rules.is_row_major(arrays[0]):  # `take` gives C order.
-            return take, (x, arrays[0], 0), {}
+    rows = pattern == (keys.ARRAY,) and layout is not None and layout.size and layout.shape
+    if rows and rules.is_row_major(x) and rules.is_row_major(arrays[0]):  # `take` gives C order.
+        return take, (x, arrays[0], 0), {}
     return gather, (x, *arrays), {"key": pattern}
 
 

@@ -58,7 +58,7 @@ def _joined_shape(parts: tuple[Spec, ...], axis: int | None) -> Shape:
 def _joining(function: Callable[..., Any]) -> dict[str, Any]:
     """The options of an op that does as this function of NumPy's does."""
 
-    def model(*parts: Any, axis: int | None, **casts: object) -> Any:
+    def model(*parts: Any, axis: Any, **casts: object) -> Any:
         return function(parts, axis) if function in (np.concatenate, np.stack) else function(parts)
 
     return {"casting": "same_kind", "model": model, "casts_out": True}

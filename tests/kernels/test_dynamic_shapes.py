@@ -36,7 +36,7 @@ async def test_a_pending_shape_passes_through_kernels_and_views_without_a_stall(
     hold = Hold(device.default_stream)
     rows = top_rows(TABLE, limit=2)
     result = chain(rows)
-    assert (rows.shape, result.shape, result.dtype) == (None, None, None)
+    assert not (rows.shape_known or result.shape_known)
     assert repr(result) == "<Buffer of unknown shape>"
     hold.release()
     np.testing.assert_array_equal(await result.numpy(), chain(TABLE[1:]))
@@ -61,7 +61,7 @@ async def test_a_late_shape_error_fails_its_task_with_the_submit_line(device):
         with pytest.raises(ms.ShapeError) as caught:
             await buffer.numpy()
         assert line in caught.value.__notes__[0]
-        assert buffer.shape is None
+        assert not buffer.shape_known
     assert rows.shape == (3, 3)
     with pytest.raises(ms.ShapeError):
         rows + np.ones(2)
@@ -100,7 +100,7 @@ async def test_a_bounded_output_is_trimmed_after_the_run(device):
     x = device.default_stream.upload(np.r_[np.zeros(1000), 4, 5])
     hold = Hold(device.default_stream)
     kept = positives(x)
-    assert (kept.shape, kept.dtype) == (None, "float64")
+    assert (kept.shape_known, kept.dtype) == (False, "float64")
     hold.release()
     assert (await kept.numpy()).tolist() == [4, 5]
     assert device.statistics().memory.in_use == 8192 + 512

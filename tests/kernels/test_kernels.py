@@ -71,7 +71,7 @@ async def test_several_outputs_of_which_one_accumulates(device):
     assert double_and_sum([5, 5], out=(doubled, total)) == (doubled, total)
     assert await values(total) == 10
     with pytest.raises(ValueError, match="share memory"):
-        double_and_sum([5, 5], out=(doubled, doubled[0]))
+        double_and_sum([5, 5], out=(doubled, doubled[0, ...]))
 
 
 @conformance
@@ -198,7 +198,7 @@ async def test_an_authors_or_callers_slip_says_how_to_mend_it(device):
         with pytest.raises(ms.MillstreamError, match=message):
             slip()
     for message, kernel in {
-        "must write into `out`": ms.kernel(lambda x, *, out: x + 1, infer=same),
+        "must write into `out`": ms.kernel(lambda x, *, out: x + 1, infer=same, accumulates=True),
         "outputs=2": ms.kernel(lambda x: (x, x)),
         "returned None": ms.kernel(lambda x: None),
     }.items():

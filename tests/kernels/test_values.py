@@ -159,7 +159,7 @@ async def test_caches_serve_a_model_while_it_is_in_use_and_then_let_go(use):
 
 
 async def test_caches_are_bounded_in_bytes_and_recordings_share_equal_arrays():
-    table, recorded = np.zeros(5 << 20), []
+    table = np.zeros(5 << 20)
     first = ms.kernel(lambda x, *, out, table: out.fill(table[0]), infer=lambda x, *, table: x)
     async with ms.open_device() as device:
         for number in range(5):
@@ -169,13 +169,11 @@ async def test_caches_are_bounded_in_bytes_and_recordings_share_equal_arrays():
 
             @ms.graph
             def look_up(x, vary=vary):
-                recorded.append(len(x))
                 return ops.take(table + len(x) * vary, x)
 
-            recorded.clear()
             for length in (1, 2, 1):
                 await look_up(np.zeros(length, "int64")).numpy()
-            assert len(recorded) == recordings
+            assert look_up.recordings == recordings
 
 
 async def test_a_context_variable_that_the_function_sets_holds_for_its_steps():
@@ -251,7 +249,7 @@ async def test_a_returned_result_is_checked_and_copied_in_but_a_status_is_not():
                 await wrong(x, value=returned)[0].numpy()
 
 
-async def test_a_subclass_whose_meaning_would_be_lost_is_refused_or_warned_of():
+async def test_a_subclass_whose_meaning_would_be_lost_is_refused():
     class Metres(np.ndarray):
         def __array_ufunc__(self, *args, **kwargs):
             return NotImplemented
@@ -264,7 +262,7 @@ async def test_a_subclass_whose_meaning_would_be_lost_is_refused_or_warned_of():
         with pytest.raises(ms.DTypeError, match="filled"):
             await ms.kernel(lambda x: np.ma.masked_less(x, 0))(masked.data).numpy()
         assert await ops.sum(np.ma.array([1.0, 2.0])).numpy() == 3
-        with pytest.warns(RuntimeWarning, match="Metres"):
+        with pytest.raises(ms.DTypeError, match="Metres"):
             ops.sum(np.ones(2).view(Metres))
 
 

@@ -75,7 +75,7 @@ async def test_running_ahead_never_runs_out_of_memory(device, sizes):
     totals = device.zeros(len(sizes), "int64")
     for number, size in enumerate(sizes):
         temporary = producer.upload(np.full(size * KIB // 8, number))
-        ops.max(temporary, out=totals[number], stream=consumer)
+        ops.max(temporary, out=totals[number, ...], stream=consumer)
         del temporary
         assert device.statistics().memory.reserved <= 64 * KIB
     await hold.started()

@@ -53,7 +53,7 @@ def random_views(chance, buffer, count):
     views = []
     for _ in range(count):
         index = random_index(chance)
-        view = buffer[index].T if chance.random() < 0.2 else buffer[index]
+        view = buffer[*index, ...].T if chance.random() < 0.2 else buffer[*index, ...]
         views.append((view._region, frozenset(BYTES[index].flat)))
     return views
 

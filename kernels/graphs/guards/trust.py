@@ -138,10 +138,15 @@ def is_constant(value: object) -> bool:
 
 
 def module_of(value: Any) -> str:
-    """Where a function or a class was written, whatever `functools.wraps` has it say."""
+    """Where a function or a class was written, whatever it says itself. Empty if that is unknown."""
     if isinstance(value, types.FunctionType):
         return str(value.__globals__.get("__name__"))
-    return str(getattr(value, "__module__", None) or type(value).__module__)
+    module = str(getattr(value, "__module__", None) or "")
+    if not isinstance(value, type) or value.__flags__ & _IMMUTABLE_TYPE:
+        return module
+    # A class that a program has made with `make_dataclass`, say, bears the name of `types`.
+    is_there = getattr(sys.modules.get(module), "__dict__", {}).get(value.__name__) is value
+    return module if is_there or module.partition(".")[0] == _OURS else ""
 
 
 def _is_within(module: str, packages: tuple[str, ...]) -> bool:
@@ -158,7 +163,7 @@ def is_ours(module: str) -> bool:
 
 
 def is_opaque(module: str) -> bool:
-    """Whether to look into its code would only find a call of the system, or a source of entropy."""
+    """Whether its code would only lead to a call of the system, or to a source of entropy."""
     standard = module.partition(".")[0] in sys.stdlib_module_names
     return (standard or _is_within(module, ("numpy.random",))) and not is_trusted(module)
 

@@ -26,6 +26,7 @@ from millstream.memory.buffer import Buffer
 
 _MOST_VALUES = 1_000_000
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_CONTAINERS = (dict, frozenset, list, set, tuple)
 _CLOCK_WORDS = {"now", "today"}  # Which NumPy reads as dates.
 _saved_arrays: weakref.WeakValueDictionary[int, watches.Bytes] = weakref.WeakValueDictionary()
 
@@ -73,9 +74,11 @@ class Walk:
         self._reflects = self._formats = self._compares = self._makes_any = False
         self._count = 0
 
-    def start(self, value: object, path: str) -> None:
+    def start(self, value: Any, path: str) -> None:
         """From an object that is known to be the same at each call."""
         self._visit(value, path)
+        if type(value) in _METHODS and type(owner := value.__self__) in _CONTAINERS:
+            self._guards.add(owner, self._visit(owner, path), path)
 
     def start_from_class(self, kind: type, path: str) -> None:
         """From the class of an argument that is compared by value."""
@@ -130,7 +133,7 @@ class Walk:
             return self._seen[id(value)][1]
         if kind in _METHODS and not _is_function(value):
             return self._method(value, path)
-        if kind in (dict, frozenset, list, set, tuple):
+        if kind in _CONTAINERS:
             self._seen[id(value)] = value, value  # For a container that holds itself.
             self._seen[id(value)] = value, (expected := self._container(value, path))
             return expected
@@ -149,7 +152,7 @@ class Walk:
     def _container(self, value: Any, path: str) -> Any:
         kind = type(value)
         if kind is dict:
-            found = []
+            found: list[Any] = []
             for key, item in value.items():
                 own = path if trust.is_constant(item) else f"{path}[{_label(key)}]"
                 found += self._visit(key, path), self._visit(item, own)
@@ -337,7 +340,7 @@ class Walk:
         return names - _generated(kind)
 
     def _instance(self, value: Any, path: str) -> None:
-        kind = type(value)
+        kind: type = type(value)
         self._open_class(kind, path)
         if isinstance(value, np.ndarray):
             self._array(value, path)
@@ -485,7 +488,7 @@ def _has_trusted_code(kind: type) -> bool:
     """Whether its objects have methods that are not looked into, and so may read any attribute."""
     return any(
         trust.is_transparent(base)
-        and base.__module__ not in ("abc", "typing", "argparse")
+        and trust.module_of(base) not in ("abc", "typing", "argparse")
         and any(isinstance(each, types.FunctionType) for each in vars(base).values())
         for base in kind.__mro__
     )

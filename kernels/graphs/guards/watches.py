@@ -36,7 +36,9 @@ def matches(expected: Any, value: Any) -> bool:
     if isinstance(value, np.generic):
         return bool(value.dtype == expected.dtype and value.tobytes() == expected.tobytes())
     # The text tells 0.0 from -0.0, and finds NaN the same as itself.
-    return repr(value) == repr(expected) if type(value) in (float, complex) else value == expected  # type: ignore[no-any-return]
+    if type(value) in (float, complex):
+        return repr(value) == repr(expected)
+    return bool(value == expected)
 
 
 class Same(Expected):
@@ -50,7 +52,7 @@ class Same(Expected):
 
 
 class Items(Expected):
-    """An object of this class, of which `read` lists these items. A list or tuple needs no `read`."""
+    """An object of this class, of which `read` lists these items. A sequence needs no `read`."""
 
     def __init__(self, kind: type, read: Callable[[Any], Any] | None, items: list[Any]) -> None:
         self._kind = kind
@@ -60,7 +62,7 @@ class Items(Expected):
     def holds(self, value: Any) -> bool:
         if type(value) is not self._kind:
             return False
-        found = value if self._read is None else self._read(value)
+        found: Any = value if self._read is None else self._read(value)
         if len(found) != len(self._items):
             return False
         for position in range(len(self._items)):

@@ -32,7 +32,7 @@ _OWN_CODE = frozenset(
         *(np.can_cast, np.common_type, np.result_type, np.iscomplexobj, np.isrealobj),
     }
 )
-"""NumPy's own code for these suits buffers, since it only reads shapes or dtypes and takes views."""
+"""NumPy's own code for these suits buffers, since it reads shapes or dtypes and takes views."""
 
 # These have no operand to dispatch on, and come here only when they are given `like=buffer`.
 _CREATING = (np.zeros, np.ones, np.empty, np.full, np.arange)

@@ -102,7 +102,7 @@ def _is_ordinary(name: object) -> bool:
 
 
 def _plain(value: Any, depth: int = 0) -> Plain:
-    kind = type(value)
+    kind: Any = type(value)
     if value is None or kind in (bool, float) or (kind is int and value.bit_length() < 64):
         return value  # type: ignore[no-any-return]
     if kind is bytes:

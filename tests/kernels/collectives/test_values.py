@@ -265,7 +265,7 @@ async def test_dynamic_shapes_go_through_without_stalling_the_host(run):
         found = ops.unique(ids)
         joined = comm.all_gather(found)
         total = comm.all_reduce(joined[1:] * 2)
-        assert found.shape is joined.shape is total.shape is None
+        assert not (found.shape_known or joined.shape_known or total.shape_known)
         hold.release()
         arrays = [np.unique(np.arange(6) // (rank + 1)) for rank in range(comm.size)]
         await check(total, np.concatenate(arrays)[1:] * 2 * comm.size)

@@ -146,10 +146,11 @@ async def test_two_replays_of_one_graph_run_at_once_on_temporaries_of_their_own(
         assert [await values(each) for each in results] == [[3], [5]]
 
 
-async def test_independent_branches_run_at_once():
+async def test_users_kernels_on_streams_of_their_own_run_at_once():
     meet = like_its_operand(threading.Barrier(2, timeout=30).wait)
-    graph = ms.graph(lambda x: meet(x + 1) * meet(x + 2))
     async with ms.open_device() as device:
+        other = device.stream()
+        graph = ms.graph(lambda x: meet(x + 1) * meet(x + 2, stream=other))
         assert await values(graph(upload(device, [1]))) == [6]
 
 

@@ -27,7 +27,7 @@ def user_kernel(**options):
     return ms.kernel(lambda x, *, out, **_: None, name="user", infer=lambda x, **_: x, **options)
 
 
-pure, exclusive = user_kernel(), user_kernel(exclusive=True)
+own, exclusive = user_kernel(), user_kernel(exclusive=True)
 report = ms.kernel(lambda x: None, name="report", infer=lambda x: None)
 
 
@@ -61,18 +61,22 @@ async def test_a_chain_of_views_is_one_layout(record):
     assert (view.layout.shape, view.layout.strides, view.offset) == ((2,), (8,), 52)
 
 
-async def test_dead_steps_go_but_effects_and_updates_stay(record):
+async def test_dead_steps_go_but_users_kernels_updates_and_what_could_fail_stay(record):
     def function(x):
-        ops.exp(pure(ops.sin(x)))
+        ops.exp(own(ops.sin(x)))
+        ops.sqrt(x[[7]])
+        with np.errstate(divide="raise"):
+            ops.log(x)
         overwritten = x.device.zeros(4, "float32")
         ops.cos(x, out=overwritten)
         exclusive(x)
         report(ops.tan(x))
-        pure(ms.writes(ops.abs(x)))
+        own(ms.writes(ops.abs(x)))
         x += 1
         return overwritten
 
-    kept = ["cos", "user", "tan", "report", "absolute", "user", "add"]
+    kept = ["sin", "user", "upload", "take", "log", "cos", "user", "tan", "report", "absolute"]
+    kept += ["user", "add"]
     assert names(record(function, dead.drop)) == kept
 
 
@@ -89,14 +93,14 @@ async def test_a_partial_overwrite_keeps_the_first_write(record):
     ("function", "left"),
     [
         (lambda x: ops.exp(x + 1) * ops.exp(x + 1), 3),
-        (lambda x: pure(x, by=1) * pure(x, by=1), 2),
+        (lambda x: own(x, by=1) * own(x, by=1), 3),
         (lambda x: (x + 1, (x + 1) * 2), 2),
         (lambda x: (x + 1, x + 1), 2),
         (lambda x: (x + 1) * (x + 1.0), 3),
         (lambda x: (x * 0.0) * (x * -0.0), 3),
-        (lambda x: pure(x, by=1) * pure(x, by=2), 3),
+        (lambda x: own(x, by=1) * own(x, by=2), 3),
         (lambda x: exclusive(x) * exclusive(x), 3),
-        (lambda x: pure(x, by=(by := np.random.default_rng())) * pure(x, by=by), 3),
+        (lambda x: own(x, by=(by := np.random.default_rng())) * own(x, by=by), 3),
         (lambda x: (x + 1) * ops.exp(x[:1], out=x[:1]) * (x + 1), 5),
         (lambda x: ops.exp(y := x + 1, out=y) * (x + 1), 4),
     ],
@@ -162,7 +166,7 @@ async def test_a_chain_is_fused_and_its_intermediates_never_reach_memory(record)
         (lambda x: x * 2 + 1, 4),
         (lambda x: (x * 2)[::-1] + 1, LARGE),
         (lambda x: ops.add(x[1:] * 2, 1, out=x[:-1]), LARGE),
-        (lambda x: pure(x * 2) + 1, LARGE),
+        (lambda x: own(x * 2) + 1, LARGE),
     ],
 )
 async def test_small_steps_and_those_that_cross_blocks_are_not_fused(record, function, shape):
@@ -171,14 +175,14 @@ async def test_small_steps_and_those_that_cross_blocks_are_not_fused(record, fun
 
 async def test_only_branches_worth_a_hand_over_get_a_stream(record):
     light = record(lambda x: ops.exp(x) + ops.sin(x), branches.assign, segments.cut)
-    chain = record(lambda x: pure(pure(pure(x))), branches.assign, segments.cut)
+    chain = record(lambda x: own(own(own(x))), branches.assign, segments.cut)
     assert light.segments is chain.segments is None
 
 
 async def test_branches_are_joined_by_the_fewest_waits(record):
     def function(x):
-        shared = pure(x)
-        left, right = pure(pure(shared)), pure(early := pure(shared))
+        shared = ops.sort(x)
+        left, right = ops.sort(ops.sort(shared)), ops.sort(early := ops.sort(shared))
         return left + right + early + shared
 
     program = record(function, branches.assign, segments.cut)
@@ -202,7 +206,7 @@ async def test_temporaries_share_the_arena_by_lifetime(record):
 
 async def test_branches_that_may_run_at_once_share_no_bytes(record):
     def function(x):
-        return pure(pure(x)), pure(pure(x))
+        return ops.sort(ops.sort(x)), ops.sort(ops.sort(x))
 
     assert arena_bytes(record(function, arena.plan, shape=1024)) == 4096
     apart = record(function, branches.assign, segments.cut, arena.plan, shape=1024)

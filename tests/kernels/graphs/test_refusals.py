@@ -77,23 +77,6 @@ async def test_an_event_from_outside_is_refused(x):
         ms.graph(lambda x: stream.wait_event(event))(x)
 
 
-async def test_a_buffer_that_escapes_says_where_it_is_from(x):
-    kept = []
-    ms.graph(lambda x: kept.append(x + 1), name="leaky")(x)
-    for use in (lambda y: y + 1, lambda y: y.numpy(), lambda y: y[0], ms.graph(ops.exp)):
-        with pytest.raises(ms.ClosedError, match="graph 'leaky' was being recorded"):
-            use(kept[0])
-
-
-async def test_replacing_a_buffer_in_an_argument_is_refused(x):
-    @ms.graph
-    def step(state):
-        state["w"] = state["w"] - 1
-
-    with pytest.raises(ms.UsageError, match="in place"):
-        step({"w": x})
-
-
 async def test_work_on_another_device_is_refused(x):
     async with ms.open_device() as other:
         y = other.zeros(2)

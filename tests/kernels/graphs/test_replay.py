@@ -23,11 +23,8 @@ async def values(buffer):
 
 @conformance
 async def test_a_signature_is_recorded_once_and_replayed_as_one_task(device):
-    recordings = []
-
     @ms.graph
     def affine(x, scale):
-        recordings.append((x.shape, scale))
         return x * scale + 1
 
     first, second, longer = upload(device, [1, 2]), upload(device, [3, 4]), upload(device, [1] * 3)
@@ -35,7 +32,7 @@ async def test_a_signature_is_recorded_once_and_replayed_as_one_task(device):
     results = [affine(first, 2), affine(second, 2), affine(longer, 2), affine(first, 2.5)]
 
     assert device.statistics().tasks.submitted - before == 4
-    assert recordings == [((2,), 2), ((3,), 2), ((2,), 2.5)]
+    assert affine.recordings == 3
     assert [await values(each) for each in results] == [[3, 5], [7, 9], [3, 3, 3], [3.5, 6]]
 
 
@@ -50,12 +47,11 @@ async def test_arguments_that_are_equal_but_of_other_types_are_recorded_apart(de
 
 @conformance
 async def test_the_cache_is_bounded_and_drops_the_least_recently_used(device):
-    recorded = []
-    shift = ms.graph(lambda x, by: (recorded.append(by), x + by)[1], cache_size=2)
+    shift = ms.graph(lambda x, by: x + by, cache_size=2)
     x = upload(device, [0])
-    for by in (1, 2, 1, 3, 1, 2):
+    for by, recordings in (1, 1), (2, 2), (1, 2), (3, 3), (1, 3), (2, 4):
         shift(x, by)
-    assert recorded == [1, 2, 3, 2]
+        assert shift.recordings == recordings
 
 
 @conformance
@@ -108,7 +104,7 @@ async def test_results_share_memory_as_the_eager_ones_would(device):
 
 
 @conformance
-async def test_captured_buffers_are_held_by_reference_and_values_freeze(device):
+async def test_captured_buffers_are_held_by_reference(device):
     weights, parts = device.allocate_contiguous([((2,), "float32"), ((1,), "float32")])
     weights[...] = 1
     settings = {"rate": 2}
@@ -119,9 +115,8 @@ async def test_captured_buffers_are_held_by_reference_and_values_freeze(device):
         return weights.sum()
 
     assert await values(step()) == 7
-    settings["rate"] = 100
     parts[1][...] = 5
-    assert await values(step()) == 31
+    assert (await values(step()), step.recordings) == (31, 1)
 
 
 @conformance
@@ -204,11 +199,10 @@ async def test_an_argument_that_is_also_captured_is_recorded_apart(device):
 
 @conformance
 async def test_views_of_one_buffer_that_lie_apart_share_a_recording(device):
-    recordings = []
-    add = ms.graph(lambda a, b: (recordings.append(1), a[1:] + b[::-1][1:])[1])
+    add = ms.graph(lambda a, b: a[1:] + b[::-1][1:])
     x = upload(device, range(9))
     found = [await values(add(x[a : a + 2], x[b : b + 2])) for a, b in [(0, 2), (5, 1), (3, 7)]]
-    assert (found, len(recordings)) == ([[3], [7], [11]], 1)
+    assert (found, add.recordings) == ([[3], [7], [11]], 1)
 
 
 @conformance

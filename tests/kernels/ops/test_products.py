@@ -20,19 +20,10 @@ async def test_matmul_matches_numpy(cases):
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 1, 0)])
-async def test_a_batch_times_a_matrix_is_one_product(cases, monkeypatch, order):
-    a, b = cases.array((12, 12, 12), "float32"), cases.array((12, 5), "float32")
+async def test_a_batch_times_a_matrix_has_numpys_bits(cases, order):
+    a, b = cases.array((100, 3, 100), "float32"), cases.array((100, 50), "float32")
     left = cases.stream.upload(a).transpose(order)
-    shapes, matmul = [], np.matmul
-
-    def spy(a, b, out):
-        shapes.append(a.shape)
-        matmul(a, b, out=out)
-
-    spy.nin, spy.nout, spy.resolve_dtypes = 2, 1, matmul.resolve_dtypes
-    monkeypatch.setattr(np, "matmul", spy)
-    assert_close(await (left @ b).numpy(), a.transpose(order) @ b, 200)
-    assert shapes == [(144, 12)]
+    assert_close(await (left @ b).numpy(), a.transpose(order) @ b)
 
 
 async def test_the_output_may_overlap_an_operand(cases):

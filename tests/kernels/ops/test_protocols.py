@@ -263,7 +263,7 @@ async def test_the_parts_of_complex_numbers_are_views(device, recorded):
 
 async def test_a_part_that_would_be_a_copy_cannot_be_set(cases):
     for buffer in (cases.stream.upload(A), hide_shape(A * 1j)):
-        with pytest.raises(ms.DTypeError, match="complex, of known shape"):
+        with pytest.raises(ms.DTypeError, match="known to be complex"):
             buffer.imag = 1
     assert_close(await hide_shape(A * 1j).imag.numpy(), A)
 

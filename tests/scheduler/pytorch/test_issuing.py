@@ -128,7 +128,7 @@ async def test_host_work_waits_for_completion_and_holds_no_worker_meanwhile(gpu)
         backed_off = on_cpu(long.out, stream=device.stream())
         await issued(long.task)
         assert await device.stream().run(abs, -1) == 1
-        assert not total.done() and places.shape is None
+        assert not total.done() and not places.shape_known
         long.finish()
         assert await total == 3
         assert list(await places.numpy()) == [0, 1, 2]
