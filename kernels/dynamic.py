@@ -149,6 +149,9 @@ class DynamicLaunch(Work):
             return operand
         return np.array(self._context.allocator.to_host(operand.array))[()]
 
+    def reads_as_it_writes(self) -> bool:
+        return not self._kernel._pure
+
     def run(self, node: Node) -> None:
         running.set(node)
         operands = [each.resolve() if type(each) is Pending else each for each in self._operands]

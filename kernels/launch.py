@@ -51,6 +51,9 @@ class Launch(Work):
             (self._lending or binding.call)(*arrays, out=self._out)
         return None
 
+    def reads_as_it_writes(self) -> bool:
+        return self._lending is not None
+
     def release(self) -> None:
         self._binding = self._lending = self._arrays = self._x = self._y = self._out = None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import attrs
 import numpy as np
@@ -264,18 +264,22 @@ class NoSuchAttribute(DTypeError, AttributeError):
     """One of an array's that a buffer lacks. `hasattr` expects an `AttributeError` here."""
 
 
-def _lacking(name: str) -> property:
-    def refuse(buffer: Buffer) -> None:
-        raise NoSuchAttribute(
-            f"A buffer has no .{name}. Use that inside an @ms.kernel, or on `await buffer.numpy()`."
-        )
+@attrs.frozen
+class _Lacking:
+    """Stands where an array has an attribute. `__getattr__` would slow down every other lookup."""
 
-    return property(refuse)
+    name: str
+
+    def __get__(self, buffer: object, owner: type | None = None) -> NoReturn:
+        raise NoSuchAttribute(
+            f"A buffer has no .{self.name}. "
+            "Use that inside an @ms.kernel, or on `await buffer.numpy()`."
+        )
 
 
 for _name in set(dir(np.ndarray)) - set(dir(Buffer)):
     if not _name.startswith("_"):
-        setattr(Buffer, _name, _lacking(_name))
+        setattr(Buffer, _name, _Lacking(_name))
 
 
 def _spread(values: tuple[Any, ...]) -> Shape:

@@ -41,9 +41,15 @@ def _reflected(name: str) -> Callable[[T, Any], T]:
     return lambda self, other: self._op(name)(other, self)
 
 
-def _equality(name: str) -> Callable[[T, object], T]:
-    """Declines None, so that `None in buffers` asks about identity instead of raising."""
-    return lambda self, other: NotImplemented if other is None else self._op(name)(self, other)
+def _equality(name: str, with_none: str) -> Callable[[T, object], Any]:
+    """`with_none` names the op that gives what NumPy does for None, which equals no element."""
+
+    def compare(self: Any, other: object) -> Any:
+        if other is not None:
+            return self._op(name)(self, other)
+        return NotImplemented if self._is_scalar() else self._op(with_none)(self, bool)
+
+    return compare
 
 
 def _binary(name: str) -> tuple[Callable[[T, Any], T], ...]:
@@ -98,8 +104,8 @@ class Operators:
     __le__ = _forward("less_equal")
     __gt__ = _forward("greater")
     __ge__ = _forward("greater_equal")
-    __eq__ = _equality("equal")  # type: ignore[assignment]
-    __ne__ = _equality("not_equal")  # type: ignore[assignment]
+    __eq__ = _equality("equal", "zeros_like")
+    __ne__ = _equality("not_equal", "ones_like")
 
     __neg__ = _unary("negative")
     __pos__ = _unary("positive")

@@ -94,7 +94,7 @@ class DeviceContext:
             return self.engine.submit(work, lane, site, after, outcome)
         self.engine.check_open()
         writes = work.writes
-        self.dependents.before(writes)
+        self.dependents.before(work)
         node = self.engine.submit(work, lane, site, after, outcome)
         self.dependents.after(writes, stream)
         return node

@@ -6,14 +6,16 @@ nothing. A mirror is the opposite: a copy that has to pass for a view.
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
-from millstream.base.errors import ClosedError
+from millstream.base.errors import ClosedError, UsageError
 from millstream.base.sites import Site, caller
 from millstream.memory.buffer import Buffer
 from millstream.memory.elements import Elements
 from millstream.memory.history import Region, Subregion
 from millstream.memory.read_only import Mirror
+from millstream.streams.engine.work import Work
 
 # An element keeps all of its source's memory allocated, so only the latest few stay views.
 _MOST_VIEWS = 8
@@ -52,8 +54,11 @@ class Dependents:
         self.any = True
         _add(self._mirrors, mirror)
 
-    def before(self, writes: Sequence[Region]) -> None:
+    def before(self, work: Work) -> None:
         """`before_write`, for work that is about to be submitted. Most find nothing to do."""
+        writes = work.writes
+        if self._mirrors and work.reads_as_it_writes():
+            self.refuse_lagging(partial(touches_any, work.reads), partial(touches_any, writes))
         found, alive = bool(self._undecided), bool(self._mirrors)
         for reference in self._elements:
             element: Elements | None = reference()
@@ -61,14 +66,14 @@ class Dependents:
                 alive = True
                 found = found or touches_any(writes, element)
         if found:
-            self.before_write(lambda buffer: touches_any(writes, buffer))
+            self.before_write(partial(touches_any, writes))
         elif not alive:
             self._elements.clear()
             self.any = False
 
     def after(self, writes: Sequence[Region], stream: object) -> None:
         if self._mirrors:
-            self.after_write(lambda buffer: touches_any(writes, buffer), stream)
+            self.after_write(partial(touches_any, writes), stream)
 
     def before_write(self, touches: Callable[[Buffer], bool]) -> None:
         """Separate the elements whose bytes are about to change."""
@@ -82,14 +87,31 @@ class Dependents:
 
     def after_write(self, touches: Callable[[Buffer], bool], stream: object) -> None:
         """Renew the mirrors whose sources have changed."""
-        self._mirrors = _living(self._mirrors)
-        for reference in self._mirrors.copy():
-            mirror = reference()
-            if mirror is None or not (mirror.source._lease.owner and mirror.copy._lease.owner):
-                continue
+        for mirror in self._living_mirrors():
             if touches(mirror.source):
                 op = getattr(self._device.ops, mirror.op)
                 op(mirror.source, *mirror.arguments, out=mirror.copy, stream=stream)
+
+    def refuse_lagging(
+        self, reads: Callable[[Buffer], bool], writes: Callable[[Buffer], bool]
+    ) -> None:
+        """A mirror is renewed between tasks, so it can't show a task the task's own writes."""
+        stale = set()  # The oldest mirrors come first, and one may be the source of another.
+        for mirror in self._living_mirrors():
+            if not (writes(mirror.source) or mirror.source._lease in stale):
+                continue
+            stale.add(mirror.copy._lease)
+            if reads(mirror.copy):
+                raise UsageError(
+                    f"This call reads {mirror.copy!r} and writes its source. NumPy would have a "
+                    "view there, but this is a copy, which wouldn't show the call's own writes. "
+                    "Take it inside the call, or pass a copy() if the old values will do."
+                )
+
+    def _living_mirrors(self) -> list[Mirror]:
+        self._mirrors = _living(self._mirrors)
+        mirrors = [reference() for reference in self._mirrors]
+        return [m for m in mirrors if m and m.source._lease.owner and m.copy._lease.owner]
 
     def separate_all(self) -> None:
         while self._elements:

@@ -40,6 +40,6 @@ def test_the_reference_has_every_public_name():
     for module in (ms, ms.testing):
         names.update(module.__all__)
     for kind in (ms.Buffer, ms.Communicator, ms.Device, ms.Kernel, ms.Queue, ms.Task, ms.Trace):
-        names.update(name for name in dir(kind) if not name.startswith("_"))
+        names.update(name for name in dir(kind) if name[0] != "_" and hasattr(kind, name))
     reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     assert names - set(re.findall(r"\w+", reference)) == set()

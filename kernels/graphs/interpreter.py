@@ -200,6 +200,9 @@ class Run(Work):
             running.set(node)
         return self._go()
 
+    def reads_as_it_writes(self) -> bool:
+        return True
+
     def resume(self) -> object:
         """Go on after a step that returned PENDING, on the thread that has completed it."""
         if self._parts is not None:

@@ -239,6 +239,11 @@ class Recorder:
         record = self._dynamic_launch if request.is_dynamic else self._call
         step, out = record(request, plans, common)
         step.effects = not (kernel._pure and step.outs) or bool(step.shares)
+        if not kernel._pure:
+            reads, writes = step.reads, step.writes
+            self._dependents.refuse_lagging(
+                functools.partial(self._touches, reads), functools.partial(self._touches, writes)
+            )
         if step.effects and step.stream in self._waiting:
             self._waiting.remove(step.stream)
             step.waits = True

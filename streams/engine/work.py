@@ -107,6 +107,10 @@ class Work:
         """Whether, though PENDING, it is code on some thread that only its own return can end."""
         return False
 
+    def reads_as_it_writes(self) -> bool:
+        """Whether it may read an input after a write of its own. A built-in op acts as if not."""
+        return self.kind in (Kind.FUNCTION, Kind.FORK)
+
     def needs_peers(self) -> bool:
         """Whether it can end only along with tasks of other ranks."""
         return False

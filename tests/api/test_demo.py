@@ -7,6 +7,7 @@ import pytest
 import millstream as ms
 from millstream.cli import main
 from millstream.demo.corpus import MOST_SYMBOLS, Corpus, read_text
+from millstream.demo.model import Model
 
 TEXT = "Le café “noir” coûte 3 €.\nEt voilà — déjà fini.\n"
 
@@ -27,6 +28,12 @@ def test_it_learns_more_than_frequencies_and_alike_on_any_number_of_ranks(demo):
     assert two["last_loss"] < two["unigram_entropy"] < two["first_loss"]
     assert one["last_loss"] == pytest.approx(two["last_loss"], abs=1e-4)
     assert one["last_loss"] == pytest.approx(three["last_loss"], abs=1e-4)
+
+
+def test_each_rank_records_its_step_once(demo):
+    before = Model.step.recordings
+    demo("--steps", 10, "--ranks", 2)
+    assert Model.step.recordings - before == 2
 
 
 def test_the_trace_shows_each_bucket_reduced_beside_the_backward_pass(demo):

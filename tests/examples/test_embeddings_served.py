@@ -14,7 +14,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import millstream as ms
 from embeddings import checkpoint
+from embeddings.engine import Engine
+from embeddings.model import Encoder
+from embeddings.packing import SHAPES
 from support.control import PATIENCE
 
 SCRIPT = Path(checkpoint.__file__).parent.parent / "serve_embeddings.py"
@@ -115,6 +119,17 @@ def test_embeddings_match_the_transformers_library_however_they_are_batched(clie
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         singles = np.concatenate(list(pool.map(client.embed, TEXTS)))
     np.testing.assert_allclose(singles, expected, rtol=0, atol=1e-4)
+
+
+async def test_each_shape_is_recorded_once_as_the_service_warms_up(model):
+    before = Encoder.embed.recordings
+    async with ms.open_device() as device:
+        engine = Engine(device, checkpoint.load(model), lanes=2, trace=None)
+        await engine.warm_up()
+        for shape in 2 * list(SHAPES)[:3]:
+            await engine.tokenize(["Some text."])
+            await engine.embed(np.zeros((3, *shape), "int64"))
+    assert Encoder.embed.recordings - before == len(SHAPES)
 
 
 def test_a_folder_without_a_model_is_named(tmp_path):

@@ -232,3 +232,10 @@ async def test_a_launch_that_workers_share_is_never_taken_for_a_cheap_one(monkey
         assert not task.done()
         finish.pop()()
         assert (await task.out.numpy()).tolist() == [1] * 16
+
+
+@conformance
+async def test_a_planned_kernel_may_return_its_result(device):
+    assert await values(ms.kernel(lambda x, *, out: x + 1, infer=same)([1, 2])) == [2, 3]
+    with pytest.raises(ms.ShapeError):
+        await device.default_stream.run(ms.kernel(lambda x, *, out: x[:1], infer=same), [1, 2])

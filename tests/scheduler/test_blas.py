@@ -1,11 +1,12 @@
 import threading
 import time
 
-import numpy  # noqa: F401  (It brings the BLAS.)
+import numpy as np
 import pytest
 import threadpoolctl
 
 import millstream as ms
+from millstream.kernels.ops import blas_turns
 from millstream.scheduler import blas
 from support import Blocker, eventually
 
@@ -72,12 +73,35 @@ async def test_the_lowest_limit_of_the_open_devices_holds_until_its_device_close
     await third.aclose()
 
 
-async def test_a_device_opens_by_default_even_if_threadpoolctl_fails(monkeypatch, caplog):
-    monkeypatch.setattr(blas._governor, "_modules_seen", 0)
+async def test_a_product_works_even_if_threadpoolctl_fails(monkeypatch):
+    monkeypatch.setattr(blas_turns, "_blas", blas_turns._blas.__wrapped__)
     monkeypatch.setattr(threadpoolctl, "ThreadpoolController", lambda: 1 / 0)
+    async with ms.open_device():
+        x = ms.ops.ones((128, 128))
+        assert await (x @ x).max().numpy() == 128
+
+
+async def test_by_default_a_products_bits_do_not_depend_on_what_else_is_running():
+    x = np.random.default_rng(0).normal(size=(700, 700)).astype("float32")
+    expected = (x @ x).tobytes()
     async with ms.open_device() as device:
-        assert await device.stream().run(blas_threads) == 4
-    assert "BLAS threads can't be shared" in caplog.text
+        loads = [Load(device) for _ in range(2)]
+        await eventually(lambda: all(len(load.seen) > 5 for load in loads))
+        products = [ms.ops.matmul(x, x, stream=device.stream()) for _ in range(6)]
+        assert {(await each.numpy()).tobytes() for each in products} == {expected}
+        for load in loads:
+            await load.stop()
+
+
+def test_large_products_take_turns_but_none_waits_out_one_that_is_stuck(monkeypatch):
+    monkeypatch.setattr(blas_turns, "_uses_most_cores", lambda: True)
+    large = blas_turns.in_turn(blas_turns._turns.lock.locked, blas_turns.THREADED_PRODUCTS)
+    small = blas_turns.in_turn(blas_turns._turns.lock.locked, blas_turns.THREADED_PRODUCTS - 1)
+    assert (large(), small()) == (True, False)
+    with blas_turns._turns.lock:
+        taken = blas_turns._turns.taken
+        large()
+        assert blas_turns._turns.taken == taken
 
 
 async def test_a_limit_never_raises_the_count():
@@ -86,7 +110,10 @@ async def test_a_limit_never_raises_the_count():
 
 
 async def test_workers_that_compute_at_once_share_the_cores_across_devices():
-    async with ms.open_device() as first, ms.open_device() as second:
+    async with (
+        ms.open_device(blas_threads="auto") as first,
+        ms.open_device(blas_threads="auto") as second,
+    ):
         loads = [Load(first), Load(second)]
         await eventually(lambda: blas_threads() == 2)
         await loads[0].stop()
@@ -95,7 +122,7 @@ async def test_workers_that_compute_at_once_share_the_cores_across_devices():
 
 
 async def test_a_worker_that_blocks_after_computing_loses_its_share():
-    async with ms.open_device() as device:
+    async with ms.open_device(blas_threads="auto") as device:
         stream, blocker = device.stream(), Blocker()
         start = Blocker()
         for work in (start, compute, blocker):
@@ -108,9 +135,9 @@ async def test_a_worker_that_blocks_after_computing_loses_its_share():
         await load.stop()
 
 
-@pytest.mark.parametrize(("streams", "option"), [(1, "auto"), (2, None)])
-async def test_blas_is_left_alone_for_one_stream_or_on_request(streams, option):
-    async with ms.open_device(blas_threads=option) as device:
+@pytest.mark.parametrize(("streams", "options"), [(1, {"blas_threads": "auto"}), (2, {})])
+async def test_blas_is_left_alone_for_one_stream_and_by_default(streams, options):
+    async with ms.open_device(**options) as device:
         loads = [Load(device) for _ in range(streams)]
         await eventually(lambda: all(len(load.seen) > 5 for load in loads))
         for load in loads:

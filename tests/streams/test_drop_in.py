@@ -85,6 +85,7 @@ async def test_a_plain_decorator_around_an_async_function_is_awaited(device):
     stream, x, entered = device.stream(), device.zeros(2), []
     for wrapper in (bare(total), functools.wraps(total)(bare(total)), lambda x: total(x)):
         assert (await stream.run(wrapper, x)).tolist() == [0]
+    assert await stream.run(lambda: total("word")) == "w"
     hold = Hold(device.stream())
     task = stream.submit(bare(total), x, hold)
     await eventually(lambda: entered)
@@ -252,3 +253,15 @@ def test_asyncio_wait_takes_tasks():
             assert await asyncio.wait(both) == (set(both), set())
 
     asyncio.run(main())
+
+
+@conformance
+async def test_a_tuple_subclass_arrives_as_itself_whatever_its_constructor_takes(device):
+    class Pair(tuple):
+        def __new__(cls, first, second):
+            return super().__new__(cls, (first, second))
+
+    pair = Pair(device.zeros(1), 2)
+    pair.name = "mine"
+    found = await device.stream().run(lambda p: (type(p), p.name, p[0].tolist(), p[1]), pair)
+    assert found == (Pair, "mine", [0], 2)

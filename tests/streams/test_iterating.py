@@ -48,6 +48,21 @@ async def test_iterate_stays_just_so_far_ahead_and_closes_its_generator(device, 
     assert (threading.get_ident() in source.threads) == (device.kind == "sim")
 
 
+@pytest.mark.parametrize("kind", ["stream", "queue", "pinned"])
+@conformance(threads=True)
+async def test_an_iteration_and_its_closing_have_a_thread_to_themselves(device, kind):
+    stream = device.queue(concurrency=3) if kind == "queue" else device.stream(pinned=kind == "pinned")
+    source, others = Source(), set()
+    async with stream.iterate(source.plain()) as numbers:
+        for _ in range(30):
+            tasks = [each.submit(threading.get_ident) for each in (stream, device.stream())]
+            await anext(numbers)
+            others.update([await task for task in tasks])
+    assert source.closed
+    (own,) = source.threads
+    assert (own in others) == (kind == "pinned")
+
+
 @conformance
 async def test_steps_go_in_order_and_share_a_context_even_on_a_queue(device):
     def strict():

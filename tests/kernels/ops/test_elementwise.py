@@ -54,7 +54,6 @@ async def test_unary_operators_and_divmod(cases):
         (*divmod(x, 3), *divmod(9, x)), (*divmod(a, 3), *divmod(9, a)), strict=True
     ):
         assert_close(await found.numpy(), wanted)
-    assert None not in [x]
 
 
 async def test_ufuncs_take_a_positional_output_and_a_dtype(cases):
