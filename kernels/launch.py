@@ -244,6 +244,8 @@ def _relaunch(
     stream: BaseStream = context.current_stream() if given is None else given
     if stream._context is not context or context.sink is not None:
         return None
+    if not kernel._pure and context.dependents.any and _has_scalar(args):
+        return None  # It may be an element, which `Operands.lent` has to see.
 
     if target is not None:
         if target._lease.owner is not owner or target._read_only is not None or out_form is None:
@@ -284,6 +286,10 @@ def _shares_storage(out: Region, reads: Sequence[Region]) -> bool:
         if region.marks is out.marks:
             return True
     return False
+
+
+def _has_scalar(args: tuple[Any, ...]) -> bool:
+    return any([type(arg) is Buffer and arg._scalar for arg in args])  # noqa: C419 - no closure.
 
 
 def _attributes_key(attributes: dict[str, Any]) -> object:

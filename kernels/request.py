@@ -80,7 +80,8 @@ class KernelCall:
             return arg
         if isinstance(arg, Writes):
             self.written += (len(self.operands),)
-        return self.intake.buffer(arg, f"An operand of {self.kernel.name!r}")
+        take = self.intake.buffer if self.kernel._pure else self.intake.lent
+        return take(arg, f"An operand of {self.kernel.name!r}")
 
     @property
     def stream(self) -> BaseStream:

@@ -158,7 +158,7 @@ class Arguments:
         assert self._operands is not None and self._slots is not None
         writable = type(value) is Writes
         if writable or isinstance(value, Buffer):
-            buffer: Elements = self._operands.buffer(value, "ms.writes()")
+            buffer: Elements = self._operands.lent(value, "ms.writes()")
             region: Region = buffer._region
             self.reads.append(region)
             if writable:

@@ -113,6 +113,14 @@ class Dependents:
         mirrors = [reference() for reference in self._mirrors]
         return [m for m in mirrors if m and m.source._lease.owner and m.copy._lease.owner]
 
+    def before_lending(self, buffer: object) -> None:
+        """User code might keep an element's array, or write the source while it holds that."""
+        for group in (self._elements, self._undecided):
+            for place, reference in enumerate(group):
+                if reference() is buffer:
+                    self.separate(group.pop(place)())
+                    return
+
     def separate_all(self) -> None:
         while self._elements:
             self.separate(self._elements.pop()())

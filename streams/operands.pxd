@@ -11,3 +11,4 @@ cdef class Operands:
 
     @cython.locals(context=DeviceContext)
     cpdef buffer(self, value, role)
+    cpdef lent(self, value, role)

@@ -43,6 +43,14 @@ class Operands:
         self.inputs.append(upload.outcome)
         return upload.out
 
+    def lent(self, value: object, role: str) -> Buffer:
+        """`buffer`, for a call that gives its array to user code."""
+        buffer = self.buffer(value, role)
+        dependents = self.stream._context.dependents
+        if dependents.any:
+            dependents.before_lending(buffer)
+        return buffer
+
     def result(self, task: Task) -> Outcome:
         """Have the call come after a task, and fail if that does."""
         self.inputs.append(task._outcome)

@@ -30,14 +30,17 @@ def keeping(kept):
         kept.append(x[::-1])
         return x + 0
 
-    def with_scratch(x, *, out):
-        return ms.Plan(planned, workspace=[x])
+    with_scratch = ms.Kernel("with_scratch", infer=same)
+
+    @with_scratch.planner()
+    def plan(x, *, out):
+        return ms.Plan(lambda x, *, out, workspace: planned(x, workspace, out=out), workspace=x)
 
     return {
         "planned": ms.kernel(planned, infer=same),
         "inline": ms.kernel(planned, infer=same, inline=True),
         "elementwise": ms.kernel(planned, infer=same, elementwise=True),
-        "workspace": ms.kernel(plan=with_scratch, infer=same),
+        "workspace": with_scratch,
         "unplanned": ms.kernel(unplanned),
         "dynamic operand": lambda x: ms.kernel(planned, infer=same)(hide_shape(x)),
     }

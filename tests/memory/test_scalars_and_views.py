@@ -66,7 +66,7 @@ async def test_an_element_of_wrapped_memory_keeps_its_value_when_the_host_writes
         assert await values(element) == 1
 
 
-@pytest.mark.parametrize("how", ["function", "kernel", "graph", "captured"])
+@pytest.mark.parametrize("how", ["function", "kernel", "graph", "captured", "recorded kernel"])
 @conformance
 async def test_an_element_that_is_passed_beside_a_write_to_its_source_is_the_old_value(device, how):
     (x,) = upload(device, [1, 2, 3])
@@ -78,10 +78,34 @@ async def test_an_element_that_is_passed_beside_a_write_to_its_source_is_the_old
 
     if how == "captured":
         ms.graph(lambda x: work(x, element))(x)
+    elif how == "recorded kernel":
+        ms.graph(lambda x: as_kernel(ms.writes(x), x[1]))(x)
     else:
         kinds = {"function": work, "kernel": ms.kernel(work, outputs=0), "graph": ms.graph(work)}
         device.default_stream.submit(kinds[how], ms.writes(x), element)
     assert await values(x) == [2, 2, 2]
+
+
+@conformance
+async def test_an_element_keeps_its_value_while_a_kernel_fills_its_source(device):
+    @ms.kernel(infer=lambda x, value: x, elementwise=True)
+    def refill(x, value, *, out):
+        out[...] = 0
+        out += value
+
+    for _ in range(2):  # The second launch finds its plan in the cache.
+        (x,) = upload(device, [1, 2, 3])
+        assert await values(refill(x, x[1], out=x)) == [2, 2, 2]
+
+
+@conformance
+async def test_an_element_that_a_function_keeps_keeps_its_value(device):
+    (x,) = upload(device, [1, 2, 3])
+    kept = []
+    await device.default_stream.run(kept.append, x[1])
+    x.fill(0)
+    await device.synchronize()
+    assert kept == [2]
 
 
 @conformance
@@ -197,7 +221,7 @@ async def test_what_is_not_known_of_a_shape_raises_and_the_rest_is_told(device):
     assert (chosen.dtype, chosen.ndim) == (x.dtype, 1)
     for buffer, names in ((chosen, "shape size nbytes"), (hidden, "shape dtype ndim size nbytes")):
         for name in names.split():
-            with pytest.raises(ms.ShapeError, match="await"):
+            with pytest.raises(ms.ShapeError, match="Await"):
                 getattr(buffer, name)
     hold.release()
     await chosen.numpy()
