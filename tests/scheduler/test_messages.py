@@ -64,7 +64,12 @@ def test_no_constructor_runs_and_what_is_not_plain_comes_as_text():
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [("this", "Error"), ("builtins", "print"), ("builtins", "dict"), (__name__, "raised.<locals>.E")],
+    [
+        ("this", "Error"),
+        ("builtins", "print"),
+        ("builtins", "dict"),
+        (__name__, "raised.<locals>.E"),
+    ],
 )
 def test_any_name_but_an_imported_exception_class_gives_a_collective_error(module, name, capsys):
     described = errors.describe(ValueError("the cause"))

@@ -51,7 +51,9 @@ async def test_iterate_stays_just_so_far_ahead_and_closes_its_generator(device, 
 @pytest.mark.parametrize("kind", ["stream", "queue", "pinned"])
 @conformance(threads=True)
 async def test_an_iteration_and_its_closing_have_a_thread_to_themselves(device, kind):
-    stream = device.queue(concurrency=3) if kind == "queue" else device.stream(pinned=kind == "pinned")
+    stream = (
+        device.queue(concurrency=3) if kind == "queue" else device.stream(pinned=kind == "pinned")
+    )
     source, others = Source(), set()
     async with stream.iterate(source.plain()) as numbers:
         for _ in range(30):

@@ -138,7 +138,7 @@ def is_constant(value: object) -> bool:
 
 
 def module_of(value: Any) -> str:
-    """Where a function or a class was written, whatever it says itself. Empty if that is unknown."""
+    """Where a function or a class was written, whatever it says itself. Empty if unknown."""
     if isinstance(value, types.FunctionType):
         return str(value.__globals__.get("__name__"))
     module = str(getattr(value, "__module__", None) or "")

@@ -21,13 +21,13 @@ import numpy as np
 from millstream.kernels.definition import Definition
 from millstream.kernels.graphs.guards import trust, watches
 from millstream.kernels.graphs.guards.code import Path, uses_of
+from millstream.kernels.graphs.guards.vocabulary import Vocabulary
 from millstream.kernels.graphs.guards.watches import MISSING, Guards, Names, Same
 from millstream.memory.buffer import Buffer
 
 _MOST_VALUES = 1_000_000
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _CONTAINERS = (dict, frozenset, list, set, tuple)
-_CLOCK_WORDS = {"now", "today"}  # Which NumPy reads as dates.
 _saved_arrays: weakref.WeakValueDictionary[int, watches.Bytes] = weakref.WeakValueDictionary()
 
 
@@ -66,12 +66,9 @@ class Walk:
         self._conditions: list[Callable[[], bool]] = []  # Each is called until it returns True.
         self._fixed: dict[tuple[int, str | None], tuple[Names, set[str]]] = {}
         self._opened: set[int] = set()  # The classes and modules that have a space.
-        self._made: set[type] = set()  # The classes of which the function may make objects.
         self._refused: set[tuple[type, str]] = set()
         self._arrays: list[Any] = []
-        self._names: set[str] = set()
-        self._strings: set[str] = set()
-        self._reflects = self._formats = self._compares = self._makes_any = False
+        self._vocabulary = Vocabulary()
         self._count = 0
 
     def start(self, value: Any, path: str) -> None:
@@ -100,7 +97,7 @@ class Walk:
         for space in self._spaces:
             wanted = space.wanted()
             space.watch.absent = None if wanted is None else frozenset(wanted - space.taken)
-        if self._strings & _CLOCK_WORDS and self._names & {"datetime64", "array", "asarray"}:
+        if self._vocabulary.may_read_clock():
             raise Unwatchable("may read the clock")
         return self._guards
 
@@ -123,7 +120,7 @@ class Walk:
             raise Unwatchable(f"reaches over {_MOST_VALUES:,} values, by way of {path}")
         kind = type(value)
         if kind is str and value.isidentifier():
-            self._strings.add(value)
+            self._vocabulary.strings.add(value)
         if value is MISSING or trust.is_constant(value):
             return value
         if issubclass(kind, type | types.ModuleType):
@@ -162,15 +159,11 @@ class Walk:
 
     def _method(self, method: Any, path: str) -> Any:
         """Each look-up makes a new one, so it is the same if its parts are."""
-        self._names.add(getattr(method, "__name__", ""))
-        if type(method.__self__) in trust.GENERATORS:
-            parts = [
-                self._visit(method.__self__, f"the random generator of {path}"),
-                method.__name__,
-            ]
-            return watches.Items(type(method), _owner_and_name, parts)
-        if type(method) is not types.MethodType:
-            parts = [self._visit(method.__self__, path), method.__name__]
+        self._vocabulary.names.add(getattr(method, "__name__", ""))
+        is_generator = type(method.__self__) in trust.GENERATORS
+        if is_generator or type(method) is not types.MethodType:
+            whose = f"the random generator of {path}" if is_generator else path
+            parts = [self._visit(method.__self__, whose), method.__name__]
             return watches.Items(type(method), _owner_and_name, parts)
         parts = [self._visit(method.__self__, "self" if not path else f"{path}.__self__")]
         parts.append(self._visit(method.__func__, path or method.__name__))
@@ -204,10 +197,7 @@ class Walk:
         module, name = trust.module_of(value), getattr(value, "__name__", "")
         if not trust.is_trusted(module) or name in trust.exceptions(module):
             raise Unwatchable(f"uses {path}, whose results can't be watched")
-        self._reflects |= trust.reflects(module, name)
-        self._formats |= module == "builtins" and name in ("ascii", "format", "repr", "str")
-        self._compares |= name in ("eq", "hash", "max", "min", "ne", "sorted")
-        self._makes_any |= value is type
+        self._vocabulary.add_trusted(module, name)
 
     def _descriptor(self, descriptor: Any, path: str) -> None:
         owner = descriptor.__objclass__
@@ -227,7 +217,7 @@ class Walk:
             uses = uses_of(code)
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self._watch_name(function, None, name, getattr(function, name), path)
-            self._open(function, path, self._attributes)
+            self._open(function, path, self._vocabulary.attributes)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         values = {name: watches.contents_of(cell) for name, cell in cells.items()}
         if cells:
@@ -235,12 +225,7 @@ class Walk:
             self._watch(function, watches.Cells(code.co_freevars, expected), path)
         if uses is None:
             return
-        self._names |= uses.attributes
-        self._strings |= uses.strings
-        self._reflects |= uses.reflects
-        self._formats |= uses.formats
-        self._compares |= uses.compares
-        self._makes_any |= "__class__" in uses.attributes
+        self._vocabulary.add_code(uses)
         for chain, used in uses.paths.items():
             if chain[0] in values:
                 self._follow(values[chain[0]], chain, used)
@@ -284,11 +269,10 @@ class Walk:
             return
         self._opened.add(id(module))
         name = module.__name__
-
         left = {each for each in dir(module) if not each.startswith("__")}
 
         def take_named() -> bool:
-            for each in left & ((self._names | self._strings) if self._reflects else self._names):
+            for each in left & self._vocabulary.spelled():
                 left.remove(each)
                 self._follow(module, (path, each), True)
             return False
@@ -296,7 +280,7 @@ class Walk:
         if trust.is_trusted(name) or trust.is_opaque(name):
             self._conditions.append(take_named)
         else:
-            self._open(module, path, lambda: self._attributes({"__getattr__"}))
+            self._open(module, path, lambda: self._vocabulary.attributes({"__getattr__"}))
 
     def _class(self, kind: type, path: str, used: bool) -> None:
         module = trust.module_of(kind)
@@ -307,7 +291,7 @@ class Walk:
                 self._refuse_exceptions(kind, path)
                 return
         elif used:
-            self._made.update(kind.__mro__)
+            self._vocabulary.add_made(kind)
         self._open_class(kind, path)
         self._open_class(type(kind), path)
 
@@ -320,24 +304,9 @@ class Walk:
             return
         self._identity(kind, path, inspect=False)
         self._watch_state(kind, _bases_of, path)
-        self._open(kind, path, functools.partial(self._members, kind))
+        self._open(kind, path, functools.partial(self._vocabulary.members, kind))
         for base in kind.__mro__[1:]:
             self._open_class(base, path)
-
-    def _members(self, kind: type) -> set[str]:
-        """The names in a class that may be used."""
-        names = (self._names - trust.MAKING) | trust.OPERATORS
-        if self._formats:
-            names |= trust.SHOWING
-        if self._reflects:
-            names |= {name for name in vars(kind) if not name.startswith("__")}
-        for base in kind.__mro__[1:-1]:
-            if trust.is_transparent(base):  # Its own methods may call those that override them.
-                names |= {name for name in vars(base) if not name.startswith("__")}
-        makers = [name for name, each in vars(kind).items() if isinstance(each, classmethod)]
-        if kind in self._made or self._makes_any or not names.isdisjoint(makers):
-            names |= trust.MAKING
-        return names - _generated(kind)
 
     def _instance(self, value: Any, path: str) -> None:
         kind: type = type(value)
@@ -349,22 +318,15 @@ class Walk:
             return
         for base in kind.__mro__:
             if base in trust.CONTENTS:
-                self._reflects |= trust.reflects(trust.module_of(base), base.__name__)
+                self._vocabulary.add_trusted(trust.module_of(base), base.__name__)
                 self._watch_items(value, trust.CONTENTS[base], path)
-        wanted = functools.partial(self._fields, kind)
+        wanted = functools.partial(self._vocabulary.fields, kind)
         if _has_dict(value):
             self._open(value, path, wanted)
         if slots := _slots_of(kind):
             values = {name: getattr(value, name, MISSING) for name in slots}
             self._watch(value, watch := Names(kind, None), path)
             self._spaces.append(_Space(path, values, watch, wanted))
-
-    def _fields(self, kind: type) -> set[str] | None:
-        whole = _generated(kind) and (self._formats or self._compares)
-        return None if whole or _has_trusted_code(kind) else self._attributes()
-
-    def _attributes(self, also: Iterable[str] = ()) -> set[str] | None:
-        return None if self._reflects else self._names.union(also) if also else self._names
 
     def _array(self, array: Any, path: str) -> None:
         self._arrays.append(array)
@@ -436,7 +398,7 @@ class Walk:
         public = {name for name in names if not name.startswith("_")}
 
         def condition() -> bool:
-            if named := self._reflects or not public.isdisjoint(self._names):
+            if named := self._vocabulary.may_use_any(public):
                 action()
             return named
 
@@ -450,7 +412,7 @@ class Walk:
                 self._conditions.append(functools.partial(self._check_unused, name, path))
 
     def _check_unused(self, name: str, path: str) -> bool:
-        if name in self._names or (self._reflects and name in self._strings):
+        if name in self._vocabulary.spelled():
             raise Unwatchable(f"may use {path}.{name}, whose results can't be watched")
         return False
 
@@ -481,33 +443,6 @@ def _has_dict(value: object) -> bool:
 def _slots_of(kind: type) -> list[str]:
     members = [m for each in kind.__mro__ if "__slots__" in vars(each) for m in vars(each).values()]
     return [each.__name__ for each in members if type(each) is types.MemberDescriptorType]
-
-
-@functools.lru_cache(maxsize=256)
-def _has_trusted_code(kind: type) -> bool:
-    """Whether its objects have methods that are not looked into, and so may read any attribute."""
-    return any(
-        trust.is_transparent(base)
-        and trust.module_of(base) not in ("abc", "typing", "argparse")
-        and any(isinstance(each, types.FunctionType) for each in vars(base).values())
-        for base in kind.__mro__
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def _generated(kind: type) -> frozenset[str]:
-    """The methods that `dataclasses` or `attrs` has written for a class, which go by its fields."""
-    if not (hasattr(kind, "__dataclass_fields__") or hasattr(kind, "__attrs_attrs__")):
-        return frozenset()
-    names = trust.COMPARING | trust.SHOWING | {"__setattr__", "__delattr__"}
-    methods = {name: getattr(each := vars(kind).get(name), "__wrapped__", each) for name in names}
-    return frozenset(
-        name
-        for name, method in methods.items()
-        if not isinstance(method, types.FunctionType)
-        or method.__code__.co_filename.startswith("<attrs")
-        or "__create_fn__" in method.__code__.co_qualname
-    )
 
 
 def _label(key: object) -> str:
