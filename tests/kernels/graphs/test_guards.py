@@ -242,7 +242,8 @@ ROOTS = {
         "inner = ms.graph(lambda x: x * {root})\ndef function(x): return inner(x)\narguments = ()"
     ),
     "import": (
-        "def function(x):\n    from guarded_settings import own\n    return x * {own}\narguments = ()"
+        "def function(x):\n    from guarded_settings import own\n    return x * {own}\n"
+        "arguments = ()"
     ),
 }
 
