@@ -42,7 +42,7 @@ async def test_a_refill_waits_for_a_reader(device):
         (np.s_[1:1], np.s_[:], False),
         (np.s_[:, 0], np.s_[3], True),
         (np.s_[:3], np.s_[2:], True),
-        (np.s_[...], np.s_[1, 1], True),
+        (np.s_[...], np.s_[1, 1, ...], True),
     ],
 )
 @conformance

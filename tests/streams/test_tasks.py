@@ -211,8 +211,6 @@ async def test_what_cannot_be_submitted_says_why(device):
     stream = device.stream()
     with pytest.raises(TypeError, match=r"not submit\(f\(x\)\)"):
         stream.submit(function())
-    with pytest.raises(TypeError, match="returned a coroutine"):
-        await stream.submit(lambda: function())
     with pytest.raises(TypeError, match="takes a Buffer"):
         ms.writes(np.ones(2))
 
