@@ -15,5 +15,5 @@ cdef class Link:
     cpdef list _arrivals(self)
     cpdef send(self, peers, message)
     cpdef flush(self)
-    @cython.locals(arrived=list, current=list, message=tuple, arrival=tuple)
+    @cython.locals(arrived=list, current=list, arrival=tuple)
     cpdef list receive(self)

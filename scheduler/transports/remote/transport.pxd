@@ -51,7 +51,7 @@ cdef class RemoteTransport:
     @cython.locals(heard=Heard, line=Line, seats=list, words=list)
     cdef _relay(self, Meeting meeting)
     cpdef bint pending(self) except -1
-    @cython.locals(link=Link, arrivals=list, message=tuple, progressed=bint)
+    @cython.locals(link=Link, arrivals=list, progressed=bint)
     cpdef bint converse(self) except -1
     @cython.locals(now=cython.longlong, start=cython.longlong, active=cython.longlong)
     cpdef help_along(self, Part part)
