@@ -182,8 +182,7 @@ class AsyncioLoop(Loop, _Unreal):
     def _run_while(self, wanted: Callable[[], object]) -> None:
         director, threads = self._director, self._threads
         while wanted() or self._left:
-            if threads.runners:
-                threads.settle()
+            threads.settle()
             self._offer()
             if not director.can_go_on():
                 if seconds := director.idle(self.next_deadline()):
@@ -327,9 +326,6 @@ class AsyncioLoop(Loop, _Unreal):
             swept[id(handle)] = number
             ready.insert(place, handle)
         return cancelled
-
-    def adopt(self, thread: threading.Thread) -> None:
-        self._threads.adopt(thread)
 
     # Asyncio's interface.
 

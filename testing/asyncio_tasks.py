@@ -6,7 +6,6 @@ default that order follows from addresses in memory, and no schedule could repla
 
 import asyncio
 import sys
-import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
@@ -18,9 +17,6 @@ class Keeper(Protocol):
 
     def cancel_in_order(self, number: int, cancel: Callable[[], bool]) -> bool:
         """Call `cancel`, which is one of several whose order is left to chance."""
-
-    def adopt(self, thread: threading.Thread) -> None:
-        """The thread is one of anyio's workers."""
 
 
 class SerialFuture(asyncio.Future[Any]):
@@ -47,12 +43,6 @@ class SerialTask(asyncio.Task[Any]):
         if caller is not None and package(caller) == "anyio":
             return self._keeper().cancel_in_order(self._serial, lambda: cancel(msg))
         return cancel(msg)
-
-    def add_done_callback(self, fn: Callable[[Any], object], /, **options: Any) -> None:
-        # Anyio has each of its workers stop with a task, which is all that it tells a loop of them.
-        if isinstance(thread := getattr(fn, "__self__", None), threading.Thread):
-            self._keeper().adopt(thread)
-        super().add_done_callback(fn, **options)
 
     def _keeper(self) -> Keeper:
         keeper: Any = self.get_loop()

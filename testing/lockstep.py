@@ -18,6 +18,7 @@ from typing import Any, Literal
 import attrs
 
 from millstream.base.sites import Site
+from millstream.testing import anyio_workers
 from millstream.testing.loops import Delay, Director, Outside
 
 PATIENCE = 2.0
@@ -31,9 +32,9 @@ _IDLE_WORKER = vars(concurrent.futures.thread)["_worker"].__code__
 
 @attrs.define(eq=False)
 class _Runner:
-    """One call on a thread, or one of anyio's workers."""
+    """One call on a thread, or all the calls of an anyio worker that belongs to the loop."""
 
-    number: int
+    number: int  # Until the loop has noticed a call of anyio's, 0.
     site: Site | None
     thread: threading.Thread | None = None  # Until its call has begun, None.
     outbox: deque[Callable[[], object]] = attrs.field(factory=deque)  # The thread appends.
@@ -45,7 +46,7 @@ class _Runner:
         return self.over.is_set() or (self.thread is not None and not self.thread.is_alive())
 
     def state(self) -> Literal["still", "timed", "running"]:
-        if self.is_over():
+        if self.is_over() or anyio_workers.is_idle(self.thread):
             return "still"
         return "running" if self.thread is None else _state(self.thread)
 
@@ -66,8 +67,10 @@ class Lockstep:
     def __init__(
         self, director: Director, next_number: Callable[[], int], rouse: Callable[[], None]
     ) -> None:
-        self.runners: list[_Runner] = []  # Those that have begun, and may have more to send.
         self.calls = 0  # Those whose outcome the loop has yet to get.
+        self._runners: list[_Runner] = []  # Those that have begun, and may have more to send.
+        self._of_anyio: dict[threading.Thread, _Runner] = {}  # Any thread adds to it.
+        self._strangers = anyio_workers.busy()  # Their calls began before this run.
         self._director = director
         self._next_number = next_number
         self._rouse = rouse
@@ -113,13 +116,13 @@ class Lockstep:
         pool.line.append(take_a_worker)
         pool.admit()
 
-    def adopt(self, thread: threading.Thread) -> None:
-        self.runners.append(_Runner(self._next_number(), None, thread))
-
     def send(self, arrive: Callable[[], object]) -> bool:
         """From any thread: have `arrive` called in its turn. False if the thread isn't of these."""
         thread = threading.current_thread()
-        for runner in self.runners.copy():
+        if anyio_workers.is_worker(thread):
+            self._of_anyio.setdefault(thread, _Runner(0, None, thread)).outbox.append(arrive)
+            return True
+        for runner in self._runners.copy():
             if runner.thread is thread and not runner.over.is_set():
                 runner.outbox.append(arrive)
                 return True
@@ -127,29 +130,45 @@ class Lockstep:
 
     def settle(self) -> None:
         """Wait until no thread can go on by itself, and offer what they have sent."""
+        self._notice_anyio()
+        if not self._runners:
+            return
         # One may wake another that has been looked at already.
-        while any([self._wait_for(runner) for runner in self.runners]):  # noqa: C419
+        while any([self._wait_for(runner) for runner in self._runners]):  # noqa: C419
             pass
-        self.runners = [each for each in self.runners if not each.is_over() or each.outbox]
-        for runner in self.runners:
+        for thread in self._of_anyio.copy():
+            if anyio_workers.is_idle(thread) and anyio_workers.is_shared(thread):
+                self._of_anyio.pop(thread).over.set()  # Its next call may overtake this one's word.
+        self._runners = [each for each in self._runners if not each.is_over() or each.outbox]
+        for runner in self._runners:
             self._offer(runner)
 
     def outside(self, threads: Collection[threading.Thread]) -> Outside:
-        states = {runner.state() for runner in self.runners}
-        if "running" in states or any(runner.outbox for runner in self.runners):
+        states = {runner.state() for runner in self._runners}
+        if "running" in states or any(runner.outbox for runner in self._runners):
             return "surely"
-        ours = {runner.thread for runner in self.runners}
+        ours = {runner.thread for runner in self._runners}
         others = [thread for thread in threads if thread not in ours and not _is_spent(thread)]
         return "perhaps" if "timed" in states or others else "nothing"
 
     def dismiss(self) -> None:
         """The run is over. Anyio's workers would keep the interpreter from exiting."""
-        for runner in self.runners:
-            if runner.site is None and not getattr(runner.thread, "stopping", True):
-                runner.thread.stop()  # type: ignore[union-attr]
+        for thread in self._of_anyio.copy():
+            anyio_workers.dismiss(thread)
+
+    def _notice_anyio(self) -> None:
+        """A call that the last turn began is either still busy, or has sent its result."""
+        busy = anyio_workers.busy()
+        self._strangers &= busy
+        for thread in busy - self._strangers:
+            self._of_anyio.setdefault(thread, _Runner(0, None, thread))
+        for runner in self._of_anyio.copy().values():
+            if not runner.number:
+                runner.number = self._next_number()
+                self._runners.append(runner)
 
     def _start(self, runner: _Runner, executor: Executor | None, body: Callable[[], None]) -> None:
-        self.runners.append(runner)
+        self._runners.append(runner)
         # A pool of threads may have set them up for the call. Any other executor is left out.
         if isinstance(executor, ThreadPoolExecutor) and not executor._shutdown:
             executor.submit(body)
@@ -206,7 +225,9 @@ def _state(thread: threading.Thread) -> Literal["still", "timed", "running"]:
 
 def _is_spent(thread: threading.Thread) -> bool:
     """Whether it is a worker that has nothing to do, or is on its way out."""
-    if isinstance(thread, _CallThread) or getattr(thread, "stopping", False):
+    if isinstance(thread, _CallThread):
+        return True
+    if anyio_workers.is_idle(thread) or anyio_workers.is_stopping(thread):
         return True
     frame = _frame(thread)
     return frame is None or frame.f_code is _IDLE_WORKER

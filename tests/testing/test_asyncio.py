@@ -259,7 +259,7 @@ def test_a_program_that_swallows_every_cancellation_is_given_up_on():
     assert isinstance(failure_of(program).__cause__, ms.DeadlockError)
     assert not ambient.open_devices and asyncio._get_running_loop() is None
     for thread in threading.enumerate():
-        if thread.name.startswith("AnyIO"):
+        if thread.name.startswith("AnyIO") and hasattr(thread, "loop"):  # Not of a shared pool.
             thread.join(5)
             assert not thread.is_alive()
 
