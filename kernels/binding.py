@@ -158,7 +158,7 @@ def _targets(
                 f"{kernel.name!r} sums in {result.dtype}, which would narrow what add_to= holds "
                 f"in {out.dtype}. Convert the operands with astype()."
             )
-        dtype = out.dtype if kernel.casts_out else result.dtype
+        dtype = out.dtype if kernel._casts_out else result.dtype
         if not (signature.aliased or dtype != out.dtype) and choice.takes(out):
             targets.append((out, False))
         else:

@@ -22,16 +22,16 @@ class Definition:
     ufunc: np.ufunc | None = None
     """The elementwise ufunc that a launch with no attributes amounts to, if there is one."""
 
-    model: Callable[..., Any] | None = None
+    _model: Callable[..., Any] | None = None
     """A function of the operands and attributes whose results' axes lie as this one's are to."""
 
-    squeezes = False
+    _squeezes = False
     """Whether its result's number of axes depends on its operands' lengths."""
 
-    casts_out = False
+    _casts_out = False
     """Whether its plan takes an `out=` of another dtype as it is, and computes in that."""
 
-    can_fail = True
+    _can_fail = True
     """Whether some values of its operands make it raise."""
 
     name: str

@@ -57,14 +57,14 @@ def _outlines(
     guesses = [1] if len(known) == len(arrays) else [1, max(known, default=0) + 3]
     trials = [_trial(kernel, forms, attributes, ndim) for ndim in guesses]
     if any(len(each) != count for each in trials):
-        return [Outline(contiguous=kernel.model is None)] * count
+        return [Outline(contiguous=kernel._model is None)] * count
     typed = all(each.dtype is not None for each in arrays)
     found = []
     for results in zip(*trials, strict=True):
         ranks = {len(each.shape) for each in results}
-        ndim = ranks.pop() if len(ranks) == 1 and not kernel.squeezes else None
+        ndim = ranks.pop() if len(ranks) == 1 and not kernel._squeezes else None
         in_order = ordered and all(each.contiguous for each in results)
-        contiguous = in_order or ndim in (0, 1) or kernel.model is None
+        contiguous = in_order or ndim in (0, 1) or kernel._model is None
         found.append(Outline(results[0].dtype if typed else None, ndim, contiguous))
     return found
 

@@ -41,7 +41,7 @@ def _reflected(name: str) -> Callable[[T, Any], T]:
     return lambda self, other: self._op(name)(other, self)
 
 
-def _equality(name: str, with_none: str) -> Callable[[T, object], Any]:
+def _equality(name: str, with_none: str) -> Callable[[T, Any], T]:
     """`with_none` names the op that gives what NumPy does for None, which equals no element."""
 
     def compare(self: Any, other: object) -> Any:

@@ -13,6 +13,7 @@ from millstream.kernels.loops import walks
 from millstream.kernels.loops.resolving import NoLoop, cast, choice, resolve
 from millstream.kernels.loops.walks import Place, Walk
 from millstream.kernels.ops.blas_turns import THREADED_PRODUCTS
+from millstream.kernels.ops.defining import UNEVEN
 from millstream.kernels.ops.products import matmul_products
 from millstream.kernels.signature import spec_of
 from millstream.memory.spec import DType
@@ -32,7 +33,7 @@ def lower(
     """The operands are places and scalars, maybe pieces of a launch of `whole` elements."""
     if kernel.ufunc is not None and not attributes:
         return [_ufunc(kernel.ufunc, *operands, out=out)]
-    if kernel in _RULES and kernel.casts_out and _is_cast(kernel, operands, out, attributes):
+    if kernel in _RULES and kernel._casts_out and _is_cast(kernel, operands, out, attributes):
         raise NoLoop
     if kernel not in _RULES or not any(type(each) is Place for each in operands):
         return _fill(kernel, operands, out)
@@ -49,7 +50,7 @@ def _is_cast(
 
 
 def _ufunc(ufunc: Any, *operands: Any, out: Place) -> Walk:
-    if not any(type(each) is Place for each in operands):
+    if ufunc.__name__ in UNEVEN or not any(type(each) is Place for each in operands):
         raise NoLoop
     resolved = resolve(ufunc, *map(_dtype, operands))
     places = map(_place, operands, resolved.dtypes)

@@ -31,6 +31,9 @@ Route: TypeAlias = tuple["Op[Buffer]", tuple[Any, ...], dict[str, Any]]
 # of an operand could be that where the whole is not.
 _SHORTCUTS = ("clip", "power")
 
+UNEVEN = ("fmax", "fmin")
+"""NumPy's loops for these choose between 0.0 and -0.0 by how near an element is to their end."""
+
 Result = TypeVar("Result", covariant=True)
 
 
@@ -128,8 +131,8 @@ def op(
 
         made = kind(title, infer=checked, arguments=arguments, inline=inline, **options)
         made._pure, made._scalars = True, scalars
-        made.can_fail, made.casts_out = can_fail, casts_out
-        made.model = model or (axis_order.elementwise if made._elementwise else None)
+        made._can_fail, made._casts_out = can_fail, casts_out
+        made._model = model or (axis_order.elementwise if made._elementwise else None)
         made.planner(contiguous=contiguous)(
             _divisible(title, planned) if made._elementwise else planned
         )
@@ -154,7 +157,7 @@ def _divisible(name: str, planner: Callable[..., Plan]) -> Callable[..., Plan]:
 
     def plan(*specs: Spec | None, **options: Any) -> Plan:
         varies = name in _SHORTCUTS and any(each and each.size > 1 for each in specs[1:])
-        return attrs.evolve(planner(*specs, **options), divisible=not varies)
+        return attrs.evolve(planner(*specs, **options), divisible=not (varies or name in UNEVEN))
 
     return plan
 

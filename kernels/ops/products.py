@@ -130,4 +130,4 @@ def cov(
     return Spec((count, count) if count > 1 else (), dtype)
 
 
-cov.squeezes = True
+cov._squeezes = True

@@ -50,7 +50,7 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Op[Any]:
     )(plan)
     made.ufunc = ufunc if elementwise else None
     made._pure = getattr(np, ufunc.__name__, None) is ufunc  # Another's may do anything.
-    made.can_fail = ufunc is np.power  # For integers, with a negative exponent.
+    made._can_fail = ufunc is np.power  # For integers, with a negative exponent.
     return made
 
 

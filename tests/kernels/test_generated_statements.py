@@ -69,7 +69,7 @@ async def check(device, program, *, bits=True):
 async def test_every_variable_has_numpys_bits_and_shares_what_it_does_in_numpy(first):
     async with ms.open_device() as device:
         refused = [await check(device, Program(seed)) for seed in range(first, first + SEEDS)]
-    assert sum(refused) < SEEDS, "Most programs are to run."
+    assert refused.count(0) > len(refused) / 2, "Most programs are to run."
 
 
 @pytest.mark.parametrize("first", [1000, 1000 + SEEDS])
@@ -77,7 +77,7 @@ async def test_every_variable_has_numpys_bits_and_shares_what_it_does_in_numpy(f
 async def test_pytorchs_devices_keep_the_same_rules(device, first):
     programs = [Program(seed, exact=True) for seed in range(first, first + SEEDS // 2)]
     refused = [await check(device, program, bits=False) for program in programs]
-    assert sum(refused) < SEEDS // 2, "Most programs are to run."
+    assert refused.count(0) > len(refused) / 2, "Most programs are to run."
 
 
 async def test_large_operands_that_are_fused_or_shared_keep_numpys_bits():
@@ -85,7 +85,8 @@ async def test_large_operands_that_are_fused_or_shared_keep_numpys_bits():
     x = random.normal(size=(1030, 1100)).astype("float32")
     x[::3], x[1::7] = -np.inf, -0.0
     shapes = [(1030, 1), (1100,), (1030, 1100), (1, 1)]
-    functions = [np.power, np.maximum, np.fmin, np.arctan2, lambda x, y: np.clip(x, y, np.inf)]
+    functions = [np.power, np.maximum, np.fmin, np.fmax, np.arctan2]
+    functions.append(lambda x, y: np.clip(x, y, np.inf))
     async with ms.open_device() as device:
         for shape, function, order in itertools.product(shapes, functions, "CF"):
             arrays = x.copy(order), random.choice(np.float32([0.5, 2, -1, 0]), shape)

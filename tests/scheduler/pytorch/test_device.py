@@ -207,7 +207,7 @@ async def test_an_out_that_does_not_fit_fails_and_spares_its_neighbour(device, l
         (lambda x: x.to(torch.float8_e5m2), "NumPy lacks"),
         (lambda x: (x, x), "returned 2 tensors"),
         (lambda x: {"x": x}, "returned a dict"),
-        (lambda x, *, out: x + 1, "must write into it"),
+        (lambda x, *, out: x[1:] + 1, r"gave shape \(2,\)"),
     ],
 )
 @on_real_devices
