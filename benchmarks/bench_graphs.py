@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numexpr
 import numpy as np
-from harness import speedup
+from harness import Row, duration, interleave, median_round, speedup
 
 import millstream as ms
 from millstream import ops
@@ -165,6 +165,40 @@ async def dense_layers(stream):
     )
 
 
+class Dense:
+    def __init__(self, device):
+        self.w, self.b, self.slope = device.zeros((4, 4)), device.zeros(4), 0.1
+
+    def __call__(self, x):
+        y = x @ self.w + self.b
+        return np.maximum(y, self.slope * y)
+
+
+async def guards(device, calls=200):
+    """Both graphs have the same one step, but only one of them could reach the model's layers."""
+    layers, x = [Dense(device) for _ in range(100)], device.zeros((1, 4))
+
+    def forward(x, depth):
+        for layer in layers[:depth]:
+            x = layer(x)
+        return x + 1
+
+    def repeated(graph):
+        async def run():
+            for _ in range(calls):
+                graph(x, 0)
+            await device.synchronize()
+
+        return run
+
+    checked, bare = ms.graph(forward), ms.graph(lambda x, depth: x + 1)
+    more, less = median_round(*await interleave(repeated(checked), repeated(bare), rounds=51))
+    assert checked.recordings == 1
+    detail = f"{duration(more, calls)} against {duration(less, calls)}"
+    work = "checking a model of 100 layers"
+    return Row(work, (more - less) / calls * 1e6, "µs a call", detail, ceiling=30)
+
+
 async def rows():
     async with ms.open_device() as device:
         stream = device.default_stream
@@ -172,6 +206,7 @@ async def rows():
         for side, floor in (4, 5), (16, 5), (32, None):
             yield await small_products(stream, side, floor)
         yield await two_streams(device)
+        yield await guards(device)
         yield await new_shapes(stream)
         yield await dense_layers(stream)
         async for row in large_work(stream):

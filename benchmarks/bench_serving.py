@@ -89,7 +89,7 @@ async def blas_row(device):
         return run
 
     work = "matrix products spread over 6 streams"
-    return await cost(work, on(6), on(1), baseline_name="on one", per=96, rounds=11)
+    return await cost(work, on(6), on(1), baseline_name="on one", ceiling=1.3, per=96, rounds=21)
 
 
 class Connection:

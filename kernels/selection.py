@@ -1,7 +1,7 @@
 """Choosing among a kernel's implementations."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -50,8 +50,9 @@ def choices(
     kinds: Sequence[str],
     signature: Signature,
     allocator: Allocator,
-) -> Iterator[Choice]:
+) -> list[Choice]:
     """Those that fit, best first: by device, then by least widening, then by fewest copies."""
+    found = []
     for kind in kinds:
         fitting = [
             Choice(implementation, operands, takes)
@@ -63,7 +64,8 @@ def choices(
         ]
         if len(fitting) > 1:
             fitting.sort(key=lambda choice: _cost(choice, signature))
-        yield from fitting
+        found += fitting
+    return found
 
 
 def _convert(

@@ -95,49 +95,60 @@ def transform(
     value: Any,
     chosen: Callable[[Any], bool],
     change: Callable[[Any], Any],
-    _around: dict[int, Any] | None = None,
-    *,
-    copies: list[tuple[Any, Any]] | None = None,
+    copies: dict[int, tuple[Any, Any]] | None = None,
 ) -> Any:
-    """A copy of the value, with `change` applied to what is `chosen` in it, in the key's order.
+    """A copy of the value, with `change` applied to what is `chosen` in it.
 
-    Each container that is copied, but for a plain tuple, is added to `copies` with its copy.
+    Each container is copied once. `copies` gets it and its copy by its id, unless it is a tuple.
     """
     kind = type(value)
     if kind in _ATOMS:
         return value
     if chosen(value):
         return change(value)
-    around = {} if _around is None else _around  # The copies of those that hold this one.
+    copies = {} if copies is None else copies
     if kind is tuple:
-        items = [transform(item, chosen, change, around, copies=copies) for item in value]
+        items = [transform(item, chosen, change, copies) for item in value]
         return value if all(map(operator.is_, items, value)) else tuple(items)
-    if id(value) in around:
-        return around[id(value)]
+    if id(value) in copies:
+        return copies[id(value)][1]
     if is_kept_as_itself(value) or _is_plain_array(value):
         return value
     if (parts := parts_of(value)) is None:
         return value
-    made = around[id(value)] = parts.make(
-        [transform(e, chosen, change, around, copies=copies) for e in parts.seeds]
-    )
-    parts.fill(
-        made, [transform(each, chosen, change, around, copies=copies) for each in parts.contents]
-    )
-    del around[id(value)]
-    if copies is not None:
-        copies.append((value, made))
+    made = parts.make([transform(each, chosen, change, copies) for each in parts.seeds])
+    copies[id(value)] = value, made
+    parts.fill(made, [transform(each, chosen, change, copies) for each in parts.contents])
     return made
+
+
+def replace(
+    value: Any,
+    chosen: Callable[[Any], bool],
+    change: Callable[[Any], Any],
+    copies: dict[int, tuple[Any, Any]] | None = None,
+) -> Any:
+    """`transform`, but a container that has nothing to change in it stays itself."""
+
+    def is_whole(part: Any) -> bool:
+        key = Key(chosen)
+        key.add(part)
+        return chosen(part) or not any(map(chosen, key.apart))
+
+    return transform(value, is_whole, lambda each: change(each) if chosen(each) else each, copies)
 
 
 class Key:
     """Takes values in, and stands for them in a cache. What is `chosen` in them is set apart."""
 
-    __slots__ = ("_around", "_chosen", "apart", "identified", "items", "nbytes", "unknown")
+    __slots__ = (
+        *("_around", "_chosen", "apart", "containers", "identified", "items", "nbytes", "unknown"),
+    )
 
     def __init__(self, chosen: Callable[[Any], bool] = is_device_value) -> None:
         self.items: list[Any] = []  # The key itself, which refers to no value that can change.
         self.apart: list[Any] = []
+        self.containers: list[Any] = []  # Those that are in it by their value, but for tuples.
         self.identified: list[object] = []  # Those that are in it by their id.
         self.unknown: list[object] = []  # Those that are never the same twice. It has no key then.
         self.nbytes = 0
@@ -177,6 +188,8 @@ class Key:
         elif id(value) in self._around:
             items += None, self._around.index(id(value))
         else:
+            if not isinstance(value, tuple):
+                self.containers.append(value)
             self._around.append(id(value))
             self._add_parts(value)
             self._around.pop()

@@ -36,6 +36,10 @@ class Buffer(Elements, Operators):
     def shape(self) -> Shape:
         return self._needed("shape").shape
 
+    @shape.setter
+    def shape(self, shape: object) -> None:
+        raise NoSuchAttribute("A buffer's shape can't be set. Write `x = x.reshape(shape)`.")
+
     @property
     def dtype(self) -> DType:
         dtype = None if self._pending is None else self._outline().dtype
@@ -133,17 +137,19 @@ class Buffer(Elements, Operators):
             result._scalar = self._scalar
         return result
 
-    def reshape(self, *shape: ShapeLike) -> Self:
+    def reshape(self, *shape: ShapeLike, order: str = "C") -> Self:
         """A view if strides can express the new shape, and otherwise a copy."""
+        if _is_fortran(order):
+            return self.T.reshape(_spread(shape)[::-1]).T
         return self._reshaped(_spread(shape), needs_contiguous=False)
 
-    def ravel(self) -> Self:
-        """With one axis: a view if the buffer is contiguous, and otherwise a copy."""
-        return self._reshaped((-1,), needs_contiguous=True)
+    def ravel(self, order: str = "C") -> Self:
+        """With one axis: a view if the buffer is contiguous in that order, and otherwise a copy."""
+        return (self.T if _is_fortran(order) else self)._reshaped((-1,), needs_contiguous=True)
 
-    def flatten(self) -> Self:
+    def flatten(self, order: str = "C") -> Self:
         """A copy with one axis."""
-        return self._op("copy")(self, "C")._laid_out_as((-1,))
+        return self._op("copy")(self.T if _is_fortran(order) else self, "C")._laid_out_as((-1,))
 
     def _reshaped(self, shape: Shape, *, needs_contiguous: bool) -> Self:
         _, ndim, contiguous = self._outline()
@@ -280,6 +286,12 @@ class _Lacking:
 for _name in set(dir(np.ndarray)) - set(dir(Buffer)):
     if not _name.startswith("_"):
         setattr(Buffer, _name, _Lacking(_name))
+
+
+def _is_fortran(order: str) -> bool:
+    if order not in ("C", "F"):
+        raise DTypeError(f"A buffer's elements are read in order 'C' or 'F', not {order!r}.")
+    return order == "F"
 
 
 def _spread(values: tuple[Any, ...]) -> Shape:

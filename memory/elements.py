@@ -114,6 +114,8 @@ class Elements:
 
     def __setitem__(self, key: object, values: object) -> None:
         layout, plain = self._layout, plain_key(key)
+        if isinstance(values, float) and layout is not None and layout.dtype.kind in "iu":
+            values = int(values)  # As in NumPy, so that NaN and what is too large raise.
         if layout is not None and plain is not None:
             self._owner().check_thread()
             chosen, moved = index_plainly(layout, plain)
@@ -230,7 +232,7 @@ class Elements:
         return self._layout
 
     def _learn(self, pending: Pending, place: Placed) -> None:
-        if self._pending is None:
+        if self._pending is not pending:
             return
         self._was_pending = pending  # Another thread may be in the middle of reading `_pending`.
         self._offset, self._array = place.offset, place.array
@@ -267,6 +269,16 @@ class Elements:
     def _twin(self) -> Self:
         """Another buffer over the same elements."""
         return self._derive(views.whole, self._outline())
+
+    def _duplicate(self) -> Self:
+        """Another object that is this buffer in every way, as it is now."""
+        other = type(self)(self._lease, self._layout, self._offset, self._region, self._array)
+        other._pending, other._read_only, other._scalar = (
+            self._pending,
+            self._read_only,
+            self._scalar,
+        )
+        return other
 
     def _unless_scalar(self) -> Self:
         """A view whose users fail if it turns out to have no axes, and so to be a scalar."""

@@ -104,8 +104,8 @@ class Operators:
     __le__ = _forward("less_equal")
     __gt__ = _forward("greater")
     __ge__ = _forward("greater_equal")
-    __eq__ = _equality("equal", "zeros_like")
-    __ne__ = _equality("not_equal", "ones_like")
+    __eq__ = _equality("equal", "zeros_like")  # type: ignore[assignment]
+    __ne__ = _equality("not_equal", "ones_like")  # type: ignore[assignment]
 
     __neg__ = _unary("negative")
     __pos__ = _unary("positive")

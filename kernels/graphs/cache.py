@@ -10,13 +10,13 @@ import attrs
 
 from millstream.base.units import size_text
 from millstream.kernels.graphs import reasons
+from millstream.kernels.graphs.call import Call
 from millstream.kernels.graphs.guards.watches import Guards
 from millstream.kernels.graphs.program import DynamicStep, GraphStep, KernelStep, UploadStep
 from millstream.kernels.graphs.recording import Recording
 from millstream.kernels.signature import attributes_key
 from millstream.kernels.ties import Tie
 from millstream.memory.allocator import HostArray
-from millstream.memory.buffer import Buffer
 from millstream.memory.lease import Lease
 
 _BYTES_EACH = 512 << 10  # Of the host's arrays, for each recording that a cache has room for.
@@ -35,15 +35,18 @@ class CacheEntry:
     captured: dict[Lease, int]  # The allocations that it holds by reference, numbered.
     weights: dict[Hashable, int]  # The size of each large value that it keeps.
     guards: Guards
-    shared: Hashable = ()  # Which of `captured` the arguments that it was recorded for lie in.
+    reached: frozenset[int]  # The ids of the objects that the function has without being given.
+    shared: Hashable = ()  # The `sharing` of the call that it was recorded for.
     tie: Tie | None = None
 
-    def sharing(self, buffers: Sequence[Buffer]) -> Hashable:
-        captured = self.captured
-        if not captured:
-            return ()
-        pairs = enumerate(buffers)
-        return tuple([(at, captured[each._lease]) for at, each in pairs if each._lease in captured])
+    def sharing(self, call: Call) -> Hashable:
+        """Which arguments lie in a captured allocation, and which are themselves captured."""
+        captured, reached = self.captured, self.reached
+        leases = enumerate([each._lease for each in call.buffers] if captured else ())
+        found = [(at, captured[lease]) for at, lease in leases if lease in captured]
+        if not reached.isdisjoint(call.objects):
+            found += [(~at, each) for at, each in enumerate(call.objects) if each in reached]
+        return tuple(found)
 
     @property
     def stale(self) -> bool:
@@ -77,13 +80,13 @@ class Cache:
         recorded = self._recorded_at
         return len(recorded) == _RECORDINGS and self._calls - recorded[0] < _CALLS
 
-    def find(self, key: Hashable, buffers: Sequence[Buffer]) -> tuple[CacheEntry | None, Hashable]:
+    def find(self, key: Hashable, call: Call) -> tuple[CacheEntry | None, Hashable]:
         """The entry for this call if there is one, and the key that it is to be under."""
         self._calls += 1
         while (entry := self._entries.get(key)) is not None and not entry.stale:
             self._entries.move_to_end(key)
             # What is captured is known only from a recording, so that takes a second look.
-            if (shared := entry.sharing(buffers)) == entry.shared:
+            if (shared := entry.sharing(call)) == entry.shared:
                 return (entry if entry.guards.hold() else None), key
             key = key, shared
         return None, key

@@ -31,7 +31,8 @@ def is_operand(value: Any) -> bool:
 
 class Call:
     __slots__ = (
-        *("buffers", "context", "given", "instance", "intake", "key", "overlaps", "stream"),
+        *("buffers", "context", "given", "instance", "intake", "key", "objects", "overlaps"),
+        "stream",
     )
 
     def __init__(
@@ -67,6 +68,9 @@ class Call:
             key.items += form_of(operand)
         self.overlaps = overlaps(self.buffers)
         key.items.append(self.overlaps)
+        self.objects = ids = [*map(id, key.apart), *map(id, key.containers)]  # For `is` to tell.
+        if len(set(ids)) < len(ids):
+            key.items.append(tuple(map(ids.index, ids)))
 
     def _take_in(self, operand: object) -> Buffer:
         buffer = self.intake.buffer(operand, "A graph's operand")

@@ -9,13 +9,17 @@ import weakref
 from collections.abc import Collection, Hashable
 from typing import Any
 
+import numpy as np
+
+from millstream.base.errors import MillstreamError
 from millstream.kernels.graphs import explain, passes, reasons
 from millstream.kernels.graphs.ambient import set_since
 from millstream.kernels.graphs.cache import Cache, CacheEntry
 from millstream.kernels.graphs.call import Call, is_operand
 from millstream.kernels.graphs.guards.walk import Unwatchable, Walk
-from millstream.kernels.graphs.guards.watches import Guards
+from millstream.kernels.graphs.guards.watches import Bytes, Guards
 from millstream.kernels.graphs.invocation import Invocation
+from millstream.kernels.graphs.placeholders import refusal
 from millstream.kernels.graphs.program import Program
 from millstream.kernels.graphs.recorder import Recorder
 from millstream.kernels.graphs.recording import Recording
@@ -28,7 +32,7 @@ from millstream.streams.task import Task
 
 @uninterrupted
 def replay(recording: Recording, call: Call) -> Task:
-    return recording.replay(call.intake, call.buffers)
+    return recording.replay(call)
 
 
 class Capture:
@@ -57,24 +61,24 @@ class Capture:
         self._guards = Guards()
         self._walk = Walk(functools.partial(_on_loss, weakref.ref(cache), key))
         self._is_watched = False
+        self._arguments = _key_of(self._call)
+        self._variables = contextvars.copy_context()
 
-    def record(self) -> CacheEntry:
+    def record(self, *, submit: bool) -> CacheEntry:
+        """Without `submit`, nobody is to get what the function returns."""
         self._watch()
-        arguments, variables = _key_of(self._call), contextvars.copy_context()
         try:
-            self._run()
-        except Exception:
-            # What it has stored so far, such as new weights, must not be left without values.
-            if self._change(arguments, variables) or not self._is_watched:
-                self._salvage()
+            change = self._run(submit)
+        except Exception as error:
+            self._salvage(wanted=submit and not isinstance(error, MillstreamError))
             raise
-        change = self._change(arguments, variables)
-        self._keep_survivors(may_be_garbage=self._is_watched and not change)
+        self._keep_survivors(may_be_garbage=self._is_watched and not (change or self.obstacle))
         self.has_changed_something = bool(change or self._returned.kept)
         self.obstacle = self.obstacle or change
         if self._returned.kept and not self.obstacle:
             self.obstacle = "it stores a buffer somewhere, or in an object that it returns"
-        self.obstacle = self.obstacle or self._returned.make_reusable(self._walk)
+        if self._is_watched:
+            self.obstacle = self.obstacle or self._returned.make_reusable(self._walk)
         return self._compile()
 
     def close(self) -> None:
@@ -82,63 +86,97 @@ class Capture:
         self._walk.close()
 
     def _watch(self) -> None:
-        walk, call, function = self._walk, self._call, self._invocation.function
         try:
-            walk.start(function, "")
-            for instance in call.instance:
-                walk.start(instance, "self")
-            for name, value in reasons.named_arguments(function, call):
-                transform(value, functools.partial(self._start_from, str(name)), lambda each: each)
-            for kind, value in itertools.pairwise(call.key.items):
-                if (
-                    (kind is str or kind is type)
-                    and type(value) is kind
-                    and value not in (str, type)
-                ):
-                    walk.start(value, getattr(value, "__name__", ""))
-            self._guards, self._is_watched = walk.finish(), not call.key.unknown
+            self._guards = self._walk_with(self._walk)
+            self._is_watched = not self._call.key.unknown
         except Unwatchable as cause:
             self.obstacle = f"it {cause}"
         except RecursionError:
             self.obstacle = "it reaches containers that are nested too deep to watch"
 
-    def _start_from(self, path: str, value: Any) -> bool:
-        """Of a part of an argument, whose value is in the key. Returns whether it has no parts."""
-        if is_operand(value):
-            return True
-        if is_kept_as_itself(value):
-            self._walk.start(value, path)
-            return True
-        self._walk.start_from_class(type(value), path)
-        return False
+    def _walk_with(self, walk: Walk) -> Guards:
+        call, function = self._call, self._invocation.function
+        walk.start(function, "")
+        for instance in call.instance:
+            walk.start(instance, "self")
+        for name, value in reasons.named_arguments(function, call):
+            transform(value, functools.partial(_start_from, walk, str(name)), lambda each: each)
+        for kind, value in itertools.pairwise(call.key.items):
+            if (kind is str or kind is type) and type(value) is kind and value not in (str, type):
+                walk.start(value, getattr(value, "__name__", ""))
+        return walk.finish()
 
-    def _run(self) -> None:
-        recorder, call = self._recorder, self._call
+    def _run(self, submit: bool) -> str:
+        """Returns what the function has changed, of what it reads."""
+        recorder, call, walk = self._recorder, self._call, self._walk
+        arrays = [each for each in call.key.apart if isinstance(each, np.ndarray)]
+        saved = [(each, Bytes(each)) for each in arrays if walk.has_memory_of(each)]
         with recorder.listening():
+            recorder.stand_in(call.buffers, call.overlaps)
             try:
-                value = self._invocation.run(recorder.stand_in(call.buffers, call.overlaps))
+                value = self._invocation.run(walk.has_reached)
             finally:
                 recorder.separate_elements()
-            self._returned.take(value, recorder)
+            if not all(before.holds(array) for array, before in saved):
+                doing = "changes an array that is also its argument"
+                advice = "Pass a buffer, from stream.upload or device.wrap, and change that."
+                raise refusal(self._invocation.name, doing, call.intake.site, advice)
+            change = self._change()
+            self._take(value, is_final=submit and bool(change or not self._is_watched))
+        return change
 
-    def _change(self, arguments: list[Any], variables: contextvars.Context) -> str:
-        """What the function has changed, of what it reads."""
+    def _take(self, value: Any, *, is_final: bool) -> None:
+        """With `is_final`, it is known that there will be no other replay."""
+        originals = self._invocation.originals
+        key = Key(is_operand)
+        key.add(value)
+        held = [each for each in key.containers if self._walk.has_reached(each)]
+        if held and not is_final:
+            self.obstacle = (
+                self.obstacle or f"it returns a {type(held[0]).__name__} that it captures"
+            )
+        if held or is_final:
+            self._returned.take_verbatim(value, originals)
+            return
+        given = {id(each): at for at, each in enumerate(self._call.key.containers)}
+        given |= {copy: given[id(each)] for copy, each in originals.items() if id(each) in given}
+        self._returned.take(value, self._recorder, given)
+
+    def _change(self) -> str:
         if change := self._guards.change():
             return f"it changes what it reads ({change})"
-        if _key_of(self._call) != arguments:
+        if _key_of(self._call) != self._arguments:
             return "it changes an argument"
-        return "it sets a context variable" if set_since(variables) else ""
+        if set_since(self._variables):
+            return "it sets a context variable"
+        if self._is_watched and self._has_replaced_a_container():
+            return "it replaces a container that it reads by an equal one"
+        return ""
+
+    def _has_replaced_a_container(self) -> bool:
+        """The guards compare those by value, so they don't see it."""
+        before = self._walk.containers()
+        if not before:
+            return False
+        with contextlib.closing(Walk(lambda path: None)) as walk, contextlib.suppress(Unwatchable):
+            self._walk_with(walk)
+            return walk.containers() != before
+        return True
 
     def _keep_survivors(self, *, may_be_garbage: bool) -> None:
         if may_be_garbage and self._recorder.survivors():
             gc.collect()
         self._returned.keep(self._recorder.survivors(), self._recorder)
 
-    def _salvage(self) -> None:
-        """Replay the steps that came before an exception, as the plain function would have run."""
-        self._keep_survivors(may_be_garbage=False)
-        if self._returned.kept:
-            with contextlib.suppress(Exception):  # The function's own is the one to raise.
+    def _salvage(self, *, wanted: bool) -> None:
+        """Replay the steps that came before an exception, as the plain function would have run.
+
+        Even if that isn't `wanted`, what it has stored, such as new weights, must get its values.
+        """
+        with contextlib.suppress(Exception):  # The function's own is the one to raise.
+            if not self._is_watched or self._change():
+                self._keep_survivors(may_be_garbage=False)
+            if self._returned.kept or (wanted and self._recorder.steps):
                 replay(self._compile().recording, self._call)
 
     def _compile(self) -> CacheEntry:
@@ -160,15 +198,28 @@ class Capture:
         leases = dict.fromkeys(buffer._lease for buffer in recorder.captured)
         captured = {lease: number for number, lease in enumerate(leases)}
         recording = Recording(name, program, self._returned, context.allocator)
-        entry = CacheEntry(recording, report, self._facets, captured, weights, self._guards)
-        entry.shared = entry.sharing(call.buffers)
+        guards, reached = self._guards, self._walk.identities()
+        entry = CacheEntry(recording, report, self._facets, captured, weights, guards, reached)
+        entry.shared = entry.sharing(call)
         return entry
+
+
+def _start_from(walk: Walk, path: str, value: Any) -> bool:
+    """Of a part of an argument, whose value is in the key. Returns whether it has no parts."""
+    if is_operand(value):
+        return True
+    if is_kept_as_itself(value):
+        walk.start(value, path)
+        return True
+    walk.start_from_class(type(value), path)
+    return False
 
 
 def _key_of(call: Call) -> list[Any]:
     key = Key(is_operand)
     key.add(call.given)
-    return [*key.items, *map(id, key.apart)]
+    given = set(call.objects)  # Taking an argument apart may make other containers each time.
+    return [*key.items, *map(id, key.apart), *filter(given.__contains__, map(id, key.containers))]
 
 
 def _on_loss(cache: "weakref.ref[Cache]", key: Hashable, path: str) -> None:

@@ -28,8 +28,8 @@ _CHURNING = (
 )
 _NEVER_KEPT = (
     "Graph %r is recorded at every call, as at %s, which is slower than having no graph: %s. "
-    "Update buffers in place, as in `w -= step`, and pass in what is new at each call, such as "
-    "random numbers or the time, as an array."
+    "Update buffers in place, as in `w -= step`. Draw random numbers, count calls and read what "
+    "can't be watched outside the function, and pass it the values: those that vary, as arrays."
 )
 
 
@@ -116,7 +116,7 @@ class Graph(Launchable, Wrapper, Typed[P, R]):
         if (sink := call.context.sink) is not None:
             call.intake.commit(None)
             invocation = Invocation(self.name, self._definition.function, call)
-            return sink.task(invocation.run(call.buffers))
+            return sink.task(invocation.run())
         cache, key, entry = self._find(call)
         if entry is not None:
             return replay(entry.recording, call)
@@ -131,7 +131,7 @@ class Graph(Launchable, Wrapper, Typed[P, R]):
         cache: Cache | None = caches.get(definition)
         if cache is None:
             cache = caches[definition] = Cache(definition.cache_size)
-        entry, key = cache.find(None if call.key.unknown else tuple(call.key.items), call.buffers)
+        entry, key = cache.find(None if call.key.unknown else tuple(call.key.items), call)
         return cache, key, entry
 
     def _record(
@@ -144,7 +144,7 @@ class Graph(Launchable, Wrapper, Typed[P, R]):
         invocation = Invocation(self.name, definition.function, call)
         capture = Capture(invocation, definition.skip, cache, key, facets, why)
         try:
-            entry = capture.record()
+            entry = capture.record(submit=submit)
             definition.recordings += 1
             cache.count(facets)
             if capture.obstacle:

@@ -1,8 +1,8 @@
-"""Calling a graph's function with other buffers in place of its operands."""
+"""Calling a graph's function with a buffer for each of its operands."""
 
 import dis
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from millstream.base.errors import UsageError
@@ -10,41 +10,51 @@ from millstream.base.sites import Site
 from millstream.kernels.graphs.call import Call, is_operand
 from millstream.kernels.graphs.placeholders import refusal
 from millstream.kernels.parts import parts_of, refill
-from millstream.kernels.values import Key, has_identity, transform
+from millstream.kernels.values import replace
 from millstream.memory.buffer import Buffer
 from millstream.streams import ambient
 
 
 class Invocation:
-    """A container that holds an operand has to be copied. What the function changes in such a copy
-    is then changed in the caller's own."""
+    """A container that holds an array or a task has to be copied, to hold a buffer in its place.
+    What the function changes in such a copy is then changed in the caller's own."""
 
     def __init__(self, name: str, function: Callable[..., Any], call: Call) -> None:
         self.name = name
         self.function = function
         self.call = call
+        self.originals: dict[int, Any] = {}  # By the ids of the copies.
+        self._copies: dict[int, tuple[Any, Any]] = {}
 
-    def run(self, buffers: Sequence[Buffer]) -> Any:
-        copies: list[tuple[Any, Any]] = []
-        remaining = iter(buffers)
-
-        def change(value: Any) -> Any:
-            return next(remaining) if is_operand(value) else value
-
-        args, kwargs = transform(self.call.given, _is_passed_whole, change, copies=copies)
-        before = [_contents(copy) for _, copy in copies]
-        ambient.enter_stream(self.call.stream)
+    def run(self, is_captured: Callable[[object], bool] = lambda value: False) -> Any:
+        """`is_captured` tells whether the function has another way to a part of its arguments."""
+        call = self.call
+        buffers = dict(zip(map(id, call.key.apart), call.buffers, strict=True))
+        args, kwargs = replace(call.given, _is_no_buffer, lambda e: buffers[id(e)], self._copies)
+        pairs = list(self._copies.values())
+        self.originals = {id(copy): original for original, copy in pairs}
+        before = [(_contents(original), _contents(copy)) for original, copy in pairs]
+        ambient.enter_stream(call.stream)
         try:
-            result = self.function(*self.call.instance, *args, **kwargs)
+            result = self.function(*call.instance, *args, **kwargs)
         finally:
             ambient.leave_stream()
-            originals = {id(copy): original for original, copy in copies}
-            originals.update(zip(map(id, buffers), self.call.key.apart, strict=True))
-            for (original, copy), old in zip(copies, before, strict=True):
-                if list(map(id, _contents(copy))) != list(map(id, old)):
-                    refill(original, copy, lambda each: originals.get(id(each), each))
+            given = self.originals | dict(zip(map(id, call.buffers), call.key.apart, strict=True))
+            for (original, copy), (own, copied) in zip(pairs, before, strict=True):
+                is_changed = _has_changed(copy, copied)
+                if _has_changed(original, own) or (is_changed and is_captured(original)):
+                    raise self._split(original)
+                if is_changed:
+                    refill(original, copy, lambda each: given.get(id(each), each))
         self._check(result)
         return result
+
+    def _split(self, container: object) -> UsageError:
+        doing = (
+            f"changes a {type(container).__name__} that holds an array or a task, and that it has "
+            "both as an argument and by another way"
+        )
+        return refusal(self.name, doing, self.call.intake.site, "Keep only buffers in it.")
 
     def _check(self, result: Any) -> None:
         if inspect.isgenerator(result) or inspect.isasyncgen(result):
@@ -55,17 +65,17 @@ class Invocation:
             raise refusal(self.name, "awaits", site, "Make it a plain function, and await outside.")
 
 
-def _is_passed_whole(value: Any) -> bool:
-    if is_operand(value) or has_identity(value):
-        return True
-    key = Key(is_operand)
-    key.add(value)
-    return not key.apart
+def _is_no_buffer(value: Any) -> bool:
+    return is_operand(value) and not isinstance(value, Buffer)
 
 
-def _contents(container: Any) -> Sequence[Any]:
+def _contents(container: Any) -> list[Any]:
     parts = parts_of(container)
-    return () if parts is None else parts.contents
+    return [] if parts is None else list(parts.contents)
+
+
+def _has_changed(container: Any, contents: list[Any]) -> bool:
+    return list(map(id, _contents(container))) != list(map(id, contents))
 
 
 def _first_await(code: Any) -> Site:

@@ -18,7 +18,7 @@ from millstream.kernels.collectives.work import describe_early, foresee_dtype
 from millstream.kernels.context import KernelContext
 from millstream.kernels.dynamic import DynamicLaunch, as_result
 from millstream.kernels.graphs.ambient import set_since
-from millstream.kernels.graphs.call import alignment_of, form_of
+from millstream.kernels.graphs.call import alignment_of
 from millstream.kernels.graphs.placeholders import (
     Placeholder,
     PlaceholderLease,
@@ -71,6 +71,7 @@ class Recorder:
         self._dependents = Dependents(context)
         self._placeholders: dict[Any, Base] = {}
         self._captured: dict[Lease | Pending, Base] = {}
+        self._stood_in: list[tuple[Buffer, Buffer]] = []  # Each argument, and what it was.
         self._sharing: dict[Lease, list[Base]] = {}  # The external bases of each real lease.
 
     @property
@@ -87,6 +88,7 @@ class Recorder:
                 context.sink = self
             yield
         finally:
+            self._restore_arguments()
             self.context.dependents = outer
             for context in contexts:
                 context.sink = None
@@ -94,39 +96,46 @@ class Recorder:
     def survivors(self) -> list[Buffer]:
         """The placeholders that something still refers to, but for those that have been freed."""
         leases = [lease for lease in self._placeholders if lease.owner is not None]
-        found = [reference() for lease in leases for reference in lease.buffers]
-        return [each for each in found if each is not None]
+        found = [(lease, reference()) for lease in leases for reference in lease.buffers]
+        return [each for lease, each in found if each is not None and each._lease is lease]
 
     def expire(self) -> None:
         """Any placeholder that has not become a buffer by now never will."""
+        self._restore_arguments()  # In case Ctrl-C has cut that short.
         for lease in self._placeholders:
             lease.expire()
 
     def separate_elements(self) -> None:
         self._dependents.separate_all()
 
-    def stand_in(self, buffers: Sequence[Buffer], overlaps: Sequence[Any]) -> list[Buffer]:
-        """Placeholders for a call's buffers, given the pairs of them that overlap."""
-        stand_ins: list[Buffer] = []
+    def stand_in(self, buffers: Sequence[Buffer], overlaps: Sequence[Any]) -> None:
+        """Make a call's buffers placeholders while it listens, given the pairs that overlap.
+
+        They stay the same objects, since the function may have them as keys, or by other ways too.
+        """
+        self._stood_in = [(each, each._duplicate()) for each in buffers]
         same = {second: first for first, second, is_same in reversed(overlaps) if is_same}
-        for position, buffer in enumerate(buffers):
-            base = Base("argument", buffer._layout, alignment=alignment_of(buffer))
+        for position, (buffer, real) in enumerate(self._stood_in):
+            base = Base("argument", real._layout, alignment=alignment_of(real))
             self.arguments.append(base)
-            self._sharing.setdefault(buffer._lease, []).append(base)
+            self._sharing.setdefault(real._lease, []).append(base)
+            if isinstance(buffer, Placeholder):  # It is given twice.
+                continue
             if position in same:
-                stand_in = stand_ins[same[position]]
-                if form_of(buffer) != form_of(buffers[same[position]]):
-                    stand_in = stand_in._twin()
-            elif (pending := buffer._pending) is not None:
-                stand_in = self._unknown(base, pending.outline)
+                buffer._move_to(buffers[same[position]])
+            elif (pending := real._pending) is not None:
+                buffer._move_to(self._unknown(base, pending.outline))
             else:
-                stand_in = self._known(base)
-            stand_in._scalar = buffer._scalar
-            stand_in._read_only = buffer._read_only and ReadOnly(buffer._read_only.reason)
-            stand_ins.append(stand_in)
+                buffer._move_to(self._known(base))
+            buffer._read_only = real._read_only and ReadOnly(real._read_only.reason)
         for first, second, _ in overlaps:
             _alias(self.arguments[first], self.arguments[second])
-        return stand_ins
+
+    def _restore_arguments(self) -> None:
+        for buffer, real in self._stood_in:
+            buffer._move_to(real)
+            buffer._read_only = real._read_only
+        self._stood_in = []
 
     def view(self, buffer: Buffer) -> View:
         buffer._check(self.context)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from millstream.kernels.graphs import accesses, dynamic_steps
 from millstream.kernels.graphs.branch_streams import Branch
+from millstream.kernels.graphs.call import Call
 from millstream.kernels.graphs.interpreter import Code, Run
 from millstream.kernels.graphs.program import (
     Base,
@@ -19,7 +20,6 @@ from millstream.kernels.graphs.results import Returned
 from millstream.kernels.graphs.routines import Watches
 from millstream.kernels.graphs.table import ArrayTable, Roots, buffer_of, region_of
 from millstream.memory.allocator import Allocator
-from millstream.memory.buffer import Buffer
 from millstream.memory.history import Region
 from millstream.streams.context import BaseStream
 from millstream.streams.engine.branches import Fork
@@ -85,19 +85,20 @@ class Recording:
         category: Category = "annotation" if program.segments else "kernel"
         self._label = Label(name, category, [each for each in shapes if each], nbytes, "a graph")
 
-    def replay(self, intake: Operands, buffers: Sequence[Buffer]) -> Task:
+    def replay(self, call: Call) -> Task:
         """Submit it as one task."""
-        stream, roots = intake.stream, dict(zip(self._arguments, buffers, strict=True))
+        intake, stream = call.intake, call.stream
+        roots = dict(zip(self._arguments, call.buffers, strict=True))
         if self._whole is None:
-            return self._fork(intake, roots)
+            return self._fork(call, roots)
         table = self._allocate(intake, roots)
         work = _run(self._whole, table, self._label, stream, roots, self._watches(roots))
         self._declare(work, roots, intake)
         work.writes = [*work.writes, *[roots[base]._region for base in self._own]]
-        return self._put(work, intake, roots)
+        return self._put(work, call, roots)
 
-    def _fork(self, intake: Operands, roots: Roots) -> Task:
-        stream, site = intake.stream, intake.site
+    def _fork(self, call: Call, roots: Roots) -> Task:
+        intake, stream, site = call.intake, call.stream, call.intake.site
         fork = Fork(self._label, stream._context.engine, site)
         branches: dict[LaneName, Branch] = {}
         added: dict[Segment, Outcome] = {}
@@ -119,7 +120,7 @@ class Recording:
                 added[segment] = branch.last
             fork.join()
             fork.writes = [*fork.writes, *[roots[base]._region for base in self._own]]
-            task = self._put(fork, intake, roots)
+            task = self._put(fork, call, roots)
         except BaseException as error:
             # Each collective takes its number all the same, so that the ranks stay in step.
             for segment in remaining:
@@ -144,10 +145,10 @@ class Recording:
         work.inputs = intake.inputs
         intake.commit(work)
 
-    def _put(self, work: Work, intake: Operands, roots: Roots) -> Task:
-        stream, buffers = intake.stream, [buffer_of(view, roots) for view in self._results]
-        out, mirrors = self._returned.build(buffers)
-        task = stream._put(work, intake.site, out)
+    def _put(self, work: Work, call: Call, roots: Roots) -> Task:
+        stream, buffers = call.stream, [buffer_of(view, roots) for view in self._results]
+        out, mirrors = self._returned.build(buffers, call.key.containers)
+        task = stream._put(work, call.intake.site, out)
         if self._returned.kept:
             mirrors += self._returned.settle(buffers)
         for mirror in mirrors:

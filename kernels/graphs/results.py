@@ -1,7 +1,7 @@
 """What a recorded function returned or kept, in a form from which each replay makes its own."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from millstream.kernels.graphs.guards.walk import Walk
 from millstream.kernels.graphs.program import View
 from millstream.kernels.graphs.recorder import Recorder
-from millstream.kernels.values import Key, transform
+from millstream.kernels.values import Key, replace, transform
 from millstream.memory.buffer import Buffer
 from millstream.memory.read_only import Mirror, ReadOnly
 from millstream.streams.task import Task
@@ -31,6 +31,13 @@ class _Made:
         self.array = array
 
 
+class _Given:
+    """Stands for the container at this position among those of a call's arguments."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
 class Kept(NamedTuple):
     """A placeholder that has outlived its recording, and is to become this result."""
 
@@ -43,10 +50,28 @@ class Returned:
         self.views: dict[View, int] = {}  # The program's results, with their positions.
         self.kept: list[Kept] = []
         self._value: Any = None
+        self._is_verbatim = False
+        self._given: Mapping[int, int] = {}
         self._results: dict[int, tuple[Buffer, _Result]] = {}  # While the value is being taken.
 
-    def take(self, value: Any, recorder: Recorder) -> None:
-        """Afterwards, this refers to none of the value's placeholders."""
+    def take_verbatim(self, value: Any, originals: Mapping[int, Any]) -> None:
+        """For one call alone, whose placeholders are all to be kept. `originals` is by id."""
+
+        def is_replaced(part: Any) -> bool:
+            return isinstance(part, Task) or id(part) in originals
+
+        def change(part: Any) -> Any:
+            is_task = isinstance(part, Task)
+            return replace(part.out, is_replaced, change) if is_task else originals[id(part)]
+
+        self._value, self._is_verbatim = replace(value, is_replaced, change), True
+
+    def take(self, value: Any, recorder: Recorder, given: Mapping[int, int]) -> None:
+        """Afterwards, this refers to none of the value's placeholders.
+
+        `given` has the positions of the arguments' containers, by their ids.
+        """
+        self._given = given
         try:
             self._value = self._taken(value, recorder)
         finally:
@@ -74,14 +99,14 @@ class Returned:
             )
         return ""
 
-    def build(self, buffers: Sequence[Buffer]) -> tuple[Any, list[Mirror]]:
+    def build(self, buffers: Sequence[Buffer], given: Sequence[Any]) -> tuple[Any, list[Mirror]]:
         """What one call returns, given its buffer for each result, and the mirrors among those."""
         value = self._value
-        if value is None:
-            return None, []
+        if value is None or self._is_verbatim:
+            return value, []
         if type(value) is _Result and value.read_only is None:  # The commonest, and much quicker.
             return _marked(buffers[value.position], value.scalar, None), []
-        builder = _Builder(buffers)
+        builder = _Builder(buffers, given)
         return builder.build(value), builder.mirrors
 
     def settle(self, buffers: Sequence[Buffer]) -> list[Mirror]:
@@ -96,9 +121,14 @@ class Returned:
         def result(leaf: Any) -> Any:
             if isinstance(leaf, Task):
                 return self._taken(leaf.out, recorder)
+            if id(leaf) in self._given:
+                return _Given(self._given[id(leaf)])
             return leaf if isinstance(leaf, np.ndarray) else self._result(leaf, recorder)
 
-        return transform(value, lambda each: isinstance(each, Buffer | Task | np.ndarray), result)
+        def is_leaf(part: Any) -> bool:
+            return isinstance(part, Buffer | Task | np.ndarray) or id(part) in self._given
+
+        return transform(value, is_leaf, result)
 
     def _result(self, buffer: Buffer, recorder: Recorder) -> _Result:
         if id(buffer) not in self._results:
@@ -115,8 +145,9 @@ class Returned:
 
 
 class _Builder:
-    def __init__(self, buffers: Sequence[Buffer]) -> None:
+    def __init__(self, buffers: Sequence[Buffer], given: Sequence[Any]) -> None:
         self.mirrors: list[Mirror] = []
+        self._given = given
         self._buffers = buffers
         self._built: dict[int, Any] = {}
 
@@ -124,6 +155,8 @@ class _Builder:
         return transform(value, _is_array_or_result, self._leaf)
 
     def _leaf(self, leaf: Any) -> Any:
+        if type(leaf) is _Given:
+            return self._given[leaf.position]
         if id(leaf) not in self._built:
             if type(leaf) is _Result:
                 self._built[id(leaf)] = self._buffer(leaf)
@@ -149,4 +182,4 @@ def _marked(buffer: Buffer, scalar: bool, read_only: ReadOnly | None) -> Buffer:
 
 
 def _is_array_or_result(value: object) -> bool:
-    return isinstance(value, _Result | _Made | np.ndarray)
+    return isinstance(value, _Result | _Made | _Given | np.ndarray)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from millstream.base.errors import DTypeError
 from millstream.kernels.ops import elementwise
 from millstream.kernels.ops.defining import Op, op
 from millstream.kernels.ops.ufuncs import infer_ufunc
@@ -55,6 +56,11 @@ def _of_scalars(
                 dtype = each._outline().dtype
                 differs |= (
                     dtype is not None and dtype.kind in kinds and each._owner().allocator.on_host
+                )
+            elif function is operator.mul and isinstance(each, list | tuple):
+                raise DTypeError(
+                    f"A {type(each).__name__} times a scalar is repeated, which needs a value that "
+                    "may not have been computed yet. Await it, or multiply np.array(items) instead."
                 )
             elif type(each) not in SCALARS:
                 return usual(*operands, **options)

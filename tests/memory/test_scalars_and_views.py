@@ -234,3 +234,32 @@ async def test_an_attribute_that_only_arrays_have_says_what_to_write(device):
     assert not hasattr(x, "ctypes")
     with pytest.raises(ms.MillstreamError, match=r"no \.ctypes.*@ms\.kernel"):
         _ = x.ctypes
+
+
+@conformance
+async def test_fortran_order_reads_and_shares_as_in_numpy(device):
+    for order in "CF":
+        for take in (
+            lambda x: x.flatten("F"),
+            lambda x: x.ravel("F"),
+            lambda x: x.reshape(2, 2, -1, order="F"),
+        ):
+            array = np.arange(12.0).reshape(4, 3).copy(order)
+            buffer = device.default_stream.upload(array)
+            expected, found = take(array), take(buffer)
+            array += 1
+            buffer += 1
+            assert (await found.numpy()).tolist() == expected.tolist()
+    with pytest.raises(ms.DTypeError, match="'C' or 'F'"):
+        buffer.ravel("K")
+
+
+@conformance
+async def test_what_numpy_would_do_in_another_way_is_refused(device):
+    numbers = device.zeros(3, "int32")
+    with pytest.raises(ms.DTypeError, match="repeated"):
+        [0.0] * numbers.sum()
+    with pytest.raises(ms.DTypeError, match="reshape"):
+        numbers.shape = (3, 1)
+    with pytest.raises(ValueError, match="NaN"):
+        numbers[0] = float("nan")

@@ -11,7 +11,9 @@ import datetime
 import decimal
 import functools
 import gc
+import logging
 import operator
+import pathlib
 import random
 import re
 import struct
@@ -33,9 +35,10 @@ _TRUSTED = (
     *("scipy.linalg", "scipy.signal", "scipy.special", "statistics", "string", "struct"),
     *("textwrap", "types", "typing", "typing_extensions", "warnings", "weakref", _OURS),
 )
-_NOT_TRUSTED = ("numpy.random", "millstream.demo")
+_OUTWARD = ("numpy.lib.npyio", "numpy.matlib", "numpy.random")  # They read files, or draw numbers.
+_NOT_TRUSTED = (*_OUTWARD, "millstream.demo")
 _EXCEPTIONS = {  # The names, in trusted packages, of what looks or reaches beyond its arguments.
-    "builtins": {"__import__", "breakpoint", "eval", "exec", "globals", "input", "open"},
+    "builtins": {"__import__", "breakpoint", "eval", "exec", "globals", "id", "input", "open"},
     "datetime": {"now", "today", "utcnow"},
     "numpy": {
         *("fromfile", "fromregex", "genfromtxt", "get_printoptions", "load", "loadtxt", "memmap"),
@@ -84,6 +87,7 @@ _CONSTANTS = (
     *(bool, bytes, complex, float, int, range, str, type(None), type(...), type(NotImplemented)),
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, decimal.Decimal),
     *(re.Pattern, struct.Struct, types.CodeType, types.GenericAlias, types.UnionType),
+    *map(type, (sys.float_info, sys.int_info, sys.version_info)),
 )
 _CONSTANT_TYPES = frozenset(_CONSTANTS)
 DESCRIPTORS = (
@@ -91,6 +95,9 @@ DESCRIPTORS = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType),
 )
 THREAD_LOCAL = _thread._local
+PATHS = (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath, pathlib.WindowsPath)
+FILE_ACCESS = set(dir(pathlib.Path)) - set(dir(pathlib.PurePath))
+LEVELS = ("disabled", "getEffectiveLevel", "isEnabledFor", "level")
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -165,7 +172,7 @@ def is_ours(module: str) -> bool:
 def is_opaque(module: str) -> bool:
     """Whether its code would only lead to a call of the system, or to a source of entropy."""
     standard = module.partition(".")[0] in sys.stdlib_module_names
-    return (standard or _is_within(module, ("numpy.random",))) and not is_trusted(module)
+    return (standard or _is_within(module, _OUTWARD)) and not is_trusted(module)
 
 
 def exceptions(module: str) -> set[str]:
@@ -183,6 +190,13 @@ def is_transparent(kind: type) -> bool:
     if kind in _TRANSPARENT or (issubclass(kind, BaseException) and kind.__module__ == "builtins"):
         return True
     return is_trusted(module_of(kind)) and not kind.__flags__ & _IMMUTABLE_TYPE
+
+
+def levels_of(log: Any) -> object:
+    """What decides which records a logger, or an adapter of one, lets through."""
+    while isinstance(log, logging.LoggerAdapter):
+        log = log.logger
+    return log.level, log.getEffectiveLevel(), log.disabled, log.manager.disable
 
 
 def state_of(generator: Any) -> object:

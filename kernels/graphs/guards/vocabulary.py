@@ -2,6 +2,7 @@
 
 import functools
 import types
+from collections import Counter
 from collections.abc import Iterable
 
 import attrs
@@ -10,6 +11,7 @@ from millstream.kernels.graphs.guards import trust
 from millstream.kernels.graphs.guards.code import Uses
 
 _CLOCK_WORDS = {"now", "today"}  # Which NumPy reads as dates.
+_SEARCHES = ("count", "index", "remove", "sort")  # Methods that compare a container's items.
 
 
 @attrs.define(eq=False)
@@ -23,13 +25,14 @@ class Vocabulary:
     _compares: bool = False
     _made: set[type] = attrs.field(factory=set)  # The classes of which it may make objects.
     _makes_any: bool = False
+    _objects: Counter[type] = attrs.field(factory=Counter)  # How many of each class it reaches.
 
     def add_code(self, uses: Uses) -> None:
         self.names |= uses.attributes
         self.strings |= uses.strings
         self.reflects |= uses.reflects
         self._formats |= uses.formats
-        self._compares |= uses.compares
+        self._compares |= uses.compares or not uses.attributes.isdisjoint(_SEARCHES)
         self._makes_any |= "__class__" in uses.attributes
 
     def add_trusted(self, module: str, name: str) -> None:
@@ -41,6 +44,9 @@ class Vocabulary:
 
     def add_made(self, kind: type) -> None:
         self._made.update(kind.__mro__)
+
+    def add_object(self, kind: type) -> None:
+        self._objects[kind] += 1
 
     def spelled(self) -> set[str]:
         """The names that stand somewhere in the code, or in a string that it may reflect with."""
@@ -57,8 +63,15 @@ class Vocabulary:
 
     def fields(self, kind: type) -> set[str] | None:
         """The attributes that may be read from an object of this class."""
-        whole = _generated(kind) and (self._formats or self._compares)
-        return None if whole or _has_trusted_code(kind) else self.attributes()
+        if _has_trusted_code(kind):
+            return None
+        if issubclass(kind, types.SimpleNamespace) or any(map(_generated, kind.__mro__)):
+            # Only one of its own class compares by its fields, as a dict's key does unasked.
+            has_peer = self._objects[kind] > 1 or kind in self._made or self._makes_any
+            is_key = kind.__hash__ not in (None, object.__hash__)  # type: ignore[comparison-overlap]
+            if self._formats or (has_peer and (self._compares or is_key)):
+                return None
+        return self.attributes()
 
     def members(self, kind: type) -> set[str]:
         """The names in a class that may be used."""

@@ -23,7 +23,8 @@ from millstream.kernels.graphs.guards import trust, watches
 from millstream.kernels.graphs.guards.code import Path, uses_of
 from millstream.kernels.graphs.guards.vocabulary import Vocabulary
 from millstream.kernels.graphs.guards.watches import MISSING, Guards, Names, Same
-from millstream.memory.buffer import Buffer
+from millstream.memory.buffer import Buffer, Writes
+from millstream.streams.task import Task
 
 _MOST_VALUES = 1_000_000
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
@@ -78,8 +79,12 @@ class Walk:
             self._guards.add(owner, self._visit(owner, path), path)
 
     def start_from_class(self, kind: type, path: str) -> None:
-        """From the class of an argument that is compared by value."""
-        self._open_class(kind, path)
+        """From the class of an object whose own state is compared in another way."""
+        self._vocabulary.add_object(kind)
+        if kind in trust.PATHS:
+            self._when_named(trust.FILE_ACCESS, _refusal(f"may use the file at {path}"))
+        else:
+            self._open_class(kind, path)
 
     def finish(self) -> Guards:
         """Raises `Unwatchable`."""
@@ -107,6 +112,14 @@ class Walk:
 
     def has_reached(self, value: object) -> bool:
         return id(value) in self._seen
+
+    def identities(self) -> frozenset[int]:
+        """The ids of the objects that the guards know by their identity."""
+        return frozenset(at for at, (e, _) in self._seen.items() if type(e) not in _CONTAINERS)
+
+    def containers(self) -> list[int]:
+        """The ids of those that they know by their contents, though these can change."""
+        return [at for at, (each, _) in self._seen.items() if type(each) in (dict, list, set)]
 
     def has_memory_of(self, array: Any) -> bool:
         return any(each is array or np.may_share_memory(array, each) for each in self._arrays)
@@ -189,7 +202,11 @@ class Walk:
             self._ours(value, path)
         elif _is_function(value):
             self._foreign(value, path)
-        elif not issubclass(kind, logging.Logger | logging.LoggerAdapter):
+        elif issubclass(kind, logging.Logger | logging.LoggerAdapter):
+            self._when_named(trust.LEVELS, lambda: self._watch_state(value, trust.levels_of, path))
+        elif kind in trust.PATHS:
+            self.start_from_class(kind, path)
+        else:
             self._instance(value, path or "self")
 
     def _foreign(self, value: Any, path: str) -> None:
@@ -198,6 +215,8 @@ class Walk:
         if not trust.is_trusted(module) or name in trust.exceptions(module):
             raise Unwatchable(f"uses {path}, whose results can't be watched")
         self._vocabulary.add_trusted(module, name)
+        if (module, name) == ("logging", "getLogger"):
+            self._when_named(trust.LEVELS, _refusal("asks for the level of a logger that it finds"))
 
     def _descriptor(self, descriptor: Any, path: str) -> None:
         owner = descriptor.__objclass__
@@ -284,14 +303,14 @@ class Walk:
 
     def _class(self, kind: type, path: str, used: bool) -> None:
         module = trust.module_of(kind)
+        if used:
+            self._vocabulary.add_made(kind)
         if trust.is_trusted(module) or trust.is_opaque(module):
             if used and not issubclass(kind, BaseException):
                 self._foreign(kind, path)
             if trust.is_trusted(module):
                 self._refuse_exceptions(kind, path)
                 return
-        elif used:
-            self._vocabulary.add_made(kind)
         self._open_class(kind, path)
         self._open_class(type(kind), path)
 
@@ -310,7 +329,7 @@ class Walk:
 
     def _instance(self, value: Any, path: str) -> None:
         kind: type = type(value)
-        self._open_class(kind, path)
+        self.start_from_class(kind, path)
         if isinstance(value, np.ndarray):
             self._array(value, path)
         elif isinstance(value, np.void):
@@ -348,7 +367,9 @@ class Walk:
                 )
             return
         self._refuse_exceptions(type(value), path)
-        if isinstance(value, Wrapper):
+        if isinstance(value, Task | Writes):
+            self._visit(value.out if isinstance(value, Task) else value.buffer, path)
+        elif isinstance(value, Wrapper):
             for each in value._wrapped():
                 self._visit(each, path)
         elif isinstance(value, Definition):
@@ -383,6 +404,8 @@ class Walk:
             watch.add(name, self._visit(value, own, used=False))
 
     def _open(self, holder: Any, path: str, wanted: Callable[[], Any]) -> None:
+        if not hasattr(holder, "__dict__"):
+            raise Unwatchable(f"reaches {path}, which hides its attributes")
         self._watch(holder, watch := Names(type(holder), "__dict__"), path)
         self._spaces.append(_Space(path, holder.__dict__, watch, wanted))
 

@@ -39,7 +39,8 @@ async def record():
         recorder = Recorder("test", device._context)
         argument = device.empty(shape, "float32")
         with recorder.listening():
-            returned = function(*recorder.stand_in([argument], ()))
+            recorder.stand_in([argument], ())
+            returned = function(argument)
             returned = returned if isinstance(returned, tuple) else (returned,)
             results = [recorder.view(each) for each in returned if each is not None]
         program = Program(recorder.arguments, recorder.steps, results, True, False, threads=2)

@@ -49,7 +49,7 @@ async def test_the_error_names_the_line(x, function):
     assert (await (x + x).numpy()).tolist() == [2, 2]
 
 
-async def test_a_recording_that_raises_submits_nothing(x):
+async def test_a_recording_with_a_refused_step_submits_nothing(x):
     @ms.graph
     def broken(x):
         x += 1
