@@ -86,25 +86,21 @@ class Capture:
         self._walk.close()
 
     def _watch(self) -> None:
+        walk, call, function = self._walk, self._call, self._invocation.function
         try:
-            self._guards = self._walk_with(self._walk)
-            self._is_watched = not self._call.key.unknown
+            walk.start(function, "")
+            for instance in call.instance:
+                walk.start(instance, "self")
+            for name, value in reasons.named_arguments(function, call):
+                transform(value, functools.partial(_start_from, walk, str(name)), lambda each: each)
+            for kind, value in itertools.pairwise(call.key.items):
+                if kind is type(value) and kind in (str, type) and value not in (str, type):
+                    walk.start(value, getattr(value, "__name__", ""))
+            self._guards, self._is_watched = walk.finish(), not call.key.unknown
         except Unwatchable as cause:
             self.obstacle = f"it {cause}"
         except RecursionError:
             self.obstacle = "it reaches containers that are nested too deep to watch"
-
-    def _walk_with(self, walk: Walk) -> Guards:
-        call, function = self._call, self._invocation.function
-        walk.start(function, "")
-        for instance in call.instance:
-            walk.start(instance, "self")
-        for name, value in reasons.named_arguments(function, call):
-            transform(value, functools.partial(_start_from, walk, str(name)), lambda each: each)
-        for kind, value in itertools.pairwise(call.key.items):
-            if (kind is str or kind is type) and type(value) is kind and value not in (str, type):
-                walk.start(value, getattr(value, "__name__", ""))
-        return walk.finish()
 
     def _run(self, submit: bool) -> str:
         """Returns what the function has changed, of what it reads."""
@@ -147,21 +143,7 @@ class Capture:
             return f"it changes what it reads ({change})"
         if _key_of(self._call) != self._arguments:
             return "it changes an argument"
-        if set_since(self._variables):
-            return "it sets a context variable"
-        if self._is_watched and self._has_replaced_a_container():
-            return "it replaces a container that it reads by an equal one"
-        return ""
-
-    def _has_replaced_a_container(self) -> bool:
-        """The guards compare those by value, so they don't see it."""
-        before = self._walk.containers()
-        if not before:
-            return False
-        with contextlib.closing(Walk(lambda path: None)) as walk, contextlib.suppress(Unwatchable):
-            self._walk_with(walk)
-            return walk.containers() != before
-        return True
+        return "it sets a context variable" if set_since(self._variables) else ""
 
     def _keep_survivors(self, *, may_be_garbage: bool) -> None:
         if may_be_garbage and self._recorder.survivors():

@@ -38,7 +38,10 @@ _TRUSTED = (
 _OUTWARD = ("numpy.lib.npyio", "numpy.matlib", "numpy.random")  # They read files, or draw numbers.
 _NOT_TRUSTED = (*_OUTWARD, "millstream.demo")
 _EXCEPTIONS = {  # The names, in trusted packages, of what looks or reaches beyond its arguments.
-    "builtins": {"__import__", "breakpoint", "eval", "exec", "globals", "id", "input", "open"},
+    "builtins": {
+        *("__import__", "__subclasses__", "breakpoint", "eval", "exec", "globals", "id", "input"),
+        "open",
+    },
     "datetime": {"now", "today", "utcnow"},
     "numpy": {
         *("fromfile", "fromregex", "genfromtxt", "get_printoptions", "load", "loadtxt", "memmap"),

@@ -28,7 +28,8 @@ from millstream.streams.task import Task
 
 _MOST_VALUES = 1_000_000
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-_CONTAINERS = (dict, frozenset, list, set, tuple)
+_IMMUTABLE = (frozenset, tuple)
+_CONTAINERS = (dict, list, set, *_IMMUTABLE)
 _saved_arrays: weakref.WeakValueDictionary[int, watches.Bytes] = weakref.WeakValueDictionary()
 
 
@@ -115,11 +116,7 @@ class Walk:
 
     def identities(self) -> frozenset[int]:
         """The ids of the objects that the guards know by their identity."""
-        return frozenset(at for at, (e, _) in self._seen.items() if type(e) not in _CONTAINERS)
-
-    def containers(self) -> list[int]:
-        """The ids of those that they know by their contents, though these can change."""
-        return [at for at, (each, _) in self._seen.items() if type(each) in (dict, list, set)]
+        return frozenset(at for at, (e, _) in self._seen.items() if type(e) not in _IMMUTABLE)
 
     def has_memory_of(self, array: Any) -> bool:
         return any(each is array or np.may_share_memory(array, each) for each in self._arrays)
@@ -166,9 +163,10 @@ class Walk:
             for key, item in value.items():
                 own = path if trust.is_constant(item) else f"{path}[{_label(key)}]"
                 found += self._visit(key, path), self._visit(item, own)
-            return watches.Entries(found)
+            return watches.Entries(found, id(value))
         found = [self._visit(item, f"{path}[{at}]") for at, item in enumerate(value)]
-        return watches.Items(kind, None if kind in (list, tuple) else list, found)
+        address = 0 if kind in _IMMUTABLE else id(value)
+        return watches.Items(kind, None if kind in (list, tuple) else list, found, address)
 
     def _method(self, method: Any, path: str) -> Any:
         """Each look-up makes a new one, so it is the same if its parts are."""

@@ -12,13 +12,14 @@ cdef class Same(Expected):
     cpdef bint holds(self, value) except -1
 
 cdef class Items(Expected):
-    cdef object _kind, _read
+    cdef object _address, _kind, _read
     cdef list _items
 
     @cython.locals(position=Py_ssize_t)
     cpdef bint holds(self, value) except -1
 
 cdef class Entries(Expected):
+    cdef object _address
     cdef list _items
 
     @cython.locals(found=dict, position=Py_ssize_t)

@@ -54,13 +54,16 @@ class Same(Expected):
 class Items(Expected):
     """An object of this class, of which `read` lists these items. A sequence needs no `read`."""
 
-    def __init__(self, kind: type, read: Callable[[Any], Any] | None, items: list[Any]) -> None:
+    def __init__(
+        self, kind: type, read: Callable[[Any], Any] | None, items: list[Any], address: int = 0
+    ) -> None:
+        self._address = address  # Its id, if no other will do.
         self._kind = kind
         self._read = read
         self._items = items
 
     def holds(self, value: Any) -> bool:
-        if type(value) is not self._kind:
+        if type(value) is not self._kind or (self._address and id(value) != self._address):
             return False
         found: Any = value if self._read is None else self._read(value)
         if len(found) != len(self._items):
@@ -72,13 +75,18 @@ class Items(Expected):
 
 
 class Entries(Expected):
-    """A plain dict, with these keys and values in turn."""
+    """The plain dict with this id, with these keys and values in turn."""
 
-    def __init__(self, items: list[Any]) -> None:
+    def __init__(self, items: list[Any], address: int) -> None:
+        self._address = address
         self._items = items
 
     def holds(self, value: Any) -> bool:
-        if type(value) is not dict or 2 * len(value) != len(self._items):
+        if (
+            type(value) is not dict
+            or id(value) != self._address
+            or 2 * len(value) != len(self._items)
+        ):
             return False
         found: dict[Any, Any] = value
         position = 0

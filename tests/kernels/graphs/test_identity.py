@@ -146,6 +146,17 @@ def a_list_is_replaced_by_an_equal_one(graph, new):
 
 
 @case
+def a_captured_list_gives_way_to_an_equal_one(graph, new):
+    default = [1]
+    model = types.SimpleNamespace(sizes=default)
+    captured = graph(lambda x: x * (model.sizes is default))
+    given = graph(lambda x, sizes: x * (sizes is default))
+    before = [captured(new(1)), given(new(1), model.sizes)]
+    model.sizes = [1]
+    return [before, captured(new(1)), given(new(1), model.sizes)]
+
+
+@case
 def it_writes_and_then_raises(graph, new):
     w = new(0)
 
