@@ -8,6 +8,7 @@ import functools
 import math
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ THREADED_PRODUCTS = 1 << 20
 
 _PRODUCTS_PER_SECOND = 2e9  # Several times slower than any core.
 _LEAST_PATIENCE = 0.02  # Seconds.
+_GLANCE, _GLANCES = 0.0005, 40
 
 
 class _Turns:
@@ -35,12 +37,21 @@ class _Turns:
     def wait(self, patience: float) -> bool:
         """Returns False, without the lock, if one other call has kept it for so many seconds."""
         seen = self.taken
-        while not self.lock.acquire(timeout=patience):
+        while not (self._find_free() or self.lock.acquire(timeout=patience)):
             if seen == self.taken:
                 return False
             seen = self.taken
         self.taken += 1
         return True
+
+    def _find_free(self) -> bool:
+        """Look for a while, before asking to be woken, so that a thread keeps its turn for a run
+        of calls. One that is woken for each shares a core with BLAS's threads, which still spin."""
+        for _ in range(_GLANCES):
+            if self.lock.acquire(blocking=False):
+                return True
+            time.sleep(_GLANCE)
+        return False
 
 
 _turns = _Turns()
