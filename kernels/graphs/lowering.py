@@ -10,7 +10,7 @@ from millstream.kernels import ops
 from millstream.kernels.binding import CHEAP_ELEMENTS
 from millstream.kernels.definition import Definition
 from millstream.kernels.loops import walks
-from millstream.kernels.loops.resolving import NoLoop, cast, choice, resolve
+from millstream.kernels.loops.resolving import NoLoop, cast, choice, numpys, resolve
 from millstream.kernels.loops.walks import Place, Walk
 from millstream.kernels.ops.blas_turns import THREADED_PRODUCTS
 from millstream.kernels.ops.defining import UNEVEN
@@ -19,7 +19,7 @@ from millstream.kernels.signature import spec_of
 from millstream.memory.spec import DType
 from millstream.memory.views import normalize_axes
 
-_clip = np._core.umath.clip  # type: ignore[attr-defined]
+_clip = numpys("clip")
 _WEAK = (int, float, complex)
 
 
@@ -92,6 +92,8 @@ def _where(*operands: Any, out: Place, whole: int) -> list[Walk]:
 
 def _clipped(x: Any, low: Any, high: Any, *, out: Place, whole: int) -> list[Walk]:
     if low is None or high is None or type(x) is not Place or x.layout.dtype.kind != "f":
+        raise NoLoop
+    if _clip is None:
         raise NoLoop
     return [_ufunc(_clip, x, low, high, out=out)]
 

@@ -99,8 +99,10 @@ cdef struct Call:
 
 
 cdef object ndarray = np.ndarray
+# The table is private. If NumPy moves it, this import fails, and the ufuncs themselves are called.
+from numpy._core._multiarray_umath import _UFUNC_API
 cdef GiveErrors give_errors = <GiveErrors>(
-    <void **>PyCapsule_GetPointer(np._core._multiarray_umath._UFUNC_API, NULL)
+    <void **>PyCapsule_GetPointer(_UFUNC_API, NULL)
 )[<int>GIVE_FLOATING_POINT_ERRORS]
 
 CAST_TYPES = tuple(map(np.dtype, MS_CAST_TYPES.decode("ascii").split()))

@@ -1,6 +1,7 @@
 """Finding the inner loop that a ufunc would use."""
 
 import functools
+import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 else:
     try:
         from millstream.kernels.loops import machine
-    except ImportError:  # The build is not compiled.
+    except ImportError:  # The build is not compiled, or NumPy has changed.
         machine = None
 
 AVAILABLE = machine is not None
@@ -39,11 +40,15 @@ class Resolved(NamedTuple):
     exact: bool = True  # Whether its bits are the same for any strides.
 
 
+def numpys(name: str) -> Any:
+    """NumPy's own ufunc of this name, though it may not be public. None if there is none."""
+    return getattr(sys.modules.get("numpy._core.umath"), name, None)
+
+
 @functools.lru_cache(maxsize=1024, typed=True)
 def resolve(ufunc: Any, *given: DType | type) -> Resolved:
     """For operands of these dtypes, or of these types of Python number."""
-    numpys = getattr(np._core.umath, ufunc.__name__, None) is ufunc  # type: ignore[attr-defined]
-    if not (AVAILABLE and numpys and ufunc.nout == 1):
+    if not (AVAILABLE and ufunc is numpys(ufunc.__name__) and ufunc.nout == 1):
         raise NoLoop
     try:
         dtypes, capsule = ufunc._resolve_dtypes_and_context((*given, None))

@@ -4,6 +4,7 @@ import copy
 import importlib
 import inspect
 import os
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -62,3 +63,18 @@ async def test_a_kernel_keeps_its_signature_and_can_be_copied_with_its_holder():
     copied = copy.deepcopy({"activation": ops.relu})["activation"]
     async with ms.open_device() as device:
         assert (await copied(device.wrap(np.array([-1.0, 2.0]))).numpy()).tolist() == [0, 2]
+
+
+def test_graphs_work_if_numpy_moves_its_private_table():
+    program = """if True:
+        import numpy as np, numpy.fft, trio
+        del np._core._multiarray_umath._UFUNC_API
+        import millstream as ms
+
+        async def main():
+            async with ms.open_device() as device:
+                print(await ms.graph(lambda x: (x + 3).clip(0, 2))(device.zeros(2)).numpy())
+
+        trio.run(main)
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[2. 2.]\n"
