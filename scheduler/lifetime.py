@@ -196,6 +196,7 @@ class Lifetime:
         self._stop_watching()
         with contextlib.suppress(RuntimeError):  # It is the one that is closing the device.
             _finish(self._standby.aclose())
+        del self._standby  # Even once it has finished, it refers to its whole loop.
 
 
 def _finish(awaitable: Awaitable[object]) -> None:

@@ -54,10 +54,10 @@ class AsyncioBridge(Bridge):
         self._loop_ref = weakref.ref(loop)
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
         self._runner: Callable[[], asyncio.Runner | None] = lambda: None
-        self._doorbell = None
+        self._doorbell: Callable[[], doorbell.Doorbell | None] = lambda: None
         if doorbell.AVAILABLE and isinstance(loop, asyncio.SelectorEventLoop):
-            self._doorbell = doorbell.Doorbell()
-            contextvars.Context().run(loop.add_reader, self._doorbell.fd, self._answer)
+            self._doorbell = weakref.ref(bell := doorbell.Doorbell())
+            contextvars.Context().run(loop.add_reader, bell.fd, self._answer, bell)
 
     def install(self) -> None:
         """Make this the bridge of its loop."""
@@ -65,18 +65,17 @@ class AsyncioBridge(Bridge):
             _bridges[loop] = self
 
     def _call_soon(self, function: Callable[[], None]) -> None:
-        if self._doorbell is None:
+        if (bell := self._doorbell()) is None:
             self._loop.call_soon_threadsafe(function)
         else:
-            self._doorbell.ring()
+            bell.ring()
 
-    def _answer(self) -> None:
-        assert self._doorbell is not None
+    def _answer(self, bell: doorbell.Doorbell) -> None:
         try:
-            self._doorbell.answer()
+            bell.answer()
             self._awake()
         except BaseException:  # Ctrl-C, after which the loop may be run again.
-            self._doorbell.ring()
+            bell.ring()
             raise
 
     def is_current(self) -> bool:

@@ -7,7 +7,11 @@ AVAILABLE = hasattr(os, "eventfd")
 
 
 class Doorbell:
-    """A file descriptor that is readable from `ring`, on any thread, until `answer`."""
+    """A file descriptor that is readable from `ring`, on any thread, until `answer`.
+
+    It closes when the last reference goes, and so never under a thread that is ringing it. Only its
+    loop keeps one for long, since a closed device may be kept, and with it the loop's bridge.
+    """
 
     def __init__(self) -> None:
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)

@@ -1,6 +1,7 @@
 """The bridge to trio."""
 
 import contextvars
+import weakref
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any
 
@@ -19,6 +20,7 @@ from millstream.streams.loop.bridge import (
 )
 
 _installed = trio.lowlevel.RunVar["TrioBridge | None"]("millstream bridge", default=None)
+_doorbell = trio.lowlevel.RunVar[doorbell.Doorbell]("millstream doorbell")
 
 
 def bridge() -> Bridge:
@@ -151,7 +153,8 @@ class _ListeningBridge(TrioBridge):
 
     def __init__(self) -> None:
         super().__init__()
-        self.doorbell = doorbell.Doorbell()
+        _doorbell.set(bell := doorbell.Doorbell())
+        self._doorbell = weakref.ref(bell)
         # The listener sets this and then reads `_woken`, and `post` does the reverse.
         self.listener: OneShot | None = None
 
@@ -159,7 +162,11 @@ class _ListeningBridge(TrioBridge):
         if self.listener is None:
             self._token.run_sync_soon(function)
         else:
-            self.doorbell.ring()
+            self.wake_listener()
+
+    def wake_listener(self) -> None:
+        if (bell := self._doorbell()) is not None:
+            bell.ring()
 
     def one_shot(self) -> OneShot | None:
         if not self.is_current():
@@ -171,14 +178,14 @@ class _ListeningBridge(TrioBridge):
         """Make the posted calls until the wait is over. False if the waiter must do without."""
         if self.listener is not None or flag.done():
             return False
-        self.listener = flag
+        bell, self.listener = _doorbell.get(), flag
         try:
             # A drain that is already on its way by the other route would not ring.
             while not self._woken:
                 flag.asleep = True
-                await trio.lowlevel.wait_readable(self.doorbell.fd)
+                await trio.lowlevel.wait_readable(bell.fd)
                 flag.asleep = False
-                self.doorbell.answer()
+                bell.answer()
                 self._awake()
                 if flag.done():
                     return True
@@ -198,7 +205,7 @@ class _ListeningShot(_Shot):
     def set_result(self, result: None, /) -> None:
         super().set_result(result)
         if self.asleep:
-            self._bridge.doorbell.ring()
+            self._bridge.wake_listener()
 
     def __await__(self) -> Generator[Any, None, object]:
         if not (yield from self._bridge.listen(self).__await__()):
