@@ -9,7 +9,7 @@ import contextvars
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Set, Sized
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from millstream.base.errors import (
     DTypeError,
@@ -30,7 +30,7 @@ from millstream.streams.engine.node import Outcome, running
 from millstream.streams.engine.roles import current_owner
 from millstream.streams.engine.work import Placement
 from millstream.streams.functions import FunctionWork
-from millstream.streams.loop.bridge import OneShot
+from millstream.streams.loop.bridge import Flag, OneShot
 from millstream.streams.opaque import Opaque
 from millstream.streams.submitting import submit_at
 from millstream.streams.task import Task
@@ -71,6 +71,14 @@ class _Batch(Opaque):
         return [call.item for call in self.calls]
 
 
+class _Timer(NamedTuple):
+    """The wait for a batch to fill."""
+
+    stop: Callable[[], object]
+    over: Flag
+    batches: dict[_Batch, None]  # Those that were promised when it ended.
+
+
 class Batcher(Generic[Item, Result]):
     """`await batcher(item)` gives the item's result. Made by `stream.batched()`."""
 
@@ -96,7 +104,7 @@ class Batcher(Generic[Item, Result]):
         self._context = contextvars.copy_context()
         for variable in (current_owner, current_body, running):
             self._context.run(variable.set, None)
-        self._stop_timer: Callable[[], object] | None = None
+        self._timer: _Timer | None = None
         self._lock = Lock()  # For these two, which a batch changes from its thread as it starts.
         self._waiting: OrderedDict[_Call, None] = OrderedDict()
         self._promised: dict[_Batch, None] = {}  # Submitted, and never more than are needed.
@@ -123,8 +131,7 @@ class Batcher(Generic[Item, Result]):
             if len(self._waiting) > len(self._promised) * self._max_size:
                 self._plan()
             if current_body.get() is not None:
-                for batch in self._promised.copy():
-                    awaiting(batch.task._node)  # Raises if that could never end.
+                await self._refuse_deadlock(call)
             await sleep
         except BaseException:
             self._withdraw(call)
@@ -136,6 +143,16 @@ class Batcher(Generic[Item, Result]):
             raise call.failure.retrieve()
         finally:
             del call  # The traceback holds this frame.
+
+    async def _refuse_deadlock(self, call: _Call) -> None:
+        """Inside a task: raise if a batch that may take the call comes after that task."""
+        batches = self._promised.copy()
+        if (timer := self._timer) is not None:  # The call's batch is yet to be submitted.
+            await timer.over.wait()
+            batches = timer.batches
+        for batch in batches:
+            if batch in self._promised and call in self._waiting:
+                awaiting(batch.task._node)
 
     async def _resolved(self, item: Any) -> Any:
         """An item with tasks or buffers in it, as a function would get it now."""
@@ -158,22 +175,25 @@ class Batcher(Generic[Item, Result]):
         """Some items have no batch yet."""
         if not self._max_wait or self._uncovered() >= self._max_size:
             self._flush()
-        elif self._stop_timer is None:
+        elif self._timer is None:
             self._stream._context.before_close[self._flush] = None
-            self._stop_timer = self._bridge.spawn(self._time, self._context.copy(), _ignore)
+            stop = self._bridge.spawn(self._time, self._context.copy(), _ignore)
+            self._timer = _Timer(stop, self._bridge.flag(), {})
 
     async def _time(self) -> None:
         await self._bridge.sleep(self._max_wait)
         self._flush()
 
     def _cancel_timer(self) -> None:
-        if self._stop_timer is not None:
-            self._stop_timer()
-            self._stop_timer = None
+        if (timer := self._timer) is not None:
+            timer.stop()
+            timer.over.set()
+            self._timer = None
             self._stream._context.before_close.pop(self._flush, None)
 
     def _flush(self) -> None:
         """Submit batches enough for all that wait."""
+        timer = self._timer
         self._cancel_timer()
         while (batch := self._lock.call(self._promise)) is not None:
             try:
@@ -185,6 +205,8 @@ class Batcher(Generic[Item, Result]):
             except BaseException:
                 self._lock.call(self._promised.pop, batch, None)
                 raise
+        if timer is not None:
+            timer.batches.update(self._promised.copy())
 
     def _submit(self, batch: _Batch) -> None:
         batch.task = submit_at(self._stream, self._function, (batch,), {}, self._site)

@@ -217,3 +217,12 @@ def test_each_item_is_answered_once_in_every_order():
         assert {(1, 2), (2, 4), (4, 8), (5, 10)} <= answers.items()
 
     ms.testing.explore(program, runs=100)
+
+
+@conformance
+async def test_a_task_that_holds_up_its_own_batch_is_told_even_if_that_waits_to_fill(device):
+    stream = device.stream()
+    batcher = stream.batched(list, max_size=8, max_wait=0.001)
+    with pytest.raises(ms.DeadlockError):
+        await stream.run(batcher, 1)
+    assert await device.stream().run(batcher, 2) == 2
