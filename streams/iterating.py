@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import AsyncIterable, Callable, Generator, Iterable, Iterator
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
@@ -137,9 +137,9 @@ class Iteration(Results[T]):
             raise StopAsyncIteration
         if not self._due:
             self._fill(1)
-        task = await self._take()
+        taken = [await self._take()]
         self._has_ended = True
-        step: tuple[T, ...] = _result(task)
+        step: tuple[T, ...] = _pop_result(taken)
         if not step:
             raise StopAsyncIteration
         self._has_ended = False
@@ -278,24 +278,40 @@ class Mapping(Results[T]):
         self._is_reading = True
         self._error: BaseException | None = None  # What ended the reading. It is delivered last.
         self._stop_reader: Callable[[], object] | None = None
-        self._change: Flag | None = None
+        self._consumers: OrderedDict[Flag, None] = OrderedDict()  # Those that wait for a result.
+        self._change: Flag | None = (
+            None  # For the reader's task, and for whoever waits for its end.
+        )
 
     async def __anext__(self) -> T:
         self._check_inside()
-        while not self._due:
-            if not (self._is_reading or self._undelivered):
-                error, self._error = self._error, None
-                raise StopAsyncIteration if error is None else error
-            if self._undelivered:
-                awaiting(next(iter(self._undelivered))._node)  # Raises if that could never end.
-            await self._changed()
-        task = await self._take()
-        del self._undelivered[task]
-        self._announce()
-        if self._stop_reader is None:
-            self._read()
-        result: T = _result(task)
+        try:
+            while not self._due:
+                if not (self._is_reading or self._undelivered):
+                    raise self._ending()
+                if self._undelivered:
+                    awaiting(next(iter(self._undelivered))._node)  # Raises if that could never end.
+                await self._wait_for_news()
+            taken = [await self._take()]
+            del self._undelivered[taken[0]]
+            if self._stop_reader is None:
+                self._read()
+        finally:
+            self._announce()
+        result: T = _pop_result(taken)
         return result
+
+    def _ending(self) -> BaseException:
+        error, self._error = self._error, None
+        return StopAsyncIteration() if error is None else error
+
+    async def _wait_for_news(self) -> None:
+        flag = self._bridge.flag()
+        self._consumers[flag] = None
+        try:
+            await flag.wait()
+        finally:
+            self._consumers.pop(flag, None)
 
     @uninterrupted
     async def __aexit__(
@@ -313,6 +329,7 @@ class Mapping(Results[T]):
         finally:
             await super().__aexit__(kind, error, traceback)
             self._undelivered.clear()
+            self._announce()
             if self._error is not None:
                 log_error("Reading the items of map() failed, and %s.", _UNREAD, error=self._error)
 
@@ -339,7 +356,7 @@ class Mapping(Results[T]):
             self._submit(item)
             del item
             while len(self._undelivered) >= self._ahead:
-                await self._changed()
+                await self._next_change().wait()
 
     def _on_exit(self, result: object, error: BaseException | None, was_cancelled: bool) -> None:
         self._is_reading, self._error = False, error
@@ -358,6 +375,9 @@ class Mapping(Results[T]):
         self._announce()
 
     def _announce(self) -> None:
+        """It wakes one consumer, which announces again as it leaves, however it does."""
+        if self._consumers and (self._due or not (self._is_reading or self._undelivered)):
+            self._consumers.popitem(last=False)[0].set()
         if self._change is not None:
             self._change.set()
             self._change = None
@@ -367,15 +387,14 @@ class Mapping(Results[T]):
             self._change = self._bridge.flag()
         return self._change
 
-    async def _changed(self) -> None:
-        await self._next_change().wait()
 
-
-def _result(task: Task) -> Any:
+def _pop_result(taken: list[Task]) -> Any:
+    """No frame has a name for the task, or its error's traceback would lead back to the error."""
+    node = taken[0]._node
     try:
-        return task.result()
+        return taken.pop().result()
     except StopAsyncIteration as error:  # It would pass for the end of the results.
-        raise RuntimeError(f"{task._node} raised StopAsyncIteration.") from error
+        raise RuntimeError(f"{node} raised StopAsyncIteration.") from error
 
 
 def _is_iterable(value: object) -> bool:

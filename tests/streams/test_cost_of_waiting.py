@@ -82,6 +82,19 @@ async def one_synchronizes_beside_many_busy_streams(device, count):
         hold.release()
 
 
+async def many_consumers_share_a_map(device, count):
+    async def consume():
+        async for _ in results:
+            pass
+
+    async with (
+        device.stream().map(trio.sleep, [1] * count, ordered=False) as results,
+        trio.open_nursery() as nursery,
+    ):
+        for _ in range(count):
+            nursery.start_soon(consume)
+
+
 PROGRAMS = {
     each.__name__: each
     for each in (
@@ -90,6 +103,7 @@ PROGRAMS = {
         a_task_awaits_each_of_its_own,
         a_task_throttles_itself,
         one_synchronizes_beside_many_busy_streams,
+        many_consumers_share_a_map,
     )
 } | {
     f"many_synchronize_{name}": functools.partial(many_synchronize, make=make, whole_device=whole)

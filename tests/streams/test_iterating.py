@@ -338,3 +338,21 @@ def test_they_are_right_in_every_order():
             assert source.closed
 
     ms.testing.explore(program, runs=60)
+
+
+@conformance
+async def test_a_consumer_of_map_that_is_cancelled_as_it_is_woken_strands_no_other(device):
+    async def items():
+        await hold.task
+        yield 7
+        first.cancel()  # The item has just been submitted, which woke it.
+        await eventually(lambda: second.finished)
+
+    hold = Hold(device.stream())
+    async with (
+        device.stream().map(abs, items(), ahead=2) as results,
+        background(anext, results) as first,
+        background(anext, results) as second,
+    ):
+        hold.release()
+    assert (first.result, second.result) == (None, 7)
