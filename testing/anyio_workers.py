@@ -23,7 +23,7 @@ def is_idle(thread: Any) -> bool:
     return is_worker(thread) and not thread.queue.unfinished_tasks
 
 
-def busy() -> set[threading.Thread]:
+def busy_workers() -> set[threading.Thread]:
     if _BACK_END not in sys.modules:
         return set()
     workers = filter(is_worker, threading.enumerate())

@@ -18,7 +18,14 @@ from typing import Any, Literal
 import attrs
 
 from millstream.base.sites import Site
-from millstream.testing import anyio_workers
+from millstream.testing.anyio_workers import (
+    busy_workers,
+    dismiss,
+    is_idle,
+    is_shared,
+    is_stopping,
+    is_worker,
+)
 from millstream.testing.loops import Delay, Director, Outside
 
 PATIENCE = 2.0
@@ -46,7 +53,7 @@ class _Runner:
         return self.over.is_set() or (self.thread is not None and not self.thread.is_alive())
 
     def state(self) -> Literal["still", "timed", "running"]:
-        if self.is_over() or anyio_workers.is_idle(self.thread):
+        if self.is_over() or is_idle(self.thread):
             return "still"
         return "running" if self.thread is None else _state(self.thread)
 
@@ -70,7 +77,7 @@ class Lockstep:
         self.calls = 0  # Those whose outcome the loop has yet to get.
         self._runners: list[_Runner] = []  # Those that have begun, and may have more to send.
         self._of_anyio: dict[threading.Thread, _Runner] = {}  # Any thread adds to it.
-        self._strangers = anyio_workers.busy()  # Their calls began before this run.
+        self._strangers = busy_workers()  # Their calls began before this run.
         self._director = director
         self._next_number = next_number
         self._rouse = rouse
@@ -119,7 +126,7 @@ class Lockstep:
     def send(self, arrive: Callable[[], object]) -> bool:
         """From any thread: have `arrive` called in its turn. False if the thread isn't of these."""
         thread = threading.current_thread()
-        if anyio_workers.is_worker(thread):
+        if is_worker(thread):
             self._of_anyio.setdefault(thread, _Runner(0, None, thread)).outbox.append(arrive)
             return True
         for runner in self._runners.copy():
@@ -137,7 +144,7 @@ class Lockstep:
         while any([self._wait_for(runner) for runner in self._runners]):  # noqa: C419
             pass
         for thread in self._of_anyio.copy():
-            if anyio_workers.is_idle(thread) and anyio_workers.is_shared(thread):
+            if is_idle(thread) and is_shared(thread):
                 self._of_anyio.pop(thread).over.set()  # Its next call may overtake this one's word.
         self._runners = [each for each in self._runners if not each.is_over() or each.outbox]
         for runner in self._runners:
@@ -154,11 +161,11 @@ class Lockstep:
     def dismiss(self) -> None:
         """The run is over. Anyio's workers would keep the interpreter from exiting."""
         for thread in self._of_anyio.copy():
-            anyio_workers.dismiss(thread)
+            dismiss(thread)
 
     def _notice_anyio(self) -> None:
         """A call that the last turn began is either still busy, or has sent its result."""
-        busy = anyio_workers.busy()
+        busy = busy_workers()
         self._strangers &= busy
         for thread in busy - self._strangers:
             self._of_anyio.setdefault(thread, _Runner(0, None, thread))
@@ -227,7 +234,7 @@ def _is_spent(thread: threading.Thread) -> bool:
     """Whether it is a worker that has nothing to do, or is on its way out."""
     if isinstance(thread, _CallThread):
         return True
-    if anyio_workers.is_idle(thread) or anyio_workers.is_stopping(thread):
+    if is_idle(thread) or is_stopping(thread):
         return True
     frame = _frame(thread)
     return frame is None or frame.f_code is _IDLE_WORKER
