@@ -80,7 +80,7 @@ class Numbering(dict[Key, int], Generic[Key]):
 
 def lookup(values: Column, indices: Column, missing: int = NO_INDEX) -> Column:
     """`values[indices]`, with `missing` wherever the index is NO_INDEX or just past the end."""
-    return np.append(values, missing)[indices]
+    return np.append(values, [missing])[indices]
 
 
 def largest(groups: int, group: Column, values: Column, empty: int = NO_TIME) -> Column:

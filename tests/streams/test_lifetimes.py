@@ -2,6 +2,7 @@
 
 import contextvars
 import gc
+import sysconfig
 import weakref
 
 import psutil
@@ -87,6 +88,10 @@ FAILING = {
 }
 
 
+@pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="Without the GIL, CPython frees an error only when the worker that made it next runs.",
+)
 @pytest.mark.parametrize("name", FAILING)
 @on_each_loop
 async def test_a_failure_that_has_been_handled_keeps_nothing_alive(name):

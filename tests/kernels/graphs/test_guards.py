@@ -26,6 +26,8 @@ import millstream as ms
 from millstream import ops
 from support import conformance
 
+pytestmark = pytest.mark.filterwarnings("ignore:Setting the shape on a NumPy array")
+
 
 @pytest.fixture
 async def x():
