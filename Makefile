@@ -8,7 +8,7 @@ ENGINE_TESTS := tests/streams tests/memory tests/api/test_build.py \
 	$(wildcard tests/kernels/test_*.py) tests/kernels/collectives tests/kernels/graphs \
 	$(filter-out %_mpi.py %_over_torch.py,$(wildcard tests/scheduler/test_*.py))
 # What is slow, and the same in every build.
-ENGINE_TESTS += -k 'not (thousand_kills or dask or mpi- or over_torch)'
+ENGINE_TESTS += -k 'not (thousand_kills or dask or mpi- or over_torch or pytorchs_devices)'
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
 
 # A strict editable install links each file, so it is repeated only when the set of files changes,

@@ -81,7 +81,7 @@ def _trial(
     ]
     try:
         found = kernel._infer(*given, **attributes)
-    except (MillstreamError, ValueError):
+    except (MillstreamError, ValueError, Warning):  # The program may make errors of warnings.
         return ()
     specs = found if isinstance(found, tuple) else () if found is None else (found,)
     results = tuple(layout_of(spec.shape, spec.dtype) for spec in specs)
