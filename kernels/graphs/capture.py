@@ -118,20 +118,17 @@ class Capture:
                 advice = "Pass a buffer, from stream.upload or device.wrap, and change that."
                 raise refusal(self._invocation.name, doing, call.intake.site, advice)
             change = self._change()
-            self._take(value, is_final=submit and bool(change or not self._is_watched))
+            self._take(value, change, submit)
         return change
 
-    def _take(self, value: Any, *, is_final: bool) -> None:
-        """With `is_final`, it is known that there will be no other replay."""
+    def _take(self, value: Any, change: str, submit: bool) -> None:
         originals = self._invocation.originals
         key = Key(is_operand)
         key.add(value)
         held = [each for each in key.containers if self._walk.has_reached(each)]
-        if held and not is_final:
-            self.obstacle = (
-                self.obstacle or f"it returns a {type(held[0]).__name__} that it captures"
-            )
-        if held or is_final:
+        if held and not (change or self.obstacle):
+            self.obstacle = f"it returns a {type(held[0]).__name__} that it captures"
+        if submit and (held or change or not self._is_watched):  # There will be no other replay.
             self._returned.take_verbatim(value, originals)
             return
         given = {id(each): at for at, each in enumerate(self._call.key.containers)}

@@ -262,3 +262,16 @@ async def test_a_file_is_read_anew_through_a_path_or_an_archive(device, tmp_path
             for text in ("2", "35"):
                 path.write_text(text)
                 assert await graph(device.zeros(1)).numpy() == read()
+
+
+@conformance
+async def test_explain_runs_nothing_for_a_function_that_returns_what_it_captures(device):
+    params = {"w": device.zeros(1)}
+
+    @ms.graph
+    def step():
+        params["w"] += 1
+        return params["w"] * 2, params
+
+    assert "returns a dict that it captures" in step.explain()
+    assert await params["w"].numpy() == 0
