@@ -279,9 +279,7 @@ class Mapping(Results[T]):
         self._error: BaseException | None = None  # What ended the reading. It is delivered last.
         self._stop_reader: Callable[[], object] | None = None
         self._consumers: OrderedDict[Flag, None] = OrderedDict()  # Those that wait for a result.
-        self._change: Flag | None = (
-            None  # For the reader's task, and for whoever waits for its end.
-        )
+        self._change: Flag | None = None  # For the reader's task, and whoever awaits its end.
 
     async def __anext__(self) -> T:
         self._check_inside()

@@ -232,9 +232,7 @@ def _state(thread: threading.Thread) -> Literal["still", "timed", "running"]:
 
 def _is_spent(thread: threading.Thread) -> bool:
     """Whether it is a worker that has nothing to do, or is on its way out."""
-    if isinstance(thread, _CallThread):
-        return True
-    if is_idle(thread) or is_stopping(thread):
+    if isinstance(thread, _CallThread) or is_idle(thread) or is_stopping(thread):
         return True
     frame = _frame(thread)
     return frame is None or frame.f_code is _IDLE_WORKER

@@ -24,14 +24,14 @@ class Invocation:
         self.function = function
         self.call = call
         self.originals: dict[int, Any] = {}  # By the ids of the copies.
-        self._copies: dict[int, tuple[Any, Any]] = {}
 
     def run(self, is_captured: Callable[[object], bool] = lambda value: False) -> Any:
         """`is_captured` tells whether the function has another way to a part of its arguments."""
         call = self.call
         buffers = dict(zip(map(id, call.key.apart), call.buffers, strict=True))
-        args, kwargs = replace(call.given, _is_no_buffer, lambda e: buffers[id(e)], self._copies)
-        pairs = list(self._copies.values())
+        copies: dict[int, tuple[Any, Any]] = {}
+        args, kwargs = replace(call.given, _is_no_buffer, lambda each: buffers[id(each)], copies)
+        pairs = list(copies.values())
         self.originals = {id(copy): original for original, copy in pairs}
         before = [(_contents(original), _contents(copy)) for original, copy in pairs]
         ambient.enter_stream(call.stream)
