@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-UNCOMPILED := $(CURDIR)/build/uncompiled
 FREE := $(CURDIR)/build/free-threaded
 FOLDERS := api base tracing memory streams kernels scheduler testing
 
@@ -12,15 +11,14 @@ ENGINE_TESTS += -k 'not (thousand_kills or dask or mpi- or over_torch or pytorch
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
 
 # A strict editable install links each file, so it is repeated only when the set of files changes,
-# or a module that is compiled.
-DECLARED := $(sort $(shell find $(FOLDERS) -name '*.pxd'))
+# or the native core.
+NATIVE := $(sort $(shell find $(FOLDERS) -name '*.pyx' -o -name '*.px[di]' -o -name '*.h'))
 FILES := $(shell (find $(FOLDERS) -type f -not -path '*/__pycache__/*' | sort; \
-	cat pyproject.toml setup.py $(DECLARED) $(DECLARED:.pxd=.py) kernels/loops/*.pyx kernels/loops/*.h) \
-	 | cksum | cut -d' ' -f1)
+	cat pyproject.toml setup.py $(NATIVE)) | cksum | cut -d' ' -f1)
 LINKED := build/linked-$(FILES)
 
-.PHONY: install demo serve test test-uncompiled test-free-threaded check bench wheels gpu clean
-.PHONY: uncompiled free-threaded
+.PHONY: install demo serve test test-free-threaded check bench wheels gpu clean
+.PHONY: free-threaded
 
 install: $(LINKED)
 
@@ -33,12 +31,8 @@ serve: $(LINKED) .venv/extra-serve
 test: $(LINKED) .venv/extra-test
 	$(BIN)/python $(PYTEST) $(ARGS)
 
-test-uncompiled: uncompiled .venv/extra-test
-	PYTHONPATH=$(UNCOMPILED) MILLSTREAM_COMPILE=0 $(BIN)/python $(PYTEST) \
-		$(ENGINE_TESTS) tests/testing $(ARGS)
-
 test-free-threaded: free-threaded
-	MILLSTREAM_COMPILE=1 $(FREE)/bin/python $(PYTEST) $(ENGINE_TESTS) $(ARGS)
+	$(FREE)/bin/python $(PYTEST) $(ENGINE_TESTS) tests/testing $(ARGS)
 
 check: $(LINKED) .venv/extra-test .venv/extra-lint
 	$(BIN)/ruff check .
@@ -47,7 +41,7 @@ check: $(LINKED) .venv/extra-test .venv/extra-lint
 	$(BIN)/mypy tests/typing/program.py
 	$(BIN)/lint-imports --no-logo
 
-bench: uncompiled .venv/extra-bench $(if $(shell command -v micromamba),free-threaded)
+bench: $(LINKED) .venv/extra-bench $(if $(shell command -v micromamba),free-threaded)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # What a machine with a GPU is unlikely to have. Its own PyTorch and NumPy are used as they are.
@@ -73,9 +67,7 @@ clean:
 
 # Installs leave bytecode for the first import to write. Without it each process starts slowly.
 unexport PYTHONDONTWRITEBYTECODE
-# With a C compiler at hand, a module that fails to compile is an error.
-INSTALL = MILLSTREAM_COMPILE=$${MILLSTREAM_COMPILE-$(if $(shell command -v cc),1)} \
-	$(BIN)/pip install --quiet --no-compile --config-settings editable_mode=strict --editable
+INSTALL = $(BIN)/pip install --quiet --no-compile --config-settings editable_mode=strict --editable
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -90,11 +82,6 @@ $(LINKED): $(BIN)/pip
 	$(INSTALL) '.[$*]'
 	touch $@
 
-# What an install gives on a machine that has no C compiler.
-uncompiled: $(LINKED)
-	rm -rf $(UNCOMPILED) build/lib.*
-	CC=false MILLSTREAM_COMPILE= $(BIN)/pip install --quiet --no-deps --target $(UNCOMPILED) .
-
 $(FREE)/bin/pip:
 	micromamba create --quiet --yes --prefix $(FREE) -c conda-forge python-freethreading=3.14 pip
 
@@ -104,4 +91,4 @@ free-threaded: $(FREE)/bin/pip
 	rm -rf build/sdist
 	$(FREE)/bin/python -m build --quiet --sdist --outdir build/sdist
 	$(FREE)/bin/pip uninstall --quiet --yes millstream
-	MILLSTREAM_COMPILE=1 $(FREE)/bin/pip install --quiet "$$(ls build/sdist/*.tar.gz)[test-engine]"
+	$(FREE)/bin/pip install --quiet "$$(ls build/sdist/*.tar.gz)[test-engine]"

@@ -1,94 +1,107 @@
-"""Compiles each module that has a `.pxd` file beside it, and the one `.pyx`. Without a C compiler,
-none is compiled.
-
-`MILLSTREAM_COMPILE=0` leaves them uncompiled too, and `MILLSTREAM_COMPILE=1` makes a failure fatal.
-"""
+"""Builds the native core. On a machine with no C compiler, it asks pip for Zig's."""
 
 import os
 import shutil
 import sys
 import sysconfig
+import tempfile
 import tomllib
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Distribution, Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import BaseError, CCompilerError
+from setuptools.errors import BaseError, CCompilerError, PlatformError
 
 FOLDERS = tomllib.loads(Path("pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
-DECLARED = {
-    ".".join([package, *path.relative_to(folder).with_suffix("").parts]): path
-    for package, folder in FOLDERS.items()
-    for path in sorted([*Path(folder).rglob("*.pxd"), *Path(folder).rglob("*.pyx")])
-}
-MODULES = [name for name in DECLARED if name != "millstream.base.native"]  # That is only inlined.
-WANTED = os.environ.get("MILLSTREAM_COMPILE")
-# It outlasts one install, so that the next compiles only what has changed.
+# Cython finds a module by its dotted name, which our folders don't spell out. So the sources are
+# copied here, where they outlast one install, and the next compiles only what has changed.
 CACHE = Path("build", f"cython{sysconfig.get_config_var('EXT_SUFFIX')}").with_suffix("")
-# Cython wraps another module's C method wrongly if it is passed as a value, and only C notices.
-FLAGS = ["-O2", "-g0", "-fno-plt", "-Werror=incompatible-pointer-types", "-Wno-array-bounds"]
-LOOP_FLAGS = ["-O3", "-fno-strict-aliasing"]  # The casts are to be vectorized, and read raw bytes.
-DIRECTIVES = {
-    "annotation_typing": False,  # The annotations are for mypy. C types are in the .pxd files.
-    "auto_pickle": False,
-    "freethreading_compatible": True,
-    "language_level": 3,
-    "nonecheck": True,
+STAGED = {
+    CACHE.joinpath("source", *package.split("."), path.relative_to(folder)): path
+    for package, folder in FOLDERS.items()
+    for path in sorted(Path(folder).rglob("*"))
+    if path.suffix in (".h", ".pxd", ".pxi", ".pyx")
 }
+MODULES = {
+    ".".join(copy.relative_to(CACHE / "source").with_suffix("").parts): copy
+    for copy in STAGED
+    if copy.suffix == ".pyx"
+}
+DIRECTIVES = {"auto_pickle": False, "freethreading_compatible": True, "language_level": 3}
+FLAGS = ["-O2", "-g0", "-fno-strict-aliasing", "-Werror=incompatible-pointer-types"]
+LOOP_FLAGS = ["-O3"]  # The casts are to be vectorized.
+ZIG = [sys.executable, "-m", "ziglang", "cc"]
 
 
-def stage(name: str) -> str:
-    """Cython finds a .pxd file by the module's dotted name, which our folders don't spell out."""
-    target = CACHE.joinpath("source", *name.split("."))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    for package in target.relative_to(CACHE / "source").parents[:-1]:
-        if not (marker := CACHE / "source" / package / "__init__.py").exists():
-            marker.touch()
-    declared = DECLARED[name]
-    own = [declared] if declared.suffix == ".pyx" else [declared, declared.with_suffix(".py")]
-    for source in (*declared.parent.glob("*.h"), *own):
-        copy = target.with_name(source.name)
+def lacks_compiler() -> bool:
+    """Zig's can stand in only for one that takes Unix's options."""
+    if os.name != "posix":
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        (probe := Path(folder, "probe.c")).write_text("#include <stdlib.h>\nint probe;\n")
+        command = build_ext(Distribution({"ext_modules": [Extension("probe", [str(probe)])]}))
+        command.build_lib = command.build_temp = folder
+        command.ensure_finalized()
+        try:
+            command.run()
+        except (BaseError, CCompilerError, OSError):
+            return True
+    return False
+
+
+def check_headers() -> None:
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        version = sysconfig.get_python_version()
+        raise PlatformError(
+            f"millstream needs Python's C headers, and finds none in "
+            f"{sysconfig.get_path('include')}. "
+            f"Install python{version}-dev on Debian or Ubuntu, or python{version}-devel on Fedora, "
+            "RHEL or Amazon Linux, and try again."
+        )
+
+
+def stage() -> None:
+    for copy, source in STAGED.items():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        for package in copy.relative_to(CACHE / "source").parents[:-1]:
+            (CACHE / "source" / package / "__init__.py").open("a").close()
         if not copy.exists() or copy.read_bytes() != source.read_bytes():
             shutil.copyfile(source, copy)
-    return str(copy)
 
 
-class Compile(build_ext):
-    """All or none, since the compiled modules call each other in C."""
-
+class Build(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
         self.inplace = False  # Beside its source, a stale build would hide later edits.
         self.parallel = self.parallel or os.cpu_count()
 
     def build_extensions(self) -> None:
+        check_headers()
+        if USES_ZIG:
+            lookup = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+            self.compiler.set_executables(
+                compiler_so=[*ZIG, "-fPIC", "-DNDEBUG", "-fwrapv"],
+                linker_so=[*ZIG, "-shared", *lookup],
+            )
+        self._translate()
         targets = [Path(self.get_ext_fullpath(name)) for name in MODULES]
-        for target in targets:
-            target.unlink(missing_ok=True)
+        usual = self.build_lib, self.build_temp
+        self.build_lib, self.build_temp = str(CACHE / "lib"), str(CACHE / "objects")
         try:
-            built = [] if WANTED == "0" else self._compile()
-        except (BaseError, CCompilerError) as error:
-            if WANTED == "1":
-                raise
-            print(f"millstream will run uncompiled, and more slowly: {error}", file=sys.stderr)
-            built = []
-        for path, target in zip(built, targets, strict=False):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, target)
+            super().build_extensions()
+            for name, target in zip(MODULES, targets, strict=True):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.unlink(missing_ok=True)  # A running program may have it mapped.
+                shutil.copy(self.get_ext_fullpath(name), target)
+        finally:
+            self.build_lib, self.build_temp = usual
 
-    def get_outputs(self) -> list[str]:
-        return [path for path in super().get_outputs() if os.path.exists(path)]
-
-    def _compile(self) -> list[str]:
+    def _translate(self) -> None:
         from Cython.Build import cythonize
 
-        CACHE.mkdir(parents=True, exist_ok=True)
-        (probe := CACHE / "probe.c").write_text("#include <Python.h>\n")
-        self.compiler.compile([str(probe)], str(CACHE / "objects"))
-        flags = FLAGS if self.compiler.compiler_type == "unix" else []
-        sources = {name: stage(name) for name in DECLARED}
+        stage()
         generated = cythonize(
-            [Extension(name, [sources[name]]) for name in MODULES],
+            [Extension(name, [str(copy)]) for name, copy in MODULES.items()],
             include_path=[str(CACHE / "source")],
             compiler_directives=DIRECTIVES,
             nthreads=self.parallel if sys.platform == "linux" else 0,
@@ -96,21 +109,18 @@ class Compile(build_ext):
         )
         for extension, made in zip(self.extensions, generated, strict=True):
             extension.sources, extension.depends = made.sources, made.depends
-            extension.extra_compile_args = flags
-            if flags and DECLARED[extension.name].suffix == ".pyx":
-                extension.extra_compile_args = [*flags, *LOOP_FLAGS]
-                extension.libraries = ["m"]
-        usual = self.build_lib, self.build_temp
-        self.build_lib, self.build_temp = str(CACHE / "lib"), str(CACHE / "objects")
-        try:
-            super().build_extensions()
-            return [self.get_ext_fullpath(name) for name in MODULES]
-        finally:
-            self.build_lib, self.build_temp = usual
+            if self.compiler.compiler_type == "unix":
+                has_loops = extension.name.endswith(".machine")
+                extension.extra_compile_args = FLAGS + LOOP_FLAGS * has_loops
+                extension.libraries = ["m"] * has_loops
 
 
 if __name__ == "__main__":  # Cython's worker processes may import this file.
+    USES_ZIG = lacks_compiler()
+    if USES_ZIG:
+        print("millstream found no C compiler, and is fetching one: ziglang.", file=sys.stderr)
     setup(
-        ext_modules=[Extension(name, [str(DECLARED[name])]) for name in MODULES],
-        cmdclass={"build_ext": Compile},
+        ext_modules=[Extension(name, [str(STAGED[copy])]) for name, copy in MODULES.items()],
+        cmdclass={"build_ext": Build},
+        setup_requires=["ziglang"] if USES_ZIG else [],
     )

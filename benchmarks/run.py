@@ -1,12 +1,11 @@
 """Runs the benchmarks and prints Markdown tables: `run.py [SUITE...]`.
 
 A suite is a module `bench_NAME.py` here, with an async generator `rows()` of `harness.Row`. Each
-runs under trio, in a process of its own. Two need another build, which `make bench` installs:
-`uncompiled` is `queued` without the C modules, and `free_threaded` runs without the GIL.
+runs under trio, in a process of its own. `free_threaded` runs without the GIL, in a build that
+`make bench` installs.
 """
 
 import importlib
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,27 +14,24 @@ import trio
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent.absolute() / "build"
-SUITES = [*sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*")), "uncompiled"]
+SUITES = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*"))
 
 
 async def run_suite(name):
     print(f"\n### {name}\n\n| work | figure | target | times |\n|---|---|---|---|", flush=True)
-    module = "bench_queued" if name == "uncompiled" else f"bench_{name}"
-    async for row in importlib.import_module(module).rows():
+    async for row in importlib.import_module(f"bench_{name}").rows():
         target = f"{row.target} **missed**" if row.missed else row.target
         print(f"| {row.work} | {row.figure:.3g} {row.unit} | {target} | {row.detail} |", flush=True)
 
 
 def start_suite(name):
-    python, environment = sys.executable, dict(os.environ)
-    if name == "uncompiled":
-        environment["PYTHONPATH"] = str(BUILD / "uncompiled")
-    elif name == "free_threaded":
+    python = sys.executable
+    if name == "free_threaded":
         python = BUILD / "free-threaded/bin/python"
         if not python.exists():
             print(f"\nSkipped {name}, which needs micromamba and `make free-threaded`.")
             return 0
-    return subprocess.call([python, __file__, "--here", name], env=environment)
+    return subprocess.call([python, __file__, "--here", name])
 
 
 def main(names):

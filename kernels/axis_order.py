@@ -12,7 +12,7 @@ import numpy as np
 
 from millstream.kernels.definition import Definition
 from millstream.kernels.signature import Form
-from millstream.memory.spec import Layout, compacted, dense, memory_order
+from millstream.memory.layout import Layout, compacted, dense, memory_order
 
 _LONGEST = 3  # So that an axis is still longer than 1 after a difference has been taken along it.
 
@@ -24,14 +24,14 @@ def arranged(
     results: tuple[Layout, ...],
 ) -> tuple[Layout, ...]:
     """The results, which come in C order, in the order that NumPy gives them."""
-    if kernel._model is None or all(each.size in (0, *each.shape, 1) for each in results):
+    if kernel.model is None or all(each.size in (0, *each.shape, 1) for each in results):
         return results
     layouts = [form for form in operands if isinstance(form, Layout)]
-    if kernel._model is elementwise and all(each.row_major for each in layouts):
+    if kernel.model is elementwise and all(each.row_major for each in layouts):
         return results
     try:
         with np.errstate(all="ignore"):
-            found = kernel._model(*map(_miniature, operands), **attributes)
+            found = kernel.model(*map(_miniature, operands), **attributes)
     except (ArithmeticError, IndexError, TypeError, ValueError):
         return results  # An attribute suits only the real lengths.
     arrays = found if isinstance(found, tuple) else (found,) * len(results)

@@ -15,13 +15,14 @@ from millstream.kernels.axis_order import arranged
 from millstream.kernels.context import KernelContext
 from millstream.kernels.definition import Definition
 from millstream.kernels.families import broadcasts
-from millstream.kernels.loops.direct import direct
+from millstream.kernels.loops.direct import direct, is_copy
 from millstream.kernels.plans import Binding, Plan, PlanCache, placement_of, release_plan
 from millstream.kernels.selection import HOST, Choice, choices
 from millstream.kernels.signature import Form, Signature, attributes_key, keep_attributes, spec_of
 from millstream.kernels.staging import Staging
-from millstream.memory.spec import Layout, Spec, layout_like, layout_of
-from millstream.streams.engine.node import running
+from millstream.memory.layout import Layout, layout_like, layout_of
+from millstream.memory.spec import Spec
+from millstream.streams.engine.core import running
 from millstream.streams.engine.work import Kind
 from millstream.tracing.records import Label
 
@@ -34,41 +35,40 @@ def obtain(
 ) -> Binding:
     """The binding for this signature, from the cache if it is there."""
     inferred = None
-    if signature.values and kernel._infer is not None:
+    if signature.values and kernel.infer is not None:
         # A plan is made for the shapes that the values give, and never for the values.
         inferred = _infer(kernel, signature.operands, signature)
     signature = attrs.evolve(signature, attributes=keep_attributes(signature.attributes))
     options = attributes_key(signature.attributes)
-    key = signature.key(kernel._token, options, inferred)
+    key = signature.key(kernel.token, options, inferred)
     if plans is None or plans is context.plans:
-        plans, key = context.plans, key if kernel._cache else None
-    binding = plans._find(key)
+        plans, key = context.plans, key if kernel.caches_plans else None
+    binding = plans.find(key)
     if binding is None:
         binding = _bind(kernel, context, signature)
-        if key is not None:
-            # A kernel may be a model's method or closure, so its plans go when it does.
-            is_op = getattr(context.ops, kernel.name, None) is kernel
-            owners = [] if is_op else [kernel]
-            plans._keep(key, binding, [*owners, *options.identified], options.nbytes)
-            shared = is_op and plans is context.plans and not options.identified
-            if shared and binding.as_defined and binding.by_block:
-                plans._found_family(key, binding)
+        # A kernel may be a model's method or closure, so its plans go when it does.
+        is_op = getattr(context.ops, kernel.name, None) is kernel
+        owners = [] if is_op else [kernel]
+        plans.keep(key, binding, [*owners, *options.identified], options.nbytes)
+        shared = is_op and key is not None and plans is context.plans and not options.identified
+        if shared and binding.as_defined and binding.by_block:
+            plans.found_family(key, binding)
     return binding
 
 
 def _bind(kernel: Definition, context: KernelContext, signature: Signature) -> Binding:
-    kernel._check_call(len(signature.operands), signature.attributes)
+    kernel.check_call(len(signature.operands), signature.attributes)
     kinds = dict.fromkeys([*context.kernel_kinds, HOST])
-    for choice in choices(kernel._implementations, list(kinds), signature, context.allocator):
+    for choice in choices(kernel.implementations, list(kinds), signature, context.allocator):
         results, several = _infer(kernel, choice.operands, signature)
         if not all(map(choice.takes, results)):
             continue
-        if signature.outs is None and not kernel._bounded:
+        if signature.outs is None and not kernel.bounded:
             results = arranged(kernel, signature.operands, signature.attributes, results)
         targets = _targets(kernel, results, signature, choice)
         options = dict(signature.attributes)
         if targets and choice.implementation.device == HOST:  # Others may return their result.
-            kernel._check_takes_out()
+            kernel.check_takes_out()
         if targets:
             specs = tuple(layout.spec for layout, _ in targets)
             options["out"] = specs if several else specs[0]
@@ -84,11 +84,11 @@ def _bind(kernel: Definition, context: KernelContext, signature: Signature) -> B
                 release_plan(plan.release)
             raise
         if plan.release is not None:
-            context.plans._release_with(binding, plan.release)
+            context.plans.release_with(binding, plan.release)
         return binding
     given = ", ".join(_describe(form) for form in signature.operands)
     kind = context.engine.origin.kind
-    supported = "".join(f"\n  {each}" for each in kernel._implementations) or " nothing yet."
+    supported = "".join(f"\n  {each}" for each in kernel.implementations) or " nothing yet."
     raise DTypeError(
         f"Kernel {kernel.name!r} has no implementation for ({given}) on {kind!r}, even "
         f"with casts that lose nothing. Convert the operands with astype(). It supports:{supported}"
@@ -103,11 +103,11 @@ def _infer(
     kernel: Definition, operands: Sequence[Form], signature: Signature
 ) -> tuple[tuple[Layout, ...], bool]:
     """The outputs' layouts, and whether they come as a tuple."""
-    if kernel._infer is None:
+    if kernel.infer is None:
         return (), False
     given = [signature.values.get(place, spec_of(form)) for place, form in enumerate(operands)]
     try:
-        found = kernel._infer(*given, **signature.attributes)
+        found = kernel.infer(*given, **signature.attributes)
     except TypeError as error:
         if error.__traceback__ is None or error.__traceback__.tb_next:
             raise
@@ -125,12 +125,12 @@ def _infer(
 
 def check_out(kernel: Definition, result: Layout | Spec, out: Layout) -> None:
     """Raise unless `out` can take this result."""
-    spreads = kernel._elementwise and broadcasts(result.shape, out.shape)
+    spreads = kernel.elementwise and broadcasts(result.shape, out.shape)
     if result.shape != out.shape and not spreads:
         raise ShapeError(
             f"{kernel.name!r} gives shape {result.shape}, but its output buffer has {out.shape}."
         )
-    if not np.can_cast(result.dtype, out.dtype, kernel._casting):
+    if not np.can_cast(result.dtype, out.dtype, kernel.casting):
         raise DTypeError(
             f"{kernel.name!r} gives {result.dtype}, but its output buffer is {out.dtype}. "
             "Use a buffer of that dtype, or convert the result with astype()."
@@ -158,7 +158,7 @@ def _targets(
                 f"{kernel.name!r} sums in {result.dtype}, which would narrow what add_to= holds "
                 f"in {out.dtype}. Convert the operands with astype()."
             )
-        dtype = out.dtype if kernel._casts_out else result.dtype
+        dtype = out.dtype if kernel.casts_out else result.dtype
         if not (signature.aliased or dtype != out.dtype) and choice.takes(out):
             targets.append((out, False))
         else:
@@ -191,7 +191,7 @@ def _assemble(
     cleans = [
         len(outputs) + staged_outputs[place] if place in staged_outputs else place
         for place in range(len(outputs))
-        if kernel._accumulates_into(place) and not signature.adds
+        if kernel.accumulates_into(place) and not signature.adds
     ]
     if workspace is not None and plan.clean_workspace:
         cleans.append(len(outputs) + workspace)
@@ -205,13 +205,13 @@ def _assemble(
         task = running.get()  # Which is this launch, if it is planned late.
         site = task.site if task is not None and task.kind is Kind.KERNEL else None
         warnings.warn_explicit(message, RuntimeWarning, *locate(site or caller()))
-    guarded = on_host and not kernel._inline
+    guarded = on_host and not kernel.inline
     call = plan.run
-    if not (on_host or kernel._inline):
-        needs_out = bool(kernel._accumulates or kernel._bounded)
-        changes = range(len(signature.operands)) if kernel._pure else signature.written
+    if not (on_host or kernel.inline):
+        needs_out = bool(kernel.accumulates or kernel.bounded)
+        changes = range(len(signature.operands)) if kernel.pure else signature.written
         call = context.allocator.guard(kernel.name, call, needs_out, changes)
-    if scratch or backed_off or guarded or kernel._per_worker or not outputs:
+    if scratch or backed_off or guarded or kernel.per_worker or not outputs:
         call = Staging(
             kernel.name,
             call,
@@ -224,26 +224,26 @@ def _assemble(
             workspace=workspace,
             backed_off=backed_off,
             guarded=guarded,
-            may_return=guarded and not (kernel._bounded or kernel._accumulates),
-            per_worker=kernel._per_worker,
+            may_return=guarded and not (kernel.bounded or kernel.accumulates),
+            per_worker=kernel.per_worker,
             engine=context.engine,
         )
     layouts = [form for form in (*signature.operands, *outputs) if isinstance(form, Layout)]
     note = "backed off to the CPU" if backed_off else ""
     small = all(layout.size <= CHEAP_ELEMENTS for layout in layouts)
-    alone = not (kernel._gates or kernel._per_worker or backed_off)
+    alone = not (kernel.gates or kernel.per_worker or backed_off)
     has_scalars = not all(isinstance(form, Layout) for form in signature.operands)
     label = Label(kernel.name, "kernel", layouts, sum(layout.nbytes for layout in layouts), note)
     unstaged = alone and context.allocator.on_host and not (staged_operands or staged_outputs)
     fills = len(outputs) == 1 and not (several or cleans or signature.adds or signature.written)
     by_block = spread = None
     fits = fills and all(broadcasts(each.shape, outputs[0].shape) for each in layouts)
-    if plan.divisible and unstaged and fits and (kernel._pure or workspace is None):
+    if plan.divisible and unstaged and fits and (kernel.pure or workspace is None):
         by_block, arity = plan.run, len(signature.operands)
         spread = tiling.spread(arity, outputs[0], label, context.engine.executor)
-    as_defined = unstaged and not guarded and choice.implementation is kernel._implementations[0]
-    if as_defined and small and call is kernel.ufunc and len(outputs) == 1:
-        call = direct(kernel.ufunc, signature.operands, outputs[0]) or call
+    as_defined = unstaged and not guarded and choice.implementation is kernel.implementations[0]
+    if as_defined and small and len(outputs) == 1 and (call is kernel.ufunc or is_copy(call)):
+        call = direct(call, signature.operands, outputs[0]) or call
     return Binding(
         label,
         call,
@@ -253,15 +253,15 @@ def _assemble(
         several,
         # A shared launch may outlast its `run`, and a cheap one is over when that returns.
         placement=placement_of(
-            cheap=kernel._inline and small and alone and spread is None,
-            built_in=kernel._inline,
+            cheap=kernel.inline and small and alone and spread is None,
+            built_in=kernel.inline,
             native=not backed_off,
             nbytes=label.nbytes,
         ),
-        built_in=kernel._inline,
+        built_in=kernel.inline,
         on_host=on_host,
         as_defined=as_defined,
-        gates=kernel._gates,
+        gates=kernel.gates,
         check=plan.check if has_scalars else None,
         by_block=by_block,
         spread=spread,

@@ -1,12 +1,16 @@
 """What kernels and graphs keep on a device."""
 
-from typing import Any, cast
-from weakref import WeakKeyDictionary
+import functools
+from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakSet
 
-from millstream.kernels.plans import PlanCache
 from millstream.memory.allocator import Allocator
-from millstream.streams.context import BaseStream, DeviceContext
+from millstream.streams.context import DeviceContext
+from millstream.streams.core import BaseStream
 from millstream.streams.engine.engine import Engine
+
+if TYPE_CHECKING:
+    from millstream.kernels.plans import PlanCache
 
 
 class KernelContext(DeviceContext):
@@ -15,15 +19,26 @@ class KernelContext(DeviceContext):
         device: object,
         engine: Engine,
         allocator: Allocator,
-        ops: object,
         kernel_kinds: tuple[str, ...],
     ) -> None:
-        DeviceContext.__init__(self, device, engine, allocator, ops)
+        super().__init__(device, engine, allocator)
         self.kernel_kinds = kernel_kinds  # Whose implementations it runs, the most specific first.
-        self.plans = PlanCache()
         self.backed_off: set[str] = set()  # The kernels for which it has warned of that.
-        self.recordings: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # Each graph's.
+        self.graphs = WeakSet[Any]()  # Those that have recordings for it in their `caches`.
+
+    @functools.cached_property
+    def plans(self) -> "PlanCache":
+        """A program that launches no kernel never imports their machinery."""
+        from millstream.kernels.plans import PlanCache
+
+        return cast("PlanCache", vars(self).setdefault("plans", PlanCache()))
+
+    def release_caches(self) -> None:
+        for graph in list(self.graphs):
+            graph.caches.pop(self, None)
+        if "plans" in vars(self):
+            self.plans.close()
 
 
 def context_of(stream: BaseStream) -> KernelContext:
-    return cast(KernelContext, stream._context)
+    return cast(KernelContext, stream.context)

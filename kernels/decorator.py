@@ -41,7 +41,7 @@ def kernel(
         made.implement(device=device, dtypes=dtypes, contiguous=contiguous)(function)
         functools.update_wrapper(made, function, updated=())
         if inspect.isfunction(function):
-            made._parameters = inspect.signature(function, follow_wrapped=False)
+            made.parameters = inspect.signature(function, follow_wrapped=False)
         return made
 
     return make if function is None else make(function)

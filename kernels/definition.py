@@ -9,63 +9,57 @@ from typing import Any, Literal
 import numpy as np
 
 from millstream.base.errors import DTypeError, MillstreamError, UsageError
+from millstream.kernels.launch import Launcher
 from millstream.kernels.selection import Implementation
-from millstream.streams.engine.gate import Gate
+from millstream.streams.engine.core import Gate
 
 defined: "weakref.WeakValueDictionary[str, Definition]" = weakref.WeakValueDictionary()
 """The latest kernel of each name."""
 
 
-class Definition:
+class Definition(Launcher):
     """See `Kernel` for the options."""
 
     ufunc: np.ufunc | None = None
     """The elementwise ufunc that a launch with no attributes amounts to, if there is one."""
 
-    _model: Callable[..., Any] | None = None
+    model: Callable[..., Any] | None = None
     """A function of the operands and attributes whose results' axes lie as this one's are to."""
 
-    _squeezes = False
+    squeezes = False
     """Whether its result's number of axes depends on its operands' lengths."""
 
-    _casts_out = False
+    casts_out = False
     """Whether its plan takes an `out=` of another dtype as it is, and computes in that."""
 
-    _can_fail = True
+    can_fail = True
     """Whether some values of its operands make it raise."""
 
     name: str
-    _infer: Callable[..., Any] | None
-    _accumulates: bool | Sequence[int]
-    _outputs: int | Callable[..., int | None] | None
-    _values: tuple[int, ...]
-    _bounded: bool
-    _gates: tuple[Gate, ...]
-    _per_worker: Callable[[], AbstractContextManager[Any]] | None
-    _cache: bool
-    _elementwise: bool
-    _casting: Literal["no", "safe", "same_kind", "unsafe"]
-    _inline: bool
-    _arguments: Callable[..., tuple[Sequence[Any], dict[str, Any]]] | None
-    _arity: int  # Negative if it has none.
-    _plain: bool  # Whether a launch needs nothing but a cached plan and its one output.
-    _pure: bool  # Whether it is known only to compute its outputs, and to keep no array.
-    _scalars: bool  # Whether a new output with no axes is a scalar.
-    _implementations: list[Implementation]
-    _parameters: inspect.Signature | None
-    _token: object  # Stands for it in plan keys, until its implementations change.
+    infer: Callable[..., Any] | None
+    accumulates: bool | Sequence[int]
+    outputs: int | Callable[..., int | None] | None
+    value_operands: tuple[int, ...]
+    bounded: bool
+    gates: tuple[Gate, ...]
+    per_worker: Callable[[], AbstractContextManager[Any]] | None
+    caches_plans: bool
+    casting: Literal["no", "safe", "same_kind", "unsafe"]
+    inline: bool
+    implementations: list[Implementation]
+    parameters: inspect.Signature | None
 
-    def _normalize(
+    def normalize(
         self, args: Sequence[Any], out: Any, keywords: dict[str, Any]
     ) -> tuple[Any, Any, dict[str, Any]]:
-        assert self._arguments is not None
+        assert self.arguments is not None
         add_to = keywords.pop("add_to", None)
         try:
-            operands, attributes = self._arguments(*args, **keywords)
+            operands, attributes = self.arguments(*args, **keywords)
         except TypeError as error:
             if isinstance(error, MillstreamError) or error.__traceback__.tb_next:  # type: ignore[union-attr]
                 raise
-            parameters = ", ".join(inspect.signature(self._arguments).parameters)
+            parameters = ", ".join(inspect.signature(self.arguments).parameters)
             problem = str(error).partition("() ")[2]
             raise DTypeError(f"{self.name}({parameters}) {problem}.") from None
         if add_to is not None:
@@ -75,30 +69,30 @@ class Definition:
             raise UsageError(f"{self.name!r} was given its output twice. Leave out= out.")
         return tuple(operands), out if named is None else named, dict(attributes)
 
-    def _check_call(self, operands: int, attributes: Mapping[str, Any]) -> None:
+    def check_call(self, operands: int, attributes: Mapping[str, Any]) -> None:
         """Raise at submit if the kernel's own function could never take these arguments."""
-        if self._parameters is None or self._arguments is not None:
+        if self.parameters is None or self.arguments is not None:
             return
-        provided = ("workspace", "state", *(() if self._infer is None else ("out",)))
-        ours = {name: None for name in provided if name in self._parameters.parameters}
+        provided = ("workspace", "state", *(() if self.infer is None else ("out",)))
+        ours = {name: None for name in provided if name in self.parameters.parameters}
         try:
-            self._parameters.bind(*[None] * operands, **{**attributes, **ours})
+            self.parameters.bind(*[None] * operands, **{**attributes, **ours})
         except TypeError as error:
             raise DTypeError(
-                f"Bad call of kernel {self.name}{self._parameters}: {error}. "
+                f"Bad call of kernel {self.name}{self.parameters}: {error}. "
                 "Operands go by position, and attributes by keyword."
             ) from None
 
-    def _check_takes_out(self) -> None:
+    def check_takes_out(self) -> None:
         """Likewise, once `infer` has given it an output."""
-        if self._parameters is not None and len(self._implementations) == 1:
-            taken = self._parameters.parameters.values()
+        if self.parameters is not None and len(self.implementations) == 1:
+            taken = self.parameters.parameters.values()
             if not any(each.name == "out" or each.kind is each.VAR_KEYWORD for each in taken):
                 raise DTypeError(
-                    f"Kernel {self.name}{self._parameters} has infer=, so it must take `out` and "
+                    f"Kernel {self.name}{self.parameters} has infer=, so it must take `out` and "
                     "write its result there. Add that keyword, or leave infer= out."
                 )
 
-    def _accumulates_into(self, position: int) -> bool:
-        chosen = self._accumulates
+    def accumulates_into(self, position: int) -> bool:
+        chosen = self.accumulates
         return chosen if isinstance(chosen, bool) else position in chosen

@@ -16,22 +16,15 @@ from millstream.kernels.outlines import outlines
 from millstream.kernels.plans import Binding, PlanCache
 from millstream.kernels.request import KernelCall, pack
 from millstream.kernels.signature import Signature, attributes_key, keep_attributes, spec_of
-from millstream.memory.aliases import Aliases, Lending
+from millstream.memory.aliases import Aliases, Lending, watch
 from millstream.memory.allocator import Array
 from millstream.memory.buffer import Buffer
+from millstream.memory.layout import Layout, dense, layout_like, layout_of, memory_order
 from millstream.memory.pending import Outline, Pending, Placed
-from millstream.memory.spec import (
-    Layout,
-    as_dtype,
-    as_integers,
-    dense,
-    layout_like,
-    layout_of,
-    memory_order,
-)
+from millstream.memory.spec import as_dtype, as_integers
 from millstream.memory.subclasses import check_plain
 from millstream.streams.dynamic_output import DynamicOutput
-from millstream.streams.engine.node import Node, running
+from millstream.streams.engine.core import Node, running
 from millstream.streams.engine.work import Kind, Placement, Work
 from millstream.streams.task import Task
 from millstream.tracing.records import Label
@@ -42,7 +35,7 @@ _CLEAN = Label("atomic_clean", "kernel")
 def launch_dynamic(call: KernelCall, plans: PlanCache | None) -> Task:
     work, outs, several = prepare_dynamic(call, plans)
     call.intake.commit(work)
-    return call.stream._put(work, call.site, pack(outs, several))
+    return call.stream.put(work, call.site, pack(outs, several))
 
 
 def prepare_dynamic(call: KernelCall, plans: PlanCache | None) -> tuple[Work, list[Buffer], bool]:
@@ -53,20 +46,20 @@ def prepare_dynamic(call: KernelCall, plans: PlanCache | None) -> tuple[Work, li
         outs, several = list(call.outs), len(call.outs) > 1
     else:
         foreseen, several = work.foresee(call)
-        work.outputs = [DynamicOutput(stream._context.pool, outline) for outline in foreseen]
+        work.outputs = [DynamicOutput(stream.context.pool, outline) for outline in foreseen]
         outs = [as_result(kernel, output.buffer()) for output in work.outputs]
-    if not kernel._pure:
+    if not kernel.pure:
         given = (*call.operands, *outs)
-        work.watches = [each._lease.watch() if isinstance(each, Buffer) else None for each in given]
+        work.watches = [watch(each.lease) if isinstance(each, Buffer) else None for each in given]
     work.count = len(outs)
     work.reads, work.writes = call.accesses(outs)
-    work.gates = kernel._gates
+    work.gates = kernel.gates
     return work, outs, several
 
 
 def as_result(kernel: Definition, out: Buffer) -> Buffer:
     """Mark a new output as a scalar, if it is one or may turn out to be."""
-    out._scalar = kernel._scalars and not out._outline().ndim
+    out.scalar = kernel.scalars and not out.outline().ndim
     return out
 
 
@@ -77,18 +70,18 @@ class DynamicLaunch(Work):
 
     def __init__(self, call: KernelCall, plans: PlanCache | None) -> None:
         kernel = self._kernel = call.kernel
-        known = [buffer._layout for buffer in call.buffers if buffer._layout is not None]
+        known = [buffer.layout for buffer in call.buffers if buffer.layout is not None]
         label = Label(kernel.name, "kernel", known, sum(layout.nbytes for layout in known))
         super().__init__(label, Kind.KERNEL, Placement.WORKER)
         self.inputs = call.intake.inputs
         self._context = context_of(call.stream)
         self._plans = plans
         self._operands = [
-            each._place() if isinstance(each, Buffer) else each for each in call.operands
+            each.place() if isinstance(each, Buffer) else each for each in call.operands
         ]
-        self._outs = None if call.outs is None else [out._place() for out in call.outs]
+        self._outs = None if call.outs is None else [out.place() for out in call.outs]
         self._value_positions = call.value_positions
-        self._direct = kernel._infer is not None and not kernel._bounded  # It writes `out` itself.
+        self._direct = kernel.infer is not None and not kernel.bounded  # It writes `out` itself.
         self._signature = Signature(
             (),
             keep_attributes(call.attributes),
@@ -97,7 +90,7 @@ class DynamicLaunch(Work):
             aliased=self._direct and call.aliased,
         )
         attributes_key(self._signature.attributes)  # Refuses a buffer among the attributes.
-        kernel._check_call(len(self._operands), call.attributes)
+        kernel.check_call(len(self._operands), call.attributes)
         self._leases: list[Any] = []  # Scratch, held until the task ends.
         self._binding: Binding | None = None
         unknown = any(type(each) is Pending for each in (*self._operands, *(self._outs or ())))
@@ -108,13 +101,13 @@ class DynamicLaunch(Work):
     def foresee(self, call: KernelCall) -> tuple[list[Outline], bool]:
         """What is certain of each output, and whether they are a tuple."""
         kernel, binding = self._kernel, self._binding
-        if binding is None or kernel._infer is None:
+        if binding is None or kernel.infer is None:
             count, several = self._declared()
-            if kernel._pure:
+            if kernel.pure:
                 return outlines(kernel, call.operands, self._signature.attributes, count), several
-            return [Outline(contiguous=kernel._infer is not None)] * count, several
+            return [Outline(contiguous=kernel.infer is not None)] * count, several
         # A user's bounded kernel may return a shape with any number of axes.
-        ranked = kernel._pure or not kernel._bounded
+        ranked = kernel.pure or not kernel.bounded
         return [
             Outline(each.dtype, len(each.shape) if ranked else None, each.contiguous)
             for each in self._in_order(binding.outputs)
@@ -123,12 +116,12 @@ class DynamicLaunch(Work):
     def _in_order(self, layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
         """A bounded op fills its outputs in C order, and they are rearranged afterwards."""
         kernel, signature = self._kernel, self._signature
-        if not kernel._bounded:
+        if not kernel.bounded:
             return layouts
         return arranged(kernel, signature.operands, signature.attributes, layouts)
 
     def _declared(self) -> tuple[int, bool]:
-        declared = self._kernel._outputs
+        declared = self._kernel.outputs
         if callable(declared):
             specs = [
                 None if type(each) is Pending else spec_of(_form(each)) for each in self._operands
@@ -150,7 +143,7 @@ class DynamicLaunch(Work):
         return np.array(self._context.allocator.to_host(operand.array))[()]
 
     def reads_as_it_writes(self) -> bool:
-        return not self._kernel._pure
+        return not self._kernel.pure
 
     def run(self, node: Node) -> None:
         running.set(node)
@@ -167,7 +160,7 @@ class DynamicLaunch(Work):
         arrays = [each.array if type(each) is Placed else each for each in operands]
         if self._binding.check is not None:
             self._binding.check(*arrays)
-        if self._kernel._infer is not None:
+        if self._kernel.infer is not None:
             self._check_count(len(layouts))
         node.relabel(self, self._binding.label)
 
@@ -186,9 +179,9 @@ class DynamicLaunch(Work):
         out = pack(targets, self._binding.several)
         result = self._caller(len(targets), staged)(*arrays, *scratch, out=out)
 
-        if self._kernel._infer is None:
+        if self._kernel.infer is None:
             self._keep(self._returned(result), outs, site)
-        elif self._kernel._bounded:
+        elif self._kernel.bounded:
             self._trim(result, final, outs, site)
         else:
             for output in self.outputs:
@@ -197,9 +190,9 @@ class DynamicLaunch(Work):
     def _caller(self, targets: int, staged: int) -> Callable[..., Any]:
         """The first `staged` of the temporaries stand for the outputs, and the rest are scratch."""
         assert self._binding is not None
-        if self._kernel._pure:
+        if self._kernel.pure:
             return self._binding.call  # type: ignore[no-any-return]
-        count, own = len(self._operands), [lease.watch() for lease in self._leases]
+        count, own = len(self._operands), [watch(lease) for lease in self._leases]
         outputs = own[:staged] or self.watches[count : count + targets]
         watches = [*self.watches[:count], *own[staged:], *outputs]
         return Lending(
@@ -208,7 +201,7 @@ class DynamicLaunch(Work):
 
     def _clean(self, node: Node, arrays: Sequence[Array]) -> None:
         """The outputs don't exist until this task runs, so their clean is a part of it."""
-        now = node.lane.engine.now
+        now = node.engine.now
         start = now()
         for array in arrays:
             self._context.allocator.zero(array)

@@ -7,7 +7,7 @@ another of about its size, which spares a program whose lengths keep changing mo
 from collections.abc import Hashable
 from typing import Any
 
-from millstream.memory.spec import Layout
+from millstream.memory.layout import Layout
 
 
 def family_of(key: tuple[Any, ...]) -> tuple[Hashable, Any, list[Layout]] | None:

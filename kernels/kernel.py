@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar
@@ -10,22 +11,29 @@ from numpy.typing import DTypeLike
 
 from millstream.base.errors import DTypeError, UsageError
 from millstream.base.options import at_least
+from millstream.base.sites import Site
+from millstream.base.surface import Public
 from millstream.kernels.definition import Definition, defined
-from millstream.kernels.launch import Launcher
-from millstream.kernels.plans import Plan
+from millstream.kernels.launch_request import LaunchRequest
+from millstream.kernels.plans import Plan, PlanCache
 from millstream.kernels.prepared import Prepared
+from millstream.kernels.request import KernelCall, stream_for
 from millstream.kernels.selection import HOST, Implementation
 from millstream.kernels.signature import keep_attributes
+from millstream.kernels.ties import weakly
 from millstream.kernels.values import keep
 from millstream.memory.spec import as_dtype
-from millstream.streams.engine.gate import Gate
-from millstream.streams.submitting import Launchable
+from millstream.streams.core import Launchable
+from millstream.streams.engine.core import Gate
+from millstream.streams.task import Task
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 DTypes = DTypeLike | Iterable[DTypeLike | tuple[DTypeLike, ...]]
 
+_NATIVE_FIELDS = ("arguments", "arity", "elementwise", "plain", "pure", "scalars", "token")
 
-class Kernel(Launcher, Launchable):
+
+class Kernel(Definition, Launchable, metaclass=Public):
     """An operation, with any number of implementations. `@ms.kernel` makes one with its first.
 
     Calling it submits a task and returns the output. Positional arguments are operands, and
@@ -88,24 +96,24 @@ class Kernel(Launcher, Launchable):
         if not (outputs is None or callable(outputs)):
             at_least(0, "outputs", outputs)
         self.name = name
-        self._infer = infer
-        self._accumulates = accumulates
-        self._outputs = outputs
-        self._values = tuple(values)
-        self._bounded = bounded
-        self._gates = (Gate(1),) if exclusive else ()
-        self._per_worker = per_worker
-        self._cache = cache
-        self._elementwise = elementwise
-        self._casting = casting
-        self._inline = inline
-        self._arguments = arguments
-        self._arity = -1 if arity is None else at_least(0, "arity", arity)
-        self._plain = infer is not None and not (accumulates or values or bounded)
-        self._pure = self._scalars = False
-        self._implementations = []
-        self._parameters = None
-        self._token = object()
+        self.infer = infer
+        self.accumulates = accumulates
+        self.outputs = outputs
+        self.value_operands = tuple(values)
+        self.bounded = bounded
+        self.gates = (Gate(1),) if exclusive else ()
+        self.per_worker = per_worker
+        self.caches_plans = cache
+        self.elementwise = elementwise
+        self.casting = casting
+        self.inline = inline
+        self.arguments = arguments
+        self.arity = -1 if arity is None else at_least(0, "arity", arity)
+        self.plain = infer is not None and not (accumulates or values or bounded)
+        self.pure = self.scalars = False
+        self.implementations = []
+        self.parameters = None
+        self.token = object()
         defined[name] = self
 
     def implement(
@@ -122,12 +130,13 @@ class Kernel(Launcher, Launchable):
                 raise DTypeError(f"Kernel {self.name!r} can't be async. Submit it as a function.")
 
             def plan(*specs: object, out: object = None, **attributes: object) -> Plan:
-                if all(keep(value) is value for value in attributes.values()):
+                if self.pure:
                     return Plan(
                         functools.partial(function, **attributes) if attributes else function
                     )
-                return Plan(_WithCopies(function, **attributes))
+                return Plan(_Run(weakref.ref(held), attributes))
 
+            held = _Function(function)
             self.planner(device=device, dtypes=dtypes, contiguous=contiguous)(plan)
             return function
 
@@ -143,8 +152,8 @@ class Kernel(Launcher, Launchable):
         alternatives = None if dtypes is None else _alternatives(dtypes)
 
         def add(plan: Function) -> Function:
-            self._implementations.append(Implementation(plan, device, alternatives, contiguous))
-            self._token = object()
+            self.implementations.append(Implementation(plan, device, alternatives, contiguous))
+            self.token = object()
             return plan
 
         return add
@@ -155,24 +164,60 @@ class Kernel(Launcher, Launchable):
         """Plan a launch now, and hold the plan. A `Spec` can stand for a contiguous operand."""
         return Prepared(self, stream, args, out, attributes)
 
+    def _request(
+        self,
+        args: tuple[Any, ...],
+        out: Any,
+        stream: Any,
+        attributes: dict[str, Any],
+        site: Site,
+        plans: PlanCache | None,
+    ) -> Task:
+        stream = stream_for(stream, *args, out, attributes.get("add_to"))
+        call = KernelCall.of(self, stream, args, out, attributes, site)
+        return call.stream.context.take(LaunchRequest(call, plans))
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # Compiled, a definition's fields are not in `__dict__`.
-        fields = {name: getattr(self, name) for name in vars(Definition) if _is_field(name)}
+        fields = {name: getattr(self, name) for name in _NATIVE_FIELDS}
         return _blank, (type(self),), (vars(self), fields)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name!r}>"
 
 
-class _WithCopies(functools.partial[Any]):
-    """Gives each launch its own attributes, so that changing them can't spoil the plan."""
+class _Function:
+    """A kernel's own hold on an implementation, which may be a model's method or closure."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self.call = call
+
+
+class _Run:
+    """Calls an implementation with its attributes. As a cached plan, it keeps no model alive.
+
+    Whoever runs it holds the kernel and the attributes. Each launch gets its own copy of those that
+    can change, so that changing them can't spoil the plan.
+    """
+
+    def __init__(self, function: "weakref.ref[_Function]", attributes: dict[str, Any]) -> None:
+        self._function = function
+        self._fixed = {
+            name: weakly(each) for name, each in attributes.items() if keep(each) is each
+        }
+        self._copied = {name: each for name, each in attributes.items() if name not in self._fixed}
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        function = self._function()
+        assert function is not None
+        return function.call
 
     def __call__(self, /, *operands: Any, **options: Any) -> Any:
-        return self.func(*operands, **keep_attributes(self.keywords), **options)
-
-
-def _is_field(name: str) -> bool:
-    return inspect.isgetsetdescriptor(vars(Definition)[name]) and not name.startswith("__")
+        for name, value in self._fixed.items():
+            options[name] = value()
+        if self._copied:
+            options |= keep_attributes(self._copied)
+        return self.__wrapped__(*operands, **options)
 
 
 def _blank(kind: type[Kernel]) -> Kernel:

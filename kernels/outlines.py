@@ -14,8 +14,8 @@ from millstream.kernels.axis_order import arranged
 from millstream.kernels.definition import Definition
 from millstream.kernels.signature import attributes_key, spec_of
 from millstream.memory.buffer import Buffer
+from millstream.memory.layout import Layout, layout_of
 from millstream.memory.pending import Outline
-from millstream.memory.spec import Layout, layout_of
 
 _LENGTH = 64
 _MOST_KEPT = 1024
@@ -30,7 +30,7 @@ def outlines(
     options = attributes_key(attributes)
     if options.unknown or options.identified or options.nbytes > 256:
         return _outlines(kernel, forms, attributes, count)
-    key = kernel._token, forms, tuple(options.items)
+    key = kernel.token, forms, tuple(options.items)
     if (found := _kept.get(key)) is None:
         if len(_kept) >= _MOST_KEPT:
             _kept.clear()
@@ -42,8 +42,8 @@ def _form(operand: Any) -> Outline | type:
     """Only the order of an operand's axes bears on the result's, so gaps are left out."""
     if not isinstance(operand, Buffer):
         return type(operand)
-    dtype, ndim, contiguous = operand._outline()
-    layout = operand._layout
+    dtype, ndim, contiguous = operand.outline()
+    layout = operand.layout
     return Outline(dtype, ndim, layout.row_major if layout else contiguous or ndim in (0, 1))
 
 
@@ -57,14 +57,14 @@ def _outlines(
     guesses = [1] if len(known) == len(arrays) else [1, max(known, default=0) + 3]
     trials = [_trial(kernel, forms, attributes, ndim) for ndim in guesses]
     if any(len(each) != count for each in trials):
-        return [Outline(contiguous=kernel._model is None)] * count
+        return [Outline(contiguous=kernel.model is None)] * count
     typed = all(each.dtype is not None for each in arrays)
     found = []
     for results in zip(*trials, strict=True):
         ranks = {len(each.shape) for each in results}
-        ndim = ranks.pop() if len(ranks) == 1 and not kernel._squeezes else None
+        ndim = ranks.pop() if len(ranks) == 1 and not kernel.squeezes else None
         in_order = ordered and all(each.contiguous for each in results)
-        contiguous = in_order or ndim in (0, 1) or kernel._model is None
+        contiguous = in_order or ndim in (0, 1) or kernel.model is None
         found.append(Outline(results[0].dtype if typed else None, ndim, contiguous))
     return found
 
@@ -73,14 +73,14 @@ def _trial(
     kernel: Definition, forms: Sequence[Outline | type], attributes: Mapping[str, Any], ndim: int
 ) -> tuple[Layout, ...]:
     """The results for stand-ins, which have `ndim` axes where that is unknown. Empty if refused."""
-    assert kernel._infer is not None
+    assert kernel.infer is not None
     stand_ins = [_stand_in(each, ndim) if isinstance(each, Outline) else each for each in forms]
     given = [
-        _ones(form) if place in kernel._values else spec_of(form)
+        _ones(form) if place in kernel.value_operands else spec_of(form)
         for place, form in enumerate(stand_ins)
     ]
     try:
-        found = kernel._infer(*given, **attributes)
+        found = kernel.infer(*given, **attributes)
     except (MillstreamError, ValueError, Warning):  # The program may make errors of warnings.
         return ()
     specs = found if isinstance(found, tuple) else () if found is None else (found,)

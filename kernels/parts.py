@@ -10,18 +10,11 @@ import copyreg
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-
-class Parts(NamedTuple):
-    """`fill(make(seeds), contents)` is a copy. Only the contents may lead back to the value."""
-
-    seeds: Sequence[Any]
-    contents: Sequence[Any]
-    make: Callable[[Sequence[Any]], Any]
-    fill: Callable[[Any, Sequence[Any]], object] = lambda made, contents: None
+from millstream.streams.containers import Parts
 
 
 def parts_of(value: Any) -> Parts | None:

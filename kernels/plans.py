@@ -2,7 +2,6 @@
 
 import functools
 import heapq
-import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -10,15 +9,18 @@ from typing import Any
 import attrs
 import numpy as np
 
-from millstream.base.locks import Lock, later
 from millstream.base.log import logger
+from millstream.base.native import Lock, later
 from millstream.base.options import at_least
 from millstream.kernels import tiling
 from millstream.kernels.families import family_of
-from millstream.kernels.loops.resolving import AVAILABLE, machine
+from millstream.kernels.launch import BaseBinding, PlanIndex
+from millstream.kernels.loops.machine import Direct
+from millstream.kernels.plan_statistics import PlanStatistics
 from millstream.kernels.ties import Tie
-from millstream.memory.spec import Layout, Spec, layout_of
-from millstream.streams.engine.gate import Gate
+from millstream.memory.layout import Layout, layout_of
+from millstream.memory.spec import Spec
+from millstream.streams.engine.core import Gate
 from millstream.streams.engine.work import Placement
 from millstream.tracing.records import Label
 
@@ -40,11 +42,7 @@ def takes_out_by_position(function: object) -> bool:
     """A ufunc is a tenth faster when it is given its output so. Another function may ask for it."""
     if type(function) is np.ufunc:
         return function not in _KEYWORD_ONLY
-    return _is_direct(function) or getattr(function, "takes_out_by_position", False) is True
-
-
-def _is_direct(function: object) -> bool:
-    return AVAILABLE and type(function) is machine.Direct
+    return getattr(function, "takes_out_by_position", False) is True
 
 
 @attrs.frozen
@@ -67,7 +65,7 @@ class Plan:
     divisible: bool = attrs.field(default=False, kw_only=True)
 
 
-class Binding:
+class Binding(BaseBinding):
     """A plan fitted to one signature: all that a launch needs but its memory.
 
     The cache and each unfinished launch hold it, and the plan is released when the last lets go.
@@ -92,6 +90,7 @@ class Binding:
         spread: Callable[..., object] | None,
     ) -> None:
         self.label = label
+        self.label_bytes = min(label.nbytes, 2**62)
         self.call: Any = call  # As `call(*operands, *scratch, out=...)`.
         self.outputs = outputs
         self.scratch = scratch  # Cast operands, staged outputs, and the workspace.
@@ -112,10 +111,10 @@ class Binding:
         self.by_position = self.simple and takes_out_by_position(call)
         # The rest is the cache's.
         self.key: Hashable = None
-        self.last_use = self.nbytes = 0
+        self.nbytes = 0
         self.tie: Tie | None = None
 
-    def _fitted(self, operands: list[Layout], out: Layout) -> "Binding | None":
+    def fitted(self, operands: list[Layout], out: Layout) -> "Binding | None":
         """A binding for other layouts of its family, unless they are large enough to share."""
         layouts, nbytes = [*operands, out], 0
         for layout in layouts:
@@ -125,7 +124,7 @@ class Binding:
             return None
         return Binding(
             label,
-            self.call.resized(out.size) if _is_direct(self.call) else self.call,
+            self.call.resized(out.size) if type(self.call) is Direct else self.call,
             (out,),
             (),
             (),
@@ -141,26 +140,15 @@ class Binding:
         )
 
 
-@attrs.frozen
-class PlanStatistics:
-    hits: int
-    misses: int
-    size: int
-    capacity: int
-
-
-class PlanCache:
+class PlanCache(PlanIndex):
     """A device's plans, as `device.plans`. The least recently used goes first."""
 
     def __init__(self, capacity: int = 1024, most_bytes: float = 32 << 20) -> None:
         self._capacity = at_least(0, "The plan cache's size", capacity)
         self._most_bytes = most_bytes  # Of the arrays and strings among the plans' attributes.
-        self._by_key: dict[Hashable, Binding] = {}
         self._families: dict[Hashable, Binding] = {}
-        # A hit takes no lock. It stamps its binding with the next tick, which also counts it.
-        self._ticks = itertools.count()
-        self._lock = Lock()  # For the rest. Launches of dynamic shape are planned on workers.
-        self._other_ticks = self._misses = self._nbytes = 0
+        self._lock = Lock()  # A hit needs none. Launches of dynamic shape are planned on workers.
+        self._misses = self._nbytes = 0
         self._by_age: list[tuple[int, Binding]] = []  # A heap, by stamps that may be out of date.
         self._releases: set[Callable[[], object]] = set()
 
@@ -174,15 +162,15 @@ class PlanCache:
     def statistics(self) -> PlanStatistics:
         return self._lock.call(self._statistics)
 
-    def _find(self, key: Hashable) -> Binding | None:
-        binding = self._by_key.get(key)
+    def find(self, key: Hashable) -> Binding | None:
+        binding = self.by_key.get(key)
         if binding is not None:
-            binding.last_use = next(self._ticks)
-        elif (binding := self._fit(key)) is None:
+            self.stamp(binding, True)
+        elif (binding := self.fit(key)) is None:
             self._lock.call(self._count_miss)
         return binding
 
-    def _fit(self, key: Any) -> Binding | None:
+    def fit(self, key: Any) -> Binding | None:
         """A new binding for a key that has missed, if one of its family has been planned."""
         found = family_of(key) if self._families and key is not None else None
         if found is None:
@@ -195,48 +183,42 @@ class PlanCache:
         if out is None:
             same = widest.contiguous and widest.dtype == dtype
             out = widest if same else layout_of(widest.shape, dtype)
-        binding = like._fitted(operands, out)
+        binding = like.fitted(operands, out)
         if binding is not None:
             binding.key = key
-            self._lock.apply(self._add_missed, (binding,))
+            self._lock.call(self._add_missed, binding)
         return binding
 
-    def _found_family(self, key: Any, binding: Binding) -> None:
+    def found_family(self, key: Any, binding: Binding) -> None:
         """Let an elementwise op's cached binding serve others of its family."""
-        found = family_of(key) if binding.simple and key in self._by_key else None
+        found = family_of(key) if binding.simple and key in self.by_key else None
         if found is not None and found[1].shape == binding.outputs[0].shape:
             if len(self._families) >= self._capacity:
                 self._families.clear()
             self._families[found[0]] = binding
 
-    def _keep(
-        self, key: Hashable, binding: Binding, objects: Sequence[object], nbytes: int
-    ) -> None:
-        """Cache it while the objects are in use. Its attributes take that many bytes."""
-        if nbytes <= self._most_bytes:
+    def keep(self, key: Hashable, binding: Binding, objects: Sequence[object], nbytes: int) -> None:
+        """Cache it while the objects live, unless `key` is None. Its attributes take `nbytes`."""
+        if objects:
+            drop = functools.partial(_drop, weakref.ref(self), weakref.ref(binding))
+            binding.tie = Tie(objects, drop)
+            binding.needs = binding.tie.references
+        if key is not None and nbytes <= self._most_bytes:
             binding.key, binding.nbytes = key, nbytes
-            if objects:
-                drop = functools.partial(_drop, weakref.ref(self), weakref.ref(binding))
-                binding.tie = Tie(binding, objects, drop)
             self._lock.call(self._add, binding)
 
-    def _forget(self, binding: Binding) -> None:
+    def forget(self, binding: Binding) -> None:
         """From a finalizer, maybe. The key goes at once, before its ids can be used again."""
-        if self._by_key.get(binding.key) is binding:
-            self._by_key.pop(binding.key, None)
+        if self.by_key.get(binding.key) is binding:
+            self.discard(binding)
             later(self._lock.call, self._remove, binding)
 
     def _statistics(self) -> PlanStatistics:
-        hits = self._stamp() - self._other_ticks + 1
-        return PlanStatistics(hits, self._misses, len(self._by_key), self._capacity)
+        return PlanStatistics(self.hits, self._misses, len(self.by_key), self._capacity)
 
     def _resize(self, capacity: int) -> list[Binding]:
         self._capacity = capacity
         return self._evict(capacity)
-
-    def _stamp(self) -> int:
-        self._other_ticks += 1
-        return next(self._ticks)
 
     def _count_miss(self) -> None:
         self._misses += 1
@@ -246,10 +228,10 @@ class PlanCache:
         return self._add(binding)
 
     def _add(self, binding: Binding) -> list[Binding]:
-        if binding.key not in self._by_key:
-            binding.last_use = self._stamp()
+        if binding.key not in self.by_key:
+            self.stamp(binding, False)
             heapq.heappush(self._by_age, (binding.last_use, binding))
-            self._by_key[binding.key] = binding
+            self.by_key[binding.key] = binding
             self._nbytes += binding.nbytes
         return self._evict(self._capacity)
 
@@ -267,14 +249,14 @@ class PlanCache:
         while self._by_age and (len(self._by_age) > down_to or self._nbytes > self._most_bytes):
             stamp, binding = self._by_age[0]
             if stamp == binding.last_use or not down_to:
-                self._by_key.pop(binding.key, None)
+                self.discard(binding)
                 self._nbytes -= binding.nbytes
                 evicted.append(heapq.heappop(self._by_age)[1])
             else:
                 heapq.heapreplace(self._by_age, (binding.last_use, binding))
         return evicted
 
-    def _release_with(self, binding: Binding, hook: Callable[[], object]) -> None:
+    def release_with(self, binding: Binding, hook: Callable[[], object]) -> None:
         def release() -> None:
             self._releases.discard(finalizer)
             release_plan(hook)
@@ -282,7 +264,7 @@ class PlanCache:
         finalizer = weakref.finalize(binding, release)
         self._releases.add(finalizer)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         """Release every plan, those that prepared launches hold too."""
         self.clear()
         for finalizer in list(self._releases):
@@ -292,7 +274,7 @@ class PlanCache:
 def _drop(cache: "weakref.ref[PlanCache]", entry: "weakref.ref[Binding]") -> None:
     plans, binding = cache(), entry()
     if plans is not None and binding is not None:
-        plans._forget(binding)
+        plans.forget(binding)
 
 
 def release_plan(hook: Callable[[], object]) -> None:

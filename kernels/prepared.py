@@ -11,14 +11,13 @@ from millstream.base.sites import Site, caller
 from millstream.kernels.binding import obtain
 from millstream.kernels.context import context_of
 from millstream.kernels.definition import Definition
-from millstream.kernels.launch import launch_task
 from millstream.kernels.plans import Binding, PlanCache
 from millstream.kernels.request import stream_for
 from millstream.kernels.signature import SCALARS, Form, Signature, keep_attributes
 from millstream.memory.buffer import Buffer, Writes
-from millstream.memory.spec import Layout, Spec, as_dtype, layout_of
-from millstream.streams.context import BaseStream
-from millstream.streams.submitting import Launchable
+from millstream.memory.layout import Layout, layout_of
+from millstream.memory.spec import Spec, as_dtype
+from millstream.streams.core import BaseStream, Launchable
 from millstream.streams.task import Task
 
 
@@ -30,13 +29,13 @@ class _OwnPlans(PlanCache):
         self._name = name
         self._operands = operands
 
-    def _find(self, key: Hashable) -> Binding | None:
+    def find(self, key: Hashable) -> Binding | None:
         if isinstance(key, tuple) and key[3:] != self._operands:
             raise ShapeError(
                 f"{self._name!r} was prepared for {_describe(self._operands)}, but given "
                 f"{_describe(key[3:])}. Prepare it for these too, or call the kernel itself."
             )
-        return super()._find(key)
+        return super().find(key)
 
 
 class Prepared(Launchable):
@@ -53,13 +52,15 @@ class Prepared(Launchable):
         self._kernel = kernel
         add_to = attributes.pop("add_to", None)
         self._attributes = keep_attributes(attributes)
-        if kernel._arguments is not None:
-            args, out, attributes = kernel._normalize(args, out, attributes)
+        if kernel.arguments is not None:
+            args, out, attributes = kernel.normalize(args, out, attributes)
         out = out if add_to is None else add_to
         self._context = context_of(stream_for(stream, *args, out))
         self._context.engine.check_open()
         forms = tuple(self._form(arg) for arg in args)
-        if any(isinstance(forms[place], Layout) for place in kernel._values if place < len(args)):
+        if any(
+            isinstance(forms[place], Layout) for place in kernel.value_operands if place < len(args)
+        ):
             raise UsageError(f"{kernel.name!r} can't be prepared: its shape depends on a buffer.")
         outs: Any = out if out is None or isinstance(out, tuple | list) else (out,)
         signature = Signature(
@@ -68,7 +69,7 @@ class Prepared(Launchable):
             outs and tuple(map(self._form, outs)),
             tuple(place for place, arg in enumerate(args) if isinstance(arg, Writes)),
             adds=add_to is not None,
-            values={place: args[place] for place in kernel._values if place < len(args)},
+            values={place: args[place] for place in kernel.value_operands if place < len(args)},
         )
         self._plans = _OwnPlans(kernel.name, forms)
         obtain(kernel, self._context, signature, self._plans)
@@ -77,15 +78,15 @@ class Prepared(Launchable):
         self, /, *args: Any, out: Any = None, stream: Any = None, add_to: Any = None
     ) -> Any:
         options = {"out": out} if add_to is None else {"out": out, "add_to": add_to}
-        return self._launch(stream_for(stream, *args, out), args, options, caller()).out
+        return self.submit_to(stream_for(stream, *args, out), args, options, caller()).out
 
-    def _launch(
+    def submit_to(
         self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
-        if stream._context is not self._context:
+        if stream.context is not self._context:
             raise UsageError(f"{self._kernel.name!r} was prepared for {self._context!r} alone.")
         options = {**self._attributes, **kwargs}
-        return launch_task(self._kernel, stream, args, options, site, self._plans)
+        return self._kernel.submit_to(stream, args, options, site, self._plans)
 
     def _form(self, arg: Any) -> Form:
         if type(arg) in SCALARS:
@@ -95,8 +96,8 @@ class Prepared(Launchable):
         if not isinstance(arg, Buffer):
             spec = arg if isinstance(arg, Spec) else np.asarray(arg)
             return layout_of(spec.shape, as_dtype(spec.dtype))
-        arg._check(self._context)
-        layout = arg._known()
+        arg.check_use(self._context)
+        layout = arg.known_layout()
         if layout is None:
             raise UsageError("A launch can't be prepared for a shape that is not known yet.")
         return layout

@@ -7,7 +7,7 @@ from millstream.base.errors import KernelError
 from millstream.kernels import ops
 from millstream.kernels.definition import defined
 from millstream.kernels.kernel import Kernel
-from millstream.streams.submitting import Launchable
+from millstream.streams.core import Launchable
 
 ENTRY_POINTS = "millstream.kernels"
 

@@ -12,12 +12,15 @@ from millstream.kernels.definition import Definition
 from millstream.kernels.signature import SCALARS, Signature
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.byteset import overlap
-from millstream.memory.history import Region
-from millstream.memory.spec import Layout
+from millstream.memory.core import Region
+from millstream.memory.layout import Layout
 from millstream.streams import ambient
-from millstream.streams.context import BaseStream, DeviceContext
+from millstream.streams.context import DeviceContext
+from millstream.streams.core import BaseStream
+from millstream.streams.engine.core import Node
 from millstream.streams.operands import Operands
 from millstream.streams.task import Task
+from millstream.streams.transfers import CleanRequest
 
 
 def stream_for(stream: object, *values: object) -> BaseStream:
@@ -36,7 +39,7 @@ def _device_of(values: Sequence[object]) -> DeviceContext | None:
         elif isinstance(value, Task):
             value = value.out
         if isinstance(value, Buffer):
-            return cast(DeviceContext, value._owner())
+            return cast(DeviceContext, value.owner())
         if type(value) is tuple and (device := _device_of(value)) is not None:
             return device
     return None
@@ -62,10 +65,10 @@ class KernelCall:
         attributes: dict[str, Any],
         site: Site,
     ) -> "KernelCall":
-        stream._context.engine.check_open()
+        stream.context.engine.check_open()
         attributes = dict(attributes)
         add_to = attributes.pop("add_to", None)
-        if add_to is not None and not kernel._accumulates:
+        if add_to is not None and not kernel.accumulates:
             raise UsageError(f"{kernel.name!r} doesn't accumulate, so it takes out=, not add_to=.")
         if add_to is not None and out is not None:
             raise UsageError("Pass out= to replace what a buffer holds, or add_to=, but not both.")
@@ -80,7 +83,7 @@ class KernelCall:
             return arg
         if isinstance(arg, Writes):
             self.written += (len(self.operands),)
-        take = self.intake.buffer if self.kernel._pure else self.intake.lent
+        take = self.intake.buffer if self.kernel.pure else self.intake.lent
         return take(arg, f"An operand of {self.kernel.name!r}")
 
     @property
@@ -100,20 +103,20 @@ class KernelCall:
         """Whether it can't be planned until its operands have been computed."""
         kernel = self.kernel
         return (
-            kernel._infer is None
-            or kernel._bounded
-            or any(buffer._layout is None for buffer in (*self.buffers, *(self.outs or ())))
+            kernel.infer is None
+            or kernel.bounded
+            or any(buffer.layout is None for buffer in (*self.buffers, *(self.outs or ())))
             or any(isinstance(self.operands[place], Buffer) for place in self.value_positions)
         )
 
     @property
     def value_positions(self) -> list[int]:
-        return [place for place in self.kernel._values if place < len(self.operands)]
+        return [place for place in self.kernel.value_operands if place < len(self.operands)]
 
     @property
     def aliased(self) -> bool:
         """Whether the kernel might overwrite an operand that it has yet to read."""
-        if self.outs is None or (self.kernel._elementwise and not self.kernel._accumulates):
+        if self.outs is None or (self.kernel.elementwise and not self.kernel.accumulates):
             return False
         return any(may_overlap(out, each) for out in self.outs for each in self.buffers)
 
@@ -131,15 +134,23 @@ class KernelCall:
 
     def accesses(self, outs: Sequence[Buffer]) -> tuple[list[Region], list[Region]]:
         """What the launch reads and writes, given the buffers that it puts its results in."""
-        reads = [buffer._region for buffer in self.buffers]
+        reads = [buffer.region for buffer in self.buffers]
         # A view of unknown shape stands for its whole buffer, which writing it must not heal.
-        reads += [out._region for out in self.outs or () if self.adds or out._layout is None]
+        reads += [out.region for out in self.outs or () if self.adds or out.layout is None]
         changed = [self.operands[place] for place in self.written]
-        return reads, [buffer._region for buffer in (*changed, *outs)]
+        return reads, [buffer.region for buffer in (*changed, *outs)]
+
+    def submit_prerequisites(self, launch: Node, unclean: Sequence[Buffer]) -> None:
+        """Submit the launch's uploads and its clean, unless the launch would then be refused."""
+        self.intake.commit(launch, 1 if unclean else 0)
+        if unclean:
+            # The kernel takes the clean's outcome, so that it never adds to what was not zeroed.
+            after = [source.node for source in self.intake.inputs]
+            self.intake.result(CleanRequest(self.stream, unclean, self.site, after).submit())
 
 
 def _form(operand: Any) -> Any:
-    return operand._layout if isinstance(operand, Buffer) else type(operand)
+    return operand.layout if isinstance(operand, Buffer) else type(operand)
 
 
 def _outs(stream: BaseStream, out: Any) -> tuple[Buffer, ...] | None:
@@ -149,19 +160,19 @@ def _outs(stream: BaseStream, out: Any) -> tuple[Buffer, ...] | None:
     for position, each in enumerate(outs):
         if isinstance(each, np.ndarray):
             raise DTypeError("out= needs a Buffer. Wrap the array with device.wrap(array).")
-        stream._context.require(each, "out=", True)
-        known = [other for other in outs[:position] if other._layout and each._layout]
+        stream.context.require(each, "out=", True)
+        known = [other for other in outs[:position] if other.layout and each.layout]
         if any(may_overlap(each, other) for other in known):
             raise UsageError("A kernel's outputs must not share memory. Give each its own buffer.")
     return outs
 
 
 def may_overlap(first: Buffer, second: Buffer) -> bool:
-    if first._lease is not second._lease:
+    if first.lease is not second.lease:
         return False
-    if not (isinstance(first._layout, Layout) and isinstance(second._layout, Layout)):
+    if not (isinstance(first.layout, Layout) and isinstance(second.layout, Layout)):
         return True
-    return overlap(first._layout, second._layout, second._offset - first._offset)
+    return overlap(first.layout, second.layout, second.offset - first.offset)
 
 
 def pack(outputs: Sequence[Any], several: bool) -> Any:

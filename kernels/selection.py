@@ -9,7 +9,8 @@ import numpy as np
 
 from millstream.kernels.signature import WEAK_SCALARS, Form, Signature
 from millstream.memory.allocator import Allocator
-from millstream.memory.spec import DType, Layout, layout_like, layout_of
+from millstream.memory.layout import Layout, layout_like, layout_of
+from millstream.memory.spec import DType
 
 HOST = "cpu"
 """The kind of device whose implementations take NumPy arrays, and so can stand in for any."""

@@ -8,7 +8,8 @@ import numpy as np
 
 from millstream.base.errors import DTypeError
 from millstream.kernels.values import Key, keep
-from millstream.memory.spec import Layout, Spec
+from millstream.memory.layout import Layout
+from millstream.memory.spec import Spec
 from millstream.streams.task import Task
 
 Form: TypeAlias = Layout | type

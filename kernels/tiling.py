@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from millstream.memory.spec import Layout, Shape, layout_of, memory_order
+from millstream.memory.layout import Layout, layout_of, memory_order
+from millstream.memory.spec import Shape
 from millstream.streams.engine import helpers
-from millstream.streams.engine.node import Node
-from millstream.streams.engine.roles import Executor
+from millstream.streams.engine.core import Executor, Node
 from millstream.tracing.records import Label
 
 Key = tuple[int | slice, ...]

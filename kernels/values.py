@@ -7,7 +7,6 @@ Anything else is kept as itself too, and is never the same twice.
 
 import copy
 import enum
-import operator
 import struct
 import types
 from collections.abc import Callable, Hashable
@@ -17,6 +16,7 @@ import numpy as np
 
 from millstream.kernels.parts import parts_of
 from millstream.memory.buffer import Buffer, Writes
+from millstream.streams.containers import Parts, rewrite
 from millstream.streams.task import Task
 
 _EXACT = frozenset({bool, int, type(None), type(...), type})  # Equal only if they are the same.
@@ -91,51 +91,19 @@ def is_kept_as_itself(value: Any) -> bool:
     return _is_constant(value) or has_identity(value)
 
 
-def transform(
-    value: Any,
-    chosen: Callable[[Any], bool],
-    change: Callable[[Any], Any],
-    copies: dict[int, tuple[Any, Any]] | None = None,
-) -> Any:
-    """A copy of the value, with `change` applied to what is `chosen` in it.
-
-    Each container is copied once. `copies` gets it and its copy by its id, unless it is a tuple.
-    """
-    kind = type(value)
-    if kind in _ATOMS:
+def transform(value: Any, chosen: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+    """A copy of the value, with `change` applied to what is `chosen` in it."""
+    if type(value) in _ATOMS:
         return value
-    if chosen(value):
-        return change(value)
-    copies = {} if copies is None else copies
-    if kind is tuple:
-        items = [transform(item, chosen, change, copies) for item in value]
-        return value if all(map(operator.is_, items, value)) else tuple(items)
-    if id(value) in copies:
-        return copies[id(value)][1]
-    if is_kept_as_itself(value) or _is_plain_array(value):
-        return value
-    if (parts := parts_of(value)) is None:
-        return value
-    made = parts.make([transform(each, chosen, change, copies) for each in parts.seeds])
-    copies[id(value)] = value, made
-    parts.fill(made, [transform(each, chosen, change, copies) for each in parts.contents])
-    return made
+    return rewrite(value, chosen, change, value_parts, copy_all=True)
 
 
-def replace(
-    value: Any,
-    chosen: Callable[[Any], bool],
-    change: Callable[[Any], Any],
-    copies: dict[int, tuple[Any, Any]] | None = None,
-) -> Any:
-    """`transform`, but a container that has nothing to change in it stays itself."""
-
-    def is_whole(part: Any) -> bool:
-        key = Key(chosen)
-        key.add(part)
-        return chosen(part) or not any(map(chosen, key.apart))
-
-    return transform(value, is_whole, lambda each: change(each) if chosen(each) else each, copies)
+def value_parts(value: Any) -> Parts | None:
+    """What it holds, if it compares by value."""
+    if type(value) is tuple:
+        return Parts(value, (), tuple)
+    is_whole = is_device_value(value) or is_kept_as_itself(value) or _is_plain_array(value)
+    return None if is_whole else parts_of(value)
 
 
 class Key:

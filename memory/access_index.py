@@ -1,7 +1,7 @@
-"""Finding, among many uses of one allocation's views, the latest on each lane that meets a view.
+"""Finding, among many uses of one allocation's views, the latest on each strand that meets a view.
 
 Entries are kept in trees, whose every branch knows where its entries lie and how recent they are on
-each lane. A search passes over a branch that lies elsewhere, or that has nothing later than what
+each strand. A search passes over a branch that lies elsewhere, or that has nothing later than what
 has been found. The trees never change shape: new entries gather in a list, a full list becomes a
 tree, and a full level of trees becomes one tree of the next level, without what no longer matters.
 """
@@ -13,12 +13,12 @@ from typing import Generic, Protocol, TypeVar
 from millstream.memory.footprints import Footprint, union
 
 _FAN_OUT = 8
-_MOST_LANES = 4  # A branch with entries on more lanes than this doesn't list them.
+_MOST_STRANDS = 4  # A branch with entries on more strands than this doesn't list them.
 
 
 class Indexed(Protocol):
     footprint: Footprint
-    lane: Hashable
+    strand: Hashable
     id: int
 
     def is_current(self) -> bool:
@@ -40,18 +40,18 @@ class _Branch(Generic[T]):
         self.children = sorted(children, key=_id, reverse=True)
         self.id: int = self.children[0].id
         self.footprint: Footprint = union([child.footprint for child in children])
-        self.latest: dict[Hashable, int] | None = _latest_by_lane(children)
+        self.latest: dict[Hashable, int] | None = _latest_by_strand(children)
 
 
-def _latest_by_lane(children: list[T | _Branch[T]]) -> dict[Hashable, int] | None:
+def _latest_by_strand(children: list[T | _Branch[T]]) -> dict[Hashable, int] | None:
     latest: dict[Hashable, int] = {}
     for child in children:
-        own = child.latest if isinstance(child, _Branch) else {child.lane: child.id}
+        own = child.latest if isinstance(child, _Branch) else {child.strand: child.id}
         if own is None:
             return None
-        for lane, number in own.items():
-            latest[lane] = max(number, latest.get(lane, 0))
-    return latest if len(latest) <= _MOST_LANES else None
+        for strand, number in own.items():
+            latest[strand] = max(number, latest.get(strand, 0))
+    return latest if len(latest) <= _MOST_STRANDS else None
 
 
 class AccessIndex(Generic[T]):
@@ -59,19 +59,19 @@ class AccessIndex(Generic[T]):
 
     def __init__(self) -> None:
         self._recent: list[T] = []
-        self._lanes: set[Hashable] = set()  # Of all its entries so far, up to two.
+        self._strands: set[Hashable] = set()  # Of all its entries so far, up to two.
         self._levels: list[list[T | _Branch[T]]] = []
 
     def __iter__(self) -> Iterator[T]:
         entries = [*self._recent, *(each for level in self._levels for each in _leaves(level))]
         return (entry for entry in entries if entry.is_current())
 
-    def is_only_of(self, lane: Hashable) -> bool:
-        return self._lanes <= {lane}
+    def is_only_of(self, strand: Hashable) -> bool:
+        return self._strands <= {strand}
 
     def add(self, entry: T) -> None:
-        if len(self._lanes) < 2:
-            self._lanes.add(entry.lane)
+        if len(self._strands) < 2:
+            self._strands.add(entry.strand)
         self._recent.append(entry)
         if len(self._recent) > 2 * _FAN_OUT:
             self._plant(self._recent, 0)
@@ -80,13 +80,14 @@ class AccessIndex(Generic[T]):
     def search(
         self, where: Footprint, found: dict[Hashable, int], visit: Callable[[T], None]
     ) -> None:
-        """Visit the entries that meet `where`, and that are later than `found` has for their lane.
+        """Visit the entries that meet `where`, and that are later than `found` has for their
+        strand.
 
         `visit` may raise the numbers in `found`, to say that earlier ones are of no interest.
         """
         self._recent = [entry for entry in self._recent if entry.is_current()]
         for entry in reversed(self._recent):
-            if entry.id > found.get(entry.lane, 0) and entry.footprint.meets(where):
+            if entry.id > found.get(entry.strand, 0) and entry.footprint.meets(where):
                 visit(entry)
         for level in self._levels:
             _search(level, where, found, visit)
@@ -129,11 +130,13 @@ def _search(
             continue
         if isinstance(item, _Branch):
             latest = item.latest
-            if latest is None or any(last > found.get(lane, 0) for lane, last in latest.items()):
+            if latest is None or any(
+                last > found.get(strand, 0) for strand, last in latest.items()
+            ):
                 _search(item.children, where, found, visit)
                 if not item.children:
                     items.remove(item)
         elif not _matters(item):
             items.remove(item)
-        elif item.id > found.get(item.lane, 0):
+        elif item.id > found.get(item.strand, 0):
             visit(item)

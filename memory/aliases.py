@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from millstream.memory.allocator import Allocator, Array
+from millstream.memory.core import Lease
 
 _CLOSED = object()
 
@@ -45,6 +46,13 @@ class Aliases:
         return len(self._members) > 1
 
 
+def watch(lease: Lease) -> Aliases | None:
+    """The program's code is going to see the memory. None in a simulation of shapes alone."""
+    if lease.aliases is None and (lease.block is None or lease.block.segment is not None):
+        lease.aliases = Aliases()
+    return lease.aliases
+
+
 class Lent:
     """Some arrays as the program's code is to have them, and free to keep them.
 
@@ -63,12 +71,12 @@ class Lent:
         self._aliases: dict[int, Alias] = {}
         self._copies: dict[int, Array] = {}
         self.arrays = list(arrays)
-        for position, watch in enumerate(watches):
-            if watch is not None and position not in self._copies:
+        for position, aliases in enumerate(watches):
+            if aliases is not None and position not in self._copies:
                 self.arrays[position], base = allocator.alias(arrays[position])
-                alias = watch.add(base)
+                alias = aliases.add(base)
                 if alias is None:
-                    self._copy([at for at, each in enumerate(watches) if each is watch])
+                    self._copy([at for at, each in enumerate(watches) if each is aliases])
                 else:
                     self._aliases[position] = alias
 

@@ -11,15 +11,8 @@ from numpy.typing import NDArray
 
 from millstream.base.errors import DTypeError
 from millstream.memory.capacity import usable_memory
-from millstream.memory.spec import (
-    Layout,
-    as_dtype,
-    bfloat16,
-    has_padding,
-    layout_like,
-    layout_of,
-    round_up,
-)
+from millstream.memory.layout import Layout, layout_like, layout_of
+from millstream.memory.spec import as_dtype, bfloat16, has_padding, round_up
 
 Array: TypeAlias = Any
 """A device's native array: NumPy's on the CPU."""

@@ -8,8 +8,8 @@ import attrs
 
 from millstream.base.sites import Site
 from millstream.memory.aliases import Aliases
-from millstream.memory.history import User
-from millstream.memory.spec import Layout
+from millstream.memory.core import User
+from millstream.memory.layout import Layout
 
 
 @attrs.define(eq=False, repr=False)

@@ -10,14 +10,14 @@ import numpy as np
 from millstream.base.errors import DTypeError, ShapeError
 from millstream.memory import views
 from millstream.memory.allocator import HostArray
-from millstream.memory.elements import Elements
+from millstream.memory.layout import Layout
 from millstream.memory.operators import Operators
 from millstream.memory.pending import Outline
 from millstream.memory.read_only import AS_IN_NUMPY, OF_DYNAMIC_SHAPE
-from millstream.memory.spec import DType, Layout, Shape, ShapeLike, as_integers
+from millstream.memory.spec import DType, Shape, ShapeLike, as_integers
 
 
-class Buffer(Elements, Operators):
+class Buffer(Operators):
     """An array on a device. Using it submits tasks; only `numpy()` and `borrow()` wait."""
 
     __slots__ = ()
@@ -25,12 +25,12 @@ class Buffer(Elements, Operators):
     @property
     def device(self) -> Any:
         """The `ms.Device` that it is on."""
-        return self._owner().device
+        return self.owner().device
 
     @property
     def shape_known(self) -> bool:
         """False until the task that decides a dynamic shape has ended."""
-        return self._known() is not None
+        return self.known_layout() is not None
 
     @property
     def shape(self) -> Shape:
@@ -42,12 +42,12 @@ class Buffer(Elements, Operators):
 
     @property
     def dtype(self) -> DType:
-        dtype = None if self._pending is None else self._outline().dtype
+        dtype = None if self.pending is None else self.outline().dtype
         return self._needed("dtype").dtype if dtype is None else dtype
 
     @property
     def ndim(self) -> int:
-        ndim = None if self._pending is None else self._outline().ndim
+        ndim = None if self.pending is None else self.outline().ndim
         return len(self._needed("number of axes").shape) if ndim is None else ndim
 
     @property
@@ -59,7 +59,7 @@ class Buffer(Elements, Operators):
         return self._needed("size").nbytes
 
     def _needed(self, what: str) -> Layout:
-        layout = self._layout or self._known()
+        layout = self.layout or self.known_layout()
         if layout is None:
             raise ShapeError(
                 f"This buffer's {what} is not known yet, since it depends on values that are still "
@@ -70,7 +70,7 @@ class Buffer(Elements, Operators):
 
     def numpy(self) -> Coroutine[Any, Any, HostArray]:
         """Await a copy of the values as they are at this call, in the order of submission."""
-        return self._owner().read(self)
+        return self.owner().read(self)
 
     def borrow(
         self, *, write: bool = False, native: bool = False
@@ -80,21 +80,21 @@ class Buffer(Elements, Operators):
         It waits for earlier tasks that conflict with it, and later ones wait for the block's end.
         With `native`, it gives the device's own array instead: on a PyTorch device, a tensor.
         """
-        return self._owner().lend(self, write, native)
+        return self.owner().lend(self, write, native)
 
     def to(self, device: Any, *, out: "Buffer | None" = None) -> "Buffer":
         """An ordered copy on `device`, in `out` if given. The buffer itself if it is there."""
-        copy: Buffer = self._owner().copy(self, device, out)
+        copy: Buffer = self.owner().copy(self, device, out)
         return copy
 
     def free(self) -> None:
         """Free the memory of this buffer and all its views. Submitted tasks are not harmed."""
-        if self._lease.owner is not None:
-            self._lease.owner.free(self)
+        if self.lease.owner is not None:
+            self.lease.owner.free(self)
 
     def copy(self, order: str = "C", *, out: Any = None, stream: Any = None) -> Self:
         """A copy. As with NumPy's method, it is in C order unless `order` says otherwise."""
-        return self._as_scalar_if_so(self._op("copy")(self, order, out=out, stream=stream), out)
+        return self.as_scalar_if_so(self.op("copy")(self, order, out=out, stream=stream), out)
 
     def astype(
         self,
@@ -109,73 +109,46 @@ class Buffer(Elements, Operators):
         """A copy in another dtype. With `copy=False`, the buffer itself if it needs no change."""
         options = {
             "casting": casting,
-            "copy": copy or self._is_scalar(),
+            "copy": copy or self.is_scalar(),
             "out": out,
             "stream": stream,
         }
-        return self._as_scalar_if_so(self._op("astype")(self, dtype, order, **options), out)
+        return self.as_scalar_if_so(self.op("astype")(self, dtype, order, **options), out)
 
     def fill(self, value: object) -> None:
         """Set every element to `value`, in place. As in NumPy, a scalar stays as it is."""
-        if not self._is_scalar():
-            self._op("copyto")(self, value, casting="unsafe")
+        if not self.is_scalar():
+            self.op("copyto")(self, value, casting="unsafe")
 
     def conjugate(self, out: Any = None, *, stream: Any = None) -> Self:
         """The complex conjugates. Of real numbers, the buffer itself, as with NumPy's method."""
-        dtype = self._outline().dtype
+        dtype = self.outline().dtype
         if out is None and dtype is not None and dtype.kind in "biuf":
             return self
-        result = self._op("conjugate")(self, out=out, stream=stream)
+        result = self.op("conjugate")(self, out=out, stream=stream)
         if out is None and dtype is None:
-            result._mirror(OF_DYNAMIC_SHAPE, "_follow_if_real", self, ())
+            result.mirror(OF_DYNAMIC_SHAPE, "_follow_if_real", self, ())
         return result
 
     conj = conjugate
-
-    def _as_scalar_if_so(self, result: Self, out: object) -> Self:
-        if out is None and result is not self:
-            result._scalar = self._scalar
-        return result
 
     def reshape(self, *shape: ShapeLike, order: str = "C") -> Self:
         """A view if strides can express the new shape, and otherwise a copy."""
         if _is_fortran(order):
             return self.T.reshape(_spread(shape)[::-1]).T
-        return self._reshaped(_spread(shape), needs_contiguous=False)
+        return self.reshaped(_spread(shape), needs_contiguous=False)
 
     def ravel(self, order: str = "C") -> Self:
         """With one axis: a view if the buffer is contiguous in that order, and otherwise a copy."""
-        return (self.T if _is_fortran(order) else self)._reshaped((-1,), needs_contiguous=True)
+        return (self.T if _is_fortran(order) else self).reshaped((-1,), needs_contiguous=True)
 
     def flatten(self, order: str = "C") -> Self:
         """A copy with one axis."""
-        return self._op("copy")(self.T if _is_fortran(order) else self, "C")._laid_out_as((-1,))
-
-    def _reshaped(self, shape: Shape, *, needs_contiguous: bool) -> Self:
-        _, ndim, contiguous = self._outline()
-        layout = self._layout
-        if contiguous or ndim == 0:
-            as_view = True
-        elif layout is None:
-            as_view = ndim == 1 and not needs_contiguous
-        else:
-            as_view = not needs_contiguous and views.can_reshape(layout, shape)
-        if as_view:
-            return self._laid_out_as(shape)
-        copy = self._op("copy")(self, "C")
-        copy._scalar = False
-        copy = copy._laid_out_as(shape)
-        if layout is None:
-            copy._mirror(OF_DYNAMIC_SHAPE, "_follow_reshape", self, (shape, needs_contiguous))
-        return copy
-
-    def _laid_out_as(self, shape: Shape) -> Self:
-        outline = None if self._pending is None else self._outline()._replace(ndim=len(shape))
-        return self._view_as(lambda layout: views.reshape(layout, shape), outline)
+        return self.op("copy")(self.T if _is_fortran(order) else self, "C").laid_out_as((-1,))
 
     def transpose(self, *axes: ShapeLike | None) -> Self:
         order = None if not axes or axes[0] is None else _spread(axes)
-        return self._view(lambda layout: views.transpose(layout, order))
+        return self.view_by(lambda layout: views.transpose(layout, order))
 
     @property
     def T(self) -> Self:
@@ -198,42 +171,42 @@ class Buffer(Elements, Operators):
     @property
     def imag(self) -> Self:
         """A view of the imaginary parts. If there are none, zeros that can't be written."""
-        dtype = self._outline().dtype
+        dtype = self.outline().dtype
         if dtype is not None and dtype.kind == "c":
             return self._part(imaginary=True)
-        copy = self._op("_imag")(self)
-        copy._scalar = self._scalar
+        copy = self.op("_imag")(self)
+        copy.scalar = self.scalar
         if dtype is None:
-            copy._mirror(OF_DYNAMIC_SHAPE, "_imag", self, ())
+            copy.mirror(OF_DYNAMIC_SHAPE, "_imag", self, ())
         else:
-            copy._read_only = AS_IN_NUMPY
+            copy.read_only = AS_IN_NUMPY
         return copy
 
     @imag.setter
     def imag(self, values: object) -> None:
-        dtype = self._outline().dtype
+        dtype = self.outline().dtype
         if dtype is None or dtype.kind != "c":
             raise DTypeError(f"Can't set .imag of {self!r}: it must be known to be complex.")
         self.imag[...] = values
 
     def _part(self, *, imaginary: bool) -> Self:
-        dtype, ndim, contiguous = self._outline()
+        dtype, ndim, contiguous = self.outline()
         part = dtype if dtype is None else np.empty(0, dtype).real.dtype
         outline = Outline(part, ndim, contiguous and dtype is not None and dtype.kind != "c")
-        return self._view_as(lambda layout: views.complex_part(layout, imaginary), outline)
+        return self.view_as(lambda layout: views.complex_part(layout, imaginary), outline)
 
     def swapaxes(self, axis1: int, axis2: int) -> Self:
         first, second = as_integers((axis1, axis2))
-        return self._view(lambda layout: views.swapaxes(layout, first, second))
+        return self.view_by(lambda layout: views.swapaxes(layout, first, second))
 
     def squeeze(self, axis: ShapeLike | None = None) -> Self:
         axes = None if axis is None else as_integers(axis)
-        added = -len(axes) if axes is not None else 0 if self._outline().ndim == 0 else None
-        return self._view(lambda layout: views.squeeze(layout, axes), added, True)
+        added = -len(axes) if axes is not None else 0 if self.outline().ndim == 0 else None
+        return self.view_by(lambda layout: views.squeeze(layout, axes), added, True)
 
     def expand_dims(self, axis: ShapeLike) -> Self:
         axes = as_integers(axis)
-        return self._view(lambda layout: views.expand_dims(layout, axes), len(axes), True)
+        return self.view_by(lambda layout: views.expand_dims(layout, axes), len(axes), True)
 
     def __len__(self) -> int:
         shape = self._needed("length").shape
@@ -245,7 +218,7 @@ class Buffer(Elements, Operators):
         return (self[row] for row in range(len(self)))
 
     def __hash__(self) -> int:
-        if self._scalar and not (self._known() and self.ndim):
+        if self.scalar and not (self.known_layout() and self.ndim):
             raise DTypeError(
                 "A scalar buffer can't be a key or a set's member, since its value may not have "
                 "been computed yet. Use `(await buffer.numpy()).item()`, or ops.unique or ops.take."
@@ -253,12 +226,12 @@ class Buffer(Elements, Operators):
         return object.__hash__(self)
 
     def __repr__(self) -> str:
-        state = "" if self._lease.owner is not None else ", freed"
+        state = "" if self.lease.owner is not None else ", freed"
         try:
-            ready = self._pending is None or self._pending.source.layout is not None
-            return (
-                f"<Buffer {self._place().resolve().layout if ready else 'of unknown shape'}{state}>"
-            )
+            pending, layout = self.pending, self.layout
+            if pending is not None and pending.source.layout is not None:
+                layout = pending.resolve().layout
+            return f"<Buffer {layout or 'of unknown shape'}{state}>"
         except ShapeError:
             return f"<Buffer, a view that doesn't fit its base{state}>"
 
@@ -270,11 +243,11 @@ class NoSuchAttribute(DTypeError, AttributeError):
     """One of an array's that a buffer lacks. `hasattr` expects an `AttributeError` here."""
 
 
-@attrs.frozen
 class _Lacking:
     """Stands where an array has an attribute. `__getattr__` would slow down every other lookup."""
 
-    name: str
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def __get__(self, buffer: object, owner: type | None = None) -> NoReturn:
         raise NoSuchAttribute(

@@ -1,14 +1,16 @@
 """Exact sets of bytes, for strided views whose extents interleave."""
 
 import functools
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from millstream.memory.footprints import ENDLESS, Footprint
-from millstream.memory.spec import Layout
+
+if TYPE_CHECKING:  # The native core, which defines it, imports this module.
+    from millstream.memory.core import Layout
 
 
 @attrs.frozen(eq=False)
@@ -22,7 +24,7 @@ class ByteSet:
         return cls(np.array([0, ENDLESS], np.int64))
 
     @classmethod
-    def of(cls, layout: Layout, offset: int) -> Self:
+    def of(cls, layout: "Layout", offset: int) -> Self:
         if not layout.size:
             return cls(np.empty(0, np.int64))
         width = layout.dtype.itemsize
@@ -58,7 +60,7 @@ class ByteSet:
 class _Phantom:
     """An array's addresses with no memory behind them, which is all that NumPy's solver reads."""
 
-    def __init__(self, layout: Layout, offset: int) -> None:
+    def __init__(self, layout: "Layout", offset: int) -> None:
         self.__array_interface__ = {
             "version": 3,
             "data": (2**46 + offset, True),
@@ -69,7 +71,7 @@ class _Phantom:
 
 
 @functools.lru_cache(maxsize=4096)
-def overlap(first: Layout, second: Layout, distance: int) -> bool:
+def overlap(first: "Layout", second: "Layout", distance: int) -> bool:
     """Whether two layouts share a byte, when the second starts `distance` after the first."""
     if first.high <= second.low + distance or second.high + distance <= first.low:
         return False

@@ -1,9 +1,10 @@
 """A cheap bound on the bytes of a view, which tells apart columns as well as rows."""
 
 import math
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from millstream.memory.spec import Layout
+if TYPE_CHECKING:  # The native core, which defines it, imports this module.
+    from millstream.memory.core import Layout
 
 ENDLESS = 2**62
 
@@ -22,7 +23,7 @@ class Footprint(NamedTuple):
     high: int
 
     @classmethod
-    def of(cls, layout: Layout, offset: int) -> Self:
+    def of(cls, layout: "Layout", offset: int) -> Self:
         low, width, period = offset + layout.low, layout.dtype.itemsize, 0
         for stride, length in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
             if stride <= width:

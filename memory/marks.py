@@ -12,12 +12,12 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from millstream.base.locks import Lock
+from millstream.base.native import Lock
 from millstream.memory.byteset import ByteSet, overlap
+from millstream.memory.core import Region, Storage, Subregion
 from millstream.memory.extents import Extents
 from millstream.memory.footprints import EVERYTHING, Footprint
-from millstream.memory.history import Region, Storage, Subregion
-from millstream.memory.spec import Layout
+from millstream.memory.layout import Layout
 
 # Tasks on different bytes of one allocation may run at once, and share its marks.
 _lock = Lock()

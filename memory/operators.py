@@ -4,6 +4,9 @@ from collections.abc import Callable, Collection
 from typing import Any, NoReturn, Protocol, Self, TypeVar, cast, overload
 
 from millstream.base.errors import DTypeError
+from millstream.base.surface import Public
+from millstream.memory.core import binary_operators
+from millstream.memory.elements import Elements
 
 T = TypeVar("T", bound="Operators")
 
@@ -12,7 +15,7 @@ OP_METHODS: dict[str, Callable[..., Any]] = {}
 
 
 def _unary(name: str) -> Callable[[T], T]:
-    return lambda self: self._op(name)(self)
+    return lambda self: self.op(name)(self)
 
 
 class _Method(Protocol):
@@ -26,7 +29,7 @@ class _Method(Protocol):
 
 def _method(name: str) -> _Method:
     def method(self: Any, *args: Any, **options: Any) -> Any:
-        return self._op(name)(self, *args, **options)
+        return self.op(name)(self, *args, **options)
 
     method.__name__, method.__qualname__ = name, f"Buffer.{name}"
     OP_METHODS[name] = method
@@ -34,11 +37,7 @@ def _method(name: str) -> _Method:
 
 
 def _forward(name: str) -> Callable[[T, Any], T]:
-    return lambda self, other: self._op(name)(self, other)
-
-
-def _reflected(name: str) -> Callable[[T, Any], T]:
-    return lambda self, other: self._op(name)(other, self)
+    return binary_operators(name)[0]
 
 
 def _equality(name: str, with_none: str) -> Callable[[T, Any], T]:
@@ -46,43 +45,32 @@ def _equality(name: str, with_none: str) -> Callable[[T, Any], T]:
 
     def compare(self: Any, other: object) -> Any:
         if other is not None:
-            return self._op(name)(self, other)
-        return NotImplemented if self._is_scalar() else self._op(with_none)(self, bool)
+            return self.op(name)(self, other)
+        return NotImplemented if self.is_scalar() else self.op(with_none)(self, bool)
 
     return compare
 
 
 def _binary(name: str) -> tuple[Callable[[T, Any], T], ...]:
     """The forward, reflected and in-place forms."""
-    return (
-        _forward(name),
-        _reflected(name),
-        lambda self, other: self._update(name, other),
-    )
+    return binary_operators(name)
 
 
 def _pairs(name: str) -> tuple[Callable[[T, Any], tuple[T, T]], ...]:
     """The forward and reflected forms of an op with two outputs."""
-    forms: tuple[Any, ...] = _forward(name), _reflected(name)
-    return forms
+    return binary_operators(name)[:2]
 
 
-class Operators:
+class Operators(Elements, metaclass=Public):
     __slots__ = ()
 
-    def _op(self, name: str) -> Callable[..., Self]:
-        raise NotImplementedError
-
-    def _update(self, name: str, other: object) -> Self:
-        raise NotImplementedError
-
     def __array_ufunc__(self, ufunc: Any, method: str, /, *inputs: Any, **keywords: Any) -> Any:
-        return self._op("_array_ufunc")(ufunc, method, inputs, keywords)
+        return self.op("_array_ufunc")(ufunc, method, inputs, keywords)
 
     def __array_function__(
         self, function: Any, types: Collection[type], args: Any, keywords: Any
     ) -> Any:
-        return self._op("_array_function")(self, function, types, args, keywords)
+        return self.op("_array_function")(self, function, types, args, keywords)
 
     __add__, __radd__, __iadd__ = _binary("add")
     __sub__, __rsub__, __isub__ = _binary("subtract")
@@ -114,7 +102,7 @@ class Operators:
 
     def __round__(self, ndigits: int | None = None) -> Self:
         """Without `ndigits`, Python's result would be an int."""
-        return self._no_value() if ndigits is None else self._op("round")(self, ndigits)
+        return self._no_value() if ndigits is None else self.op("round")(self, ndigits)
 
     all = _method("all")
     any = _method("any")
@@ -141,7 +129,7 @@ class Operators:
 
     def nonzero(self, *, out: Any = None, stream: Any = None) -> tuple[Self, ...]:
         """The indices of the elements that are not zero, with a buffer for each axis."""
-        return cast("tuple[Self, ...]", self._op("nonzero")(self, out=out, stream=stream))
+        return cast("tuple[Self, ...]", self.op("nonzero")(self, out=out, stream=stream))
 
     def sort(
         self,
@@ -152,7 +140,7 @@ class Operators:
         stream: Any = None,
     ) -> None:
         """Sort in place, as NumPy's method does. `ops.sort` makes a sorted copy."""
-        self._op("sort")(self, axis, kind, stable=stable, out=self, stream=stream)
+        self.op("sort")(self, axis, kind, stable=stable, out=self, stream=stream)
 
     def _no_value(self, *args: object, **options: object) -> NoReturn:
         raise DTypeError(

@@ -1,7 +1,7 @@
 """Freed blocks whose users are slow to end.
 
 A host that runs far ahead leaves thousands of these, and the pool asks about them at each
-allocation, so no question here looks at more than the first block of a lane or of a size.
+allocation, so no question here looks at more than the first block of a strand or of a size.
 """
 
 import heapq
@@ -10,9 +10,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from millstream.memory.blocks import Block
-from millstream.memory.history import User
+from millstream.memory.core import User
 
-SEVERAL_LANES = object()
+SEVERAL_STRANDS = object()
 
 
 class _Entry(NamedTuple):
@@ -23,13 +23,13 @@ class _Entry(NamedTuple):
     user: User
 
 
-def lane_of(users: Sequence[User]) -> Hashable:
-    """The lane that they are all on, or None if there are none."""
-    lane = users[0].lane if users else None
+def strand_of(users: Sequence[User]) -> Hashable:
+    """The strand that they are all on, or None if there are none."""
+    strand = users[0].strand if users else None
     for user in users:
-        if user.lane is not lane:
-            return SEVERAL_LANES
-    return lane
+        if user.strand is not strand:
+            return SEVERAL_STRANDS
+    return strand
 
 
 class Parked:
@@ -37,8 +37,9 @@ class Parked:
         self._tickets: dict[Block, int] = {}
         self._blocks: dict[int, Block] = {}
         self._numbers = itertools.count()
-        # Heaps. A block is under its latest user, and a lane's users end in the order of their ids.
-        self._by_lane: dict[Hashable, list[_Entry]] = {}
+        # Heaps. A block is under its latest user, and a strand's users end in the order of their
+        # ids.
+        self._by_strand: dict[Hashable, list[_Entry]] = {}
         self._by_size: dict[int, list[_Entry]] = {}
         self._reusable: dict[tuple[Hashable, int], dict[Block, None]] = {}
         self._filed = 0  # The entries made since the stale ones were last dropped, or kept then.
@@ -52,23 +53,23 @@ class Parked:
         self._blocks[ticket] = block
         user = _latest(block)
         entry = _Entry(user.id, ticket, user)
-        heapq.heappush(self._by_lane.setdefault(user.lane, []), entry)
+        heapq.heappush(self._by_strand.setdefault(user.strand, []), entry)
         heapq.heappush(self._by_size.setdefault(block.size, []), entry)
-        self._reusable.setdefault((lane_of(block.users), block.size), {})[block] = None
+        self._reusable.setdefault((strand_of(block.users), block.size), {})[block] = None
         self._filed += 1
 
     def remove(self, block: Block) -> None:
         del self._blocks[self._tickets.pop(block)]
-        key = lane_of(block.users), block.size
+        key = strand_of(block.users), block.size
         del self._reusable[key][block]
         if not self._reusable[key]:
             del self._reusable[key]
         if self._filed > 2 * len(self._tickets):
             self._drop_stale()
 
-    def take_own(self, lane: Hashable, size: int) -> Block | None:
-        """A block of just this size, whose users are all on this lane."""
-        blocks = self._reusable.get((lane, size))
+    def take_own(self, strand: Hashable, size: int) -> Block | None:
+        """A block of just this size, whose users are all on this strand."""
+        blocks = self._reusable.get((strand, size))
         if blocks is None:
             return None
         block, _ = blocks.popitem()  # Unlike iteration, it never steps over deleted keys twice.
@@ -93,7 +94,7 @@ class Parked:
     def take_stirred(self) -> list[Block]:
         """The blocks whose latest user has ended. Others of their users may not have."""
         blocks = []
-        for heap in [heap for heap in self._by_lane.values() if heap and heap[0].user.done]:
+        for heap in [heap for heap in self._by_strand.values() if heap and heap[0].user.done]:
             while heap and heap[0].user.done:
                 if block := self._blocks.get(heapq.heappop(heap).ticket):
                     blocks.append(block)
@@ -103,7 +104,7 @@ class Parked:
 
     def _drop_stale(self) -> None:
         self._filed = len(self._tickets)
-        indexes: list[dict[Any, list[_Entry]]] = [self._by_lane, self._by_size]
+        indexes: list[dict[Any, list[_Entry]]] = [self._by_strand, self._by_size]
         for heaps in indexes:
             for key, heap in list(heaps.items()):
                 # A sorted list is a heap.

@@ -7,8 +7,9 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, UsageError
 from millstream.memory.buffer import Buffer
+from millstream.memory.layout import Layout, layout_of
 from millstream.memory.pool import Pool
-from millstream.memory.spec import Layout, Spec, layout_of, round_up
+from millstream.memory.spec import Spec, round_up
 
 
 def allocate_contiguous(
@@ -27,7 +28,7 @@ def allocate_contiguous(
     dtypes = {layout.dtype for layout in layouts}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype("uint8")
     whole = allocate(layout_of((end // dtype.itemsize,), dtype))
-    return whole, [whole._at(*place) for place in zip(layouts, offsets, strict=True)]
+    return whole, [whole.at(*place) for place in zip(layouts, offsets, strict=True)]
 
 
 def _layout(spec: Any) -> Layout:
@@ -39,18 +40,18 @@ def _layout(spec: Any) -> Layout:
 
 
 def free_parts(pool: Pool, whole: Buffer, keep: list[Buffer]) -> list[Buffer]:
-    lease = whole._lease
-    if whole._known() is None or lease.block is None or not pool.owns(lease.block):
+    lease = whole.lease
+    if whole.known_layout() is None or lease.block is None or not pool.owns(lease.block):
         raise UsageError("free_parts() needs a buffer of known shape, in the device's own memory.")
     spans = []
     for buffer in keep:
-        layout = buffer._known()
-        if buffer._lease is not lease or layout is None:
+        layout = buffer.known_layout()
+        if buffer.lease is not lease or layout is None:
             raise UsageError(f"keep= must hold views of the buffer being freed, unlike {buffer!r}.")
         if layout.size:
-            spans.append((buffer._offset + layout.low, buffer._offset + layout.high))
+            spans.append((buffer.offset + layout.low, buffer.offset + layout.high))
         else:
             spans.append((lease.block.offset - lease.base,) * 2)
     for buffer, part in zip(keep, pool.carve(lease, spans), strict=True):
-        buffer._lease = part
+        buffer.lease = part
     return keep

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import attrs
 
 from millstream.memory.allocator import Allocator, Array
-from millstream.memory.spec import DType, Layout
+from millstream.memory.layout import Layout
+from millstream.memory.spec import DType
 from millstream.memory.views import Step
 
 

@@ -1,15 +1,15 @@
 """The caching, stream-ordered memory pool.
 
-A freed block may still have unfinished users. It waits in a bin, by its size and by the lane that
-those users are on: that lane can have it again at once, since it runs in order anyway. Blocks move
-to the free list, and merge, only when a bin misses and the pool would otherwise grow. Those still
-in use then are parked. A block that the program still has an array over is withheld from all that.
+A freed block may still have unfinished users. It waits in a bin, by its size and by the strand that
+those users are on: that strand can have it again at once, since it runs in order anyway. Blocks
+move to the free list, and merge, only when a bin misses and the pool would otherwise grow. Those
+still in use then are parked. A block that the program still has an array over is withheld from all
+that.
 """
 
 import functools
 import gc
 import operator
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from threading import get_ident
 from typing import Any, TypeAlias
@@ -18,16 +18,16 @@ import attrs
 import numpy as np
 
 from millstream.base.errors import OutOfMemoryError
-from millstream.base.locks import Lock, inside
+from millstream.base.native import Lock, inside
 from millstream.base.sites import Site, quote
 from millstream.base.units import size_text
 from millstream.memory.allocator import Allocator, Array, Wait
 from millstream.memory.blocks import Block, FreeList, first_run
+from millstream.memory.core import Lease, Returns, Storage, User
 from millstream.memory.footprints import Footprint
-from millstream.memory.history import Storage, User
-from millstream.memory.lease import Lease
-from millstream.memory.parked import Parked, lane_of
-from millstream.memory.spec import ALIGNMENT, Layout, has_padding, layout_of, round_up
+from millstream.memory.layout import Layout, layout_of
+from millstream.memory.parked import Parked, strand_of
+from millstream.memory.spec import ALIGNMENT, has_padding, round_up
 from millstream.tracing import records
 
 After: TypeAlias = Callable[[Sequence[User], Site, Callable[[], None] | None], User]
@@ -41,7 +41,6 @@ _SPARE = 64 << 20  # Cache that may be kept beyond twice the peak.
 _MOST_BINS = 256
 _BYTE = np.dtype("uint8")
 _size = operator.attrgetter("size")
-_pop = deque.pop
 
 _ADVICE = "Drop or free() the buffers that you no longer need, or raise memory_limit."
 _ADVICE_IF_REFUSED = (
@@ -62,6 +61,9 @@ class MemoryStatistics:
 
 
 class Pool:
+    reuses = True
+    """Whether a launch may take its output's memory straight from `returns`."""
+
     def __init__(
         self,
         owner: Any,
@@ -79,7 +81,8 @@ class Pool:
         self._origin = origin
         self._now = now
         self._thread = get_ident()  # The loop's.
-        self._returns: deque[Lease] = deque()  # Appended to from anywhere, without the lock.
+        # Freed leases, which any thread adds to. A launch may take one back, for its output.
+        self.returns = Returns()
         self._unready: Callable[[Any], Wait | None] | None = getattr(allocator, "unready", None)
         self._last_unready: list[User] = []  # See `_await_segment`. The loop's thread only.
         # For the rest. The loop's thread takes it, and workers do for outputs of dynamic shape.
@@ -93,47 +96,26 @@ class Pool:
         self._in_use = self._reserved = self._peak = 0
         self._refusal: MemoryError | None = None  # The system's, of the latest segment asked for.
 
-    def allocate(self, layout: Layout, lane: Hashable, site: Site, wait: bool = True) -> Lease:
-        """Memory whose first user is to be a write of all of it on `lane`, if that isn't None.
+    def allocate(self, layout: Layout, strand: Hashable, site: Site, wait: bool = True) -> Lease:
+        """Memory whose first user is to be a write of all of it on `strand`, if that isn't None.
 
         Unless `wait` is false, the memory may come with a wait for its last users.
         """
-        lease = Lease(self._owner, self._returns, None, Storage(layout))
-        self._provide(lease, layout, lane, site, wait)
+        lease = Lease(self._owner, self.returns, None, Storage(layout))
+        self._provide(lease, layout, strand, site, wait)
         lease.settled = True
         return lease
 
-    def reallocate(self, layout: Layout, lane: Hashable, site: Site) -> Lease:
-        """`allocate`, for a kernel's output.
-
-        In a chain of kernels, what was freed last is what is wanted next. It is then handed on at
-        once. That needs no lock: whoever pops a lease has it alone, and the books don't change.
-        """
-        if not self._returns or inside():
-            return self.allocate(layout, lane, site)
-        try:
-            freed: Lease = _pop(self._returns)
-        except IndexError:
-            return self.allocate(layout, lane, site)
-        block, users = freed.block, None
-        if block is not None and freed.settled and block.layout is layout and not freed.aliases:
-            users = freed.storage.renew(lane)
-        if block is None or users is None:
-            self._returns.append(freed)
-            return self.allocate(layout, lane, site)
-        block.users, block.site, freed.block = users, site, None
-        return freed.successor(self._owner, block)
-
     def lease_unsized(self) -> Lease:
         """A lease whose size is yet to be known."""
-        return Lease(self._owner, self._returns, None, Storage(None))
+        return Lease(self._owner, self.returns, None, Storage(None))
 
     def fill(self, lease: Lease, layout: Layout, site: Site) -> tuple[Any, int, Array]:
         """Give an unsized lease idle memory. Returns its segment, offset and array."""
         lease.storage.layout = layout
         segment, offset = self._provide(lease, layout, None, site, False).segment, lease.base
         if lease.owner is None:
-            self._returns.append(lease)  # It was freed when there was nothing to return.
+            lease.return_again()  # It was freed when there was nothing to return.
         return segment, offset, self.allocator.array(segment, offset, layout)
 
     def shrink(self, lease: Lease, layout: Layout) -> None:
@@ -146,7 +128,7 @@ class Pool:
         lease.free()
         return parts
 
-    def owns(self, block: Block) -> bool:
+    def owns(self, block: Block | None) -> bool:
         return block in self._live
 
     def trim(self) -> None:
@@ -164,7 +146,7 @@ class Pool:
         return sorted(self._live.copy(), key=_size, reverse=True)[:count]
 
     def _provide(
-        self, lease: Lease, layout: Layout, lane: Hashable, site: Site, wait: bool
+        self, lease: Lease, layout: Layout, strand: Hashable, site: Site, wait: bool
     ) -> Block:
         if inside():
             # This is a finalizer or a signal handler, and the books may be in mid-change.
@@ -173,13 +155,13 @@ class Pool:
             self._await_segment(fresh, site, None)
             return self._assign(lease, fresh, layout)
         waits: _Waits = [] if wait else None
-        block = self._lock.call(self._take, lease, layout, lane, site, waits)
+        block = self._lock.call(self._take, lease, layout, strand, site, waits)
         if block is None:
             self._refusal = None
             if layout.padded <= self.limit:
                 gc.collect()
                 self.trim()
-                block = self._lock.call(self._take, lease, layout, lane, site, waits)
+                block = self._lock.call(self._take, lease, layout, strand, site, waits)
         if block is None:
             raise OutOfMemoryError(self._lock.call(self._report, layout, wait)) from self._refusal
         self._await_segment(block, site, waits)
@@ -216,13 +198,13 @@ class Pool:
     # All below runs under the lock.
 
     def _take(
-        self, lease: Lease, layout: Layout, lane: Hashable, site: Site, waits: _Waits
+        self, lease: Lease, layout: Layout, strand: Hashable, site: Site, waits: _Waits
     ) -> Block | None:
         self._collect_returns()
         size = layout.padded
         block = (
-            self._take_binned(lane, size)
-            or self._parked.take_own(lane, size)
+            self._take_binned(strand, size)
+            or self._parked.take_own(strand, size)
             or self._find(size, waits)
         )
         if block is None:
@@ -241,8 +223,8 @@ class Pool:
         lease.block = block
         return block
 
-    def _take_binned(self, lane: Hashable, size: int) -> Block | None:
-        key = (lane, size) if (lane, size) in self._bins else (None, size)
+    def _take_binned(self, strand: Hashable, size: int) -> Block | None:
+        key = (strand, size) if (strand, size) in self._bins else (None, size)
         blocks = self._bins.get(key)
         if blocks is None:
             return None
@@ -279,7 +261,7 @@ class Pool:
             kept = rest
             rest = kept.split(stop - start) if stop - start < kept.size else None
             kept.site = site
-            part = Lease(self._owner, self._returns, kept, storage)
+            part = Lease(self._owner, self.returns, kept, storage)
             part.base = base
             self._live.add(kept)
             self._count(kept.size)
@@ -317,11 +299,7 @@ class Pool:
             log.memory.append((self._origin, self._now(), self._in_use, self._reserved))
 
     def _collect_returns(self) -> None:
-        while self._returns:
-            try:
-                lease: Lease = self._returns.popleft()
-            except IndexError:  # `reallocate` has just had it.
-                break
+        while (lease := self.returns.take()) is not None:
             if lease.storage.shared:  # Its history is still in use, for the other parts.
                 self._returned_parts.append(lease)
             else:
@@ -352,7 +330,7 @@ class Pool:
         if block.aliases:
             self._withheld.append(block)
         else:
-            self._bins.setdefault((lane_of(users), block.size), []).append(block)
+            self._bins.setdefault((strand_of(users), block.size), []).append(block)
 
     def _merge_bins(self) -> None:
         """Move each block whose users have ended to the free list, and park the others."""

@@ -1,16 +1,16 @@
 """The arithmetic of views. Each function gives a new layout, and how far its start has moved."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from millstream.base.errors import BoundsError, DTypeError, ShapeError
-from millstream.memory.spec import Layout, Shape, layout_of
+from millstream.memory.layout import Layout, layout_of
+from millstream.memory.spec import Shape
 
 Moved: TypeAlias = tuple[Layout, int]
 Step: TypeAlias = Callable[[Layout], Moved]
@@ -28,31 +28,6 @@ def basic_key(key: object) -> BasicKey | None:
         else:
             return None
     return tuple(items)
-
-
-def plain_key(key: Any) -> Any:
-    """A hashable form of a key of ints and slices of ints. None for any other."""
-    if type(key) is not tuple:
-        return _plain_item(key)
-    items = [_plain_item(item) for item in key]
-    return None if None in items else (..., *items)
-
-
-def _plain_item(item: Any) -> Any:
-    if type(item) is not slice:
-        return item if type(item) is int else None
-    bounds = item.start, item.stop, item.step
-    for bound in bounds:
-        if bound is not None and type(bound) is not int:
-            return None
-    return bounds
-
-
-@functools.lru_cache(maxsize=4096)
-def index_plainly(layout: Layout, key: Any) -> Moved:
-    """`index`, for what `plain_key` gives."""
-    items = key[1:] if type(key) is tuple and key[0] is ... else (key,)
-    return index(layout, tuple(item if type(item) is int else slice(*item) for item in items))
 
 
 def is_run(key: BasicKey) -> bool:

@@ -1,23 +1,19 @@
 """Buffers over memory that the caller owns."""
 
-from typing import Any
-
 import attrs
 
 from millstream.base.errors import UsageError
-from millstream.base.locks import Lock
+from millstream.base.native import Lock
 from millstream.base.sites import Site, quote
-from millstream.memory.allocator import Allocator
 from millstream.memory.blocks import Block
 from millstream.memory.buffer import Buffer
 from millstream.memory.byteset import overlap
+from millstream.memory.core import Lease, Owner, Storage, User
 from millstream.memory.extents import Extents
 from millstream.memory.footprints import Footprint
-from millstream.memory.history import Storage
-from millstream.memory.lease import Lease
+from millstream.memory.layout import Layout
 from millstream.memory.pool import After
 from millstream.memory.read_only import WRAPPED
-from millstream.memory.spec import Layout
 from millstream.memory.subclasses import check_plain
 
 _CROWD = 32
@@ -28,7 +24,7 @@ class _Claim:
     layout: Layout
     address: int  # Of its first element.
     site: Site
-    users: list[Any] | None = None  # Once it is freed, its tasks that were unfinished.
+    storage: Storage
     footprint: Footprint = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
@@ -41,15 +37,13 @@ class _Claim:
         return not mine.period and mine.low <= theirs.low and theirs.high <= mine.high
 
     @property
+    def users(self) -> list[User] | None:
+        """Once its buffer is freed, the tasks that were unfinished."""
+        return self.storage.last_users
+
+    @property
     def lapsed(self) -> bool:
         return self.users is not None and all(user.done for user in self.users)
-
-    def append(self, lease: Lease) -> None:
-        """As the place that the lease returns to."""
-        if self.users is None:
-            self.users = lease.storage.unfinished()
-        lease.storage.dissolve()
-        lease.block = None
 
 
 class _Claims:
@@ -60,9 +54,9 @@ class _Claims:
         self._crowd = _CROWD
         self._lock = Lock()
 
-    def predecessors(self, claim: _Claim) -> list[Any]:
+    def predecessors(self, claim: _Claim) -> list[User]:
         """The tasks of freed buffers over the same memory. Raises if one is still live."""
-        users: list[Any] = []
+        users: list[User] = []
         for other in self._lock.call(self._overlapping, claim):
             if other.users is None:
                 raise UsageError(
@@ -107,27 +101,21 @@ class _Claims:
 _claims = _Claims()
 
 
-@attrs.frozen
-class Wrapped:
-    _owner: Any
-    _allocator: Allocator
-    _after: After
-
-    def wrap(self, source: object, site: Site) -> Buffer:
-        foreign = self._allocator.adopt(source)
-        check_plain(source)
-        layout = foreign.layout
-        storage = Storage(layout)
-        claim = _Claim(layout, foreign.address - layout.low, site)
-        users = _claims.predecessors(claim)
-        unfinished = foreign.unfinished()
-        if users or unfinished:
-            storage.wait_for(self._after(users, site, unfinished))
-        span = layout.high - layout.low
-        block = Block(foreign.segment, -layout.low, span, span, layout=layout, site=site)
-        block.array = self._allocator.array(foreign.segment, block.offset, layout)
-        lease = Lease(self._owner, claim, block, storage)
-        _claims.stake(claim)
-        buffer = Buffer._over(lease)
-        buffer._read_only = None if foreign.writable else WRAPPED
-        return buffer
+def wrap(owner: Owner, after: After, source: object, site: Site) -> Buffer:
+    foreign = owner.allocator.adopt(source)
+    check_plain(source)
+    layout = foreign.layout
+    storage = Storage(layout)
+    claim = _Claim(layout, foreign.address - layout.low, site, storage)
+    users = _claims.predecessors(claim)
+    unfinished = foreign.unfinished()
+    if users or unfinished:
+        storage.wait_for(after(users, site, unfinished))
+    span = layout.high - layout.low
+    block = Block(foreign.segment, -layout.low, span, span, layout=layout, site=site)
+    block.array = owner.allocator.array(foreign.segment, block.offset, layout)
+    lease = Lease(owner, None, block, storage)
+    _claims.stake(claim)
+    buffer = Buffer.over(lease)
+    buffer.read_only = None if foreign.writable else WRAPPED
+    return buffer

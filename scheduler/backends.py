@@ -1,26 +1,20 @@
 """The kinds of device, and what each is made of."""
 
-import atexit
 import importlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-
-import attrs
+from typing import NamedTuple
 
 from millstream.base.contexts import bracket
 from millstream.base.errors import DeviceError
 from millstream.memory.allocator import Allocator, HostAllocator
 from millstream.memory.pool import Pool
-from millstream.scheduler import stragglers
 from millstream.scheduler.options import Options
 from millstream.scheduler.threads import Threads, default_workers
-from millstream.streams.engine.roles import Executor
-
-atexit.register(stragglers.let_sleep)
+from millstream.streams.engine.core import Executor
 
 
-@attrs.frozen
-class Backend:
+class Backend(NamedTuple):
     executor: Executor
     allocator: Allocator
     kernel_kinds: tuple[str, ...]  # Whose implementations it runs, the most specific first.

@@ -12,8 +12,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import threadpoolctl  # type: ignore[import-untyped]
-
 # A worker that got this little of a core over its last slice was asleep, not merely crowded.
 _ASLEEP = 1 / 16
 _AUDIT_NS = 50_000_000
@@ -62,6 +60,8 @@ class _Governor:
     def find_libraries(self) -> None:
         """Looking takes a millisecond, and only an import can have brought a new one."""
         if self._modules_seen != len(sys.modules):
+            import threadpoolctl  # type: ignore[import-untyped]
+
             self._modules_seen = len(sys.modules)
             found = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
             known = {library.filepath for library in self._libraries}

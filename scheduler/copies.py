@@ -7,11 +7,12 @@ from millstream.base.sites import Site
 from millstream.kernels import ops
 from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import Layout, layout_like
+from millstream.memory.layout import Layout, layout_like
 from millstream.streams import host
-from millstream.streams.context import BaseStream, DeviceContext
+from millstream.streams.context import DeviceContext
+from millstream.streams.core import BaseStream
 from millstream.streams.dynamic_output import DynamicOutput, ResultUpload
-from millstream.streams.engine.node import Node, Outcome
+from millstream.streams.engine.core import Node, Outcome
 from millstream.streams.engine.work import Kind, Placement, Work, marker
 from millstream.streams.transfers import Download, Transfer, Upload, check_fits
 from millstream.tracing.records import Label
@@ -29,11 +30,11 @@ def copy_to(
     buffer: Buffer, source: DeviceContext, target: DeviceContext, out: Buffer | None, site: Site
 ) -> Buffer:
     target.engine.check_open()
-    stream, layout = target.current_stream(), buffer._layout
+    stream, layout = target.current_stream(), buffer.layout
     if out is not None:
         target.require(out, "out=", True)
-        if layout is not None and out._layout is not None:
-            check_fits(layout, out._layout)
+        if layout is not None and out.layout is not None:
+            check_fits(layout, out.layout)
     if source is target:
         return buffer if out is None else ops.copy(buffer, out=out)
     direct = isinstance(source.allocator, Peer) and isinstance(target.allocator, Peer)
@@ -42,8 +43,8 @@ def copy_to(
 
 def _preflight(buffer: Buffer, stream: BaseStream, work: Work, site: Site) -> None:
     """The source's task will come after the buffer's writers, and so then will the target's."""
-    accesses = buffer._region.accesses() if stream._context.order else ()
-    stream._preflight(work, site, [user for user, _, wrote in accesses if wrote], 1)
+    accesses = buffer.region.accesses() if stream.context.order else ()
+    stream.preflight(work, site, [user for user, _, wrote in accesses if wrote], 1)
 
 
 class _Delivery(Upload):
@@ -53,27 +54,27 @@ class _Delivery(Upload):
         super().__init__(None, out, allocator)  # type: ignore[arg-type]
 
     def run(self, node: Node) -> None:
-        self._values = self.inputs[0].result
+        self._values = self.inputs[0].value
         super().run(node)
 
 
 def _through_host(
     buffer: Buffer, source: DeviceContext, stream: BaseStream, out: Buffer | None, site: Site
 ) -> Buffer:
-    target, layout = stream._context, buffer._layout
+    target, layout = stream.context, buffer.layout
     if out is None and layout is None:
-        stream._preflight(marker(Kind.WAIT), site, (), 1)
-        sent = host.download(source, buffer, site)._outcome
-        upload = ResultUpload(stream, sent, site, buffer._outline())
+        stream.preflight(marker(Kind.WAIT), site, (), 1)
+        sent = host.download(source, buffer, site).outcome
+        upload = ResultUpload(stream, sent, site, buffer.outline())
         upload.submit()
         return upload.out
     if out is None:
         assert layout is not None
-        out = Buffer._over(target.pool.allocate(layout_like(layout), stream._reuse_lane, site))
+        out = Buffer.over(target.pool.allocate(layout_like(layout), stream.reuse_strand, site))
     work = _Delivery(out, target.allocator)
     _preflight(buffer, stream, work, site)
-    work.inputs = (host.download(source, buffer, site)._outcome,)
-    stream._put(work, site)
+    work.inputs = (host.download(source, buffer, site).outcome,)
+    stream.put(work, site)
     return out
 
 
@@ -107,7 +108,7 @@ class _Receipt(Transfer):
     def __init__(
         self, out: Buffer, landing: Buffer, output: DynamicOutput | None, allocator: Allocator
     ) -> None:
-        layouts = [] if out._layout is None else [out._layout]
+        layouts = [] if out.layout is None else [out.layout]
         label = Label("receive", "copy", layouts, sum(each.nbytes for each in layouts))
         self._moves = out is not landing
         buffers = [out, landing] if self._moves else [out]
@@ -119,7 +120,7 @@ class _Receipt(Transfer):
         if self._output is not None:
             self._output.publish()
         if self._moves:
-            landed, layout = self.inputs[0].result
+            landed, layout = self.inputs[0].value
             target = self._places[0].resolve()
             check_fits(layout, target.layout)
             self._allocator.copy(target.array, landed)
@@ -132,20 +133,18 @@ class _Receipt(Transfer):
 def _directly(
     buffer: Buffer, source: DeviceContext, stream: BaseStream, out: Buffer | None, site: Site
 ) -> Buffer:
-    target, layout, output = stream._context, buffer._layout, None
+    target, layout, output = stream.context, buffer.layout, None
     if layout is None:
-        output = DynamicOutput(target.pool, buffer._outline())
+        output = DynamicOutput(target.pool, buffer.outline())
         landing = output.buffer()
     elif (
-        out is not None
-        and out._layout is layout_like(layout)
-        and not out._lease.storage.unfinished()
+        out is not None and out.layout is layout_like(layout) and not out.lease.storage.unfinished()
     ):
         landing = out
     else:
-        landing = Buffer._over(target.pool.allocate(layout_like(layout), None, site))
+        landing = Buffer.over(target.pool.allocate(layout_like(layout), None, site))
     out = landing if out is None else out
-    storage, array = landing._lease.storage, landing._array
+    storage, array = landing.lease.storage, landing.array
 
     def land(layout: Layout) -> Array:
         return array if output is None else output.allocate(layout, site)
@@ -156,12 +155,10 @@ def _directly(
     send = _Send(buffer, source.allocator, target.allocator, land)
     last_users = cast("list[Node]", storage.unfinished())  # If the pool is at its limit.
     try:
-        source.submit(send, source.engine.lone_lane(), site, last_users, sent)
-        stream._put(receipt, site)
+        source.submit(send, source.engine.host_lane, site, last_users, sent)
+        stream.put(receipt, site)
     except BaseException:
-        if hasattr(
-            sent, "node"
-        ):  # Ctrl-C came between the two, and the pool must know of the send.
+        if sent.node is not None:  # Ctrl-C came between the two, and the pool must know of it.
             storage.hold(sent.node)
         raise
     return out

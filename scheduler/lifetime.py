@@ -2,8 +2,10 @@
 
 import atexit
 import contextlib
+import ctypes
 import os
 import time
+import weakref
 from collections.abc import AsyncGenerator, Awaitable
 
 from millstream.base.errors import ClosedError, UsageError
@@ -14,11 +16,12 @@ from millstream.scheduler.options import Options
 from millstream.streams import ambient
 from millstream.streams import locals as worker_locals
 from millstream.streams.checks import deadlock
-from millstream.streams.engine.node import SUSPENDED, Node, running
-from millstream.streams.loop.bridge import uninterrupted
+from millstream.streams.engine.core import Node, running
+from millstream.streams.engine.work import SUSPENDED
 from millstream.streams.loop.current import current_bridge
+from millstream.streams.loop.interrupts import uninterrupted
+from millstream.streams.observers import Tracer
 from millstream.streams.scope import RootScope
-from millstream.streams.tracer import Tracer
 from millstream.streams.waiting import until
 
 EXIT_PATIENCE = 2.0
@@ -30,7 +33,10 @@ _LOOP_ENDED = (
 _TIMED_OUT = "The device was closed without waiting for its tasks, at the timeout of aclose()."
 _EXITING = "The device was closed because the interpreter is exiting."
 
+_UNWINDING = 0.5  # The seconds that one which is then interrupted gets.
+
 _open: dict["Lifetime", None] = {}
+_left_behind = weakref.WeakSet[Node]()  # Tasks that were running when their device gave up on them.
 
 
 class Lifetime:
@@ -106,8 +112,8 @@ class Lifetime:
                 engine.cancel(node, True)
         if tasks:
             logger.warning("%s Unfinished tasks, now cancelled: %d.", reason, len(tasks))
-        engine.strand()
-        engine.cut_loose()
+        engine.halt()
+        engine.stop_waiting_for_others()
         _finish(self._root.leave(GeneratorExit()))  # Logs the failures that nobody retrieved.
         self._shut_down()
         return [node for node in tasks if node.on_thread]
@@ -116,7 +122,7 @@ class Lifetime:
         """In a forked child, which has the device's memory but none of its threads."""
         self._closing = True
         self._engine.close()
-        self._engine.strand()
+        self._engine.halt()
         self._forget()
 
     async def _limit(self, timeout: float) -> None:
@@ -127,11 +133,11 @@ class Lifetime:
         except BaseException:
             for node in self.abandon(_TIMED_OUT):
                 logger.warning("Closed without waiting for %s", deadlock.name(node))
-            self._engine.forsake(_TIMED_OUT)
+            self._engine.abandon_waiters(_TIMED_OUT)
             raise
         if problem is not None:
             self.abandon(_TIMED_OUT)
-            self._engine.forsake(_TIMED_OUT)
+            self._engine.abandon_waiters(_TIMED_OUT)
             raise TimeoutError(problem)
 
     def _check_may_close(self) -> None:
@@ -142,7 +148,7 @@ class Lifetime:
         if current_bridge() is not engine.bridge:
             raise UsageError("A device can be closed only in the event loop that opened it.")
         task = running.get()
-        if task is not None and task.lane.engine is engine and not task.done:
+        if task is not None and task.engine is engine and not task.done:
             raise UsageError("A task can't close its own device. Close it from outside.")
 
     async def _close_with_loop(self) -> AsyncGenerator[None]:
@@ -160,11 +166,11 @@ class Lifetime:
         if any(node.on_thread or node.state is SUSPENDED for node in engine.unfinished()):
             self._root.cancel()  # A second Ctrl-C has ended the wait for them.
             if any(node.cancel_requested and not node.dropped for node in engine.unfinished()):
-                engine.strand()
+                engine.halt()
                 return
-        engine.cut_loose()
-        for lane in engine.busy_lanes():
-            if (last := lane.last()) is not None:
+        engine.stop_waiting_for_others()
+        for head in engine.heads():
+            if (last := head.lane.last() if head.lane.serial else head) is not None:
                 await until(last, shield=True)
         engine.bridge.drain()
 
@@ -174,6 +180,7 @@ class Lifetime:
         engine = self._engine
         self._forget()
         drained = not engine.busy_lanes()
+        _left_behind.update(node for node in engine.heads() if node.on_thread)
         try:
             engine.executor.close(drained)
         finally:
@@ -185,8 +192,7 @@ class Lifetime:
         if self._root.hook is not None:
             self._root.hook.close()
         if drained:  # Otherwise a task may still be using these.
-            self._context.recordings.clear()
-            self._context.plans._close()
+            self._context.release_caches()
             self._context.pool.trim()
 
     def _forget(self) -> None:
@@ -211,16 +217,30 @@ def _is_inside_task() -> bool:
 
 
 def _at_exit() -> None:
-    # Workers are daemons, which the interpreter would stop in the middle of whatever they do.
-    left = [node for lifetime in list(_open) for node in lifetime.abandon(_EXITING)]
-    deadline = time.monotonic() + EXIT_PATIENCE
-    while (left := [node for node in left if node.on_thread]) and time.monotonic() < deadline:
-        time.sleep(0.005)
-    for node in left:
+    """Workers are daemons, which the interpreter would stop in the middle of whatever they do."""
+    for node in _still_running(
+        [node for lifetime in list(_open) for node in lifetime.abandon(_EXITING)], EXIT_PATIENCE
+    ):
         logger.warning("Exiting without waiting for %s", deadlock.name(node))
+    # Before 3.14, a thread that wants the GIL during the exit has its stack unwound. If it is
+    # inside a C++ library, such as PyTorch, that aborts the process. So get it out of there first.
+    stuck = [node for node in list(_left_behind) if node.runner]
+    for node in stuck:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(node.runner), ctypes.py_object(SystemExit)
+        )
+    _still_running(stuck, _UNWINDING)
+
+
+def _still_running(nodes: list[Node], seconds: float) -> list[Node]:
+    deadline = time.monotonic() + seconds
+    while (nodes := [node for node in nodes if node.on_thread]) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return nodes
 
 
 def _after_fork() -> None:
+    _left_behind.clear()
     for lifetime in list(_open):
         lifetime.disown()
 

@@ -9,8 +9,8 @@ from millstream.scheduler.backends import make_backend
 from millstream.scheduler.device import Device
 from millstream.scheduler.options import MAX_TASKS, Options
 from millstream.streams.ambient import current_device
-from millstream.streams.loop.bridge import uninterrupted
 from millstream.streams.loop.current import current_bridge
+from millstream.streams.loop.interrupts import uninterrupted
 
 
 class Opening:
@@ -26,7 +26,7 @@ class Opening:
             raise UsageError("Each open_device() call opens one device. Call it again.")
         self._device = Device(make_backend(self._options), current_bridge(), self.rank)
         self._outer = current_device.get()
-        current_device.set(self._device._context)
+        current_device.set(self._device.context)
         return self._device
 
     @uninterrupted

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from millstream.base.contexts import bracket
 from millstream.base.log import logger
 from millstream.streams.checks import deadlock
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
-from millstream.streams.engine.node import DROPPED, QUEUED, Node
+from millstream.streams.engine.work import DROPPED, QUEUED
 from millstream.streams.scope import RootScope
 
 FIRST_REMINDER = 3.0
@@ -74,8 +75,11 @@ async def _ends_within(timeout: float, root: RootScope, engine: Engine) -> bool:
 
 
 def _started(engine: Engine) -> list[Node]:
-    firsts = [node for lane in engine.busy_lanes() for node in lane.unfinished(1)]
-    return [node for node in firsts if node.state not in (QUEUED, DROPPED) and not node.is_marker]
+    return [
+        node
+        for node in engine.heads()
+        if node.state not in (QUEUED, DROPPED) and not node.is_marker
+    ]
 
 
 def _names(nodes: list[Node]) -> str:

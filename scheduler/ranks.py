@@ -19,11 +19,12 @@ from millstream.scheduler.transports import pytorch
 from millstream.scheduler.transports.local import Hub
 from millstream.scheduler.transports.mpi import job as mpi
 from millstream.scheduler.transports.reports import is_effect
-from millstream.streams.context import entered
+from millstream.streams.core import entered
 from millstream.streams.engine.failure import add_note, summary
 from millstream.streams.engine.work import Kind
-from millstream.streams.loop.bridge import Bridge, uninterrupted
+from millstream.streams.loop.bridge import Bridge
 from millstream.streams.loop.current import current_bridge
+from millstream.streams.loop.interrupts import uninterrupted
 from millstream.streams.waiting import until
 
 Result = TypeVar("Result")
@@ -216,7 +217,7 @@ class Crew:
         entered.set(None)
         try:
             async with opening as device:
-                membership = Membership(self._job.attach(rank, device), device._context)
+                membership = Membership(self._job.attach(rank, device), device.context)
                 self._memberships[rank], self._devices[rank] = membership, device
                 try:
                     self.results[rank] = await _call(worker, world(membership))
@@ -249,7 +250,7 @@ async def _call(worker: Worker, comm: Communicator) -> Any:
 
 async def _submitters_ended(device: Device) -> None:
     """Wait until no function or callback is left that could submit a collective."""
-    engine = device._engine
+    engine = device.engine
     while True:
         nodes = [each for each in engine.unfinished() if not each.dropped]
         engine.bridge.drain()
@@ -267,7 +268,7 @@ async def _submitters_ended(device: Device) -> None:
 def _settle_echoes(device: Device, errors: Iterable[BaseException]) -> None:
     """Keep a closing device from logging what only repeats, or follows from, a rank's error."""
     told = {summary(error) for error in errors}
-    for failure in device._root.failures():
+    for failure in device.root.failures():
         if is_effect(failure.error) or summary(failure.error) in told:
             failure.retrieve()
 

@@ -5,14 +5,13 @@ from typing import Any
 import attrs
 
 from millstream.kernels.context import KernelContext
-from millstream.kernels.plans import PlanStatistics
+from millstream.kernels.plan_statistics import PlanStatistics
 from millstream.memory.pool import MemoryStatistics
 from millstream.scheduler.threads import Threads, WorkerStatistics
 from millstream.streams.checks import deadlock
+from millstream.streams.engine.core import Gate, Node
 from millstream.streams.engine.engine import Engine
-from millstream.streams.engine.gate import Gate
-from millstream.streams.engine.node import DROPPED, QUEUED, Lane, Node
-from millstream.streams.engine.work import Kind
+from millstream.streams.engine.work import DROPPED, QUEUED, Kind
 
 _MOST_LINES = 40
 
@@ -59,17 +58,17 @@ def take(context: KernelContext) -> Statistics:
 
 def describe(engine: Engine) -> str:
     engine.check_process()
-    heads = [(nodes, lane) for lane in engine.busy_lanes() if (nodes := lane.unfinished())]
-    heads.sort(key=lambda entry: entry[0][0].id)
-    lines = [line for nodes, lane in heads[:_MOST_LINES] for line in _describe_lane(lane, nodes)]
+    heads = engine.heads()
+    lines = [line for head in heads[:_MOST_LINES] for line in _describe_strand(head)]
     if len(heads) > _MOST_LINES:
         lines.append(f"... and {len(heads) - _MOST_LINES} more streams.")
     return "\n".join(lines) or "No task is unfinished."
 
 
-def _describe_lane(lane: Lane, nodes: list[Node]) -> list[str]:
-    head, blocker = nodes[0], lane.blocked_by()
-    behind = sum(not node.is_marker for node in nodes[1:])
+def _describe_strand(head: Node) -> list[str]:
+    blocker = head.blocked_by()
+    others = head.lane.unfinished()[1:] if head.lane.serial else []
+    behind = sum(not node.is_marker for node in others)
     work = head.work
     if head.state not in (QUEUED, DROPPED):
         doing = (work is not None and work.status()) or "is running"

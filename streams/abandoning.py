@@ -11,9 +11,9 @@ def abandon(task: Task) -> None:
 
 
 def disown(task: Task) -> None:
-    node = task._node
+    node = task.node
     if isinstance(node.owner, RootScope) and not node.dropped:
         node.owner.disown(node)
         # Only now: a task sets its failure and then reports it, so one of the two sees the other.
-        if (failure := task._outcome.failure) is not None:
+        if (failure := task.outcome.failure) is not None:
             node.owner.log_if_disowned(failure, node)

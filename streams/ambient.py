@@ -5,12 +5,11 @@ from contextvars import ContextVar
 
 from millstream.base.contexts import bracket
 from millstream.base.errors import UsageError
-from millstream.streams.checks.awaits import current_body
-from millstream.streams.context import BaseStream, DeviceContext, entered
-from millstream.streams.engine.node import running
-from millstream.streams.engine.roles import current_owner
-from millstream.streams.tracer import current_span
-from millstream.tracing.host import Span
+from millstream.streams.context import DeviceContext
+from millstream.streams.core import BaseStream, entered
+from millstream.streams.engine.core import current_body, current_owner, running
+from millstream.streams.observers import current_span
+from millstream.tracing.spans import Span
 
 current_device: ContextVar[DeviceContext | None] = ContextVar("millstream device", default=None)
 """For kernels that have no buffer to tell them."""
@@ -30,7 +29,7 @@ def stream(context: DeviceContext | None = None) -> BaseStream:
         return context.current_stream()
     innermost = entered.get()
     # On a worker that has opened a device of its own, it may be the submitter's stream.
-    if innermost is not None and (innermost[0]._context.engine.is_home() or not neighbours()):
+    if innermost is not None and (innermost[0].context.engine.is_home() or not neighbours()):
         return innermost[0]
     context = current_device.get()
     if context is None or not (context.engine.is_open and context.engine.is_home()):

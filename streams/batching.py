@@ -18,21 +18,18 @@ from millstream.base.errors import (
     TaskCancelled,
     UsageError,
 )
-from millstream.base.locks import Lock
+from millstream.base.native import Lock
 from millstream.base.sites import Site
 from millstream.streams.abandoning import abandon, disown
-from millstream.streams.arguments import REPLACED, Arguments
-from millstream.streams.checks.awaits import awaiting, current_body
-from millstream.streams.containers import ATOMS, weigh
-from millstream.streams.context import BaseStream
+from millstream.streams.arguments import Arguments
+from millstream.streams.checks.awaits import awaiting
+from millstream.streams.core import BaseStream, submit_at, weigh
+from millstream.streams.engine.core import current_body, current_owner, running
 from millstream.streams.engine.failure import Failure
-from millstream.streams.engine.node import Outcome, running
-from millstream.streams.engine.roles import current_owner
 from millstream.streams.engine.work import Placement
 from millstream.streams.functions import FunctionWork
-from millstream.streams.loop.bridge import Flag, OneShot
+from millstream.streams.loop.bridge import Flag
 from millstream.streams.opaque import Opaque
-from millstream.streams.submitting import submit_at
 from millstream.streams.task import Task
 
 Item = TypeVar("Item")
@@ -44,9 +41,9 @@ class _Call:
 
     __slots__ = ("batch", "failure", "item", "result", "sleep")
 
-    def __init__(self, item: object, sleep: OneShot) -> None:
+    def __init__(self, item: object, sleep: Flag) -> None:
         self.item = item
-        self.sleep: OneShot | None = sleep  # None once it has been cancelled.
+        self.sleep: Flag | None = sleep  # None once it has been cancelled.
         self.batch: _Batch | None = None
         self.result: Any = None
         self.failure: Failure | None = None
@@ -92,7 +89,7 @@ class Batcher(Generic[Item, Result]):
         site: Site,
     ) -> None:
         self._stream = stream
-        self._engine = stream._context.engine
+        self._engine = stream.context.engine
         self._bridge = self._engine.bridge
         self._check_cancelled = self._bridge.check_cancelled
         self._function = function
@@ -113,26 +110,26 @@ class Batcher(Generic[Item, Result]):
         self._engine.check_open()
         if self._check_cancelled is not None:
             await self._check_cancelled()
-        if type(item) not in ATOMS and weigh([item], REPLACED) < 0:
+        if weigh(item) < 0:
             item = await self._resolved(item)
         if len(self._waiting) >= self._max_pending:
             raise QueueFullError(
                 f"{len(self._waiting):,} items are waiting for a batch, which is max_pending. "
                 "Try again later, or raise that."
             )
-        sleep = self._bridge.one_shot()
+        sleep = self._bridge.flag_if_current()
         if sleep is None:
             raise UsageError("A batcher can be awaited only in the event loop of its device.")
         call = _Call(item, sleep)
         del item
         try:
-            self._lock.apply(self._waiting.__setitem__, (call, None))
+            self._lock.call(self._waiting.__setitem__, call, None)
             # A batch that is starting can only make this true in error, which does no harm.
             if len(self._waiting) > len(self._promised) * self._max_size:
                 self._plan()
             if current_body.get() is not None:
                 await self._refuse_deadlock(call)
-            await sleep
+            await sleep.wait()
         except BaseException:
             self._withdraw(call)
             raise
@@ -152,20 +149,19 @@ class Batcher(Generic[Item, Result]):
             batches = timer.batches
         for batch in batches:
             if batch in self._promised and call in self._waiting:
-                awaiting(batch.task._node)
+                awaiting(batch.task.node)
 
     async def _resolved(self, item: Any) -> Any:
         """An item with tasks or buffers in it, as a function would get it now."""
         if isinstance(item, Opaque):
             return item.unwrap()
-        context, outcome = self._stream._context, Outcome()
+        context, task = self._stream.context, Task[Any]()
         arguments = Arguments(self._stream, (item,), {}, self._site)
         if arguments.writes:
             raise DTypeError("An item of a batch can't be ms.writes(). Return the new values.")
         work = FunctionWork(batch_item, arguments, Placement.WORKER)
         work.exempt = True
-        node = context.submit(work, context.engine.lone_lane(), self._site, (), outcome)
-        task: Task = Task(node, outcome)
+        context.submit(work, context.engine.host_lane, self._site, (), task)
         try:
             return await task
         finally:
@@ -176,7 +172,7 @@ class Batcher(Generic[Item, Result]):
         if not self._max_wait or self._uncovered() >= self._max_size:
             self._flush()
         elif self._timer is None:
-            self._stream._context.before_close[self._flush] = None
+            self._stream.context.before_close[self._flush] = None
             stop = self._bridge.spawn(self._time, self._context.copy(), _ignore)
             self._timer = _Timer(stop, self._bridge.flag(), {})
 
@@ -189,7 +185,7 @@ class Batcher(Generic[Item, Result]):
             timer.stop()
             timer.over.set()
             self._timer = None
-            self._stream._context.before_close.pop(self._flush, None)
+            self._stream.context.before_close.pop(self._flush, None)
 
     def _flush(self) -> None:
         """Submit batches enough for all that wait."""
@@ -226,11 +222,11 @@ class Batcher(Generic[Item, Result]):
 
     def _on_done(self, batch: _Batch) -> None:
         self._take(batch)  # If it never started, as many items fail as it would have had.
-        task, outcome = batch.task, batch.task._outcome
+        task, outcome = batch.task, batch.task.outcome
         del batch.task
         if not batch.calls and outcome.failure is not None:
             outcome.failure.retrieve()
-        self._answer(batch, outcome.result, outcome.failure)
+        self._answer(batch, outcome.value, outcome.failure)
         if outcome.failure is not None:
             disown(task)
 
@@ -243,7 +239,7 @@ class Batcher(Generic[Item, Result]):
                 failure = Failure(error)
         for call, result in zip(calls, calls if failure is not None else results, strict=True):
             call.batch = None
-            if call.sleep is None or call.sleep.done():
+            if call.sleep is None or call.sleep.abandoned:
                 continue
             if failure is not None:
                 failure.retrieve()  # It is this caller's now, and no scope's.
@@ -252,7 +248,7 @@ class Batcher(Generic[Item, Result]):
                 call.failure = Failure(result)
             else:
                 call.result = result
-            call.sleep.set_result(None)
+            call.sleep.set()
 
     def _listed(self, results: Any, count: int) -> list[Any]:
         name = getattr(self._function, "__name__", type(self._function).__name__)

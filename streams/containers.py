@@ -1,122 +1,116 @@
-"""Finding and replacing things inside lists, tuples and dicts, however large, deep or cyclic."""
+"""Replacing things inside containers, however large, deep, shared or cyclic those are."""
 
 import copy
-import dataclasses
-import types
-from collections.abc import Callable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
 
-import attrs
-import numpy as np
-
-ATOMS = _ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
+ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 CONTAINERS = (list, tuple, dict)
-ARRAYS = (np.ndarray, memoryview, bytearray)
-
-_CONTAINER, _SOUGHT, _ARRAY = range(3)
-# Remembering every container would take most of a search. It is enough for an end, and for a
-# linear cost, to remember one whenever this many items have gone by.
-_STRETCH = 64
 
 
-def weigh(container: Any, sought: tuple[type, ...]) -> int:
-    """The bytes of the arrays within a container, or -1 if it holds an instance of `sought`."""
-    roles: dict[type, int] = {}
-    arrays: dict[int, int] = {}
-    seen: set[int] = set()
-    stack = [container]
-    credit = _STRETCH
-    while stack:
-        container = stack.pop()
-        credit -= len(container) + 1
-        if credit < 0:
-            if id(container) in seen:
-                credit = 0
-                continue
-            seen.add(id(container))
-            credit = _STRETCH
-        if type(container) is dict:
-            plain: dict[Any, Any] = container
-            for item in plain.values():
-                if type(item) not in _ATOMS and _is_sought(item, sought, roles, stack, arrays):
-                    return -1
-        else:
-            for item in container.values() if isinstance(container, dict) else container:
-                if type(item) not in _ATOMS and _is_sought(item, sought, roles, stack, arrays):
-                    return -1
-    return sum(arrays.values())
+class Parts(NamedTuple):
+    """`fill(make(seeds), contents)` is a copy. Only the contents may lead back to the value."""
+
+    seeds: Sequence[Any]
+    contents: Sequence[Any]
+    make: Callable[[Sequence[Any]], Any]
+    fill: Callable[[Any, Sequence[Any]], object] = lambda made, contents: None
 
 
-def _is_sought(
-    item: Any,
-    sought: tuple[type, ...],
-    roles: dict[type, int],
-    stack: list[Any],
-    arrays: dict[int, int],
-) -> bool:
-    """If it isn't, a container goes on the stack, and an array is weighed."""
-    kind = type(item)
-    role = _CONTAINER if kind is dict or kind is list else roles.get(kind)
-    if role is None:
-        matches = [issubclass(kind, each) for each in (CONTAINERS, sought, ARRAYS, object)]
-        role = roles[kind] = matches.index(True)
-    if role is _CONTAINER:
-        stack.append(item)
-    elif role is _ARRAY:
-        arrays[id(item)] = size_of(item)
-    return role is _SOUGHT
+def items_of(value: Any) -> Parts | None:
+    """The items of a list or a tuple, or the values of a dict. None for anything else."""
+    if isinstance(value, tuple):
+        return Parts(value, (), lambda items: _tuple_like(value, items))
+    if not isinstance(value, list | dict):
+        return None
+    keys = list(value) if isinstance(value, dict) else range(len(value))
+
+    def fill(made: Any, items: Sequence[Any]) -> None:
+        for key, item in zip(keys, items, strict=True):
+            made[key] = item
+
+    contents = list(value.values() if isinstance(value, dict) else value)
+    return Parts((), contents, lambda _: copy.copy(value), fill)
 
 
-def size_of(array: Any) -> int:
-    size: int = len(array) if isinstance(array, bytearray) else array.nbytes
-    return size
+def rewrite(
+    value: Any,
+    chosen: Callable[[Any], bool],
+    change: Callable[[Any], Any],
+    parts_of: Callable[[Any], Parts | None] = items_of,
+    *,
+    copy_all: bool = False,
+    copies: list[tuple[Any, Any]] | None = None,
+) -> Any:
+    """`value`, with `change(part)` in place of each part that is `chosen`, once each, in order.
 
-
-def substitute(value: Any, replace: Callable[[Any], Any], seen: dict[int, Any]) -> Any:
-    """`value` with `replace` applied to all within its lists, tuples and dicts.
-
-    A container in which nothing changes is the same object, so the function can still change it.
+    A container that leads to such a part is copied. Any other stays itself, unless `copy_all`,
+    which spares only tuples. `copies` gets each container that is not a tuple, with its copy.
     """
-    stack: list[tuple[Any, list[Any], list[Any]]] = []
-    new: list[Any] = []
-    container, old = None, [value]
+    new: dict[int, Any] = {}
+    opened: dict[int, Parts] = {}
+    holders: defaultdict[int, list[int]] = defaultdict(list)
+    stale: list[int] = []
+    seen: dict[int, Any] = {}  # It keeps them, so that nothing else gets one of their ids.
+    stack = [value]
+    while stack:
+        part = stack.pop()
+        if type(part) in ATOMS or id(part) in seen:
+            continue
+        seen[id(part)] = part
+        if chosen(part):
+            new[id(part)] = change(part)
+            stale.append(id(part))
+        elif (parts := parts_of(part)) is not None:
+            opened[id(part)] = parts
+            inner = [each for each in (*parts.seeds, *parts.contents) if type(each) not in ATOMS]
+            for each in inner:
+                holders[id(each)].append(id(part))
+            stack += reversed(inner)
+            if copy_all and type(part) is not tuple:
+                stale.append(id(part))
+
+    to_copy = set(stale)
+    for each in stale:
+        found = set(holders.pop(each, ())) - to_copy
+        to_copy |= found
+        stale += found
+
+    def copied(container: Any) -> Generator[Any, Any, Any]:
+        """Yields each of its parts, and is sent what takes that part's place."""
+        parts, seeds, contents = opened[id(container)], [], []
+        for each in parts.seeds:
+            seeds.append((yield each))
+        if id(container) not in new:  # A cycle may have led back to it meanwhile.
+            made = new[id(container)] = parts.make(seeds)
+            if copies is not None and type(container) is not tuple:
+                copies.append((container, made))
+            for each in parts.contents:
+                contents.append((yield each))
+            parts.fill(made, contents)
+        return new[id(container)]
+
+    unfinished: list[Generator[Any, Any, Any]] = []  # In place of recursion, which has a limit.
+    part = value
     while True:
-        while len(new) < len(old):
-            item = old[len(new)]
-            if type(item) in _ATOMS:
-                new.append(item)
-            elif not isinstance(item, CONTAINERS):
-                new.append(replace(item))
-            elif id(item) in seen:
-                new.append(seen[id(item)])
-            else:
-                seen[id(item)] = item
-                stack.append((container, old, new))
-                container, new = item, []
-                old = list(item.values() if isinstance(item, dict) else item)
-        if not stack:
-            return new[0]
-        for position in range(len(old)):
-            if old[position] is not new[position]:
-                seen[id(container)] = _rebuild(container, new)
+        if id(part) in to_copy and id(part) not in new:
+            unfinished.append(copied(part))
+            answer = None
+        else:
+            answer = new.get(id(part), part)
+        while unfinished:
+            try:
+                part = unfinished[-1].send(answer)
                 break
-        item = seen[id(container)]
-        container, old, new = stack.pop()
-        new.append(item)
+            except StopIteration as stop:
+                unfinished.pop()
+                answer = stop.value
+        else:
+            return answer
 
 
-def _rebuild(container: Any, items: list[Any]) -> Any:
-    if isinstance(container, tuple):
-        return _tuple_like(container, items)
-    rebuilt = copy.copy(container)
-    for key, item in zip(
-        container if isinstance(container, dict) else range(len(items)), items, strict=True
-    ):
-        rebuilt[key] = item
-    return rebuilt
-
-
-def _tuple_like(model: tuple[Any, ...], items: list[Any]) -> Any:
+def _tuple_like(model: tuple[Any, ...], items: Sequence[Any]) -> Any:
     """Not by a subclass's own constructor, which may take anything."""
     kind = type(model)
     if hasattr(kind, "n_sequence_fields"):  # It is written in C, as `os.stat_result` is.
@@ -125,13 +119,3 @@ def _tuple_like(model: tuple[Any, ...], items: list[Any]) -> Any:
     if kind.__dictoffset__:
         vars(made).update(vars(model))
     return made
-
-
-def field_names(value: Any) -> list[str]:
-    if isinstance(value, type):
-        return []
-    if dataclasses.is_dataclass(value):
-        return [field.name for field in dataclasses.fields(value)]
-    if attrs.has(type(value)):
-        return [field.name for field in attrs.fields(type(value))]
-    return list(vars(value)) if isinstance(value, types.SimpleNamespace) else []

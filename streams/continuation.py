@@ -1,11 +1,13 @@
 """The part of a task that runs on the event loop, in an async task of its own."""
 
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
 
-from millstream.streams.checks.awaits import current_body
+from millstream.streams.checks.awaits import TaskBody
+from millstream.streams.engine.core import Node, current_body
 from millstream.streams.engine.failure import Failure
-from millstream.streams.engine.node import Node
+from millstream.streams.engine.work import PENDING, Work
 
 
 class Continuation:
@@ -27,7 +29,7 @@ class Continuation:
 
     def begin(self) -> None:
         """From the task's `run`, on any thread, perhaps twice."""
-        self._node.lane.engine.bridge.post(self._spawn, contextvars.copy_context())
+        self._node.engine.bridge.post(self._spawn, contextvars.copy_context())
 
     def cancel(self) -> None:
         if self._cancel is not None:
@@ -40,11 +42,11 @@ class Continuation:
         if self._node.cancel_requested:
             self._on_exit(None, None, True)
         else:
-            self._cancel = self._node.lane.engine.bridge.spawn(self._body, context, self._on_exit)
+            self._cancel = self._node.engine.bridge.spawn(self._body, context, self._on_exit)
         self._spawned = True
 
     async def _body(self) -> object:
-        current_body.set((self._node, self._node.lane.engine.bridge.body()))
+        current_body.set(TaskBody(self._node))
         try:
             return self._finish(await self._start())
         finally:
@@ -54,6 +56,27 @@ class Continuation:
         node, self._cancel = self._node, None
         if self._discard is not None:
             self._discard()
-        node.lane.engine.resolve(
-            node, result, Failure.cancellation(node) if was_cancelled else error
+        node.engine.resolve(node, result, Failure.cancellation(node) if was_cancelled else error)
+
+
+class Awaiting(Work):
+    """The rest of a task whose plain function has returned a coroutine."""
+
+    def __init__(self, node: Node, coroutine: Coroutine[Any, Any, object]) -> None:
+        super().__init__(node.label, node.kind, node.placement)
+        self._continuation: Continuation | None = Continuation(
+            node, lambda: coroutine, lambda result: result, coroutine.close
         )
+
+    def run(self, node: Node) -> object:
+        assert self._continuation is not None
+        self._continuation.begin()
+        return PENDING
+
+    def interrupt(self, node: Node, abandon: bool) -> bool:
+        if self._continuation is not None:
+            self._continuation.cancel()
+        return True
+
+    def release(self) -> None:
+        self._continuation = None

@@ -12,64 +12,49 @@ from typing import Any, Protocol
 from millstream.base.errors import ClosedError, UsageError
 from millstream.base.sites import Site, caller
 from millstream.memory.buffer import Buffer
+from millstream.memory.core import Dependents as BaseDependents
+from millstream.memory.core import Region, Subregion
 from millstream.memory.elements import Elements
-from millstream.memory.history import Region, Subregion
 from millstream.memory.read_only import Mirror
 from millstream.streams.engine.work import Work
 
-# An element keeps all of its source's memory allocated, so only the latest few stay views.
-_MOST_VIEWS = 8
+_FIRST_SWEEP = 8
 
 
 class Device(Protocol):
-    ops: Any
+    @property
+    def ops(self) -> Any: ...
 
     def copy_aside(self, buffer: Buffer, site: Site) -> Buffer: ...
 
 
-class Dependents:
+class Dependents(BaseDependents):
     """Those of one device, or of one recording. It holds them weakly. The loop's thread only."""
-
-    __slots__ = ("_device", "_elements", "_mirrors", "_undecided", "any")
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._elements: list[weakref.ref[Buffer]] = []  # The oldest first.
         self._undecided: list[weakref.ref[Buffer]] = []  # Each may be an element or a row.
         self._mirrors: list[weakref.ref[Mirror]] = []
-        self.any = False  # False only if there are none.
 
     def add_element(self, element: Buffer) -> None:
-        self.any = True
-        if element._pending is not None:
+        if element.pending is not None:
+            self.has_others = True
             _add(self._undecided, element)
             return
-        if len(self._elements) >= _MOST_VIEWS:
-            self._elements = _living(self._elements)
-        if len(self._elements) >= _MOST_VIEWS:
-            self.separate(self._elements.pop(0)())
-        self._elements.append(weakref.ref(element))
+        while not self.keep_as_view(element):
+            self.separate(self.elements.pop(0)())
 
     def add_mirror(self, mirror: Mirror) -> None:
-        self.any = True
+        self.has_others = True
         _add(self._mirrors, mirror)
 
     def before(self, work: Work) -> None:
-        """`before_write`, for work that is about to be submitted. Most find nothing to do."""
-        writes = work.writes
+        """`before_write`, for work that is about to be submitted."""
+        writes = partial(touches_any, work.writes)
         if self._mirrors and work.reads_as_it_writes():
-            self.refuse_lagging(partial(touches_any, work.reads), partial(touches_any, writes))
-        found, alive = bool(self._undecided), bool(self._mirrors)
-        for reference in self._elements:
-            element: Elements | None = reference()
-            if element is not None:
-                alive = True
-                found = found or touches_any(writes, element)
-        if found:
-            self.before_write(partial(touches_any, writes))
-        elif not alive:
-            self._elements.clear()
-            self.any = False
+            self.refuse_lagging(partial(touches_any, work.reads), writes)
+        self.before_write(writes)
+        self.has_others = bool(self._undecided or self._mirrors)
 
     def after(self, writes: Sequence[Region], stream: object) -> None:
         if self._mirrors:
@@ -78,10 +63,10 @@ class Dependents:
     def before_write(self, touches: Callable[[Buffer], bool]) -> None:
         """Separate the elements whose bytes are about to change."""
         self._undecided = _living(self._undecided)
-        for group in (self._elements, self._undecided):
+        for group in (self.elements, self._undecided):
             for reference in group.copy():
                 element = reference()
-                if element is not None and touches(element):
+                if element is not None and element.lease.owner is not None and touches(element):
                     self.separate(element)
                     group[:] = [each for each in group if each is not reference]
 
@@ -98,9 +83,9 @@ class Dependents:
         """A mirror is renewed between tasks, so it can't show a task the task's own writes."""
         stale = set()  # The oldest mirrors come first, and one may be the source of another.
         for mirror in self._living_mirrors():
-            if not (writes(mirror.source) or mirror.source._lease in stale):
+            if not (writes(mirror.source) or mirror.source.lease in stale):
                 continue
-            stale.add(mirror.copy._lease)
+            stale.add(mirror.copy.lease)
             if reads(mirror.copy):
                 raise UsageError(
                     f"This call reads {mirror.copy!r} and writes its source. NumPy would have a "
@@ -111,35 +96,35 @@ class Dependents:
     def _living_mirrors(self) -> list[Mirror]:
         self._mirrors = _living(self._mirrors)
         mirrors = [reference() for reference in self._mirrors]
-        return [m for m in mirrors if m and m.source._lease.owner and m.copy._lease.owner]
+        return [m for m in mirrors if m and m.source.lease.owner and m.copy.lease.owner]
 
     def before_lending(self, buffer: object) -> None:
         """User code might keep an element's array, or write the source while it holds that."""
-        for group in (self._elements, self._undecided):
+        for group in (self.elements, self._undecided):
             for place, reference in enumerate(group):
                 if reference() is buffer:
                     self.separate(group.pop(place)())
                     return
 
     def separate_all(self) -> None:
-        while self._elements:
-            self.separate(self._elements.pop()())
+        while self.elements:
+            self.separate(self.elements.pop()())
 
     def separate(self, element: Buffer | None) -> None:
         """Give an element memory of its own."""
-        if element is None or element._lease.owner is None:
+        if element is None or element.lease.owner is None:
             return
-        if element._outline().ndim is None and element._known() is None:
-            element._move_to(element._unless_scalar())
-        elif element._scalar:
+        if element.outline().ndim is None and element.known_layout() is None:
+            element.move_to(element.unless_scalar())
+        elif element.scalar:
             try:
-                element._move_to(self._device.copy_aside(element, caller()))
+                element.move_to(self._device.copy_aside(element, caller()))
             except ClosedError:  # Then nothing can write its source either.
                 return
 
 
 def touches_any(writes: Sequence[Region], buffer: Elements) -> bool:
-    own: Region = buffer._region
+    own: Region = buffer.region
     for region in writes:
         if region.marks is own.marks and (not isinstance(own, Subregion) or own.overlaps(region)):
             return True
@@ -151,6 +136,6 @@ def _living(references: list[Any]) -> list[Any]:
 
 
 def _add(references: list[Any], value: object) -> None:
-    if len(references) >= _MOST_VIEWS and len(references).bit_count() == 1:
+    if len(references) >= _FIRST_SWEEP and len(references).bit_count() == 1:
         references[:] = _living(references)
     references.append(weakref.ref(value))

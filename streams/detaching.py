@@ -5,14 +5,16 @@ buffer's memory from being reused: see `memory.aliases`.
 """
 
 import collections
+import dataclasses
 import types
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from millstream.memory.allocator import HostArray, host_copy
-from millstream.streams.containers import field_names, substitute
+from millstream.streams.containers import CONTAINERS, rewrite
 
 # How far a result is searched through objects that declare no fields, and may lead anywhere.
 _MOST_OBJECTS_DEEP = 3
@@ -20,36 +22,48 @@ _MOST_OBJECTS_DEEP = 3
 
 def detach(result: object, arrays: Sequence[HostArray]) -> object:
     """`result`, with a copy in place of each array in it that shares memory with `arrays`."""
-    seen: dict[int, Any] = {}
-    replaced = []  # Kept, so that nothing else gets an id that has been seen.
+    seen: dict[int, Any] = {}  # It keeps them, so that nothing else gets one of their ids.
     holders: list[tuple[Any, int]] = []
+    copies: dict[int, tuple[Any, Any]] = {}
     depth = 0
 
-    def replace(value: Any) -> Any:
+    def is_shared(value: Any) -> bool:
         if isinstance(value, np.ndarray | np.void | memoryview):
-            if any(np.may_share_memory(value, array) for array in arrays):
-                return _copy(value)
-        elif id(value) not in seen:
+            return any(np.may_share_memory(value, array) for array in arrays)
+        if not isinstance(value, CONTAINERS) and id(value) not in seen:
             seen[id(value)] = value
             holders.append((value, depth))
-        return value
+        return False
 
-    result = substitute(result, replace, seen)
+    def detached(value: Any) -> Any:
+        if id(value) not in copies:
+            copies[id(value)] = value, rewrite(value, is_shared, _copy)
+        return copies[id(value)][1]
+
+    result = detached(result)
     for holder, depth in holders:
-        names = field_names(holder)
+        names = _field_names(holder)
         if not names and depth < _MOST_OBJECTS_DEEP:
             names, depth = _attribute_names(holder), depth + 1
         if isinstance(holder, collections.deque):
             for position, item in enumerate(list(holder)):
-                if (own := substitute(item, replace, seen)) is not item:
-                    replaced.append(item)
+                if (own := detached(item)) is not item:
                     holder[position] = own
         for name in names:
             field = getattr(holder, name, None)
-            if (own := substitute(field, replace, seen)) is not field:
-                replaced.append(field)
+            if (own := detached(field)) is not field:
                 object.__setattr__(holder, name, own)
     return result
+
+
+def _field_names(value: Any) -> list[str]:
+    if isinstance(value, type):
+        return []
+    if dataclasses.is_dataclass(value):
+        return [field.name for field in dataclasses.fields(value)]
+    if attrs.has(type(value)):
+        return [field.name for field in attrs.fields(type(value))]
+    return list(vars(value)) if isinstance(value, types.SimpleNamespace) else []
 
 
 def _copy(value: Any) -> Any:

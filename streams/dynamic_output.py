@@ -3,11 +3,11 @@
 from millstream.base.sites import Site
 from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
+from millstream.memory.layout import Layout, layout_like
 from millstream.memory.pending import DynamicShape, Outline, Pending
 from millstream.memory.pool import Pool
-from millstream.memory.spec import Layout, layout_like
-from millstream.streams.context import BaseStream
-from millstream.streams.engine.node import Node, Outcome
+from millstream.streams.core import BaseStream
+from millstream.streams.engine.core import Node, Outcome
 from millstream.streams.engine.work import Kind, Placement, Work
 from millstream.streams.task import Task
 from millstream.streams.transfers import snapshot
@@ -28,7 +28,7 @@ class DynamicOutput:
 
     def buffer(self) -> Buffer:
         """The consumers' side."""
-        return Buffer._awaiting(self._lease, Pending(self._shape, self._outline))
+        return Buffer.awaiting(self._lease, Pending(self._shape, self._outline))
 
     def allocate(self, layout: Layout, site: Site) -> Array:
         """From the running task. Raises OutOfMemoryError."""
@@ -54,7 +54,7 @@ class _Arrival(Work):
         self._allocator = allocator
 
     def run(self, node: Node) -> None:
-        values = snapshot(self.inputs[0].result)
+        values = snapshot(self.inputs[0].value)
         target = self._output.allocate(layout_like(values), node.site)
         self._allocator.from_host(target, values)
         self._output.publish()
@@ -73,10 +73,10 @@ class ResultUpload:
         self.outcome = Outcome()
         self._stream = stream
         self._site = site
-        self._output = DynamicOutput(stream._context.pool, outline)
+        self._output = DynamicOutput(stream.context.pool, outline)
         self.out = self._output.buffer()
 
     def submit(self) -> Task:
-        work = _Arrival(self.source, self._output, self._stream._context.allocator)
-        node = self._stream._enqueue(work, self._site, (), self.outcome)
-        return Task(node, self.outcome, self.out)
+        work = _Arrival(self.source, self._output, self._stream.context.allocator)
+        self._stream.enqueue(work, self._site, (), self.outcome)
+        return Task.giving(self.outcome, self.out)

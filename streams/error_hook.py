@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from millstream.base.locks import Lock
 from millstream.base.log import log_error, logger
+from millstream.base.native import Lock
 from millstream.streams.checks import deadlock
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import Failure, set_context
-from millstream.streams.engine.node import Node, fire
 from millstream.streams.loop.bridge import Bridge
 
 _MOST_SEARCHED = 1000  # With more tasks queued, a flood of failures would take quadratic time.
@@ -50,7 +50,7 @@ class ErrorHook:
 
     def _after_callbacks(self, failure: Failure, node: Node) -> None:
         if node.done or node.dropped:
-            fire(node)
+            node.fire()
             self._deliver(failure)
         else:
             node.watch(lambda: self._deliver(failure))
@@ -60,9 +60,7 @@ class ErrorHook:
         if nodes is None:
             return
         seen = len(nodes)
-        if not failure.settled and any(
-            node in (node.lane.engine.root.awaited or ()) for node in nodes
-        ):
+        if not failure.settled and any(node in (node.engine.root.awaited or ()) for node in nodes):
             # The waiter is about to resume. Should it be cancelled first, the failure is ours.
             self._bridge.post(self._deliver, failure)
             return
@@ -82,12 +80,12 @@ class ErrorHook:
         """A task that the failure is about to skip, on its way to one that is awaited."""
 
         def is_next(node: Node) -> bool:
-            return node.lane.engine.inherited(node) is failure
+            return node.engine.inherited(node) is failure
 
         skipped = self._pending.get(failure)
         if skipped is None:
             return None
-        engine = skipped[0].lane.engine
+        engine = skipped[0].engine
         if engine.counts()[1] <= _MOST_SEARCHED:
             for target in engine.root.awaited or ():
                 if (path := deadlock.find_path(target, is_next)) is not None:

@@ -8,31 +8,31 @@ import numpy as np
 
 from millstream.base.errors import UsageError
 from millstream.base.sites import Site
-from millstream.memory.aliases import Lent
+from millstream.memory.aliases import Lent, watch
 from millstream.memory.allocator import Allocator, HostArray, Wait
 from millstream.memory.buffer import Buffer
-from millstream.streams.checks.awaits import awaiting, current_body, wait_inside_task
-from millstream.streams.checks.happens_before import see
-from millstream.streams.checks.races import observe
+from millstream.streams.checks.awaits import TaskBody, awaiting
 from millstream.streams.context import DeviceContext
+from millstream.streams.engine.core import Node, Outcome, current_body, running
 from millstream.streams.engine.helpers import Helper
-from millstream.streams.engine.node import Node, Outcome, running
 from millstream.streams.engine.work import Placement
-from millstream.streams.loop.bridge import uninterrupted
+from millstream.streams.loop.interrupts import uninterrupted
+from millstream.streams.observers import see
 from millstream.streams.task import Task
 from millstream.streams.transfers import Borrow, Download
 
 
 def download(context: DeviceContext, buffer: Buffer, site: Site) -> Task:
     """A copy that is on no stream, and waits only for the buffer's writers."""
-    work, outcome = Download(buffer, context.allocator), Outcome()
+    work, task = Download(buffer, context.allocator), Task[HostArray]()
     work.exempt = True
-    return Task(context.submit(work, context.engine.lone_lane(), site, (), outcome), outcome)
+    context.submit(work, context.engine.host_lane, site, (), task)
+    return task
 
 
 def read(context: DeviceContext, buffer: Buffer, site: Site) -> Coroutine[Any, Any, HostArray]:
     """Submit the copy now, and return what awaits it."""
-    return _values(download(context, buffer, site), buffer if buffer._pending is not None else None)
+    return _values(download(context, buffer, site), buffer if buffer.pending is not None else None)
 
 
 async def _values(task: Task, of_unknown_shape: Buffer | None) -> HostArray:
@@ -43,7 +43,7 @@ async def _values(task: Task, of_unknown_shape: Buffer | None) -> HostArray:
         del task, of_unknown_shape  # The traceback holds this frame, and both hold the exception.
         raise
     if of_unknown_shape is not None:
-        of_unknown_shape._known()
+        of_unknown_shape.known_layout()
     return values
 
 
@@ -66,9 +66,9 @@ def _return_after(wait: Wait, borrow: Node) -> None:
     try:
         wait()
     except Exception as error:
-        borrow.lane.engine.resolve(borrow, error=error)
+        borrow.engine.resolve(borrow, error=error)
     else:
-        borrow.lane.engine.resolve(borrow)
+        borrow.engine.resolve(borrow)
 
 
 class Borrowing:
@@ -88,7 +88,7 @@ class Borrowing:
     async def __aenter__(self) -> Any:
         if self._outcome is not None:
             raise UsageError("Each borrow() call lends the buffer once. Call it again.")
-        self._buffer._check(self._context, self._write)
+        self._buffer.check_use(self._context, self._write)
         self._outcome = Outcome()
         try:
             return await self._enter(self._outcome)
@@ -105,18 +105,18 @@ class Borrowing:
         work = (Borrow if in_place else _BorrowCopy)(
             self._buffer, self._write, allocator, ready.set
         )
-        node = context.submit(work, engine.lone_lane(), self._site, (), outcome)
+        node = context.submit(work, engine.host_lane, self._site, (), outcome)
         node.watch(ready.set, True)
         wait = awaiting(node)
-        await (ready.wait() if wait is None else wait_inside_task(engine.bridge, ready, wait))
+        await (ready.wait() if wait is None else wait.wait(ready))
         if outcome.failure is not None:
             try:
                 raise outcome.failure.retrieve()
             finally:
                 del self, outcome, work
-        self._buffer._known()
-        see(node.lane, node.id)
-        array = self._buffer._array
+        self._buffer.known_layout()
+        see(node.strand, node.id)
+        array = self._buffer.array
         self._write_back: Wait | None = None
         if isinstance(work, _BorrowCopy):
             self._array = work.values
@@ -132,7 +132,7 @@ class Borrowing:
         if self._enclosing is not None:
             self._enclosing.begin()
         running.set(node)
-        current_body.set((node, engine.bridge.body()))
+        current_body.set(TaskBody(node))
         return self._array
 
     @uninterrupted
@@ -158,7 +158,7 @@ class Borrowing:
     def _alias(self, array: Any) -> Any:
         """The program may keep it, or a view of it, beyond the block."""
         allocator = self._context.allocator
-        (own,) = Lent(allocator, [array], [self._buffer._lease.watch()]).take()
+        (own,) = Lent(allocator, [array], [watch(self._buffer.lease)]).take()
         return allocator.native(own) if self._native else allocator.to_host(own).view()
 
     def _forbid_writes(self) -> None:
@@ -166,7 +166,7 @@ class Borrowing:
             self._array.flags.writeable = False
 
     def _end(self) -> None:
-        node: Node | None = getattr(self._outcome, "node", None)  # The submit may have raised.
+        node = None if self._outcome is None else self._outcome.node  # The submit may have raised.
         if node is not None:
             self._context.engine.resolve(node)
-            observe(node)
+            node.engine.see(node)

@@ -8,19 +8,18 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from millstream.base.errors import ClosedError, DTypeError, UsageError
-from millstream.base.locks import later
 from millstream.base.log import log_error
+from millstream.base.native import later
 from millstream.base.sites import Site
 from millstream.streams.arguments import Arguments
 from millstream.streams.checks.awaits import awaiting
-from millstream.streams.context import BaseStream
-from millstream.streams.engine.node import Node, running
-from millstream.streams.engine.roles import Executor, Owner, current_owner
+from millstream.streams.core import BaseStream, mark_running, submit_at
+from millstream.streams.engine.core import Executor, Node, Owner, current_owner, running
 from millstream.streams.engine.work import Placement
-from millstream.streams.functions import FunctionWork, mark_running
-from millstream.streams.loop.bridge import Flag, uninterrupted
+from millstream.streams.functions import FunctionWork
+from millstream.streams.loop.bridge import Flag
+from millstream.streams.loop.interrupts import uninterrupted
 from millstream.streams.scope import Scope
-from millstream.streams.submitting import submit_at
 from millstream.streams.task import Task
 from millstream.streams.waiting import until
 
@@ -42,7 +41,7 @@ class Results(Generic[T]):
 
     def __init__(self, stream: BaseStream, ahead: int, site: Site) -> None:
         self._stream = stream
-        self._bridge = stream._context.engine.bridge
+        self._bridge = stream.context.engine.bridge
         self._ahead = ahead
         self._site = site
         self._scope = Scope(_UNREAD)
@@ -52,7 +51,7 @@ class Results(Generic[T]):
     async def __aenter__(self) -> Self:
         if self._entered:
             raise UsageError("This block can be entered only once. Make another.")
-        self._stream._context.engine.check_open()
+        self._stream.context.engine.check_open()
         self._entered = True
         self._scope.open()
         try:
@@ -106,7 +105,7 @@ class Results(Generic[T]):
         """The first task that is due, once it is over. It stays due if this is cancelled."""
         task = self._due.popleft()
         try:
-            await until(task._node, True)
+            await until(task.node, True)
         except BaseException:
             self._due.appendleft(task)
             raise
@@ -170,7 +169,7 @@ class Iteration(Results[T]):
             self._retire()
 
     def _start(self) -> None:
-        executor = self._stream._context.engine.executor
+        executor = self._stream.context.engine.executor
         if executor.has_threads and not self._pinned:
             self._thread = executor.set_apart(1)
         try:
@@ -191,9 +190,9 @@ class Iteration(Results[T]):
         stream, site = self._stream, self._site
         work = FunctionWork(function, Arguments(stream, (), {}, site), Placement.WORKER)
         work.executor = self._thread
-        task = stream._put(work, site, None, self._last)
-        if stream._lane.track.concurrent:
-            self._last = (task._node,)
+        task = stream.put(work, site, None, self._last)
+        if stream.lane.track.concurrent:
+            self._last = (task.node,)
         return task
 
     async def _close(self, error: BaseException | None) -> None:
@@ -201,8 +200,8 @@ class Iteration(Results[T]):
         scope.open()
         try:
             task = self._owned(self._submit, self._steps.close)
-            awaiting(task._node)  # Raises if that could never end.
-            await until(task._node, True, shield=True)
+            awaiting(task.node)  # Raises if that could never end.
+            await until(task.node, True, shield=True)
             if error is None and not task.cancelled():
                 task.result()
         except ClosedError:
@@ -216,7 +215,7 @@ class Iteration(Results[T]):
         context.run(current_owner.set, None)
         with contextlib.suppress(ClosedError, UsageError):  # A finalizer may be on any thread.
             if self._steps.is_suspended():
-                context.run(self._submit, self._steps.close)._node.watch(self._retire, True)
+                context.run(self._submit, self._steps.close).node.watch(self._retire, True)
                 return
         later(self._retire)
 
@@ -288,7 +287,7 @@ class Mapping(Results[T]):
                 if not (self._is_reading or self._undelivered):
                     raise self._ending()
                 if self._undelivered:
-                    awaiting(next(iter(self._undelivered))._node)  # Raises if that could never end.
+                    awaiting(next(iter(self._undelivered)).node)  # Raises if that could never end.
                 await self._wait_for_news()
             taken = [await self._take()]
             del self._undelivered[taken[0]]
@@ -388,7 +387,7 @@ class Mapping(Results[T]):
 
 def _pop_result(taken: list[Task]) -> Any:
     """No frame has a name for the task, or its error's traceback would lead back to the error."""
-    node = taken[0]._node
+    node = taken[0].node
     try:
         return taken.pop().result()
     except StopAsyncIteration as error:  # It would pass for the end of the results.

@@ -29,7 +29,7 @@ def get(engine: Engine, set_up: SetUp) -> Any:
 
 
 def serve(engine: Engine, work: Callable[..., object], *args: object) -> None:
-    """A worker's whole life. Being uncompiled, it has the frame that warnings are ascribed to."""
+    """A thread's whole life."""
     try:
         work(*args)
     finally:

@@ -6,9 +6,9 @@ uploaded only by `commit`, so that a call which is refused leaves nothing behind
 
 from millstream.base.sites import Site
 from millstream.memory.buffer import Buffer, Writes
-from millstream.streams.context import BaseStream
+from millstream.streams.core import BaseStream
 from millstream.streams.dynamic_output import ResultUpload
-from millstream.streams.engine.node import Node, Outcome
+from millstream.streams.engine.core import Node, Outcome
 from millstream.streams.engine.work import Work
 from millstream.streams.task import Task
 from millstream.streams.transfers import UploadRequest
@@ -25,18 +25,18 @@ class Operands:
 
     def buffer(self, value: object, role: str) -> Buffer:
         """What stands for a buffer, `ms.writes` of one, a task or an array."""
-        context = self.stream._context
+        context = self.stream.context
         if isinstance(value, Writes):
             return context.require(value.buffer, role, True)
         if isinstance(value, Buffer):
-            value._check(context)
+            value.check_use(context)
             return value
         if isinstance(value, Task) and value.out is not None:
             self.result(value)
             return context.require(value.out, role)
         upload: UploadRequest | ResultUpload
         if isinstance(value, Task):
-            upload = ResultUpload(self.stream, value._outcome, self.site)
+            upload = ResultUpload(self.stream, value.outcome, self.site)
         else:
             upload = UploadRequest(self.stream, value, None, self.site)
         self._uploads = [*(self._uploads or ()), upload]
@@ -46,24 +46,24 @@ class Operands:
     def lent(self, value: object, role: str) -> Buffer:
         """`buffer`, for a call that gives its array to user code."""
         buffer = self.buffer(value, role)
-        dependents = self.stream._context.dependents
+        dependents = self.stream.context.dependents
         if dependents.any:
             dependents.before_lending(buffer)
         return buffer
 
     def result(self, task: Task) -> Outcome:
         """Have the call come after a task, and fail if that does."""
-        self.inputs.append(task._outcome)
-        return task._outcome
+        self.inputs.append(task.outcome)
+        return task.outcome
 
-    def commit(self, work: Work | None, others: int = 0) -> None:
+    def commit(self, work: Work | Node | None, others: int = 0) -> None:
         """Submit the uploads, unless `work` would be refused after them and `others` more tasks."""
         uploads = self._uploads or ()
         if work is not None and (uploads or others):
-            self.stream._preflight(work, self.site, self._awaited(), len(uploads) + others + 1)
+            self.stream.preflight(work, self.site, self._awaited(), len(uploads) + others + 1)
         self._uploads = None
         for upload in uploads:
-            self.stream._context.take(upload)
+            self.stream.context.take(upload)
 
     def _awaited(self) -> list[Node]:
         """The tasks there are already that the call will come after, directly or by an upload."""

@@ -2,20 +2,19 @@
 
 import weakref
 
-from millstream.base.locks import later
-from millstream.streams.engine.node import Backlog
-from millstream.streams.engine.roles import Executor
+from millstream.base.native import later
+from millstream.streams.engine.core import Lane
 
 
-def retire_with(stream: object, backlog: Backlog, threads: Executor) -> None:
+def retire_with(stream: object, lane: Lane) -> None:
     """That is when the program has dropped the stream, and its tasks have ended."""
 
     def look() -> None:
-        if not backlog.tasks:
-            threads.retire()
+        if not lane.tasks:
+            lane.executor.retire()
 
     def watch() -> None:
-        backlog.watchers.append(look)
+        lane.watchers.append(look)
         look()
 
     weakref.finalize(stream, later, watch).atexit = False

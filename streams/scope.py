@@ -2,21 +2,20 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
 from millstream.base.errors import UsageError
-from millstream.base.locks import Lock
 from millstream.base.log import log_error
-from millstream.streams.checks.races import observe
+from millstream.base.native import Lock
+from millstream.streams.engine.core import Node, Owner, current_owner, next_id
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure
-from millstream.streams.engine.node import FAILED, Node, next_id
-from millstream.streams.engine.roles import Owner, current_owner
+from millstream.streams.engine.work import FAILED
 from millstream.streams.error_hook import ErrorHook
-from millstream.streams.loop.bridge import uninterrupted
 from millstream.streams.loop.current import current_bridge
+from millstream.streams.loop.interrupts import uninterrupted
 from millstream.streams.waiting import until, worth_waiting_for
 from millstream.tracing.records import Track
 
@@ -31,7 +30,6 @@ class Scope(Owner):
     """
 
     def __init__(self, why_aborted: str = "its scope was left by another exception") -> None:
-        super().__init__()
         self._why_aborted = why_aborted  # For the log.
         self._entered = False
         self._pid = os.getpid()
@@ -95,14 +93,14 @@ class Scope(Owner):
 
     def cancel(self) -> list[Node]:
         """Cancel all its tasks. Returns those that must be waited for all the same."""
-        nodes = [node for node in self._unfinished() if not node.lane.engine.stranded]
+        nodes = [node for node in self._unfinished() if not node.engine.halted]
         # The last go first, so that none starts because the one before it has gone.
         for node in reversed(nodes):
-            node.lane.engine.cancel(node, True)
+            node.engine.cancel(node, True)
         return [node for node in nodes if not (node.dropped or node.is_marker)]
 
     async def wait(self) -> None:
-        """Wait for its tasks and their callbacks, which may submit more meanwhile."""
+        """Wait for its tasks and touter callbacks, which may submit more meanwhile."""
         await current_bridge().checkpoint()
         while nodes := self._outstanding():
             for node in reversed(nodes):
@@ -138,7 +136,7 @@ class Scope(Owner):
 
     def _close(self) -> None:
         for node in self.nodes:
-            observe(node)
+            node.engine.see(node)
         self.nodes = []
 
     def report(self, failure: Failure, node: Node) -> None:
@@ -148,8 +146,8 @@ class Scope(Owner):
         if kept:
             if failure.settled:  # Just now, perhaps too early to tell this scope.
                 self._forget(failure)
-        elif not was_open and (heir := node.lane.engine.owner(self)) is not self:
-            heir.report(failure, node)
+        elif not was_open and (outer := node.engine.owner(self)) is not self:
+            outer.report(failure, node)
         else:
             self._log(failure, f"its scope is closed or keeps {MOST_FAILURES} failures already")
 
@@ -197,7 +195,7 @@ class Scope(Owner):
 class RootScope(Scope):
     """A device's own scope. Leaving it ends every task on the device, whoever owns it."""
 
-    def __init__(self, unfinished: Callable[[], Iterable[Node]], hook: ErrorHook | None) -> None:
+    def __init__(self, unfinished: Callable[[], list[Node]], hook: ErrorHook | None) -> None:
         super().__init__()
         self.id = next_id()
         self.hook = hook
@@ -230,7 +228,7 @@ class RootScope(Scope):
         self.enlist(node)
 
     def report_unread(self, error: BaseException, node: Node) -> bool:
-        engine = node.lane.engine
+        engine = node.engine
         if self.hook is None or not engine.is_open:
             return False
         engine.bridge.post(self.hook.report, Failure(error), node)
@@ -246,7 +244,7 @@ class RootScope(Scope):
             self.on_second_round()
 
     def _unfinished(self) -> list[Node]:
-        return sorted(self._all(), key=lambda node: node.id)
+        return self._all()
 
     def _outstanding(self) -> list[Node]:
         self._count_round()

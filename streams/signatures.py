@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 from millstream.memory.buffer import Buffer, Writes
-from millstream.streams.submitting import Launchable
+from millstream.streams.core import Launchable
 from millstream.streams.suspending import Deferred
 from millstream.streams.task import Task
 

@@ -4,9 +4,9 @@ from typing import Any, Protocol
 
 from millstream.base.sites import Site
 from millstream.memory.buffer import Buffer
-from millstream.memory.elements import Owner
-from millstream.memory.spec import Layout
-from millstream.streams.engine.work import Work
+from millstream.memory.core import Owner
+from millstream.memory.layout import Layout
+from millstream.streams.engine.core import Node
 from millstream.streams.task import Task
 
 
@@ -29,5 +29,5 @@ class Sink(Protocol):
     def wait(self, stream: Any) -> None:
         """The stream is to wait for another, or for an event, inside the graph."""
 
-    def refuse(self, work: Work, site: Site) -> Exception:
+    def refuse(self, node: Node, site: Site) -> Exception:
         """The error for work that came as no request, and so has no way to be recorded."""

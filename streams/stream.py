@@ -1,6 +1,9 @@
 """Streams: queues whose tasks run one at a time, in order."""
 
+from __future__ import annotations
+
 import concurrent.futures
+import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
@@ -8,52 +11,59 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 from millstream.base.errors import DTypeError, UsageError
 from millstream.base.options import at_least, seconds
 from millstream.base.sites import Site, caller
+from millstream.base.surface import Public
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
-from millstream.streams import ambient, submitting
+from millstream.streams import ambient
 from millstream.streams.abandoning import abandon
-from millstream.streams.arguments import as_of_now
+from millstream.streams.arguments import Arguments, as_of_now
 from millstream.streams.batching import Batcher
-from millstream.streams.checks.awaits import awaiting, current_body
-from millstream.streams.checks.happens_before import see, see_backlog_below
-from millstream.streams.context import BaseStream, DeviceContext
-from millstream.streams.engine.node import Backlog, Node, next_id
-from millstream.streams.engine.work import Kind, marker
+from millstream.streams.checks.awaits import awaiting
+from millstream.streams.context import DeviceContext
+from millstream.streams.core import BaseStream, Launchable, is_async, submit_at
+from millstream.streams.engine.core import Lane, Node, Wait, current_body, next_id
+from millstream.streams.engine.work import Kind, Placement, marker
+from millstream.streams.functions import FunctionWork
 from millstream.streams.iterating import Iteration, Mapping, Results
+from millstream.streams.observers import see, see_backlog_below
 from millstream.streams.retirement import retire_with
 from millstream.streams.scope import first_failure
-from millstream.streams.signatures import Answers, Async, Items, Run, Submit, SubmitThreadsafe
-from millstream.streams.submitting import Launchable, submit_at
-from millstream.streams.suspending import Deferred
+from millstream.streams.suspending import AsyncWork, Deferred, DeferredWork
 from millstream.streams.task import Event, Task
 from millstream.streams.throttle import Room, Throttle
-from millstream.streams.tracer import await_begins, await_ends
 from millstream.streams.transfers import Download, UploadRequest
-from millstream.streams.waiter import Waiter
 from millstream.streams.waiting import until
 from millstream.tracing.records import Track
+
+if TYPE_CHECKING:
+    from millstream.streams.signatures import Answers, Async, Items, Run, Submit, SubmitThreadsafe
 
 A = TypeVar("A")
 T = TypeVar("T")
 
 
-def current_stream(device: Any = None) -> "Stream":
+def current_stream(device: Any = None) -> Stream:
     """The ambient stream if it is on `device`, else that device's default stream."""
-    return cast(Stream, ambient.stream(None if device is None else device._context))
+    return cast(Stream, ambient.stream(None if device is None else device.context))
 
 
-class Stream(BaseStream):
+class Stream(BaseStream, metaclass=Public):
     """A queue of tasks that run one at a time, in order. Made by `device.stream()`.
 
     `with stream:` makes it the ambient stream of the current async task.
     """
 
     def __init__(self, context: DeviceContext, track: Track, priority: int, pinned: bool) -> None:
-        engine, backlog, threads = context.engine, Backlog(), None
+        engine, threads = context.engine, None
         if pinned and engine.executor.has_threads:  # The simulator runs all on one thread anyway.
             threads = engine.executor.set_apart(1)
-            retire_with(self, backlog, threads)
-        super().__init__(context, engine.lane(track, priority, backlog, None, threads))
+        self._open(context, Lane(engine, track, priority, executor=threads), pinned)
+
+    def _open(self, context: DeviceContext, lane: Lane, pinned: bool) -> None:
+        super().__init__(context, lane)
+        engine = context.engine
+        if lane.executor is not engine.executor:
+            retire_with(self, lane)
         self._engine = engine
         self._pinned = pinned
         self._check_cancelled = context.engine.bridge.check_cancelled
@@ -62,15 +72,15 @@ class Stream(BaseStream):
     @property
     def device(self) -> Any:
         """The `ms.Device` that it belongs to."""
-        return self._context.device
+        return self.context.device
 
     @property
     def name(self) -> str:
-        return self._lane.track.name
+        return self.lane.track.name
 
     @property
     def priority(self) -> int:
-        return self._lane.priority
+        return self.lane.priority
 
     def __enter__(self) -> Self:
         self._engine.check_open()
@@ -80,8 +90,8 @@ class Stream(BaseStream):
     def __exit__(self, *exc_info: object) -> None:
         ambient.leave_stream()
 
-    submit = cast("Submit", submitting.submit)
-    run = cast("Run", submitting.run)
+    submit = cast("Submit", BaseStream.submit)
+    run = cast("Run", BaseStream.run)
 
     async def _run(
         self, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
@@ -89,24 +99,37 @@ class Stream(BaseStream):
         if self._check_cancelled is not None:
             self._engine.check_open()
             await self._check_cancelled()
-        # This is `await task` written out, since each layer of awaiting shows with many clients.
         task = submit_at(self, work, args, kwargs, site)
-        waiter = Waiter(task._node, True, True)
         try:
-            try:
-                if (sleep := waiter.begin()) is not None:
-                    await sleep
-                waiter.catch_up()
-            finally:
-                waiter.end()
-            outcome = task._outcome
-            if outcome.failure is not None:
-                raise outcome.failure.retrieve()
-            return outcome.result if task._out is None else task._out
+            # This is `await task` written out, since each layer of awaiting shows with many
+            # clients.
+            with Wait(task.node, True, True) as over:
+                await over
+            return task.take()
         except BaseException:
             abandon(task)
-            task = outcome = args = kwargs = None  # type: ignore[assignment]  # See `Task.__await__`.
+            del task, args, kwargs  # The traceback holds this frame, and the task the exception.
             raise
+
+    def _submit_with_work(
+        self, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+    ) -> Task:
+        """Submit what is neither a kernel nor a plain call."""
+        arguments = Arguments(self, args, kwargs, site)
+        if isinstance(work, Deferred):
+            return DeferredWork(work.start, arguments, Placement.WORKER).submit(self, site)
+        if not callable(work):
+            if inspect.iscoroutine(work):
+                work.close()
+            raise DTypeError(
+                f"Can't submit {work!r}, which is not callable. "
+                "Pass the function and then its arguments: submit(f, x), not submit(f(x))."
+            )
+        if is_async(work):
+            return self.put(AsyncWork(work, arguments, Placement.LOOP), site)
+        if self.remote is not None:
+            return self.put(self.remote(work, arguments), site)
+        return self.put(FunctionWork(work, arguments, Placement.WORKER), site)
 
     if TYPE_CHECKING:
         submit_threadsafe: SubmitThreadsafe
@@ -120,9 +143,9 @@ class Stream(BaseStream):
         self, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> concurrent.futures.Future[Any]:
         self._engine.check_process()
-        keep = self._context.keep if isinstance(work, Launchable) else as_of_now
+        keep = self.context.keep if isinstance(work, Launchable) else as_of_now
         args, kwargs = keep((args, kwargs))
-        return self._context.entrance.submit(lambda: submit_at(self, work, args, kwargs, site))
+        return self.context.entrance.submit(lambda: submit_at(self, work, args, kwargs, site))
 
     def iterate(self, iterable: Iterable[T], *, ahead: int = 1) -> Results[T]:
         """`async with` this, and `async for` over a blocking iterable, each step as a task here.
@@ -208,18 +231,18 @@ class Stream(BaseStream):
 
     def upload(self, array: Any, out: Buffer | None = None) -> Buffer:
         """Copy a snapshot of `array` to the device: later changes to `array` don't show."""
-        buffer: Buffer = self._context.take(UploadRequest(self, array, out, caller())).out
+        buffer: Buffer = self.context.take(UploadRequest(self, array, out, caller())).out
         return buffer
 
     def download(self, buffer: Buffer) -> Task[HostArray]:
         """A task, in this stream's order, whose result is a NumPy copy of the buffer."""
-        self._context.require(buffer, "download()")
-        return self._put(Download(buffer, self._context.allocator), caller())
+        self.context.require(buffer, "download()")
+        return self.put(Download(buffer, self.context.allocator), caller())
 
     def record(self) -> Event:
         """The point after all that the stream holds now."""
-        if self._context.sink is not None:
-            return self._context.sink.task()
+        if self.context.sink is not None:
+            return self.context.sink.task()
         return Event(self._mark(caller()))
 
     def wait_event(self, event: Event) -> None:
@@ -229,29 +252,29 @@ class Stream(BaseStream):
                 f"wait_event() takes an event or a task, not {event!r}. "
                 "For a stream, use wait_stream()."
             )
-        if event._node is not None:
-            self._wait_for(event._node, caller())
-        elif self._context.sink is not None:  # The event is from inside the graph.
-            self._context.sink.wait(self)
+        if event.node is not None:
+            self._wait_for(event.node, caller())
+        elif self.context.sink is not None:  # The event is from inside the graph.
+            self.context.sink.wait(self)
 
-    def wait_stream(self, other: "Stream") -> None:
+    def wait_stream(self, other: Stream) -> None:
         """Order this stream's later tasks after all that `other` holds now."""
         if not isinstance(other, Stream):
             raise DTypeError(
                 f"wait_stream() takes a stream, not {other!r}. For an event, use wait_event()."
             )
-        if self._context.sink is None:
+        if self.context.sink is None:
             site = caller()
             self._wait_for(other._mark(site), site)
         else:
-            self._context.sink.wait(self)
+            self.context.sink.wait(self)
 
     async def synchronize(self) -> None:
         """Wait for the tasks submitted so far, and raise the first failure not yet retrieved."""
         self._engine.check_open()
         before = next_id()
         await self._drained()
-        if (failure := first_failure(self._engine, before, self._lane.track)) is not None:
+        if (failure := first_failure(self._engine, before, self.lane.track)) is not None:
             try:
                 raise failure.retrieve()
             finally:
@@ -267,21 +290,21 @@ class Stream(BaseStream):
             math.inf if nbytes is None else at_least(1, "nbytes", nbytes),
         )
         if self._throttle is None:
-            self._throttle = Throttle(self._lane.backlog, self._engine)
+            self._throttle = Throttle(self.lane)
         inside_task = current_body.get() is not None
-        if inside_task and not room.exists_in(self._lane.backlog):
+        if inside_task and not room.exists_in(self.lane):
             for node in self._blockers(room):
                 awaiting(node)  # Raises if that could never end.
-        began = await_begins(self._engine)
+        began = self._engine.await_begins()
         await self._throttle.wait(room, inside_task=inside_task)
-        await_ends(self._engine, began)
+        self._engine.await_ends(began)
         self._observe(room)
 
     def __copy__(self) -> Self:
         return self
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name!r}, {self._lane.backlog.tasks} unfinished>"
+        return f"<{type(self).__name__} {self.name!r}, {self.lane.tasks} unfinished>"
 
     # A queue differs from a stream in the methods below.
 
@@ -289,27 +312,27 @@ class Stream(BaseStream):
         return 1
 
     def _mark(self, site: Site) -> Node:
-        return self._enqueue(marker(Kind.RECORD), site, (), None)
+        return self.enqueue(marker(Kind.RECORD), site)
 
     def _wait_for(self, node: Node, site: Site) -> None:
-        self._enqueue(marker(Kind.WAIT), site, (node,), None)
+        self.enqueue(marker(Kind.WAIT), site, (node,))
 
     def _blockers(self, room: Room) -> Sequence[Node]:
         """Tasks that have to be over for there to be room."""
-        node = room.blocker(self._lane)
+        node = room.blocker(self.lane)
         return () if node is None else (node,)
 
     def _observe(self, room: Room) -> None:
-        see_backlog_below(self._lane, room.tasks, room.nbytes)
+        see_backlog_below(self.lane, room.tasks, room.nbytes)
 
     async def _drained(self) -> None:
-        lane, bridge = self._lane, self._engine.bridge
+        lane, bridge = self.lane, self._engine.bridge
         before, last = next_id(), lane.last()
         if last is None:
-            began = await_begins(self._engine)
+            began = self._engine.await_begins()
             await bridge.checkpoint()
             bridge.drain()
-            await_ends(self._engine, began)
+            self._engine.await_ends(began)
         else:
             await until(last)
         see(lane, before)

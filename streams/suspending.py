@@ -2,25 +2,22 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
-
-import attrs
+from typing import Any, NamedTuple
 
 from millstream.base.errors import DTypeError
-from millstream.base.locks import later
+from millstream.base.native import later
 from millstream.base.sites import Site
-from millstream.streams.context import BaseStream
 from millstream.streams.continuation import Continuation
+from millstream.streams.core import BaseStream, is_async, mark_running
+from millstream.streams.engine.core import Node, running
 from millstream.streams.engine.failure import Failure, cancelled
 from millstream.streams.engine.loans import Loan
-from millstream.streams.engine.node import Node, running
 from millstream.streams.engine.work import PENDING
-from millstream.streams.functions import FunctionWork, is_async, mark_running
+from millstream.streams.functions import FunctionWork
 from millstream.streams.task import Task
 
 
-@attrs.frozen
-class Deferred:
+class Deferred(NamedTuple):
     """A function that reports its end by callback. See `deferred`."""
 
     start: Callable[..., object]
@@ -42,7 +39,7 @@ class AsyncWork(FunctionWork):
 
     def run(self, node: Node) -> object:
         running.set(node)
-        call = functools.partial(self._arguments.call, self._function, ())
+        call = functools.partial(self._arguments.call, self._function)
         return self.go_on(self._continuation or Continuation(node, call, self._arguments.close))
 
     def interrupt(self, node: Node, abandon: bool) -> bool:
@@ -58,10 +55,10 @@ class DeferredWork(FunctionWork):
 
     def submit(self, stream: BaseStream, site: Site) -> Task:
         if not self.reads:
-            return stream._put(self, site)
-        loan = self._loan = Loan(stream._context.engine, site, self.reads)
-        task = stream._put(self, site)
-        loan.bind(task._node)
+            return stream.put(self, site)
+        loan = self._loan = Loan(stream.context.engine, site, self.reads)
+        task = stream.put(self, site)
+        loan.bind(task.node)
         return task
 
     def run(self, node: Node) -> object:
@@ -71,7 +68,7 @@ class DeferredWork(FunctionWork):
             later(self._report, node, result, error)
 
         try:
-            self._arguments.call(self._function, (done,))
+            self._arguments.call(self._function, done)
         except BaseException:
             self._reported = self._resolved = True
             raise
@@ -92,7 +89,7 @@ class DeferredWork(FunctionWork):
         if abandon:
             if (loan := self._loan) is not None:
                 loan.abandon(node)
-            node.lane.engine.resolve(node, None, cancelled(node))
+            node.engine.resolve(node, None, cancelled(node))
         return abandon
 
     def _report(self, node: Node, result: object, error: Any) -> None:
@@ -108,7 +105,7 @@ class DeferredWork(FunctionWork):
         self._reported = True
         if self._start_returned:
             self._end_loan()
-        node.lane.engine.resolve(node, result, error)
+        node.engine.resolve(node, result, error)
         self._resolved = True
 
     def _end_loan(self) -> None:

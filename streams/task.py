@@ -5,15 +5,13 @@ import contextvars
 import inspect
 import typing
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from millstream.base.errors import DTypeError, InvalidStateError
-from millstream.streams.checks.races import observe
+from millstream.base.surface import Public
+from millstream.streams.engine.core import Outcome, Wait
 from millstream.streams.engine.failure import Failure
-from millstream.streams.engine.node import NOT_YET
-from millstream.streams.handle import Handle
-from millstream.streams.tracer import state_word
-from millstream.streams.waiter import Waiter
+from millstream.streams.engine.work import NOT_YET
 from millstream.streams.waiting import until
 
 if TYPE_CHECKING:
@@ -26,20 +24,20 @@ else:
     _Future = typing.Generic
 
 
-class Event(Handle):
+class Event(Outcome, metaclass=Public):
     """A fixed point in a stream's order. It carries no failure."""
 
     __slots__ = ()
 
     def __await__(self) -> Generator[Any, None, Any]:
         self._check_thread()
-        return until(self._node).__await__()
+        return until(self.node).__await__()
 
     def done(self) -> bool:
         self._check_thread()
-        over = self._node.is_over(True)
+        over = self.node.is_over(True)
         if over:
-            observe(self._node)
+            self.node.engine.see(self.node)
         return over
 
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
@@ -51,11 +49,11 @@ class Event(Handle):
             raise DTypeError(
                 f"A callback can't be async, as {fn!r} is. Use stream.submit(function, task)."
             )
-        node, engine = self._node, self._node.lane.engine
+        node, engine = self.node, self.node.engine
         pending = [(contextvars.copy_context(), self)]
 
         def call() -> None:
-            observe(node)
+            node.engine.see(node)
             try:
                 if pending:
                     # With no names for these, a traceback through this frame doesn't hold the task.
@@ -70,28 +68,28 @@ class Event(Handle):
     def remove_done_callback(self, fn: Callable[[Self], object]) -> int:
         """Take back `add_done_callback(fn)`. Returns how many calls that saves."""
         self._check_thread()
-        calls = [each for each in self._node.callbacks or () if getattr(each, "fn", None) == fn]
+        calls = [each for each in self.node.callbacks or () if getattr(each, "fn", None) == fn]
         for call in calls:
-            self._node.unwatch(call)
+            self.node.unwatch(call)
         return len(calls)
 
     def elapsed_time(self, end: "Event") -> float:
         """The milliseconds from this event to `end`. Both must be done."""
         if not isinstance(end, Event):
             raise DTypeError(f"elapsed_time() takes an event from stream.record(), not {end!r}.")
-        if not (self.done() and end.done()) or NOT_YET in (self._node.ended, end._node.ended):
+        if not (self.done() and end.done()) or NOT_YET in (self.node.ended, end.node.ended):
             raise InvalidStateError("Both events must be done. Await them before elapsed_time().")
-        return (end._node.ended - self._node.ended) / 1e6
+        return (end.node.ended - self.node.ended) / 1e6
 
     def __copy__(self) -> Self:
         return self
 
     def _check_thread(self) -> None:
-        self._node.lane.engine.check_thread()
+        self.node.engine.check_thread()
 
     def __repr__(self) -> str:
-        state = "done" if self._node.done else "pending"
-        return f"<Event on stream {self._node.track.name!r}, {state}>"
+        state = "done" if self.node.done else "pending"
+        return f"<Event on stream {self.node.track.name!r}, {state}>"
 
 
 class Task(Event, _Future[T]):  # type: ignore[misc, type-var]
@@ -99,34 +97,23 @@ class Task(Event, _Future[T]):  # type: ignore[misc, type-var]
 
     __slots__ = ()
 
-    @property
-    def out(self) -> Any:
-        """A kernel's output buffer, or a tuple of them, usable at once. None for a function."""
-        return self._out
+    out = Outcome.out
+    """A kernel's output buffer, or a tuple of them, usable at once. None for a function."""
 
     def __await__(self) -> Generator[Any, None, T]:
         self._check_thread()
-        waiter = Waiter(self._node, True, True)
+        with Wait(self.node, or_dropped=True, takes_outcome=True) as over:
+            yield from over.__await__()
         try:
-            if (sleep := waiter.begin()) is not None:
-                yield from sleep.__await__()
-            waiter.catch_up()
+            return cast(T, self.take())
         finally:
-            waiter.end()
-        if self._outcome.failure is None:
-            return self._outcome.result if self._out is None else self._out  # type: ignore[no-any-return]
-        try:
-            raise self._outcome.failure.retrieve()
-        finally:
-            del self  # The traceback holds this frame, and the task holds the exception.
+            del self  # A traceback would hold this frame, and the task holds the exception.
 
     def result(self) -> T:
         """What `await` would give. The task must be done."""
         self._require_done()
-        if self._outcome.failure is None:
-            return self._outcome.result if self._out is None else self._out  # type: ignore[no-any-return]
         try:
-            raise self._outcome.failure.retrieve()
+            return cast(T, self.take())
         finally:
             del self
 
@@ -135,7 +122,7 @@ class Task(Event, _Future[T]):  # type: ignore[misc, type-var]
         if self.cancelled():
             self.result()
         self._require_done()
-        failure = self._outcome.failure
+        failure = self.outcome.failure
         return None if failure is None else failure.retrieve()
 
     def cancel(self) -> bool:  # type: ignore[override]
@@ -144,22 +131,16 @@ class Task(Event, _Future[T]):  # type: ignore[misc, type-var]
         Otherwise return False. A function that is running then sees `ms.cancel_requested()`.
         """
         self._check_thread()
-        return not self._node.dropped and self._node.lane.engine.cancel(self._node)
+        return not self.node.dropped and self.node.engine.cancel(self.node)
 
     def cancelled(self) -> bool:
         """Whether it was cancelled, or skipped because a task that it needed was."""
-        failure = self._outcome.failure if self._node.done or self._node.dropped else None
+        failure = self.outcome.failure if self.node.done or self.node.dropped else None
         return failure is not None and failure.excused is not None and self.done()
 
     def _require_done(self) -> None:
         if not self.done():
-            raise InvalidStateError(f"{self._node} is not done. Await it first.")
-
-    def _reporter(self) -> Callable[[BaseException], bool]:
-        node = self._node
-        return lambda error: node.lane.engine.root.report_unread(error, node)
+            raise InvalidStateError(f"{self.node} is not done. Await it first.")
 
     def __repr__(self) -> str:
-        return (
-            f"<Task {self._node}, {'cancelled' if self._node.dropped else state_word(self._node)}>"
-        )
+        return f"<Task {self.node}, {'cancelled' if self.node.dropped else self.node.state.word}>"

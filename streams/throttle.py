@@ -2,27 +2,24 @@
 
 import math
 from collections import OrderedDict
+from typing import NamedTuple
 
-import attrs
-
-from millstream.streams.engine.engine import Engine
-from millstream.streams.engine.node import Backlog, Lane, Node
+from millstream.streams.engine.core import Lane, Node
 from millstream.streams.loop.bridge import Flag
 
 
-@attrs.frozen
-class Room:
+class Room(NamedTuple):
     """What a waiter needs the backlog to be below."""
 
     tasks: float = math.inf
     nbytes: float = math.inf
 
-    def exists_in(self, backlog: Backlog) -> bool:
-        return backlog.tasks < self.tasks and backlog.nbytes < self.nbytes
+    def exists_in(self, lane: Lane) -> bool:
+        return lane.tasks < self.tasks and lane.nbytes < self.nbytes
 
     def blocker(self, lane: Lane) -> Node | None:
         """The last of a stream's tasks that have to be over for there to be room."""
-        tasks, nbytes, most = lane.backlog.tasks, lane.backlog.nbytes, 4
+        tasks, nbytes, most = lane.tasks, lane.nbytes, 4
         seen = 0
         while len(nodes := lane.unfinished(most)) > seen:  # As a rule, the first is the one.
             for node in nodes[seen:]:
@@ -43,9 +40,9 @@ class Throttle:
     and so has had the chance to submit, which keeps a crowd from overshooting the limit together.
     """
 
-    def __init__(self, backlog: Backlog, engine: Engine) -> None:
-        self._backlog = backlog
-        self._engine = engine
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+        self._engine = engine = lane.engine
         self._bridge = engine.bridge
         self._lines: dict[Room | None, OrderedDict[Flag, None]] = {}
         self._watching: dict[Flag, Room] = {}  # Workers take from it.
@@ -58,8 +55,8 @@ class Throttle:
         try:
             line[turn] = None
             await (self._bridge.checkpoint() if len(line) == 1 else turn.wait())
-            while not room.exists_in(self._backlog):
-                if self._engine.forsaken:
+            while not room.exists_in(self._lane):
+                if self._engine.abandoned:
                     self._engine.check_open()
                 await self._until_there_is(room)
             self._leave(key, turn)
@@ -81,18 +78,18 @@ class Throttle:
         flag = self._bridge.flag()
         self._watching[flag] = room
         try:
-            if self._look not in self._backlog.watchers:
-                self._backlog.watchers.append(self._look)
+            if self._look not in self._lane.watchers:
+                self._lane.watchers.append(self._look)
             self._look()  # The last task may have ended just before there was a watcher.
             await flag.wait()
         finally:
             self._watching.pop(flag, None)
-            if not self._watching:
-                self._backlog.watchers.clear()
+            if not self._watching and self._look in self._lane.watchers:
+                self._lane.watchers.remove(self._look)
 
     def _look(self) -> None:
         """From any thread."""
         for flag, room in self._watching.copy().items():
-            is_over = room.exists_in(self._backlog) or self._engine.forsaken
+            is_over = room.exists_in(self._lane) or self._engine.abandoned
             if is_over and self._watching.pop(flag, None) is not None:
                 self._bridge.post(flag.set)

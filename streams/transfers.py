@@ -9,10 +9,11 @@ from millstream.base.errors import DTypeError, ShapeError
 from millstream.base.sites import Site
 from millstream.memory.allocator import Allocator, HostArray, host_copy, readable
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import Layout, as_dtype, has_padding, layout_like, layout_of
+from millstream.memory.layout import Layout, layout_like, layout_of
+from millstream.memory.spec import as_dtype, has_padding
 from millstream.memory.subclasses import check_plain
-from millstream.streams.context import BaseStream
-from millstream.streams.engine.node import Node, Outcome
+from millstream.streams.core import BaseStream
+from millstream.streams.engine.core import Node, Outcome
 from millstream.streams.engine.work import PENDING, Kind, Placement, Work, marker_label
 from millstream.streams.task import Task
 from millstream.tracing.records import Label
@@ -43,7 +44,7 @@ def check_fits(values: Layout | HostArray, out: Layout) -> None:
 
 
 def _label(name: str, category: Any, buffers: Sequence[Buffer]) -> Label:
-    layouts = [buffer._layout for buffer in buffers if buffer._layout is not None]
+    layouts = [buffer.layout for buffer in buffers if buffer.layout is not None]
     return Label(name, category, layouts, sum(layout.nbytes for layout in layouts))
 
 
@@ -53,18 +54,18 @@ class Transfer(Work):
     def __init__(
         self, label: Label, kind: Kind, allocator: Allocator, buffers: Sequence[Buffer]
     ) -> None:
-        if any(buffer._layout is None for buffer in buffers):
+        if any(buffer.layout is None for buffer in buffers):
             placement = Placement.WORKER
         else:
             placement = Placement.SPOT if label.nbytes <= CHEAP_BYTES else Placement.DEVICE
         super().__init__(label, kind, placement)
         self._allocator = allocator
-        self._places = [buffer._place() for buffer in buffers]
+        self._places = [buffer.place() for buffer in buffers]
 
     def _overwrites(self, buffers: Sequence[Buffer]) -> None:
-        self.writes = [buffer._region for buffer in buffers]
+        self.writes = [buffer.region for buffer in buffers]
         # A view of unknown shape stands for its whole buffer, which writing it must not heal.
-        self.reads = [buffer._region for buffer in buffers if buffer._pending is not None]
+        self.reads = [buffer.region for buffer in buffers if buffer.pending is not None]
 
     def release(self) -> None:
         self._places.clear()
@@ -89,7 +90,7 @@ class Upload(Transfer):
 class Download(Transfer):
     def __init__(self, source: Buffer, allocator: Allocator) -> None:
         super().__init__(_label("download", "copy", [source]), Kind.COPY, allocator, [source])
-        self.reads = [source._region]
+        self.reads = [source.region]
 
     def run(self, node: Node) -> HostArray:
         return self._allocator.download(self._places[0].resolve().array)
@@ -98,7 +99,7 @@ class Download(Transfer):
 class Copy(Transfer):
     def __init__(self, source: Buffer, out: Buffer, allocator: Allocator) -> None:
         super().__init__(_label("copy", "copy", [out]), Kind.COPY, allocator, [source, out])
-        self.reads, self.writes = [source._region], [out._region]
+        self.reads, self.writes = [source.region], [out.region]
 
     def run(self, node: Node) -> None:
         source, out = (place.resolve().array for place in self._places)
@@ -123,12 +124,12 @@ class Borrow(Transfer):
     ) -> None:
         super().__init__(_label("borrow", "function", [buffer]), Kind.BORROW, allocator, [buffer])
         self.placement, self.exempt = Placement.LOOP, True
-        self.reads = [buffer._region]
+        self.reads = [buffer.region]
         self.writes = self.reads if write else ()
         self._on_ready = on_ready
 
     def run(self, node: Node) -> object:
-        node.lane.engine.bridge.post(self._on_ready)
+        node.engine.bridge.post(self._on_ready)
         return PENDING
 
 
@@ -136,22 +137,23 @@ class UploadRequest:
     """A snapshot of an array, and the buffer that is to get it."""
 
     def __init__(self, stream: BaseStream, array: object, out: object, site: Site) -> None:
-        context = stream._context
+        context = stream.context
         context.engine.check_open()
         self.stream = stream
         self.site = site
         self.values = snapshot(array)
         self.outcome = Outcome()
         if out is None:
-            self.out = context.allocate(layout_like(self.values), stream._reuse_lane, site)
+            self.out = context.allocate(layout_like(self.values), stream.reuse_strand, site)
         else:
             self.out = context.require(out, "out=", True)
-            if self.out._layout is not None:
-                check_fits(self.values, self.out._layout)
+            if self.out.layout is not None:
+                check_fits(self.values, self.out.layout)
 
     def submit(self) -> Task:
-        work = Upload(self.values, self.out, self.stream._context.allocator)
-        return Task(self.stream._enqueue(work, self.site, (), self.outcome), self.outcome, self.out)
+        work = Upload(self.values, self.out, self.stream.context.allocator)
+        self.stream.enqueue(work, self.site, (), self.outcome)
+        return Task.giving(self.outcome, self.out)
 
 
 class CleanRequest:
@@ -162,13 +164,13 @@ class CleanRequest:
     ) -> None:
         self.stream = stream
         self.site = site
-        self.buffers = [stream._context.require(each, "atomic_clean()", True) for each in buffers]
+        self.buffers = [stream.context.require(each, "atomic_clean()", True) for each in buffers]
         self.out = buffers[0] if len(buffers) == 1 else tuple(buffers)
         self._after = after
 
     def submit(self) -> Task:
-        work = Clean(self.buffers, self.stream._context.allocator)
-        return self.stream._put(work, self.site, self.out, self._after)
+        work = Clean(self.buffers, self.stream.context.allocator)
+        return self.stream.put(work, self.site, self.out, self._after)
 
 
 class CopyAsideRequest:
@@ -178,14 +180,14 @@ class CopyAsideRequest:
         self.stream = stream
         self.site = site
         self.source = source
-        self.out = stream._context.allocate(layout_of((), source.dtype), None, site)
+        self.out = stream.context.allocate(layout_of((), source.dtype), None, site)
 
     def submit(self) -> Task:
-        context, outcome = self.stream._context, Outcome()
+        context, outcome = self.stream.context, Outcome()
         work = Copy(self.source, self.out, context.allocator)
         work.exempt = True
-        node = context.engine.submit(work, context.engine.lone_lane(), self.site, (), outcome)
-        return Task(node, outcome, self.out)
+        context.engine.submit(work, context.engine.host_lane, self.site, (), outcome)
+        return Task.giving(outcome, self.out)
 
 
 class PoolWait(Work):

@@ -3,24 +3,19 @@
 from collections.abc import Sequence
 
 from millstream.base.log import logger
-from millstream.streams.engine.node import Node
-from millstream.streams.loop.bridge import uninterrupted
+from millstream.streams.engine.core import Node, Wait
 from millstream.streams.loop.current import current_bridge
-from millstream.streams.waiter import Waiter
+from millstream.streams.loop.interrupts import uninterrupted
 
 
 @uninterrupted
 async def until(node: Node, or_dropped: bool = False, shield: bool = False) -> None:
     """Wait for a task's end, and for the callbacks of it and of the tasks before it."""
-    waiter = Waiter(node, or_dropped, False)
-    try:
-        if (sleep := waiter.begin(shield)) is not None:
-            await sleep
-        waiter.catch_up()
-    finally:
-        waiter.end()
-    if node.doubtful and not (shield or node.done or (or_dropped and node.dropped)):
-        node.lane.engine.check_open()  # Raises, since the device has closed without it.
+    with Wait(node, or_dropped, shielded=shield) as over:
+        if over is not None:
+            await over
+    if not (shield or node.done or (or_dropped and node.dropped)):
+        node.engine.check_open()  # Raises, since the device has closed without it.
 
 
 def worth_waiting_for(cancelled: Sequence[Node], error: BaseException) -> bool:

@@ -69,8 +69,9 @@ class _Timer(asyncio.TimerHandle, _Handle):
 
 
 class _Bridge(AsyncioBridge):
-    def _call_soon(self, function: Callable[[], None]) -> None:
-        self._loop.arrive(_Handle(function, (), self._loop_ref(), None))  # type: ignore[arg-type]
+    def wake_loop(self) -> None:
+        """The waiters resume in turns of their own, so that a schedule decides their order."""
+        self._loop.arrive(_Handle(self.answer, (), self._loop_ref(), None))  # type: ignore[arg-type]
 
     def call_when_closed(self, function: Callable[[], object]) -> Callable[[], None]:
         return lambda: None  # This loop is always wound down.

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from millstream.base.contexts import bracket
 from millstream.base.errors import CollectiveError, TaskCancelled
 from millstream.base.log import logger
+from millstream.streams.engine.core import Node, Observer
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure, add_note
-from millstream.streams.engine.node import Node
-from millstream.streams.engine.roles import Observer
 from millstream.testing.errors import LeakError
 from millstream.testing.reports import unfinished
 

@@ -14,7 +14,7 @@ _MOST_BUFFERS = 5
 
 
 async def check_tasks(device: Device) -> None:
-    engine = device._engine
+    engine = device.engine
     deadline = time.monotonic() + _GRACE  # Not the loop's clock, which the test may have stopped.
     remedy = f"They had {_GRACE:g} s to end. Await or cancel them before the test returns."
     while time.monotonic() < deadline:
@@ -32,7 +32,7 @@ def check_memory(device: Device) -> None:
             gc.collect(generation)
     memory = device.statistics().memory
     if memory.in_use:
-        biggest = device._context.pool.biggest(_MOST_BUFFERS)
+        biggest = device.context.pool.biggest(_MOST_BUFFERS)
         made = [f"  {block.layout}  {quote(block.site)}" for block in biggest if block.site]
         headline = (
             f"The test left {size_text(memory.in_use)} in buffers that something still holds:"

@@ -17,11 +17,10 @@ from typing import NamedTuple
 
 import attrs
 
+from millstream.streams.engine.core import Node, Observer
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure
-from millstream.streams.engine.node import Node
-from millstream.streams.engine.roles import Observer
-from millstream.streams.engine.work import Kind, Placement, Work
+from millstream.streams.engine.work import Kind, Placement
 from millstream.testing.causality import Causality, Footprint
 from millstream.testing.loops import Loop
 from millstream.testing.places import await_frames, is_plumbing, package
@@ -117,8 +116,8 @@ class Footprints(Observer):
         taken.is_programs = phase == "run" and (node.kind is Kind.FUNCTION or self._wary)
         if node.gates and phase != "run":
             taken.footprint.writes.add((_GATES, taken.rank))
-        work, wrapped = node.work, self._probes.wrapped
-        writes = work.writes if work is not None and phase in ("issue", "start", "run") else ()
+        wrapped = self._probes.wrapped
+        writes = node.writes if phase in ("issue", "start", "run") else ()
         if wrapped and any(region.allocation() in wrapped for region in writes):
             taken.footprint.reads |= {(_PROGRAM, None), (_PROGRAM, taken.rank)}
 
@@ -173,7 +172,7 @@ class Footprints(Observer):
 
     def _posted(self) -> int:
         bridge = getattr(self._loop, "bridge", None)
-        return 0 if bridge is None else len(bridge.inbox)
+        return 0 if bridge is None else len(bridge.calls)
 
     def _read_probes(self, footprint: Footprint) -> None:
         probes = self._probes
@@ -201,9 +200,7 @@ class Footprints(Observer):
 
     # As an observer of each engine.
 
-    def submitted(
-        self, node: Node, work: Work, earlier: Sequence[Node], after: Sequence[Node]
-    ) -> None:
+    def submitted(self, node: Node, earlier: Sequence[Node] | None, after: Sequence[Node]) -> None:
         taken = self._current
         rank = node.track.origin.rank if self._isolated else None
         self._tasks[node] = _Task(len(self._tasks), rank, taken)

@@ -10,10 +10,10 @@ from types import FrameType
 from typing import Any
 
 from millstream.memory.buffer import Buffer
-from millstream.memory.history import Storage
+from millstream.memory.core import Storage
 from millstream.scheduler.device import Device
 from millstream.scheduler.ranks import Crew
-from millstream.streams.engine.node import Node
+from millstream.streams.engine.core import Node
 from millstream.streams.loop.threadsafe import Entrance
 from millstream.streams.scope import Scope
 from millstream.streams.stream import Stream
@@ -69,12 +69,12 @@ class Probes:
             return
         if code in _WRAP:
             if event == "return" and result is not None:
-                self.wrapped[result._region.allocation()] = result._array
+                self.wrapped[result.region.allocation()] = result.array
         elif event != "call":
             pass
         elif code in _OF_ONE_TASK:
-            self.asked_of.append(frame.f_locals["self"]._node)
+            self.asked_of.append(frame.f_locals["self"].node)
         elif code in _HOOKS:
             self.has_hooks = True
-        elif code in _OF_ALL_TASKS or frame.f_locals["self"]._pending is not None:
+        elif code in _OF_ALL_TASKS or frame.f_locals["self"].pending is not None:
             self.saw_all = True

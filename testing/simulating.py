@@ -11,7 +11,7 @@ from millstream.base.options import at_least
 from millstream.scheduler.simulator.costs import Cost, CostModel
 from millstream.scheduler.simulator.shapes import ShapesAllocator
 from millstream.scheduler.simulator.world import Agenda, Move
-from millstream.streams.engine.node import Node
+from millstream.streams.engine.core import Node
 from millstream.testing.loops import Delay, LoopName, Turn
 from millstream.testing.stage import Stage, check_loop, check_program, off_loop
 from millstream.tracing.traces import Trace, trace

@@ -12,12 +12,13 @@ import attrs
 from millstream.base.contexts import bracket
 from millstream.base.errors import OutOfMemoryError, UsageError
 from millstream.base.sites import Site, quote
+from millstream.memory.core import Strand
 from millstream.scheduler.backends import Backend
 from millstream.scheduler.options import MAX_TASKS, Options
 from millstream.scheduler.simulator.world import Move
 from millstream.streams.checks import deadlock
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
-from millstream.streams.engine.node import Lane, Node
 from millstream.testing.audit import ECHOES, Audit, leak
 from millstream.testing.errors import InjectedFault
 from millstream.testing.exhaustive import Exhaustive
@@ -86,7 +87,7 @@ class Trial(Stage):
         self._lost: BaseException | None = None
         self._injected: list[BaseException | None] = []  # None for a cancellation.
         self._lineup = Lineup()
-        self._actors: dict[Lane, int] = {}
+        self._actors: dict[Strand, int] = {}
         self._delays: dict[Delay, DelayStep] = {}
         self._waits = 0  # How many of those are pauses and sleeps, which keep nothing busy.
         self.met_delays = schedule.delays
@@ -171,7 +172,7 @@ class Trial(Stage):
     def offer(self, move: Move, delay: int) -> None:
         node = move.node
         # A stream's issuing runs ahead of its completions, and so is an actor apart.
-        actor = self._actors.setdefault(node.lane, 2 * len(self._actors) + 2)
+        actor = self._actors.setdefault(node.strand, 2 * len(self._actors) + 2)
         step = DeviceStep(actor + (move.phase == "complete"), (0, node.id), move)
         self._lineup.add(step, self.steps)
 
@@ -343,7 +344,7 @@ class Trial(Stage):
         if move.phase in ("issue", "start") and _is_victim(node) and self._happens("cancel"):
             self._tell(f"cancel {deadlock.name(node)}")
             self._injected.append(None)
-            node.lane.engine.cancel(node)
+            node.engine.cancel(node)
 
     def fault(self, node: Node) -> BaseException | None:
         if not (self._deals_faults and _is_victim(node) and self._happens("fail")):
@@ -370,8 +371,7 @@ def _awaits_peers(engine: Engine) -> bool:
 
 def _is_victim(node: Node) -> bool:
     """Whether it is a task that the program submitted, and so could fail or be cancelled."""
-    work = node.work
-    return work is not None and node.counted and not work.exempt
+    return node.counted and not (node.done or node.exempt)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -28,11 +28,11 @@ class _Bridge(TrioBridge):
     """Hands the loop's callbacks to the director. They would otherwise come through a socket."""
 
     def __init__(self, director: Director) -> None:
-        super().__init__()
+        super().__init__(with_doorbell=False)
         self._director = director
 
-    def _call_soon(self, function: Callable[[], None]) -> None:
-        self._director.soon(functools.partial(self._director.add_callbacks, function))
+    def wake_loop(self) -> None:
+        self._director.soon(functools.partial(self._director.add_callbacks, self.answer))
 
 
 class TrioLoop(Loop, trio.abc.Clock):

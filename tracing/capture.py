@@ -12,10 +12,11 @@ import numpy as np
 from millstream.base.sites import Site, quote
 from millstream.tracing import records
 from millstream.tracing.columns import NEVER, NO_INDEX, NO_TIME, Numbering
-from millstream.tracing.host import Span, SpanPaths, with_awaits
+from millstream.tracing.host import SpanPaths, with_awaits
 from millstream.tracing.peers import with_peer_flows
 from millstream.tracing.records import Log
 from millstream.tracing.ring import whole_stretch
+from millstream.tracing.spans import Span
 from millstream.tracing.timeline import (
     Category,
     Flows,
@@ -296,7 +297,7 @@ class _Builder:
             return NO_INDEX
         if isinstance(span, Span):
             span = span.outermost()
-            name, opened, closed = str(span), span.opened, span.closed
+            name, opened, closed = str(span), span.opened, span.closed or NO_TIME
         else:
             name, opened, closed = span.partition("/")[0], NO_TIME, NO_TIME
         rank = record.track.origin.rank

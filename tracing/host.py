@@ -1,15 +1,14 @@
 """The host's own part in a recording: its spans, and its awaits."""
 
 import collections
-import time
 from collections.abc import Iterable, Mapping
-from typing import Self
 
 import attrs
 import numpy as np
 
 from millstream.tracing import records
-from millstream.tracing.columns import NO_INDEX, NO_TIME, Numbering
+from millstream.tracing.columns import NO_INDEX, Numbering
+from millstream.tracing.spans import Span
 from millstream.tracing.timeline import (
     Category,
     Nesting,
@@ -21,25 +20,6 @@ from millstream.tracing.timeline import (
 )
 
 AWAIT = "await"
-
-
-class Span(str):
-    """`outer/inner`, for one entry into a span, so that a loop's spans of one name stay apart."""
-
-    opened: int  # By `time.perf_counter_ns`.
-    closed = NO_TIME
-    outer: "Span | None"
-
-    def __new__(cls, name: str, outer: "Span | None" = None) -> Self:
-        span = super().__new__(cls, name if outer is None else f"{outer}/{name}")
-        span.opened, span.outer = time.perf_counter_ns(), outer
-        return span
-
-    def close(self) -> None:
-        self.closed = time.perf_counter_ns()
-
-    def outermost(self) -> "Span":
-        return self if self.outer is None else self.outer.outermost()
 
 
 class SpanPaths:

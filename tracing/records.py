@@ -23,9 +23,9 @@ State: TypeAlias = Literal["queued", "running", "ok", "failed", "skipped", "canc
 Reason: TypeAlias = Literal["data", "event", "pool", "peers"]
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Label:
-    """What a task is. Launches of one plan share a label."""
+    """What a task is. Launches of one plan share a label, so it must not be changed."""
 
     name: str
     category: Category

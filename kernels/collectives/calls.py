@@ -13,7 +13,8 @@ import attrs
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
-from millstream.memory.spec import DType, Layout, is_bfloat16, layout_of
+from millstream.memory.layout import Layout, layout_of
+from millstream.memory.spec import DType, is_bfloat16
 
 Layouts: TypeAlias = tuple[Layout, ...]
 """Contiguous ones, which are the same object if their shapes and dtypes are equal."""

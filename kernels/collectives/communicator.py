@@ -20,10 +20,10 @@ from millstream.kernels.collectives.request import (
 from millstream.kernels.collectives.transport import Channel, Ticket
 from millstream.kernels.request import stream_for
 from millstream.memory.buffer import Buffer
-from millstream.streams.loop.bridge import uninterrupted
+from millstream.streams.core import Launchable
+from millstream.streams.loop.interrupts import uninterrupted
 from millstream.streams.operands import Operands
 from millstream.streams.stream import Stream
-from millstream.streams.submitting import Launchable
 from millstream.streams.task import Task
 
 WORLD = "world"
@@ -46,14 +46,14 @@ class Collective(Operation, Launchable):
 
     def __call__(self, /, *args: Any, stream: Stream | None = None, **keywords: Any) -> Any:
         """Submit it, and return its output. One that has none returns its task, to be awaited."""
-        task = self._launch(stream, args, keywords, caller())
+        task = self.submit_to(stream, args, keywords, caller())
         return task if task.out is None else task.out
 
     def __repr__(self) -> str:
         return f"<Collective {self.name!r} of {self._comm!r}>"
 
     @uninterrupted
-    def _launch(
+    def submit_to(
         self, stream: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
         return self._membership.context.take(Participation(self, stream, args, kwargs, site))
@@ -78,9 +78,9 @@ class Collective(Operation, Launchable):
     ) -> tuple[Sequence[Role], CollectiveRequest]:
         context = self._membership.context
         stream = context.current_stream() if stream is None else stream_for(stream)
-        if stream._context is not context:
+        if stream.context is not context:
             raise UsageError(
-                f"{stream!r} is on {stream._context!r}, but this rank's device is {context!r}. "
+                f"{stream!r} is on {stream.context!r}, but this rank's device is {context!r}. "
                 "Use a stream from comm.device."
             )
         for keyword in keywords:

@@ -6,8 +6,8 @@ from typing import TypeAlias
 from millstream.base.errors import ClosedError
 from millstream.kernels.collectives.transport import Channel, Ticket, Transport
 from millstream.streams.context import DeviceContext
+from millstream.streams.engine.core import Node, Outcome
 from millstream.streams.engine.failure import Failure, summary
-from millstream.streams.engine.node import Node, Outcome
 
 Taken: TypeAlias = dict[tuple[str, int], int]
 """How many tickets a rank has taken, by channel key and seat."""

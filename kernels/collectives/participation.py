@@ -12,13 +12,14 @@ from millstream.kernels.collectives.transport import Channel, Ticket
 from millstream.kernels.collectives.work import CollectivePlan, CollectiveWork, foresee_dtype
 from millstream.memory.buffer import Buffer
 from millstream.memory.elements import Elements
+from millstream.memory.layout import Layout, layout_of
 from millstream.memory.pending import Outline
-from millstream.memory.spec import DType, Layout, layout_of
-from millstream.streams.context import BaseStream
+from millstream.memory.spec import DType
+from millstream.streams.core import BaseStream
 from millstream.streams.dynamic_output import DynamicOutput
+from millstream.streams.engine.core import Outcome
 from millstream.streams.engine.failure import summary
 from millstream.streams.engine.loans import Loan
-from millstream.streams.engine.node import Node, Outcome
 from millstream.streams.operands import Operands
 from millstream.streams.task import Task
 
@@ -114,11 +115,11 @@ class Participation:
         outs = self._allocate(plan, operands, targets) if given is None else given
         read, written = _regions(operands), _regions(outs) if given is None or plan.receives else []
         if type(counts) is Buffer:
-            read.append(counts._region)
-            counts = counts._place()
+            read.append(counts.region)
+            counts = counts.place()
         if plan.receives and given is not None and plan.calls is None:
             # A view of unknown shape stands for its whole buffer, which writing it must not heal.
-            read += [out._region for out in outs if out._layout is None]
+            read += [out.region for out in outs if out.layout is None]
         if plan.receives and not targets:
             targets = _sources(outs, plan)
         work = CollectiveWork(membership, plan, tickets, _sources(operands, plan), targets, counts)
@@ -126,31 +127,31 @@ class Participation:
 
         transport, loan = membership.transport, None
         if not plan.prompt and transport.remote:
-            loan = work.loan = Loan(stream._context.engine, site, read + written)
+            loan = work.loan = Loan(stream.context.engine, site, read + written)
         if intake is not None:
             work.inputs = intake.inputs
             intake.commit(work)
         outcome = Outcome()
         try:
-            node = stream._enqueue(work, site, (), outcome)
+            node = stream.enqueue(work, site, (), outcome)
             if loan is not None:
                 loan.bind(node)
             for ticket in tickets:
                 if not ticket.used:
                     transport.expect(ticket, node)
-            return Task(node, outcome, tuple(outs) if plan.several else outs[0] if outs else None)
+            return Task.giving(outcome, tuple(outs) if plan.several else outs[0] if outs else None)
         except BaseException:
             # The caller withdraws the tickets, and a task that had got in would wait for ever.
-            made: Node | None = getattr(outcome, "node", None)
+            made = outcome.node
             if made is not None and made is made.lane.last():
-                made.lane.engine.cancel(made)
+                made.engine.cancel(made)
             raise
 
     def _allocate(
         self, plan: CollectivePlan, operands: list[Buffer], late: list[DynamicOutput]
     ) -> list[Buffer]:
         """The outputs of a call without `out=`. Those of unknown shape are added to `late`."""
-        role, pool = plan.roles[-1], self._stream._context.pool
+        role, pool = plan.roles[-1], self._stream.context.pool
         if not (role.receives or role.kind.to_root):
             return []
         layouts: Sequence[Layout] | None = plan.calls[-1].outs if plan.calls else None
@@ -163,17 +164,17 @@ class Participation:
                 return [output.buffer() for output in late]
             # Empty, yet written by the task, so that any rank can await it and learn of a failure.
             layouts = [layout_of((0,), np.dtype(dtype)) for dtype in dtypes]
-        lane = self._stream._reuse_lane
-        return [Buffer._over(pool.allocate(layout, lane, self._site)) for layout in layouts]
+        lane = self._stream.reuse_strand
+        return [Buffer.over(pool.allocate(layout, lane, self._site)) for layout in layouts]
 
 
 def _regions(buffers: list[Buffer]) -> list[Any]:
-    return [buffer._region for buffer in buffers]
+    return [buffer.region for buffer in buffers]
 
 
 def _sources(buffers: list[Buffer], plan: CollectivePlan) -> list[Any]:
     """Their arrays, or their places if the call can't be described until the task is ready."""
-    return [buffer._place() if plan.calls is None else buffer._array for buffer in buffers]
+    return [buffer.place() if plan.calls is None else buffer.array for buffer in buffers]
 
 
 def _plain_key(
@@ -181,7 +182,7 @@ def _plain_key(
 ) -> Hashable:
     """All that a call's plan depends on. None unless it is plain: at most one buffer in and one
     out, usable and of known shape, and either the same or in separate allocations."""
-    if len(args) > 1 or not (isinstance(stream, BaseStream) and stream._context is context):
+    if len(args) > 1 or not (isinstance(stream, BaseStream) and stream.context is context):
         return None
     key: tuple[Hashable, ...] = ()
     operand: Elements | None = None
@@ -189,14 +190,14 @@ def _plain_key(
         if not _is_plain(args[0], context):
             return None
         operand = args[0]
-        key = (args[0]._layout,)
+        key = (args[0].layout,)
     for name, value in keywords.items():
         if name == "out" and _is_plain(value, context):
             out: Elements = value
-            overlaps = operand is not None and out is not operand and out._lease is operand._lease
-            if overlaps or out._read_only is not None:
+            overlaps = operand is not None and out is not operand and out.lease is operand.lease
+            if overlaps or out.read_only is not None:
                 return None
-            key += (name, out._layout, out is operand)
+            key += (name, out.layout, out is operand)
         elif type(value) is str or type(value) is int or value is None:
             key += (name, value)
         else:
@@ -205,4 +206,4 @@ def _plain_key(
 
 
 def _is_plain(value: Any, context: object) -> bool:
-    return type(value) is Buffer and value._lease.owner is context and value._layout is not None
+    return type(value) is Buffer and value.lease.owner is context and value.layout is not None

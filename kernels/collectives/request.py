@@ -23,8 +23,9 @@ from millstream.kernels.collectives.calls import (
 )
 from millstream.kernels.request import may_overlap
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import Layout, as_integers
-from millstream.streams.context import BaseStream
+from millstream.memory.layout import Layout
+from millstream.memory.spec import as_integers
+from millstream.streams.core import BaseStream
 from millstream.streams.operands import Operands
 from millstream.streams.task import Task
 
@@ -122,7 +123,7 @@ class CollectiveRequest:
                 raise DTypeError(f"{self.name} needs a buffer or an array to send.")
             self.operands = [self.buffer(arg) for arg in args]
         elif role.kind is BROADCAST and not missing:
-            layouts = [self.buffer(arg)._layout for arg in args]
+            layouts = [self.buffer(arg).layout for arg in args]
             known = [packed(layout) for layout in layouts if layout is not None]
             self.like = known if len(known) == len(args) else None
 
@@ -132,8 +133,8 @@ class CollectiveRequest:
         if len(outs) != count:
             raise UsageError(f"out= has {len(outs)} buffers, but {self.name} gives {count} here.")
         for each in outs:
-            self.stream._context.require(each, "out=", True)
-        if count > 1 and any(outs[a]._layout and outs[b]._layout for a, b in _overlapping(outs)):
+            self.stream.context.require(each, "out=", True)
+        if count > 1 and any(outs[a].layout and outs[b].layout for a, b in _overlapping(outs)):
             raise UsageError(f"The outputs of {self.name} must not share memory.")
         self.outs = outs
 
@@ -158,7 +159,7 @@ class CollectiveRequest:
             return ()
         count = len(self.operands)
         in_place = kind in (ALL_REDUCE, REDUCE, BROADCAST)
-        if in_place and all(map(Buffer._is, self.operands, self.outs)):
+        if in_place and all(map(Buffer.is_same, self.operands, self.outs)):
             return ()
         pairs = _overlapping([*self.operands, *self.outs])
         return sorted({first for first, second in pairs if first < count <= second})
@@ -172,9 +173,9 @@ def _overlapping(buffers: Sequence[Buffer]) -> Iterator[tuple[int, int]]:
     """The positions of the pairs that may share memory, the lower first."""
     extents = []
     for position, buffer in enumerate(buffers):
-        layout, offset = buffer._layout, buffer._offset
+        layout, offset = buffer.layout, buffer.offset
         low, high = (layout.low, layout.high) if layout else (-math.inf, math.inf)
-        extents.append((id(buffer._lease), offset + low, offset + high, position))
+        extents.append((id(buffer.lease), offset + low, offset + high, position))
     extents.sort()
     for index, (lease, _, high, first) in enumerate(extents):
         for later in range(index + 1, len(extents)):

@@ -11,9 +11,9 @@ import numpy as np
 from millstream.base.sites import Site
 from millstream.kernels.collectives.calls import Call, Layouts
 from millstream.memory.allocator import Allocator, Array
-from millstream.memory.spec import Layout
+from millstream.memory.layout import Layout
 from millstream.streams.dynamic_output import DynamicOutput
-from millstream.streams.engine.node import Node
+from millstream.streams.engine.core import Node
 
 _SMALL_BYTES = 32 << 10
 _SMALL_TOTAL_BYTES = 512 << 10  # Every rank gets all the others' small inputs.
@@ -102,7 +102,7 @@ class Part:
         # The rest is for the one thread that the transport has given the part to.
         self.inputs = inputs
         self.joined: int | None = None  # When the last peer came.
-        self.stranded = False  # It has failed, but the transport may yet touch its arrays.
+        self.halted = False  # It has failed, but the transport may yet touch its arrays.
         self._outs = outs
         self._staged: list[tuple[Array, Array]] = []
 

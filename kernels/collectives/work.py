@@ -8,13 +8,14 @@ from millstream.kernels.collectives.membership import Membership
 from millstream.kernels.collectives.request import CollectiveRequest, Role, check_room
 from millstream.kernels.collectives.transport import Part, Ticket, is_small
 from millstream.memory.buffer import Buffer
+from millstream.memory.layout import Layout
 from millstream.memory.pending import Pending, Placed
-from millstream.memory.spec import DType, Layout
+from millstream.memory.spec import DType
 from millstream.streams.dynamic_output import DynamicOutput
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure, cancelled
 from millstream.streams.engine.loans import Loan
-from millstream.streams.engine.node import Node
 from millstream.streams.engine.work import PENDING, Kind, Placement, Work
 from millstream.streams.transfers import CHEAP_BYTES
 from millstream.tracing.records import Label
@@ -32,15 +33,15 @@ class CollectivePlan:
         self.count, self.several = request.count, request.several
         self.aliased = request.aliased(roles[0].kind)
 
-        known = [buffer._layout for buffer in request.operands if buffer._layout]
+        known = [buffer.layout for buffer in request.operands if buffer.layout]
         if request.outs is not None and self.receives:
-            known += [buffer._layout for buffer in request.outs if buffer._layout]
+            known += [buffer.layout for buffer in request.outs if buffer.layout]
         elif calls is not None:
             known += calls[-1].outs or ()
         self.label = Label(request.name, "collective", known, sum(each.nbytes for each in known))
 
         # Posting is quick, unless the operands must first be copied.
-        on_host, role = request.stream._context.allocator.on_host, roles[-1]
+        on_host, role = request.stream.context.allocator.on_host, roles[-1]
         plain = not self.aliased and all(layout.contiguous for layout in known)
         light = on_host and calls is not None and (plain or self.label.nbytes <= CHEAP_BYTES)
         self.placement = Placement.LOOP if light else Placement.WORKER
@@ -51,10 +52,10 @@ class CollectivePlan:
 
 def describe_early(request: CollectiveRequest, roles: Sequence[Role]) -> list[Call] | None:
     """Each role's call, or None if that must wait until the task is ready."""
-    inputs = [buffer._layout for buffer in request.operands if buffer._layout]
+    inputs = [buffer.layout for buffer in request.operands if buffer.layout]
     outs = request.like
     if request.outs is not None and roles[-1].receives:
-        outs = [buffer._layout for buffer in request.outs if buffer._layout]
+        outs = [buffer.layout for buffer in request.outs if buffer.layout]
         if len(outs) < len(request.outs):
             return None
     if len(inputs) < len(request.operands) or isinstance(request.counts, Buffer):
@@ -73,7 +74,7 @@ def _describe(
 
 def foresee_dtype(operand: Buffer, op: str | None) -> DType | None:
     # Not `operand.dtype`, which would make a dynamic shape known if its producer is over.
-    dtype = operand._outline().dtype
+    dtype = operand.outline().dtype
     return None if dtype is None else result_dtype(dtype, op)
 
 
@@ -91,7 +92,7 @@ class CollectiveWork(Work):
     ) -> None:
         """The operands and outputs are arrays, or places if the plan lacks its calls. An output of
         unknown shape is a `DynamicOutput`."""
-        self.declare(plan.label, _COLLECTIVE, plan.placement, (), ())
+        super().__init__(plan.label, _COLLECTIVE, plan.placement, (), ())
         self.loan: Loan | None = None  # Set before the submit.
         self._lent = True  # Whether it is for this task to end the loan.
         self._tickets = tickets
@@ -151,7 +152,7 @@ class CollectiveWork(Work):
         node = part.node
         if node.detail is not None and part.joined is not None:
             node.detail.joined = max(part.joined, node.detail.joined or 0)
-        if part.stranded and self.loan is not None and self._lent:
+        if part.halted and self.loan is not None and self._lent:
             self._lent = False
             self.loan.abandon(node)
         self._ticket_over(part.ticket, node, error)
@@ -164,7 +165,7 @@ class CollectiveWork(Work):
             if len(self._tickets) > 1:
                 errors = [each for each in list(self._ended.values()) if each is not None]
                 error = errors[0] if errors else None
-            engine: Engine = node.lane.engine
+            engine: Engine = node.engine
             engine.resolve(node, None, error)
 
     def _end_loan(self) -> None:
@@ -185,7 +186,7 @@ class CollectiveWork(Work):
                 self._ticket_over(ticket, node, cancelled(node))
         if abandon and self.loan is not None and self._lent:
             self.loan.abandon(node)
-            node.lane.engine.resolve(node, None, cancelled(node))
+            node.engine.resolve(node, None, cancelled(node))
             return True
         return ends
 

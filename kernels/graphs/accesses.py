@@ -12,7 +12,8 @@ import numpy as np
 
 from millstream.kernels.graphs.program import Base, Program, View
 from millstream.memory.byteset import ByteSet
-from millstream.memory.spec import Shape, layout_of
+from millstream.memory.layout import layout_of
+from millstream.memory.spec import Shape
 
 Span = tuple[int, int]
 

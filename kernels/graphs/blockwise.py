@@ -52,7 +52,7 @@ class Blockwise:
     def __call__(self, table: list[Any], run: Pass) -> object:
         node, cuts = run.node, self._blocks
         members: list[Any] = [
-            (call if step.kernel._pure else lending(step, call, self._allocator, run), *rest, step)
+            (call if step.kernel.pure else lending(step, call, self._allocator, run), *rest, step)
             for call, *rest, step in self._members
         ]
         shared = [table[slot] for slot in self._slots]

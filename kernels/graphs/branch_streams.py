@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Sequence
 
 from millstream.base.sites import Site
-from millstream.streams.context import BaseStream
+from millstream.streams.core import BaseStream
 from millstream.streams.engine.branches import Fork
-from millstream.streams.engine.node import Node, Outcome
+from millstream.streams.engine.core import Node, Outcome
 from millstream.streams.engine.work import Work
 from millstream.tracing.records import Track
 
@@ -27,14 +27,14 @@ class Branch(BaseStream):
     last: Outcome
 
     def __init__(self, fork: Fork, outer: BaseStream, title: str) -> None:
-        lane = fork.branch(_track(outer._lane.track, title), outer._lane.priority)
-        super().__init__(outer._context, lane)
-        self._reuse_lane = outer._reuse_lane
+        lane = fork.branch(_track(outer.lane.track, title), outer.lane.priority)
+        super().__init__(outer.context, lane)
+        self.reuse_strand = outer.reuse_strand
         self._fork = fork
         self.after: Sequence[Outcome] = ()
 
-    def _enqueue(
-        self, work: Work, site: Site, after: Sequence[Node], outcome: Outcome | None
+    def enqueue(
+        self, work: Work, site: Site, after: Sequence[Node] = (), outcome: Outcome | None = None
     ) -> Node:
         self.last = outcome or Outcome()
-        return self._fork.add(work, self._lane, site, self.after, self.last)
+        return self._fork.add(work, self.lane, site, self.after, self.last)

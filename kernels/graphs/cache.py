@@ -17,7 +17,7 @@ from millstream.kernels.graphs.recording import Recording
 from millstream.kernels.signature import attributes_key
 from millstream.kernels.ties import Tie
 from millstream.memory.allocator import HostArray
-from millstream.memory.lease import Lease
+from millstream.memory.core import Lease
 
 _BYTES_EACH = 512 << 10  # Of the host's arrays, for each recording that a cache has room for.
 _USUAL_CAPACITY = 64
@@ -42,7 +42,7 @@ class CacheEntry:
     def sharing(self, call: Call) -> Hashable:
         """Which arguments lie in a captured allocation, and which are themselves captured."""
         captured, reached = self.captured, self.reached
-        leases = enumerate([each._lease for each in call.buffers] if captured else ())
+        leases = enumerate([each.lease for each in call.buffers] if captured else ())
         found = [(at, captured[lease]) for at, lease in leases if lease in captured]
         if not reached.isdisjoint(call.objects):
             found += [(~at, each) for at, each in enumerate(call.objects) if each in reached]
@@ -139,10 +139,10 @@ class Cache:
         self._entries.pop(key, None)
 
     def add(self, key: Hashable, entry: CacheEntry, objects: Sequence[object]) -> None:
-        """Keep it while the objects are in use."""
+        """Keep it while the objects live."""
         self._lapsed.pop(hash(key), None)
         entries = self._entries
-        entry.tie = Tie(entry, objects, functools.partial(_drop, weakref.ref(entries), key))
+        entry.tie = Tie(objects, functools.partial(_drop, weakref.ref(entries), key))
         entries[key] = entry
         entries.move_to_end(key)
         weights, total = dict(entry.weights), 0

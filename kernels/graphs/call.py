@@ -14,9 +14,9 @@ from millstream.kernels.request import stream_for
 from millstream.kernels.values import Key, is_array, is_device_value
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.byteset import overlap
-from millstream.memory.lease import Lease
+from millstream.memory.core import Lease
+from millstream.memory.layout import Layout
 from millstream.memory.read_only import ARRAY_ARGUMENT
-from millstream.memory.spec import Layout
 from millstream.streams.operands import Operands
 from millstream.streams.task import Task
 
@@ -62,7 +62,7 @@ class Call:
         self.intake = Operands(self.stream, site)
         self.buffers: list[Buffer] = []
         for operand in key.apart:
-            if type(operand) is not Buffer or operand._lease.owner is not context:
+            if type(operand) is not Buffer or operand.lease.owner is not context:
                 operand = self._take_in(operand.buffer if isinstance(operand, Writes) else operand)
             self.buffers.append(operand)
             key.items += form_of(operand)
@@ -75,29 +75,28 @@ class Call:
     def _take_in(self, operand: object) -> Buffer:
         buffer = self.intake.buffer(operand, "A graph's operand")
         if buffer is not (operand.out if isinstance(operand, Task) else operand):
-            buffer._read_only = ARRAY_ARGUMENT
+            buffer.read_only = ARRAY_ARGUMENT
         return buffer
 
 
 def form_of(buffer: Buffer) -> tuple[Hashable, ...]:
     """What a recording depends on, of an operand."""
-    reason = buffer._read_only and buffer._read_only.reason
-    if (pending := buffer._pending) is not None:
-        return pending.outline, buffer._scalar, reason
-    return buffer._layout, alignment_of(buffer), buffer._scalar, reason
+    reason = buffer.read_only and buffer.read_only.reason
+    if (pending := buffer.pending) is not None:
+        return pending.outline, buffer.scalar, reason
+    return buffer.layout, alignment_of(buffer), buffer.scalar, reason
 
 
 def alignment_of(buffer: Buffer) -> int:
     """Memory that was wrapped, or viewed as another dtype, may lie anywhere."""
-    array = buffer._array
+    array = buffer.array
     return array.dtype.alignment if type(array) is np.ndarray and array.flags.aligned else 1
 
 
 def overlaps(buffers: Sequence[Buffer]) -> Overlaps:
     numbers: dict[Lease, int] = {}
     places = [
-        (numbers.setdefault(each._lease, len(numbers)), each._layout, each._offset)
-        for each in buffers
+        (numbers.setdefault(each.lease, len(numbers)), each.layout, each.offset) for each in buffers
     ]
     return () if len(numbers) == len(places) else _overlaps(tuple(places))
 

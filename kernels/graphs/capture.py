@@ -26,7 +26,7 @@ from millstream.kernels.graphs.recording import Recording
 from millstream.kernels.graphs.results import Returned
 from millstream.kernels.values import Key, is_kept_as_itself, transform
 from millstream.streams.engine.helpers import most_threads
-from millstream.streams.loop.bridge import uninterrupted
+from millstream.streams.loop.interrupts import uninterrupted
 from millstream.streams.task import Task
 
 
@@ -162,7 +162,7 @@ class Capture:
         call, recorder, name = self._call, self._recorder, self._invocation.name
         context = call.context
         for buffer in (*call.buffers, *recorder.captured):
-            buffer._check(context)  # The function may have freed it.
+            buffer.check_use(context)  # The function may have freed it.
         program = Program(
             recorder.arguments,
             recorder.steps,
@@ -174,7 +174,7 @@ class Capture:
         weights = self._cache.weigh(program.steps, self._guards, call.key.nbytes)
         reports = explain.recorded(program, self._why, self.obstacle)
         report = explain.describe(name, program, reports | passes.optimise(program, self._skip))
-        leases = dict.fromkeys(buffer._lease for buffer in recorder.captured)
+        leases = dict.fromkeys(buffer.lease for buffer in recorder.captured)
         captured = {lease: number for number, lease in enumerate(leases)}
         recording = Recording(name, program, self._returned, context.allocator)
         guards, reached = self._guards, self._walk.identities()

@@ -13,7 +13,7 @@ from millstream.kernels.graphs.program import (
 from millstream.kernels.graphs.table import Roots, buffer_of
 from millstream.kernels.request import KernelCall
 from millstream.streams import transfers
-from millstream.streams.context import BaseStream
+from millstream.streams.core import BaseStream
 from millstream.streams.engine.work import Work
 from millstream.streams.operands import Operands
 
@@ -23,9 +23,9 @@ def prepare(step: GraphStep, stream: BaseStream, roots: Roots) -> Work:
     allocates = isinstance(step, DynamicStep) and step.allocates
     outs = () if allocates else tuple(buffer_of(out, roots) for out in step.outs)
     if isinstance(step, UploadStep):
-        return transfers.Upload(step.values, outs[0], stream._context.allocator)
+        return transfers.Upload(step.values, outs[0], stream.context.allocator)
     if not isinstance(step, DynamicStep):
-        return transfers.Clean(outs, stream._context.allocator)
+        return transfers.Clean(outs, stream.context.allocator)
     call = KernelCall(
         step.kernel, Operands(stream, step.site), dict(step.attributes), outs or None, step.adds
     )
@@ -44,7 +44,7 @@ def communicate(step: CollectiveStep, stream: BaseStream, roots: Roots) -> None:
     if step.outs and not step.allocates:
         keywords["out"] = [buffer_of(out, roots) for out in step.outs]
     args = tuple(operands) or (None,) * step.count
-    made = step.collective._launch(stream, args, keywords, step.site).out
+    made = step.collective.submit_to(stream, args, keywords, step.site).out
     if step.allocates:
         buffers = made if isinstance(made, tuple) else (made,)
         roots.update(zip((out.base for out in step.outs), buffers, strict=True))

@@ -11,6 +11,7 @@ from millstream.base.errors import DTypeError, UsageError
 from millstream.base.log import logger
 from millstream.base.options import at_least
 from millstream.base.sites import Site, caller, where
+from millstream.kernels.context import KernelContext
 from millstream.kernels.graphs import passes, reasons
 from millstream.kernels.graphs.cache import Cache, CacheEntry
 from millstream.kernels.graphs.call import Call
@@ -18,8 +19,7 @@ from millstream.kernels.graphs.capture import Capture, replay
 from millstream.kernels.graphs.guards.walk import Wrapper
 from millstream.kernels.graphs.invocation import Invocation
 from millstream.kernels.graphs.typed import P, Q, R, Typed
-from millstream.streams.context import BaseStream
-from millstream.streams.submitting import Launchable
+from millstream.streams.core import BaseStream, Launchable
 from millstream.streams.task import Task
 
 _CHURNING = (
@@ -35,7 +35,7 @@ _NEVER_KEPT = (
 
 @attrs.define(eq=False)
 class _GraphDefinition:
-    """What a graph shares with its bound methods. Devices keep their recordings under it."""
+    """What a graph shares with its bound methods. Its recordings go when it does."""
 
     function: Callable[..., Any]
     name: str
@@ -43,6 +43,10 @@ class _GraphDefinition:
     skip: Collection[str]
     recordings: int = 0
     has_warned: bool = False
+    caches: dict[KernelContext, Cache] = attrs.field(factory=dict)  # Each open device's.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _GraphDefinition, (self.function, self.name, self.cache_size, self.skip)
 
 
 class Graph(Launchable, Wrapper, Typed[P, R]):
@@ -104,7 +108,7 @@ class Graph(Launchable, Wrapper, Typed[P, R]):
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}>"
 
-    def _launch(
+    def submit_to(
         self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
         if "stream" in kwargs:
@@ -127,10 +131,11 @@ class Graph(Launchable, Wrapper, Typed[P, R]):
         return self._definition.function, *self._instance
 
     def _find(self, call: Call) -> tuple[Cache, Any, CacheEntry | None]:
-        definition, caches = self._definition, call.context.recordings
-        cache: Cache | None = caches.get(definition)
+        definition, context = self._definition, call.context
+        cache = definition.caches.get(context)
         if cache is None:
-            cache = caches[definition] = Cache(definition.cache_size)
+            context.graphs.add(definition)
+            cache = definition.caches[context] = Cache(definition.cache_size)
         entry, key = cache.find(None if call.key.unknown else tuple(call.key.items), call)
         return cache, key, entry
 
@@ -150,7 +155,7 @@ class Graph(Launchable, Wrapper, Typed[P, R]):
             if capture.obstacle:
                 cache.forget(key, capture.obstacle)
             elif key is not None:
-                cache.add(key, entry, [definition, *call.key.identified])
+                cache.add(key, entry, call.key.identified)
             # A function that fills in a cache of its own changes something only the first time.
             cache.unkept = cache.unkept + 1 if capture.obstacle and key is not None else 0
             if cache.unkept > 1:

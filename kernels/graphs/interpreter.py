@@ -23,8 +23,8 @@ from millstream.kernels.graphs.sweeps import Sweep
 from millstream.kernels.graphs.table import ArrayTable
 from millstream.kernels.loops.resolving import NoLoop
 from millstream.kernels.plans import placement_of, takes_out_by_position
+from millstream.streams.engine.core import Node, running
 from millstream.streams.engine.failure import cancelled
-from millstream.streams.engine.node import Node, running
 from millstream.streams.engine.work import PENDING, Kind, Placement, Work
 from millstream.streams.transfers import CHEAP_BYTES
 from millstream.tracing.records import Label
@@ -143,7 +143,7 @@ def _call(step: KernelStep, table: ArrayTable) -> Instruction:
     function, several = step.wrap(step.binding.call), step.binding.several
     operands = [table.slot(each) for each in (*step.operands, *step.scratch)]
     outs = [table.slot(out) for out in step.outs]
-    allocator, pure = table.allocator, step.kernel._pure
+    allocator, pure = table.allocator, step.kernel.pure
     if pure and len(operands) in (1, 2) and len(outs) == 1 and not several:
         by_position = takes_out_by_position(function)
         forms = (_UNARY_UFUNC, _BINARY_UFUNC) if by_position else (_UNARY, _BINARY)
@@ -219,7 +219,7 @@ class Run(Work):
         in_slice = 0
         for batch, drops_gil in self._batches:
             if self._parts is not None:
-                self._part = batch[0][-1].label, node.lane.engine.now()
+                self._part = batch[0][-1].label, node.engine.now()
             try:
                 for form, call, first, second, out, step in batch:  # noqa: B007 - for the handler.
                     if form == _BINARY_UFUNC:
@@ -253,7 +253,7 @@ class Run(Work):
 
     def _end_part(self) -> None:
         assert self._parts is not None
-        self._parts.append((*self._part, self.node.lane.engine.now()))
+        self._parts.append((*self._part, self.node.engine.now()))
 
     def release(self) -> None:
         for slot, _ in self._code.late if self._code else ():

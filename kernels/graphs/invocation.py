@@ -10,9 +10,10 @@ from millstream.base.sites import Site
 from millstream.kernels.graphs.call import Call, is_operand
 from millstream.kernels.graphs.placeholders import refusal
 from millstream.kernels.parts import parts_of, refill
-from millstream.kernels.values import replace
+from millstream.kernels.values import is_array, value_parts
 from millstream.memory.buffer import Buffer
 from millstream.streams import ambient
+from millstream.streams.containers import Parts, rewrite
 
 
 class Invocation:
@@ -29,9 +30,14 @@ class Invocation:
         """`is_captured` tells whether the function has another way to a part of its arguments."""
         call = self.call
         buffers = dict(zip(map(id, call.key.apart), call.buffers, strict=True))
-        copies: dict[int, tuple[Any, Any]] = {}
-        args, kwargs = replace(call.given, _is_no_buffer, lambda each: buffers[id(each)], copies)
-        pairs = list(copies.values())
+        pairs: list[tuple[Any, Any]] = []
+        args, kwargs = rewrite(
+            call.given,
+            _is_no_buffer,
+            lambda each: buffers[id(each)],
+            _outside_operands,
+            copies=pairs,
+        )
         self.originals = {id(copy): original for original, copy in pairs}
         before = [(_contents(original), _contents(copy)) for original, copy in pairs]
         ambient.enter_stream(call.stream)
@@ -67,6 +73,10 @@ class Invocation:
 
 def _is_no_buffer(value: Any) -> bool:
     return is_operand(value) and not isinstance(value, Buffer)
+
+
+def _outside_operands(value: Any) -> Parts | None:
+    return None if is_array(value) else value_parts(value)
 
 
 def _contents(container: Any) -> list[Any]:

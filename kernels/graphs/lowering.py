@@ -33,7 +33,7 @@ def lower(
     """The operands are places and scalars, maybe pieces of a launch of `whole` elements."""
     if kernel.ufunc is not None and not attributes:
         return [_ufunc(kernel.ufunc, *operands, out=out)]
-    if kernel in _RULES and kernel._casts_out and _is_cast(kernel, operands, out, attributes):
+    if kernel in _RULES and kernel.casts_out and _is_cast(kernel, operands, out, attributes):
         raise NoLoop
     if kernel not in _RULES or not any(type(each) is Place for each in operands):
         return _fill(kernel, operands, out)
@@ -44,9 +44,9 @@ def _is_cast(
     kernel: Definition, operands: Sequence[Any], out: Place, attributes: Mapping[str, Any]
 ) -> bool:
     """Whether the output is of another dtype than the op's own result."""
-    assert kernel._infer is not None
+    assert kernel.infer is not None
     forms = [each.layout if type(each) is Place else type(each) for each in operands]
-    return bool(kernel._infer(*map(spec_of, forms), **attributes).dtype != out.layout.dtype)
+    return bool(kernel.infer(*map(spec_of, forms), **attributes).dtype != out.layout.dtype)
 
 
 def _ufunc(ufunc: Any, *operands: Any, out: Place) -> Walk:

@@ -1,33 +1,26 @@
 """What a function gets in place of buffers, tasks and events while it is being recorded."""
 
-import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 from millstream.base.errors import ClosedError, DTypeError, UsageError
 from millstream.base.sites import Site, caller, quote
 from millstream.memory.buffer import Buffer
-from millstream.memory.elements import Owner
-from millstream.memory.history import Storage
-from millstream.memory.lease import Lease
-from millstream.memory.spec import Layout
-from millstream.streams.engine.node import Outcome
+from millstream.memory.core import Lease, Owner, Returns, Storage
+from millstream.streams.engine.core import Outcome
 from millstream.streams.task import Task
-
-_NOWHERE: deque[Lease] = deque(maxlen=0)
 
 
 class PlaceholderLease(Lease):
     """A lease of memory that only replays will have."""
 
-    __slots__ = ("buffers", "expired", "graph")
+    __slots__ = ("expired", "graph")
 
     def __init__(self, owner: Owner, graph: str) -> None:
-        super().__init__(owner, _NOWHERE, None, Storage(None))
+        # It lists its buffers, so that those which the function keeps can be found.
+        super().__init__(owner, Returns(), None, Storage(None), buffers=[])
         self.graph = graph
         self.expired = False
-        self.buffers: list[weakref.ref[Buffer]] = []  # To find those that the function keeps.
 
     def expire(self) -> None:
         self.expired = True
@@ -39,29 +32,20 @@ class Placeholder(Buffer):
 
     __slots__ = ()
 
-    _lease: PlaceholderLease
+    lease: PlaceholderLease
 
-    def __init__(self, lease: PlaceholderLease, *place: Any) -> None:
-        super().__init__(lease, *place)
-        lease.buffers.append(weakref.ref(self))
-
-    def _at(self, layout: Layout, offset: int) -> Self:
-        view = type(self)(self._lease, layout, offset, self._region, None)
-        view._read_only = self._read_only
-        return view
-
-    def _owner(self) -> Owner:
-        if self._lease.expired:
+    def owner(self) -> Owner:
+        if self.lease.expired:
             raise ClosedError(
-                f"This buffer was made while graph {self._lease.graph!r} was being recorded, and "
+                f"This buffer was made while graph {self.lease.graph!r} was being recorded, and "
                 "holds no values, since that call failed. Make it again."
             )
-        return super()._owner()
+        return super().owner()
 
     def _no_value(self, *args: object, **options: object) -> NoReturn:
-        self._owner()
+        self.owner()
         raise DTypeError(
-            f"Graph {self._lease.graph!r} reads a buffer's value, which it doesn't have while it "
+            f"Graph {self.lease.graph!r} reads a buffer's value, which it doesn't have while it "
             f"is being recorded.\n  {quote(caller())}\n"
             "Choose with ops.where(), move the code into an @ms.kernel, or return the buffer."
         )
@@ -74,9 +58,13 @@ class RecordedTask(Task):
 
     __slots__ = ("_graph",)
 
-    def __init__(self, graph: str, out: Any = None) -> None:
-        super().__init__(None, Outcome(), out)  # type: ignore[arg-type]
-        self._graph = graph
+    _graph: str
+
+    @classmethod
+    def of(cls, graph: str, out: Any) -> Self:
+        task = cls.giving(Outcome(), out)
+        task._graph = graph
+        return task
 
     def _check_thread(self) -> NoReturn:
         raise refusal(self._graph, "waits for or asks after a task of its own", caller())

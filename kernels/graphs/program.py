@@ -14,10 +14,11 @@ from millstream.kernels.plans import Binding, PlanCache
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.byteset import overlap
+from millstream.memory.layout import Layout, layout_of
 from millstream.memory.pending import Pending
-from millstream.memory.spec import Layout, Shape, layout_of
+from millstream.memory.spec import Shape
+from millstream.streams.engine.core import Gate
 from millstream.streams.engine.failure import add_note
-from millstream.streams.engine.gate import Gate
 from millstream.tracing.records import Label
 
 
@@ -147,7 +148,7 @@ class KernelStep(GraphStep):
 
     @property
     def lent(self) -> list[View]:
-        return [] if self.kernel._pure else [*self.reads, *self.writes]
+        return [] if self.kernel.pure else [*self.reads, *self.writes]
 
     def rewrite(self, change: Rewrite) -> None:
         super().rewrite(change)
@@ -166,7 +167,7 @@ class DynamicStep(GraphStep):
 
     @property
     def lent(self) -> list[View]:
-        return [] if self.kernel._pure else [*self.reads, *self.writes]
+        return [] if self.kernel.pure else [*self.reads, *self.writes]
 
     @property
     def late(self) -> bool:

@@ -103,9 +103,9 @@ def _describe(value: object) -> str:
 
 
 def _describe_buffer(buffer: Buffer) -> str:
-    layout = buffer._layout
+    layout = buffer.layout
     if layout is None:
         return "of dynamic shape"
     strides = "" if layout.contiguous else f" with strides {layout.strides}"
-    kinds = " (a scalar)" * buffer._scalar + " (read-only)" * bool(buffer._read_only)
+    kinds = " (a scalar)" * buffer.scalar + " (read-only)" * bool(buffer.read_only)
     return f"{layout}{strides}{kinds}"

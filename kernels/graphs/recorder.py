@@ -37,21 +37,22 @@ from millstream.kernels.graphs.program import (
     View,
     total_label,
 )
-from millstream.kernels.launch import LaunchRequest
+from millstream.kernels.launch_request import LaunchRequest
 from millstream.kernels.plans import PlanCache
 from millstream.kernels.request import KernelCall, pack
 from millstream.kernels.signature import attributes_key, keep_attributes
 from millstream.kernels.values import keep
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
-from millstream.memory.lease import Lease
+from millstream.memory.core import Lease
+from millstream.memory.layout import Layout, layout_of
 from millstream.memory.pending import DynamicShape, Outline, Pending
 from millstream.memory.read_only import ReadOnly
-from millstream.memory.spec import Layout, layout_of
 from millstream.streams import ambient
-from millstream.streams.context import BaseStream
+from millstream.streams.core import BaseStream
 from millstream.streams.dependents import Dependents
-from millstream.streams.engine.work import Kind, Work
+from millstream.streams.engine.core import Node
+from millstream.streams.engine.work import Kind
 from millstream.streams.sink import Request
 from millstream.streams.task import Task
 from millstream.streams.transfers import CleanRequest, CopyAsideRequest, UploadRequest
@@ -96,8 +97,8 @@ class Recorder:
     def survivors(self) -> list[Buffer]:
         """The placeholders that something still refers to, but for those that have been freed."""
         leases = [lease for lease in self._placeholders if lease.owner is not None]
-        found = [(lease, reference()) for lease in leases for reference in lease.buffers]
-        return [each for lease, each in found if each is not None and each._lease is lease]
+        found = [(lease, reference()) for lease in leases for reference in lease.buffers or ()]
+        return [each for lease, each in found if each is not None and each.lease is lease]
 
     def expire(self) -> None:
         """Any placeholder that has not become a buffer by now never will."""
@@ -113,36 +114,36 @@ class Recorder:
 
         They stay the same objects, since the function may have them as keys, or by other ways too.
         """
-        self._stood_in = [(each, each._duplicate()) for each in buffers]
+        self._stood_in = [(each, each.duplicate()) for each in buffers]
         same = {second: first for first, second, is_same in reversed(overlaps) if is_same}
         for position, (buffer, real) in enumerate(self._stood_in):
-            base = Base("argument", real._layout, alignment=alignment_of(real))
+            base = Base("argument", real.layout, alignment=alignment_of(real))
             self.arguments.append(base)
-            self._sharing.setdefault(real._lease, []).append(base)
+            self._sharing.setdefault(real.lease, []).append(base)
             if isinstance(buffer, Placeholder):  # It is given twice.
                 continue
             if position in same:
-                buffer._move_to(buffers[same[position]])
-            elif (pending := real._pending) is not None:
-                buffer._move_to(self._unknown(base, pending.outline))
+                buffer.move_to(buffers[same[position]])
+            elif (pending := real.pending) is not None:
+                buffer.move_to(self._unknown(base, pending.outline))
             else:
-                buffer._move_to(self._known(base))
-            buffer._read_only = real._read_only and ReadOnly(real._read_only.reason)
+                buffer.move_to(self._known(base))
+            buffer.read_only = real.read_only and ReadOnly(real.read_only.reason)
         for first, second, _ in overlaps:
             _alias(self.arguments[first], self.arguments[second])
 
     def _restore_arguments(self) -> None:
         for buffer, real in self._stood_in:
-            buffer._move_to(real)
-            buffer._read_only = real._read_only
+            buffer.move_to(real)
+            buffer.read_only = real.read_only
         self._stood_in = []
 
     def view(self, buffer: Buffer) -> View:
-        buffer._check(self.context)
-        base = self._placeholders.get(buffer._lease)
+        buffer.check_use(self.context)
+        base = self._placeholders.get(buffer.lease)
         if base is None:
-            return View(self._capture(buffer), buffer._layout, buffer._offset)
-        return View(base, buffer._layout, buffer._offset, buffer._pending)
+            return View(self._capture(buffer), buffer.layout, buffer.offset)
+        return View(base, buffer.layout, buffer.offset, buffer.pending)
 
     # What the rest of the library hands over.
 
@@ -153,7 +154,7 @@ class Recorder:
     def take(self, request: Request) -> Task:
         match request:
             case LaunchRequest():
-                return self._launch(request.call, request.plans)
+                return self.submit_to(request.call, request.plans)
             case UploadRequest():
                 return self._upload(request.stream, request.values, request.out, request.site)
             case CleanRequest():
@@ -165,16 +166,16 @@ class Recorder:
         return request.submit()  # Which is refused.
 
     def task(self, out: Any = None) -> Task:
-        return RecordedTask(self.name, out)
+        return RecordedTask.of(self.name, out)
 
     def wait(self, stream: BaseStream) -> None:
         self._waiting.add(self._streams.setdefault(stream, len(self._streams)))
 
-    def refuse(self, work: Work, site: Site) -> UsageError:
-        if work.kind is Kind.FUNCTION:
-            doing = f"submits the function {work.label.name!r}"
+    def refuse(self, node: Node, site: Site) -> UsageError:
+        if node.kind is Kind.FUNCTION:
+            doing = f"submits the function {node.label.name!r}"
             return refusal(self.name, doing, site, "Make it an @ms.kernel, or submit it outside.")
-        if work.kind >= Kind.RECORD:
+        if node.kind >= Kind.RECORD:
             return refusal(self.name, "waits for an event from outside", site, "Wait before it.")
         return refusal(self.name, "reads a value, or takes it off the device", site)
 
@@ -226,7 +227,7 @@ class Recorder:
         )
         return self._add(step, pack(buffers, request.several))
 
-    def _launch(self, request: KernelCall, plans: PlanCache | None) -> Task:
+    def submit_to(self, request: KernelCall, plans: PlanCache | None) -> Task:
         kernel, origin = request.kernel, self._origin(request.stream, request.site)
         request.intake.commit(None)
         operands = [
@@ -239,7 +240,7 @@ class Recorder:
             "operands": operands,
             "written": request.written,
             "adds": request.adds,
-            "gates": kernel._gates,
+            "gates": kernel.gates,
             "settings": set_since(self._outer),
             "shares": [id(each) for each in (*options.identified, *options.unknown)],
             "kernel": kernel,
@@ -247,8 +248,8 @@ class Recorder:
         }
         record = self._dynamic_launch if request.is_dynamic else self._call
         step, out = record(request, plans, common)
-        step.effects = not (kernel._pure and step.outs) or bool(step.shares)
-        if not kernel._pure:
+        step.effects = not (kernel.pure and step.outs) or bool(step.shares)
+        if not kernel.pure:
             reads, writes = step.reads, step.writes
             self._dependents.refuse_lagging(
                 functools.partial(self._touches, reads), functools.partial(self._touches, writes)
@@ -270,22 +271,22 @@ class Recorder:
 
     def _touches(self, writes: Sequence[View], buffer: Buffer) -> bool:
         """Unlike `view`, this captures nothing."""
-        lease = buffer._lease
+        lease = buffer.lease
         if lease in self._placeholders:
-            views = [View(self._placeholders[lease], buffer._layout, buffer._offset)]
+            views = [View(self._placeholders[lease], buffer.layout, buffer.offset)]
         else:
             views = [
                 View(
                     base,
-                    buffer._layout if base is self._captured.get(lease) else None,
-                    buffer._offset,
+                    buffer.layout if base is self._captured.get(lease) else None,
+                    buffer.offset,
                 )
                 for base in self._sharing.get(lease, ())
             ]
         return any(each.overlaps(view) for each in writes for view in views)
 
     def _origin(self, stream: BaseStream, site: Site) -> dict[str, Any]:
-        self._check_device(stream._context, site)
+        self._check_device(stream.context, site)
         return {"site": site, "stream": self._streams.setdefault(stream, len(self._streams))}
 
     def _received(self, request: CollectiveRequest, role: Role, layouts: Any) -> list[Buffer]:
@@ -308,7 +309,7 @@ class Recorder:
     ) -> tuple[GraphStep, Any]:
         kernel, operands = request.kernel, common["operands"]
         signature = request.signature()
-        if request.outs and not (kernel._elementwise and not kernel._accumulates):
+        if request.outs and not (kernel.elementwise and not kernel.accumulates):
             # Placeholders never share a lease, so the request can't see that arguments overlap.
             inputs = [each for each in operands if type(each) is View]
             aliased = any(self.view(out).overlaps(each) for out in request.outs for each in inputs)
@@ -353,20 +354,20 @@ class Recorder:
 
     def _known(self, base: Base) -> Buffer:
         lease = self._lease_for(base)
-        return Placeholder(lease, base.layout, 0, lease.storage, None)
+        return Placeholder(lease, base.layout)
 
     def _unknown(self, base: Base, outline: Outline) -> Buffer:
         pending = Pending(DynamicShape(self.context.allocator), outline)
-        return Placeholder._awaiting(self._lease_for(base), pending)
+        return Placeholder.awaiting(self._lease_for(base), pending)
 
     def _capture(self, buffer: Buffer) -> Base:
-        lease, pending = buffer._lease, buffer._pending
+        lease, pending = buffer.lease, buffer.pending
         base = self._captured.get(pending or lease)
         if base is None:
             layout = None if pending or lease.block is None else lease.block.layout
             # A view of its own, which `free_parts` can't move to a lease that covers less.
-            own = buffer._twin()
-            own._read_only = None
+            own = buffer.twin()
+            own.read_only = None
             base = self._captured[pending or lease] = Base("captured", layout, own)
             sharing = self._sharing.setdefault(lease, [])
             for other in sharing:

@@ -19,12 +19,13 @@ from millstream.kernels.graphs.program import (
 from millstream.kernels.graphs.results import Returned
 from millstream.kernels.graphs.routines import Watches
 from millstream.kernels.graphs.table import ArrayTable, Roots, buffer_of, region_of
+from millstream.memory.aliases import watch
 from millstream.memory.allocator import Allocator
-from millstream.memory.history import Region
-from millstream.streams.context import BaseStream
+from millstream.memory.core import Region
+from millstream.streams.core import BaseStream
 from millstream.streams.engine.branches import Fork
+from millstream.streams.engine.core import Outcome
 from millstream.streams.engine.failure import Failure
-from millstream.streams.engine.node import Outcome
 from millstream.streams.engine.work import Work
 from millstream.streams.operands import Operands
 from millstream.streams.task import Task
@@ -49,7 +50,7 @@ class _Regions(NamedTuple):
         )
 
     def find(self, roots: Roots) -> list[Region]:
-        regions = self.fixed + [roots[base]._region for base in self.roots]
+        regions = self.fixed + [roots[base].region for base in self.roots]
         if self.views:
             regions += [region_of(view, roots) for view in self.views]
         return regions
@@ -94,12 +95,12 @@ class Recording:
         table = self._allocate(intake, roots)
         work = _run(self._whole, table, self._label, stream, roots, self._watches(roots))
         self._declare(work, roots, intake)
-        work.writes = [*work.writes, *[roots[base]._region for base in self._own]]
+        work.writes = [*work.writes, *[roots[base].region for base in self._own]]
         return self._put(work, call, roots)
 
     def _fork(self, call: Call, roots: Roots) -> Task:
         intake, stream, site = call.intake, call.stream, call.intake.site
-        fork = Fork(self._label, stream._context.engine, site)
+        fork = Fork(self._label, stream.context.engine, site)
         branches: dict[LaneName, Branch] = {}
         added: dict[Segment, Outcome] = {}
         remaining = iter(self._segments or ())
@@ -116,10 +117,10 @@ class Recording:
                     dynamic_steps.communicate(step, branch, roots)
                 else:
                     code = self._code[segment]
-                    branch._put(_run(code, table, code.label, stream, roots, watches), site)
+                    branch.put(_run(code, table, code.label, stream, roots, watches), site)
                 added[segment] = branch.last
             fork.join()
-            fork.writes = [*fork.writes, *[roots[base]._region for base in self._own]]
+            fork.writes = [*fork.writes, *[roots[base].region for base in self._own]]
             task = self._put(fork, call, roots)
         except BaseException as error:
             # Each collective takes its number all the same, so that the ranks stay in step.
@@ -128,12 +129,12 @@ class Recording:
                     step.collective._refuse(step.keywords, step.site, error)
             fork.call_off(Failure(error))
             raise
-        fork.bind(task._node)
+        fork.bind(task.node)
         return task
 
     def _allocate(self, intake: Operands, roots: Roots) -> list[Any]:
         """Add the outputs and the arena to `roots`, and return the table of arrays."""
-        allocate, lane = intake.stream._context.allocate, intake.stream._reuse_lane
+        allocate, lane = intake.stream.context.allocate, intake.stream.reuse_strand
         for base in self._fresh:
             assert base.layout is not None
             roots[base] = allocate(base.layout, lane, intake.site)
@@ -148,11 +149,11 @@ class Recording:
     def _put(self, work: Work, call: Call, roots: Roots) -> Task:
         stream, buffers = call.stream, [buffer_of(view, roots) for view in self._results]
         out, mirrors = self._returned.build(buffers, call.key.containers)
-        task = stream._put(work, call.intake.site, out)
+        task = stream.put(work, call.intake.site, out)
         if self._returned.kept:
             mirrors += self._returned.settle(buffers)
         for mirror in mirrors:
-            stream._context.add_mirror(mirror)
+            stream.context.add_mirror(mirror)
         return task
 
     def _watches(self, roots: Roots) -> Watches:
@@ -162,7 +163,7 @@ class Recording:
         buffers = {
             base: base.buffer if base.buffer is not None else roots.get(base) for base in self._lent
         }
-        return {base: each._lease.watch() for base, each in buffers.items() if each is not None}
+        return {base: watch(each.lease) for base, each in buffers.items() if each is not None}
 
 
 def _run(

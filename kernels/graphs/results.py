@@ -9,9 +9,10 @@ import numpy as np
 from millstream.kernels.graphs.guards.walk import Walk
 from millstream.kernels.graphs.program import View
 from millstream.kernels.graphs.recorder import Recorder
-from millstream.kernels.values import Key, replace, transform
+from millstream.kernels.values import Key, transform, value_parts
 from millstream.memory.buffer import Buffer
 from millstream.memory.read_only import Mirror, ReadOnly
+from millstream.streams.containers import rewrite
 from millstream.streams.task import Task
 
 
@@ -62,9 +63,12 @@ class Returned:
 
         def change(part: Any) -> Any:
             is_task = isinstance(part, Task)
-            return replace(part.out, is_replaced, change) if is_task else originals[id(part)]
+            return replaced(part.out) if is_task else originals[id(part)]
 
-        self._value, self._is_verbatim = replace(value, is_replaced, change), True
+        def replaced(part: Any) -> Any:
+            return rewrite(part, is_replaced, change, value_parts)
+
+        self._value, self._is_verbatim = replaced(value), True
 
     def take(self, value: Any, recorder: Recorder, given: Mapping[int, int]) -> None:
         """Afterwards, this refers to none of the value's placeholders.
@@ -112,9 +116,9 @@ class Returned:
     def settle(self, buffers: Sequence[Buffer]) -> list[Mirror]:
         """The replay has been submitted. Returns the mirrors among the buffers that were kept."""
         for buffer, position in self.kept:
-            buffer._move_to(buffers[position])
-            buffer._read_only = buffer._read_only or buffers[position]._read_only
-        reasons = dict.fromkeys(buffer._read_only for buffer, _ in self.kept)
+            buffer.move_to(buffers[position])
+            buffer.read_only = buffer.read_only or buffers[position].read_only
+        reasons = dict.fromkeys(buffer.read_only for buffer, _ in self.kept)
         return [each for each in reasons if isinstance(each, Mirror)]
 
     def _taken(self, value: Any, recorder: Recorder) -> Any:
@@ -132,11 +136,11 @@ class Returned:
 
     def _result(self, buffer: Buffer, recorder: Recorder) -> _Result:
         if id(buffer) not in self._results:
-            reason = buffer._read_only
+            reason = buffer.read_only
             if isinstance(reason, Mirror):
                 parts = self._taken((reason.source, reason.arguments, reason.copy), recorder)
                 reason = Mirror(reason.reason, reason.op, *parts)
-            result = _Result(self._position(buffer, recorder), buffer._scalar, reason)
+            result = _Result(self._position(buffer, recorder), buffer.scalar, reason)
             self._results[id(buffer)] = buffer, result
         return self._results[id(buffer)][1]
 
@@ -174,10 +178,10 @@ class _Builder:
 
 def _marked(buffer: Buffer, scalar: bool, read_only: ReadOnly | None) -> Buffer:
     """The buffer may be an argument, or another result too, so it is not itself changed."""
-    if buffer._scalar == scalar and (read_only is None or buffer._read_only is not None):
+    if buffer.scalar == scalar and (read_only is None or buffer.read_only is not None):
         return buffer
-    twin = buffer._twin()
-    twin._scalar, twin._read_only = scalar, twin._read_only or read_only
+    twin = buffer.twin()
+    twin.scalar, twin.read_only = scalar, twin.read_only or read_only
     return twin
 
 

@@ -23,9 +23,9 @@ from millstream.kernels.loops.walks import Place, Walk
 from millstream.kernels.ops.rules import check_bounds
 from millstream.memory.aliases import Aliases, Lending
 from millstream.memory.allocator import Allocator
-from millstream.memory.spec import layout_of
+from millstream.memory.layout import layout_of
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import cancelled
-from millstream.streams.engine.node import Node
 
 BRIEF_NS = 20_000
 """A routine that is over this soon keeps the GIL, since getting that back may take far longer."""

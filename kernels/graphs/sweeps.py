@@ -9,7 +9,8 @@ from millstream.kernels.graphs.routines import Listing, Pass, report, walks_of
 from millstream.kernels.graphs.table import ArrayTable
 from millstream.kernels.loops.resolving import NoLoop, machine
 from millstream.kernels.loops.walks import Place
-from millstream.memory.spec import Layout, Shape, layout_of
+from millstream.memory.layout import Layout, layout_of
+from millstream.memory.spec import Shape
 from millstream.streams.engine import helpers
 from millstream.streams.engine.failure import cancelled
 

@@ -7,9 +7,9 @@ from typing import Any
 from millstream.kernels.graphs.program import Base, View
 from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
-from millstream.memory.history import Region
+from millstream.memory.core import Region
+from millstream.memory.layout import Layout
 from millstream.memory.pending import Pending
-from millstream.memory.spec import Layout
 
 Roots = dict[Base, Buffer]
 """A call's buffer for each base that isn't captured."""
@@ -21,16 +21,15 @@ def buffer_of(view: View, roots: Roots) -> Buffer:
     if view.layout is None:
         return _follow(view.chain, _origin(view, roots)[0])
     buffer, offset = _origin(view, roots)
-    same = view.layout is buffer._layout and offset == buffer._offset
-    return buffer if same else buffer._at(view.layout, offset)
+    same = view.layout is buffer.layout and offset == buffer.offset
+    return buffer if same else buffer.at(view.layout, offset)
 
 
 def region_of(view: View, roots: Roots) -> Region:
     buffer, offset = _origin(view, roots)
     if view.layout is None:
-        return buffer._region
-    assert buffer._lease.block is not None
-    return buffer._region_of(view.layout, offset, buffer._lease.block.layout)
+        return buffer.region
+    return buffer.region_of(view.layout, offset)
 
 
 def _origin(view: View, roots: Roots) -> tuple[Buffer, int]:
@@ -38,17 +37,17 @@ def _origin(view: View, roots: Roots) -> tuple[Buffer, int]:
     if view.base.buffer is not None:
         return view.base.buffer, view.offset
     root = roots[view.base]
-    return root, root._offset + view.offset
+    return root, root.offset + view.offset
 
 
 def _follow(chain: Pending | None, root: Buffer) -> Buffer:
     for step, outline in chain.steps() if chain else ():
-        root = root._derive(step, outline)
+        root = root.derive(step, outline)
     return root
 
 
 def _array(allocator: Allocator, buffer: Buffer, layout: Layout, offset: int) -> Array:
-    lease = buffer._lease
+    lease = buffer.lease
     assert lease.block is not None
     return allocator.array(lease.block.segment, lease.base + offset, layout)
 
@@ -66,16 +65,16 @@ class _Derived:
         self._known: dict[int, tuple[list[tuple[int, Array]], object]] = {}
 
     def of(self, root: Buffer) -> list[tuple[int, Array]]:
-        known, key = self._known, id(root._array)
+        known, key = self._known, id(root.array)
         entry = known.get(key)
         if entry is None:
             if len(known) >= _MOST_REMEMBERED:
                 known.clear()
             arrays = [
-                (slot, _array(self._allocator, root, layout, root._offset + offset))
+                (slot, _array(self._allocator, root, layout, root.offset + offset))
                 for slot, layout, offset in self.places
             ]
-            entry = known[key] = arrays, weakref.ref(root._array, lambda _: known.pop(key, None))
+            entry = known[key] = arrays, weakref.ref(root.array, lambda _: known.pop(key, None))
         return entry[0]
 
 
@@ -116,7 +115,7 @@ class ArrayTable:
     def fill(self, roots: Roots) -> list[Any]:
         table = self._fixed.copy()
         for slot, base in self._roots:
-            table[slot] = roots[base]._array
+            table[slot] = roots[base].array
         for base, derived in self._derived.items():
             for slot, array in derived.of(roots[base]):
                 table[slot] = array

@@ -15,7 +15,7 @@ from typing import (
 
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Writes
-from millstream.streams.context import BaseStream
+from millstream.streams.core import BaseStream
 from millstream.streams.task import Task
 
 if TYPE_CHECKING:  # With defaults, a bare `ms.Graph` is any graph. They need Python 3.13 to run.

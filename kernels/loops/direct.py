@@ -5,36 +5,55 @@ from typing import Any
 
 import numpy as np
 
-from millstream.kernels.loops.resolving import NoLoop, machine, resolve
+from millstream.kernels.loops.resolving import AVAILABLE, NoLoop, Resolved, cast, machine, resolve
 from millstream.kernels.signature import Form
-from millstream.memory.spec import Layout
+from millstream.memory.layout import Layout
+from millstream.memory.spec import DType
 
 
-def direct(ufunc: np.ufunc, forms: Sequence[Form], out: Layout) -> Callable[..., Any] | None:
-    """What does the same as the ufunc for these operands, and sooner."""
-    if not out.contiguous or out.size < 2:
+def is_copy(function: object) -> bool:
+    """Whether `function(x, out=out)` has said that it does what `out[...] = x` would."""
+    return getattr(function, "is_copy", False) is True
+
+
+def direct(
+    function: Callable[..., Any], forms: Sequence[Form], out: Layout
+) -> Callable[..., Any] | None:
+    """What does the same as a ufunc or a copy does for these operands, and sooner."""
+    arrays = [form for form in forms if isinstance(form, Layout)]
+    if not (AVAILABLE and out.contiguous and out.size and len(forms) <= 2):
         return None
-    given: list[Any] = []
-    for form in forms:
-        if isinstance(form, Layout) and form.contiguous and form.shape == out.shape:
-            given.append(form.dtype)
-        elif form is int or form is float:
-            given.append(form)
-        else:
-            return None
+    if not all(form.contiguous and form.shape in (out.shape, ()) for form in arrays):
+        return None
+    given = [form.dtype if isinstance(form, Layout) else form for form in forms]
+    numbers = [form for form in forms if not isinstance(form, Layout)]
+    if len(numbers) > 1 or not {*numbers} <= {int, float}:
+        return None
     try:
-        resolved = resolve(ufunc, *given)
+        resolved = resolve(function, *given) if type(function) is np.ufunc else _copy(out.dtype)
     except NoLoop:
         return None
+    # NumPy may take another way through a loop for a single element.
+    if not resolved.exact and (
+        out.size == 1 or not arrays or not all(each.shape for each in arrays)
+    ):
+        return None
     strides = []
-    for each, dtype in zip((*given, out.dtype), resolved.dtypes, strict=True):
-        if type(each) is not type and each == dtype:
-            strides.append(dtype.itemsize)
-        elif type(each) is type and dtype.char in "fd":
+    for form, dtype in zip(forms, resolved.dtypes, strict=False):
+        if isinstance(form, Layout) and form.dtype == dtype:
+            strides.append(dtype.itemsize if form.shape else 0)
+        elif not isinstance(form, Layout) and dtype.char in "fd":
             strides.append(0)
         else:
             return None
-    if not any(strides[:-1]):
+    if out.dtype != resolved.dtypes[-1]:
         return None
     sizes = [dtype.itemsize for dtype in resolved.dtypes]
-    return machine.Direct(ufunc, ufunc.__name__, resolved.loop, out.size, sizes, strides)
+    name = function.__name__
+    return machine.Direct(function, name, resolved.loop, out.size, sizes, [*strides, sizes[-1]])
+
+
+def _copy(dtype: DType) -> Resolved:
+    if dtype.kind not in "biufc" or not dtype.isnative or dtype.itemsize.bit_count() != 1:
+        raise NoLoop
+    return cast(dtype, dtype)

@@ -1,10 +1,11 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from millstream.memory.spec import DType
-from millstream.streams.engine.node import Node
+from millstream.streams.engine.core import Node
+
+AVAILABLE: bool
+"""Whether this NumPy lets its inner loops be called directly."""
 
 CAST_TYPES: tuple[DType, ...]
 
@@ -81,12 +82,13 @@ class Sweep:
         """Do these tiles, unless the task is cancelled. Returns the calls' positions and errors."""
 
 class Direct:
-    """Stands for a ufunc on packed arrays of one length, and calls it only if they overlap or are
-    misaligned. An operand whose stride is zero is a Python number, and its loop takes floats."""
+    """Stands for a ufunc or a copy on packed arrays of one length, and calls it only if they
+    overlap or are misaligned. An operand whose stride is zero is a 0-d array, or else a Python
+    number for a loop that takes floats."""
 
     def __init__(
         self,
-        ufunc: np.ufunc,
+        function: Callable[..., Any],
         name: str,
         loop: Loop,
         length: int,
@@ -94,4 +96,4 @@ class Direct:
         strides: Sequence[int],
     ) -> None: ...
     def resized(self, length: int) -> Direct: ...
-    def __call__(self, x: Any, y: Any = None, z: Any = None, *, out: Any = None) -> None: ...
+    def __call__(self, *operands: Any, out: Any) -> None: ...

@@ -12,16 +12,18 @@ from libc.float cimport FLT_MAX, FLT_MIN
 from libc.math cimport fabs
 from libc.stdint cimport uintptr_t
 
-from millstream.streams.engine.node cimport Node
+from millstream.base.native cimport array_data
+from millstream.streams.engine.core cimport Node
+
+import sys
 
 import numpy as np
 
 
 cdef extern from "moves.h" nogil:
-    ctypedef int (*ms_loop)(void *, char **, Py_ssize_t *, Py_ssize_t *, void *) noexcept
     const char *MS_CAST_TYPES
-    ms_loop ms_copy, ms_choose
-    ms_loop ms_casts[11][11]
+    InnerLoop ms_copy, ms_choose
+    InnerLoop ms_casts[11][11]
 
 
 cdef extern from * nogil:
@@ -38,8 +40,6 @@ cdef extern from * nogil:
             | !!(raised & FE_UNDERFLOW) << 2 | !!(raised & FE_INVALID) << 3;
     }
 
-    typedef struct { PyObject_HEAD char *data; } ms_array;
-    #define ms_data(array) (((ms_array *)(array))->data)
     #define ms_is_set(flag) (*(volatile int *)(flag))
     #ifdef __GNUC__
     #define ms_prefetch(address) __builtin_prefetch(address, 0, 2)
@@ -48,7 +48,6 @@ cdef extern from * nogil:
     #endif
     """
     int ms_take_errors()
-    char *ms_data(object array)
     bint ms_is_set(bint *flag)
     void ms_prefetch(char *address)
 
@@ -61,12 +60,6 @@ cdef enum:
 
 
 ctypedef int (*GiveErrors)(const char *, int) except -1
-
-
-cdef struct Function:
-    ms_loop loop
-    void *context
-    void *data
 
 
 cdef struct CallInfo:  # What a capsule named "numpy_1.24_ufunc_call_info" holds.
@@ -83,7 +76,8 @@ cdef struct Geometry:
     Py_ssize_t *lengths  # These two are the loop's own arguments.
     Py_ssize_t *strides
     Py_ssize_t *outer  # For each axis around the loop: its length, then each array's stride.
-    # If `rows` isn't zero, the last array is an index, which picks a row of those that are `indexed`.
+    # If `rows` isn't zero, the last array is an index, which picks a row of those that are
+    # `indexed`.
     bint indexed[MOST_ARRAYS]
     Py_ssize_t rows
     Py_ssize_t row_stride
@@ -99,12 +93,15 @@ cdef struct Call:
 
 
 cdef object ndarray = np.ndarray
-# The table is private. If NumPy moves it, this import fails, and the ufuncs themselves are called.
-from numpy._core._multiarray_umath import _UFUNC_API
-cdef GiveErrors give_errors = <GiveErrors>(
-    <void **>PyCapsule_GetPointer(_UFUNC_API, NULL)
-)[<int>GIVE_FLOATING_POINT_ERRORS]
+# The table is private. If NumPy moves it, no loop is used, and the ufuncs themselves are called.
+cdef object table = getattr(sys.modules.get("numpy._core._multiarray_umath"), "_UFUNC_API", None)
+cdef GiveErrors give_errors = NULL
+if table is not None:
+    give_errors = <GiveErrors>(
+        <void **>PyCapsule_GetPointer(table, NULL)
+    )[<int>GIVE_FLOATING_POINT_ERRORS]
 
+AVAILABLE = table is not None and hasattr(np.ufunc, "_get_strided_loop")
 CAST_TYPES = tuple(map(np.dtype, MS_CAST_TYPES.decode("ascii").split()))
 
 
@@ -115,7 +112,7 @@ def report(str name, int errors):
 cdef char *address(array) except? NULL:
     if type(array) is not ndarray:
         raise TypeError(f"A compiled loop takes NumPy's arrays, not a {type(array).__name__}.")
-    return ms_data(array)
+    return array_data(array)
 
 
 cdef void *allocate(list kept, Py_ssize_t nbytes) except NULL:
@@ -134,13 +131,11 @@ cdef Py_ssize_t *integers(list kept, values) except NULL:
 
 @cython.final
 cdef class Loop:
-    cdef Function function
-    cdef object capsule
-    cdef readonly bint sets_errors
-
     @staticmethod
     def of_ufunc(capsule):
-        cdef CallInfo *info = <CallInfo *>PyCapsule_GetPointer(capsule, "numpy_1.24_ufunc_call_info")
+        cdef CallInfo *info = <CallInfo *>PyCapsule_GetPointer(
+            capsule, "numpy_1.24_ufunc_call_info"
+        )
         if info.needs_gil:
             raise ValueError("This loop needs the GIL.")
         cdef Loop made = Loop()
@@ -162,7 +157,7 @@ cdef class Loop:
         return own_loop(ms_casts[row][column], 0, True)
 
 
-cdef Loop own_loop(ms_loop loop, size_t size, bint sets_errors):
+cdef Loop own_loop(InnerLoop loop, size_t size, bint sets_errors):
     cdef Loop made = Loop()
     made.function.loop, made.function.data, made.sets_errors = loop, <void *>size, sets_errors
     return made
@@ -173,7 +168,9 @@ cdef class Nest:
     cdef Geometry geometry
     cdef list kept
 
-    def __init__(self, Loop loop, int arrays, lengths, strides, outer, conversions, lookup=((), 0, 0)):
+    def __init__(
+        self, Loop loop, int arrays, lengths, strides, outer, conversions, lookup=((), 0, 0)
+    ):
         cdef Geometry *geometry = &self.geometry
         if arrays > MOST_ARRAYS or any([size > 8 for _, size in conversions.values()]):
             raise ValueError("The loop has too many arrays, or converts to too wide a dtype.")
@@ -380,61 +377,71 @@ cdef union Number:
 
 @cython.final
 cdef class Direct:
-    cdef Loop loop
-    cdef object ufunc
-    cdef bytes name
-    cdef Py_ssize_t length, last
-    cdef Py_ssize_t sizes[3]
-    cdef Py_ssize_t strides[3]
-
-    def __init__(self, ufunc, str name, Loop loop not None, Py_ssize_t length, sizes, strides):
-        self.ufunc, self.name, self.loop, self.length = ufunc, name.encode(), loop, length
+    def __init__(self, function, str name, Loop loop not None, Py_ssize_t length, sizes, strides):
+        self.function, self.name, self.loop, self.length = function, name.encode(), loop, length
         self.last = len(sizes) - 1
         for at in range(len(sizes)):
             self.sizes[at], self.strides[at] = sizes[at], strides[at]
 
     def resized(self, Py_ssize_t length):
         cdef Direct made = Direct.__new__(Direct)
-        made.ufunc, made.name, made.loop, made.length = self.ufunc, self.name, self.loop, length
-        made.last, made.sizes, made.strides = self.last, self.sizes, self.strides
+        made.function, made.name, made.loop = self.function, self.name, self.loop
+        made.length, made.last = length, self.last
+        made.sizes, made.strides = self.sizes, self.strides
         return made
 
-    def __call__(self, x, y=None, z=None, *, out=None):
-        cdef char *arrays[3]
+    def __call__(self, *operands, out):
+        self.call(operands, out)
+
+    cdef int call(self, tuple operands, out) except -1:
+        cdef char *addresses[3]
+        cdef Py_ssize_t at
+        for at in range(self.last):
+            addresses[at] = array_data(operands[at]) if type(operands[at]) is ndarray else NULL
+        addresses[self.last] = address(out)
+        if not self.run(addresses, operands):
+            self.function(*operands, out=out)
+        return 0
+
+    cdef bint run(self, char **addresses, tuple operands) except -1:
+        """An address is NULL for a Python number. False, with nothing done, if NumPy must do it."""
         cdef Number number
-        cdef int errors
-        if out is None:
-            out = y if self.last == 1 else z
-        arrays[self.last] = address(out)
-        if not (
-            <uintptr_t>arrays[self.last] & (self.sizes[self.last] - 1) == 0
-            and self.place(x, 0, arrays, &number)
-            and (self.last == 1 or self.place(y, 1, arrays, &number))
-        ):
-            return self.ufunc(x, out=out) if self.last == 1 else self.ufunc(x, y, out=out)
+        cdef Py_ssize_t at
+        if <uintptr_t>addresses[self.last] & (self.sizes[self.last] - 1):
+            return False
+        for at in range(self.last):
+            if addresses[at] is not NULL:
+                if not self.suits(addresses[at], at, addresses[self.last]):
+                    return False
+            elif convert(operands[at], self.sizes[at], &number):
+                addresses[at] = <char *>&number
+            else:
+                return False
         ms_take_errors()
-        invoke(&self.loop.function, arrays, &self.length, self.strides)
-        errors = ms_take_errors()
+        invoke(&self.loop.function, addresses, &self.length, self.strides)
+        cdef int errors = ms_take_errors()
         if errors and self.loop.sets_errors:
             give_errors(self.name, errors)
+        return True
 
-    cdef bint place(self, operand, int at, char **arrays, Number *number) except -1:
-        """Put an operand among the arrays, unless the ufunc has to see to it."""
-        cdef char *out = arrays[self.last]
-        cdef Py_ssize_t size = self.sizes[at]
-        cdef double value
-        if self.strides[at]:
-            arrays[at] = address(operand)
-            return <uintptr_t>arrays[at] & (size - 1) == 0 and (
-                (arrays[at] == out and size == self.sizes[self.last])
-                or arrays[at] + self.length * size <= out
-                or out + self.length * self.sizes[self.last] <= arrays[at]
-            )
-        if not (type(operand) is float or (type(operand) is int and -(2**24) < operand < 2**24)):
+    cdef bint suits(self, char *operand, Py_ssize_t at, char *out) noexcept:
+        """Whether it is aligned, and either the output itself or apart from it."""
+        cdef Py_ssize_t size = self.sizes[at], out_size = self.sizes[self.last]
+        cdef Py_ssize_t span = (self.length - 1) * self.strides[at] + size
+        if <uintptr_t>operand & (size - 1):
             return False
-        value, arrays[at] = operand, <char *>number
-        if size == sizeof(double):
-            number.wide = value
+        if operand == out and size == out_size and span == self.length * size:
             return True
-        number.single = <float>value
-        return value == 0 or FLT_MIN <= fabs(value) <= FLT_MAX
+        return operand + span <= out or out + self.length * out_size <= operand
+
+
+cdef bint convert(operand, Py_ssize_t size, Number *number) except -1:
+    """Whether a Python number is one that NumPy would convert just so, with no warning."""
+    if not (type(operand) is float or (type(operand) is int and -(2**24) < operand < 2**24)):
+        return False
+    cdef double value = operand
+    if size == sizeof(double):
+        number.wide = value
+        return True
+    number.single = <float>value
+    return value == 0 or FLT_MIN <= fabs(value) <= FLT_MAX

@@ -2,21 +2,13 @@
 
 import functools
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from millstream.kernels.loops import machine as machine
+from millstream.kernels.loops.machine import AVAILABLE as AVAILABLE
 from millstream.memory.spec import DType
-
-if TYPE_CHECKING:
-    from millstream.kernels.loops import machine as machine
-else:
-    try:
-        from millstream.kernels.loops import machine
-    except ImportError:  # The build is not compiled, or NumPy has changed.
-        machine = None
-
-AVAILABLE = machine is not None
 
 # IEEE 754 fixes their results. The others' last bit may depend on the path that a loop takes.
 _EXACT = frozenset(

@@ -10,7 +10,8 @@ import numpy as np
 from millstream.kernels import tiling
 from millstream.kernels.loops.resolving import NoLoop, Resolved, cast, machine
 from millstream.kernels.tiling import Axis
-from millstream.memory.spec import DType, Layout, Shape, layout_of
+from millstream.memory.layout import Layout, layout_of
+from millstream.memory.spec import DType, Shape
 
 # NumPy gathers short rows into a buffer, which beats a call for each if there are many.
 _SHORT_ROW, _MANY_ROWS = 16, 1024

@@ -10,9 +10,10 @@ from millstream.kernels.ops.computed import computed
 from millstream.kernels.ops.defining import Viewing
 from millstream.memory import views
 from millstream.memory.buffer import Buffer
+from millstream.memory.layout import Layout, layout_of
 from millstream.memory.pending import Outline
 from millstream.memory.read_only import AS_IN_NUMPY
-from millstream.memory.spec import Layout, Shape, Spec, as_integers, as_shape, layout_of
+from millstream.memory.spec import Shape, Spec, as_integers, as_shape
 
 __all__ = [
     "broadcast_to",
@@ -44,13 +45,13 @@ def _broadcast(array: Buffer, *, shape: Any) -> Buffer:
         rules.check_broadcasts(layout.shape, lengths)
         return views.broadcast(layout, lengths)
 
-    view = array._view_as(step, Outline(array._outline().dtype, len(lengths), False))
-    view._scalar = False
+    view = array.view_as(step, Outline(array.outline().dtype, len(lengths), False))
+    view.scalar = False
     return _locked(view)
 
 
 def _locked(view: Buffer) -> Buffer:
-    view._read_only = view._read_only or AS_IN_NUMPY
+    view.read_only = view.read_only or AS_IN_NUMPY
     return view
 
 
@@ -125,7 +126,7 @@ def sliding_window_view(x: Spec, window_shape: Any, axis: Any = None) -> Spec:
 @sliding_window_view.views
 def _sliding(x: Buffer, *, window_shape: Any, axis: Any = None) -> Buffer:
     windows, axes = as_shape(window_shape), rules.optional_axes(axis)
-    return _locked(x._view(lambda layout: (_windows(layout, windows, axes), 0), len(windows)))
+    return _locked(x.view_by(lambda layout: (_windows(layout, windows, axes), 0), len(windows)))
 
 
 def diagonal_of(a: Layout, offset: Any, axis1: Any, axis2: Any) -> views.Moved:
@@ -150,7 +151,7 @@ def diagonal(a: Spec, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Spec:
 @diagonal.views
 def _diagonal(a: Buffer, *, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Buffer:
     numbers = as_integers((offset, axis1, axis2))
-    return _locked(a._view(lambda layout: diagonal_of(layout, *numbers), -1))
+    return _locked(a.view_by(lambda layout: diagonal_of(layout, *numbers), -1))
 
 
 @computed(np.diag, Viewing, **_VIEWED)
@@ -164,7 +165,7 @@ def diag(v: Spec, k: Any = 0) -> Spec:
 
 @diag.views
 def _diag(v: Buffer, *, k: Any = 0) -> Buffer | None:
-    return diagonal(v, k) if v._outline().ndim == 2 else None
+    return diagonal(v, k) if v.outline().ndim == 2 else None
 
 
 def _triangle(m: Spec, k: Any = 0) -> Shape:

@@ -10,7 +10,8 @@ import numpy as np
 
 from millstream.kernels.kernel import Kernel
 from millstream.kernels.plans import Plan
-from millstream.memory.spec import DType, Spec, bfloat16, is_bfloat16, layout_of
+from millstream.memory.layout import layout_of
+from millstream.memory.spec import DType, Spec, bfloat16, is_bfloat16
 
 _HALF, _SINGLE = np.dtype("float16"), np.dtype("float32")
 _ONLY_MOVE = {
@@ -34,7 +35,7 @@ def needs_widening(kernel: Kernel, specs: Sequence[Any], attributes: dict[str, A
 
     An op with no output changes an operand in place, and must not be given a wider copy of that.
     """
-    if kernel.ufunc is not None or kernel.name in _ONLY_MOVE or kernel._outputs == 0:
+    if kernel.ufunc is not None or kernel.name in _ONLY_MOVE or kernel.outputs == 0:
         return False
     return any(map(is_bfloat16, _dtypes(*specs, attributes.get("dtype"))))
 

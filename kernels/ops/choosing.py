@@ -108,7 +108,7 @@ def round(x: Spec, *, out: Spec, decimals: int) -> Plan:
 @round.views
 def _rounded(x: Buffer, *, decimals: int) -> Buffer | None:
     """Before 2.4, NumPy gives back the very integers that it has no need to round."""
-    dtype = x._outline().dtype
+    dtype = x.outline().dtype
     if dtype is None or dtype.kind not in "iu" or decimals < 0:
         return None
     return x if np.round(sample := np.zeros(1, dtype)) is sample else None

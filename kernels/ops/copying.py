@@ -15,9 +15,8 @@ from millstream.memory import views
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.read_only import OF_DYNAMIC_SHAPE
 from millstream.memory.spec import DType, Spec, as_dtype
-from millstream.streams.context import BaseStream
+from millstream.streams.core import BaseStream, Launchable
 from millstream.streams.stream import Stream
-from millstream.streams.submitting import Launchable
 from millstream.streams.task import Task
 from millstream.streams.transfers import CleanRequest
 
@@ -39,14 +38,14 @@ class _AtomicClean(Launchable, Documented):
         self, first: Buffer, second: Buffer, /, *others: Buffer, stream: Stream | None = None
     ) -> tuple[Buffer, ...]: ...
     def __call__(self, *buffers: Buffer, stream: Stream | None = None) -> Any:
-        return self._launch(stream_for(stream, *buffers), buffers, {}, caller()).out
+        return self.submit_to(stream_for(stream, *buffers), buffers, {}, caller()).out
 
-    def _launch(
+    def submit_to(
         self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
         if kwargs:
             raise UsageError(f"atomic_clean takes only buffers, not {', '.join(kwargs)}.")
-        return stream._context.take(CleanRequest(stream, args, site))
+        return stream.context.take(CleanRequest(stream, args, site))
 
 
 atomic_clean = _AtomicClean()
@@ -55,6 +54,9 @@ atomic_clean = _AtomicClean()
 def assign(x: Any, *, out: Any) -> None:
     # Left to itself, np.copyto mishandles an overlap of 1-D arrays whose strides differ.
     np.copyto(out, rules.apart(x, out), "unsafe")
+
+
+vars(assign)["is_copy"] = True  # So a small one needn't go through NumPy.
 
 
 _COPYING: dict[str, Any] = {"elementwise": True, "casting": "same_kind", "scalars": False}
@@ -86,15 +88,15 @@ def ascontiguousarray(x: Spec, *, out: Spec) -> Plan:
 
 @ascontiguousarray.views
 def _contiguous(x: Buffer) -> Buffer | None:
-    _, ndim, contiguous = x._outline()
+    _, ndim, contiguous = x.outline()
     if ndim == 0:
         return x.reshape(1)
     if contiguous:
-        return x if ndim else x._view(views.at_least_1d, None, True)
-    if x._layout is not None:
+        return x if ndim else x.view_by(views.at_least_1d, None, True)
+    if x.layout is not None:
         return None
     copy = ascontiguousarray.launch(x)
-    copy._mirror(OF_DYNAMIC_SHAPE, "_follow_reshape", x, ((-1,), True))
+    copy.mirror(OF_DYNAMIC_SHAPE, "_follow_reshape", x, ((-1,), True))
     return copy
 
 
@@ -126,11 +128,11 @@ def _unchanged(
 ) -> Buffer | None:
     if copy:
         return None
-    own, _, contiguous = x._outline()
-    layout = x._layout
+    own, _, contiguous = x.outline()
+    layout = x.layout
     if own is None or (layout is None and not (order == "K" or (order == "C" and contiguous))):
         result = astype.launch(x, dtype, order, casting=casting)
-        result._mirror(OF_DYNAMIC_SHAPE, "_follow_astype", x, (order,))
+        result.mirror(OF_DYNAMIC_SHAPE, "_follow_astype", x, (order,))
         return result
     return x if own == dtype and (layout is None or views.is_in_order(layout, order)) else None
 
@@ -140,7 +142,7 @@ def _copyto_arguments(dst: Any, src: Any, casting: str = "same_kind", where: Any
     if not isinstance(target, Buffer):
         raise DTypeError(f"copyto() copies into a Buffer, not into a {type(dst).__name__}.")
     attributes = {"casting": rules.one_of(casting, "casting", rules.CASTINGS), "out": target}
-    layout = target._layout
+    layout = target.layout
     if where is True and layout is not None:
         return (src,), {**attributes, "dtype": layout.dtype}
     # What the mask spares is kept, so it is read. An unknown dtype is learnt this way too.

@@ -10,7 +10,8 @@ from millstream.kernels.ops import rules
 from millstream.kernels.ops.copying import assign
 from millstream.kernels.ops.defining import Call, Route, Routed, op
 from millstream.kernels.plans import Plan
-from millstream.memory.spec import DType, Shape, Spec, as_dtype, as_shape, layout_of, memory_order
+from millstream.memory.layout import layout_of, memory_order
+from millstream.memory.spec import DType, Shape, Spec, as_dtype, as_shape
 from millstream.memory.views import is_in_order
 
 __all__ = ["arange", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]

@@ -16,9 +16,8 @@ from millstream.kernels.plans import Plan
 from millstream.kernels.request import stream_for
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Spec
-from millstream.streams.context import BaseStream
+from millstream.streams.core import BaseStream, Launchable
 from millstream.streams.stream import Stream
-from millstream.streams.submitting import Launchable
 from millstream.streams.task import Task
 
 Call: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
@@ -58,7 +57,7 @@ class Viewing(Op[Buffer]):
         self, /, *args: Any, out: Any = None, stream: Any = None, **keywords: Any
     ) -> Buffer:
         if out is None:
-            (x, *others), named, attributes = self._normalize(args, out, dict(keywords))
+            (x, *others), named, attributes = self.normalize(args, out, dict(keywords))
             x = x.out if isinstance(x, Task) else x
             viewed = named is None and isinstance(x, Buffer)
             if viewed and (view := self.view(x, *others, **attributes)) is not None:
@@ -130,13 +129,13 @@ def op(
             return planner(*specs, **attributes)
 
         made = kind(title, infer=checked, arguments=arguments, inline=inline, **options)
-        made._pure, made._scalars = True, scalars
-        made._can_fail, made._casts_out = can_fail, casts_out
-        made._model = model or (axis_order.elementwise if made._elementwise else None)
+        made.pure, made.scalars = True, scalars
+        made.can_fail, made.casts_out = can_fail, casts_out
+        made.model = model or (axis_order.elementwise if made.elementwise else None)
         made.planner(contiguous=contiguous)(
-            _divisible(title, planned) if made._elementwise else planned
+            _divisible(title, planned) if made.elementwise else planned
         )
-        outputs = ["out"] * takes_out + ["add_to"] * bool(made._accumulates)
+        outputs = ["out"] * takes_out + ["add_to"] * bool(made.accumulates)
         made._document(title, planner.__doc__, arguments, outputs)
         return made
 
@@ -178,11 +177,11 @@ class Routed(Launchable, Documented):
     def __repr__(self) -> str:
         return f"<Op {self.name!r}>"
 
-    def _launch(
+    def submit_to(
         self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
         kernel, args, kwargs = self._resolve(args, kwargs)
-        return kernel._launch(stream, args, kwargs, site)
+        return kernel.submit_to(stream, args, kwargs, site)
 
     def _resolve(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Route:
         out = keywords.pop("out", None)

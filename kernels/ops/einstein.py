@@ -11,7 +11,8 @@ from millstream.kernels.ops import rules
 from millstream.kernels.ops.computed import by_numpy
 from millstream.kernels.ops.defining import Call, Viewing
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import Layout, Shape, Spec, layout_of
+from millstream.memory.layout import Layout, layout_of
+from millstream.memory.spec import Shape, Spec
 from millstream.memory.views import Moved
 
 __all__ = ["einsum"]
@@ -102,7 +103,7 @@ def _rearranged(x: Buffer, *others: object, subscripts: str, **options: Any) -> 
     labels, kept = term.replace(_ELLIPSIS, ""), output.replace(_ELLIPSIS, "")
     if others or sorted(set(labels)) != sorted(kept) or not all(map(str.isalpha, labels)):
         return None
-    dtype, ndim, _ = x._outline()
+    dtype, ndim, _ = x.outline()
     if (_ELLIPSIS in term) != (_ELLIPSIS in output) or ndim == 0:
         return None
     if options["optimize"] and options["dtype"] not in (None, dtype):
@@ -121,7 +122,7 @@ def _rearranged(x: Buffer, *others: object, subscripts: str, **options: Any) -> 
         strides = *map(steps.__getitem__, before), *layout.strides[start:stop]
         return layout_of(shape, layout.dtype, (*strides, *map(steps.__getitem__, after))), 0
 
-    return x._view(step, len(kept) - len(labels))
+    return x.view_by(step, len(kept) - len(labels))
 
 
 def _term_and_output(subscripts: str) -> tuple[str, str]:

@@ -12,7 +12,8 @@ from millstream.kernels.ops.defining import Call, Op, op
 from millstream.kernels.ops.rules import as_layout
 from millstream.kernels.plans import Plan
 from millstream.memory.buffer import Buffer, Writes
-from millstream.memory.spec import Layout, Shape, Spec
+from millstream.memory.layout import Layout
+from millstream.memory.spec import Shape, Spec
 from millstream.memory.views import can_reshape, is_in_order
 
 

@@ -13,7 +13,8 @@ from millstream.base.errors import BoundsError, DTypeError, ShapeError
 from millstream.kernels.ops import rules
 from millstream.memory import views
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import Shape, Spec, layout_of
+from millstream.memory.layout import layout_of
+from millstream.memory.spec import Shape, Spec
 from millstream.streams.task import Task
 
 ARRAY = "array"

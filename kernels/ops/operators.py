@@ -23,7 +23,7 @@ _SHORTCUTS = {(int, -1): elementwise.reciprocal, (float, 0.5): elementwise.sqrt}
 def power(x: Any, y: Any, out: Buffer | None = None) -> Buffer:
     """Where the buffer whose operator it is has axes, or may have."""
     if isinstance(x, Buffer) and type(y) in (int, float):
-        dtype = x._outline().dtype
+        dtype = x.outline().dtype
         kind = "" if dtype is None else dtype.kind
         if type(y) is int and y == 2 and kind in ("b", "c"):
             return elementwise.square(x, out=out)
@@ -52,10 +52,10 @@ def _of_scalars(
     def call(*operands: Any, **options: Any) -> Buffer:
         differs = False
         for each in operands:
-            if isinstance(each, Buffer) and each._is_scalar():
-                dtype = each._outline().dtype
+            if isinstance(each, Buffer) and each.is_scalar():
+                dtype = each.outline().dtype
                 differs |= (
-                    dtype is not None and dtype.kind in kinds and each._owner().allocator.on_host
+                    dtype is not None and dtype.kind in kinds and each.owner().allocator.on_host
                 )
             elif function is operator.mul and isinstance(each, list | tuple):
                 raise DTypeError(

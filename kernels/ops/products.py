@@ -15,7 +15,8 @@ from millstream.kernels.ops.computed import computed
 from millstream.kernels.ops.defining import op
 from millstream.kernels.ops.ufuncs import loop_dtypes, ufunc_arguments
 from millstream.kernels.plans import Plan
-from millstream.memory.spec import DType, Layout, Shape, Spec
+from millstream.memory.layout import Layout
+from millstream.memory.spec import DType, Shape, Spec
 
 __all__ = ["cov", "dot", "inner", "matmul", "outer", "tensordot", "trace", "vdot"]
 
@@ -130,4 +131,4 @@ def cov(
     return Spec((count, count) if count > 1 else (), dtype)
 
 
-cov._squeezes = True
+cov.squeezes = True

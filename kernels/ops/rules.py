@@ -9,7 +9,8 @@ import numpy as np
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import DType, Layout, Shape, Spec, as_dtype, as_integers, layout_of
+from millstream.memory.layout import Layout, layout_of
+from millstream.memory.spec import DType, Shape, Spec, as_dtype, as_integers
 from millstream.memory.views import normalize_axes
 from millstream.streams.task import Task
 from millstream.streams.transfers import snapshot
@@ -67,7 +68,7 @@ def known(operand: object) -> Layout | HostArray | None:
     if isinstance(operand, Task):
         operand = operand.out
     if isinstance(operand, Buffer):
-        return operand._layout
+        return operand.layout
     return operand if isinstance(operand, np.ndarray) else None
 
 
@@ -75,7 +76,7 @@ def known_dtype(operand: object) -> DType | None:
     if isinstance(operand, Task):
         operand = operand.out
     if isinstance(operand, Buffer):
-        return operand._outline().dtype
+        return operand.outline().dtype
     return operand.dtype if isinstance(operand, np.ndarray) else None
 
 

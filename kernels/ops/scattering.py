@@ -26,10 +26,10 @@ _PAIRS: dict[str, DType] = {"f": np.dtype("complex64"), "d": np.dtype("complex12
 class _SizedByOutput(Op[Buffer]):
     """Takes its number of rows from `out=` or `add_to=`, if the call leaves that out."""
 
-    def _normalize(
+    def normalize(
         self, args: Sequence[Any], out: Any, keywords: dict[str, Any]
     ) -> tuple[Any, Any, dict[str, Any]]:
-        operands, out, attributes = super()._normalize(args, out, keywords)
+        operands, out, attributes = super().normalize(args, out, keywords)
         name = "size" if "size" in attributes else "minlength"
         if attributes[name] is None:
             target = rules.known(attributes.get("add_to", out))

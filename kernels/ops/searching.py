@@ -79,7 +79,7 @@ def searchsorted(x: Spec, values: Spec, *, out: Spec, side: Any) -> Plan:
 def _nonzero_arguments(x: Any) -> Call:
     x = snapshot(x) if isinstance(x, list | tuple) else x
     buffer = x.out if isinstance(x, Task) else x
-    ndim = buffer._outline().ndim if isinstance(buffer, Buffer) else getattr(x, "ndim", None)
+    ndim = buffer.outline().ndim if isinstance(buffer, Buffer) else getattr(x, "ndim", None)
     return (x,), {"ndim": 1 if ndim is None else ndim}
 
 

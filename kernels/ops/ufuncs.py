@@ -49,8 +49,8 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Op[Any]:
         inline=elementwise and getattr(np, ufunc.__name__, None) is ufunc and ufunc not in _SLOW,
     )(plan)
     made.ufunc = ufunc if elementwise else None
-    made._pure = getattr(np, ufunc.__name__, None) is ufunc  # Another's may do anything.
-    made._can_fail = ufunc is np.power  # For integers, with a negative exponent.
+    made.pure = getattr(np, ufunc.__name__, None) is ufunc  # Another's may do anything.
+    made.can_fail = ufunc is np.power  # For integers, with a negative exponent.
     return made
 
 

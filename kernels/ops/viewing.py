@@ -47,9 +47,9 @@ def swapaxes(x: Buffer, axis1: int, axis2: int) -> Buffer:
 def flip(x: Buffer, axis: ShapeLike | None = None) -> Buffer:
     """A view in which these axes, by default all of them, run backwards."""
     axes = None if axis is None else as_integers(axis)
-    if _buffer(x)._outline().ndim == 0 and not axes:
+    if _buffer(x).outline().ndim == 0 and not axes:
         return x[()]
-    return x._view(lambda layout: views.flip(layout, axes))
+    return x.view_by(lambda layout: views.flip(layout, axes))
 
 
 def squeeze(x: Buffer, axis: ShapeLike | None = None) -> Buffer:

@@ -13,13 +13,14 @@ import torch
 
 from millstream.base.errors import DTypeError, UsageError
 from millstream.memory.allocator import Foreign, HostAllocator, HostArray, Span, Wait, host_copy
-from millstream.memory.spec import ALIGNMENT, Layout, has_padding, memory_order
+from millstream.memory.layout import Layout, memory_order
+from millstream.memory.spec import ALIGNMENT, has_padding
 from millstream.scheduler.pytorch import arrays, dlpack, guard
 from millstream.scheduler.pytorch.arrays import TORCH_DTYPES, Bytes, Native
 from millstream.scheduler.pytorch.drivers import Accelerator, NativeEvent, fault_of
 from millstream.scheduler.pytorch.native_streams import NativeStreams
 from millstream.scheduler.pytorch.staging import Staging
-from millstream.streams.engine.node import Lane
+from millstream.streams.engine.core import Node
 
 _LARGEST = 2**62  # PyTorch can't even refuse a size that overflows int64.
 
@@ -40,8 +41,8 @@ class _TorchAllocator:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def ordered(self, lane: Lane | None = None) -> AbstractContextManager[object]:
-        """Within this, the thread's ops go to the lane's stream. Leaving it waits for them."""
+    def ordered(self, node: Node | None = None) -> AbstractContextManager[object]:
+        """Within this, the thread's ops go to the task's stream. Leaving it waits for them."""
         return contextlib.nullcontext()
 
     def queued(self) -> Wait | None:
@@ -168,8 +169,8 @@ class StagingAllocator(_TorchAllocator):
         self._stream = driver.new_stream(urgent=True)
         self._unready = weakref.WeakKeyDictionary[torch.UntypedStorage, NativeEvent]()
 
-    def ordered(self, lane: Lane | None = None) -> AbstractContextManager[object]:
-        return self._streams.ordered(lane)
+    def ordered(self, node: Node | None = None) -> AbstractContextManager[object]:
+        return self._streams.ordered(node)
 
     def queued(self) -> Wait | None:
         event = self._driver.end_of(self._driver.current_stream())

@@ -11,7 +11,8 @@ import torch
 
 from millstream.base.errors import DTypeError
 from millstream.memory.allocator import HostArray, readable
-from millstream.memory.spec import DType, Layout, Shape, bfloat16, layout_of, memory_order
+from millstream.memory.layout import Layout, layout_of, memory_order
+from millstream.memory.spec import DType, Shape, bfloat16
 
 _NAMES = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "

@@ -1,15 +1,14 @@
 """Issuing tasks on native streams, and recording fences where they are needed."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 
 from millstream.scheduler.pytorch.drivers import Accelerator, fault_of
 from millstream.scheduler.pytorch.fences import NativeStream
 from millstream.scheduler.pytorch.native_streams import NativeStreams
 from millstream.scheduler.threads import Threads
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
-from millstream.streams.engine.node import ISSUED, Lane, Node
-from millstream.streams.engine.work import PENDING, Kind, Placement
+from millstream.streams.engine.work import ISSUED, PENDING, Kind, Placement
 
 BATCH_NS = 1_000_000
 
@@ -32,30 +31,30 @@ class Issuer(Threads):
 
     def start(self, engine: Engine) -> None:
         super().start(engine)
-        self.engine = self._streams.engine = engine
+        self._streams.engine = engine
 
     def run(self, node: Node) -> object:
         native = self._streams.here.native
         if native is not None:
-            result = self.engine.call(node)
+            result = node.call()
             if result is PENDING:
                 native.drain()
             return result
         if not _uses_device(node):
-            return self.engine.call(node)
-        with self._streams.ordered(node.lane):
-            return self.engine.call(node)
+            return node.call()
+        with self._streams.ordered(node):
+            return node.call()
 
-    def issue(self, node: Node) -> Sequence[Lane]:
+    def issue(self, node: Node) -> Node | None:
         if self.engine.debug or not _uses_device(node):
             return self.engine.execute(node)
         with ExitStack() as stack:
             try:
-                native = stack.enter_context(self._streams.claimed(node.lane))
+                native = stack.enter_context(self._streams.claimed(node))
             except RuntimeError as error:
                 return self._refuse(node, error)
-            rest = native.issuer.call(lambda: self._issue_batch(native, node))
-        return self.engine.execute(rest) if isinstance(rest, Node) else rest
+            following, has_begun = native.issuer.call(lambda: self._issue_batch(native, node))
+        return self.engine.execute(following) if following and has_begun else following
 
     def attach_thread(self) -> None:
         self._driver.attach_thread()
@@ -64,28 +63,31 @@ class Issuer(Threads):
         super().close(wait)
         self._streams.close(wait=wait)
 
-    def _issue_batch(self, native: NativeStream, first: Node) -> Sequence[Lane] | Node:
-        """Returns the lanes that can go on, or else a task that has begun, and is the worker's."""
-        engine, lane = self.engine, first.lane
+    def _issue_batch(self, native: NativeStream, first: Node) -> tuple[Node | None, bool]:
+        """Returns a task that can go on, and whether it has begun, and so is the worker's."""
+        engine = self.engine
         with ExitStack() as stack:
             try:
                 self._streams.clock.calibrate(native.stream)
                 stack.enter_context(self._streams.entered(native))
             except RuntimeError as error:
-                return self._refuse(first, error)
-            until = engine.now() + BATCH_NS
-            node: Node | None = first
-            while node is not None and _uses_device(node):
-                lanes = self._issue_one(native, node)
-                if len(lanes) != 1 or lanes[0] is not lane or engine.now() > until:
-                    return lanes
-                node = engine.begin(lane, first.executor)
-        return () if node is None else node
+                return self._refuse(first, error), False
+            until, node = engine.now() + BATCH_NS, first
+            while _uses_device(node):
+                following = self._issue_one(native, node)
+                if following is None or following.strand is not first.strand:
+                    return following, False
+                if following.executor is not first.executor or engine.now() > until:
+                    return following, False
+                if not engine.begin(following):
+                    return None, False
+                node = following
+        return node, True
 
-    def _issue_one(self, native: NativeStream, node: Node) -> Sequence[Lane]:
+    def _issue_one(self, native: NativeStream, node: Node) -> Node | None:
         engine = self.engine
         if node.timed:
-            engine.restart_clock(node, engine.now())
+            node.started = engine.now()
         shares_fence = node.placement <= Placement.BRIEF and not node.timed
         try:
             deps = node.waits_for()
@@ -98,14 +100,14 @@ class Issuer(Threads):
         except Exception as error:
             return self._refuse(node, error)
         # Even work that had to wait for its operands need not hold a worker until it is complete.
-        lanes = engine.execute(node, True)
+        following = engine.execute(node, True)
         if node.state is not ISSUED:
             native.remove(node)
         elif not shares_fence or node.kind is Kind.RECORD:
             native.fence()
-        return lanes
+        return following
 
-    def _refuse(self, node: Node, error: Exception) -> Sequence[Lane]:
+    def _refuse(self, node: Node, error: Exception) -> Node | None:
         """The device has faulted, and so the task is skipped."""
         self.engine.fail_device(node, fault_of(error))
         return self.engine.execute(node)

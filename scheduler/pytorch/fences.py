@@ -13,7 +13,8 @@ from millstream.base.errors import DeviceError
 from millstream.scheduler.pytorch.clock import Clock
 from millstream.scheduler.pytorch.drivers import Accelerator, NativeEvent, fault_of
 from millstream.scheduler.pytorch.own_thread import Life, OwnThread
-from millstream.streams.engine.node import ISSUED, NOT_YET, Lane, Node
+from millstream.streams.engine.core import Lane, Node
+from millstream.streams.engine.work import ISSUED, NOT_YET
 
 Issued: TypeAlias = dict[Node, NativeEvent | None]
 """Tasks in the order of issue. A traced one has the event that was recorded just before it."""
@@ -79,7 +80,7 @@ class NativeStream:
 
     def follow(self, node: Node) -> None:
         """Order the stream's later work after an issued task."""
-        other: Any = node.lane.annexed(NativeStream)
+        other: Any = node.strand.attached(NativeStream)
         fence = None if other is self else other.fence_after(node)
         if fence is not None:
             if fence.event is not None:
@@ -135,7 +136,9 @@ class NativeStream:
                 ended, fence.fault = NOT_YET, fence.fault or fault_of(error)
             fence.actions.clear()
             for node in fence.nodes:
-                node.lane.engine.complete(node, fence.fault, ended)
+                if fence.fault is not None:
+                    node.engine.fail(node, node.engine.fail_device(node, fence.fault))
+                node.engine.complete(node, ended)
             with self._lock:
                 self._fences.popleft()
                 more = bool(self._fences)
@@ -152,5 +155,5 @@ class NativeStream:
         for node, start in fence.nodes.items():
             if start is not None and node.started != NOT_YET:
                 started = min(ended, self._clock.time_of(start, node.started))
-                node.lane.engine.restart_clock(node, started)
+                node.started = started
         return ended

@@ -121,6 +121,7 @@ def _version(operand: Any) -> int:
 
 
 def _takes_out(run: Any) -> bool:
+    run = getattr(run, "__wrapped__", run)
     while isinstance(run, functools.partial):
         run = run.func
     try:

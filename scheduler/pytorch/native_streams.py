@@ -9,8 +9,8 @@ from millstream.scheduler.pytorch.clock import Clock
 from millstream.scheduler.pytorch.drivers import Accelerator
 from millstream.scheduler.pytorch.fences import NativeStream
 from millstream.streams import locals as worker_locals
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
-from millstream.streams.engine.node import Lane
 
 # PyTorch deals out 32 streams of each priority in rotation, so more would only be the same again.
 MOST_STREAMS = 31
@@ -32,11 +32,11 @@ class NativeStreams:
         self._closed = False
 
     @bracket
-    def claimed(self, lane: Lane | None) -> Iterator[NativeStream]:
-        """The lane's stream. With no lane, one that is idle if it can be."""
+    def claimed(self, node: Node | None) -> Iterator[NativeStream]:
+        """The stream of the task's strand. With no task, one that is idle if it can be."""
         with self._lock:
-            assigned = None if lane is None else lane.annexed(NativeStream)
-            native = assigned if isinstance(assigned, NativeStream) else self._assign(lane)
+            assigned = None if node is None else node.strand.attached(NativeStream)
+            native = assigned if isinstance(assigned, NativeStream) else self._assign(node)
             native.claims += 1
         yield native
         with self._lock:
@@ -56,12 +56,12 @@ class NativeStreams:
             context.__exit__(None, None, None)
 
     @bracket
-    def ordered(self, lane: Lane | None = None) -> Iterator[NativeStream]:
+    def ordered(self, node: Node | None = None) -> Iterator[NativeStream]:
         """Stay on this thread's stream. If it is on none, enter one, and drain it at the end."""
         if self.here.native is not None:
             yield self.here.native
             return
-        with self.claimed(lane) as native, self.entered(native):
+        with self.claimed(node) as native, self.entered(native):
             yield native
             native.drain()
 
@@ -72,8 +72,8 @@ class NativeStreams:
         for native in streams:
             native.close(wait=wait)
 
-    def _assign(self, lane: Lane | None) -> NativeStream:
-        urgent = lane is not None and lane.priority < 0
+    def _assign(self, node: Node | None) -> NativeStream:
+        urgent = node is not None and node.priority < 0
         streams = self._by_urgency[urgent]
         native = min(streams, key=lambda each: (each.busy, len(each.lanes)), default=None)
         if native is None or ((native.busy or native.lanes) and len(streams) < MOST_STREAMS):
@@ -82,11 +82,12 @@ class NativeStreams:
             streams.append(native)
             if self._closed:  # Another device may still copy into this one's memory.
                 native.close(wait=False)
-        if lane is not None:
-            lane.annex()[NativeStream] = native
-            # A host read or a queue's task has a lane to itself, and needs a stream only that once.
-            if not lane.track.concurrent:
-                native.lanes.add(lane)
+        if node is not None:
+            node.strand.attach(NativeStream, native)
+            # A host read or a queue's task is a strand by itself, and needs a stream only that
+            # once.
+            if not node.track.concurrent:
+                native.lanes.add(node.lane)
         return native
 
     def _live(self, serve: Callable[[], None]) -> None:

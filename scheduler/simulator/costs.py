@@ -8,9 +8,9 @@ from typing import Self, TypeAlias
 import attrs
 
 from millstream.base.errors import UsageError
-from millstream.memory.spec import Layout
+from millstream.memory.layout import Layout
 from millstream.scheduler.simulator.measurements import Measurements
-from millstream.streams.engine.node import Node
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.work import Kind, Placement
 from millstream.tracing.traces import Trace
 

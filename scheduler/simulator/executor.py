@@ -10,16 +10,15 @@ from collections.abc import Callable
 import trio
 
 from millstream.kernels.collectives.transport import Part
-from millstream.memory.history import Storage
+from millstream.memory.core import Storage
 from millstream.scheduler.simulator.workers import Workers
 from millstream.scheduler.simulator.world import Move, World
 from millstream.scheduler.transports.exchange import Exchange
+from millstream.streams.engine.core import Executor, Node
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.helpers import Helper
-from millstream.streams.engine.node import ISSUED, Lane, Node
-from millstream.streams.engine.roles import Executor
-from millstream.streams.engine.work import PENDING, Kind, Placement, Work
+from millstream.streams.engine.work import DROPPED, ISSUED, PENDING, QUEUED, Kind, Placement
 
 _WIDTH = 3  # A task and two helpers, so that helpers can also overtake each other.
 
@@ -41,12 +40,12 @@ class Simulator(Executor):
         # For memory that still had users when it was handed on: what to do at its next first use.
         self.before_use: dict[Storage, Callable[[], None]] = {}
         self._world = world
-        self._behind: dict[Node, list[Lane]] = {}  # The lanes whose next completion waits for it.
+        self._behind: dict[Node, list[Node]] = {}  # The issued tasks that are ordered after it.
         self._workers = Workers(world, world.workers) if world.workers else None
         self._closed = False
 
     def start(self, engine: Engine) -> None:
-        self._engine = engine
+        super().start(engine)
         self._world.opened(engine)
 
     def spare(self) -> int:
@@ -56,41 +55,39 @@ class Simulator(Executor):
         self._closed = True
         self.before_use.clear()
 
-    def wake(self, lane: Lane) -> None:
-        first = lane.first()
-        if first is not None and first.kind is Kind.HELPER and isinstance(first.work, Helper):
-            first.work.arrive()  # So that it may end long after the thread that it helps.
-        self._world.soon(functools.partial(self._look_at, lane))
+    def wake(self, node: Node) -> None:
+        if node.kind is Kind.HELPER and isinstance(node.work, Helper):
+            node.work.arrive()  # So that it may end long after the thread that it helps.
+        self._world.soon(functools.partial(self._look_at, node))
 
-    def _look_at(self, lane: Lane) -> None:
-        """Offer the lane's next move, after passing any markers, whose order nobody can tell."""
-        engine = self._engine
-        while (node := lane.first()) is not None and not lane.runner:
+    def _look_at(self, woken: Node) -> None:
+        """Offer the strand's next move, after passing any markers, whose order nobody can tell."""
+        engine = self.engine
+        while (node := _waiting_beside(woken)) is not None:
             # Which task gets through a gate first is a choice, so that is left to its move.
-            may_wait = (node.deps or lane.flying) and not node.gates
-            if may_wait and not engine.is_ready(lane):
+            if node.may_wait and not node.gates and not engine.is_ready(node):
                 return
             if not node.is_marker or node.kind is Kind.HELPER:
                 self._world.offer(Move("issue" if node.issuable else "start", node, self._start), 0)
                 return
-            if engine.begin(lane) is None or not self._execute(node):
+            if not (engine.begin(node) and self._execute(node)):
                 return
 
     def _start(self, node: Node) -> None:
-        workers, lane = self._workers, node.lane
-        if self._closed or lane.first() is not node or lane.runner:
+        workers = self._workers
+        if self._closed or _waiting_beside(node) is not node:
             if workers is not None:
                 workers.call_next()
             return
         if workers is not None and not workers.take(Move("start", node, self._start)):
             return
-        if self._engine.begin(lane) is None:
+        if not self.engine.begin(node):
             if workers is not None:
                 workers.release(node)
             return
         self._prepare_memory(node)
         if node.timed:
-            self._engine.restart_clock(node, self._engine.now())
+            node.started = self.engine.now()
         if self._takes_time_first(node):
             self._world.offer(Move("run", node, self._run), self._world.duration(node))
         else:
@@ -98,8 +95,7 @@ class Simulator(Executor):
 
     def _prepare_memory(self, node: Node) -> None:
         if self.before_use:
-            work = _work(node)
-            for region in (*work.reads, *work.writes):
+            for region in (*node.reads, *node.writes):
                 if (prepare := self.before_use.pop(region.allocation(), None)) is not None:
                     prepare()
 
@@ -111,27 +107,25 @@ class Simulator(Executor):
         has_cost = node.kind is Kind.FUNCTION and self._world.cost is not None
         if node.placement is Placement.LOOP and not has_cost:
             return False
-        return not (node.dropped or self._engine.inherited(node))
+        return not (node.dropped or self.engine.inherited(node))
 
     def _run(self, node: Node) -> None:
         if self._workers is not None:
             self._workers.release(node)
         if self._execute(node):
-            self._look_at(node.lane)
+            self._look_at(node)
 
     def _execute(self, node: Node) -> bool:
         """Returns whether the task's lane has more to do."""
-        lane, lanes = node.lane, self._engine.execute(node, node.issuable)
-        if node.state is ISSUED and lane.flying and lane.flying[0] is node:
-            self._fly(lane)
-        has_more = bool(lanes) and lanes[-1] is lane
-        self._engine.wake(lanes[:-1] if has_more else lanes)
-        return has_more
+        following = self.engine.execute(node, node.issuable)
+        if node.state is ISSUED and node.neighbours()[0] is None:
+            self._fly(node)
+        return following is not None
 
     def run(self, node: Node) -> object:
         self._prepare_memory(node)  # It may be running inside its submit, with no move of its own.
-        if self._engine.debug:
-            return self._engine.call(node)
+        if self.engine.debug:
+            return node.call()
         if node.placement <= Placement.DEVICE or node.is_marker:
             return self._call(node)
         # What a function does shows before its task is done, so the end is a move of its own.
@@ -143,7 +137,7 @@ class Simulator(Executor):
         return PENDING
 
     def _offer_end(self, node: Node, result: object, error: BaseException | None) -> None:
-        end = functools.partial(self._engine.resolve, result=result, error=error)
+        end = functools.partial(self.engine.resolve, result=result, error=error)
         self._world.offer(Move("end", node, end), 0)
 
     @trio.lowlevel.disable_ki_protection
@@ -152,13 +146,14 @@ class Simulator(Executor):
             return self._fail_or_call(node)
         if self._world.shapes and node.placement <= Placement.DEVICE and node.kind is Kind.KERNEL:
             return None
-        return self._engine.call_as_worker(self._fail_or_call, node)
+        return self.engine.call_as_worker(self._fail_or_call, node)
 
     def _fail_or_call(self, node: Node) -> object:
         if (error := self._world.fault(node)) is not None:
-            _work(node).forgo(node, Failure(error))
+            if (work := node.work) is not None:
+                work.forgo(node, Failure(error))
             raise error
-        return self._engine.call(node)
+        return node.call()
 
     def carry(self, exchange: Exchange) -> None:
         """All ranks have joined a collective. It ends on each when the slowest would be through."""
@@ -172,36 +167,37 @@ class Simulator(Executor):
         for part in parts:
             world.offer(Move("end", part.node, functools.partial(_finish, exchange, part)), delay)
 
-    def _fly(self, lane: Lane) -> None:
-        """Set the lane's oldest issued task going, once those that it is ordered after are over."""
-        while lane.flying:
-            node = lane.flying[0]
+    def _fly(self, node: Node | None) -> None:
+        """Set a strand's oldest issued task going, once those that it is ordered after are over."""
+        while node is not None and node.state is ISSUED:
             if deps := node.waits_for():
-                self._behind.setdefault(deps[0], []).append(lane)
+                self._behind.setdefault(deps[0], []).append(node)
                 return
             if node.timed:
-                self._engine.restart_clock(node, self._engine.now())
+                node.started = self.engine.now()
             if not node.is_marker:
                 delay = 0 if node.failure else self._world.duration(node)
                 self._world.offer(Move("complete", node, self._land), delay)
                 return
-            self._complete(node)
+            node = self._complete(node)
 
     def _land(self, node: Node) -> None:
-        self._complete(node)
-        self._fly(node.lane)
+        self._fly(self._complete(node))
 
-    def _complete(self, node: Node) -> None:
-        self._engine.complete(node)
-        for lane in self._behind.pop(node, ()):
-            self._world.soon(functools.partial(self._fly, lane))
+    def _complete(self, node: Node) -> Node | None:
+        """Returns the next task of its strand."""
+        following = node.neighbours()[1]
+        self.engine.complete(node)
+        for other in self._behind.pop(node, ()):
+            self._world.soon(functools.partial(self._fly, other))
+        return following
+
+
+def _waiting_beside(node: Node) -> Node | None:
+    """The task of this one's strand whose turn it is, unless that has begun."""
+    first = node.lane.first() if node.lane.serial else node
+    return first if first and first.state in (QUEUED, DROPPED) and not first.runner else None
 
 
 def _finish(exchange: Exchange, part: Part, node: Node) -> None:
     exchange.finish_part(part)
-
-
-def _work(node: Node) -> Work:
-    work = node.work
-    assert work is not None
-    return work

@@ -8,9 +8,10 @@ import numpy as np
 from millstream.base.sites import Site
 from millstream.memory.allocator import HostAllocator
 from millstream.memory.blocks import Block
-from millstream.memory.lease import Lease
+from millstream.memory.core import Lease
+from millstream.memory.layout import Layout
 from millstream.memory.pool import Pool
-from millstream.memory.spec import Layout, has_padding
+from millstream.memory.spec import has_padding
 from millstream.scheduler.simulator.executor import Simulator
 from millstream.scheduler.simulator.world import World
 
@@ -35,13 +36,11 @@ class GarbagePool(Pool):
     """Spoils each block that it hands out, so that reading what was never written shows."""
 
     allocator: ValuesAllocator
+    reuses = False
 
-    def reallocate(self, layout: Layout, lane: Any, site: Site) -> Lease:
-        return self.allocate(layout, lane, site)
-
-    def _provide(self, lease: Lease, layout: Layout, lane: Any, site: Site, wait: bool) -> Block:
+    def _provide(self, lease: Lease, layout: Layout, strand: Any, site: Site, wait: bool) -> Block:
         self.allocator.world.allocating(site)
-        block = super()._provide(lease, layout, lane, site, wait)
+        block = super()._provide(lease, layout, strand, site, wait)
         if has_padding(layout.dtype):  # It is to be wiped.
             return block
         spoil = functools.partial(_spoil, block.segment, block.offset, block.size)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from millstream.memory.allocator import HostAllocator, HostArray
-from millstream.memory.spec import Layout
+from millstream.memory.layout import Layout
 
 # Without it, Linux refuses a mapping larger than its memory even if no page is ever touched.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)

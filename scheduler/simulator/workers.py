@@ -4,7 +4,7 @@ import heapq
 import itertools
 
 from millstream.scheduler.simulator.world import Move, World
-from millstream.streams.engine.node import Node
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.work import Kind, Placement
 
 
@@ -28,7 +28,7 @@ class Workers:
             self._working.add(node)
             return True
         ticket = self._tickets.setdefault(node, next(self._arrivals))
-        heapq.heappush(self._line, (node.lane.priority, ticket, next(self._arrivals), start))
+        heapq.heappush(self._line, (node.priority, ticket, next(self._arrivals), start))
         return False
 
     def release(self, node: Node) -> None:

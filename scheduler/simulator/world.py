@@ -12,8 +12,8 @@ import attrs
 from millstream.base.sites import Site
 from millstream.scheduler.simulator.costs import Cost, CostInfo, nanoseconds
 from millstream.scheduler.simulator.shapes import ShapesAllocator
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
-from millstream.streams.engine.node import Node
 from millstream.streams.loop.bridge import Bridge
 
 Phase: TypeAlias = Literal["issue", "complete", "start", "run", "end"]
@@ -86,7 +86,7 @@ class Agenda:
         self._arrivals = itertools.count()
 
     def add(self, move: Move, due: int) -> None:
-        heapq.heappush(self._heap, (due, move.node.lane.priority, next(self._arrivals), move))
+        heapq.heappush(self._heap, (due, move.node.priority, next(self._arrivals), move))
 
     def next_due(self) -> int | None:
         return self._heap[0][0] if self._heap else None

@@ -85,14 +85,14 @@ class Exchange:
 
         wanted = min(total, weight // _BYTES_PER_WORKER, _MOST_WORKERS)
         helpers = [part.node for part in self.parts[:wanted]]
-        on_loop = helpers[0].lane.engine.is_home()
+        on_loop = helpers[0].engine.is_home()
         try:
             self.shared = True
             for node in helpers if on_loop else helpers[1:]:
-                node.lane.engine.assist(node, Helper(work))
+                node.engine.assist(node, Helper(work))
         except BaseException:  # Ctrl-C. One helper is enough, and one too many does no harm.
             if self.shared:
-                helpers[0].lane.engine.assist(helpers[0], Helper(work))
+                helpers[0].engine.assist(helpers[0], Helper(work))
             raise
         if not on_loop:
             work()
@@ -114,7 +114,7 @@ class Carrier(Protocol):
 
 def prepare(meeting: Meeting, parts: list[Part]) -> Exchange | None:
     """The exchange among all the parts of a meeting. Or None, having failed them."""
-    joined = parts[0].node.lane.engine.now()
+    joined = parts[0].node.engine.now()
     for part in parts:
         part.joined = joined
     channel, number = meeting.channel, meeting.number

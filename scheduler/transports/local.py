@@ -20,8 +20,7 @@ from millstream.scheduler.transports.exchange import Carrier, Exchange, prepare
 from millstream.scheduler.transports.meetings import NEARLY, Book, Meeting
 from millstream.scheduler.transports.reports import Entry
 from millstream.streams.checks import deadlock
-from millstream.streams.engine.node import Lane, Node
-from millstream.streams.engine.roles import Observer
+from millstream.streams.engine.core import Node, Observer
 from millstream.streams.loop.bridge import Bridge, Flag
 
 _runs = itertools.count(1)
@@ -48,13 +47,13 @@ class Hub(Observer):
         self._timer: tuple[Callable[[], object], Flag] | None = None  # Its cancel, and its end.
 
     def attach(self, rank: int, device: Device) -> "LocalTransport":
-        engine = device._engine
+        engine = device.engine
         self._devices[rank] = device
         self._clock = engine.now
         engine.attach(self)
         if isinstance(engine.executor, Carrier):
             self.carry = engine.executor.carry
-        return LocalTransport(self, rank, Staging(device._context.allocator))
+        return LocalTransport(self, rank, Staging(device.context.allocator))
 
     def depart(self, rank: int, taken: Taken) -> None:
         with self.book:
@@ -66,7 +65,7 @@ class Hub(Observer):
     async def conclude(self, *, interrupted: bool) -> dict[int, BaseException]:
         self._closed = True
         for device in self._devices.values():
-            device._engine.detach(self)
+            device.engine.detach(self)
         self._devices.clear()
         if self._timer is not None:
             cancel, ended = self._timer
@@ -89,9 +88,9 @@ class Hub(Observer):
             self._searching = True
             self._bridge.post(self._search)
 
-    def blocked(self, lane: Lane) -> None:
-        blocker = lane.blocked_by()
-        if isinstance(blocker, Node) and blocker.lane.engine is not lane.engine:
+    def blocked(self, node: Node) -> None:
+        blocker = node.blocked_by()
+        if isinstance(blocker, Node) and blocker.engine is not node.engine:
             self._entangled = True
         self.stir()
 

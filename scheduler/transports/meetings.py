@@ -6,16 +6,16 @@ its own and enters its peers' messages. Nothing here moves data.
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from millstream.base import native
 from millstream.base.errors import DeadlockError
 from millstream.kernels.collectives.membership import Taken
 from millstream.kernels.collectives.transport import Channel, Part, Ticket
 from millstream.scheduler.transports import reports
 from millstream.scheduler.transports.reports import BrokenGroupError, Entry, peer_failed
-from millstream.streams.engine.node import Node
+from millstream.streams.engine.core import Node
 
 Verdict: TypeAlias = tuple[Callable[[str], Exception], str]
 """An error, of which each part gets a copy of its own."""
@@ -84,7 +84,7 @@ class Book:
             self._lock.release()
 
     def now(self) -> int:
-        return native.clock() if self._clock is None else self._clock()
+        return time.perf_counter_ns() if self._clock is None else self._clock()
 
     def __iter__(self) -> Iterator[Meeting]:
         return iter(list(self._meetings.values()))

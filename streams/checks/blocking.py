@@ -8,8 +8,8 @@ import threading
 
 from millstream.base.errors import DeadlockError
 from millstream.streams.checks.deadlock import Await, find_path, name
-from millstream.streams.engine.node import QUEUED, Node, running
-from millstream.streams.engine.work import Placement
+from millstream.streams.engine.core import Node, running
+from millstream.streams.engine.work import QUEUED, Placement
 from millstream.streams.loop.bridge import always
 from millstream.streams.loop.threadsafe import TaskFuture
 
@@ -21,9 +21,9 @@ _waits: dict["_Wait", Node] = {}  # Each with the task that it is for.
 def wait_on_worker(future: TaskFuture) -> None:
     """On a task's own thread, wait for the future or raise DeadlockError. On others, return."""
     waiter = running.get()
-    if waiter is None or waiter.lane.runner != threading.get_ident():
+    if waiter is None or not _runs_here(waiter):
         return
-    wait, bridge, pause = _Wait(waiter), waiter.lane.engine.bridge, _FIRST_LOOK
+    wait, bridge, pause = _Wait(waiter), waiter.engine.bridge, _FIRST_LOOK
     future.add_done_callback(lambda _: wait.over.set())
     while not wait.over.wait(pause):
         bridge.post(wait.look, future)
@@ -32,6 +32,11 @@ def wait_on_worker(future: TaskFuture) -> None:
         bridge.post(wait.end)
     if wait.problem is not None:
         raise DeadlockError(wait.problem)
+
+
+def _runs_here(node: Node) -> bool:
+    thread, work = threading.get_ident(), node.work
+    return node.runner == thread or (work is not None and work.runs_on(thread))
 
 
 class _Wait:
@@ -44,13 +49,13 @@ class _Wait:
         self._await: Await | None = None
 
     def look(self, future: TaskFuture) -> None:
-        if future._node is None or self.over.is_set():
+        if future.node is None or self.over.is_set():
             return
         try:
             if self._await is None:
-                self._await = Await(self.waiter, future._node, always)
+                self._await = Await(self.waiter, future.node, always)
                 self._await.begin()
-                _waits[self] = future._node
+                _waits[self] = future.node
             elif self._await.doubtful:
                 self._await.review()
             self._check_workers()

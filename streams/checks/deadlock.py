@@ -13,15 +13,15 @@ from typing import TypeAlias
 
 from millstream.base.errors import DeadlockError
 from millstream.base.sites import quote
-from millstream.streams.engine.gate import Gate
-from millstream.streams.engine.node import Node
+from millstream.streams.engine.core import Gate, Node
 from millstream.streams.engine.work import Kind
-from millstream.streams.loop.bridge import Tie
+from millstream.streams.loop.bridge import Flag, Tie
 
 Edge: TypeAlias = tuple[Node, str]
 """A task that is waited for, and how, as in "comes after"."""
 
 _MOST_VISITS = 48
+_FIRST_REVIEW, _LONGEST_REVIEW = 0.05, 1.0  # Seconds between looks at a doubtful await.
 
 _awaits: dict[Node, dict["Await", None]] = {}  # By the task whose code is waiting.
 _doubtful: dict["Await", None] = {}
@@ -55,6 +55,21 @@ class Await:
         if self.doubtful:
             _doubtful[self] = None
 
+    async def wait(self, flag: Flag) -> None:
+        """Wait for the flag that the target's end sets, unless that turns out to be a deadlock."""
+        try:
+            self.begin()
+            pause = _FIRST_REVIEW
+            while self.doubtful:
+                await self.waiter.engine.bridge.wait_at_most(flag, pause)
+                if flag.is_set():
+                    return
+                self.review()
+                pause = min(2 * pause, _LONGEST_REVIEW)
+            await flag.wait()
+        finally:
+            self.end()
+
     def review(self) -> None:
         """Raise if it has turned out to be a deadlock."""
         if self._reviewed == Await._reviews:  # Otherwise another has just done this for all.
@@ -79,10 +94,10 @@ class Await:
         )
 
     def _jam(self) -> DeadlockError:
-        assert self.waiter.lane.gate is not None
+        assert self.waiter.lane.slots is not None
         return DeadlockError(
             f"{self.waiter} awaits a task that needs a place in the same queue, and so do all "
-            f"{self.waiter.lane.gate.capacity} tasks that have one.\n"
+            f"{self.waiter.lane.slots.capacity} tasks that have one.\n"
             f"  {name(self.waiter)}\n    awaits {name(self.target)}\n"
             "Submit the inner work to another queue or stream."
         )
@@ -107,18 +122,19 @@ def _review_all() -> None:
 
 def _would_jam(waiter: Node, target: Node) -> bool:
     """Whether each place in a queue would then be held by a task that waits for one to free."""
-    gate = waiter.lane.gate
-    if gate is None or waiter not in gate.holders or len(gate.holders) < gate.capacity:
+    slots = waiter.lane.slots
+    if slots is None or not (slots.holds(waiter) and slots.is_full()):
         return False
-    holders = gate.holders
 
     def needs_a_place(node: Node) -> bool:
-        return node.lane.gate is gate and node not in holders and not node.dropped
+        return slots in node.gates and not (slots.holds(node) or node.dropped)
 
     def is_stuck(start: Node) -> bool:
         return _Search(_MOST_VISITS).path(start, needs_a_place) is not None
 
-    return is_stuck(target) and all(is_stuck(each) for each in holders.copy() if each is not waiter)
+    return is_stuck(target) and all(
+        is_stuck(each) for each in slots.holders() if each is not waiter
+    )
 
 
 def any_awaits() -> bool:
@@ -164,7 +180,7 @@ class _Search:
 
     def _ahead_of(self, node: Node) -> list[Edge]:
         lane = node.lane
-        if node.id <= self._scanned.get(lane, 0):
+        if not lane.serial or node.id <= self._scanned.get(lane, 0):
             return []
         self._scanned[lane] = node.id
         if self._visits is None:
@@ -177,19 +193,19 @@ class _Search:
 
 def _blockers(node: Node) -> Iterator[Edge]:
     """What must end before this task can, apart from the tasks before it on its lane."""
-    work = node.work
-    if work is None:
+    if node.done:
         return
     for dep in node.waits_for():
         yield dep, "waits for memory from" if node.kind is Kind.POOL else "waits for"
     for each in _awaits.get(node, {}).copy():
         if each.tie():
             yield each.target, "awaits"
-    for peer in work.awaits():
+    work = node.work
+    for peer in work.awaits() if work is not None else ():
         yield peer, "waits for its peer"
-    gate = node.lane.blocked_by()
-    if isinstance(gate, Gate) and gate.capacity == 1 and node not in gate.holders:
-        for holder in gate.holders.copy():
+    gate = node.blocked_by()
+    if isinstance(gate, Gate) and gate.capacity == 1:
+        for holder in gate.holders():
             yield holder, "waits its turn after"
 
 

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from millstream.base.sites import Site, quote, where
+from millstream.base.sites import quote, where
 from millstream.base.units import size_text
-from millstream.streams.checks.happens_before import follows, order_of
-from millstream.streams.engine.node import Lane, Node
-from millstream.streams.engine.work import Work
+from millstream.streams.engine.core import Lane, Node
+from millstream.streams.observers import follows, order_of
 
 _MOST_WAITS = 4
 
@@ -18,7 +17,8 @@ class Clash(NamedTuple):
     nbytes: int | None  # That they share, unless that is a buffer of unknown shape.
 
 
-def report(work: Work, lane: Lane, site: Site, clashes: list[Clash]) -> str:
+def report(node: Node, clashes: list[Clash]) -> str:
+    lane = node.lane
     needed: list[Node] = []  # Waiting for these orders the work after the rest too.
     for clash in clashes:
         if len(needed) > _MOST_WAITS:
@@ -27,11 +27,11 @@ def report(work: Work, lane: Lane, site: Site, clashes: list[Clash]) -> str:
             needed.append(clash.other)
     other, their_verb, verb, nbytes = clashes[0]
     lines = [
-        f"{work.label.name!r} on stream {lane.track.name!r} {verb}s "
+        f"{node} {verb}s "
         f"{'a buffer' if nbytes is None else size_text(nbytes)} that {other} {their_verb}s, "
         "and nothing orders them.",
         f"  {their_verb:<5}  {quote(other.site)}",
-        f"  {verb:<5}  {quote(site)}",
+        f"  {verb:<5}  {quote(node.site)}",
         f"Order them with {_remedy(lane, other)}",
     ]
     lines += (
@@ -47,7 +47,7 @@ def _remedy(lane: Lane, other: Node) -> str:
     if other.track.concurrent:
         return f"{mine}.wait_event(task), for the task submitted at {place}."
     remedy = f"{mine}.wait_event({other.track.name}.record()) after {place}."
-    order = order_of(other.lane)
+    order = order_of(other.strand)
     later = sum(node.id > other.id for node in (order and order.unobserved) or ())
     if later:
         tasks = "task" if later == 1 else f"{later} tasks"

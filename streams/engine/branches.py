@@ -7,11 +7,18 @@ lanes of their own, and wait behind a hold that it lifts when its turn comes. Th
 from collections.abc import Iterable, Sequence
 
 from millstream.base.sites import Site
+from millstream.streams.engine.core import Lane, Node, Outcome, Owner
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure
-from millstream.streams.engine.node import RUNNING, SUSPENDED, Backlog, Lane, Node, Outcome
-from millstream.streams.engine.roles import Owner
-from millstream.streams.engine.work import PENDING, Kind, Placement, Work, marker_label
+from millstream.streams.engine.work import (
+    PENDING,
+    RUNNING,
+    SUSPENDED,
+    Kind,
+    Placement,
+    Work,
+    marker_label,
+)
 from millstream.tracing.records import Label, Track
 
 
@@ -19,7 +26,6 @@ class _Steps(Owner):
     """Keeps the steps' failures, for the fork to raise as its own."""
 
     def __init__(self, number: int) -> None:
-        super().__init__()
         self.id = number
         self.first: Failure | None = None
 
@@ -45,9 +51,7 @@ class Fork(Work):
         self._running: Node | None = None
 
     def branch(self, track: Track, priority: int) -> Lane:
-        lane = self._engine.lane(track, priority, Backlog())
-        lane.fork = self
-        return lane
+        return Lane(self._engine, track, priority, fork=self)
 
     def add(
         self, work: Work, lane: Lane, site: Site, after: Sequence[Outcome], outcome: Outcome
@@ -76,7 +80,7 @@ class Fork(Work):
     def call_off(self, failure: Failure) -> None:
         """It will never run: have its steps skipped."""
         if self._called_off.failure is None:
-            self._called_off.failure = failure
+            self._called_off.fail(failure)
         self._engine.resolve(self.hold)
 
     def end(self) -> None:

@@ -8,8 +8,7 @@ from collections.abc import Callable
 
 from millstream.base.errors import TaskCancelled
 from millstream.base.sites import locate, quote, where
-from millstream.streams.engine.node import Node
-from millstream.streams.engine.roles import Owner
+from millstream.streams.engine.core import Node, Owner
 
 _MOST_NOTES = 16  # One exception object can be raised by any number of tasks.
 

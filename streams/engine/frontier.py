@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from millstream.streams.engine.node import Node
+from millstream.streams.engine.core import Node
 
 
 class Frontier:
     """The last task of each busy lane, latest first, as a list that ends in an earlier frontier."""
 
-    __slots__ = ("_node", "_rest")
+    __slots__ = ("node", "rest")
 
     def __init__(self, node: Node, rest: "Frontier | None") -> None:
-        self._node = node
-        self._rest = rest
+        self.node = node
+        self.rest = rest
 
     @classmethod
     def extend(cls, earlier: "Frontier | None", lasts: list[Node]) -> "Frontier | None":
@@ -25,17 +25,17 @@ class Frontier:
         """Each task that is still unfinished when it is asked for. On the loop's thread."""
         link = _skip_ended(self)
         while link is not None:
-            yield link._node
-            link._rest = _skip_ended(link._rest)
-            link = link._rest
+            yield link.node
+            link.rest = _skip_ended(link.rest)
+            link = link.rest
 
 
 def _skip_ended(link: Frontier | None) -> Frontier | None:
     """Also points the links that it passes at the answer, so that none is passed often."""
     passed = []
-    while link is not None and link._node.done:
+    while link is not None and link.node.done:
         passed.append(link)
-        link = link._rest
+        link = link.rest
     for each in passed:
-        each._rest = link
+        each.rest = link
     return link

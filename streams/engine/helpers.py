@@ -7,8 +7,7 @@ that comes too late finds nothing left, and the thread that ends last carries th
 import threading
 from collections.abc import Callable
 
-from millstream.streams.engine.node import Node
-from millstream.streams.engine.roles import Executor
+from millstream.streams.engine.core import Executor, Node
 from millstream.streams.engine.work import PENDING, Kind, Placement, Work, marker_label
 
 Job = Callable[[int, int], object]
@@ -58,7 +57,7 @@ class _Crew:
         self, node: Node, blocks: int, job: Job, threads: int, then: Callable[[], object]
     ) -> None:
         self._node = node
-        self._engine = node.lane.engine
+        self._engine = node.engine
         self._blocks = blocks
         self._job = job
         self._then = then

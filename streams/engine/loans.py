@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from millstream.base.errors import TaskCancelled
 from millstream.base.sites import Site, where
 from millstream.memory import marks
-from millstream.memory.history import Region
+from millstream.memory.core import Region
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure
-from millstream.streams.engine.node import Node
 
 
 class Loan:

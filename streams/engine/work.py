@@ -1,20 +1,57 @@
-"""What the engine runs. Kernels, functions, copies and collectives are each a kind of `Work`."""
+"""The engine's vocabulary, and `Work`: what a task does, unless it is a plain call or a launch."""
 
 import enum
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Final
 
-from millstream.memory.history import Region
+from millstream.memory.core import Region
+from millstream.tracing import records
 from millstream.tracing.records import Label
 
 if TYPE_CHECKING:
+    from millstream.streams.engine.core import Executor, Gate, Node, Outcome
     from millstream.streams.engine.failure import Failure
-    from millstream.streams.engine.gate import Gate
-    from millstream.streams.engine.node import Node, Outcome
-    from millstream.streams.engine.roles import Executor
 
 PENDING: Final = object()
 """Returned by `Work.run` when the task is to end later, by `Engine.resolve`. It holds no thread."""
+
+
+NOT_YET: Final = -1
+"""In place of a time."""
+
+
+class State(enum.IntEnum):
+    """Where a task is in its life. Those from `SUCCEEDED` on are final."""
+
+    QUEUED = enum.auto()
+    DROPPED = enum.auto()  # Cancelled before it started. It keeps its place until its turn.
+    RUNNING = enum.auto()  # A thread has it in hand.
+    SUSPENDED = enum.auto()  # It keeps its place but no thread, until it is resolved.
+    ISSUED = enum.auto()  # An asynchronous device has it, and has yet to complete it.
+    SUCCEEDED = enum.auto()
+    FAILED = enum.auto()
+    SKIPPED = enum.auto()
+    CANCELLED = enum.auto()
+    DISCARDED = enum.auto()  # It was dropped, and its turn has come.
+
+    @property
+    def word(self) -> records.State:
+        """As traces have it."""
+        return _WORDS[self]
+
+
+QUEUED, DROPPED, RUNNING, SUSPENDED, ISSUED, SUCCEEDED, FAILED, SKIPPED, CANCELLED, DISCARDED = (
+    tuple(State)
+)
+
+_WORDS: dict[State, records.State] = {
+    **dict.fromkeys([QUEUED, DROPPED], "queued"),
+    **dict.fromkeys([RUNNING, SUSPENDED, ISSUED], "running"),
+    **dict.fromkeys([CANCELLED, DISCARDED], "cancelled"),
+    SUCCEEDED: "ok",
+    FAILED: "failed",
+    SKIPPED: "skipped",
+}
 
 
 class Kind(enum.IntEnum):
@@ -50,10 +87,13 @@ class Work:
     being reused in order.
     """
 
-    __slots__ = (
-        *("executor", "exempt", "gates", "inputs", "kind", "label", "nbytes", "placement", "reads"),
-        "writes",
-    )
+    inputs: Sequence["Outcome"] = ()
+    """It comes after these, and shares their failures."""
+    gates: Sequence["Gate"] = ()
+    executor: "Executor | None" = None
+    """From `set_apart`, if another than its lane's is to run it."""
+    exempt = False
+    """The host's own reads are ordered by their data, even under explicit ordering."""
 
     def __init__(
         self,
@@ -63,28 +103,12 @@ class Work:
         reads: Sequence[Region] = (),
         writes: Sequence[Region] = (),
     ) -> None:
-        self.declare(label, kind, placement, reads, writes)
-
-    def declare(
-        self,
-        label: Label,
-        kind: Kind,
-        placement: Placement,
-        reads: Sequence[Region],
-        writes: Sequence[Region],
-    ) -> None:
-        """`__init__` as a method, which a compiled subclass can call in C."""
         self.label = label  # For traces and reports alone.
         self.kind = kind
         self.placement = placement
         self.nbytes = label.nbytes  # Its weight in a stream's backlog.
         self.reads = reads
         self.writes = writes  # A region that is changed in place is in both.
-        self.inputs: Sequence[Outcome] = ()  # It comes after these, and shares their failures.
-        self.gates: Sequence[Gate] = ()
-        self.executor: Executor | None = None  # From `set_apart`, if not its lane's is to run it.
-        # The host's own reads are ordered by their data even under explicit ordering.
-        self.exempt = False
 
     def run(self, node: "Node") -> object:
         """Returns the result, or PENDING. A marker has nothing to do."""
@@ -105,6 +129,10 @@ class Work:
 
     def blocks(self) -> bool:
         """Whether, though PENDING, it is code on some thread that only its own return can end."""
+        return False
+
+    def runs_on(self, thread: int) -> bool:
+        """Whether, though PENDING, its code is running on this thread, which isn't the device's."""
         return False
 
     def reads_as_it_writes(self) -> bool:

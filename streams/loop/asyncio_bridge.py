@@ -10,10 +10,11 @@ from collections.abc import Awaitable, Callable
 
 from millstream.streams.loop import doorbell
 from millstream.streams.loop.asyncio_ties import AsyncioBody
-from millstream.streams.loop.bridge import Body, Bridge, Flag, OneShot, OnExit
+from millstream.streams.loop.bridge import Body, Bridge, Flag, OnExit
+from millstream.streams.loop.inbox import AsyncioFlag
 
 _NEVER = 1e9  # Seconds.
-_running_loop, _Future = asyncio._get_running_loop, asyncio.Future
+_running_loop = asyncio._get_running_loop
 
 _bridges = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, "AsyncioBridge"]()
 
@@ -57,23 +58,23 @@ class AsyncioBridge(Bridge):
         self._doorbell: Callable[[], doorbell.Doorbell | None] = lambda: None
         if doorbell.AVAILABLE and isinstance(loop, asyncio.SelectorEventLoop):
             self._doorbell = weakref.ref(bell := doorbell.Doorbell())
-            contextvars.Context().run(loop.add_reader, bell.fd, self._answer, bell)
+            contextvars.Context().run(loop.add_reader, bell.fd, self._on_ring, bell)
 
     def install(self) -> None:
         """Make this the bridge of its loop."""
         if (loop := self._loop_ref()) is not None:
             _bridges[loop] = self
 
-    def _call_soon(self, function: Callable[[], None]) -> None:
+    def wake_loop(self) -> None:
         if (bell := self._doorbell()) is None:
-            self._loop.call_soon_threadsafe(function)
+            self._loop.call_soon_threadsafe(self.answer_and_resume)
         else:
             bell.ring()
 
-    def _answer(self, bell: doorbell.Doorbell) -> None:
+    def _on_ring(self, bell: doorbell.Doorbell) -> None:
         try:
             bell.answer()
-            self._awake()
+            self.answer_and_resume()
         except BaseException:  # Ctrl-C, after which the loop may be run again.
             bell.ring()
             raise
@@ -83,11 +84,7 @@ class AsyncioBridge(Bridge):
         return loop is not None and loop is self._loop_ref()
 
     def flag(self) -> Flag:
-        return asyncio.Event()
-
-    def one_shot(self) -> OneShot | None:
-        loop = _running_loop()
-        return _Future(loop=loop) if loop is not None and loop is self._loop_ref() else None
+        return AsyncioFlag(self, self._loop_ref())
 
     def checkpoint(self) -> Awaitable[None]:
         return asyncio.sleep(0)

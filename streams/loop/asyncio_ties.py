@@ -1,17 +1,18 @@
 """Whether one asyncio task is waiting for another, which asyncio has no call to tell.
 
-A future's callbacks lead to whatever its end would wake: a task that awaits it, or the future of a
-`gather`, a `wait` or a task group. What can't be followed counts as not waiting, so the worst that
-an unknown kind of callback can do is to leave a deadlock unreported.
+A suspended task waits for a future, which may be another task or a `gather`. Or it is inside a call
+such as `asyncio.wait`, or at the end of a task group, whose frame has the tasks. What can't be
+followed counts as not waiting, so the worst that it can do is to leave a deadlock unreported.
 """
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 from millstream.streams.loop.bridge import Tie, always
+
+_LIBRARIES = ("asyncio.", "anyio.")
 
 
 class AsyncioBody:
@@ -20,32 +21,31 @@ class AsyncioBody:
 
     def tie(self) -> Tie | None:
         current = asyncio.current_task()
-        return always if current is self._task else functools.partial(_wakes, current, self._task)
+        return always if current is self._task else functools.partial(_awaits, self._task, current)
 
 
-def _wakes(start: Any, goal: Any) -> bool:
+def _awaits(start: Any, goal: Any) -> bool:
     futures, seen = [start], {start}
     for future in futures:
-        for callback, _ in getattr(future, "_callbacks", None) or ():
-            for woken in _futures_in(callback):
-                if woken is goal:
-                    return True
-                if woken not in seen and not woken.done():
-                    seen.add(woken)
-                    futures.append(woken)
+        for other in _awaited_by(future):
+            if other is goal:
+                return True
+            if isinstance(other, asyncio.Future) and other not in seen and not other.done():
+                seen.add(other)
+                futures.append(other)
     return False
 
 
-def _futures_in(callback: Any) -> Iterator[asyncio.Future[Any]]:
-    bound = getattr(callback, "__self__", None)
-    if isinstance(bound, asyncio.Task):  # It is that task's wake-up.
-        yield bound
+def _awaited_by(future: Any) -> Iterator[object]:
+    yield from getattr(future, "_children", ())
+    if (waiter := getattr(future, "_fut_waiter", None)) is None:
         return
-    held = [bound, *getattr(callback, "args", ())]
-    for cell in getattr(callback, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # The cell is empty.
-            held.append(cell.cell_contents)
-    for each in held:
-        each = getattr(each, "_on_completed_fut", each)  # Of a task group whose block has ended.
-        if isinstance(each, asyncio.Future) and not isinstance(each, asyncio.Task):
-            yield each
+    yield waiter
+    coroutine = future.get_coro()
+    while hasattr(inner := getattr(coroutine, "cr_await", None), "cr_frame"):
+        coroutine = inner
+    frame = getattr(coroutine, "cr_frame", None)
+    if frame is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+        for value in frame.f_locals.values():
+            tasks = getattr(value, "_tasks", value)  # Those of a task group.
+            yield from tasks if isinstance(tasks, set) else [tasks]

@@ -3,15 +3,11 @@
 import abc
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Generator
-from typing import Any, Protocol, TypeAlias
-
-import trio
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeAlias
 
 from millstream.streams.loop.inbox import Inbox
-
-uninterrupted = trio.lowlevel.enable_ki_protection
-"""Under trio, puts Ctrl-C off until a function's next checkpoint. Not for compiled modules."""
 
 OnExit: TypeAlias = Callable[[object, BaseException | None, bool], None]
 """Takes an async function's result, its error, and whether it was cancelled."""
@@ -21,17 +17,15 @@ Tie: TypeAlias = Callable[[], bool]
 
 
 class Flag(Protocol):
+    """What async tasks wait for. It is set once, on the loop's thread."""
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether the latest wait for it has been cancelled."""
+
     def set(self) -> None: ...
     def is_set(self) -> bool: ...
     def wait(self) -> Awaitable[object]: ...
-
-
-class OneShot(Protocol):
-    """The part of an `asyncio.Future` that a waiter needs."""
-
-    def done(self) -> bool: ...
-    def set_result(self, result: None, /) -> None: ...
-    def __await__(self) -> Generator[Any, None, object]: ...
 
 
 class Body(Protocol):
@@ -42,14 +36,14 @@ class Body(Protocol):
 
 
 class Bridge(Inbox, abc.ABC):
-    """One event loop. Only `post`, `add` and `ring` may be called from other threads."""
+    """One event loop. Only `post` may be called from other threads."""
 
     check_cancelled: Callable[[], Awaitable[None]] | None = None
     """Raises if the current task is cancelled. Under asyncio, one that is running never is."""
 
-    @uninterrupted
-    def drain(self) -> None:
-        self._make_calls()
+    @abc.abstractmethod
+    def wake_loop(self) -> None:
+        """From any thread: have the loop call `answer` soon."""
 
     @abc.abstractmethod
     def is_current(self) -> bool:
@@ -58,9 +52,8 @@ class Bridge(Inbox, abc.ABC):
     @abc.abstractmethod
     def flag(self) -> Flag: ...
 
-    @abc.abstractmethod
-    def one_shot(self) -> OneShot | None:
-        """For one wait, which a posted call is likely to end soon. None unless `is_current`."""
+    def flag_if_current(self) -> Flag | None:
+        return self.flag() if self.is_current() else None
 
     @abc.abstractmethod
     def checkpoint(self) -> Awaitable[None]: ...
@@ -105,7 +98,8 @@ class Bridge(Inbox, abc.ABC):
 
     @staticmethod
     def is_cancellation(error: BaseException | None) -> bool:
-        return isinstance(error, trio.Cancelled | asyncio.CancelledError)
+        trio_cancelled = getattr(sys.modules.get("trio"), "Cancelled", ())
+        return isinstance(error, (asyncio.CancelledError, trio_cancelled))
 
 
 def always() -> bool:

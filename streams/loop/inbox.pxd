@@ -1,8 +1,9 @@
-cdef object _append, _popleft
-
 cdef class Inbox:
-    cdef readonly object inbox
-    cdef readonly bint draining, _woken
+    cdef readonly object calls
+    cdef readonly bint draining, woken
+    cdef list resumable
 
-    cdef add(self, function, tuple args)
-    cpdef ring(self)
+    cdef void add(self, call) noexcept
+    cdef void ring(self) noexcept
+    cpdef drain(self)
+    cdef int make_calls(self) except -1

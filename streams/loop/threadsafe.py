@@ -18,15 +18,12 @@ class Submitted(Protocol):
     """A task, as far as a future needs one."""
 
     @property
-    def _node(self) -> Any: ...
+    def node(self) -> Any: ...
     def add_done_callback(self, fn: Callable[[Self], object]) -> None: ...
     def cancel(self) -> bool: ...
     def cancelled(self) -> bool: ...
     def exception(self) -> BaseException | None: ...
     def result(self) -> Any: ...
-
-    def _reporter(self) -> Callable[[BaseException], bool]:
-        """What passes an error of the task's to `on_error`, if there is one, from any thread."""
 
 
 class TaskFuture(concurrent.futures.Future[Any]):
@@ -36,9 +33,9 @@ class TaskFuture(concurrent.futures.Future[Any]):
     """
 
     _unread: BaseException | None = None
-    _report: Callable[[BaseException], bool] | None = None
-    _started = False
-    _node: Any = None  # Its task's, once that has been submitted.
+    report: Callable[[BaseException], bool] | None = None
+    started = False
+    node: Any = None  # Its task's, once that has been submitted.
 
     def __init__(self, loop_thread: int, guard: Callable[["TaskFuture"], None]) -> None:
         super().__init__()
@@ -65,14 +62,14 @@ class TaskFuture(concurrent.futures.Future[Any]):
         self._unread = None
         return error
 
-    def _fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         self._unread = error
         with contextlib.suppress(InvalidStateError):
             self.set_exception(error)
 
     def __del__(self) -> None:
         error = self._unread
-        if error is not None and not (self._report is not None and self._report(error)):
+        if error is not None and not (self.report is not None and self.report(error)):
             log_error("submit_threadsafe() failed, and nobody asked.", error=error)
 
 
@@ -115,7 +112,7 @@ class Entrance:
 
     def _forget(self, future: Any) -> None:
         self._pending.discard(future)
-        future._node = None
+        future.node = None
         if future.cancelled():
             future.set_running_or_notify_cancel()  # Only then does `futures.wait` see it.
 
@@ -124,17 +121,18 @@ class Entrance:
     ) -> None:
         if future.done():
             return
-        if future._started:
-            future._fail(KeyboardInterrupt("The loop was interrupted as it submitted this."))
+        if future.started:
+            future.fail(KeyboardInterrupt("The loop was interrupted as it submitted this."))
             return
-        future._started = True
+        future.started = True
         try:
             task = context.run(submit)
         except Exception as error:
-            future._fail(error)
+            future.fail(error)
             del future  # The traceback holds this frame.
             return
-        future._report, future._node = task._reporter(), task._node
+        future.node = node = task.node
+        future.report = lambda error: node.engine.root.report_unread(error, node)
         context.run(task.add_done_callback, functools.partial(_finish, future))
         future.add_done_callback(functools.partial(self._pass_cancellation_on, [task]))
 
@@ -150,7 +148,7 @@ def _finish(future: TaskFuture, task: Submitted) -> None:
     if task.cancelled():
         future.cancel()
     elif (error := task.exception()) is not None:
-        future._fail(error)
+        future.fail(error)
     else:
         with contextlib.suppress(InvalidStateError):  # Its thread has just cancelled it.
             future.set_result(task.result())

@@ -2,22 +2,15 @@
 
 import contextvars
 import weakref
-from collections.abc import Awaitable, Callable, Generator
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 import trio
 
 from millstream.streams.loop import doorbell
-from millstream.streams.loop.bridge import (
-    Body,
-    Bridge,
-    Flag,
-    OneShot,
-    OnExit,
-    Tie,
-    always,
-    uninterrupted,
-)
+from millstream.streams.loop.bridge import Body, Bridge, Flag, OnExit, Tie, always
+from millstream.streams.loop.interrupts import protect_with, uninterrupted
+
+protect_with(trio.lowlevel.enable_ki_protection)
 
 _installed = trio.lowlevel.RunVar["TrioBridge | None"]("millstream bridge", default=None)
 _doorbell = trio.lowlevel.RunVar[doorbell.Doorbell]("millstream doorbell")
@@ -27,7 +20,7 @@ def bridge() -> Bridge:
     """That of the current run."""
     found = _installed.get()
     if found is None:
-        found = _ListeningBridge() if doorbell.AVAILABLE else TrioBridge()
+        found = TrioBridge(with_doorbell=doorbell.AVAILABLE)
         found.install()
     return found
 
@@ -48,58 +41,95 @@ class _Body:
         return None if nursery in self._earlier else always
 
 
-class _Shot:
-    """A `trio.Event` for one waiter, at half the cost."""
+class _Flag:
+    """A `trio.Event` at half the cost. Its waiter may listen for the loop's calls meanwhile."""
 
-    def __init__(self) -> None:
-        self._done = False
-        self._task: trio.lowlevel.Task | None = None
+    def __init__(self, bridge: "TrioBridge") -> None:
+        self.abandoned = False
+        self._bridge = bridge
+        self._is_set = False
+        self._tasks: list[trio.lowlevel.Task] = []
 
-    def done(self) -> bool:
-        return self._done
+    def is_set(self) -> bool:
+        return self._is_set
 
     @uninterrupted
-    def set_result(self, result: None, /) -> None:
-        task, self._task, self._done = self._task, None, True
-        if task is not None:
+    def set(self) -> None:
+        tasks, self._tasks, self._is_set = self._tasks, [], True
+        for task in tasks:
             trio.lowlevel.reschedule(task)
-
-    def __await__(self) -> Generator[Any, None, object]:
-        return self._wait().__await__()
+        if self._bridge.asleep_on is self:  # On the doorbell, where no rescheduling would reach it.
+            self._bridge.ring_doorbell()
 
     @uninterrupted
-    async def _wait(self) -> None:
-        if self._done:
+    async def wait(self) -> None:
+        self.abandoned = False
+        if self._is_set:
             await trio.lowlevel.checkpoint()
-        else:
-            self._task = trio.lowlevel.current_task()
-            await trio.lowlevel.wait_task_rescheduled(self._abort)
+            return
+        if self._bridge.can_listen:
+            await self._bridge.listen(self)
+        if not self._is_set:
+            task = trio.lowlevel.current_task()
+            self._tasks.append(task)
+            await trio.lowlevel.wait_task_rescheduled(lambda _: self._abort(task))
 
-    def _abort(self, raise_cancel: object) -> trio.lowlevel.Abort:
-        self._task = None
+    def _abort(self, task: trio.lowlevel.Task) -> trio.lowlevel.Abort:
+        self._tasks.remove(task)
+        self.abandoned = True
         return trio.lowlevel.Abort.SUCCEEDED
 
 
 class TrioBridge(Bridge):
-    def __init__(self) -> None:
+    """With a doorbell, one waiter listens for posts itself, which saves it a turn of the loop."""
+
+    def __init__(self, *, with_doorbell: bool) -> None:
         super().__init__()
+        self.can_listen = with_doorbell  # Whether a waiter may begin to.
+        self.asleep_on: Flag | None = None  # What the listener waits for, while it is suspended.
         self._token = trio.lowlevel.current_trio_token()
+        self._doorbell: Callable[[], doorbell.Doorbell | None] = lambda: None
+        # The listener sets this and then reads `woken`, and `post` does the reverse.
+        self._is_listening = False
+        if with_doorbell:
+            _doorbell.set(bell := doorbell.Doorbell())
+            self._doorbell = weakref.ref(bell)
 
     def install(self) -> None:
         """Make this the bridge of the current run."""
         _installed.set(self)
 
-    def _call_soon(self, function: Callable[[], None]) -> None:
-        self._token.run_sync_soon(function)
+    def wake_loop(self) -> None:
+        if self._is_listening:
+            self.ring_doorbell()
+        else:
+            self._token.run_sync_soon(self.answer)
+
+    def ring_doorbell(self) -> None:
+        if (bell := self._doorbell()) is not None:
+            bell.ring()
+
+    @uninterrupted
+    async def listen(self, flag: Flag) -> None:
+        """Make the posted calls until the flag is set, or until they come by the other route."""
+        bell, self.can_listen, self._is_listening = _doorbell.get(), False, True
+        try:
+            while not (self.woken or flag.is_set()):
+                self.asleep_on = flag
+                await trio.lowlevel.wait_readable(bell.fd)
+                self.asleep_on = None
+                bell.answer()
+                self.answer()
+        finally:
+            self.asleep_on, self.can_listen, self._is_listening = None, True, False
+            if self.woken:
+                self._token.run_sync_soon(self.answer)
 
     def is_current(self) -> bool:
         return trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is self._token
 
     def flag(self) -> Flag:
-        return trio.Event()
-
-    def one_shot(self) -> OneShot | None:
-        return _Shot() if self.is_current() else None
+        return _Flag(self)
 
     checkpoint = staticmethod(trio.lowlevel.checkpoint)
 
@@ -146,68 +176,3 @@ class TrioBridge(Bridge):
         except RuntimeError:  # The run has all but ended.
             on_exit(None, None, True)
         return scope.cancel
-
-
-class _ListeningBridge(TrioBridge):
-    """Lets one waiter listen for posts itself, which saves it a turn of trio's scheduler."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        _doorbell.set(bell := doorbell.Doorbell())
-        self._doorbell = weakref.ref(bell)
-        # The listener sets this and then reads `_woken`, and `post` does the reverse.
-        self.listener: OneShot | None = None
-
-    def _call_soon(self, function: Callable[[], None]) -> None:
-        if self.listener is None:
-            self._token.run_sync_soon(function)
-        else:
-            self.wake_listener()
-
-    def wake_listener(self) -> None:
-        if (bell := self._doorbell()) is not None:
-            bell.ring()
-
-    def one_shot(self) -> OneShot | None:
-        if not self.is_current():
-            return None
-        return _Shot() if self.listener is not None else _ListeningShot(self)
-
-    @uninterrupted
-    async def listen(self, flag: "_ListeningShot") -> bool:
-        """Make the posted calls until the wait is over. False if the waiter must do without."""
-        if self.listener is not None or flag.done():
-            return False
-        bell, self.listener = _doorbell.get(), flag
-        try:
-            # A drain that is already on its way by the other route would not ring.
-            while not self._woken:
-                flag.asleep = True
-                await trio.lowlevel.wait_readable(bell.fd)
-                flag.asleep = False
-                bell.answer()
-                self._awake()
-                if flag.done():
-                    return True
-            return False
-        finally:
-            self.listener, flag.asleep = None, False
-            if self._woken:
-                self._token.run_sync_soon(self._awake)
-
-
-class _ListeningShot(_Shot):
-    def __init__(self, bridge: _ListeningBridge) -> None:
-        super().__init__()
-        self.asleep = False  # On the doorbell, where being rescheduled would not wake it.
-        self._bridge = bridge
-
-    def set_result(self, result: None, /) -> None:
-        super().set_result(result)
-        if self.asleep:
-            self._bridge.wake_listener()
-
-    def __await__(self) -> Generator[Any, None, object]:
-        if not (yield from self._bridge.listen(self).__await__()):
-            yield from super().__await__()
-        return None

@@ -4,6 +4,7 @@ import contextvars
 import functools
 import io
 import pickle
+import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 
 from millstream.memory.allocator import HostArray
 from millstream.streams.arguments import Arguments
+from millstream.streams.core import mark_running
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import cancelled
-from millstream.streams.engine.node import Node
 from millstream.streams.engine.work import PENDING, Placement
-from millstream.streams.functions import FunctionWork, mark_running
+from millstream.streams.functions import FunctionWork
 from millstream.streams.remote.failures import replied, unloadable, unpicklable
 from millstream.streams.remote.pickling import Pickler
 from millstream.streams.remote.replies import RETURNED, answer
@@ -29,12 +31,14 @@ class _Call:
     def __init__(self, name: str, call: Callable[[], object], written: list[HostArray]) -> None:
         self.__name__ = name
         self.refusal: Exception | None = None  # Executors each report this in a way of their own.
+        self.thread = 0  # That of this process which is running it.
         self._parts = [(call, written)]
-        self._context = contextvars.copy_context()
+        self.context = contextvars.copy_context()
         self._token = uuid.uuid4().hex  # Dask would make one call of two that are equal.
 
     def __call__(self) -> tuple[object, list[HostArray]]:
-        return self._context.run(_with_written, *self._parts.pop())
+        self.thread = threading.get_ident()
+        return self.context.run(_with_written, *self._parts.pop())
 
     def __dask_tokenize__(self) -> str:
         return self._token
@@ -86,6 +90,7 @@ class ExecutorWork(FunctionWork):
     """A worker hands it over, since that may take a while. It then holds no thread."""
 
     _future: Future[Any] | None = None
+    _call: _Call | None = None
 
     def __init__(
         self, executor: Executor, function: Callable[..., Any], arguments: Arguments
@@ -97,14 +102,14 @@ class ExecutorWork(FunctionWork):
         mark_running(node)
         args, kwargs = self._arguments.fill()
         function = functools.partial(self._function, *args, **kwargs)
-        call = _Call(self.label.name, function, self._arguments.written())
+        call = self._call = _Call(self.label.name, function, self._arguments.written)
         try:
             future = self._future = self._executor.submit(call)
         except Exception as error:
             if call.refusal is None:
                 raise
             raise call.refusal from error
-        future.add_done_callback(functools.partial(self._on_done, node, [call]))
+        future.add_done_callback(functools.partial(self._on_done, node))
         if node.cancel_requested:
             future.cancel()
         return PENDING
@@ -116,22 +121,31 @@ class ExecutorWork(FunctionWork):
     def blocks(self) -> bool:
         return self._future is not None
 
+    def runs_on(self, thread: int) -> bool:
+        call = self._call
+        return call is not None and call.thread == thread
+
+    def release(self) -> None:
+        super().release()
+        self._call = None
+
     def status(self) -> str | None:
         return f"is with its {type(self._executor).__name__}" if self.blocks() else None
 
-    def _on_done(self, node: Node, held: list[_Call], future: Future[Any]) -> None:
-        call, self._future = held.pop(), None  # A future keeps its callbacks.
-        engine = node.lane.engine
+    def _on_done(self, node: Node, future: Future[Any]) -> None:
+        call, self._call, self._future = self._call, None, None
+        assert call is not None
+        engine = node.engine
         error = cancelled(node) if future.cancelled() else call.refusal or future.exception()
         if error is not None:
             engine.resolve(node, None, error)
             return
         try:
             result, arrays = _unpack(self.label.name, future.result())
-            for ours, theirs in zip(self._arguments.written(), arrays, strict=True):
+            for ours, theirs in zip(self._arguments.written, arrays, strict=True):
                 if theirs is not ours:
                     ours[...] = theirs
-            result = call._context.run(self.conclude, node, result)
+            result = call.context.run(self.conclude, node, result)
         except BaseException as failure:
             engine.resolve(node, None, failure)
         else:

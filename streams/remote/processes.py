@@ -10,19 +10,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from millstream.base.errors import WorkerDied
-from millstream.base.locks import Lock
+from millstream.base.native import Lock
 from millstream.streams import locals as worker_locals
 from millstream.streams.arguments import Arguments
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import cancelled
-from millstream.streams.engine.node import Node
 from millstream.streams.engine.work import Placement
 from millstream.streams.functions import FunctionWork
 from millstream.streams.remote.channel import Message
 from millstream.streams.remote.failures import replied, unloadable, unpicklable
 from millstream.streams.remote.process import Process, place
 from millstream.streams.remote.replies import RETURNED
-
-_WORKER = Placement.WORKER
 
 
 class Processes:
@@ -39,7 +37,7 @@ class Processes:
         return process
 
     def start(self, node: Node) -> Process:
-        worker_locals.get(node.lane.engine, self._serving)
+        worker_locals.get(node.engine, self._serving)
         return Process()
 
     def give_back(self, process: Process) -> None:
@@ -68,7 +66,7 @@ class ProcessWork(FunctionWork):
     def __init__(
         self, processes: Processes, function: Callable[..., Any], arguments: Arguments
     ) -> None:
-        FunctionWork.__init__(self, function, arguments, _WORKER)
+        super().__init__(function, arguments, Placement.WORKER)
         self._processes = processes
 
     def run(self, node: Node) -> object:
@@ -95,7 +93,7 @@ class ProcessWork(FunctionWork):
     def _exchange(self, node: Node) -> tuple[int, Any]:
         args, kwargs = self._arguments.fill()
         try:
-            call = Message.of_call(self._function, args, kwargs, self._arguments.written())
+            call = Message.of_call(self._function, tuple(args), kwargs, self._arguments.written)
         except Exception as error:
             raise unpicklable(self.label.name, error) from error
         process = self._send(node, call)

@@ -1,53 +1,21 @@
-"""Which build is running, and that it is all that it claims to be."""
+"""The native core, as it has been built."""
 
 import copy
-import importlib
 import inspect
-import os
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import millstream as ms
 from millstream import ops
-from millstream.streams.engine.node import Node
-
-ROOT = Path(__file__).parents[2]
-FOLDERS = ["base", "kernels", "memory", "scheduler", "streams"]
-DECLARED = sorted(
-    path.relative_to(ROOT) for folder in FOLDERS for path in (ROOT / folder).rglob("*.pxd")
-)
-IMMUTABLE_TYPE = 1 << 8
 
 
-def declared_classes(path):
-    lines = (ROOT / path).read_text().splitlines()
-    words = [line.replace("(", " ").rstrip(":").split() for line in lines]
-    return {each[2] for each in words if each[:2] == ["cdef", "class"]}
-
-
-@pytest.mark.skipif("MILLSTREAM_COMPILE" not in os.environ, reason="Either build may be running.")
-def test_the_build_is_the_one_that_was_asked_for():
-    assert ms.compiled is (os.environ["MILLSTREAM_COMPILE"] == "1")
-
-
-@pytest.mark.parametrize("path", [each for each in DECLARED if each.stem != "native"], ids=str)
-def test_declared_classes_are_extension_types_exactly_if_compiled(path):
-    module = importlib.import_module(".".join(["millstream", *path.with_suffix("").parts]))
-    assert module.__file__.endswith(".py") is not ms.compiled
-    for name in declared_classes(path):
-        assert bool(getattr(module, name).__flags__ & IMMUTABLE_TYPE) is ms.compiled, name
-
-
-@pytest.mark.skipif(not ms.compiled, reason="Only C can make a field read-only.")
 async def test_nothing_outside_the_engine_can_assign_a_tasks_state():
     async with ms.open_device() as device:
-        node = device.default_stream.submit(int)._node
-        assert type(node) is Node
+        node = device.default_stream.submit(int).node
         with pytest.raises(AttributeError, match="not writable"):
             node.state = None
 

@@ -17,7 +17,8 @@ def top_rows(x, *, limit):
 def positives(x, *, out):
     kept = x[x > 0]
     out[: len(kept)] = kept
-    return len(kept)
+    # Reading waits for the copy, until which the stand-in for a GPU holds on to `out`.
+    return int((out[: len(kept)] > 0).sum())
 
 
 @ms.kernel(infer=lambda fill, count: ms.Spec((count,), fill.dtype), values=[1])

@@ -135,14 +135,13 @@ class Model:
         out[...] = x
 
 
-@pytest.mark.parametrize("use", ["attribute", "argument", "kernel", "graph"])
+@pytest.mark.parametrize("use", ["attribute", "method", "kernel", "graph"])
 async def test_caches_serve_a_model_while_it_is_in_use_and_then_let_go(use):
-    planned = ms.Kernel("planned", infer=lambda x, *, model: x)
-    planned.planner()(lambda x, *, out, model: ms.Plan(model.forward))
-    graph = ms.graph(lambda x, model: planned(x, model=model))
+    given = ms.kernel(lambda x, *, out, model: model.forward(x, out=out), infer=lambda x, model: x)
+    bound = ms.kernel(lambda x, *, out, run: run(x, out=out), infer=lambda x, run: x)
     call = {
-        "attribute": lambda x, model: planned(x, model=model),
-        "argument": graph,
+        "attribute": lambda x, model: given(x, model=model),
+        "method": lambda x, model: bound(x, run=model.forward),
         "kernel": lambda x, model: model.kernel(x),
         "graph": lambda x, model: model.graph(x),
     }[use]
@@ -156,6 +155,40 @@ async def test_caches_serve_a_model_while_it_is_in_use_and_then_let_go(use):
         gc.collect()
         assert alive() is None
         assert device.statistics().plans.size == 0
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, ms.graph], ids=["eager", "graph"])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("cache", [False, True])
+async def test_a_queued_launch_keeps_the_model_that_its_plan_holds_weakly(cache, dynamic, wrap):
+    def launch(x):
+        kernel = ms.kernel(
+            lambda x, *, out, model: model.forward(x, out=out),
+            infer=lambda x, model: x,
+            cache=cache,
+        )
+        return kernel(x, model=Model())
+
+    async with ms.open_device() as device:
+        x, hold = device.default_stream.upload([1, 2]), Hold(device.default_stream)
+        y = wrap(launch)(x[x > 0] if dynamic else x)
+        gc.collect()
+        hold.release()
+        assert (await y.numpy()).tolist() == [1, 2]
+
+
+async def test_a_plan_that_refers_to_a_model_keeps_it_only_while_it_is_cached():
+    planned = ms.Kernel("planned", infer=lambda x, *, model: x)
+    planned.planner()(lambda x, *, out, model: ms.Plan(model.forward))
+    callbacks = list(gc.callbacks)
+    async with ms.open_device() as device:
+        device.plans.resize(2)
+        models = weakref.WeakSet()
+        for _ in range(5):
+            models.add(model := Model())
+            await planned(np.zeros(1), model=model).numpy()
+        gc.collect()
+        assert (len(models), gc.callbacks) == (2, callbacks)
 
 
 async def test_caches_are_bounded_in_bytes_and_recordings_share_equal_arrays():

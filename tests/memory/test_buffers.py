@@ -305,7 +305,7 @@ async def test_a_freed_part_is_reused_while_its_neighbour_is_still_in_use(device
     hold = Hold(device.default_stream)
     parts[1] += 1
     first, _second = device.free_parts(whole, keep=parts)
-    freed = first._lease.block
+    freed = first.lease.block
     first.free()
-    assert device.empty(4 * KIB, "uint8")._lease.block is freed
+    assert device.empty(4 * KIB, "uint8").lease.block is freed
     hold.release()

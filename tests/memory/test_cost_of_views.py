@@ -5,7 +5,6 @@ import pytest
 
 import millstream as ms
 from support import Hold, assert_linear
-from support.injection import COMPILED
 
 
 def cache_with_a_growing_prefix(device, count, streams):
@@ -69,9 +68,6 @@ def one_array_wrapped_anew(device, count, streams):
     ],
 )
 async def test_queued_launches_take_linear_time(launches, stream_count):
-    if COMPILED and stream_count > 1:
-        pytest.skip("Compiled, little is left to count but the index, whose cost is n log n.")
-
     async def program(count):
         async with ms.open_device(blas_threads=None) as device:
             streams = [device.stream() for _ in range(stream_count)]

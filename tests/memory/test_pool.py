@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import millstream as ms
-from millstream.memory.history import record
+from millstream.memory import core
+from millstream.memory.core import record
+from millstream.memory.layout import layout_of
 from millstream.memory.pool import Pool
-from millstream.memory.spec import layout_of
 from millstream.tracing.records import Origin
 from support import assert_linear
 
@@ -32,16 +33,10 @@ def small_heap():
     gc.unfreeze()
 
 
-@attrs.define(eq=False)
-class User:
-    lane: object
-    after: list = attrs.field(factory=list)
-    done: bool = False
-    id: int = attrs.field(factory=numbers.__next__)
-
-    @property
-    def spent(self):
-        return self.done
+class User(core.User):
+    def __init__(self, lane, after=(), done=False):
+        super().__init__(next(numbers), lane)
+        self.lane, self.after, self.done = lane, list(after), done
 
 
 @attrs.define
@@ -124,7 +119,7 @@ class PoolMachine(RuleBasedStateMachine):
 
     def use(self, user, lease, *, write):
         regions = [lease.storage]
-        record(user, user.lane, [] if write else regions, regions if write else [])
+        record(user, () if write else (*regions,), (*regions,) if write else ())
         self.uses.append((user, place(lease)))
 
     @precondition(lambda self: self.live)
@@ -206,7 +201,7 @@ def test_blocks_left_by_short_lived_streams_do_not_pile_up(done):
     for _ in range(3000):
         user = User(object(), done=done)
         lease = pool.allocate(of_size(8), user.lane, SITE)
-        record(user, user.lane, [], [lease.storage])
+        record(user, (), (lease.storage,))
         lease.free()
         pool.statistics()
         user.done = True
@@ -221,8 +216,8 @@ async def test_running_far_ahead_takes_linear_time(at_limit):
         pool = make_pool(limit, Paper(), lambda users, site, action: User(object()))
         for _ in range(count):
             lease = pool.allocate(of_size(size), "producer", SITE)
-            record(User("producer"), "producer", [], [lease.storage])
-            record(User("consumer"), "consumer", [lease.storage], [])
+            record(User("producer"), (), (lease.storage,))
+            record(User("consumer"), (lease.storage,), ())
             lease.free()
 
     await assert_linear(program, 100)

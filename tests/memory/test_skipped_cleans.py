@@ -55,8 +55,8 @@ async def test_a_clean_that_is_dropped_takes_its_kernel_along():
         out, indices = stream.upload([50, 50, 50]), stream.upload([1, 1, 2])
         hold = Hold(stream)
         task = stream.submit(ms.ops.scatter_add, 1, indices, out=out)
-        (clean,) = [node for node in stream._lane.unfinished() if "clean" in node.label.name]
-        device._engine.cancel(clean)
+        (clean,) = [node for node in stream.lane.unfinished() if "clean" in node.label.name]
+        device.engine.cancel(clean)
         hold.release()
         with pytest.raises(ms.TaskCancelled):
             await task

@@ -2,31 +2,22 @@
 
 import random
 
-import attrs
 import numpy as np
 import pytest
 
 import millstream as ms
-from millstream.memory import history
+from millstream.memory import core
 from millstream.memory.footprints import Footprint
-from support.injection import COMPILED
 
 SHAPE = (6, 8, 5)
 BYTES = np.arange(np.prod(SHAPE)).reshape(SHAPE)
 
 
-@attrs.define(eq=False)
-class User:
-    id: int
-    lane: object
-    reads: frozenset
-    writes: frozenset
-    after: set = attrs.field(factory=set)  # The ids of all that it is ordered behind.
-    done: bool = False
-
-    @property
-    def spent(self):
-        return self.done
+class User(core.User):
+    def __init__(self, number, lane, reads, writes):
+        super().__init__(number, lane)
+        self.lane, self.reads, self.writes = lane, reads, writes
+        self.after = set()  # The ids of all that it is ordered behind.
 
     def clashes(self, other):
         return bool(self.writes & (other.reads | other.writes) or self.reads & other.writes)
@@ -54,7 +45,7 @@ def random_views(chance, buffer, count):
     for _ in range(count):
         index = random_index(chance)
         view = buffer[*index, ...].T if chance.random() < 0.2 else buffer[*index, ...]
-        views.append((view._region, frozenset(BYTES[index].flat)))
+        views.append((view.region, frozenset(BYTES[index].flat)))
     return views
 
 
@@ -64,7 +55,7 @@ async def test_each_access_comes_after_all_that_it_conflicts_with_and_waits_for_
     async with ms.open_device(blas_threads=None) as device:
         buffer = device.empty(SHAPE, "int8")
         views = random_views(chance, buffer, chance.choice([25, 200]))
-        storage, whole = buffer._region, (buffer._region, frozenset(BYTES.flat))
+        storage, whole = buffer.region, (buffer.region, frozenset(BYTES.flat))
         lanes = [object() for _ in range(chance.choice([2, 3, 7]))]
         stay, pace = chance.choice([0, 0.7, 0.98]), chance.choice([0, 0.3, 0.9])
         lane, last, unfinished, indexed = lanes[0], {}, [], False
@@ -76,17 +67,17 @@ async def test_each_access_comes_after_all_that_it_conflicts_with_and_waits_for_
             covered = [frozenset().union(*(at for _, at in each)) for each in (reads, writes)]
             user = User(number, lane, *covered)
 
-            found = history.conflicts(lane, *regions)
+            found = core.conflicts(lane, *map(tuple, regions)) or []
             assert all(each.lane is not lane for each in found)
             if whole not in reads + writes:  # A view with no bytes still counts as inside that.
                 assert all(each.clashes(user) for each in found)
             for earlier in filter(None, [*found, last.get(lane)]):
                 user.after |= {earlier.id, *earlier.after}
             assert {each.id for each in unfinished if each.clashes(user)} <= user.after
-            history.record(user, lane, *regions)
+            core.record(user, *map(tuple, regions))
             last[lane] = user
             unfinished.append(user)
-            indexed |= COMPILED or storage.views._index is not None
+            indexed |= storage.views.index is not None
 
             if chance.random() < 0.05:
                 assert_users_are_known(chance, storage, unfinished)

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 import millstream as ms
 from millstream.memory import views
 from millstream.memory.byteset import ByteSet, overlap
-from millstream.memory.spec import layout_of
+from millstream.memory.layout import layout_of
 from support import conformance
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)

@@ -7,6 +7,7 @@ import pytest
 import millstream as ms
 from support import Hold, background, checkpoint, eventually, on_each_loop
 from support.control import PATIENCE
+from support.invariants import validate
 
 ENDLESS = 2000  # A client that gets this far is keeping the device open.
 
@@ -48,7 +49,7 @@ async def test_threads_that_always_have_a_call_under_way_are_refused(clients):
     assert len(refused) == clients
     assert all(future.done() for future in futures)
     assert {outcome_of(future) for future in futures} <= {True, ms.ClosedError}
-    device._engine.validate()
+    validate(device)
 
 
 @pytest.mark.parametrize("on_a_queue", [False, True], ids=["stream", "queue"])

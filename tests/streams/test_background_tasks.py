@@ -2,6 +2,7 @@
 
 import asyncio
 
+import anyio
 import pytest
 import trio
 
@@ -95,8 +96,21 @@ async def through_a_group(coroutine):
         group.create_task(coroutine)
 
 
+async def through_wait(coroutine):
+    (task,), _ = await asyncio.wait([asyncio.create_task(coroutine)])
+    task.result()
+
+
+async def through_anyio(coroutine):
+    async with anyio.create_task_group() as group:
+        group.start_soon(through_a_task, coroutine)
+
+
+JOINS = [through_a_task, through_a_group, through_wait, through_anyio, asyncio.gather]
+
+
 @each_block
-@pytest.mark.parametrize("join", [through_a_task, through_a_group, asyncio.gather])
+@pytest.mark.parametrize("join", JOINS)
 def test_a_block_that_does_wait_for_it_is_told_of_the_deadlock(block, join):
     async def main():
         async def body():

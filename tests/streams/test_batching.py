@@ -113,7 +113,7 @@ async def test_a_running_batch_is_cancelled_only_with_its_last_caller(device, ca
     batcher = device.stream().batched(lambda items: blocker() or 1 // 0, max_size=2, max_wait=99)
     async with calls(batcher, "ab") as jobs:
         await blocker.started()
-        [node] = device._engine.unfinished()
+        [node] = device.engine.unfinished()
         for job in jobs:
             assert not node.cancel_requested
             job.cancel()

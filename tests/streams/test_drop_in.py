@@ -248,7 +248,7 @@ def test_asyncio_wait_takes_tasks():
             both = [hold.task, quick]
             assert await asyncio.wait(both, return_when="FIRST_COMPLETED") == ({quick}, {hold.task})
             assert await asyncio.wait([hold.task], timeout=0) == (set(), {hold.task})
-            assert not hold.task._node.callbacks
+            assert not hold.task.node.callbacks
             hold.release()
             assert await asyncio.wait(both) == (set(both), set())
 

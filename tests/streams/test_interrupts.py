@@ -10,12 +10,9 @@ import pytest
 import millstream as ms
 from support.calls import CALLS, assert_works
 from support.injection import NEVER_AWAITED, RUNNERS, CtrlC, Injection, sweep
+from support.invariants import validate
 
-pytestmark = pytest.mark.filterwarnings(
-    NEVER_AWAITED,
-    # The finalizer of a lease whose constructor was interrupted finds no fields.
-    "ignore:Exception ignored.*Lease.__del__:pytest.PytestUnraisableExceptionWarning",
-)
+pytestmark = pytest.mark.filterwarnings(NEVER_AWAITED)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -32,7 +29,7 @@ async def trial(program, warm, injection):
         await program(device, injection)
         await assert_works(device)
         await program(device, Injection())
-    device._engine.validate()
+    validate(device)
     assert device.statistics().tasks.unfinished == 0
 
 

@@ -123,7 +123,7 @@ async def test_cancelling_waits_for_the_step_and_then_closes(device):
     async with background(consume, generator := steps()) as job:
         await blocker.started()
         job.cancel()
-        await eventually(lambda: any(each.cancel_requested for each in device._engine.unfinished()))
+        await eventually(lambda: any(each.cancel_requested for each in device.engine.unfinished()))
         assert not job.finished
         blocker.release()
     assert closed and blocker.was_told

@@ -8,6 +8,7 @@ import pytest
 
 import millstream as ms
 from support import Hold, eventually, on_each_loop
+from support.invariants import validate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,7 @@ async def test_it_fails_its_task_and_all_that_need_that(kind):
                 assert not task.cancelled()
                 if task.out is not None:
                     assert await caught((task.out + 1).numpy()) is error
-        device._engine.validate()
+        validate(device)
 
 
 @each_kind

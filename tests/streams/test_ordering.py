@@ -138,8 +138,8 @@ async def test_many_views_and_readers_do_not_pile_up(device):
     for start in range(300):
         await device.stream().submit(len, x[start : start + 5])
         await device.stream().submit(len, x)
-    assert len(x._region.accesses()) < 100
-    assert len(x._region.readers) < 100
+    assert len(x.region.accesses()) < 100
+    assert len(x.region.readers) < 100
 
 
 async def test_a_wide_view_does_not_slow_the_queued_rows_within_it():

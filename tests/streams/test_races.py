@@ -9,7 +9,7 @@ import pytest
 
 import millstream as ms
 from millstream import ops
-from millstream.streams.engine.node import Lane, Node
+from millstream.streams.engine.core import Lane, Node
 from support import Hold, conformance, eventually
 from support.oracle import Generated
 

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 import millstream as ms
-from millstream.base import locks
+from millstream.base import native
 from support import Hold, eventually, on_each_loop
 from support.calls import CALLS, assert_works, settled, values
 from support.control import PATIENCE
-from support.injection import COMPILED, RUNNERS, Injection, instruction_tracer, sweep
+from support.injection import RUNNERS, Injection, instruction_tracer, sweep
+from support.invariants import validate
 
 
 class Visit:
@@ -71,7 +72,7 @@ async def trial(program, warm, injection):
         assert injection.error is None
         await injection.visit.check()
         await assert_works(device)
-    device._engine.validate()
+    validate(device)
 
 
 # These wait for the whole device before their call, and a visit keeps it busy until then.
@@ -91,13 +92,12 @@ def test_calls_made_in_the_middle_of_another_all_take_effect(name, loop):
     RUNNERS[loop](functools.partial(sweep, each, CallingIn, 8, f"{name} {loop}"))
 
 
-@pytest.mark.parametrize("part", ["engine", "executor", "pool"])
 @on_each_loop
-async def test_a_worker_may_call_in_while_it_holds_a_lock(part):
-    chance, spare, futures = random.Random(part), [], []
+async def test_a_worker_may_call_in_while_it_holds_a_lock():
+    chance, spare, futures = random.Random(0), [], []
 
     def step(frame):
-        if spare and locks._local.thread.holding is lock and chance.random() < 0.03:
+        if spare and native.inside() and chance.random() < 0.03:
             hold = spare.pop()
             device.statistics()
             device.describe()
@@ -106,22 +106,18 @@ async def test_a_worker_may_call_in_while_it_holds_a_lock(part):
 
     find = ms.kernel(np.flatnonzero)  # Its worker allocates the output.
     usual = threading.gettrace()
-    threading.settrace(usual if COMPILED else instruction_tracer(step))
+    threading.settrace(instruction_tracer(step))
     try:
         async with ms.open_device(workers=1) as device:
-            engine, queue = device._engine, device.queue(concurrency=2)
-            owner = {"engine": engine, "executor": engine.executor, "pool": device._context.pool}
-            lock = None if COMPILED else owner[part]._lock
+            queue = device.queue(concurrency=2)
             x, holds = queue.upload([0, 3, 0]), [Hold(device.stream()) for _ in range(40)]
             await holds[-1].started()
             spare += holds
-            for _ in range(3 if COMPILED else 100):
+            for _ in range(100):
                 assert await queue.run(len, find(x, stream=queue)) == 1
                 if not spare:
                     break
-            assert COMPILED or not spare
-            for hold in spare:
-                hold.release("released")
+            assert not spare
             await eventually(lambda: all(hold.task.done() for hold in holds))
             await eventually(lambda: all(future.done() for future in futures))
             assert {hold.task.result() for hold in holds} == {"released"}
@@ -169,10 +165,10 @@ def test_postponed_calls_are_made_in_order_however_many_there_are():
 
     def as_finalizers():
         for number in range(3000):
-            locks.later(note, number)
+            native.later(note, number)
         assert not log
 
-    lock, log = locks.Lock(), []
+    lock, log = native.Lock(), []
     lock.call(as_finalizers)
     assert log == list(range(3000))
 
@@ -183,7 +179,7 @@ def test_threads_inside_locks_may_each_read_under_the_next_one(count):
         all_inside.wait(PATIENCE)
         ring[(number + 1) % count].call(read.append, number)
 
-    ring, read, all_inside = [locks.Lock() for _ in range(count)], [], threading.Barrier(count)
+    ring, read, all_inside = [native.Lock() for _ in range(count)], [], threading.Barrier(count)
     threads = [
         threading.Thread(target=lock.call, args=(as_a_finalizer, number), daemon=True)
         for number, lock in enumerate(ring)

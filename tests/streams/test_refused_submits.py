@@ -6,6 +6,7 @@ import pytest
 import millstream as ms
 from support import Hold, conformance, on_each_loop
 from support.calls import assert_works, values
+from support.invariants import validate
 from support.settings import SETTINGS
 
 
@@ -23,7 +24,7 @@ def assert_refused(device, kind, call):
     else:
         pytest.fail("It was not refused.")
     assert books(device) == before
-    device._engine.validate()
+    validate(device)
 
 
 @conformance(settings=[each for each in SETTINGS if each.kind in ("cpu", "sim")])

@@ -10,6 +10,7 @@ import numpy as np
 
 import millstream as ms
 from support.control import Blocker, Hold, checkpoint, eventually
+from support.invariants import validate
 
 CALLS = {}
 
@@ -28,12 +29,12 @@ async def values(buffer):
 
 
 async def settled(device):
-    await eventually(lambda: not device._engine.busy_lanes())
+    await eventually(lambda: not device.engine.busy_lanes())
 
 
 async def assert_works(device):
     """The engine is whole, and every kind of task still runs."""
-    device._engine.validate()
+    validate(device)
     await settled(device)
     stream = device.stream()
     first, second = stream.upload([1, 2]), stream.upload([10, 20])
@@ -41,7 +42,7 @@ async def assert_works(device):
     await eventually(task.done)
     assert (await task, await values(first), await values(second)) == (33, [1, 2], [10, 20])
     await device.synchronize()
-    device._engine.validate()
+    validate(device)
 
 
 @call
@@ -233,7 +234,7 @@ async def report_done(device, injection):
     followers = [stream.submit(int), device.stream().submit(abs, hold.task)]
     log = []
     hold.task.add_done_callback(log.append)
-    await eventually(lambda: hold.task._node.state.name == "SUSPENDED")
+    await eventually(lambda: hold.task.node.state.name == "SUSPENDED")
     with injection:
         hold.release(-1)
     hold.release(-2)
@@ -247,7 +248,7 @@ async def report_an_error(device, injection):
     x, error = device.zeros(2), ValueError()
     hold = Hold(device.stream(), ms.writes(x))
     reader = device.stream().submit(np.sum, x)
-    await eventually(lambda: hold.task._node.state.name == "SUSPENDED")
+    await eventually(lambda: hold.task.node.state.name == "SUSPENDED")
     with injection:
         hold.release(error=error)
     hold.release(error=error)
@@ -301,7 +302,7 @@ async def _awaits(device, injection, wait):
     x = stream.upload([1, 2])
     task = stream.submit(blocker, ms.writes(x))
     await blocker.started()
-    device._engine.bridge.post(blocker.release)
+    device.engine.bridge.post(blocker.release)
     with injection:
         await wait(stream, task, x)
         assert blocker.returned

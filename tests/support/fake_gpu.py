@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import millstream as ms
 from millstream.scheduler.pytorch import drivers
-from millstream.streams.engine.node import ISSUED
+from millstream.streams.engine.work import ISSUED
 from support.control import PATIENCE, eventually
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -332,4 +332,4 @@ class Long:
 
 
 def issued(task):
-    return eventually(lambda: task._node.state >= ISSUED)
+    return eventually(lambda: task.node.state >= ISSUED)

@@ -24,4 +24,5 @@ async def assert_linear(program, size):
     """`await program(n)` does work in proportion to `n`, as far as the loop's thread shows."""
     await program(size)  # Fills the caches.
     small, large = await lines_run(program, size), await lines_run(program, 4 * size)
-    assert large < 5 * small
+    # Linear work gives 4, a search of a tree for each item 5, and quadratic work 16.
+    assert large < 7 * small

@@ -8,13 +8,10 @@ import dis
 import os
 import random
 import sys
-import traceback
 
+import pytest
 import trio
 
-from millstream.base import locks
-
-COMPILED = not locks.__file__.endswith(".py")  # Compiled code has no instructions to come between.
 EXHAUSTIVE = bool(os.environ.get("MILLSTREAM_EVERY_INSTRUCTION"))
 
 # These do nothing and can't raise, so the compiler may leave them outside of every handler.
@@ -79,9 +76,8 @@ class CtrlC(Injection):
     """The block ends at the interrupt, and the program goes on after it."""
 
     def reaches(self, frame):
-        # Python drops what is raised in a finalizer, or in a callback of the collector's.
-        callers = (each.f_code.co_name for each, _ in traceback.walk_stack(frame))
-        if frame.f_code.co_name == "__del__" or "_before_collection" in callers:
+        # Python drops what is raised in a finalizer.
+        if frame.f_code.co_name == "__del__":
             return False
         return not (trio.lowlevel.in_trio_run() and trio.lowlevel.currently_ki_protected())
 
@@ -114,7 +110,8 @@ async def sweep(trial, kind, samples, seed):
     """Await `trial(kind(at))` for that many of the instructions that it runs."""
     await trial(kind(0))  # Fills the process's caches.
     await trial(census := kind())
-    assert census.count or COMPILED
+    if not census.count:
+        pytest.skip("The call is all native, so only a real signal can reach it.")
     points = range(census.count)
     if not EXHAUSTIVE:
         points = random.Random(seed).sample(points, min(samples, census.count))
@@ -127,4 +124,4 @@ async def sweep(trial, kind, samples, seed):
             error.add_note(f"after instruction {at}, at {injection.where}")
             raise
         acted += injection.where is not None
-    assert acted or COMPILED
+    assert acted

@@ -15,6 +15,7 @@ import pytest
 import trio
 
 import millstream as ms
+from support.invariants import validate
 
 
 def run_on_uvloop(main):
@@ -78,7 +79,7 @@ def conformance(test=None, *, threads=False, settings=SETTINGS, **options):
         async def main():
             async with ms.open_device(setting.kind, **options) as device:
                 await test(device, **fixtures)
-                device._engine.validate()
+                validate(device)
             return device
 
         before = set(threading.enumerate())
@@ -107,7 +108,7 @@ def _parametrized(run, test, name, values, hidden=None):
 
 
 def assert_nothing_left(device, threads_before):
-    device._engine.validate()
+    validate(device)
     assert device.statistics().tasks.unfinished == 0
     assert not [
         thread

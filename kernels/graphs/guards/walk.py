@@ -359,7 +359,7 @@ class Walk:
     def _ours(self, value: Any, path: str) -> None:
         """A kernel's own function runs in each replay, so what that reads needs no watching."""
         if isinstance(value, Buffer):
-            if value._pending is not None:
+            if value.pending is not None:
                 self._when_named(
                     ["shape_known"], _refusal(f"asks whether {path} has its shape yet")
                 )
@@ -371,10 +371,10 @@ class Walk:
             for each in value._wrapped():
                 self._visit(each, path)
         elif isinstance(value, Definition):
-            self._watch_name(value, None, "_token", value._token, path)
-            planning = [] if value._pure else [value._arguments]
-            if not value._cache:
-                planning += [value._infer, *[each.plan for each in value._implementations]]
+            self._watch_name(value, None, "token", value.token, path)
+            planning = [] if value.pure else [value.arguments]
+            if not value.caches_plans:
+                planning += [value.infer, *[each.plan for each in value.implementations]]
             for each in planning:
                 self._visit(each, path)
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from millstream.base.units import size_text
 from millstream.kernels.graphs.program import Base, GraphStep, LaneName, Program, Segment, View
-from millstream.memory.spec import has_padding, layout_of, round_up
+from millstream.memory.layout import layout_of
+from millstream.memory.spec import has_padding, round_up
 
 _ALIGNMENT = 64  # A cache line, so that two lanes never write to the same one.
 _DEVICE_ALIGNMENT = 256

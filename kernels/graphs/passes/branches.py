@@ -103,7 +103,7 @@ def cost(step: GraphStep) -> float:
     if all(isinstance(each, KernelStep) and each.binding.by_block for each in members):
         return sum(tiling.effort(each.label) for each in members) / _BYTES_PER_MICROSECOND
     moving = step.label.nbytes / _BYTES_PER_MICROSECOND
-    if isinstance(step, KernelStep | DynamicStep) and not step.kernel._inline:
+    if isinstance(step, KernelStep | DynamicStep) and not step.kernel.inline:
         return moving + WORTHWHILE  # A user's kernel may take any time.
     if isinstance(step, KernelStep) and step.kernel.name == "matmul":
         inner: int = step.operands[0].layout.shape[-1]

@@ -52,7 +52,7 @@ def merge(program: Program) -> str:
                 first.outs = [*first.outs, *step.outs]
                 continue
             first, between = step, []
-        elif isinstance(step, KernelStep) and step.kernel._accumulates:
+        elif isinstance(step, KernelStep) and step.kernel.accumulates:
             between += (*step.reads, *step.writes)
         else:
             first = None

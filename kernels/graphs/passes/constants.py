@@ -12,7 +12,7 @@ from millstream.kernels.graphs.program import (
     View,
     counted,
 )
-from millstream.memory.spec import layout_like
+from millstream.memory.layout import layout_like
 
 _WEAK = (int, float, complex)
 

@@ -25,7 +25,7 @@ def _could_fail(step: GraphStep) -> bool:
     if not isinstance(step, KernelStep):
         return step.late  # Its shapes may turn out not to fit.
     strict = not set(step.wrap(np.geterr)().values()) <= {"ignore", "warn"}
-    return strict or step.kernel._can_fail or not all(map(_is_number, step.operands))
+    return strict or step.kernel.can_fail or not all(map(_is_number, step.operands))
 
 
 def _is_number(operand: object) -> bool:

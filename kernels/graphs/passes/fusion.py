@@ -15,7 +15,8 @@ from millstream.kernels.graphs.program import (
     View,
     listed,
 )
-from millstream.memory.spec import ALIGNMENT, layout_of, round_up
+from millstream.memory.layout import layout_of
+from millstream.memory.spec import ALIGNMENT, round_up
 from millstream.tracing.records import Label
 
 BLOCK_BYTES = 512 << 10

@@ -20,7 +20,7 @@ from millstream.kernels.ops.protocols.ufuncs import REDUCTIONS
 from millstream.kernels.request import stream_for
 from millstream.memory import views
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import Layout
+from millstream.memory.layout import Layout
 
 Function = Callable[..., Any]
 
@@ -164,8 +164,8 @@ def _at_least(ndim: int, *arrays: Any) -> Any:
     def one(x: Any) -> Any:
         if not isinstance(x, Buffer):
             return np.array(x, copy=None, ndmin=ndim)
-        own = x._outline().ndim
-        return x._view(widened, None if own is None else max(0, ndim - own), True)
+        own = x.outline().ndim
+        return x.view_by(widened, None if own is None else max(0, ndim - own), True)
 
     found = tuple(map(one, arrays))
     return found if len(found) > 1 else found[0]
@@ -185,13 +185,13 @@ def _convert(
     taken_keywords(_name(function), keywords, (), {})
     if function is np.ascontiguousarray:
         x = x if dtype is None else x.astype(dtype, copy=False)
-        return x._op("ascontiguousarray")(x)
+        return x.op("ascontiguousarray")(x)
     if dtype is None and order is not None and not copy:
         dtype = x.dtype
     if dtype is not None:
-        result = x._op("astype")(x, dtype, order, copy=bool(copy or x._is_scalar()))
+        result = x.op("astype")(x, dtype, order, copy=bool(copy or x.is_scalar()))
     else:
-        result = x._op("copy")(x, order) if copy or x._is_scalar() else x
+        result = x.op("copy")(x, order) if copy or x.is_scalar() else x
     if copy is False and result is not x:
         raise UsageError(f"{_name(function)}() has to copy here. Pass copy=None to allow that.")
     return result

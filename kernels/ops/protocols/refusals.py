@@ -32,7 +32,7 @@ def array_written(name: str) -> DTypeError:
 
 def in_c_order(result: Any, out: object) -> Any:
     """For a call with `order="C"`, of an op that has no such option."""
-    if out is not None or not isinstance(result, Buffer) or result._outline().contiguous:
+    if out is not None or not isinstance(result, Buffer) or result.outline().contiguous:
         return result
     return result.copy()
 

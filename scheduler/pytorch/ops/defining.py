@@ -25,7 +25,7 @@ def implements(*kernels: Kernel, kind: str = KIND) -> Callable[[Planner], Planne
     """Register a function that plans a run, or returns None to leave the launch to the CPU."""
 
     def register(kernel: Kernel, planner: Planner) -> None:
-        on_host = kernel._implementations[0].plan
+        on_host = kernel.implementations[0].plan
 
         def plan(*specs: Spec | None, **attributes: Any) -> Any:
             out = attributes.get("out")
@@ -33,13 +33,13 @@ def implements(*kernels: Kernel, kind: str = KIND) -> Callable[[Planner], Planne
             run = planner(*specs, **attributes) if known else None
             if run is None:
                 return NotImplemented
-            if isinstance(out, Spec) and not out.size and kernel._elementwise:
+            if isinstance(out, Spec) and not out.size and kernel.elementwise:
                 run = nothing
             return Plan(run, check=on_host(*specs, **attributes).check)
 
         kernel.planner(device=kind)(plan)
         # As the first, it loses a tie to any that the user adds, whenever that is.
-        kernel._implementations.insert(1, kernel._implementations.pop())
+        kernel.implementations.insert(1, kernel.implementations.pop())
 
     def decorate(planner: Planner) -> Planner:
         for kernel in kernels:

@@ -113,7 +113,7 @@ class TorchJob(RemoteJob):
 
     def attach(self, rank: int, device: Device) -> RemoteTransport:
         if self._fabric is not None:
-            self._fabric.attach(device._context.allocator)
+            self._fabric.attach(device.context.allocator)
         return super().attach(rank, device)
 
     async def conclude(self, *, interrupted: bool) -> dict[int, BaseException]:

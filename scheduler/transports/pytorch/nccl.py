@@ -22,7 +22,7 @@ from millstream.kernels.collectives.calls import (
 )
 from millstream.kernels.collectives.transport import Staging
 from millstream.memory.allocator import Array
-from millstream.memory.spec import Layout
+from millstream.memory.layout import Layout
 from millstream.scheduler.pytorch import arrays
 from millstream.scheduler.transports.pytorch.link import GlooLink, as_timeout
 from millstream.scheduler.transports.remote.crossings import Crossing
@@ -93,7 +93,7 @@ class Nccl:
     def _move(self, crossing: Crossing) -> None:
         """Each `wait` only puts an event on the task's stream. Leaving the stream waits for all."""
         members, seat = crossing.meeting.channel.members, crossing.ticket.seat
-        with self._allocator.ordered(crossing.lane):
+        with self._allocator.ordered(crossing.node):
             if members not in self._groups:
                 store = dist.PrefixStore(f"nccl{list(members)}", self._store)
                 self._groups[members] = open_group(store, seat, len(members), self._timeout)

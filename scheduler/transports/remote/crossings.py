@@ -26,7 +26,7 @@ from millstream.scheduler.transports.remote.flows import Route
 from millstream.scheduler.transports.remote.link import Finished, Link
 from millstream.scheduler.transports.remote.messages import Commit
 from millstream.scheduler.transports.remote.rounds import rounds
-from millstream.streams.engine.node import Lane
+from millstream.streams.engine.core import Node
 
 _BRIEF_BYTES = 4 << 20  # Of a rank's inputs and outputs. Any thread may move this much.
 
@@ -55,7 +55,7 @@ class Crossing:
     meeting: Meeting
     part: Part | None  # None once it has timed out.
     ticket: Ticket
-    lane: Lane
+    node: Node
     calls: Sequence[Call]
     inputs: Sequence[Array]
     outputs: Sequence[Array]
@@ -106,7 +106,7 @@ class Crossings:
         ticket = part.ticket
         commitments.tags[ticket.seat] = self._link.take_tag()
         crossing = Crossing(
-            meeting, part, ticket, part.node.lane, calls, part.inputs, outputs, commitments, fill
+            meeting, part, ticket, part.node, calls, part.inputs, outputs, commitments, fill
         )
         self.open[ticket.channel.key, ticket.number] = crossing
         if not part.staging.on_host:
@@ -187,5 +187,5 @@ class Crossings:
         """Fail a crossing's task. A send can't be taken back, so the crossing itself goes on."""
         part, crossing.part = crossing.part, None
         assert part is not None
-        part.stranded = True
+        part.halted = True
         part.finish(DeadlockError(report))

@@ -76,7 +76,7 @@ class RemoteJob:
     # For the crew, on the loop's thread.
 
     def attach(self, rank: int, device: Device) -> RemoteTransport:
-        self._transport.host = Staging(device._context.allocator)
+        self._transport.host = Staging(device.context.allocator)
         self._timeouts.describe = device.describe
         return self._transport
 

@@ -6,13 +6,13 @@ What keeps a call from taking place is rare, and goes straight to each peer.
 """
 
 import functools
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from msgspec.structs import astuple
 
-from millstream.base import native
 from millstream.base.errors import CollectiveError, DeadlockError
 from millstream.base.sites import Site
 from millstream.kernels.collectives.calls import BARRIER, Call, Disagreement, Layouts, results
@@ -34,8 +34,8 @@ from millstream.scheduler.transports.remote.messages import (
 )
 from millstream.scheduler.transports.remote.rounds import RADIX, rounds
 from millstream.scheduler.transports.reports import Entry
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import summary
-from millstream.streams.engine.node import Node
 
 LINGER = 400e-6
 """The seconds for which an answer is worth spinning for: a few times what two thread hops take."""
@@ -248,12 +248,12 @@ class RemoteTransport:
 
     def help_along(self, part: Part) -> None:
         """Spin until the part is over, for as long as that is likely to be soon."""
-        now = start = active = native.clock()
+        now = start = active = time.perf_counter_ns()
         while now - active < _LINGER_NS and now - start < _LONGEST_HELP_NS:
             progressed = self.converse()
             if part.over or (progressed and self.crossings.long):
                 return
-            now = native.clock()
+            now = time.perf_counter_ns()
             if progressed:
                 active = now
 
@@ -351,8 +351,8 @@ class RemoteTransport:
     def _begin(self, meeting: Meeting, part: Part) -> None:
         channel, ticket, heard = meeting.channel, part.ticket, self._heard(meeting)
         if part.node.timed:
-            part.joined = part.node.lane.engine.now()
-        heard.line.slow = native.clock() - meeting.since > _LONG_WAIT_NS
+            part.joined = part.node.engine.now()
+        heard.line.slow = time.perf_counter_ns() - meeting.since > _LONG_WAIT_NS
         calls: list[Any] = []
         small = True
         for seat in range(len(channel.members)):

@@ -48,7 +48,7 @@ async def test_all_ranks_issue_in_one_order_whatever_their_streams_and_groups(ru
 @in_settings(("nccl", 3))
 async def test_a_gpus_data_stays_off_the_host_and_on_its_tasks_stream(run):
     async def worker(comm):
-        stream, allocator = comm.device.stream(), comm.device._context.allocator
+        stream, allocator = comm.device.stream(), comm.device.context.allocator
         x = stream.upload(np.arange(7, dtype="float16") * (comm.rank + 1))
         await stream.synchronize()
         calls = [comm.all_reduce, comm.reduce_scatter, comm.all_gather, comm.all_to_all]
@@ -58,7 +58,7 @@ async def test_a_gpus_data_stays_off_the_host_and_on_its_tasks_stream(run):
             mock.patch.object(type(allocator), "ordered", wraps=allocator.ordered) as ordered,
         ):
             results = [await stream.submit(call, x) for call in calls]
-        assert ordered.call_args_list == [mock.call(stream._lane)] * len(calls)
+        assert [each.args[0].lane for each in ordered.call_args_list] == [stream.lane] * len(calls)
         arrays = [np.arange(7) * (rank + 1) for rank in range(3)]
         shares = [np.array_split(each, 3)[comm.rank] for each in arrays]
         expected = [sum(arrays), sum(shares), np.concatenate(arrays), np.concatenate(shares)]

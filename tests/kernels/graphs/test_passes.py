@@ -36,7 +36,7 @@ async def record():
     """Records a function of one float32 buffer, and runs the given passes on it."""
 
     def record(function, *passes, shape=4):
-        recorder = Recorder("test", device._context)
+        recorder = Recorder("test", device.context)
         argument = device.empty(shape, "float32")
         with recorder.listening():
             recorder.stand_in([argument], ())

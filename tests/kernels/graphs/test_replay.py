@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -301,7 +302,10 @@ async def test_one_graph_serves_several_devices_and_keeps_none_alive():
         results = [double(upload(device, [1])) for device in (first, second)]
         assert [each.device for each in results] == [first, second]
         assert [await values(each) for each in results] == [[2], [2]]
-    assert not first._context.recordings
+    context = weakref.ref(first.context)
+    del first, results
+    gc.collect()
+    assert context() is None
 
 
 @conformance

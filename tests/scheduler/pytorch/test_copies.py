@@ -12,6 +12,7 @@ import millstream as ms
 from millstream import ops
 from support import Hold
 from support.fake_gpu import FakeGpu, Long, issued
+from support.invariants import validate
 
 each_route = pytest.mark.parametrize(
     "route", list(itertools.product(("cpu", "gpu"), repeat=2)), ids="-to-".join
@@ -36,7 +37,7 @@ async def devices(route, **options):
         yield gpu, *opened
         for device in opened:
             await device.synchronize()
-            device._engine.validate()
+            validate(device)
 
 
 @each_route

@@ -173,8 +173,8 @@ async def test_a_kernel_may_only_change_its_operand_or_accumulate_or_be_bounded(
 
 @on_torch
 async def test_a_users_implementation_of_an_op_beats_the_built_in_one(device, monkeypatch):
-    monkeypatch.setattr(ops.erf, "_implementations", list(ops.erf._implementations))
-    monkeypatch.setattr(ops.erf, "_token", ops.erf._token)
+    monkeypatch.setattr(ops.erf, "implementations", list(ops.erf.implementations))
+    monkeypatch.setattr(ops.erf, "token", ops.erf.token)
     ops.erf.implement(device="torch")(lambda x, *, out: out.fill_(7))
     assert await ops.erf(device.zeros(())).numpy() == 7
 

@@ -238,8 +238,8 @@ async def test_events_and_traces_have_the_times_of_the_device(gpu):
             long.finish()
             await end
         assert start.elapsed_time(end) >= 19
-        assert after._node.ended >= after._node.started >= long.task._node.ended
-        assert long.task._node.ended - start._node.ended >= 19e6
+        assert after.node.ended >= after.node.started >= long.task.node.ended
+        assert long.task.node.ended - start.node.ended >= 19e6
 
 
 def test_the_clock_follows_the_device_but_never_into_the_impossible(monkeypatch):

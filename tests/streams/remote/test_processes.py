@@ -311,7 +311,7 @@ async def test_a_thousand_kills_leave_no_process_descriptor_or_segment():
 
 
 def has_a_call(task):
-    return task._node.work._process is not None
+    return task.node.work._process is not None
 
 
 @conformance(settings=ONE)

@@ -1,0 +1,1 @@
+"""Every name that `millstream` exports, in the groups in which they are imported."""

@@ -1,0 +1,71 @@
+"""The names that any program needs."""
+
+from millstream.base.errors import (
+    BoundsError,
+    ClosedError,
+    CollectiveError,
+    DeadlockError,
+    DeviceError,
+    DTypeError,
+    InvalidStateError,
+    KernelError,
+    MillstreamError,
+    OutOfMemoryError,
+    QueueFullError,
+    RaceError,
+    ShapeError,
+    TaskCancelled,
+    TraceError,
+    TraceWarning,
+    UsageError,
+    WorkerDied,
+)
+from millstream.memory.buffer import Buffer, writes
+from millstream.memory.spec import Spec
+from millstream.scheduler.device import Device
+from millstream.scheduler.opening import open_device
+from millstream.scheduler.statistics import Statistics
+from millstream.streams.ambient import cancel_requested, span
+from millstream.streams.opaque import opaque
+from millstream.streams.queue import Queue
+from millstream.streams.scope import scope
+from millstream.streams.stream import Stream, current_stream
+from millstream.streams.suspending import deferred
+from millstream.streams.task import Event, Task
+
+__all__ = [
+    "BoundsError",
+    "Buffer",
+    "ClosedError",
+    "CollectiveError",
+    "DTypeError",
+    "DeadlockError",
+    "Device",
+    "DeviceError",
+    "Event",
+    "InvalidStateError",
+    "KernelError",
+    "MillstreamError",
+    "OutOfMemoryError",
+    "Queue",
+    "QueueFullError",
+    "RaceError",
+    "ShapeError",
+    "Spec",
+    "Statistics",
+    "Stream",
+    "Task",
+    "TaskCancelled",
+    "TraceError",
+    "TraceWarning",
+    "UsageError",
+    "WorkerDied",
+    "cancel_requested",
+    "current_stream",
+    "deferred",
+    "opaque",
+    "open_device",
+    "scope",
+    "span",
+    "writes",
+]

@@ -1,0 +1,40 @@
+"""The interpreter's services that Python code can't provide safely or quickly.
+
+Python may run a finalizer or a signal handler between any two instructions, and that code may call
+the library. So a thread knows when it is in a critical section, which is a `Lock.call` or the
+bookkeeping of a submit. A call that would change something asks `inside()`, and if so waits for the
+section's end by means of `later`.
+"""
+
+from collections.abc import Callable
+from types import CodeType
+from typing import TypeVar, TypeVarTuple, final
+
+_T = TypeVar("_T")
+_Args = TypeVarTuple("_Args")
+
+def caller() -> tuple[CodeType, int]:
+    """The innermost line on the stack that is the user's rather than the library's."""
+
+def inside() -> bool:
+    """Whether this code has interrupted its own thread in a critical section."""
+
+def later(function: Callable[[*_Args], object], *args: *_Args) -> None:
+    """Call `function` as soon as this thread is in no critical section, which may be now."""
+
+@final
+class Lock:
+    """Guards state that Python code keeps. Ctrl-C can't leave it locked."""
+
+    def __init__(self, mend: Callable[[], None] | None = None) -> None:
+        """`mend` makes the guarded state whole, if an exception has cut a `call` short."""
+
+    def call(self, function: Callable[[*_Args], _T], *args: *_Args) -> _T:
+        """Call `function` under the lock.
+
+        A caller that is `inside()` should only read. It goes ahead without the lock where waiting
+        for that could never end.
+        """
+
+    def reset(self) -> None:
+        """In a forked child, which lacks the thread that may have held it."""

@@ -1,0 +1,134 @@
+cimport cython
+
+cdef enum:
+    INLINE_AXES = 8
+
+@cython.final
+cdef class Layout:
+    cdef readonly tuple shape, strides
+    cdef readonly object dtype, size, nbytes, padded, low, high
+    cdef readonly bint contiguous, row_major, repeats
+    cdef Py_ssize_t ndim
+    cdef char kind  # Its dtype's.
+    cdef bint is_inline  # Whether the two arrays hold its shape and its strides.
+    cdef Py_ssize_t lengths[INLINE_AXES]
+    cdef Py_ssize_t steps[INLINE_AXES]
+    cdef object __weakref__
+
+cdef class Strand:
+    cdef dict attachments
+    cdef object __weakref__
+    cpdef attached(self, key)
+
+cdef class User(Strand):
+    cdef readonly long long id
+    cdef public bint done
+    cdef object shared_strand
+    cdef bint is_spent(self) except -1
+
+cdef inline strand_of(User user):
+    return user if user.shared_strand is None else user.shared_strand
+
+cdef class ViewHistory
+cdef class Storage
+
+cdef class Region:
+    cdef readonly User writer
+    cdef readonly dict readers
+    cdef readonly list marks
+    cdef readonly ViewHistory views
+    cdef object array  # A view's, kept for when an equal view is made.
+    cdef Py_ssize_t sweep_at
+    cpdef list own_accesses(self)
+    cdef bint has_conflicts(self, strand, bint writing) except -1
+    cdef list add_conflicts(self, strand, bint writing, list found)
+    cdef void forget(self) noexcept
+
+@cython.final
+cdef class Storage(Region):
+    cdef public Layout layout
+    cdef public bint shared
+    cdef readonly list last_users
+    cdef object holds
+    cpdef Region region(self, Layout layout, offset)
+    cpdef list unfinished(self, where=*)
+    cpdef dissolve(self)
+    cdef renew(self, strand)
+
+@cython.final
+cdef class Subregion(Region):
+    cdef readonly Layout layout
+    cdef readonly object offset
+    cdef object known_footprint
+    cpdef bint overlaps(self, Region other) except -1
+
+@cython.final
+cdef class ViewHistory:
+    cdef Storage storage
+    cdef dict known
+    cdef list few
+    cdef readonly object index
+    cdef list add_conflicts(self, strand, Region region, bint writing, list found)
+    cdef int take_up(self, Subregion region) except -1
+    cdef list accesses(self)
+
+cpdef list conflicts(strand, tuple reads, tuple writes)
+cpdef int record(User user, tuple reads, tuple writes) except -1
+
+cdef class Lease
+
+@cython.final
+cdef class Returns:
+    cdef Lease latest
+
+cdef class Lease:
+    cdef public object owner, block, aliases
+    cdef public Py_ssize_t base
+    cdef public bint settled
+    cdef readonly Storage storage
+    cdef readonly list buffers
+    cdef Returns returns
+    cdef Lease earlier
+    cdef bint is_returned
+    cdef char *known_address
+    cdef char *address(self) except? NULL
+
+cdef Lease reuse(Returns returns, owner, Layout layout, strand, site)
+
+cdef class View:
+    cdef public Lease lease
+    cdef public Layout layout
+    cdef public object pending, read_only, was_pending
+    cdef public bint scalar
+    cdef public Py_ssize_t offset
+    cdef Region known_region
+    cdef object known_array
+    cdef object __weakref__
+    cpdef Region region_of(self, Layout layout, Py_ssize_t offset)
+    cdef Region get_region(self)
+    cdef get_array(self)
+    cdef Owner get_owner(self)
+    cdef View view_at(self, Layout layout, Py_ssize_t offset)
+
+cdef View new_view(kind, Lease lease, Layout layout, Py_ssize_t offset)
+
+cdef class Dependents:
+    cdef public list elements
+    cdef public bint has_others
+    cdef bint add(self, View element) except -1
+    cdef bint any_left(self) except -1
+    cdef bint may_lie_in(self, View target) except -1
+    cdef bint may_lie_in_any(self, tuple regions) except -1
+
+cdef class Owner:
+    cdef public object allocator
+    cdef public Dependents dependents
+    cdef object loaded_ops
+    cdef dict ops_by_name
+    cdef get_ops(self)
+    cdef get_op(self, str name)
+    cdef int check_caller(self) except -1
+
+cdef class Operator:
+    cdef apply(self, tuple operands, out)
+    cdef assign(self, View target, values)

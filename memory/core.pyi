@@ -1,0 +1,221 @@
+"""A buffer's layout, its views, and who last touched which bytes.
+
+An allocation, and each distinct view of it, is a `Region` that remembers its last writer and the
+readers since. Tasks of one strand run in order anyway, so which views overlap is asked only between
+strands. A buffer's history belongs to the loop's thread while the buffer lives.
+"""
+
+import weakref
+from collections.abc import Callable, Coroutine, Hashable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Self, TypeAlias, final
+
+from millstream.memory.aliases import Aliases
+from millstream.memory.allocator import Allocator, Array, HostArray
+from millstream.memory.blocks import Block
+from millstream.memory.byteset import ByteSet
+from millstream.memory.extents import Extents
+from millstream.memory.footprints import Footprint
+from millstream.memory.marks import Mark
+from millstream.memory.pending import Pending
+from millstream.memory.read_only import Mirror, ReadOnly
+from millstream.memory.spec import DType, Shape, Spec
+
+@final
+class Layout:
+    """A spec with strides. Layouts are interned, so that keys made of them hash by identity."""
+
+    shape: Shape
+    dtype: DType
+    strides: Shape
+    contiguous: bool
+    row_major: bool  # Whether its axes lie in memory in C order, if maybe with gaps or reversed.
+    repeats: bool  # Whether two of its elements may be the same bytes, as in a broadcast.
+    size: int
+    nbytes: int
+    padded: int  # The size of the pool block that holds it.
+    # The bytes that it spans, relative to its first element. `low` is negative if a stride is.
+    low: int
+    high: int
+    @property
+    def spec(self) -> Spec: ...
+
+def layout_of(shape: Shape, dtype: DType, strides: Shape | None = None) -> Layout:
+    """The layout with these strides, by default C order's."""
+
+class Strand:
+    """Tasks that run one after another: all those of a stream, or a single one of a queue."""
+
+    def attach(self, key: object, value: object) -> None:
+        """For an observer or an executor: keep what it knows of the strand, by its own key."""
+
+    def attached(self, key: object) -> Any: ...
+
+class User(Strand):
+    """A task, as memory sees it."""
+
+    id: int  # Rises in submit order.
+    done: bool
+    def __init__(self, id: int, strand: Hashable) -> None: ...
+    @property
+    def strand(self) -> Strand:
+        """Its lane, if that runs its tasks in order, and otherwise itself."""
+
+    @property
+    def spent(self) -> bool:
+        """Whether no later task can need to know of it."""
+
+_Access: TypeAlias = tuple[Any, Region, bool]  # A user, a region, and whether it writes that.
+
+class Region:
+    """Some bytes of an allocation."""
+
+    writer: User | None
+    readers: dict[Hashable, User]  # The latest of each strand, which implies the rest.
+    marks: list[Extents[Mark]]  # The allocation's failed bytes: one list, shared by its regions.
+    def bytes(self) -> ByteSet: ...
+    def footprint(self) -> Footprint: ...
+    def allocation(self) -> Storage: ...
+    def accesses(self) -> list[_Access]:
+        """The uses of every region that shares a byte with this one."""
+
+@final
+class Storage(Region):
+    """All the bytes of an allocation."""
+
+    layout: Layout | None  # None while the shape is unknown.
+    shared: bool  # Whether it has been carved among several leases.
+    last_users: list[User] | None  # Once a wrapped buffer is freed, its unfinished tasks.
+    def __init__(self, layout: Layout | None) -> None: ...
+    @property
+    def nbytes(self) -> int | None: ...
+    def region(self, layout: Layout, offset: int) -> Region:
+        """Equal views share a region, so that a later use takes the place of an earlier one."""
+
+    def wait_for(self, user: User) -> None:
+        """Have every use of this new allocation come after `user`."""
+
+    def hold(self, user: User) -> None:
+        """Add a user that orders nothing, but during which the memory must not be reused."""
+
+    def unfinished(self, where: Footprint | None = None) -> list[User]:
+        """The users that have not ended. With `where`, only those that may touch those bytes."""
+
+    def dissolve(self) -> None:
+        """Break the cycles among the regions, so that they go without the garbage collector."""
+
+@final
+class Subregion(Region):
+    """The bytes of one view."""
+
+    layout: Layout
+    offset: int
+    def overlaps(self, other: Region) -> bool: ...
+
+def conflicts(
+    strand: Hashable, reads: tuple[Region, ...], writes: tuple[Region, ...]
+) -> list[User] | None:
+    """The users of other strands that these accesses must come after, finished or not."""
+
+def record(user: User, reads: tuple[Region, ...], writes: tuple[Region, ...]) -> int:
+    """Enter accesses that have just been through `conflicts`: all, or if it raises, none."""
+
+class Lease:
+    """Shared by a buffer and its views, and by no task: when it goes, the memory is freed."""
+
+    owner: Owner | None  # None once it is freed.
+    block: Block | None  # None while the size is unknown, and once the pool has it back.
+    base: int  # The storage's place in the block's segment.
+    storage: Storage
+    aliases: Aliases | None
+    settled: bool  # Whether it had its size from the start, and so no task changes it.
+    buffers: list[weakref.ref[Any]] | None  # If it is a list, each new buffer is added to it.
+    def __init__(
+        self,
+        owner: Owner,
+        returns: Returns | None,
+        block: Block | None,
+        storage: Storage,
+        buffers: list[weakref.ref[Any]] | None = None,
+    ) -> None:
+        """Once freed, it joins its pool's `returns`. Wrapped memory has none."""
+
+    def free(self) -> None: ...
+    def return_again(self) -> None:
+        """It was freed before it had a block."""
+
+@final
+class Returns:
+    """Leases that have been freed, and that their pool has yet to collect. From any thread."""
+
+    def take(self) -> Lease | None:
+        """The latest, which then is the caller's alone."""
+
+class View:
+    """A place in a lease. It indexes itself by ints and slices. A subclass does the rest."""
+
+    lease: Lease
+    layout: Layout | None
+    offset: int  # From the start of its storage.
+    pending: Pending | None
+    """Set while `layout` is None. It stays so until the program has seen the shape, even if that is
+    known, so that where a shape error is raised never depends on timing."""
+    read_only: ReadOnly | None
+    scalar: bool
+    """Whether NumPy would have a scalar here, and not a 0-d array. While the number of axes is
+    unknown, it says that this is a scalar if it turns out to have none."""
+    def __init__(self, lease: Lease, layout: Layout | None, offset: int = 0) -> None: ...
+    @property
+    def region(self) -> Region: ...
+    @property
+    def array(self) -> Array:
+        """The device's own array, which is made when it is first asked for."""
+
+    def region_of(self, layout: Layout, offset: int) -> Region: ...
+    def at(self, layout: Layout, offset: int) -> Self:
+        """Another view of the same allocation."""
+
+    def settle(self, layout: Layout, offset: int, array: Array) -> None:
+        """The program has seen its dynamic shape."""
+
+    def __getitem__(self, key: object) -> Self: ...
+    def __setitem__(self, key: object, values: object) -> None: ...
+
+def binary_operators(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
+    """The forward, reflected and in-place methods that call the op of this name."""
+
+class Dependents:
+    """The buffers that need something done when another buffer is written."""
+
+    elements: list[weakref.ref[Any]]  # Those that are still views, and some that have gone.
+    has_others: bool  # Whether a subclass may have any of other kinds.
+    @property
+    def any(self) -> bool: ...
+    def keep_as_view(self, element: View) -> bool:
+        """Add it to `elements`, unless those are too many."""
+
+class Owner:
+    """What a buffer asks of its device."""
+
+    allocator: Allocator
+    device: object  # As programs know it.
+    dependents: Dependents
+    @property
+    def ops(self) -> Any:
+        """Has each built-in op as an attribute. It is what `load_ops` first gave."""
+
+    def load_ops(self) -> object: ...
+    def check_thread(self) -> None: ...
+    def read(self, buffer: Any) -> Coroutine[Any, Any, HostArray]: ...
+    def lend(self, buffer: Any, write: bool, native: bool) -> AbstractAsyncContextManager[Any]: ...
+    def copy(self, buffer: Any, device: object, out: Any) -> Any: ...
+    def add_element(self, element: Any) -> None:
+        """Give this view memory of its own before anything writes the bytes that it is over."""
+
+    def add_mirror(self, mirror: Mirror) -> None:
+        """Make the copy again after each write to its source."""
+
+    def free(self, buffer: Any) -> None: ...
+
+class Operator:
+    """An op that a buffer's operators can launch without a call in Python."""

@@ -1,0 +1,28 @@
+"""A buffer's layout, its views and its history. `core.pyi` says what each name does."""
+
+cimport cython
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport PyObject
+from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
+from cpython.weakref cimport PyWeakref_NewRef
+
+from millstream.base.native cimport array_data, lock, new_instance, unlock
+
+import functools
+import math
+import threading
+import weakref
+from collections import deque
+
+from millstream.memory.byteset import ByteSet, overlap
+from millstream.memory.footprints import EVERYTHING, Footprint
+from millstream.memory.read_only import ELEMENT as ELEMENT_IS_READ_ONLY
+from millstream.memory.spec import ALIGNMENT, Spec, round_up
+from millstream.memory.view_index import ViewIndex
+
+import numpy as np
+
+include "layout.pxi"
+include "history.pxi"
+include "lease.pxi"
+include "view.pxi"

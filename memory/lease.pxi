@@ -1,0 +1,112 @@
+# The claim that buffers have on their memory.
+
+cdef enum:
+    MOST_SEARCHED_RETURNS = 8
+
+cdef type ndarray = np.ndarray
+
+
+@cython.final
+cdef class Returns:
+    """A stack that is linked through the leases. Under the mutex."""
+
+    def take(self):
+        lock()
+        cdef Lease lease = self.latest
+        if lease is not None:
+            self.latest, lease.earlier, lease.is_returned = lease.earlier, None, False
+        unlock()
+        return lease
+
+
+@cython.trashcan(True)
+cdef class Lease:
+    def __init__(self, owner, Returns returns, block, Storage storage not None, list buffers=None):
+        self.owner, self.returns, self.block, self.storage = owner, returns, block, storage
+        self.base = 0 if block is None else block.offset
+        self.buffers = buffers
+
+    def free(self):
+        if self.owner is not None:
+            give_back(self)
+
+    def return_again(self):
+        give_back(self)
+
+    def __del__(self):
+        if self.block is not None:
+            give_back(self)
+
+    cdef char *address(self) except? NULL:
+        """Of the storage's first element. NULL unless the block has a NumPy array."""
+        if self.known_address is NULL and self.block is not None:
+            array = self.block.array
+            if type(array) is ndarray:
+                self.known_address = array_data(array)
+        return self.known_address
+
+
+cdef int give_back(Lease lease) except -1:
+    """As a finalizer this runs on any thread, even inside the pool, so it changes little."""
+    lease.owner = None
+    if lease.returns is not None:
+        lock()
+        if not lease.is_returned:
+            lease.is_returned = True
+            lease.earlier, lease.returns.latest = lease.returns.latest, lease
+        unlock()
+    elif lease.storage.last_users is None:
+        try:
+            lease.storage.last_users = lease.storage.unfinished()
+        finally:  # Ctrl-C can come only from a `ViewIndex`, which is then asked again.
+            if lease.storage.last_users is None:
+                lease.storage.last_users = lease.storage.unfinished()
+            lease.storage.dissolve()
+            lease.block = None
+    return 0
+
+
+cdef Lease reuse(Returns returns, owner, Layout layout, strand, site):
+    """A lease on memory of this layout that was freed a moment ago, or None.
+
+    In a chain of kernels, what was freed last is what is wanted next. Handing it on needs no lock
+    of the pool's: whoever takes a lease from the returns has it alone, and the books don't change.
+    """
+    cdef Lease lease = None
+    cdef int depth = 1
+    lock()
+    cdef Lease freed = returns.latest
+    while freed is not None and not (
+        freed.settled and freed.storage.layout is layout and freed.aliases is None
+    ):
+        lease, depth = freed, depth + 1
+        freed = freed.earlier if depth <= MOST_SEARCHED_RETURNS else None
+    if freed is not None:
+        if lease is None:
+            returns.latest = freed.earlier
+        else:
+            lease.earlier = freed.earlier
+        freed.earlier, freed.is_returned = None, False
+    unlock()
+    if freed is None:
+        return None
+    block = freed.block
+    users = None
+    # A write implies the block's earlier users. Without one, they must have ended.
+    if block is not None and (freed.storage.writer is not None or have_ended(block.users)):
+        users = freed.storage.renew(strand)
+    if users is None:
+        give_back(freed)
+        return None
+    block.users, block.site, freed.block = users, site, None
+    lease = Lease.__new__(Lease)
+    lease.owner, lease.returns, lease.block, lease.storage = owner, returns, block, freed.storage
+    lease.base, lease.known_address, lease.settled = freed.base, freed.known_address, True
+    return lease
+
+
+cdef bint have_ended(users) except -1:
+    for user in users:
+        if not (<User?>user).done:
+            return False
+    return True

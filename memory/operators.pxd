@@ -1,1 +1,0 @@
-# It has no C types. Compiled, an operator makes no frame for `sites.caller` to step over.

@@ -1,0 +1,249 @@
+# What a buffer is made of, and its commonest views and operators.
+
+cdef enum:
+    # An element keeps all of its source's memory allocated, so only the latest few stay views.
+    MOST_ELEMENTS = 8
+
+cdef extern from *:
+    """
+    static inline PyObject *ms_referent(PyObject *reference) {
+    #if PY_VERSION_HEX < 0x030D0000
+        return Py_NewRef(PyWeakref_GET_OBJECT(reference));
+    #else
+        PyObject *found;
+        return PyWeakref_GetRef(reference, &found) ? found : Py_NewRef(Py_None);
+    #endif
+    }
+    """
+    object referent "ms_referent"(object reference)
+
+cdef object ELEMENT = ELEMENT_IS_READ_ONLY
+
+
+cdef class View:
+    def __init__(self, Lease lease not None, Layout layout, Py_ssize_t offset=0):
+        place(self, lease, layout, offset)
+
+    @property
+    def region(self):
+        return self.get_region()
+
+    @property
+    def array(self):
+        return self.get_array()
+
+    def at(self, Layout layout not None, Py_ssize_t offset):
+        self.get_owner()
+        return self.view_at(layout, offset)
+
+    def settle(self, Layout layout not None, Py_ssize_t offset, array):
+        self.offset, self.known_array, self.known_region = offset, array, None
+        self.scalar = self.scalar and not layout.ndim
+        self.was_pending = self.pending  # Another thread may be in the middle of reading that.
+        self.layout, self.pending = layout, None
+
+    def __getitem__(self, key):
+        cdef Py_ssize_t moved
+        cdef Layout chosen = None
+        if self.layout is not None and not self.scalar:
+            chosen = index_plainly(self.layout, key, &moved)
+        if chosen is None:
+            return self.select(key)
+        cdef Owner owner = self.get_owner()
+        owner.check_caller()
+        cdef View view = self.view_at(chosen, self.offset + moved)
+        if not chosen.ndim:
+            view.scalar, view.read_only = True, ELEMENT
+            # The host may write wrapped memory, which has no `returns`, with no word to the device.
+            if self.lease.returns is None or not owner.dependents.add(view):
+                owner.add_element(view)
+        return view
+
+    def __setitem__(self, key, values):
+        cdef Py_ssize_t moved
+        cdef Layout chosen = None
+        cdef View given
+        if self.layout is not None:
+            if self.layout.kind in b"iu" and isinstance(values, float):
+                values = int(values)  # As in NumPy, so that NaN and what is too large raise.
+            chosen = index_plainly(self.layout, key, &moved)
+        if chosen is None:
+            self.assign(key, values)
+            return
+        cdef Owner owner = self.get_owner()
+        owner.check_caller()
+        moved += self.offset
+        # `x[i:j] += y` has changed the view in place by the time that Python assigns it back.
+        if isinstance(values, View):
+            given = <View>values
+            if given.lease is self.lease and given.layout is chosen and given.offset == moved:
+                return
+        (<Operator?>owner.get_op("copyto")).assign(self.view_at(chosen, moved), values)
+
+    cdef Owner get_owner(self):
+        owner = self.lease.owner
+        return self.owner() if owner is None else owner
+
+    cdef View view_at(self, Layout layout, Py_ssize_t offset):
+        cdef View view = new_view(type(self), self.lease, layout, offset)
+        view.read_only = self.read_only
+        return view
+
+    cpdef Region region_of(self, Layout layout, Py_ssize_t offset):
+        cdef Storage storage = self.lease.storage
+        cdef Layout whole = storage.layout
+        if layout is whole or (layout.nbytes == whole.nbytes and not layout.repeats):
+            return storage
+        return storage.region(layout, offset)
+
+    cdef Region get_region(self):
+        if self.known_region is None:
+            if self.layout is None or self.lease.block is None:
+                return self.lease.storage
+            self.known_region = View.region_of(self, self.layout, self.offset)
+        return self.known_region
+
+    cdef get_array(self):
+        if self.known_array is not None:
+            return self.known_array
+        owner, block = self.lease.owner, self.lease.block
+        if self.layout is None or owner is None or block is None:
+            return None
+        cdef Region region = self.get_region()
+        array = block.array if block.layout is self.layout and not self.offset else region.array
+        if array is None:
+            array = owner.allocator.array(block.segment, self.lease.base + self.offset, self.layout)
+            if type(region) is Subregion:
+                region.array = array
+        self.known_array = array
+        return array
+
+
+cdef int place(View view, Lease lease, Layout layout, Py_ssize_t offset) except -1:
+    view.lease, view.layout, view.offset = lease, layout, offset
+    view.known_region = view.known_array = None
+    if lease.buffers is not None:
+        lease.buffers.append(PyWeakref_NewRef(view, None))
+    return 0
+
+
+cdef View new_view(kind, Lease lease, Layout layout, Py_ssize_t offset):
+    cdef View view = <View>new_instance(kind)
+    place(view, lease, layout, offset)
+    return view
+
+
+cdef class Dependents:
+    def __cinit__(self):
+        self.elements = []
+
+    @property
+    def any(self):
+        return self.any_left()
+
+    def keep_as_view(self, View element not None):
+        return self.add(element)
+
+    cdef bint add(self, View element) except -1:
+        cdef Py_ssize_t at
+        for at in range(len(self.elements)):
+            if referent(self.elements[at]) is None:
+                self.elements[at] = PyWeakref_NewRef(element, None)
+                return True
+        if len(self.elements) >= MOST_ELEMENTS:
+            return False
+        self.elements.append(PyWeakref_NewRef(element, None))
+        return True
+
+    cdef bint any_left(self) except -1:
+        for reference in self.elements:
+            if referent(reference) is not None:
+                return True
+        return self.has_others
+
+    cdef bint may_lie_in(self, View target) except -1:
+        """False if a write of the view needs nothing done for any of them."""
+        cdef View element
+        for reference in self.elements:
+            element = <View>referent(reference)
+            if element is not None and element.lease.storage is target.lease.storage:
+                distance = element.offset - target.offset
+                if target.layout.low - element.layout.high < distance < target.layout.high:
+                    return True
+        return self.has_others
+
+    cdef bint may_lie_in_any(self, tuple regions) except -1:
+        cdef View element
+        if not regions:
+            return False
+        for reference in self.elements:
+            element = <View>referent(reference)
+            if element is not None:
+                for region in regions:
+                    if (<Region>region).marks is element.lease.storage.marks:
+                        return True
+        return self.has_others
+
+
+cdef class Owner:
+    @property
+    def ops(self):
+        return self.get_ops()
+
+    def check_thread(self):
+        self.check_caller()
+
+    cdef get_ops(self):
+        if self.loaded_ops is None:
+            self.loaded_ops = self.load_ops()
+        return self.loaded_ops
+
+    cdef get_op(self, str name):
+        if self.ops_by_name is None:
+            self.ops_by_name = vars(self.get_ops())
+        return self.ops_by_name[name]
+
+    cdef int check_caller(self) except -1:
+        raise NotImplementedError
+
+
+cdef class Operator:
+    cdef apply(self, tuple operands, out):
+        raise NotImplementedError
+
+    cdef assign(self, View target, values):
+        raise NotImplementedError
+
+
+cdef bint is_real(operand) noexcept:
+    if isinstance(operand, View):
+        return (<View>operand).layout is not None and (<View>operand).layout.kind != b"c"
+    return type(operand) is float or type(operand) is int
+
+
+cdef operate(View view, str name, tuple operands, out):
+    op = view.get_owner().get_op(name)
+    # Arithmetic on a real scalar has the bits of the ufunc. For any other, `op` has to choose.
+    if isinstance(op, Operator) and not (
+        view.scalar and not (is_real(operands[0]) and is_real(operands[1]))
+    ):
+        return (<Operator>op).apply(operands, out)
+    return view.op(name)(*operands) if out is None else view.op(name)(*operands, out=out)
+
+
+def binary_operators(str name):
+    def forward(View self not None, other):
+        return operate(self, name, (self, other), None)
+
+    def reflected(View self not None, other):
+        return operate(self, name, (other, self), None)
+
+    def in_place(View self not None, other):
+        if self.layout is not None and self.scalar:
+            return operate(self, name, (self, other), None)
+        if self.scalar or self.read_only is not None:
+            return self.update(name, other)
+        operate(self, name, (self, other), self)
+        return self
+
+    return forward, reflected, in_place

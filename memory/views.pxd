@@ -1,2 +1,0 @@
-cpdef plain_key(key)
-cdef _plain_item(item)
