@@ -11,7 +11,7 @@ from harness import Row, duration, interleave, median_round, speedup
 
 import millstream as ms
 from millstream import ops
-from millstream.scheduler.blas import usable_cores
+from millstream.scheduler.backends.blas import usable_cores
 
 KERNELS = 1_000
 LARGE = 16 << 20

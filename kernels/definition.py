@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from millstream.base.errors import DTypeError, MillstreamError, UsageError
-from millstream.kernels.launch import Launcher
+from millstream.kernels.launch.core import Launcher
 from millstream.kernels.selection import Implementation
 from millstream.streams.engine.core import Gate
 

@@ -14,13 +14,13 @@ from millstream.base.options import at_least
 from millstream.base.sites import Site
 from millstream.base.surface import Public
 from millstream.kernels.definition import Definition, defined
-from millstream.kernels.launch_request import LaunchRequest
-from millstream.kernels.plans import Plan, PlanCache
-from millstream.kernels.prepared import Prepared
-from millstream.kernels.request import KernelCall, stream_for
+from millstream.kernels.launch.call import KernelCall, stream_for
+from millstream.kernels.launch.prepared import Prepared
+from millstream.kernels.launch.request import LaunchRequest
+from millstream.kernels.plans.cache import Plan, PlanCache
+from millstream.kernels.plans.ties import weakly
 from millstream.kernels.selection import HOST, Implementation
 from millstream.kernels.signature import keep_attributes
-from millstream.kernels.ties import weakly
 from millstream.kernels.values import keep
 from millstream.memory.spec import as_dtype
 from millstream.streams.core import Launchable

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from millstream.streams.containers import Parts
+from millstream.streams.calls.containers import Parts
 
 
 def parts_of(value: Any) -> Parts | None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from millstream.kernels.parts import parts_of
 from millstream.memory.buffer import Buffer, Writes
-from millstream.streams.containers import Parts, rewrite
+from millstream.streams.calls.containers import Parts, rewrite
 from millstream.streams.task import Task
 
 _EXACT = frozenset({bool, int, type(None), type(...), type})  # Equal only if they are the same.

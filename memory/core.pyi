@@ -12,12 +12,12 @@ from typing import Any, Self, TypeAlias, final
 
 from millstream.memory.aliases import Aliases
 from millstream.memory.allocator import Allocator, Array, HostArray
-from millstream.memory.blocks import Block
-from millstream.memory.byteset import ByteSet
-from millstream.memory.extents import Extents
-from millstream.memory.footprints import Footprint
-from millstream.memory.marks import Mark
+from millstream.memory.history.byteset import ByteSet
+from millstream.memory.history.extents import Extents
+from millstream.memory.history.footprints import Footprint
+from millstream.memory.history.marks import Mark
 from millstream.memory.pending import Pending
+from millstream.memory.pool.blocks import Block
 from millstream.memory.read_only import Mirror, ReadOnly
 from millstream.memory.spec import DType, Shape, Spec
 

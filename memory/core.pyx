@@ -14,11 +14,11 @@ import threading
 import weakref
 from collections import deque
 
-from millstream.memory.byteset import ByteSet, overlap
-from millstream.memory.footprints import EVERYTHING, Footprint
+from millstream.memory.history.byteset import ByteSet, overlap
+from millstream.memory.history.footprints import EVERYTHING, Footprint
 from millstream.memory.read_only import ELEMENT as ELEMENT_IS_READ_ONLY
 from millstream.memory.spec import ALIGNMENT, Spec, round_up
-from millstream.memory.view_index import ViewIndex
+from millstream.memory.history.view_index import ViewIndex
 
 import numpy as np
 

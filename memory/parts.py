@@ -8,7 +8,7 @@ import numpy as np
 from millstream.base.errors import DTypeError, UsageError
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout, layout_of
-from millstream.memory.pool import Pool
+from millstream.memory.pool.pool import Pool
 from millstream.memory.spec import Spec, round_up
 
 

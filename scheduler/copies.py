@@ -8,14 +8,14 @@ from millstream.kernels import ops
 from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout, layout_like
-from millstream.streams import host
 from millstream.streams.context import DeviceContext
+from millstream.streams.copies import host
+from millstream.streams.copies.transfers import Download, Transfer, Upload, check_fits
 from millstream.streams.core import BaseStream
 from millstream.streams.dynamic_output import DynamicOutput, ResultUpload
 from millstream.streams.engine.core import Node, Outcome
 from millstream.streams.engine.work import Kind, Placement, Work, marker
-from millstream.streams.transfers import Download, Transfer, Upload, check_fits
-from millstream.tracing.records import Label
+from millstream.tracing.record.records import Label
 
 
 @runtime_checkable

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from millstream.base.errors import DTypeError, UsageError
 from millstream.base.options import at_least, seconds
 from millstream.base.sites import Site, caller
-from millstream.kernels.context import KernelContext
+from millstream.kernels.plans.context import KernelContext
 from millstream.memory import parts
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
@@ -19,11 +19,13 @@ from millstream.memory.core import User
 from millstream.memory.layout import layout_of
 from millstream.memory.spec import ShapeLike, as_dtype, as_shape
 from millstream.scheduler import statistics
-from millstream.scheduler.backends import Backend
+from millstream.scheduler.backends.kinds import Backend
 from millstream.scheduler.lifetime import Lifetime
 from millstream.scheduler.statistics import Statistics
-from millstream.streams import ambient, host
+from millstream.streams import ambient
 from millstream.streams.checks.races import RaceChecker
+from millstream.streams.copies import host
+from millstream.streams.copies.transfers import CleanRequest, CopyAsideRequest, PoolWait
 from millstream.streams.engine.core import Node, next_id
 from millstream.streams.engine.engine import Engine
 from millstream.streams.error_hook import ErrorHook
@@ -32,12 +34,11 @@ from millstream.streams.observers import HappensBefore
 from millstream.streams.queue import Queue
 from millstream.streams.scope import RootScope, first_failure
 from millstream.streams.stream import Stream
-from millstream.streams.transfers import CleanRequest, CopyAsideRequest, PoolWait
-from millstream.streams.waiting import until
-from millstream.tracing.records import Origin, Track
+from millstream.streams.wait import until
+from millstream.tracing.record.records import Origin, Track
 
 if TYPE_CHECKING:
-    from millstream.kernels.plans import PlanCache
+    from millstream.kernels.plans.cache import PlanCache
 
 
 class _Context(KernelContext):
@@ -119,7 +120,7 @@ class Device:
         context.watch_order(options.ordering == "explicit")
         self._numbers = itertools.count(1)
         context.default_stream = self._default_stream = self.stream("default")
-        self._lifetime = Lifetime(context, self.root, options)
+        self.lifetime = Lifetime(context, self.root, options)
 
     @property
     def default_stream(self) -> Stream:
@@ -196,7 +197,7 @@ class Device:
         touch it only inside `buffer.borrow()`.
         """
         self.engine.check_open()
-        from millstream.memory.wrapping import wrap
+        from millstream.memory.wrap import wrap
 
         return wrap(self.context, self.context.after, array, caller())
 
@@ -237,7 +238,7 @@ class Device:
         After `timeout` seconds it cancels the rest, which kills worker processes, and raises
         `TimeoutError` with the functions that still run.
         """
-        await self._lifetime.close(None, None if timeout is None else seconds("timeout", timeout))
+        await self.lifetime.close(None, None if timeout is None else seconds("timeout", timeout))
 
     def __repr__(self) -> str:
         rank = self.engine.origin.rank
@@ -251,9 +252,6 @@ class Device:
         elif not isinstance(name, str):
             raise DTypeError(f"A {noun}'s name must be a string, not {name!r}.")
         return Track(self.engine.origin, name, concurrent=noun == "queue")
-
-    async def _close(self, error: BaseException | None) -> None:
-        await self._lifetime.close(error)
 
 
 def _priority(priority: object) -> int:

@@ -10,8 +10,9 @@ from collections.abc import AsyncGenerator, Awaitable
 
 from millstream.base.errors import ClosedError, UsageError
 from millstream.base.log import logger
-from millstream.kernels.context import KernelContext
-from millstream.scheduler import blas, overdue
+from millstream.kernels.plans.context import KernelContext
+from millstream.scheduler import overdue
+from millstream.scheduler.backends import blas
 from millstream.scheduler.options import Options
 from millstream.streams import ambient
 from millstream.streams import locals as worker_locals
@@ -22,7 +23,7 @@ from millstream.streams.loop.current import current_bridge
 from millstream.streams.loop.interrupts import uninterrupted
 from millstream.streams.observers import Tracer
 from millstream.streams.scope import RootScope
-from millstream.streams.waiting import until
+from millstream.streams.wait import until
 
 EXIT_PATIENCE = 2.0
 """The seconds that interpreter exit gives running functions to return, once they are told."""

@@ -14,7 +14,7 @@ from millstream.kernels.collectives.communicator import Communicator, world
 from millstream.kernels.collectives.membership import Membership, Taken
 from millstream.kernels.collectives.transport import Transport
 from millstream.scheduler.device import Device
-from millstream.scheduler.opening import Opening, open_device
+from millstream.scheduler.open import Opening, open_device
 from millstream.scheduler.transports import pytorch
 from millstream.scheduler.transports.local import Hub
 from millstream.scheduler.transports.mpi import job as mpi
@@ -25,7 +25,7 @@ from millstream.streams.engine.work import Kind
 from millstream.streams.loop.bridge import Bridge
 from millstream.streams.loop.current import current_bridge
 from millstream.streams.loop.interrupts import uninterrupted
-from millstream.streams.waiting import until
+from millstream.streams.wait import until
 
 Result = TypeVar("Result")
 Worker = Callable[[Communicator], Awaitable[Any]]

@@ -4,10 +4,10 @@ from typing import Any
 
 import attrs
 
-from millstream.kernels.context import KernelContext
-from millstream.kernels.plan_statistics import PlanStatistics
-from millstream.memory.pool import MemoryStatistics
-from millstream.scheduler.threads import Threads, WorkerStatistics
+from millstream.kernels.plans.context import KernelContext
+from millstream.kernels.plans.statistics import PlanStatistics
+from millstream.memory.pool.pool import MemoryStatistics
+from millstream.scheduler.backends.threads import Threads, WorkerStatistics
 from millstream.streams.checks import deadlock
 from millstream.streams.engine.core import Gate, Node
 from millstream.streams.engine.engine import Engine

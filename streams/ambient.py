@@ -9,7 +9,7 @@ from millstream.streams.context import DeviceContext
 from millstream.streams.core import BaseStream, entered
 from millstream.streams.engine.core import current_body, current_owner, running
 from millstream.streams.observers import current_span
-from millstream.tracing.spans import Span
+from millstream.tracing.record.spans import Span
 
 current_device: ContextVar[DeviceContext | None] = ContextVar("millstream device", default=None)
 """For kernels that have no buffer to tell them."""

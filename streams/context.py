@@ -9,9 +9,9 @@ from millstream.memory.allocator import Allocator
 from millstream.memory.buffer import Buffer
 from millstream.memory.core import Strand
 from millstream.memory.layout import Layout
-from millstream.memory.pool import Pool
+from millstream.memory.pool.pool import Pool
 from millstream.memory.read_only import Mirror
-from millstream.streams.checks.blocking import wait_on_worker
+from millstream.streams.checks.blocked_workers import wait_on_worker
 from millstream.streams.core import BaseContext
 from millstream.streams.dependents import Dependents
 from millstream.streams.engine.engine import Engine

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 from millstream.base.sites import Site
 from millstream.memory.core import Owner, Returns, Strand
 from millstream.memory.layout import Layout
-from millstream.streams.arguments import Arguments
+from millstream.streams.calls.arguments import Arguments
 from millstream.streams.context import DeviceContext
 from millstream.streams.engine.core import Lane, Node, Outcome, Roster
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.work import Work
 from millstream.streams.sink import Sink
 from millstream.streams.task import Task
-from millstream.tracing.records import Label
+from millstream.tracing.record.records import Label
 
 _Entered: TypeAlias = tuple[BaseStream, _Entered] | None
 

@@ -16,12 +16,12 @@ import numpy as np
 import sniffio
 
 from millstream.memory.buffer import Writes
-from millstream.streams.continuation import Awaiting
+from millstream.streams.calls.continuation import Awaiting
 from millstream.streams.engine.core import running as running_task
 from millstream.streams.engine.work import Kind, Placement
-from millstream.streams.opaque import Opaque
+from millstream.streams.calls.opaque import Opaque
 from millstream.streams.task import Task as PublicTask
-from millstream.tracing.records import Label
+from millstream.tracing.record.records import Label
 
 cdef extern from *:
     """
@@ -41,7 +41,7 @@ cdef type ndarray = np.ndarray, ufunc = np.ufunc
 cdef object stream_variable = ContextVar("millstream stream", default=None)
 entered = stream_variable
 
-include "search.pxi"
+include "calls/search.pxi"
 
 
 cdef class BaseContext(Owner):

@@ -5,13 +5,13 @@ from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout, layout_like
 from millstream.memory.pending import DynamicShape, Outline, Pending
-from millstream.memory.pool import Pool
+from millstream.memory.pool.pool import Pool
+from millstream.streams.copies.transfers import snapshot
 from millstream.streams.core import BaseStream
 from millstream.streams.engine.core import Node, Outcome
 from millstream.streams.engine.work import Kind, Placement, Work
 from millstream.streams.task import Task
-from millstream.streams.transfers import snapshot
-from millstream.tracing.records import Label
+from millstream.tracing.record.records import Label
 
 _UNKNOWN = Outline(contiguous=False)
 

@@ -9,7 +9,7 @@ from typing import final
 from millstream.memory.core import Strand
 from millstream.streams.engine.core import Node, Observer
 from millstream.streams.engine.engine import Engine
-from millstream.tracing.spans import Span
+from millstream.tracing.record.spans import Span
 
 current_span: ContextVar[Span | None]
 

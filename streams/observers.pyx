@@ -13,7 +13,7 @@ from collections import deque
 from contextvars import ContextVar
 
 from millstream.streams.engine.work import Kind
-from millstream.tracing import records
+from millstream.tracing.record import records
 
 cdef object POOL = Kind.POOL, HOLD = Kind.HOLD, FORK = Kind.FORK
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 from millstream.base.errors import UsageError
 from millstream.base.sites import Site, caller
+from millstream.streams.backpressure import Room
 from millstream.streams.context import DeviceContext
 from millstream.streams.engine import core as engine_core
 from millstream.streams.engine.core import Lane, Node
@@ -16,9 +17,8 @@ from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.work import Kind, Work, marker
 from millstream.streams.observers import see
 from millstream.streams.stream import Stream
-from millstream.streams.throttle import Room
-from millstream.streams.waiting import until
-from millstream.tracing.records import Track
+from millstream.streams.wait import until
+from millstream.tracing.record.records import Track
 
 
 class Queue(Stream):

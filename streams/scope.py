@@ -16,8 +16,8 @@ from millstream.streams.engine.work import FAILED
 from millstream.streams.error_hook import ErrorHook
 from millstream.streams.loop.current import current_bridge
 from millstream.streams.loop.interrupts import uninterrupted
-from millstream.streams.waiting import until, worth_waiting_for
-from millstream.tracing.records import Track
+from millstream.streams.wait import until, worth_waiting_for
+from millstream.tracing.record.records import Track
 
 MOST_FAILURES = 100
 

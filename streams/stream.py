@@ -15,28 +15,35 @@ from millstream.base.surface import Public
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.streams import ambient
-from millstream.streams.abandoning import abandon
-from millstream.streams.arguments import Arguments, as_of_now
-from millstream.streams.batching import Batcher
+from millstream.streams.backpressure import Room, Throttle
+from millstream.streams.calls.arguments import Arguments, as_of_now
+from millstream.streams.calls.async_functions import AsyncWork, Deferred, DeferredWork
+from millstream.streams.calls.functions import FunctionWork
 from millstream.streams.checks.awaits import awaiting
 from millstream.streams.context import DeviceContext
+from millstream.streams.copies.transfers import Download, UploadRequest
 from millstream.streams.core import BaseStream, Launchable, is_async, submit_at
 from millstream.streams.engine.core import Lane, Node, Wait, current_body, next_id
+from millstream.streams.engine.retirement import retire_with
 from millstream.streams.engine.work import Kind, Placement, marker
-from millstream.streams.functions import FunctionWork
-from millstream.streams.iterating import Iteration, Mapping, Results
+from millstream.streams.flow.abandon import abandon
+from millstream.streams.flow.batch import Batcher
+from millstream.streams.flow.iterate import Iteration, Mapping, Results
 from millstream.streams.observers import see, see_backlog_below
-from millstream.streams.retirement import retire_with
 from millstream.streams.scope import first_failure
-from millstream.streams.suspending import AsyncWork, Deferred, DeferredWork
 from millstream.streams.task import Event, Task
-from millstream.streams.throttle import Room, Throttle
-from millstream.streams.transfers import Download, UploadRequest
-from millstream.streams.waiting import until
-from millstream.tracing.records import Track
+from millstream.streams.wait import until
+from millstream.tracing.record.records import Track
 
 if TYPE_CHECKING:
-    from millstream.streams.signatures import Answers, Async, Items, Run, Submit, SubmitThreadsafe
+    from millstream.streams.calls.signatures import (
+        Answers,
+        Async,
+        Items,
+        Run,
+        Submit,
+        SubmitThreadsafe,
+    )
 
 A = TypeVar("A")
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from millstream.base.surface import Public
 from millstream.streams.engine.core import Outcome, Wait
 from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.work import NOT_YET
-from millstream.streams.waiting import until
+from millstream.streams.wait import until
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar

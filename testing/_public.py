@@ -1,11 +1,11 @@
 """Every name that `millstream.testing` exports."""
 
-from millstream.scheduler.simulator.costs import CostInfo, CostModel
+from millstream.scheduler.backends.simulator.costs import CostInfo, CostModel
 from millstream.testing.errors import InjectedFault, LeakError, ReplayDiverged, ScheduleFailure
-from millstream.testing.exploring import Exploration, explore, replay
-from millstream.testing.pausing import pause
-from millstream.testing.policies import Policy
-from millstream.testing.simulating import Simulation, simulate
+from millstream.testing.explorer import Exploration, explore, replay
+from millstream.testing.pauses import pause
+from millstream.testing.search.policies import Policy
+from millstream.testing.simulation import Simulation, simulate
 from millstream.testing.steps import Step
 
 __all__ = [

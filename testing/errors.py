@@ -16,7 +16,7 @@ class ScheduleFailure(MillstreamError, AssertionError):
     trace_path: Path | None
     """Where the failing run's trace is, unless it could not be written."""
 
-    def _replay_with(self, command: str) -> None:
+    def replay_with(self, command: str) -> None:
         """Put another way to replay it in the message."""
         self.args = (re.sub(r"(?m)^(Replay it with:).*", lambda m: f"{m[1]} {command}", str(self)),)
 

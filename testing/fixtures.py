@@ -6,8 +6,8 @@ import time
 from millstream.base.sites import quote
 from millstream.base.units import size_text
 from millstream.scheduler.device import Device
-from millstream.testing.audit import leak
 from millstream.testing.errors import LeakError
+from millstream.testing.run.audit import leak
 
 _GRACE = 3.0  # Seconds. Without it, whether a task counts as leaked would depend on its speed.
 _MOST_BUFFERS = 5

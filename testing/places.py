@@ -11,7 +11,7 @@ from millstream.base.sites import Site
 
 _PLUMBING = frozenset({"anyio", "asyncio", "contextlib", "millstream", "outcome", "trio"})
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_STAGE = "millstream.testing.stage"  # Beyond its frames are those of whoever began the run.
+_STAGE = "millstream.testing.run.stage"  # Beyond its frames are those of whoever began the run.
 _WRAPPERS = ("coroutine_wrapper", "async_generator_asend", "async_generator_athrow")
 
 

@@ -124,7 +124,7 @@ def _opener() -> Callable[[pytest.FixtureRequest], AsyncIterator[Any]]:
     """A new function each time, since a plugin marks a fixture as its own on the function."""
 
     async def opened(request: pytest.FixtureRequest) -> AsyncIterator[Any]:
-        from millstream.scheduler.opening import open_device
+        from millstream.scheduler.open import open_device
         from millstream.testing.fixtures import check_tasks
 
         async with open_device(request.config.getoption("millstream_device")) as device:
@@ -193,7 +193,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 def _explore(pyfuncitem: pytest.Function, marker: pytest.Mark) -> None:
     __tracebackhide__ = True
     from millstream.testing import ScheduleFailure, explore, replay
-    from millstream.testing.stage import leaves
+    from millstream.testing.run.stage import leaves
 
     if marker.args:
         pytest.fail("The explore marker takes keywords, as in explore(runs=50).", pytrace=False)
@@ -213,7 +213,7 @@ def _explore(pyfuncitem: pytest.Function, marker: pytest.Mark) -> None:
             raise first from None
         path = os.path.relpath(pyfuncitem.path, pyfuncitem.config.invocation_params.dir)
         test = shlex.quote(f"{path}::{pyfuncitem.nodeid.partition('::')[2]}")
-        failure._replay_with(f"pytest {test} --millstream-replay={failure.schedule}")
+        failure.replay_with(f"pytest {test} --millstream-replay={failure.schedule}")
         raise
 
 
@@ -233,7 +233,7 @@ def _is_async_fixture(item: pytest.Function, name: str) -> bool:
 
 
 def _program(item: pytest.Function) -> Callable[[], Any]:
-    from millstream.scheduler.opening import open_device
+    from millstream.scheduler.open import open_device
 
     test = item.stash[_TEST]
     names = inspect.signature(test).parameters

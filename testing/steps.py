@@ -5,10 +5,10 @@ import operator
 from typing import Any
 
 from millstream.base.sites import quote
-from millstream.scheduler.simulator.world import Move
+from millstream.scheduler.backends.simulator.world import Move
 from millstream.streams.checks import deadlock
 from millstream.testing.causality import Footprint
-from millstream.testing.loops import Delay, Loop, Turn
+from millstream.testing.loops.protocol import Delay, Loop, Turn
 from millstream.testing.places import whereabouts
 
 _VERBS = {
@@ -23,7 +23,7 @@ _VERBS = {
 class Step:
     """Something that can happen next. `str` of it says what."""
 
-    __slots__ = ("_footprint", "_order", "_since", "_subject", "actor")
+    __slots__ = ("_order", "_since", "actor", "footprint", "subject")
 
     _since: int  # The number of the step at which it joined the lineup.
 
@@ -31,23 +31,23 @@ class Step:
         self.actor = actor
         """The same for all steps of one stream, async task or thread."""
         self._order = order
-        self._subject = subject
-        self._footprint: Footprint | None = None  # Once it is taken, if anyone wants to know.
+        self.subject = subject
+        self.footprint: Footprint | None = None  # Once it is taken, if anyone wants to know.
 
-    def _reluctance(self) -> int:
+    def reluctance(self) -> int:
         """A search that is free to choose takes the lowest: the loop's steps, and a body last."""
         return 0
 
 
 class DeviceStep(Step):
     __slots__ = ()
-    _subject: Move
+    subject: Move
 
     def __str__(self) -> str:
-        return f"{_VERBS[self._subject.phase]} of {deadlock.name(self._subject.node)}"
+        return f"{_VERBS[self.subject.phase]} of {deadlock.name(self.subject.node)}"
 
-    def _reluctance(self) -> int:
-        return 2 if self._subject.phase == "run" else 1
+    def reluctance(self) -> int:
+        return 2 if self.subject.phase == "run" else 1
 
 
 class CallbackStep(Step):
@@ -58,49 +58,49 @@ class CallbackStep(Step):
 
 
 class TaskStep(Step):
-    __slots__ = ("_loop", "_opens_round")
-    _subject: Turn
+    __slots__ = ("_loop", "opens_round")
+    subject: Turn
 
     def __init__(self, loop: Loop, turn: Turn) -> None:
         number = loop.number(turn)
         super().__init__(-number, (2, number), turn)
         self._loop = loop
-        self._opens_round = loop.opens_round
+        self.opens_round = loop.opens_round
 
     def __str__(self) -> str:
         if not self.actor:
             return "a callback of the loop's"
-        place = whereabouts(self._loop.coroutine(self._subject))
+        place = whereabouts(self._loop.coroutine(self.subject))
         if place is None:
             return f"a turn of async task {self._order[1]}"
         return f"a turn of {place[0]}(), async task {self._order[1]}, from {quote(place[1])}"
 
 
 class DelayStep(Step):
-    __slots__ = ("_began",)
-    _subject: Delay
+    __slots__ = ("began",)
+    subject: Delay
 
     def __init__(self, delay: Delay, seconds: float) -> None:
         super().__init__(-delay.number, (1, delay.order or delay.number), delay)
-        self._began = seconds
+        self.began = seconds
 
     def __str__(self) -> str:
-        delay = self._subject
+        delay = self.subject
         who = "" if delay.kind == "thread" else f" of async task {delay.number}"
         return f"{delay.what}{who}{f'  {quote(delay.site)}' if delay.site else ''}"
 
-    def _reluctance(self) -> int:
+    def reluctance(self) -> int:
         return 1
 
 
 class TimerStep(Step):
     __slots__ = ()
-    _subject: float
+    subject: float
 
     def __str__(self) -> str:
-        return f"the clock reaching {self._subject:g} s"
+        return f"the clock reaching {self.subject:g} s"
 
-    def _reluctance(self) -> int:
+    def reluctance(self) -> int:
         return 3
 
 

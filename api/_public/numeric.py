@@ -4,11 +4,11 @@ from millstream.kernels.collectives.communicator import Communicator
 from millstream.kernels.decorator import kernel
 from millstream.kernels.graphs.graph import Graph, graph
 from millstream.kernels.kernel import Kernel
+from millstream.kernels.launch.prepared import Prepared
 from millstream.kernels.loops.machine import AVAILABLE as compiled
-from millstream.kernels.plans import Plan
-from millstream.kernels.prepared import Prepared
+from millstream.kernels.plans.cache import Plan
 from millstream.kernels.registry import find_kernel
-from millstream.scheduler.pytorch.waiting import wait_for
+from millstream.scheduler.backends.pytorch.wait import wait_for
 from millstream.scheduler.ranks import run_ranks
 
 __all__ = [

@@ -23,14 +23,14 @@ from millstream.base.errors import (
 from millstream.memory.buffer import Buffer, writes
 from millstream.memory.spec import Spec
 from millstream.scheduler.device import Device
-from millstream.scheduler.opening import open_device
+from millstream.scheduler.open import open_device
 from millstream.scheduler.statistics import Statistics
 from millstream.streams.ambient import cancel_requested, span
-from millstream.streams.opaque import opaque
+from millstream.streams.calls.async_functions import deferred
+from millstream.streams.calls.opaque import opaque
 from millstream.streams.queue import Queue
 from millstream.streams.scope import scope
 from millstream.streams.stream import Stream, current_stream
-from millstream.streams.suspending import deferred
 from millstream.streams.task import Event, Task
 
 __all__ = [

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     import millstream as ms
     from millstream.demo.corpus import Corpus, default_text, read_text
     from millstream.demo.training import TOTAL_BATCH, TrainingResult, train
-    from millstream.tracing.capture import launcher_rank, under_torchrun
+    from millstream.tracing.record.capture import launcher_rank, under_torchrun
 
     launched = launcher_rank() is not None
     ranks_here = 1 if launched else args.ranks or 2
@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _trace_paths(given: str | None, launched: bool) -> list[str]:
-    from millstream.tracing.formats.saving import check_destination
+    from millstream.tracing.formats.save import check_destination
 
     stem = "millstream-demo.rank{rank}" if launched else "millstream-demo"
     paths = [f"{stem}.json", f"{stem}.html"] if given is None else [given]

@@ -16,7 +16,7 @@ from millstream.tracing.formats.source import DEFAULT_MAX_BYTES
 from millstream.tracing.text import printable
 
 if TYPE_CHECKING:
-    from millstream.tracing.traces import Trace
+    from millstream.tracing.trace import Trace
 
 _MICROSECONDS = {"ns": 1e-3, "us": 1, "µs": 1, "ms": 1e3, "s": 1e6}
 _BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
@@ -115,7 +115,7 @@ def load(args: argparse.Namespace) -> "Trace":
 
 
 def read(args: argparse.Namespace, paths: Sequence[str]) -> "Trace":
-    from millstream.tracing.traces import load_trace
+    from millstream.tracing.trace import load_trace
 
     with warnings.catch_warnings(record=True, action="always") as problems:
         trace = load_trace(*paths, communication=args.communication, max_bytes=int(args.max_bytes))
@@ -126,7 +126,7 @@ def read(args: argparse.Namespace, paths: Sequence[str]) -> "Trace":
 
 def check_output(output: str, inputs: Sequence[str]) -> None:
     """Fails now, rather than after the reading, if the output can't or mustn't be written."""
-    from millstream.tracing.formats.saving import check_destination
+    from millstream.tracing.formats.save import check_destination
 
     check_destination(output)
     if os.path.exists(output) and any(os.path.samefile(output, each) for each in inputs):

@@ -25,9 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from millstream.tracing.capture import launcher_rank
-    from millstream.tracing.formats.saving import check_destination
-    from millstream.tracing.traces import trace
+    from millstream.tracing.formats.save import check_destination
+    from millstream.tracing.record.capture import launcher_rank
+    from millstream.tracing.trace import trace
 
     default = "trace.json" if launcher_rank() is None else "trace-{rank}.json"
     check_destination(args.trace or default)

@@ -1,12 +1,12 @@
 """The communicator: one rank's handle on a group, and the collectives that it can join."""
 
-import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from millstream.base.errors import DTypeError, MillstreamError, UsageError
+from millstream.base.errors import DTypeError, UsageError
 from millstream.base.sites import Site, caller
+from millstream.base.surface import Public
 from millstream.kernels.collectives import calls
 from millstream.kernels.collectives.calls import Kind
 from millstream.kernels.collectives.membership import Membership
@@ -18,18 +18,18 @@ from millstream.kernels.collectives.request import (
     as_rank,
 )
 from millstream.kernels.collectives.transport import Channel, Ticket
-from millstream.kernels.request import stream_for
+from millstream.kernels.launch.call import stream_for
 from millstream.memory.buffer import Buffer
+from millstream.streams.calls.operands import Operands
 from millstream.streams.core import Launchable
 from millstream.streams.loop.interrupts import uninterrupted
-from millstream.streams.operands import Operands
 from millstream.streams.stream import Stream
 from millstream.streams.task import Task
 
 WORLD = "world"
 
 
-class Collective(Operation, Launchable):
+class Collective(Operation, Launchable, metaclass=Public):
     """One of a communicator's operations. Call it as a kernel, or pass it to `stream.submit`."""
 
     def __init__(self, comm: "Communicator", kind: Kind) -> None:
@@ -56,14 +56,7 @@ class Collective(Operation, Launchable):
     def submit_to(
         self, stream: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
-        return self._membership.context.take(Participation(self, stream, args, kwargs, site))
-
-    def _refuse(self, keywords: dict[str, Any], site: Site, error: BaseException) -> None:
-        """Take the numbers of a call that `error` has kept from being made, and fail its peers."""
-        tickets: list[Ticket] = []
-        with contextlib.suppress(MillstreamError):
-            self._take(keywords, tickets)
-        self._withdraw(tickets, site, error)
+        return self.membership.context.take(Participation(self, stream, args, kwargs, site))
 
     def _roles(self, keywords: dict[str, Any]) -> Sequence[Role]:
         comm, kind = self._comm, self._kind
@@ -73,10 +66,10 @@ class Collective(Operation, Launchable):
             root = as_rank("root", keywords.get("root", 0), comm.size)
         return (Role(kind, comm.rank, comm.size, op, root),)
 
-    def _request(
+    def request(
         self, stream: Any, args: tuple[Any, ...], keywords: dict[str, Any], site: Site
     ) -> tuple[Sequence[Role], CollectiveRequest]:
-        context = self._membership.context
+        context = self.membership.context
         stream = context.current_stream() if stream is None else stream_for(stream)
         if stream.context is not context:
             raise UsageError(
@@ -109,7 +102,7 @@ class PointToPoint(Collective):
         self._keywords = [*ends, *(["out"] if "src" in ends else [])]
         self._parts = [Role(calls.TRANSFER, int(end == "src"), 2, root=0) for end in ends]
 
-    def _take(self, keywords: dict[str, Any], tickets: list[Ticket]) -> None:
+    def take(self, keywords: dict[str, Any], tickets: list[Ticket]) -> None:
         comm = self._comm
         refusal = None
         for end in self._ends:

@@ -1,10 +1,12 @@
 """Submitting a collective: take its numbers, find its plan, allocate, and submit."""
 
+import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
+from millstream.base.errors import MillstreamError
 from millstream.base.sites import Site
 from millstream.kernels.collectives.membership import Membership
 from millstream.kernels.collectives.request import CollectiveRequest, Role
@@ -15,12 +17,12 @@ from millstream.memory.elements import Elements
 from millstream.memory.layout import Layout, layout_of
 from millstream.memory.pending import Outline
 from millstream.memory.spec import DType
+from millstream.streams.calls.operands import Operands
 from millstream.streams.core import BaseStream
 from millstream.streams.dynamic_output import DynamicOutput
 from millstream.streams.engine.core import Outcome
 from millstream.streams.engine.failure import summary
 from millstream.streams.engine.loans import Loan
-from millstream.streams.operands import Operands
 from millstream.streams.task import Task
 
 _MOST_PLANS = 256
@@ -30,22 +32,29 @@ class Operation:
     """What a `Participation` needs of one of a communicator's collectives."""
 
     def __init__(self, membership: Membership, channel: Channel, seat: int) -> None:
-        self._membership = membership
-        self._channel = channel
+        self.membership = membership
+        self.channel = channel
         self._seat = seat
-        self._plans: dict[Hashable, CollectivePlan] = {}
+        self.plans: dict[Hashable, CollectivePlan] = {}
 
-    def _take(self, keywords: dict[str, Any], tickets: list[Ticket]) -> None:
+    def take(self, keywords: dict[str, Any], tickets: list[Ticket]) -> None:
         """Take a call's numbers, before anything else can go wrong."""
-        self._membership.take(self._channel, self._seat, tickets)
+        self.membership.take(self.channel, self._seat, tickets)
 
-    def _withdraw(self, tickets: list[Ticket], site: Site, error: BaseException) -> None:
-        transport = self._membership.transport
+    def withdraw(self, tickets: list[Ticket], site: Site, error: BaseException) -> None:
+        transport = self.membership.transport
         for ticket in tickets:
             if not ticket.used:
                 transport.withdraw(ticket, site, f"was refused with {summary(error)}")
 
-    def _request(
+    def refuse(self, keywords: dict[str, Any], site: Site, error: BaseException) -> None:
+        """Take the numbers of a call that `error` has kept from being made, and fail its peers."""
+        tickets: list[Ticket] = []
+        with contextlib.suppress(MillstreamError):
+            self.take(keywords, tickets)
+        self.withdraw(tickets, site, error)
+
+    def request(
         self, stream: Any, args: tuple[Any, ...], keywords: dict[str, Any], site: Site
     ) -> tuple[Sequence[Role], CollectiveRequest]:
         """Check a call."""
@@ -70,20 +79,20 @@ class Participation:
         self._site = site
 
     def check(self) -> tuple[Sequence[Role], CollectiveRequest]:
-        return self.collective._request(self._stream, self._args, self.keywords, self._site)
+        return self.collective.request(self._stream, self._args, self.keywords, self._site)
 
     def submit(self) -> Task:
         tickets: list[Ticket] = []
         try:
-            self.collective._take(self.keywords, tickets)
+            self.collective.take(self.keywords, tickets)
             return self._submit(tickets)
         except BaseException as error:
-            self.collective._withdraw(tickets, self._site, error)
+            self.collective.withdraw(tickets, self._site, error)
             raise
 
     def _submit(self, tickets: list[Ticket]) -> Task:
         """A plain call that has been made before needn't be checked or described again."""
-        context, plans = self.collective._membership.context, self.collective._plans
+        context, plans = self.collective.membership.context, self.collective.plans
         if self._stream is None:
             self._stream = context.current_stream()
         key = _plain_key(context, self._stream, self._args, self.keywords)
@@ -110,7 +119,7 @@ class Participation:
         intake: Operands | None,
     ) -> Task:
         stream: BaseStream = self._stream
-        membership, site = self.collective._membership, self._site
+        membership, site = self.collective.membership, self._site
         targets: list[Any] = []
         outs = self._allocate(plan, operands, targets) if given is None else given
         read, written = _regions(operands), _regions(outs) if given is None or plan.receives else []

@@ -21,12 +21,12 @@ from millstream.kernels.collectives.calls import (
     Layouts,
     packed,
 )
-from millstream.kernels.request import may_overlap
+from millstream.kernels.launch.call import may_overlap
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout
 from millstream.memory.spec import as_integers
+from millstream.streams.calls.operands import Operands
 from millstream.streams.core import BaseStream
-from millstream.streams.operands import Operands
 from millstream.streams.task import Task
 
 

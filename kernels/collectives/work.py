@@ -11,14 +11,14 @@ from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout
 from millstream.memory.pending import Pending, Placed
 from millstream.memory.spec import DType
+from millstream.streams.copies.transfers import CHEAP_BYTES
 from millstream.streams.dynamic_output import DynamicOutput
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure, cancelled
 from millstream.streams.engine.loans import Loan
 from millstream.streams.engine.work import PENDING, Kind, Placement, Work
-from millstream.streams.transfers import CHEAP_BYTES
-from millstream.tracing.records import Label
+from millstream.tracing.record.records import Label
 
 _COLLECTIVE = Kind.COLLECTIVE
 

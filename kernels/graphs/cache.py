@@ -13,9 +13,9 @@ from millstream.kernels.graphs import reasons
 from millstream.kernels.graphs.call import Call
 from millstream.kernels.graphs.guards.watches import Guards
 from millstream.kernels.graphs.program import DynamicStep, GraphStep, KernelStep, UploadStep
-from millstream.kernels.graphs.recording import Recording
+from millstream.kernels.graphs.replay.recording import Recording
+from millstream.kernels.plans.ties import Tie
 from millstream.kernels.signature import attributes_key
-from millstream.kernels.ties import Tie
 from millstream.memory.allocator import HostArray
 from millstream.memory.core import Lease
 
@@ -51,10 +51,7 @@ class CacheEntry:
     @property
     def stale(self) -> bool:
         """Whether a captured buffer was freed. Recording again finds its successor, or its line."""
-        for lease in self.captured:  # noqa: SIM110 - a generator would show in a small replay.
-            if lease.owner is None:
-                return True
-        return False
+        return any(lease.owner is None for lease in self.captured)
 
 
 class Cache:

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from millstream.base.sites import Site
-from millstream.kernels.context import context_of
 from millstream.kernels.graphs import ambient
-from millstream.kernels.request import stream_for
+from millstream.kernels.launch.call import stream_for
+from millstream.kernels.plans.context import context_of
 from millstream.kernels.values import Key, is_array, is_device_value
 from millstream.memory.buffer import Buffer, Writes
-from millstream.memory.byteset import overlap
 from millstream.memory.core import Lease
+from millstream.memory.history.byteset import overlap
 from millstream.memory.layout import Layout
 from millstream.memory.read_only import ARRAY_ARGUMENT
-from millstream.streams.operands import Operands
+from millstream.streams.calls.operands import Operands
 from millstream.streams.task import Task
 
 Overlaps = tuple[tuple[int, int, bool], ...]

@@ -18,12 +18,12 @@ from millstream.kernels.graphs.cache import Cache, CacheEntry
 from millstream.kernels.graphs.call import Call, is_operand
 from millstream.kernels.graphs.guards.walk import Unwatchable, Walk
 from millstream.kernels.graphs.guards.watches import Bytes, Guards
-from millstream.kernels.graphs.invocation import Invocation
-from millstream.kernels.graphs.placeholders import refusal
 from millstream.kernels.graphs.program import Program
-from millstream.kernels.graphs.recorder import Recorder
-from millstream.kernels.graphs.recording import Recording
-from millstream.kernels.graphs.results import Returned
+from millstream.kernels.graphs.record.invocation import Invocation
+from millstream.kernels.graphs.record.placeholders import refusal
+from millstream.kernels.graphs.record.recorder import Recorder
+from millstream.kernels.graphs.record.results import Returned
+from millstream.kernels.graphs.replay.recording import Recording
 from millstream.kernels.values import Key, is_kept_as_itself, transform
 from millstream.streams.engine.helpers import most_threads
 from millstream.streams.loop.interrupts import uninterrupted

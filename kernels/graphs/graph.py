@@ -11,14 +11,14 @@ from millstream.base.errors import DTypeError, UsageError
 from millstream.base.log import logger
 from millstream.base.options import at_least
 from millstream.base.sites import Site, caller, where
-from millstream.kernels.context import KernelContext
 from millstream.kernels.graphs import passes, reasons
 from millstream.kernels.graphs.cache import Cache, CacheEntry
 from millstream.kernels.graphs.call import Call
 from millstream.kernels.graphs.capture import Capture, replay
 from millstream.kernels.graphs.guards.walk import Wrapper
-from millstream.kernels.graphs.invocation import Invocation
+from millstream.kernels.graphs.record.invocation import Invocation
 from millstream.kernels.graphs.typed import P, Q, R, Typed
+from millstream.kernels.plans.context import KernelContext
 from millstream.streams.core import BaseStream, Launchable
 from millstream.streams.task import Task
 
@@ -127,7 +127,7 @@ class Graph(Launchable, Wrapper, Typed[P, R]):
         task: Task = self._record(call, cache, key, submit=True)[1]
         return task
 
-    def _wrapped(self) -> Iterable[object]:
+    def wrapped(self) -> Iterable[object]:
         return self._definition.function, *self._instance
 
     def _find(self, call: Call) -> tuple[Cache, Any, CacheEntry | None]:

@@ -7,19 +7,19 @@ from typing import Any, Literal, NamedTuple
 import attrs
 
 from millstream.base.sites import Site, quote
-from millstream.kernels import tiling
 from millstream.kernels.definition import Definition
 from millstream.kernels.graphs.ambient import Settings, under
-from millstream.kernels.plans import Binding, PlanCache
+from millstream.kernels.loops import tiles
+from millstream.kernels.plans.cache import Binding, PlanCache
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
-from millstream.memory.byteset import overlap
+from millstream.memory.history.byteset import overlap
 from millstream.memory.layout import Layout, layout_of
 from millstream.memory.pending import Pending
 from millstream.memory.spec import Shape
 from millstream.streams.engine.core import Gate
 from millstream.streams.engine.failure import add_note
-from millstream.tracing.records import Label
+from millstream.tracing.record.records import Label
 
 
 @attrs.define(eq=False)
@@ -253,7 +253,7 @@ class FusedStep(GraphStep):
         """What isn't private, broadcast to one shape of as few axes as will do."""
         shared = {v: layout for v, layout in self.layouts().items() if v.base not in self.private}
         shape = self.members[0].binding.outputs[0].shape
-        return dict(zip(shared, tiling.align([*shared.values()], shape), strict=True))
+        return dict(zip(shared, tiles.align([*shared.values()], shape), strict=True))
 
     def block_of(self, base: Base, thread: int, shape: Shape) -> View:
         """Where a thread keeps its block of a private base."""

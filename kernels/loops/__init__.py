@@ -1,5 +1,5 @@
-"""NumPy's inner loops, called from compiled code.
+"""NumPy's inner loops, called from the native core.
 
-`machine` runs them, and exists only in a compiled build. `resolving` finds the loop of a ufunc,
-`walks` lays loops over arrays for a graph's steps, and `direct` does so for an eager launch.
+`machine` runs them, and `lookup` finds the loop of a ufunc. `walks` lays loops over arrays for a
+graph's steps, and `direct` does so for an eager launch. `tiles` cuts large work into blocks.
 """

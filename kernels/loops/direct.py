@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from millstream.kernels.loops.resolving import AVAILABLE, NoLoop, Resolved, cast, machine, resolve
+from millstream.kernels.loops.lookup import AVAILABLE, NoLoop, Resolved, cast, machine, resolve
 from millstream.kernels.signature import Form
 from millstream.memory.layout import Layout
 from millstream.memory.spec import DType

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from millstream.kernels import tiling
-from millstream.kernels.loops.resolving import NoLoop, Resolved, cast, machine
-from millstream.kernels.tiling import Axis
+from millstream.kernels.loops import tiles
+from millstream.kernels.loops.lookup import NoLoop, Resolved, cast, machine
+from millstream.kernels.loops.tiles import Axis
 from millstream.memory.layout import Layout, layout_of
 from millstream.memory.spec import DType, Shape
 
@@ -63,8 +63,8 @@ def _elementwise(
     out = layouts[-1]
     if any(len(each.shape) > len(out.shape) or not each.size for each in layouts):
         raise NoLoop
-    axes = sorted(tiling.axes_of(layouts, out.shape), key=lambda axis: -abs(axis[1][-1]))
-    axes = tiling.merged(axes) or [(1, tuple(each.dtype.itemsize for each in layouts))]
+    axes = sorted(tiles.axes_of(layouts, out.shape), key=lambda axis: -abs(axis[1][-1]))
+    axes = tiles.merged(axes) or [(1, tuple(each.dtype.itemsize for each in layouts))]
     if not (resolved.exact or _is_numpys_path(resolved, layouts, axes)):
         raise NoLoop
     length, strides = axes[-1]
@@ -120,7 +120,7 @@ def reduction(resolved: Resolved, x: Place, out: Place, axes: Shape, start: Any)
         for axis, (length, stride) in enumerate(zip(x.layout.shape, x.layout.strides, strict=True))
         if length > 1
     ]
-    order = tiling.merged(sorted(found, key=lambda axis: -axis[1][1]))
+    order = tiles.merged(sorted(found, key=lambda axis: -axis[1][1]))
     steps = [strides[0] for _, strides in order if strides[0]]
     if not x.layout.size or len(order) - len(steps) != 1 or steps != sorted(steps, reverse=True):
         raise NoLoop
@@ -158,10 +158,10 @@ def indexed(
         raise NoLoop
     if not (table.layout.size and ids.layout.size and resolved.exact):
         raise NoLoop
-    axes = tiling.axes_of([*layouts, index.layout], taken)
-    rows = tiling.merged(axes[axis + count :]) or [(1, (*(e.dtype.itemsize for e in layouts), 0))]
+    axes = tiles.axes_of([*layouts, index.layout], taken)
+    rows = tiles.merged(axes[axis + count :]) or [(1, (*(e.dtype.itemsize for e in layouts), 0))]
     lookup = [at for at, each in enumerate(places) if each is table], shape[axis], strides[axis]
-    nest = _nest(resolved, layouts, [*tiling.merged(axes[: axis + count]), *rows], (), lookup)
+    nest = _nest(resolved, layouts, [*tiles.merged(axes[: axis + count]), *rows], (), lookup)
     return Walk(*nest, resolved.name, (*places, ids), (shape[axis], axis))
 
 
@@ -179,7 +179,7 @@ def _product(resolved: Resolved, a: Layout, b: Layout, out: Layout) -> tuple["ma
     if (a.dtype, b.dtype, out.dtype) != resolved.dtypes or not (a.size and b.size):
         raise NoLoop
     # A vector is a matrix with an axis of length 1, and NumPy gives such an axis no stride.
-    left, right, result = (tiling.axes_of([each], each.shape) for each in (a, b, out))
+    left, right, result = (tiles.axes_of([each], each.shape) for each in (a, b, out))
     missing = 1, (0,)
     if len(right) == 1:
         right.append(missing)
@@ -191,7 +191,7 @@ def _product(resolved: Resolved, a: Layout, b: Layout, out: Layout) -> tuple["ma
         layout_of(tuple(n for n, _ in axes[:-2]), a.dtype, tuple(s for _, (s,) in axes[:-2]))
         for axes in (left, right, result)
     ]
-    *outer, (count, steps) = tiling.merged(tiling.axes_of(batches, batches[-1].shape)) or [
+    *outer, (count, steps) = tiles.merged(tiles.axes_of(batches, batches[-1].shape)) or [
         (1, (0, 0, 0))
     ]
     lengths = count, left[-2][0], left[-1][0], right[-1][0]

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from millstream.kernels.binding import CHEAP_ELEMENTS
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.defining import Call, op
+from millstream.kernels.ops.builders import Call, op
 from millstream.kernels.ops.multipass import blockwise
 from millstream.kernels.ops.special import artanh_erf, erf_double
-from millstream.kernels.plans import Plan
+from millstream.kernels.plans.binding import CHEAP_ELEMENTS
+from millstream.kernels.plans.cache import Plan
 from millstream.memory.spec import Spec
 
 __all__ = ["erf", "gelu", "relu", "sigmoid", "silu"]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from millstream.kernels.kernel import Kernel
-from millstream.kernels.plans import Plan
+from millstream.kernels.plans.cache import Plan
 from millstream.memory.layout import layout_of
 from millstream.memory.spec import DType, Spec, bfloat16, is_bfloat16
 

@@ -16,8 +16,8 @@ import numpy as np
 from millstream.base.errors import BoundsError, DTypeError, MillstreamError, UsageError
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.blas_turns import in_turn
-from millstream.kernels.ops.defining import AnOp, Call, Op, op
-from millstream.kernels.plans import Plan
+from millstream.kernels.ops.builders import AnOp, Call, Op, op
+from millstream.kernels.plans.cache import Plan
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Shape, Spec
 from millstream.streams.task import Task

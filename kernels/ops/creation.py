@@ -7,9 +7,9 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.copying import assign
-from millstream.kernels.ops.defining import Call, Route, Routed, op
-from millstream.kernels.plans import Plan
+from millstream.kernels.ops.builders import Call, Route, Routed, op
+from millstream.kernels.ops.copies import assign
+from millstream.kernels.plans.cache import Plan
 from millstream.memory.layout import layout_of, memory_order
 from millstream.memory.spec import DType, Shape, Spec, as_dtype, as_shape
 from millstream.memory.views import is_in_order
@@ -62,7 +62,7 @@ def _alike(value: Any, like: Any, *, shape: Shape | None, dtype: object, order: 
 @op(
     _like_arguments, _infer_like, name="full_like", casting="same_kind", model=_alike, scalars=False
 )
-def _full_like(value: Spec, like: Spec, *, out: Spec, **attributes: object) -> Plan:
+def fill_like(value: Spec, like: Spec, *, out: Spec, **attributes: object) -> Plan:
     check = rules.range_check((value, out.dtype))
     return Plan(lambda value, like, *, out: assign(value, out=out), check=check)
 
@@ -70,7 +70,7 @@ def _full_like(value: Spec, like: Spec, *, out: Spec, **attributes: object) -> P
 def _like(x: Any, value: Any, dtype: Any, order: Any, shape: Any) -> Route:
     known = rules.known(x)
     if known is None:
-        return _full_like, (value, x, shape, dtype, order), {}
+        return fill_like, (value, x, shape, dtype, order), {}
     # `x` is no operand here, so the launch neither waits for its values nor fails with them.
     shape = known.shape if shape is None else as_shape(shape)
     layout = layout_of(known.shape, known.dtype, known.strides)

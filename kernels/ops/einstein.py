@@ -8,8 +8,8 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.kernels.ops import rules
+from millstream.kernels.ops.builders import Call, Viewing
 from millstream.kernels.ops.computed import by_numpy
-from millstream.kernels.ops.defining import Call, Viewing
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout, layout_of
 from millstream.memory.spec import Shape, Spec

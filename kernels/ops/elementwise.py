@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from millstream.kernels.ops.defining import Op
+from millstream.kernels.ops.builders import Op
 from millstream.kernels.ops.ufuncs import from_ufunc as from_ufunc
 from millstream.memory.buffer import Buffer
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from millstream.base.errors import ShapeError
 from millstream.kernels.ops import rules
+from millstream.kernels.ops.builders import Op
 from millstream.kernels.ops.computed import computed
-from millstream.kernels.ops.defining import Op
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Shape, Spec
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from millstream.kernels.binding import CHEAP_ELEMENTS
 from millstream.kernels.ops import rules
-from millstream.kernels.plans import Plan
+from millstream.kernels.plans.binding import CHEAP_ELEMENTS
+from millstream.kernels.plans.cache import Plan
 from millstream.memory.spec import DType, Spec
 
 BLOCK_BYTES = 128 << 10

@@ -6,8 +6,8 @@ import numpy as np
 
 from millstream.base.errors import ShapeError
 from millstream.kernels.ops import rules
+from millstream.kernels.ops.builders import Viewing
 from millstream.kernels.ops.computed import computed
-from millstream.kernels.ops.defining import Viewing
 from millstream.memory.spec import Shape, Spec, is_bfloat16
 
 __all__ = ["allclose", "angle", "array_equal", "diff", "imag", "isclose", "nan_to_num", "real"]

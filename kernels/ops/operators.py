@@ -11,9 +11,9 @@ import numpy as np
 
 from millstream.base.errors import DTypeError
 from millstream.kernels.ops import elementwise
-from millstream.kernels.ops.defining import Op, op
+from millstream.kernels.ops.builders import Op, op
 from millstream.kernels.ops.ufuncs import infer_ufunc
-from millstream.kernels.plans import Plan
+from millstream.kernels.plans.cache import Plan
 from millstream.kernels.signature import SCALARS
 from millstream.memory.buffer import Buffer
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from millstream.base.errors import ShapeError
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.arranging import diagonal_of
+from millstream.kernels.ops.arrange import diagonal_of
 from millstream.kernels.ops.blas_turns import THREADED_PRODUCTS, in_turn, products
+from millstream.kernels.ops.builders import op
 from millstream.kernels.ops.computed import computed
-from millstream.kernels.ops.defining import op
 from millstream.kernels.ops.ufuncs import loop_dtypes, ufunc_arguments
-from millstream.kernels.plans import Plan
+from millstream.kernels.plans.cache import Plan
 from millstream.memory.layout import Layout
 from millstream.memory.spec import DType, Shape, Spec
 

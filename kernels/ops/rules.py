@@ -12,8 +12,8 @@ from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout, layout_of
 from millstream.memory.spec import DType, Shape, Spec, as_dtype, as_integers
 from millstream.memory.views import normalize_axes
+from millstream.streams.copies.transfers import snapshot
 from millstream.streams.task import Task
-from millstream.streams.transfers import snapshot
 
 INDEX = np.dtype(np.intp)
 CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")

@@ -10,8 +10,8 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.defining import Call, Op, op
-from millstream.kernels.plans import Plan
+from millstream.kernels.ops.builders import Call, Op, op
+from millstream.kernels.plans.cache import Plan
 from millstream.memory.spec import DType, Spec
 
 _WEAK: dict[str, type] = {"i": int, "f": float, "c": complex}

@@ -21,10 +21,13 @@ Edge: TypeAlias = tuple[Node, str]
 """A task that is waited for, and how, as in "comes after"."""
 
 _MOST_VISITS = 48
-_FIRST_REVIEW, _LONGEST_REVIEW = 0.05, 1.0  # Seconds between looks at a doubtful await.
+_FIRST_REVIEW, _LONGEST_REVIEW = (
+    0.05,
+    1.0,
+)  # Seconds between looks at an await that may be in a cycle.
 
 _awaits: dict[Node, dict["Await", None]] = {}  # By the task whose code is waiting.
-_doubtful: dict["Await", None] = {}
+_under_review: dict["Await", None] = {}
 
 
 class Await:
@@ -33,7 +36,7 @@ class Await:
     Making it raises DeadlockError if the wait could never end.
     """
 
-    _reviews = 0  # How often the doubtful ones have been looked at again, all together.
+    _reviews = 0  # How often those under review have been looked at again, all together.
 
     def __init__(self, waiter: Node, target: Node, tie: Tie) -> None:
         self.waiter = waiter
@@ -47,20 +50,20 @@ class Await:
             raise self._error([(target, "awaits"), *path])
         if tie() and _would_jam(waiter, target):
             raise self._jam()
-        self.doubtful = path is not None or search.cut_short
+        self.needs_review = path is not None or search.cut_short
         """Whether to call `review` now and then."""
 
     def begin(self) -> None:
         _awaits.setdefault(self.waiter, {})[self] = None
-        if self.doubtful:
-            _doubtful[self] = None
+        if self.needs_review:
+            _under_review[self] = None
 
     async def wait(self, flag: Flag) -> None:
         """Wait for the flag that the target's end sets, unless that turns out to be a deadlock."""
         try:
             self.begin()
             pause = _FIRST_REVIEW
-            while self.doubtful:
+            while self.needs_review:
                 await self.waiter.engine.bridge.wait_at_most(flag, pause)
                 if flag.is_set():
                     return
@@ -80,7 +83,7 @@ class Await:
             raise self._error(self._cycle)
 
     def end(self) -> None:
-        _doubtful.pop(self, None)
+        _under_review.pop(self, None)
         others = _awaits.get(self.waiter, {})
         others.pop(self, None)
         if not others:
@@ -104,14 +107,14 @@ class Await:
 
 
 def _review_all() -> None:
-    while cycle := find_cycle(each.target for each in _doubtful.copy()):
+    while cycle := find_cycle(each.target for each in _under_review.copy()):
         nodes = [node for node, _ in cycle]
         steps = zip(nodes, [*nodes[1:], nodes[0]], strict=True)
         caught = [
             (position, each)
             for position, (waiter, target) in enumerate(steps, 1)
             for each in _awaits.get(waiter, {}).copy()
-            if each.target is target and each in _doubtful
+            if each.target is target and each in _under_review
         ]
         if not caught:
             return

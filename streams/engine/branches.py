@@ -19,7 +19,7 @@ from millstream.streams.engine.work import (
     Work,
     marker_label,
 )
-from millstream.tracing.records import Label, Track
+from millstream.tracing.record.records import Label, Track
 
 
 class _Steps(Owner):

@@ -9,14 +9,14 @@ from typing import Any, Self, final
 
 from millstream.base.sites import Site
 from millstream.memory.core import Region, Strand, User
-from millstream.scheduler.blas import Share
+from millstream.scheduler.backends.blas import Share
 from millstream.streams.checks.awaits import TaskBody
 from millstream.streams.engine.branches import Fork
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.work import Kind, Placement, State, Work
 from millstream.streams.loop.bridge import Bridge
-from millstream.tracing.records import Detail, Label, Track
+from millstream.tracing.record.records import Detail, Label, Track
 
 running: ContextVar[Node | None]
 """The task whose user code this is. It is set in the task's own copy of the context."""

@@ -46,7 +46,7 @@ from millstream.base.native import later
 from millstream.streams.engine.work import PENDING as STILL_PENDING
 from millstream.streams.engine.work import Kind, Placement, State, marker
 from millstream.streams.loop.current import current_bridge
-from millstream.tracing.records import Detail
+from millstream.tracing.record.records import Detail
 
 cdef extern from *:
     int PyContext_Enter(object context) except -1

@@ -30,8 +30,8 @@ from millstream.streams.engine.work import (
     Placement,
 )
 from millstream.streams.loop.bridge import Bridge
-from millstream.tracing import records
-from millstream.tracing.records import Origin, Track
+from millstream.tracing.record import records
+from millstream.tracing.record.records import Origin, Track
 
 
 class Engine(Scheduler):

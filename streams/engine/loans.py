@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from millstream.base.errors import TaskCancelled
 from millstream.base.sites import Site, where
-from millstream.memory import marks
 from millstream.memory.core import Region
+from millstream.memory.history import marks
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from millstream.memory import marks
 from millstream.memory.core import Region
+from millstream.memory.history import marks
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import Failure
 

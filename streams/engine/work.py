@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Final
 
 from millstream.memory.core import Region
-from millstream.tracing import records
-from millstream.tracing.records import Label
+from millstream.tracing.record import records
+from millstream.tracing.record.records import Label
 
 if TYPE_CHECKING:
     from millstream.streams.engine.core import Executor, Gate, Node, Outcome
@@ -131,9 +131,9 @@ class Work:
         """Whether, though PENDING, it is code on some thread that only its own return can end."""
         return False
 
-    def runs_on(self, thread: int) -> bool:
-        """Whether, though PENDING, its code is running on this thread, which isn't the device's."""
-        return False
+    def guest(self) -> tuple[object, int] | None:
+        """If it runs on a caller's executor: that, and its thread there, or 0 if it has none."""
+        return None
 
     def reads_as_it_writes(self) -> bool:
         """Whether it may read an input after a write of its own. A built-in op acts as if not."""

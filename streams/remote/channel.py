@@ -17,7 +17,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Self
 
-from millstream.streams.remote.pickling import Pickler
+from millstream.streams.remote.pickles import Pickler
 
 _LARGE = 64 << 10  # Bytes. A smaller array is quicker inside the pickle.
 _ALIGNMENT = 64

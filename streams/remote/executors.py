@@ -11,14 +11,14 @@ from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
 
 from millstream.memory.allocator import HostArray
-from millstream.streams.arguments import Arguments
+from millstream.streams.calls.arguments import Arguments
+from millstream.streams.calls.functions import FunctionWork
 from millstream.streams.core import mark_running
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import cancelled
 from millstream.streams.engine.work import PENDING, Placement
-from millstream.streams.functions import FunctionWork
 from millstream.streams.remote.failures import replied, unloadable, unpicklable
-from millstream.streams.remote.pickling import Pickler
+from millstream.streams.remote.pickles import Pickler
 from millstream.streams.remote.replies import RETURNED, answer
 
 
@@ -121,9 +121,9 @@ class ExecutorWork(FunctionWork):
     def blocks(self) -> bool:
         return self._future is not None
 
-    def runs_on(self, thread: int) -> bool:
+    def guest(self) -> tuple[object, int]:
         call = self._call
-        return call is not None and call.thread == thread
+        return self._executor, 0 if call is None else call.thread
 
     def release(self) -> None:
         super().release()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from millstream.streams.remote.pickling import take_call
+from millstream.streams.remote.pickles import take_call
 
 Packed = TypeVar("Packed")
 

@@ -216,7 +216,7 @@ async def test_debug_runs_a_ready_task_inside_submit_and_raises_there():
 
 
 async def test_a_launch_that_workers_share_is_never_taken_for_a_cheap_one(monkeypatch):
-    monkeypatch.setattr("millstream.kernels.tiling.SHARED_BYTES", 64)
+    monkeypatch.setattr("millstream.kernels.loops.tiles.SHARED_BYTES", 64)
     monkeypatch.setattr("millstream.streams.engine.helpers.most_threads", lambda executor: 2)
     finish = []
 

@@ -16,8 +16,8 @@ import millstream as ms
 from millstream.memory import core
 from millstream.memory.core import record
 from millstream.memory.layout import layout_of
-from millstream.memory.pool import Pool
-from millstream.tracing.records import Origin
+from millstream.memory.pool.pool import Pool
+from millstream.tracing.record.records import Origin
 from support import assert_linear
 
 SITE = (sys._getframe().f_code, 0)

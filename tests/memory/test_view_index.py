@@ -7,7 +7,7 @@ import pytest
 
 import millstream as ms
 from millstream.memory import core
-from millstream.memory.footprints import Footprint
+from millstream.memory.history.footprints import Footprint
 
 SHAPE = (6, 8, 5)
 BYTES = np.arange(np.prod(SHAPE)).reshape(SHAPE)

@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 
 import millstream as ms
 from millstream.memory import views
-from millstream.memory.byteset import ByteSet, overlap
+from millstream.memory.history.byteset import ByteSet, overlap
 from millstream.memory.layout import layout_of
 from support import conformance
 

@@ -7,7 +7,7 @@ import threadpoolctl
 
 import millstream as ms
 from millstream.kernels.ops import blas_turns
-from millstream.scheduler import blas
+from millstream.scheduler.backends import blas
 from support import Blocker, eventually
 
 CONTROLLER = threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import millstream as ms
-from millstream.scheduler.threads import default_workers
+from millstream.scheduler.backends.threads import default_workers
 from support import Blocker, Hold, checkpoint, eventually, on_each_loop
 from support.control import PATIENCE
 

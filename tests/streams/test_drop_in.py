@@ -265,3 +265,16 @@ async def test_a_tuple_subclass_arrives_as_itself_whatever_its_constructor_takes
     pair.name = "mine"
     found = await device.stream().run(lambda p: (type(p), p.name, p[0].tolist(), p[1]), pair)
     assert found == (Pair, "mine", [0], 2)
+
+
+async def test_a_buffer_is_found_below_more_containers_than_python_could_recurse_through():
+    def innermost(value):
+        while isinstance(value, list):
+            (value,) = value
+        return value.tolist()
+
+    async with ms.open_device() as device:
+        nested = device.zeros(1)
+        for _ in range(5000):
+            nested = [nested]
+        assert await device.default_stream.run(innermost, nested) == [0]

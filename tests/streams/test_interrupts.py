@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import random
+import signal
 import threading
 import warnings
 
@@ -9,7 +11,7 @@ import pytest
 
 import millstream as ms
 from support.calls import CALLS, assert_works
-from support.injection import NEVER_AWAITED, RUNNERS, CtrlC, Injection, sweep
+from support.injection import EXHAUSTIVE, NEVER_AWAITED, RUNNERS, CtrlC, Injection, RealCtrlC, sweep
 from support.invariants import validate
 
 pytestmark = pytest.mark.filterwarnings(NEVER_AWAITED)
@@ -43,3 +45,22 @@ def test_a_device_outlives_an_interrupted_call(name, warm, loop):
     for thread in set(threading.enumerate()) - before:
         thread.join(30)  # One whose start was interrupted is told to stop, but not waited for.
         assert not thread.is_alive()
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="It needs a timer's signals.")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # In a finalizer.
+@pytest.mark.parametrize("loop", RUNNERS)
+def test_a_device_outlives_a_real_signal_in_any_call(loop):
+    async def main():
+        delays, hits = random.Random(loop), 0
+        for name, program in list(CALLS.items()) * (300 if EXHAUSTIVE else 20):
+            injection = RealCtrlC(2 ** delays.uniform(1, 7))
+            try:
+                await trial(program, delays.random() < 0.5, injection)
+            except BaseException as error:
+                error.add_note(f"in {name}, after a signal at {injection.where}")
+                raise
+            hits += injection.interrupted
+        assert hits
+
+    RUNNERS[loop](main)

@@ -8,8 +8,8 @@ from numpy.testing import assert_array_equal
 
 import millstream as ms
 from millstream import ops
-from millstream.kernels import tiling
-from millstream.scheduler import blas
+from millstream.kernels.loops import tiles
+from millstream.scheduler.backends import blas
 from support import Blocker, conformance, eventually
 from support.control import PATIENCE
 
@@ -17,7 +17,7 @@ from support.control import PATIENCE
 @pytest.fixture(autouse=True)
 def two_cores_and_small_blocks(monkeypatch):
     monkeypatch.setattr(blas, "usable_cores", lambda: 2)
-    monkeypatch.setattr(tiling, "SHARED_BYTES", 1)
+    monkeypatch.setattr(tiles, "SHARED_BYTES", 1)
 
 
 def divisible(run):

@@ -111,10 +111,10 @@ async def test_a_wait_that_the_pool_adds_orders_nothing(device):
     hold = Hold(a)
     a.submit(touch, ms.writes(x), scratch)
     scratch.free()
-    heir = device.empty(4)
+    successor = device.empty(4)
     hold.release()
-    await heir.numpy()
-    await b.submit(touch, ms.writes(heir))
+    await successor.numpy()
+    await b.submit(touch, ms.writes(successor))
     with pytest.raises(ms.RaceError):
         b.submit(touch, x)
 

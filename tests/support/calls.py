@@ -5,6 +5,7 @@ call may have taken effect or not, but never twice, and must harm no other task.
 """
 
 import contextlib
+import gc
 
 import numpy as np
 
@@ -114,6 +115,15 @@ async def write_a_view(device, injection):
         x[1:3] += y[:2]
     hold.release()
     among(injection, await values(x), [0, 1, 2, 0], [0, 0, 0, 0])
+
+
+@call
+async def wrap_an_array(device, injection):
+    array = np.ones(2)
+    with injection:
+        device.wrap(array)
+    gc.collect(0)
+    assert await values(device.wrap(array) + 1) == [2, 2]
 
 
 @call

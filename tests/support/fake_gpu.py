@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import millstream as ms
-from millstream.scheduler.pytorch import drivers
+from millstream.scheduler.backends.pytorch import drivers
 from millstream.streams.engine.work import ISSUED
 from support.control import PATIENCE, eventually
 

@@ -7,7 +7,9 @@ import asyncio
 import dis
 import os
 import random
+import signal
 import sys
+import traceback
 
 import pytest
 import trio
@@ -84,6 +86,26 @@ class CtrlC(Injection):
     def act(self):
         self.interrupted = True
         raise KeyboardInterrupt
+
+
+class RealCtrlC(CtrlC):
+    """A signal `at` microseconds into the block. Unlike a tracer, it can land in native code."""
+
+    def __enter__(self):
+        self._usual = signal.signal(signal.SIGALRM, self._on_signal)
+        signal.setitimer(signal.ITIMER_REAL, self.at / 1e6)
+
+    def _on_signal(self, number, frame):
+        stack = [each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)]
+        in_call = any(name.startswith("millstream.") for name in stack) or "support.calls" in stack
+        if in_call and __name__ not in stack[:2] and self.reaches(frame):
+            self.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            self.act()
+
+    def __exit__(self, kind, error, traceback):
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, self._usual)
+        return self.interrupted and isinstance(error, KeyboardInterrupt)
 
 
 def run_on_asyncio(main):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import millstream as ms
-from millstream.tracing import records
+from millstream.tracing.record import records
 
 SHARED = Path(__file__).parents[3] / "shared"
 

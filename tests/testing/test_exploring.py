@@ -297,7 +297,7 @@ def test_exhaustive_search_covers_every_order_and_says_so():
 
 
 def test_skipping_commuting_steps_loses_no_outcome():
-    from millstream.testing.exhaustive import Exhaustive
+    from millstream.testing.search.exhaustive import Exhaustive
 
     async def program():
         log = []
@@ -358,7 +358,7 @@ def test_a_schedule_that_will_not_shrink_is_still_short(monkeypatch):
                 stream.submit(log.append, number)
         assert sum(a > b for a, b in itertools.pairwise(log)) < 10
 
-    monkeypatch.setattr("millstream.testing.shrinking._MOST_RUNS", 5)
+    monkeypatch.setattr("millstream.testing.search.shrink._MOST_RUNS", 5)
     for strategy in ("random", "mixed"):
         schedule = failure_of(program, strategy=strategy).schedule
         assert len(schedule) < 40

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import millstream as ms
-from millstream.testing.stage import leaves
+from millstream.testing.run.stage import leaves
 
 GALLERY = Path(__file__).parents[2] / "examples/gallery"
 EXAMPLES = {path.stem: runpy.run_path(str(path)) for path in sorted(GALLERY.glob("[a-z]*.py"))}
@@ -17,7 +17,7 @@ each_example = pytest.mark.parametrize("name", EXAMPLES)
 REPLAY_ALL = """
 import json, runpy, sys
 import millstream as ms
-from millstream.testing.stage import leaves
+from millstream.testing.run.stage import leaves
 
 raised = {}
 for path, schedule in json.loads(sys.argv[1]).items():

@@ -15,7 +15,7 @@ import trio
 import millstream as ms
 from millstream import ops
 from millstream.testing import explore
-from millstream.testing.exhaustive import Exhaustive
+from millstream.testing.search.exhaustive import Exhaustive
 
 PROGRAMS = int(os.environ.get("MILLSTREAM_REDUCED_PROGRAMS", 10))
 MOST_RUNS = int(os.environ.get("MILLSTREAM_UNREDUCED_RUNS", 300))

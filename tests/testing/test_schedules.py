@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import millstream as ms
-from millstream.testing.schedules import Incident, Schedule, Seeded
+from millstream.testing.search.schedules import Incident, Schedule, Seeded
 
 numbers = st.integers(0, 2**40)
 schedules = st.builds(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import millstream as ms
-from millstream.testing.stage import leaves
+from millstream.testing.run.stage import leaves
 
 HERE = Path(__file__).parent
 GALLERY = json.loads((HERE / "fixtures/gallery-version-1.json").read_text())

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import trio
 
-from millstream.testing.trio_loop import TrioLoop
+from millstream.testing.loops.trio_loop import TrioLoop
 
 
 class ByName:

@@ -3,7 +3,7 @@
 import pytest
 
 import millstream as ms
-from millstream.tracing.spans import Span
+from millstream.tracing.record.spans import Span
 from support.pages import (
     MIDDLE_OF,
     details,

@@ -9,7 +9,7 @@ import pytest
 
 import millstream as ms
 from millstream import ops
-from millstream.tracing import records
+from millstream.tracing.record import records
 from support import Hold, conformance, eventually
 from support.traces import Script, by_name
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import millstream as ms
-from millstream.tracing.formats import saving
+from millstream.tracing.formats import save
 from support.traces import Script, by_name, eventful, launched, on_host, profile, shared, streams_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -96,7 +96,7 @@ def test_a_save_that_fails_leaves_the_old_file_and_nothing_else(tmp_path, monkey
 
     path = tmp_path / "t.json"
     path.write_text("old")
-    monkeypatch.setattr(saving, "chrome_json", interrupted)
+    monkeypatch.setattr(save, "chrome_json", interrupted)
     with pytest.raises(KeyboardInterrupt):
         eventful().save(path)
     assert path.read_text() == "old"

@@ -3,7 +3,7 @@ import time
 import trio
 
 import millstream as ms
-from millstream.tracing.spans import Span
+from millstream.tracing.record.spans import Span
 from support import conformance
 from support.traces import Script, findings, kernel, launched, on_host, profile
 

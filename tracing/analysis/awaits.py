@@ -9,7 +9,7 @@ import re
 import attrs
 import numpy as np
 
-from millstream.tracing.columns import (
+from millstream.tracing.model.columns import (
     NO_INDEX,
     NO_TIME,
     Chronology,
@@ -18,8 +18,8 @@ from millstream.tracing.columns import (
     holding,
     lookup,
 )
-from millstream.tracing.host import AWAIT
-from millstream.tracing.timeline import Category, Timeline
+from millstream.tracing.model.timeline import Category, Timeline
+from millstream.tracing.record.host import AWAIT
 
 _BLOCKS = re.compile(
     rf"{AWAIT}$|(cu|hip|mtia|aclrt)\w*Synchronize|(cuda|hip)(Free|Memcpy|MemcpyWithStream)$"

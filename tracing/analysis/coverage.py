@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from millstream.tracing.columns import Column
+from millstream.tracing.model.columns import Column
 
 
 class Coverage:

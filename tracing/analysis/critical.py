@@ -4,8 +4,8 @@ import attrs
 import numpy as np
 
 from millstream.tracing.analysis.awaits import blocking_calls
-from millstream.tracing.columns import NO_INDEX, Chronology, Column, Mask, lookup
-from millstream.tracing.timeline import Reason, Timeline
+from millstream.tracing.model.columns import NO_INDEX, Chronology, Column, Mask, lookup
+from millstream.tracing.model.timeline import Reason, Timeline
 
 
 @attrs.frozen(eq=False)

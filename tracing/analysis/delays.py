@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from millstream.tracing.columns import NO_INDEX
-from millstream.tracing.peers import late_arrivals, missing_ranks
-from millstream.tracing.timeline import Timeline
+from millstream.tracing.model.columns import NO_INDEX
+from millstream.tracing.model.peers import late_arrivals, missing_ranks
+from millstream.tracing.model.timeline import Timeline
 
 
 class Delays(NamedTuple):

@@ -10,7 +10,8 @@ import attrs
 from millstream.tracing.analysis.results import KernelSummary, RankSummary, Report, StepSummary
 from millstream.tracing.analysis.summary import summarise_ranks
 from millstream.tracing.analysis.totals import Totals
-from millstream.tracing.kernel_names import told_apart
+from millstream.tracing.model.kernel_names import told_apart
+from millstream.tracing.model.timeline import Timeline
 from millstream.tracing.text import (
     change,
     counted,
@@ -20,7 +21,6 @@ from millstream.tracing.text import (
     shortened,
     table,
 )
-from millstream.tracing.timeline import Timeline
 
 Times: TypeAlias = Sequence[float]
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from millstream.tracing.analysis.delays import Delays
 from millstream.tracing.analysis.results import Finding, RankSummary, StepSummary
-from millstream.tracing.columns import NO_INDEX, NO_TIME
-from millstream.tracing.kernel_names import without_noise
-from millstream.tracing.peers import missing_ranks
+from millstream.tracing.model.columns import NO_INDEX, NO_TIME
+from millstream.tracing.model.kernel_names import without_noise
+from millstream.tracing.model.peers import missing_ranks
+from millstream.tracing.model.timeline import Category, Reason, SliceState, Timeline
 from millstream.tracing.text import counted, duration, ranks_named, reason_named, shortened
-from millstream.tracing.timeline import Category, Reason, SliceState, Timeline
 
 _STANDS_OUT = 1.2  # Times the median step.
 # A task is stuck after a second, or if nothing has ended for this share of the trace.

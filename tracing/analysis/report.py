@@ -15,7 +15,7 @@ from millstream.tracing.analysis.results import (
     StepSummary,
     TaskInfo,
 )
-from millstream.tracing.kernel_names import told_apart
+from millstream.tracing.model.kernel_names import told_apart
 from millstream.tracing.text import (
     by_reason,
     counted,

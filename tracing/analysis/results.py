@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import attrs
 
-from millstream.tracing.timeline import Reason
+from millstream.tracing.model.timeline import Reason
 
 
 class Report:

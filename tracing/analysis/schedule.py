@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from millstream.tracing.analysis.awaits import all_awaits
-from millstream.tracing.columns import (
+from millstream.tracing.model.columns import (
     NEVER,
     NO_INDEX,
     NO_TIME,
@@ -25,8 +25,8 @@ from millstream.tracing.columns import (
     previous,
     smallest,
 )
-from millstream.tracing.timeline import Reason, Tasks, Timeline
-from millstream.tracing.waits import stream_predecessors
+from millstream.tracing.model.timeline import Reason, Tasks, Timeline
+from millstream.tracing.model.waits import stream_predecessors
 
 _HANDOVER = 10  # A freed worker starts on a task in under this share of the time that it waited.
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from millstream.tracing.analysis.coverage import Coverage
 from millstream.tracing.analysis.results import StepSummary
-from millstream.tracing.columns import (
+from millstream.tracing.model.columns import (
     NEVER,
     NO_INDEX,
     NO_TIME,
@@ -19,8 +19,8 @@ from millstream.tracing.columns import (
     smallest,
     total,
 )
-from millstream.tracing.timeline import Category, Reason, Tasks, Timeline
-from millstream.tracing.waits import stream_predecessors
+from millstream.tracing.model.timeline import Category, Reason, Tasks, Timeline
+from millstream.tracing.model.waits import stream_predecessors
 
 
 def summarise_steps(timeline: Timeline, computing: Coverage) -> Mapping[int, Sequence[StepSummary]]:

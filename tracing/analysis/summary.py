@@ -22,10 +22,10 @@ from millstream.tracing.analysis.results import (
 from millstream.tracing.analysis.step_usage import summarise_steps
 from millstream.tracing.analysis.tasks import describe_tasks
 from millstream.tracing.analysis.totals import Totals
-from millstream.tracing.columns import NO_TIME, Mask
-from millstream.tracing.kernel_names import looks_like_communication, without_noise
+from millstream.tracing.model.columns import NO_TIME, Mask
+from millstream.tracing.model.kernel_names import looks_like_communication, without_noise
+from millstream.tracing.model.timeline import Category, Reason, SliceState, Timeline
 from millstream.tracing.text import shortened
-from millstream.tracing.timeline import Category, Reason, SliceState, Timeline
 
 _TOP = 10
 _UNFINISHED_SHOWN = 20

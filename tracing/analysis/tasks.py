@@ -8,9 +8,9 @@ import numpy as np
 
 from millstream.tracing.analysis.critical import Path
 from millstream.tracing.analysis.results import TaskInfo, by_word
-from millstream.tracing.columns import NO_INDEX, NO_TIME, Column
-from millstream.tracing.peers import missing_ranks
-from millstream.tracing.timeline import Reason, SliceState, Timeline
+from millstream.tracing.model.columns import NO_INDEX, NO_TIME, Column
+from millstream.tracing.model.peers import missing_ranks
+from millstream.tracing.model.timeline import Reason, SliceState, Timeline
 
 
 def describe_path(timeline: Timeline, path: Path) -> list[TaskInfo]:

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 
 from millstream.tracing.analysis.results import KernelSummary
-from millstream.tracing.columns import Column, Numbering
-from millstream.tracing.timeline import Timeline
+from millstream.tracing.model.columns import Column, Numbering
+from millstream.tracing.model.timeline import Timeline
 
 
 class Totals:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from millstream.tracing.analysis.coverage import Coverage
-from millstream.tracing.columns import NO_TIME, Column, Mask, largest, total
-from millstream.tracing.timeline import Category, Reason, Timeline
+from millstream.tracing.model.columns import NO_TIME, Column, Mask, largest, total
+from millstream.tracing.model.timeline import Category, Reason, Timeline
 
 
 def busy_and_idle(timeline: Timeline) -> tuple[Column, dict[Reason, Column]]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from millstream.base.errors import UsageError
 from millstream.tracing.analysis.schedule import HostClock, NewTimes, reschedule
-from millstream.tracing.columns import (
+from millstream.tracing.model.columns import (
     NEVER,
     NO_INDEX,
     NO_TIME,
@@ -19,10 +19,17 @@ from millstream.tracing.columns import (
     Numbering,
     lookup,
 )
+from millstream.tracing.model.peers import with_peer_flows
+from millstream.tracing.model.timeline import (
+    Category,
+    Prediction,
+    Reason,
+    StepRange,
+    Tasks,
+    Timeline,
+)
+from millstream.tracing.model.waits import with_waits
 from millstream.tracing.patterns import compile_pattern
-from millstream.tracing.peers import with_peer_flows
-from millstream.tracing.timeline import Category, Prediction, Reason, StepRange, Tasks, Timeline
-from millstream.tracing.waits import with_waits
 
 
 def what_if(timeline: Timeline, factors: Mapping[str, float]) -> Timeline:

@@ -7,9 +7,17 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from millstream.tracing.columns import NEVER, NO_INDEX, Column, Mask, Numbering, distinct, lookup
 from millstream.tracing.formats.dialects import HostRole
-from millstream.tracing.timeline import NO_SPAN, SliceLabel, SpanPath, Tasks, Timeline
+from millstream.tracing.model.columns import (
+    NEVER,
+    NO_INDEX,
+    Column,
+    Mask,
+    Numbering,
+    distinct,
+    lookup,
+)
+from millstream.tracing.model.timeline import NO_SPAN, SliceLabel, SpanPath, Tasks, Timeline
 
 _MODULE = "nn.Module: "
 _LONGEST_SPAN = 2000  # Ranges that are never closed would otherwise nest without end.

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 import attrs
 
-from millstream.tracing import kernel_names
-from millstream.tracing.timeline import Category
+from millstream.tracing.model import kernel_names
+from millstream.tracing.model.timeline import Category
 
 Scalar: TypeAlias = str | int | float | None
 

@@ -13,14 +13,14 @@ import msgspec
 import numpy as np
 
 from millstream.base.errors import TraceError
-from millstream.tracing.columns import NO_TIME, Numbering
 from millstream.tracing.formats.callers import Details, describe_shapes, users_line
 from millstream.tracing.formats.dialects import Names, Place, Scalar
 from millstream.tracing.formats.document import Document
 from millstream.tracing.formats.launches import StreamWait
 from millstream.tracing.formats.profile import Profile, Slices
 from millstream.tracing.formats.times import nanoseconds, parse_nanoseconds
-from millstream.tracing.timeline import Samples, SliceState
+from millstream.tracing.model.columns import NO_TIME, Numbering
+from millstream.tracing.model.timeline import Samples, SliceState
 
 _ABSENT = msgspec.Raw(b"")
 

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeAlias
 import attrs
 import numpy as np
 
-from millstream.tracing.columns import NO_INDEX, NO_TIME, Column, Mask, largest, lookup
-from millstream.tracing.timeline import Category, Flows, Reason, Tasks, Timeline
-from millstream.tracing.waits import stream_predecessors, with_waits
+from millstream.tracing.model.columns import NO_INDEX, NO_TIME, Column, Mask, largest, lookup
+from millstream.tracing.model.timeline import Category, Flows, Reason, Tasks, Timeline
+from millstream.tracing.model.waits import stream_predecessors, with_waits
 
 StreamKey: TypeAlias = tuple[str, str]
 """A pid and a stream's number."""

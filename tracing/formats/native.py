@@ -12,13 +12,13 @@ import msgspec
 import numpy as np
 
 from millstream.base.errors import TraceError
-from millstream.tracing.columns import NO_INDEX, NO_TIME, Column, Numbering, lookup
 from millstream.tracing.formats.document import Document
 from millstream.tracing.formats.times import nanoseconds
 from millstream.tracing.formats.writer import VERSION
-from millstream.tracing.peers import stranded_parts, with_peer_flows
-from millstream.tracing.steps import with_steps
-from millstream.tracing.timeline import (
+from millstream.tracing.model.columns import NO_INDEX, NO_TIME, Column, Numbering, lookup
+from millstream.tracing.model.peers import stranded_parts, with_peer_flows
+from millstream.tracing.model.steps import with_steps
+from millstream.tracing.model.timeline import (
     NO_SPAN,
     Category,
     Flows,

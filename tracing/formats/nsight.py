@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import TraceError
-from millstream.tracing.columns import NEVER, Column, Numbering
 from millstream.tracing.formats.callers import Details, describe_shapes
 from millstream.tracing.formats.dialects import Names, Place, Scalar
 from millstream.tracing.formats.launches import StreamWait
 from millstream.tracing.formats.profile import Profile, Slices
+from millstream.tracing.model.columns import NEVER, Column, Numbering
 
 MAGIC = b"SQLite format 3\0"
 

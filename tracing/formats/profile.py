@@ -9,13 +9,21 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from millstream.tracing import kernel_names
-from millstream.tracing.columns import NEVER, Column, Numbering, Table, distinct, holding, outermost
 from millstream.tracing.formats.callers import Details, with_callers
 from millstream.tracing.formats.dialects import Dialects, HostRole, Meaning, Names, Place, Scalar
 from millstream.tracing.formats.launches import StreamWait, with_launches_and_waits
-from millstream.tracing.steps import with_steps
-from millstream.tracing.timeline import (
+from millstream.tracing.model import kernel_names
+from millstream.tracing.model.columns import (
+    NEVER,
+    Column,
+    Numbering,
+    Table,
+    distinct,
+    holding,
+    outermost,
+)
+from millstream.tracing.model.steps import with_steps
+from millstream.tracing.model.timeline import (
     Category,
     Flows,
     Memory,

@@ -6,7 +6,7 @@ from decimal import Decimal
 import msgspec
 import numpy as np
 
-from millstream.tracing.columns import NO_TIME, Column
+from millstream.tracing.model.columns import NO_TIME, Column
 
 _LIMIT = 4e15  # Microseconds. Beyond it, nanoseconds overflow.
 _EXACT = 2**43  # Below it, a float tells nanoseconds apart.

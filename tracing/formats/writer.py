@@ -10,9 +10,9 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from millstream.tracing import layout
-from millstream.tracing.columns import NO_INDEX, NO_TIME, Numbering
-from millstream.tracing.timeline import (
+from millstream.tracing.model import layout
+from millstream.tracing.model.columns import NO_INDEX, NO_TIME, Numbering
+from millstream.tracing.model.timeline import (
     Prediction,
     Reason,
     SliceLabel,

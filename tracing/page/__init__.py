@@ -6,9 +6,9 @@ import string
 from collections.abc import Mapping
 from importlib import resources
 
+from millstream.tracing.model.timeline import Timeline
 from millstream.tracing.page.payload import payload
 from millstream.tracing.text import printable
-from millstream.tracing.timeline import Timeline
 
 # They run as one script, in this order.
 _SCRIPTS = (

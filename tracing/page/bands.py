@@ -7,9 +7,9 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from millstream.tracing import layout
 from millstream.tracing.analysis.results import RankSummary
-from millstream.tracing.columns import (
+from millstream.tracing.model import layout
+from millstream.tracing.model.columns import (
     NO_INDEX,
     Column,
     Mask,
@@ -19,7 +19,7 @@ from millstream.tracing.columns import (
     holding,
     lookup,
 )
-from millstream.tracing.timeline import Category, Nesting, SpanPath, Timeline
+from millstream.tracing.model.timeline import Category, Nesting, SpanPath, Timeline
 
 _DEEPEST_SPAN = 2
 _MOST_LEVELS = 3

@@ -157,7 +157,7 @@ class Model {
     const laneAt = (place) => this.row(this.path[Math.max(place, 0)]).lane;
     this.crossings = new Tally(this.path.length, (place) => laneAt(place) !== laneAt(place - 1));
     this.busy = new Tally(this.count, (task) => columns.duration[task]);
-    this.troubled = new Tally(this.count, (task) => columns.state[task] !== 0);
+    this.unsuccessful = new Tally(this.count, (task) => columns.state[task] !== 0);
     this.failed = new Tally(this.count, (task) => this.state(task) === "failed");
   }
 

@@ -185,7 +185,7 @@ class Painter extends Brush {
         const from = width === 1 ? Math.floor(x) : this.x(model.workStart(task));
         this.fill("critical", from, y + height + 1, Math.max(x + width - from, 1), 2, 0.85);
       }
-      if (model.troubled.over(task, next)) marked.push(...this.toMark(task, next));
+      if (model.unsuccessful.over(task, next)) marked.push(...this.toMark(task, next));
       task = next;
     }
     if (marked.length) placeMarks(this, marked, y + height / 2);
@@ -193,10 +193,10 @@ class Painter extends Brush {
 
   /** Of the tasks in one pixel, the first failure, and the first other one that needs a mark. */
   toMark(first, last) {
-    const { failed, troubled } = this.model;
+    const { failed, unsuccessful } = this.model;
     const failure = failed.over(first, last) ? failed.next(first) : NONE;
-    const other = troubled.next(first) === failure ? failure + 1 : first;
-    const found = [failure, troubled.over(other, last) ? troubled.next(other) : NONE];
+    const other = unsuccessful.next(first) === failure ? failure + 1 : first;
+    const found = [failure, unsuccessful.over(other, last) ? unsuccessful.next(other) : NONE];
     return found.filter((task) => task !== NONE);
   }
 

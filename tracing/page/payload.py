@@ -8,14 +8,14 @@ import zlib
 
 import numpy as np
 
-from millstream.tracing import layout
 from millstream.tracing.analysis.critical import critical_path
 from millstream.tracing.analysis.summary import summarise
-from millstream.tracing.columns import NO_TIME, Column, Numbering, distinct, lookup
+from millstream.tracing.model import layout
+from millstream.tracing.model.columns import NO_TIME, Column, Numbering, distinct, lookup
+from millstream.tracing.model.peers import missing_ranks
+from millstream.tracing.model.timeline import Category, Reason, SliceState, Tasks, Timeline
 from millstream.tracing.page.bands import find_bands
 from millstream.tracing.page.rows import arrange
-from millstream.tracing.peers import missing_ranks
-from millstream.tracing.timeline import Category, Reason, SliceState, Tasks, Timeline
 
 _MEMORY_POINTS = 200_000
 _LABEL_TEXTS = ("name", "shapes", "note", "source", "error")

@@ -3,9 +3,9 @@
 import attrs
 import numpy as np
 
-from millstream.tracing import layout
-from millstream.tracing.columns import Column, Numbering
-from millstream.tracing.timeline import Category, Timeline, TraceLane
+from millstream.tracing.model import layout
+from millstream.tracing.model.columns import Column, Numbering
+from millstream.tracing.model.timeline import Category, Timeline, TraceLane
 
 
 def arrange(timeline: Timeline) -> tuple[list[dict[str, object]], Column]:

@@ -129,7 +129,7 @@ class View {
       [from, to] = [Math.min(from, model.start[first]), Math.max(to, model.end[last - 1])];
     }
     const isBrief = from < to && to - from < (end - start) / 4;
-    if (isBrief && !model.troubled.total) this.show(from - (to - from) / 10, to + (to - from) / 10);
+    if (isBrief && !model.unsuccessful.total) this.show(from - (to - from) / 10, to + (to - from) / 10);
     else this.fit();
   }
 

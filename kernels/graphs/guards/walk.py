@@ -40,7 +40,7 @@ class Unwatchable(Exception):
 class Wrapper:
     """A callable of the library's own that runs a program's function while it is recorded."""
 
-    def _wrapped(self) -> Iterable[object]:
+    def wrapped(self) -> Iterable[object]:
         raise NotImplementedError
 
 
@@ -368,7 +368,7 @@ class Walk:
         if isinstance(value, Task | Writes):
             self._visit(value.out if isinstance(value, Task) else value.buffer, path)
         elif isinstance(value, Wrapper):
-            for each in value._wrapped():
+            for each in value.wrapped():
                 self._visit(each, path)
         elif isinstance(value, Definition):
             self._watch_name(value, None, "token", value.token, path)

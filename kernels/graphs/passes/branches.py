@@ -2,7 +2,6 @@
 
 import math
 
-from millstream.kernels import tiling
 from millstream.kernels.graphs.passes.order import conflicts, predecessors
 from millstream.kernels.graphs.program import (
     CollectiveStep,
@@ -14,6 +13,7 @@ from millstream.kernels.graphs.program import (
     Program,
     counted,
 )
+from millstream.kernels.loops import tiles
 
 WORTHWHILE = 400.0
 """The least time, in microseconds, that a branch must save: a few times what its waits cost."""
@@ -101,7 +101,7 @@ def cost(step: GraphStep) -> float:
     """A guess at its time on one core, in microseconds."""
     members = step.members if isinstance(step, FusedStep) else [step]
     if all(isinstance(each, KernelStep) and each.binding.by_block for each in members):
-        return sum(tiling.effort(each.label) for each in members) / _BYTES_PER_MICROSECOND
+        return sum(tiles.effort(each.label) for each in members) / _BYTES_PER_MICROSECOND
     moving = step.label.nbytes / _BYTES_PER_MICROSECOND
     if isinstance(step, KernelStep | DynamicStep) and not step.kernel.inline:
         return moving + WORTHWHILE  # A user's kernel may take any time.

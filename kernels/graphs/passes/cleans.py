@@ -1,6 +1,5 @@
 """Insert the atomic cleans that accumulating kernels need, and merge neighbouring ones."""
 
-from millstream.kernels.graphs.accesses import Cover
 from millstream.kernels.graphs.program import (
     Base,
     CleanStep,
@@ -12,7 +11,8 @@ from millstream.kernels.graphs.program import (
     counted,
     total_label,
 )
-from millstream.kernels.staging import Staging
+from millstream.kernels.graphs.replay.accesses import Cover
+from millstream.kernels.plans.adapters import Staging
 
 
 def insert(program: Program) -> str:

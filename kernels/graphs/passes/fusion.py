@@ -5,7 +5,6 @@ from typing import TypeGuard
 
 import numpy as np
 
-from millstream.kernels import tiling
 from millstream.kernels.graphs.program import (
     Base,
     FusedStep,
@@ -15,9 +14,10 @@ from millstream.kernels.graphs.program import (
     View,
     listed,
 )
+from millstream.kernels.loops import tiles
 from millstream.memory.layout import layout_of
 from millstream.memory.spec import ALIGNMENT, round_up
-from millstream.tracing.records import Label
+from millstream.tracing.record.records import Label
 
 BLOCK_BYTES = 512 << 10
 """Of the widest operand. Less is hardly faster on one thread, and makes two queue for the GIL."""
@@ -99,8 +99,8 @@ def _widest(chain: list[KernelStep]) -> int:
 
 
 def _threads(chain: list[KernelStep], program: Program) -> int:
-    effort = sum(tiling.effort(step.label) for step in chain)
-    return program.threads if effort >= tiling.SHARED_BYTES else 1
+    effort = sum(tiles.effort(step.label) for step in chain)
+    return program.threads if effort >= tiles.SHARED_BYTES else 1
 
 
 def _fused(chain: list[KernelStep], uses: Counter[Base], program: Program) -> FusedStep:

@@ -4,7 +4,7 @@ A matmul's bias and activation so work on the product where it lies, while it is
 """
 
 from millstream.kernels.graphs.program import Base, GraphStep, KernelStep, Program, View, counted
-from millstream.kernels.ops.copying import assign
+from millstream.kernels.ops.copies import assign
 
 LEAST_BYTES = 4 << 10
 """Below this, NumPy's check of the overlap costs more than the cache gives."""

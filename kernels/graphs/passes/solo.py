@@ -10,7 +10,7 @@ def simplify(program: Program) -> str:
 
 
 def _is_copy(step: GraphStep) -> bool:
-    if not isinstance(step, CollectiveStep) or step.collective._comm.size > 1:
+    if not isinstance(step, CollectiveStep) or len(step.collective.channel.members) > 1:
         return False
     if step.label.name not in ("all_reduce", "reduce", "broadcast"):
         return False

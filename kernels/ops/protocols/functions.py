@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import UsageError
+from millstream.kernels.launch.call import stream_for
 from millstream.kernels.ops.protocols.refusals import (
     array_written,
     asks_for_c_order,
@@ -17,7 +18,6 @@ from millstream.kernels.ops.protocols.refusals import (
     taken_keywords,
 )
 from millstream.kernels.ops.protocols.ufuncs import REDUCTIONS
-from millstream.kernels.request import stream_for
 from millstream.memory import views
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout

@@ -11,12 +11,12 @@ import numpy as np
 
 from millstream.base.errors import ShapeError, UsageError
 from millstream.kernels.ops import keys, rules
+from millstream.kernels.ops.builders import Call, Op, op
 from millstream.kernels.ops.computed import by_numpy, computed
-from millstream.kernels.ops.defining import Call, Op, op
-from millstream.kernels.ops.indexing import infer_setitem
+from millstream.kernels.ops.index import infer_setitem
 from millstream.kernels.ops.reductions import reduced_shape
 from millstream.kernels.ops.ufuncs import loop_dtypes
-from millstream.kernels.plans import Plan
+from millstream.kernels.plans.cache import Plan
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.spec import Shape, Spec
 

@@ -23,7 +23,7 @@ from millstream.kernels.collectives.calls import (
 from millstream.kernels.collectives.transport import Staging
 from millstream.memory.allocator import Array
 from millstream.memory.layout import Layout
-from millstream.scheduler.pytorch import arrays
+from millstream.scheduler.backends.pytorch import arrays
 from millstream.scheduler.transports.pytorch.link import GlooLink, as_timeout
 from millstream.scheduler.transports.remote.crossings import Crossing
 from millstream.scheduler.transports.remote.link import GRACE, Finished

@@ -13,9 +13,9 @@ import pytest
 
 import millstream as ms
 from millstream import ops
-from millstream.kernels import tiling
 from millstream.kernels.graphs import passes
 from millstream.kernels.graphs.passes import branches, fusion, in_place
+from millstream.kernels.loops import tiles
 from support.settings import HAS_TORCH
 
 SIDE = 4
@@ -31,7 +31,7 @@ SEEDS = 4 * (len(SKIPS) - 1)
 @pytest.fixture(autouse=True)
 def small_arrays_count_as_large(monkeypatch):
     monkeypatch.setattr(fusion, "BLOCK_BYTES", 40)
-    monkeypatch.setattr(tiling, "SHARED_BYTES", 256)
+    monkeypatch.setattr(tiles, "SHARED_BYTES", 256)
     monkeypatch.setattr(in_place, "LEAST_BYTES", 0)
     monkeypatch.setattr(branches, "WORTHWHILE", 0.01)
 

@@ -8,8 +8,8 @@ import pytest
 
 import millstream as ms
 from millstream import ops
-from millstream.kernels.graphs import routines, sweeps
 from millstream.kernels.graphs.passes import fusion
+from millstream.kernels.graphs.replay import routines, sweeps
 from support import Blocker
 
 CASES = 300

@@ -5,7 +5,6 @@ import pytest
 
 import millstream as ms
 from millstream import ops
-from millstream.kernels.graphs import accesses
 from millstream.kernels.graphs.passes import (
     arena,
     branches,
@@ -18,7 +17,8 @@ from millstream.kernels.graphs.passes import (
     segments,
 )
 from millstream.kernels.graphs.program import Program
-from millstream.kernels.graphs.recorder import Recorder
+from millstream.kernels.graphs.record.recorder import Recorder
+from millstream.kernels.graphs.replay import accesses
 
 LARGE = 1 << 18
 

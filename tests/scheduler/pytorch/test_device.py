@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import millstream as ms
 from millstream import ops
-from millstream.scheduler.pytorch.drivers import Accelerator
+from millstream.scheduler.backends.pytorch.drivers import Accelerator
 from support import conformance, on_each_loop
 from support.settings import HAS_GPU, TORCH_SETTINGS
 

@@ -9,8 +9,8 @@ import trio
 
 import millstream as ms
 from millstream import ops
-from millstream.scheduler.pytorch import clock, executor, native_streams
-from millstream.scheduler.pytorch.ops import defining
+from millstream.scheduler.backends.pytorch import clock, executor, native_streams
+from millstream.scheduler.backends.pytorch.ops import builders
 from support import Hold, background, eventually
 from support.control import PATIENCE
 from support.fake_gpu import Long, issued
@@ -330,8 +330,8 @@ async def test_an_op_that_counts_sleeps_while_the_device_is_behind(gpu, name, mo
         long.finish()
         await long.task
         over, sleeping = gpu.stall(long.native_stream), threading.Event()
-        settle = defining.settle
-        monkeypatch.setattr(defining, "settle", lambda at: (sleeping.set(), settle(at)))
+        settle = builders.settle
+        monkeypatch.setattr(builders, "settle", lambda at: (sleeping.set(), settle(at)))
         getattr(ops, name)(long.out)
         await eventually(lambda: gpu.spun or sleeping.is_set())
         over.set()

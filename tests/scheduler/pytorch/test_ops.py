@@ -12,7 +12,7 @@ import torch
 import millstream as ms
 from millstream import ops
 from millstream.memory.spec import kind_of
-from millstream.scheduler.pytorch.ops.ufuncs import WAYS
+from millstream.scheduler.backends.pytorch.ops.ufuncs import WAYS
 from support import conformance
 from support.settings import TORCH_SETTINGS
 

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import millstream as ms
+from millstream.streams.checks import deadlock
 from support import Blocker, conformance, eventually
 
 colour = contextvars.ContextVar("colour")
@@ -151,3 +152,24 @@ def test_on_mpi4py_futures(tmp_path):
     pytest.importorskip("mpi4py")
     mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent)
     run_script(tmp_path, ON_MPI, mpiexec or "mpiexec", "-n", "2")
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+async def test_blocking_its_only_thread_on_more_of_its_work_is_a_deadlock(threads, concurrency):
+    async with ms.open_device() as device:
+        queue = device.queue(concurrency=concurrency, executor=threads)
+        with pytest.raises(ms.DeadlockError):
+            await queue.run(lambda: queue.submit_threadsafe(int).result())
+        assert await queue.run(abs, -1) == 1
+
+
+async def test_blocking_one_of_its_threads_is_no_deadlock_while_another_will_be_free():
+    with ThreadPoolExecutor(2) as threads:
+        async with ms.open_device() as device:
+            queue, blocker = device.queue(concurrency=3, executor=threads), Blocker()
+            queue.submit(blocker)
+            await blocker.started()
+            outer = queue.submit(lambda: queue.submit_threadsafe(abs, -1).result())
+            await eventually(deadlock.any_awaits)
+            blocker.release()
+            assert await outer == 1

@@ -1,0 +1,1 @@
+"""Calling a graph's function once, and taking down what it submits."""

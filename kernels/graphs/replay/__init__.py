@@ -1,0 +1,1 @@
+"""Running an optimised recording on a call's buffers."""

@@ -1,0 +1,307 @@
+"""Launches of dynamic shape, which select, infer, plan and allocate when they become ready."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from millstream.base.errors import DTypeError, ShapeError, UsageError
+from millstream.base.sites import Site
+from millstream.kernels.axis_order import arranged
+from millstream.kernels.definition import Definition
+from millstream.kernels.launch.call import KernelCall, pack
+from millstream.kernels.launch.outlines import outlines
+from millstream.kernels.plans.binding import check_out, obtain
+from millstream.kernels.plans.cache import Binding, PlanCache
+from millstream.kernels.plans.context import context_of
+from millstream.kernels.signature import Signature, attributes_key, keep_attributes, spec_of
+from millstream.memory.aliases import Aliases, Lending, watch
+from millstream.memory.allocator import Array
+from millstream.memory.buffer import Buffer
+from millstream.memory.layout import Layout, dense, layout_like, layout_of, memory_order
+from millstream.memory.pending import Outline, Pending, Placed
+from millstream.memory.spec import as_dtype, as_integers
+from millstream.memory.subclasses import check_plain
+from millstream.streams.dynamic_output import DynamicOutput
+from millstream.streams.engine.core import Node, running
+from millstream.streams.engine.work import Kind, Placement, Work
+from millstream.streams.task import Task
+from millstream.tracing.record.records import Label
+
+_CLEAN = Label("atomic_clean", "kernel")
+
+
+def launch_dynamic(call: KernelCall, plans: PlanCache | None) -> Task:
+    work, outs, several = prepare_dynamic(call, plans)
+    call.intake.commit(work)
+    return call.stream.put(work, call.site, pack(outs, several))
+
+
+def prepare_dynamic(call: KernelCall, plans: PlanCache | None) -> tuple[Work, list[Buffer], bool]:
+    """The work, its outputs, and whether they are a tuple."""
+    kernel, stream = call.kernel, call.stream
+    work = DynamicLaunch(call, plans)
+    if call.outs is not None:
+        outs, several = list(call.outs), len(call.outs) > 1
+    else:
+        foreseen, several = work.foresee(call)
+        work.outputs = [DynamicOutput(stream.context.pool, outline) for outline in foreseen]
+        outs = [as_result(kernel, output.buffer()) for output in work.outputs]
+    if not kernel.pure:
+        given = (*call.operands, *outs)
+        work.watches = [watch(each.lease) if isinstance(each, Buffer) else None for each in given]
+    work.count = len(outs)
+    work.reads, work.writes = call.accesses(outs)
+    work.gates = kernel.gates
+    return work, outs, several
+
+
+def as_result(kernel: Definition, out: Buffer) -> Buffer:
+    """Mark a new output as a scalar, if it is one or may turn out to be."""
+    out.scalar = kernel.scalars and not out.outline().ndim
+    return out
+
+
+class DynamicLaunch(Work):
+    count = 0
+    outputs: Sequence[DynamicOutput] = ()
+    watches: Sequence[Aliases | None] = ()  # For a user's kernel: the operands', then the outputs'.
+
+    def __init__(self, call: KernelCall, plans: PlanCache | None) -> None:
+        kernel = self._kernel = call.kernel
+        known = [buffer.layout for buffer in call.buffers if buffer.layout is not None]
+        label = Label(kernel.name, "kernel", known, sum(layout.nbytes for layout in known))
+        super().__init__(label, Kind.KERNEL, Placement.WORKER)
+        self.inputs = call.intake.inputs
+        self._context = context_of(call.stream)
+        self._plans = plans
+        self._operands = [
+            each.place() if isinstance(each, Buffer) else each for each in call.operands
+        ]
+        self._outs = None if call.outs is None else [out.place() for out in call.outs]
+        self._value_positions = call.value_positions
+        self._direct = kernel.infer is not None and not kernel.bounded  # It writes `out` itself.
+        self._signature = Signature(
+            (),
+            keep_attributes(call.attributes),
+            written=call.written,
+            adds=call.adds,
+            aliased=self._direct and call.aliased,
+        )
+        attributes_key(self._signature.attributes)  # Refuses a buffer among the attributes.
+        kernel.check_call(len(self._operands), call.attributes)
+        self._leases: list[Any] = []  # Scratch, held until the task ends.
+        self._binding: Binding | None = None
+        unknown = any(type(each) is Pending for each in (*self._operands, *(self._outs or ())))
+        valued = any(type(self._operands[place]) is Placed for place in self._value_positions)
+        if not (unknown or valued):
+            self._binding = self._bind(self._operands, self._outs)  # So its errors come at submit.
+
+    def foresee(self, call: KernelCall) -> tuple[list[Outline], bool]:
+        """What is certain of each output, and whether they are a tuple."""
+        kernel, binding = self._kernel, self._binding
+        if binding is None or kernel.infer is None:
+            count, several = self._declared()
+            if kernel.pure:
+                return outlines(kernel, call.operands, self._signature.attributes, count), several
+            return [Outline(contiguous=kernel.infer is not None)] * count, several
+        # A user's bounded kernel may return a shape with any number of axes.
+        ranked = kernel.pure or not kernel.bounded
+        return [
+            Outline(each.dtype, len(each.shape) if ranked else None, each.contiguous)
+            for each in self._in_order(binding.outputs)
+        ], binding.several
+
+    def _in_order(self, layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
+        """A bounded op fills its outputs in C order, and they are rearranged afterwards."""
+        kernel, signature = self._kernel, self._signature
+        if not kernel.bounded:
+            return layouts
+        return arranged(kernel, signature.operands, signature.attributes, layouts)
+
+    def _declared(self) -> tuple[int, bool]:
+        declared = self._kernel.outputs
+        if callable(declared):
+            specs = [
+                None if type(each) is Pending else spec_of(_form(each)) for each in self._operands
+            ]
+            declared = declared(*specs, **self._signature.attributes)
+        return 1 if declared is None else declared, bool(declared)
+
+    def _bind(self, operands: list[Any], outs: Sequence[Any] | None) -> Binding:
+        signature = self._signature
+        signature.operands = tuple(map(_form, operands))
+        if outs and self._direct:
+            signature.outs = tuple(out.layout for out in outs)
+        signature.values = {place: self._value(operands[place]) for place in self._value_positions}
+        return obtain(self._kernel, self._context, signature, self._plans)
+
+    def _value(self, operand: Any) -> Any:
+        if type(operand) is not Placed:
+            return operand
+        return np.array(self._context.allocator.to_host(operand.array))[()]
+
+    def reads_as_it_writes(self) -> bool:
+        return not self._kernel.pure
+
+    def run(self, node: Node) -> None:
+        running.set(node)
+        operands = [each.resolve() if type(each) is Pending else each for each in self._operands]
+        outs = None if self._outs is None else [out.resolve() for out in self._outs]
+        if self._binding is None:
+            self._binding = self._bind(operands, outs)
+        self._run_bound(node, operands, outs)
+
+    def _run_bound(self, node: Node, operands: list[Any], outs: Sequence[Placed] | None) -> None:
+        # No local holds the binding: a failure's traceback would put off the plan's release.
+        assert self._binding is not None
+        layouts, site = self._binding.outputs, node.site
+        arrays = [each.array if type(each) is Placed else each for each in operands]
+        if self._binding.check is not None:
+            self._binding.check(*arrays)
+        if self._kernel.infer is not None:
+            self._check_count(len(layouts))
+        node.relabel(self, self._binding.label)
+
+        final = self._in_order(layouts)
+        if outs is None and final == layouts:
+            # Not by `zip`: stopped halfway, CPython's can hide an output from the collector.
+            targets = [self.outputs[at].allocate(each, site) for at, each in enumerate(layouts)]
+        elif outs is not None and self._direct:
+            targets = [out.array for out in outs]
+        else:
+            targets = [self._temporary(layout, site) for layout in layouts]
+        staged = len(self._leases)
+        scratch = [self._temporary(layout, site) for layout in self._binding.scratch]
+        if self._binding.cleans:
+            self._clean(node, [(*targets, *scratch)[place] for place in self._binding.cleans])
+        out = pack(targets, self._binding.several)
+        result = self._caller(len(targets), staged)(*arrays, *scratch, out=out)
+
+        if self._kernel.infer is None:
+            self._keep(self._returned(result), outs, site)
+        elif self._kernel.bounded:
+            self._trim(result, final, outs, site)
+        else:
+            for output in self.outputs:
+                output.publish()
+
+    def _caller(self, targets: int, staged: int) -> Callable[..., Any]:
+        """The first `staged` of the temporaries stand for the outputs, and the rest are scratch."""
+        assert self._binding is not None
+        if self._kernel.pure:
+            return self._binding.call  # type: ignore[no-any-return]
+        count, own = len(self._operands), [watch(lease) for lease in self._leases]
+        outputs = own[:staged] or self.watches[count : count + targets]
+        watches = [*self.watches[:count], *own[staged:], *outputs]
+        return Lending(
+            self._binding.call, self._context.allocator, watches, self._signature.written
+        )
+
+    def _clean(self, node: Node, arrays: Sequence[Array]) -> None:
+        """The outputs don't exist until this task runs, so their clean is a part of it."""
+        now = node.engine.now
+        start = now()
+        for array in arrays:
+            self._context.allocator.zero(array)
+        if node.timed and node.work is self:  # In a replay, the step as a whole is a part.
+            node.tell().parts = [(_CLEAN, start, now())]
+
+    def _temporary(self, layout: Layout, site: Site) -> Array:
+        self._leases.append(self._context.pool.allocate(layout, None, site, wait=False))
+        return self._leases[-1].block.array
+
+    def _check_count(self, count: int) -> None:
+        if count != self.count:
+            raise UsageError(
+                f"{self._kernel.name!r} has {count} outputs here, but {self.count} were expected "
+                f"when it was submitted. Declare them with @ms.kernel(outputs={count})."
+            )
+
+    def _returned(self, result: Any) -> list[tuple[Layout, Any]]:
+        """The arrays that a kernel with no `infer` has returned."""
+        if result is None and self.count and not self._signature.written:
+            raise DTypeError(
+                f"Kernel {self._kernel.name!r} returned None. Return its result, give it infer= "
+                "and write into `out`, or declare @ms.kernel(outputs=0)."
+            )
+        if result is None:
+            results = [np.empty(0)] * self.count
+        else:
+            results = list(result) if isinstance(result, tuple) else [result]
+        self._check_count(len(results))
+        assert self._binding is not None
+        if self._binding.on_host or result is None:
+            check_plain(results)
+            # With several, storing one might overwrite an operand that the next is a view of.
+            results = [np.array(each, copy=len(results) > 1 or None) for each in results]
+            layouts = [layout_like(each, as_dtype(each.dtype)) for each in results]
+        else:
+            layouts = [layout_like(self._context.allocator.adopt(each).layout) for each in results]
+        return list(zip(layouts, results, strict=True))
+
+    def _keep(
+        self, results: list[tuple[Layout, Any]], outs: Sequence[Placed] | None, site: Site
+    ) -> None:
+        allocator = self._context.allocator
+        for position, (layout, values) in enumerate(results):
+            store = allocator.from_host if isinstance(values, np.ndarray) else allocator.copy
+            if outs is None:
+                store(self.outputs[position].allocate(layout, site), values)
+            else:
+                check_out(self._kernel, layout, outs[position].layout)
+                store(outs[position].array, values)
+        for output in self.outputs:
+            output.publish()
+
+    def _trim(
+        self, result: Any, bounds: Sequence[Layout], outs: Sequence[Placed] | None, site: Site
+    ) -> None:
+        """Cut each output down to the shape that the run returned for it."""
+        assert self._binding is not None
+        shapes = result if self._binding.several else [result]
+        if result is None or len(shapes) != len(bounds):
+            raise UsageError(
+                f"Bounded kernel {self._kernel.name!r} must return the shape of each output."
+            )
+        layouts = [self._within(*pair) for pair in zip(shapes, bounds, strict=True)]
+        allocator = self._context.allocator
+        for position, layout in enumerate(layouts):
+            if outs is None and all(each.contiguous for each in bounds):
+                self.outputs[position].publish(layout)
+                continue
+            block = self._leases[position].block
+            values = allocator.array(block.segment, block.offset, layout)
+            if outs is None:
+                order = memory_order(bounds[position].shape, bounds[position].strides)
+                output = self.outputs[position]
+                allocator.copy(
+                    output.allocate(dense(layout.shape, layout.dtype, order), site), values
+                )
+                output.publish()
+            else:
+                check_out(self._kernel, layout, outs[position].layout)
+                allocator.copy(outs[position].array, values)
+
+    def _within(self, returned: Any, bound: Layout) -> Layout:
+        """A shape, or a number of rows, as a layout."""
+        shape = as_integers(returned)
+        if not isinstance(returned, tuple | list):
+            shape += bound.shape[1:]
+        if min(shape, default=0) < 0 or math.prod(shape) > bound.size:
+            raise ShapeError(
+                f"{self._kernel.name!r} returned shape {shape}, beyond its bound of {bound.shape}."
+            )
+        return layout_of(shape, bound.dtype)
+
+    def release(self) -> None:
+        self.outputs = self.watches = ()
+        self._leases.clear()
+        self._binding = self._outs = self._plans = None
+        self._operands = []
+        self._signature.values = {}
+
+
+def _form(operand: Any) -> Any:
+    return operand.layout if type(operand) is Placed else type(operand)

@@ -1,0 +1,194 @@
+"""The few ways in which ops are put together."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, overload
+
+import attrs
+import numpy as np
+
+from millstream.base.errors import DTypeError, MillstreamError
+from millstream.base.sites import Site
+from millstream.kernels import axis_order
+from millstream.kernels.kernel import Kernel
+from millstream.kernels.launch.call import stream_for
+from millstream.kernels.ops.bfloat16 import infer_widened, needs_widening, plan_widened
+from millstream.kernels.ops.docstrings import Documented
+from millstream.kernels.plans.cache import Plan
+from millstream.memory.buffer import Buffer
+from millstream.memory.spec import Spec
+from millstream.streams.core import BaseStream, Launchable
+from millstream.streams.stream import Stream
+from millstream.streams.task import Task
+
+Call: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
+"""An op's operands and attributes, in the one form that its implementations see."""
+
+Route: TypeAlias = tuple["Op[Buffer]", tuple[Any, ...], dict[str, Any]]
+"""An op, and the arguments and keywords to call it with."""
+
+# NumPy has other code, with other results, for when their later operands are one number. A piece
+# of an operand could be that where the whole is not.
+_SHORTCUTS = ("clip", "power")
+
+UNEVEN = ("fmax", "fmin")
+"""NumPy's loops for these choose between 0.0 and -0.0 by how near an element is to their end."""
+
+Result = TypeVar("Result", covariant=True)
+
+
+class Op(Kernel, Documented, Generic[Result]):
+    """A built-in kernel. Type checkers know what a call of it returns."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **keywords: Any) -> Result: ...
+
+
+class Viewing(Op[Buffer]):
+    """An op for which NumPy may give a view of the operand, or the operand itself.
+
+    Called on a buffer, with no `out=`, it does so too. Submitted, it is a task that makes a copy.
+    """
+
+    view: Callable[..., Buffer | None]
+    """Of the operands and attributes. None if NumPy would copy."""
+
+    def __call__(
+        self, /, *args: Any, out: Any = None, stream: Any = None, **keywords: Any
+    ) -> Buffer:
+        if out is None:
+            (x, *others), named, attributes = self.normalize(args, out, dict(keywords))
+            x = x.out if isinstance(x, Task) else x
+            viewed = named is None and isinstance(x, Buffer)
+            if viewed and (view := self.view(x, *others, **attributes)) is not None:
+                return view
+        return self.launch(*args, out=out, stream=stream, **keywords)
+
+    def launch(self, /, *args: Any, **keywords: Any) -> Buffer:
+        return Op.__call__(self, *args, **keywords)
+
+    def views(self, view: Callable[..., Buffer | None]) -> None:
+        self.view = view
+
+
+AnOp = TypeVar("AnOp", bound=Op[Any])
+
+
+def one_operand(x: Any) -> Call:
+    return (x,), {}
+
+
+@overload
+def op(
+    arguments: Callable[..., Call], infer: Callable[..., Any], kind: type[AnOp], /, **options: Any
+) -> Callable[[Callable[..., Any]], AnOp]: ...
+@overload
+def op(
+    arguments: Callable[..., Call], infer: Callable[..., Any], /, **options: Any
+) -> Callable[[Callable[..., Any]], Op[Buffer]]: ...
+def op(
+    arguments: Callable[..., Call],
+    infer: Callable[..., Any],
+    kind: type[Op[Any]] = Op,
+    /,
+    *,
+    name: str | None = None,
+    required: int | None = None,
+    inline: bool = True,
+    contiguous: bool = False,
+    takes_out: bool = True,
+    model: Callable[..., Any] | None = None,
+    scalars: bool = True,
+    can_fail: bool = False,
+    casts_out: bool = False,
+    **options: Any,
+) -> Callable[[Callable[..., Any]], Op[Any]]:
+    """Make an op of a plan step. Operands after the first `required` may be None.
+
+    `kind` is its class, which is needed if it doesn't return one buffer. See `Definition` for
+    `model`, `scalars`, `can_fail` and `casts_out`.
+    """
+
+    def make(planner: Callable[..., Any]) -> Op[Any]:
+        title = name or planner.__name__
+
+        def checked(*specs: Spec | None, **attributes: Any) -> Any:
+            if any(spec is None for spec in specs[:required]):
+                raise DTypeError(f"{title!r} takes buffers, arrays and numbers, but got None.")
+            try:
+                if needs_widening(made, specs, attributes):
+                    return infer_widened(infer, *specs, **attributes)
+                return infer(*specs, **attributes)
+            except MillstreamError as error:
+                operands = ", ".join(_describe(spec) for spec in specs)
+                raise type(error)(f"{title}({operands}): {error}") from None
+
+        def planned(*specs: Spec | None, **attributes: Any) -> Any:
+            if needs_widening(made, specs, attributes):
+                return plan_widened(planner, *specs, **attributes)
+            return planner(*specs, **attributes)
+
+        made = kind(title, infer=checked, arguments=arguments, inline=inline, **options)
+        made.pure, made.scalars = True, scalars
+        made.can_fail, made.casts_out = can_fail, casts_out
+        made.model = model or (axis_order.elementwise if made.elementwise else None)
+        made.planner(contiguous=contiguous)(
+            _divisible(title, planned) if made.elementwise else planned
+        )
+        outputs = ["out"] * takes_out + ["add_to"] * bool(made.accumulates)
+        made.document(title, planner.__doc__, arguments, outputs)
+        return made
+
+    return make
+
+
+def _describe(operand: Any) -> str:
+    """What `infer` got for an operand: its spec, or its value."""
+    if isinstance(operand, np.ndarray):
+        operand = Spec(operand.shape, operand.dtype)
+    if isinstance(operand, Spec) and operand.weak:
+        return type(operand.dtype.type().item()).__name__
+    return str(operand)
+
+
+def _divisible(name: str, planner: Callable[..., Plan]) -> Callable[..., Plan]:
+    """Every elementwise op's `run` must take pieces as well as the whole."""
+
+    def plan(*specs: Spec | None, **options: Any) -> Plan:
+        varies = name in _SHORTCUTS and any(each and each.size > 1 for each in specs[1:])
+        return attrs.evolve(planner(*specs, **options), divisible=not (varies or name in UNEVEN))
+
+    return plan
+
+
+class Routed(Launchable, Documented):
+    """An op that is a launch of another. Its function picks that one, and the arguments for it."""
+
+    def __init__(self, route: Callable[..., Route]) -> None:
+        self.name = route.__name__
+        self._route = route
+        self.document(self.name, route.__doc__, route, ["out"])
+
+    def __call__(self, /, *args: Any, stream: Stream | None = None, **keywords: Any) -> Buffer:
+        chosen = stream_for(stream, *args, *keywords.values())
+        kernel, args, keywords = self._resolve(args, keywords)
+        return kernel(*args, stream=chosen, **keywords)
+
+    def __repr__(self) -> str:
+        return f"<Op {self.name!r}>"
+
+    def submit_to(
+        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+    ) -> Task:
+        kernel, args, kwargs = self._resolve(args, kwargs)
+        return kernel.submit_to(stream, args, kwargs, site)
+
+    def _resolve(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Route:
+        out = keywords.pop("out", None)
+        try:
+            kernel, args, keywords = self._route(*args, **keywords)
+        except TypeError as error:
+            if isinstance(error, MillstreamError):
+                raise
+            raise DTypeError(f"{error}.") from None
+        return kernel, args, {**keywords, "out": out}

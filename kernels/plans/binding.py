@@ -1,0 +1,280 @@
+"""The first three steps of a launch, which a cached plan skips: select, infer and plan."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from millstream.base.errors import DTypeError, ShapeError, UsageError
+from millstream.base.options import at_least
+from millstream.base.sites import caller, locate
+from millstream.kernels.axis_order import arranged
+from millstream.kernels.definition import Definition
+from millstream.kernels.loops import tiles
+from millstream.kernels.loops.direct import direct, is_copy
+from millstream.kernels.plans.adapters import Staging
+from millstream.kernels.plans.cache import Binding, Plan, PlanCache, placement_of, release_plan
+from millstream.kernels.plans.context import KernelContext
+from millstream.kernels.plans.families import broadcasts
+from millstream.kernels.selection import HOST, Choice, choices
+from millstream.kernels.signature import (
+    Form,
+    Signature,
+    attributes_key,
+    keep_attributes,
+    spec_of,
+)
+from millstream.memory.layout import Layout, layout_like, layout_of
+from millstream.memory.spec import Spec
+from millstream.streams.engine.core import running
+from millstream.streams.engine.work import Kind
+from millstream.tracing.record.records import Label
+
+CHEAP_ELEMENTS = 1024
+"""A built-in kernel on arrays no larger takes a few microseconds: less than queueing it would."""
+
+
+def obtain(
+    kernel: Definition, context: KernelContext, signature: Signature, plans: PlanCache | None = None
+) -> Binding:
+    """The binding for this signature, from the cache if it is there."""
+    inferred = None
+    if signature.values and kernel.infer is not None:
+        # A plan is made for the shapes that the values give, and never for the values.
+        inferred = _infer(kernel, signature.operands, signature)
+    signature = attrs.evolve(signature, attributes=keep_attributes(signature.attributes))
+    options = attributes_key(signature.attributes)
+    key = signature.key(kernel.token, options, inferred)
+    if plans is None or plans is context.plans:
+        plans, key = context.plans, key if kernel.caches_plans else None
+    binding = plans.find(key)
+    if binding is None:
+        binding = _bind(kernel, context, signature)
+        # A kernel may be a model's method or closure, so its plans go when it does.
+        is_op = getattr(context.ops, kernel.name, None) is kernel
+        owners = [] if is_op else [kernel]
+        plans.keep(key, binding, [*owners, *options.identified], options.nbytes)
+        shared = is_op and key is not None and plans is context.plans and not options.identified
+        if shared and binding.as_defined and binding.by_block:
+            plans.found_family(key, binding)
+    return binding
+
+
+def _bind(kernel: Definition, context: KernelContext, signature: Signature) -> Binding:
+    kernel.check_call(len(signature.operands), signature.attributes)
+    kinds = dict.fromkeys([*context.kernel_kinds, HOST])
+    for choice in choices(kernel.implementations, list(kinds), signature, context.allocator):
+        results, several = _infer(kernel, choice.operands, signature)
+        if not all(map(choice.takes, results)):
+            continue
+        if signature.outs is None and not kernel.bounded:
+            results = arranged(kernel, signature.operands, signature.attributes, results)
+        targets = _targets(kernel, results, signature, choice)
+        options = dict(signature.attributes)
+        if targets and choice.implementation.device == HOST:  # Others may return their result.
+            kernel.check_takes_out()
+        if targets:
+            specs = tuple(layout.spec for layout, _ in targets)
+            options["out"] = specs if several else specs[0]
+        plan = choice.implementation.plan(*map(spec_of, choice.operands), **options)
+        if plan is NotImplemented:
+            continue
+        if not isinstance(plan, Plan):
+            raise UsageError(f"The plan step of {kernel.name!r} must return an ms.Plan: {plan!r}.")
+        try:
+            binding = _assemble(kernel, context, signature, choice, plan, results, targets, several)
+        except BaseException:
+            if plan.release is not None:
+                release_plan(plan.release)
+            raise
+        if plan.release is not None:
+            context.plans.release_with(binding, plan.release)
+        return binding
+    given = ", ".join(_describe(form) for form in signature.operands)
+    kind = context.engine.origin.kind
+    supported = "".join(f"\n  {each}" for each in kernel.implementations) or " nothing yet."
+    raise DTypeError(
+        f"Kernel {kernel.name!r} has no implementation for ({given}) on {kind!r}, even "
+        f"with casts that lose nothing. Convert the operands with astype(). It supports:{supported}"
+    )
+
+
+def _describe(form: Form) -> str:
+    return str(form.dtype) if isinstance(form, Layout) else form.__name__
+
+
+def _infer(
+    kernel: Definition, operands: Sequence[Form], signature: Signature
+) -> tuple[tuple[Layout, ...], bool]:
+    """The outputs' layouts, and whether they come as a tuple."""
+    if kernel.infer is None:
+        return (), False
+    given = [signature.values.get(place, spec_of(form)) for place, form in enumerate(operands)]
+    try:
+        found = kernel.infer(*given, **signature.attributes)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next:
+            raise
+        raise DTypeError(
+            f"infer= of {kernel.name!r} must take the same attributes and operands: {error}."
+        ) from None
+    several = isinstance(found, tuple | list)
+    specs = found if several else () if found is None else (found,)
+    if not all(isinstance(spec, Spec) for spec in specs):
+        raise UsageError(
+            f"infer= of {kernel.name!r} must return an ms.Spec or a tuple of them, not {found!r}."
+        )
+    return tuple(layout_of(spec.shape, spec.dtype) for spec in specs), several and bool(specs)
+
+
+def check_out(kernel: Definition, result: Layout | Spec, out: Layout) -> None:
+    """Raise unless `out` can take this result."""
+    spreads = kernel.elementwise and broadcasts(result.shape, out.shape)
+    if result.shape != out.shape and not spreads:
+        raise ShapeError(
+            f"{kernel.name!r} gives shape {result.shape}, but its output buffer has {out.shape}."
+        )
+    if not np.can_cast(result.dtype, out.dtype, kernel.casting):
+        raise DTypeError(
+            f"{kernel.name!r} gives {result.dtype}, but its output buffer is {out.dtype}. "
+            "Use a buffer of that dtype, or convert the result with astype()."
+        )
+
+
+def _targets(
+    kernel: Definition, results: tuple[Layout, ...], signature: Signature, choice: Choice
+) -> list[tuple[Layout, bool]]:
+    """The layout that the plan writes each result in, and whether that is scratch."""
+    if signature.outs is None:
+        return [
+            (each, False) if choice.takes(each) else (layout_of(each.shape, each.dtype), True)
+            for each in results
+        ]
+    if len(signature.outs) != len(results):
+        raise ShapeError(
+            f"{kernel.name!r} has {len(results)} outputs, but was given {len(signature.outs)}."
+        )
+    targets = []
+    for result, out in zip(results, signature.outs, strict=True):
+        check_out(kernel, result, out)
+        if signature.adds and not np.can_cast(out.dtype, result.dtype, "safe"):
+            raise DTypeError(
+                f"{kernel.name!r} sums in {result.dtype}, which would narrow what add_to= holds "
+                f"in {out.dtype}. Convert the operands with astype()."
+            )
+        dtype = out.dtype if kernel.casts_out else result.dtype
+        if not (signature.aliased or dtype != out.dtype) and choice.takes(out):
+            targets.append((out, False))
+        else:
+            like = layout_like(out, dtype)
+            targets.append((like if choice.takes(like) else layout_of(out.shape, dtype), True))
+    return targets
+
+
+def _assemble(
+    kernel: Definition,
+    context: KernelContext,
+    signature: Signature,
+    choice: Choice,
+    plan: Plan,
+    results: tuple[Layout, ...],
+    targets: list[tuple[Layout, bool]],
+    several: bool,
+) -> Binding:
+    outputs = signature.outs or results
+    scratch: list[Layout] = []
+
+    def spare(layout: Any) -> int:
+        scratch.append(layout)
+        return len(scratch) - 1
+
+    pairs = enumerate(zip(signature.operands, choice.operands, strict=True))
+    staged_operands = {place: spare(new) for place, (old, new) in pairs if old is not new}
+    staged_outputs = {place: spare(new) for place, (new, staged) in enumerate(targets) if staged}
+    workspace = None if plan.workspace is None else spare(_workspace_layout(plan.workspace))
+    cleans = [
+        len(outputs) + staged_outputs[place] if place in staged_outputs else place
+        for place in range(len(outputs))
+        if kernel.accumulates_into(place) and not signature.adds
+    ]
+    if workspace is not None and plan.clean_workspace:
+        cleans.append(len(outputs) + workspace)
+
+    on_host = choice.implementation.device == HOST or context.allocator.on_host
+    backed_off = choice.implementation.device not in context.kernel_kinds
+    if backed_off and kernel.name not in context.backed_off:
+        context.backed_off.add(kernel.name)
+        kind = context.engine.origin.kind
+        message = f"{kind!r} has no {kernel.name!r} for these operands, so the CPU runs it."
+        task = running.get()  # Which is this launch, if it is planned late.
+        site = task.site if task is not None and task.kind is Kind.KERNEL else None
+        warnings.warn_explicit(message, RuntimeWarning, *locate(site or caller()))
+    guarded = on_host and not kernel.inline
+    call = plan.run
+    if not (on_host or kernel.inline):
+        needs_out = bool(kernel.accumulates or kernel.bounded)
+        changes = range(len(signature.operands)) if kernel.pure else signature.written
+        call = context.allocator.guard(kernel.name, call, needs_out, changes)
+    if scratch or backed_off or guarded or kernel.per_worker or not outputs:
+        call = Staging(
+            kernel.name,
+            call,
+            context.allocator,
+            arity=len(signature.operands),
+            written=signature.written,
+            staged_operands=staged_operands,
+            staged_outputs=staged_outputs,
+            adds=signature.adds,
+            workspace=workspace,
+            backed_off=backed_off,
+            guarded=guarded,
+            may_return=guarded and not (kernel.bounded or kernel.accumulates),
+            per_worker=kernel.per_worker,
+            engine=context.engine,
+        )
+    layouts = [form for form in (*signature.operands, *outputs) if isinstance(form, Layout)]
+    note = "backed off to the CPU" if backed_off else ""
+    small = all(layout.size <= CHEAP_ELEMENTS for layout in layouts)
+    alone = not (kernel.gates or kernel.per_worker or backed_off)
+    has_scalars = not all(isinstance(form, Layout) for form in signature.operands)
+    label = Label(kernel.name, "kernel", layouts, sum(layout.nbytes for layout in layouts), note)
+    unstaged = alone and context.allocator.on_host and not (staged_operands or staged_outputs)
+    fills = len(outputs) == 1 and not (several or cleans or signature.adds or signature.written)
+    by_block = spread = None
+    fits = fills and all(broadcasts(each.shape, outputs[0].shape) for each in layouts)
+    if plan.divisible and unstaged and fits and (kernel.pure or workspace is None):
+        by_block, arity = plan.run, len(signature.operands)
+        spread = tiles.spread(arity, outputs[0], label, context.engine.executor)
+    as_defined = unstaged and not guarded and choice.implementation is kernel.implementations[0]
+    if as_defined and small and len(outputs) == 1 and (call is kernel.ufunc or is_copy(call)):
+        call = direct(call, signature.operands, outputs[0]) or call
+    return Binding(
+        label,
+        call,
+        outputs,
+        tuple(scratch),
+        tuple(cleans),
+        several,
+        # A shared launch may outlast its `run`, and a cheap one is over when that returns.
+        placement=placement_of(
+            cheap=kernel.inline and small and alone and spread is None,
+            built_in=kernel.inline,
+            native=not backed_off,
+            nbytes=label.nbytes,
+        ),
+        built_in=kernel.inline,
+        on_host=on_host,
+        as_defined=as_defined,
+        gates=kernel.gates,
+        check=plan.check if has_scalars else None,
+        by_block=by_block,
+        spread=spread,
+    )
+
+
+def _workspace_layout(workspace: int | Spec) -> Layout:
+    if isinstance(workspace, Spec):
+        return layout_of(workspace.shape, workspace.dtype)
+    return layout_of((at_least(0, "A plan's workspace", workspace),), np.dtype("uint8"))

@@ -1,0 +1,1 @@
+"""The caching, stream-ordered memory pool."""

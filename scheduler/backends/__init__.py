@@ -1,0 +1,1 @@
+"""What runs a device's tasks: threads, the simulator or PyTorch."""

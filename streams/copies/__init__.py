@@ -1,0 +1,1 @@
+"""Moving values between the host and a buffer: uploads, downloads and borrows."""

@@ -1,0 +1,1 @@
+"""Many calls at once: `map`, `iterate` and `batched`."""

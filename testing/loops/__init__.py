@@ -1,0 +1,1 @@
+"""Event loops whose order and clock are in a run's hands."""

@@ -1,0 +1,36 @@
+"""Where a program's tasks stand, in words."""
+
+import textwrap
+from collections.abc import Sequence
+
+from millstream.base.sites import quote
+from millstream.scheduler import statistics
+from millstream.streams.engine.engine import Engine
+from millstream.testing.loops.protocol import Loop
+from millstream.testing.places import whereabouts
+
+_MOST_TASKS = 20
+_MOST_DEVICES = 8
+
+
+def standstill(loop: Loop, engines: Sequence[Engine]) -> str:
+    places = [place for task in loop.tasks() if (place := whereabouts(loop.coroutine(task)))]
+    lines = [f"  {name}() waits at {quote(site)}" for name, site in places[:_MOST_TASKS]]
+    if len(places) > _MOST_TASKS:
+        lines.append(f"  ... and {len(places) - _MOST_TASKS} more async tasks.")
+    return "\n".join([*lines, unfinished(engines) or "No task on a stream is unfinished."])
+
+
+def unfinished(engines: Sequence[Engine]) -> str:
+    """Each device's `describe()`, or nothing if none has an unfinished task."""
+    busy = [engine for engine in engines if engine.busy_lanes()]
+    lines = []
+    for engine in busy[:_MOST_DEVICES]:
+        rank = engine.origin.rank
+        lines.append(
+            f"On device {engine.origin.kind!r}{'' if rank is None else f' of rank {rank}'}:"
+        )
+        lines.append(textwrap.indent(statistics.describe(engine), "  "))
+    if len(busy) > _MOST_DEVICES:
+        lines.append(f"... and {len(busy) - _MOST_DEVICES} more devices.")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Which schedules to try, and how to shrink one that fails."""

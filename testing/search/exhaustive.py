@@ -1,0 +1,132 @@
+"""Trying one order out of each set of those that can't differ.
+
+This is dynamic partial-order reduction, with source sets and sleep sets. The search is depth first,
+and starts with one order. Wherever two steps of a run race, it notes a step to try in place of the
+earlier one, which leads to the other order. A step that has been tried at a fork then sleeps in
+that fork's later branches, until one that doesn't commute with it is taken.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+
+from millstream.testing.causality import Footprint
+from millstream.testing.errors import ReplayDiverged
+from millstream.testing.steps import Step, TimerStep
+
+
+@attrs.define
+class _Fork:
+    """A point in the search. The numbers are positions among its steps."""
+
+    actors: list[int]
+    chosen: int
+    asleep: set[int]
+    wanted: set[int] = attrs.field(factory=set)
+    tried: dict[int, Footprint | None] = attrs.field(factory=dict)
+    steps: Sequence[Step] = ()  # In the latest run.
+
+    @property
+    def step(self) -> Step:
+        return self.steps[self.chosen]
+
+    def untried(self) -> set[int]:
+        return self.wanted - self.asleep - self.tried.keys() - {self.chosen}
+
+
+class Exhaustive:
+    """With `reduce`, each step must be given its footprint as it is taken."""
+
+    def __init__(self, *, reduce: bool = True) -> None:
+        self.reduce = reduce
+        self._forks: list[_Fork] = []
+        self._begun = False
+        self._known = 0  # How many forks the latest run shared with the one before.
+
+    def begin(self, seed: int) -> bool:
+        forks = self._forks
+        if self.reduce:
+            self._study()
+        while forks and not forks[-1].untried():
+            forks.pop()
+        if forks:
+            fork = forks[-1]
+            fork.tried[fork.chosen] = fork.step.footprint
+            fork.chosen = min(fork.untried())
+        elif self._begun:
+            return False
+        self._begun = True
+        self._known = max(0, len(forks) - 1)
+        self._depth = 0
+        self._asleep: dict[Step, Footprint] = {}
+        self._covered = False  # Whether all that can follow has been tried in another order.
+        return True
+
+    def choose(self, steps: Sequence[Step]) -> int:
+        if self._covered:
+            return 0
+        if self._depth and self.reduce:
+            self._wake(self._forks[self._depth - 1])
+        actors = [step.actor for step in steps]
+        if self._depth == len(self._forks):
+            asleep = {position for position, step in enumerate(steps) if step in self._asleep}
+            awake = [position for position in range(len(steps)) if position not in asleep]
+            if not awake:
+                self._covered = True
+                return 0
+            # What is taken early has the fewest steps before it that it seems to race with.
+            first = min(awake, key=lambda position: steps[position].reluctance())
+            fork = _Fork(actors, first, asleep)
+            # The clock is on offer only between async tasks' turns, so no race would lead to it.
+            fork.wanted = {at for at in awake if type(steps[at]) is TimerStep or not self.reduce}
+            self._forks.append(fork)
+        fork = self._forks[self._depth]
+        if fork.actors != actors:
+            raise ReplayDiverged(
+                "The program took different steps under the same choices, so its schedules can't "
+                "be listed. Seed its random numbers, and keep no state from one run to the next."
+            )
+        fork.steps = list(steps)
+        self._depth += 1
+        return fork.chosen
+
+    def _wake(self, fork: _Fork) -> None:
+        taken = _footprint(fork)
+        tried = {fork.steps[at]: footprint for at, footprint in fork.tried.items() if footprint}
+        sleepers = (self._asleep | tried).items()
+        self._asleep = {step: each for step, each in sleepers if each.commutes_with(taken)}
+
+    def _study(self) -> None:
+        """Note the other orders that the latest run calls for."""
+        forks = self._forks
+        for later in range(self._known, len(forks)):
+            fork, footprint = forks[later], _footprint(forks[later])
+            for earlier in footprint.races:
+                self._reverse(earlier, later)
+            if footprint.preempts:  # Steps that were never taken race with nothing.
+                left = forks[later + 1].steps if later + 1 < len(forks) else ()
+                fork.wanted.update(at for at, step in enumerate(fork.steps) if step not in left)
+
+    def _reverse(self, earlier: int, later: int) -> None:
+        """Have a run in which the later step comes first."""
+        fork, goal = self._forks[earlier], _footprint(self._forks[later])
+        between, starts = 0, []
+        for index in range(earlier + 1, later + 1):
+            footprint = _footprint(self._forks[index])
+            if index == later or not footprint.follows(earlier):
+                if not footprint.past & between:
+                    starts.append(index)
+                between |= 1 << index
+        offered = {step: position for position, step in enumerate(fork.steps)}
+        leads = [index for index in starts if index == later or goal.follows(index)]
+        positions = [offered.get(self._forks[index].step) for index in (*leads, *starts)]
+        if positions[0] is None:  # The loop had other turns to take first.
+            fork.wanted.update(offered.values())
+        elif (fork.wanted | fork.asleep | fork.tried.keys()).isdisjoint(positions):
+            fork.wanted.add(positions[0])
+
+
+def _footprint(fork: _Fork) -> Footprint:
+    footprint = fork.step.footprint
+    assert footprint is not None
+    return footprint

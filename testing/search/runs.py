@@ -1,0 +1,90 @@
+"""Which runs to make: the policy and the incidents of each."""
+
+import collections
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from millstream.testing.search.exhaustive import Exhaustive
+from millstream.testing.search.policies import Lags, Policy, Priorities, Uniform
+from millstream.testing.search.schedules import Incident, IncidentKind, Seeded
+
+STRATEGIES = ("mixed", "random", "pct", "exhaustive")
+
+# Most runs treat a "cpu" device as a GPU, which can take more orders.
+_CPU_EVERY = 3
+
+
+class Attempt(NamedTuple):
+    policy: Policy  # Ready for the run.
+    incidents: frozenset[Incident]
+    seeded: Seeded | None = None
+    like_cpu: bool = False
+
+
+class Search:
+    """Yields attempts until none is left. The caller keeps `chances` and `met_delays` current."""
+
+    def __init__(
+        self,
+        strategy: str | Policy,
+        seed: int,
+        faults: Sequence[IncidentKind],
+        isolated_ranks: bool,
+    ) -> None:
+        self.chances = collections.Counter[IncidentKind]()  # The most that any run has had.
+        self.met_delays = False
+        self._strategy = strategy
+        self._random = random.Random(f"{seed}").random
+        self.faults = faults
+        self.isolated_ranks = isolated_ranks
+
+    def __iter__(self) -> Iterator[Attempt]:
+        if self._strategy == "exhaustive":
+            return self._every_order()
+        if not isinstance(self._strategy, str):
+            return self._samples([self._strategy])
+        policies: dict[str, list[Policy]] = {"random": [Uniform()], "pct": [Priorities()]}
+        return self._samples(
+            policies.get(self._strategy) or [Uniform(), Priorities(), Lags(), Lags()]
+        )
+
+    def _samples(self, policies: Sequence[Policy]) -> Iterator[Attempt]:
+        for policy in itertools.cycle(policies):
+            if self._strategy == "mixed" and isinstance(policy, Lags) and not self.met_delays:
+                continue
+            seed = self._below(2**32)
+            if not policy.begin(seed):
+                return
+            seeded = None
+            if isinstance(policy, Uniform | Priorities | Lags):
+                horizon = policy.horizon if isinstance(policy, Priorities) else None
+                seeded = Seeded(seed, horizon, isinstance(policy, Lags))
+            like_cpu = seeded is not None and seed % _CPU_EVERY == 0
+            yield Attempt(policy, frozenset(self._incidents()), seeded, like_cpu)
+
+    def _incidents(self) -> Iterator[Incident]:
+        for _ in range(self._below(3)):
+            yield Incident("collect", self._below(self.chances["collect"]))
+        # One fault at most, so that its effects aren't hidden by another's. Some runs have none.
+        kinds = [kind for kind in self.faults if self.chances[kind]]
+        if kinds and self._below(8):
+            kind = kinds[self._below(len(kinds))]
+            yield Incident(kind, self._below(self.chances[kind]))
+
+    def _below(self, limit: int) -> int:
+        return int(self._random() * limit)
+
+    def _every_order(self) -> Iterator[Attempt]:
+        yield from _orders(frozenset())
+        for kind, chances in [(kind, self.chances[kind]) for kind in self.faults]:
+            for ordinal in range(chances):
+                yield from _orders(frozenset([Incident(kind, ordinal)]))
+
+
+def _orders(incidents: frozenset[Incident]) -> Iterator[Attempt]:
+    # Which task an incident strikes depends on the order, so with one no two steps commute.
+    policy = Exhaustive(reduce=not incidents)
+    while policy.begin(0):
+        yield Attempt(policy, incidents)

@@ -1,0 +1,54 @@
+"""What can be said of a recording that has dropped its older tasks."""
+
+import attrs
+import numpy as np
+
+from millstream.tracing.model.columns import NO_INDEX, largest, lookup, total
+from millstream.tracing.model.timeline import Timeline
+
+DROPPED = "Older tasks were dropped, so the figures begin where the trace is whole on every rank."
+
+
+def whole_stretch(timeline: Timeline) -> Timeline:
+    """The timeline with its window, and its steps, narrowed to what is whole on every rank.
+
+    Tasks are dropped in the order of submission, and a host may submit far ahead. So dropped
+    tasks may have run well into the time of those that are kept, where they would look like idling.
+    """
+    if not timeline.work().any():
+        return timeline.noting(DROPPED)
+    timeline = attrs.evolve(timeline, start=min(_whole_from(timeline), timeline.end))
+    return _without_partial_steps(timeline).noting(DROPPED)
+
+
+def _whole_from(timeline: Timeline) -> int:
+    tasks, flows = timeline.tasks, timeline.flows
+    ran = np.flatnonzero(timeline.work() & ~tasks.never_started())
+    ran = ran[np.argsort(tasks.start[ran], kind="stable")]
+    first_of_rank = ran[np.unique(timeline.task_ranks()[ran], return_index=True)[1]]
+    first = ran[np.unique(tasks.lane[ran], return_index=True)[1]]
+
+    # A stream was still working through dropped tasks if its first one waited for no known task.
+    # A short wait of a task that came much later is only a worker waking up.
+    explained = np.maximum(
+        tasks.submitted, largest(len(tasks), flows.target, tasks.end[flows.source])
+    )
+    waited, age = tasks.start[first] - explained[first], tasks.submitted[first] - timeline.start
+    return int(tasks.start[np.r_[first_of_rank, first[waited > age]]].max(initial=timeline.start))
+
+
+def _without_partial_steps(timeline: Timeline) -> Timeline:
+    """Each rank's oldest step may have lost tasks. It goes, with what other ranks did by then."""
+    tasks, count = timeline.tasks, len(timeline.steps)
+    work = np.flatnonzero(timeline.work())
+    oldest = tasks.step[work[np.unique(timeline.task_ranks()[work], return_index=True)[1]]]
+    own = tasks[work[tasks.step[work] != NO_INDEX]]
+    cut = own.end[np.isin(own.step, oldest)].max(initial=timeline.start)
+
+    # Ranks don't end a step at quite the same time, so a step goes by where most of its work is.
+    length = own.end - own.start + 1
+    after_cut = total(count, own.step, np.where(own.end > cut, length, -length)) > 0
+    if not after_cut.any():
+        return timeline
+    step = lookup(np.where(after_cut, np.arange(count), NO_INDEX), tasks.step)
+    return attrs.evolve(timeline, tasks=attrs.evolve(tasks, step=step))

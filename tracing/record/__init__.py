@@ -1,0 +1,1 @@
+"""Recording a running program, and turning the records into a timeline."""
