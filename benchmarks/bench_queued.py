@@ -13,10 +13,6 @@ CLIENTS = 64
 CALLS_EACH = 50
 
 
-def floor(compiled):
-    return compiled if ms.compiled else None
-
-
 async def rows():
     async with ms.open_device() as device:
         ours = Ours(device)
@@ -24,25 +20,26 @@ async def rows():
             peers = Peers(one, other)
             functions = peers.executor_of_functions
             for work, mine, peer, least in [
-                ("`ops.add(x, y, out=x)`", ours.in_place, peers.executor, 5),
-                ("the same through `stream.submit`", ours.submitted, peers.executor, 5),
-                ("`x + y`, allocating", ours.allocating, peers.executor_allocating, 4),
-                ("`x[2:6] += y[:4]`", ours.on_views, peers.executor_on_views, 1.5),
-                ("a plain function", ours.functions, functions, 3),
-                ("a function that takes a buffer", ours.functions_of_a_buffer, functions, 1.5),
+                ("`ops.add(x, y, out=x)`", ours.in_place, peers.executor, 6),
+                ("the same through `stream.submit`", ours.submitted, peers.executor, 6),
+                ("`x + y`, allocating", ours.allocating, peers.executor_allocating, 5),
+                ("`x[2:6] += y[:4]`", ours.on_views, peers.executor_on_views, 4),
+                ("a plain function", ours.functions, functions, 6),
+                ("a function that takes a buffer", ours.functions_of_a_buffer, functions, 1),
                 ("adds alternating between two streams", ours.alternating, peers.executors, 10),
             ]:
                 name = "two executors" if peer == peers.executors else "ThreadPoolExecutor(1)"
                 queued = ours.queued(mine)
                 yield await speedup(
-                    work, queued, peer, peer_name=name, floor=floor(least), per=CALLS, rounds=41
+                    work, queued, peer, peer_name=name, floor=least, per=CALLS, rounds=41
                 )
     yield await trio.to_thread.run_sync(asyncio.run, clients("asyncio", asyncio.to_thread, gather))
+    yield await trio.to_thread.run_sync(asyncio.run, one_client())
     yield await clients("trio", trio.to_thread.run_sync, in_a_nursery)
 
 
-async def client(call):
-    for number in range(CALLS_EACH):
+async def client(call, calls=CALLS_EACH):
+    for number in range(calls):
         await call(abs, number)
 
 
@@ -64,6 +61,19 @@ async def clients(loop, to_thread, together):
             lambda: together(queue.run),
             lambda: together(to_thread),
             peer_name=f"{loop}.to_thread",
-            floor=floor(4),
+            floor=6,
             per=CLIENTS * CALLS_EACH,
+        )
+
+
+async def one_client():
+    async with ms.open_device() as device:
+        queue = device.queue(concurrency=4)
+        return await speedup(
+            "one asyncio client, awaiting `queue.run` in a loop",
+            lambda: client(queue.run, CALLS),
+            lambda: client(asyncio.to_thread, CALLS),
+            peer_name="asyncio.to_thread",
+            floor=2.5,
+            per=CALLS,
         )

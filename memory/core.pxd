@@ -132,3 +132,15 @@ cdef class Owner:
 cdef class Operator:
     cdef apply(self, tuple operands, out)
     cdef assign(self, View target, values)
+
+cpdef watch(Lease lease)
+
+@cython.final
+cdef class Lent:
+    cdef object allocator, originals
+    cdef list arrays, aliases
+    cdef dict copies
+    cpdef list take(self)
+    cpdef write_back(self, position)
+    cpdef bint is_shared(self, position) except -1
+    cdef copy(self, list positions)

@@ -6,11 +6,10 @@ strands. A buffer's history belongs to the loop's thread while the buffer lives.
 """
 
 import weakref
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, TypeAlias, final
 
-from millstream.memory.aliases import Aliases
 from millstream.memory.allocator import Allocator, Array, HostArray
 from millstream.memory.history.byteset import ByteSet
 from millstream.memory.history.extents import Extents
@@ -219,3 +218,51 @@ class Owner:
 
 class Operator:
     """An op that a buffer's operators can launch without a call in Python."""
+
+class Aliases:
+    """Arrays over one lease's memory that the program's code has been given, and may have kept.
+
+    Every view of an array keeps that array's base alive. So each call gets an array with a base of
+    its own, and the memory has an alias for just as long as that base lives, wherever the code has
+    hidden a view. Meanwhile the pool gives the memory to no other buffer.
+    """
+
+    def exist(self) -> bool: ...
+    def remain(self) -> bool:
+        """From the pool, which has the lease back: allow no more, and say if there are any."""
+
+def watch(lease: Lease) -> Aliases | None:
+    """The program's code is going to see the memory. None in a simulation of shapes alone."""
+
+class Lent:
+    """Some arrays as the program's code is to have them, and free to keep them.
+
+    Each is an alias, unless its buffer was freed and a later task is to have the memory. Then it is
+    a copy, with the same strides, that overlaps the other copies as the originals do.
+    """
+
+    def __init__(
+        self, allocator: Allocator, arrays: Sequence[Any], watches: Sequence[Aliases | None]
+    ) -> None:
+        """`watches` has the `Aliases` of each array's lease, or None for what needs none."""
+
+    def take(self) -> list[Any]:
+        """The arrays, which this then no longer keeps alive."""
+
+    def write_back(self, position: int) -> None: ...
+    def is_shared(self, position: int) -> bool:
+        """Whether the code may still have an array over the original's memory."""
+
+class Lending:
+    """Calls a user's kernel, as `call(*arrays, out=...)`, on arrays that are `Lent`."""
+
+    def __init__(
+        self,
+        call: Callable[..., Any],
+        allocator: Allocator,
+        watches: Sequence[Aliases | None],
+        written: Sequence[int] = (),
+    ) -> None:
+        """`watches` is for the arrays and then the outputs. It also changes those `written`."""
+
+    def __call__(self, *arrays: Any, out: Any) -> Any: ...

@@ -5,9 +5,9 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from millstream.base.sites import Site
-from millstream.memory.core import Owner, Returns, Strand
+from millstream.memory.allocator import HostArray
+from millstream.memory.core import Owner, Region, Returns, Strand
 from millstream.memory.layout import Layout
-from millstream.streams.calls.arguments import Arguments
 from millstream.streams.context import DeviceContext
 from millstream.streams.engine.core import Lane, Node, Outcome, Roster
 from millstream.streams.engine.engine import Engine
@@ -76,6 +76,33 @@ def submit_at(
     stream: BaseStream, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
 ) -> Task:
     """`stream.submit`, for a call that was made at `site`."""
+
+class Arguments:
+    """A call's arguments, with slots in place of the buffers and tasks among them."""
+
+    reads: Sequence[Region]
+    writes: Sequence[Region]
+    inputs: Sequence[Outcome]
+    layouts: Sequence[Layout]
+    nbytes: int  # Of buffers and arrays, and of arguments that are themselves `bytes`.
+    written: list[HostArray]  # After `fill`, the arrays that it gave for `ms.writes`.
+    def __init__(
+        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None: ...
+    def call(self, function: Callable[..., Any], *first: object) -> Any:
+        """Call the function with `first`, and then the arguments as it is to see them."""
+
+    def fill(self) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The arguments as the function is to see them. Once only."""
+
+    def close(self, result: object) -> object:
+        """Take the arrays back. Returns the result, with copies of those that are found in it."""
+
+    def release(self) -> None:
+        """Let go of what leads to marks and outcomes, and so to a traceback that holds this."""
+
+def as_of_now(value: Any) -> Any:
+    """From any thread: the arguments, with a copy of each container that a submit copies."""
 
 def weigh(value: object) -> int:
     """The bytes of the arrays in an argument, or -1 if it holds a buffer, a task or an `opaque`."""

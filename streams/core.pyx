@@ -3,8 +3,8 @@
 cimport cython
 from cpython.contextvars cimport PyContextVar_Set, get_value
 
-from millstream.base.native cimport caller, new_instance, thread_id
-from millstream.memory.core cimport View
+from millstream.base.native cimport caller, lock, new_instance, thread_id, unlock
+from millstream.memory.core cimport Lent, View, watch
 from millstream.streams.engine.core cimport node_for
 
 import functools
@@ -16,10 +16,13 @@ import numpy as np
 import sniffio
 
 from millstream.memory.buffer import Writes
+from millstream.memory.pending import Pending
+from millstream.streams.calls.containers import rewrite
 from millstream.streams.calls.continuation import Awaiting
+from millstream.streams.calls.opaque import Opaque
+from millstream.streams.calls.results import detach
 from millstream.streams.engine.core import running as running_task
 from millstream.streams.engine.work import Kind, Placement
-from millstream.streams.calls.opaque import Opaque
 from millstream.streams.task import Task as PublicTask
 from millstream.tracing.record.records import Label
 
@@ -42,6 +45,7 @@ cdef object stream_variable = ContextVar("millstream stream", default=None)
 entered = stream_variable
 
 include "calls/search.pxi"
+include "calls/arguments.pxi"
 
 
 cdef class BaseContext(Owner):
@@ -127,47 +131,63 @@ class Launchable:
 
 
 cpdef submit_at(BaseStream stream, work, tuple args, dict kwargs, site):
-    cdef long long nbytes = -1
     if not PyFunction_Check(work) and isinstance(work, Launchable):
         return work.submit_to(stream, args, kwargs, site)
     stream.context.engine.check_submitter()
-    if stream.remote is None and callable(work) and not is_async(work):
-        nbytes = weigh_arguments(args, kwargs)
-    if nbytes < 0:
-        return stream._submit_with_work(work, args, kwargs, site)
+    if stream.remote is not None or not callable(work) or is_async(work):
+        return stream._submit_with_work(work, Arguments(stream, args, kwargs), site)
     cdef Call call = Call.__new__(Call)
     cdef Outcome task = new_task()
-    call.kind, call.placement, call.nbytes, call.name = FUNCTION, WORKER, nbytes, name_of(work)
-    call.function, call.args, call.kwargs = work, args, kwargs or None
+    call.kind, call.placement, call.function, call.name = FUNCTION, WORKER, work, name_of(work)
+    call.nbytes = weigh_arguments(args, kwargs)
+    if call.nbytes >= 0:
+        call.args, call.kwargs, call.layouts = args, kwargs or None, ()
+    else:
+        call.take(Arguments.__new__(Arguments, stream, args, kwargs))
     stream.push(call, site, (), task)
     return task
 
 
 @cython.final
 cdef class Call(Node):
-    """A plain function, whose arguments reach it as they are."""
+    """A plain function, on a worker."""
 
     cdef object function, name
-    cdef tuple args
+    cdef tuple args, layouts
     cdef dict kwargs
+    cdef Arguments arguments  # In place of `args` and `kwargs`, if any is to be replaced.
+
+    def reads_as_it_writes(self):
+        return True
+
+    cdef take(self, Arguments arguments):
+        self.arguments, self.nbytes = arguments, arguments.nbytes
+        self.reads, self.writes = tuple(arguments.reads), tuple(arguments.writes)
+        self.inputs, self.layouts = tuple(arguments.inputs), tuple(arguments.layouts)
 
     cdef run(self):
+        cdef Arguments arguments = self.arguments
         mark_running(self)
-        if self.kwargs is None:
+        if arguments is not None:
+            result = arguments.call(self.function)
+        elif self.kwargs is None:
             result = self.function(*self.args)
         else:
             result = self.function(*self.args, **self.kwargs)
         if not PyCoro_CheckExact(result):
-            return result
-        work = Awaiting(self, result)  # It is a plain wrapper around an async function.
+            return result if arguments is None else arguments.close(result)
+        # It is a plain wrapper around an async function.
+        work = Awaiting(self, result, None if arguments is None else arguments.close)
         self.hand_over(work)
         return work.run(self)
 
     cdef void release(self) noexcept:
-        self.function = self.args = self.kwargs = None
+        if self.arguments is not None:
+            self.arguments.release()
+        self.function = self.args = self.kwargs = self.arguments = None
 
     cdef describe(self):
-        return function_label(self.name, (), self.nbytes)
+        return function_label(self.name, self.layouts, self.nbytes)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -16,13 +16,18 @@ from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.streams import ambient
 from millstream.streams.backpressure import Room, Throttle
-from millstream.streams.calls.arguments import Arguments, as_of_now
 from millstream.streams.calls.async_functions import AsyncWork, Deferred, DeferredWork
-from millstream.streams.calls.functions import FunctionWork
 from millstream.streams.checks.awaits import awaiting
 from millstream.streams.context import DeviceContext
 from millstream.streams.copies.transfers import Download, UploadRequest
-from millstream.streams.core import BaseStream, Launchable, is_async, submit_at
+from millstream.streams.core import (
+    Arguments,
+    BaseStream,
+    Launchable,
+    as_of_now,
+    is_async,
+    submit_at,
+)
 from millstream.streams.engine.core import Lane, Node, Wait, current_body, next_id
 from millstream.streams.engine.retirement import retire_with
 from millstream.streams.engine.work import Kind, Placement, marker
@@ -118,11 +123,8 @@ class Stream(BaseStream, metaclass=Public):
             del task, args, kwargs  # The traceback holds this frame, and the task the exception.
             raise
 
-    def _submit_with_work(
-        self, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
-    ) -> Task:
-        """Submit what is neither a kernel nor a plain call."""
-        arguments = Arguments(self, args, kwargs, site)
+    def _submit_with_work(self, work: Any, arguments: Arguments, site: Site) -> Task:
+        """Submit what is neither a kernel nor a plain call on a worker."""
         if isinstance(work, Deferred):
             return DeferredWork(work.start, arguments, Placement.WORKER).submit(self, site)
         if not callable(work):
@@ -134,9 +136,8 @@ class Stream(BaseStream, metaclass=Public):
             )
         if is_async(work):
             return self.put(AsyncWork(work, arguments, Placement.LOOP), site)
-        if self.remote is not None:
-            return self.put(self.remote(work, arguments), site)
-        return self.put(FunctionWork(work, arguments, Placement.WORKER), site)
+        assert self.remote is not None
+        return self.put(self.remote(work, arguments), site)
 
     if TYPE_CHECKING:
         submit_threadsafe: SubmitThreadsafe

@@ -1,4 +1,4 @@
-"""Launching a kernel. `launch.pyi` says what each name does.
+"""Launching a kernel. `core.pyi` says what each name does.
 
 Every launch of known shapes is made by `start`. A call that is new, or unusual, is first checked
 and planned by `Kernel._request`. One that has been made before finds its plan in the cache instead.
@@ -11,15 +11,15 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
 from millstream.base.native cimport caller, enter, inside, leave, lock, raise_held, unlock
 from millstream.kernels.loops.machine cimport Direct
-from millstream.memory.core cimport Layout, Lease, Operator, View, new_view, reuse
+from millstream.memory.core cimport Layout, Lease, Operator, View, new_view, reuse, watch
 from millstream.streams.core cimport BaseContext, BaseStream, new_task, set_running
 from millstream.streams.engine.core cimport SUCCEEDED, Node, Outcome
 
 from millstream.base.errors import UsageError
 from millstream.kernels.signature import SCALARS as SCALAR_TYPES
 from millstream.kernels.signature import attributes_key
-from millstream.memory.aliases import Lending, watch
 from millstream.memory.buffer import Buffer as PublicBuffer
+from millstream.memory.core import Lending
 from millstream.streams import ambient
 from millstream.streams.engine.work import Kind, Placement
 from millstream.streams.task import Task

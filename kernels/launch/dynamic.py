@@ -16,9 +16,9 @@ from millstream.kernels.plans.binding import check_out, obtain
 from millstream.kernels.plans.cache import Binding, PlanCache
 from millstream.kernels.plans.context import context_of
 from millstream.kernels.signature import Signature, attributes_key, keep_attributes, spec_of
-from millstream.memory.aliases import Aliases, Lending, watch
 from millstream.memory.allocator import Array
 from millstream.memory.buffer import Buffer
+from millstream.memory.core import Aliases, Lending, watch
 from millstream.memory.layout import Layout, dense, layout_like, layout_of, memory_order
 from millstream.memory.pending import Outline, Pending, Placed
 from millstream.memory.spec import as_dtype, as_integers

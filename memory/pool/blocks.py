@@ -7,8 +7,7 @@ from typing import Any
 import attrs
 
 from millstream.base.sites import Site
-from millstream.memory.aliases import Aliases
-from millstream.memory.core import User
+from millstream.memory.core import Aliases, User
 from millstream.memory.layout import Layout
 
 

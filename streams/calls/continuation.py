@@ -62,10 +62,15 @@ class Continuation:
 class Awaiting(Work):
     """The rest of a task whose plain function has returned a coroutine."""
 
-    def __init__(self, node: Node, coroutine: Coroutine[Any, Any, object]) -> None:
+    def __init__(
+        self,
+        node: Node,
+        coroutine: Coroutine[Any, Any, object],
+        finish: Callable[[object], object] | None,
+    ) -> None:
         super().__init__(node.label, node.kind, node.placement)
         self._continuation: Continuation | None = Continuation(
-            node, lambda: coroutine, lambda result: result, coroutine.close
+            node, lambda: coroutine, finish or (lambda result: result), coroutine.close
         )
 
     def run(self, node: Node) -> object:

@@ -1,12 +1,11 @@
-"""A function as a task, when its arguments have buffers or tasks among them."""
+"""The base of the tasks that do more with a function than the native core's plain call does."""
 
 from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
-from millstream.streams.calls.arguments import Arguments
 from millstream.streams.calls.continuation import Continuation
-from millstream.streams.core import function_label, mark_running, name_of
+from millstream.streams.core import Arguments, function_label, mark_running, name_of
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.work import PENDING, Kind, Placement, Work
 

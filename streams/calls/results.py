@@ -1,7 +1,7 @@
 """Copying the arrays in a function's result that are views of its buffers.
 
 Later writes to a buffer then don't show in the result. A view that this doesn't find keeps the
-buffer's memory from being reused: see `memory.aliases`.
+buffer's memory from being reused: see `Aliases` in `memory.core`.
 """
 
 import collections

@@ -8,9 +8,9 @@ import numpy as np
 
 from millstream.base.errors import UsageError
 from millstream.base.sites import Site
-from millstream.memory.aliases import Lent, watch
 from millstream.memory.allocator import Allocator, HostArray, Wait
 from millstream.memory.buffer import Buffer
+from millstream.memory.core import Lent, watch
 from millstream.streams.checks.awaits import TaskBody, awaiting
 from millstream.streams.context import DeviceContext
 from millstream.streams.copies.transfers import Borrow, Download

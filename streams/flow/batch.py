@@ -20,11 +20,10 @@ from millstream.base.errors import (
 )
 from millstream.base.native import Lock
 from millstream.base.sites import Site
-from millstream.streams.calls.arguments import Arguments
 from millstream.streams.calls.functions import FunctionWork
 from millstream.streams.calls.opaque import Opaque
 from millstream.streams.checks.awaits import awaiting
-from millstream.streams.core import BaseStream, submit_at, weigh
+from millstream.streams.core import Arguments, BaseStream, submit_at, weigh
 from millstream.streams.engine.core import current_body, current_owner, running
 from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.work import Placement
@@ -156,7 +155,7 @@ class Batcher(Generic[Item, Result]):
         if isinstance(item, Opaque):
             return item.unwrap()
         context, task = self._stream.context, Task[Any]()
-        arguments = Arguments(self._stream, (item,), {}, self._site)
+        arguments = Arguments(self._stream, (item,), {})
         if arguments.writes:
             raise DTypeError("An item of a batch can't be ms.writes(). Return the new values.")
         work = FunctionWork(batch_item, arguments, Placement.WORKER)

@@ -11,9 +11,8 @@ from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
 
 from millstream.memory.allocator import HostArray
-from millstream.streams.calls.arguments import Arguments
 from millstream.streams.calls.functions import FunctionWork
-from millstream.streams.core import mark_running
+from millstream.streams.core import Arguments, mark_running
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import cancelled
 from millstream.streams.engine.work import PENDING, Placement
@@ -102,7 +101,7 @@ class ExecutorWork(FunctionWork):
         mark_running(node)
         args, kwargs = self._arguments.fill()
         function = functools.partial(self._function, *args, **kwargs)
-        call = self._call = _Call(self.label.name, function, self._arguments.written)
+        call = self._call = _Call(self.label.name, function, self._arguments.written.copy())
         try:
             future = self._future = self._executor.submit(call)
         except Exception as error:

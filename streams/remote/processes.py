@@ -12,8 +12,8 @@ from typing import Any
 from millstream.base.errors import WorkerDied
 from millstream.base.native import Lock
 from millstream.streams import locals as worker_locals
-from millstream.streams.calls.arguments import Arguments
 from millstream.streams.calls.functions import FunctionWork
+from millstream.streams.core import Arguments
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import cancelled
 from millstream.streams.engine.work import Placement

@@ -19,9 +19,8 @@ from millstream.kernels.graphs.replay.branch_streams import Branch
 from millstream.kernels.graphs.replay.interpreter import Code, Run
 from millstream.kernels.graphs.replay.routines import Watches
 from millstream.kernels.graphs.replay.table import ArrayTable, Roots, buffer_of, region_of
-from millstream.memory.aliases import watch
 from millstream.memory.allocator import Allocator
-from millstream.memory.core import Region
+from millstream.memory.core import Region, watch
 from millstream.streams.calls.operands import Operands
 from millstream.streams.core import BaseStream
 from millstream.streams.engine.branches import Fork

@@ -21,8 +21,8 @@ from millstream.kernels.loops import walks
 from millstream.kernels.loops.lookup import AVAILABLE, NoLoop, machine
 from millstream.kernels.loops.walks import Place, Walk
 from millstream.kernels.ops.rules import check_bounds
-from millstream.memory.aliases import Aliases, Lending
 from millstream.memory.allocator import Allocator
+from millstream.memory.core import Aliases, Lending
 from millstream.memory.layout import layout_of
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import cancelled
