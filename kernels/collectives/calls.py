@@ -208,3 +208,13 @@ def _difference(mine: Layouts, theirs: Layouts) -> str:
         return "the number of buffers"
     same_shapes = all(one.shape == other.shape for one, other in zip(mine, theirs, strict=True))
     return "dtype" if same_shapes else "shape"
+
+
+_SMALL_BYTES = 32 << 10
+_SMALL_TOTAL_BYTES = 512 << 10  # Every rank gets all the others' small inputs.
+
+
+def is_small(call: Call, size: int) -> bool:
+    """Whether a transport between processes sends the call's inputs along with its description."""
+    nbytes = sum(layout.nbytes for layout in call.inputs)
+    return nbytes <= _SMALL_BYTES and nbytes * size <= _SMALL_TOTAL_BYTES

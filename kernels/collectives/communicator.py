@@ -9,15 +9,20 @@ from millstream.base.sites import Site, caller
 from millstream.base.surface import Public
 from millstream.kernels.collectives import calls
 from millstream.kernels.collectives.calls import Kind
+from millstream.kernels.collectives.core import (
+    Channel,
+    Operation,
+    Participation,
+    Ticket,
+    take_ticket,
+)
 from millstream.kernels.collectives.membership import Membership
-from millstream.kernels.collectives.participation import Operation, Participation
 from millstream.kernels.collectives.request import (
     CollectiveRequest,
     Role,
     as_op,
     as_rank,
 )
-from millstream.kernels.collectives.transport import Channel, Ticket
 from millstream.kernels.launch.call import stream_for
 from millstream.memory.buffer import Buffer
 from millstream.streams.calls.operands import Operands
@@ -112,7 +117,7 @@ class PointToPoint(Collective):
                 refusal = refusal or error  # The other end's peer must still hear of it.
                 continue
             source, target = (peer, comm.rank) if end == "src" else (comm.rank, peer)
-            comm._membership.take(comm._pair(source, target), int(end == "src"), tickets)
+            take_ticket(self.membership, comm._pair(source, target), int(end == "src"), tickets)
         if refusal is not None:
             raise refusal
 

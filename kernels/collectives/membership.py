@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from millstream.base.errors import ClosedError
-from millstream.kernels.collectives.transport import Channel, Ticket, Transport
+from millstream.kernels.collectives.core import Ticket
+from millstream.kernels.collectives.transport import Transport
 from millstream.streams.context import DeviceContext
 from millstream.streams.engine.core import Node, Outcome
 from millstream.streams.engine.failure import Failure, summary
@@ -29,21 +29,6 @@ class Membership:
             if outcome.failure is not None and not outcome.failure.settled:
                 return outcome.failure
         return None
-
-    def take(self, channel: Channel, seat: int, tickets: list[Ticket]) -> None:
-        """Add the next number on a channel. It must be posted or withdrawn, whatever happens."""
-        self.context.engine.check_open()
-        if self.left:
-            raise ClosedError("This rank's worker has returned, so it can join nothing more.")
-        key = channel.key, seat
-        number = self.taken.get(key, 0)
-        try:
-            self.taken[key] = number + 1
-            tickets.append(Ticket(channel, number, seat))
-        except BaseException:  # Ctrl-C. The number is taken only if the caller has it.
-            if not (tickets and tickets[-1].channel is channel and tickets[-1].seat == seat):
-                self.taken[key] = number
-            raise
 
     def withdraw(self, tickets: Iterable[Ticket], node: Node, failure: Failure) -> None:
         """The task that holds these tickets won't use them, because of `failure`."""

@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 
 from millstream.base.errors import CollectiveError
 from millstream.kernels.collectives.calls import Disagreement, results
-from millstream.kernels.collectives.transport import Part
+from millstream.kernels.collectives.core import Part
 from millstream.memory.allocator import HostArray
 from millstream.scheduler.transports import movement, reports
 from millstream.scheduler.transports.meetings import Meeting

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from millstream.base.errors import CollectiveError, DeadlockError
 from millstream.base.sites import Site
 from millstream.kernels.collectives.calls import Call
+from millstream.kernels.collectives.core import Part, Staging, Ticket
 from millstream.kernels.collectives.membership import Taken
-from millstream.kernels.collectives.transport import Part, Staging, Ticket
 from millstream.scheduler.device import Device
 from millstream.scheduler.transports import reports
 from millstream.scheduler.transports.exchange import Carrier, Exchange, prepare

@@ -8,7 +8,7 @@ from millstream.base.errors import CollectiveError, DeadlockError
 from millstream.base.sites import Site, quote
 from millstream.kernels.collectives.calls import TRANSFER, Call
 from millstream.kernels.collectives.communicator import WORLD, runs
-from millstream.kernels.collectives.transport import Channel
+from millstream.kernels.collectives.core import Channel
 
 _EFFECT = "_caused_by_peer"
 _MOST_ROWS = 8  # Beyond this, ranks that did the same share a row.

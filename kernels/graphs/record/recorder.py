@@ -11,9 +11,9 @@ import numpy as np
 from millstream.base.contexts import bracket
 from millstream.base.errors import UsageError
 from millstream.base.sites import Site
-from millstream.kernels.collectives.participation import Participation
+from millstream.kernels.collectives.core import Participation
+from millstream.kernels.collectives.plan import describe_early, foresee_dtype
 from millstream.kernels.collectives.request import CollectiveRequest, Role
-from millstream.kernels.collectives.work import describe_early, foresee_dtype
 from millstream.kernels.graphs.ambient import set_since
 from millstream.kernels.graphs.call import alignment_of
 from millstream.kernels.graphs.program import (

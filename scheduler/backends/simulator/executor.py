@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import trio
 
-from millstream.kernels.collectives.transport import Part
+from millstream.kernels.collectives.core import Part
 from millstream.memory.core import Storage
 from millstream.scheduler.backends.simulator.workers import Workers
 from millstream.scheduler.backends.simulator.world import Move, World

@@ -40,7 +40,7 @@ class MpiLink(Link):
         return self._connecting is None
 
     def busy(self) -> bool:
-        return bool(self._outbox or self._sending or self._receiving)
+        return bool(self.outbox or self._sending or self._receiving)
 
     def _transmit(self, data: bytes, peer: int) -> None:
         request = self._comm.Isend(data, peer, _MESSAGES)

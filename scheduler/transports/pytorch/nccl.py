@@ -20,7 +20,7 @@ from millstream.kernels.collectives.calls import (
     accumulator,
     result_dtype,
 )
-from millstream.kernels.collectives.transport import Staging
+from millstream.kernels.collectives.core import Staging
 from millstream.memory.allocator import Array
 from millstream.memory.layout import Layout
 from millstream.scheduler.backends.pytorch import arrays

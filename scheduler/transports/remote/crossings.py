@@ -18,7 +18,7 @@ import attrs
 
 from millstream.base.errors import DeadlockError
 from millstream.kernels.collectives.calls import Call
-from millstream.kernels.collectives.transport import Part, Staging, Ticket
+from millstream.kernels.collectives.core import Part, Staging, Ticket
 from millstream.memory.allocator import Array
 from millstream.scheduler.transports import movement
 from millstream.scheduler.transports.meetings import Meeting

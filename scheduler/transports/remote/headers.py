@@ -8,7 +8,7 @@ import numpy as np
 
 from millstream.base.sites import quote
 from millstream.kernels.collectives.calls import KINDS, Call, Layouts
-from millstream.kernels.collectives.transport import Channel
+from millstream.kernels.collectives.core import Channel
 from millstream.memory.layout import layout_of
 from millstream.memory.spec import DType, Shape, as_dtype, as_shape, is_bfloat16
 from millstream.scheduler.transports.remote.errors import encodable

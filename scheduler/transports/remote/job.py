@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from millstream.base.errors import CollectiveError, DeadlockError, UsageError
+from millstream.kernels.collectives.core import Staging
 from millstream.kernels.collectives.membership import Taken
-from millstream.kernels.collectives.transport import Staging
 from millstream.scheduler.device import Device
 from millstream.scheduler.transports.remote.crossings import Fabric
 from millstream.scheduler.transports.remote.errors import Described, describe, rebuild

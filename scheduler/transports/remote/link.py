@@ -45,7 +45,7 @@ class Link:
         self.on_news: Callable[[], None] = lambda: None
         self._finished = dict.fromkeys(self.peers, 0)  # The last run that each has ended.
         self._early: list[Arrival] = []  # For runs that haven't begun here.
-        self._outbox: deque[tuple[Sequence[int], bytes]] = deque()
+        self.outbox: deque[tuple[Sequence[int], bytes]] = deque()
         self._tags: set[int] = set()
         self._last_tag = _LAST_TAG
 
@@ -80,7 +80,7 @@ class Link:
 
     def busy(self) -> bool:
         """Whether messages are on their way, and need polling."""
-        return bool(self._outbox)
+        return bool(self.outbox)
 
     # Messages.
 
@@ -94,7 +94,7 @@ class Link:
 
     def send(self, peers: Sequence[int], message: Message) -> None:
         """Queue a message for the next `flush`."""
-        self._outbox.append((peers, encode((self.run, message))))
+        self.outbox.append((peers, encode((self.run, message))))
 
     def say_goodbye(self) -> None:
         self.send(self.peers, Bye())
@@ -108,20 +108,19 @@ class Link:
             self.exited.append(rank)
 
     def flush(self) -> None:
-        while self._outbox:
-            peers, data = self._outbox.popleft()
+        while self.outbox:
+            peers, data = self.outbox.popleft()
             for peer in peers:
                 self._transmit(data, peer)
 
     def receive(self) -> list[Arrival]:
         """The messages that have come for this run."""
-        arrived: list[Any] = self._arrivals()
-        if not (arrived or self._early):
-            return arrived
-        arrived = [(peer, *decode(data)) for peer, data in arrived]
-        if self._early:
-            arrived, self._early = self._early + arrived, []
-        current = []
+        fresh = self._arrivals()
+        if not (fresh or self._early):
+            return []
+        arrived, self._early, current = self._early, [], []
+        for peer, data in fresh:
+            arrived.append((peer, *decode(data)))
         for arrival in arrived:
             peer, run, message = arrival
             if run > self.run:

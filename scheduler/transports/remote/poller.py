@@ -5,10 +5,11 @@ import threading
 import time
 from collections.abc import Callable
 
-from millstream.kernels.collectives.transport import Part
+from millstream.kernels.collectives.core import Part
+from millstream.scheduler.transports.remote.core import LINGER
 from millstream.scheduler.transports.remote.crossings import Fabric
 from millstream.scheduler.transports.remote.link import Link
-from millstream.scheduler.transports.remote.transport import LINGER, RemoteTransport
+from millstream.scheduler.transports.remote.transport import RemoteTransport
 
 _IDLE_PAUSE = 0.02  # With nothing pending, it only listens for a peer's failure.
 _UNPOLLED_PAUSE = 0.1  # A link that brings its own news leaves it only the timeouts to look for.
