@@ -8,6 +8,8 @@ ENGINE_TESTS := tests/streams tests/memory tests/api/test_build.py \
 	$(filter-out %_mpi.py %_over_torch.py,$(wildcard tests/scheduler/test_*.py))
 # What is slow, and the same in every build.
 ENGINE_TESTS += -k 'not (thousand_kills or dask or mpi- or over_torch or pytorchs_devices)'
+# Without the GIL, each explored run scans the whole heap. So these are the suites with few runs.
+EXPLORER_TESTS := $(patsubst %,tests/testing/test_%.py,schedules simulating stored_schedules trio_loop)
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
 
 # A strict editable install links each file, so it is repeated only when the set of files changes,
@@ -32,7 +34,7 @@ test: $(LINKED) .venv/extra-test
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-free-threaded: free-threaded
-	$(FREE)/bin/python $(PYTEST) $(ENGINE_TESTS) tests/testing $(ARGS)
+	$(FREE)/bin/python $(PYTEST) $(ENGINE_TESTS) $(EXPLORER_TESTS) $(ARGS)
 
 check: $(LINKED) .venv/extra-test .venv/extra-lint
 	$(BIN)/ruff check .

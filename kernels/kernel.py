@@ -18,11 +18,12 @@ from millstream.kernels.launch.call import KernelCall, stream_for
 from millstream.kernels.launch.prepared import Prepared
 from millstream.kernels.launch.request import LaunchRequest
 from millstream.kernels.plans.cache import Plan, PlanCache
-from millstream.kernels.plans.ties import weakly
+from millstream.kernels.plans.ties import Weak
 from millstream.kernels.selection import HOST, Implementation
 from millstream.kernels.signature import keep_attributes
 from millstream.kernels.values import keep
 from millstream.memory.spec import as_dtype
+from millstream.streams.calls.containers import rewrite
 from millstream.streams.core import Launchable
 from millstream.streams.engine.core import Gate
 from millstream.streams.task import Task
@@ -201,10 +202,11 @@ class _Run:
 
     def __init__(self, function: "weakref.ref[_Function]", attributes: dict[str, Any]) -> None:
         self._function = function
-        self._fixed = {
-            name: weakly(each) for name, each in attributes.items() if keep(each) is each
-        }
-        self._copied = {name: each for name, each in attributes.items() if name not in self._fixed}
+        self._attributes = rewrite(attributes, Weak.suits, Weak)
+        self._copied = [name for name, each in attributes.items() if keep(each) is not each]
+        self._weak = [
+            name for name, each in attributes.items() if self._attributes[name] is not each
+        ]
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -213,11 +215,17 @@ class _Run:
         return function.call
 
     def __call__(self, /, *operands: Any, **options: Any) -> Any:
-        for name, value in self._fixed.items():
-            options[name] = value()
+        options |= self._attributes
+        for name in self._weak:
+            held = options[name]
+            options[name] = held.get() if _is_weak(held) else rewrite(held, _is_weak, Weak.get)
         if self._copied:
-            options |= keep_attributes(self._copied)
+            options |= keep_attributes({name: options[name] for name in self._copied})
         return self.__wrapped__(*operands, **options)
+
+
+def _is_weak(value: object) -> bool:
+    return isinstance(value, Weak)
 
 
 def _blank(kind: type[Kernel]) -> Kernel:

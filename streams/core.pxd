@@ -22,5 +22,5 @@ cdef class BaseStream:
     cdef public tuple waits
     cdef int push(self, Node node, site, after, Outcome outcome) except -1
 
-cdef Outcome new_task()
+cpdef Outcome new_task()
 cdef void set_running(Node node) except *

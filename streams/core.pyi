@@ -72,6 +72,9 @@ class Launchable:
         self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
     ) -> Task: ...
 
+def new_task() -> Task[Any]:
+    """One that is yet to be submitted, as an `outcome`."""
+
 def submit_at(
     stream: BaseStream, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
 ) -> Task:

@@ -121,7 +121,7 @@ cdef class BaseStream:
         return 0
 
 
-cdef Outcome new_task():
+cpdef Outcome new_task():
     return <Outcome>new_instance(Task)
 
 
@@ -131,6 +131,8 @@ class Launchable:
 
 
 cpdef submit_at(BaseStream stream, work, tuple args, dict kwargs, site):
+    if stream is None or stream.context is None:
+        raise TypeError("This is no device's stream. Make one with device.stream().")
     if not PyFunction_Check(work) and isinstance(work, Launchable):
         return work.submit_to(stream, args, kwargs, site)
     stream.context.engine.check_submitter()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from millstream.base.errors import DTypeError, InvalidStateError
 from millstream.base.surface import Public
-from millstream.streams.engine.core import Outcome, Wait
+from millstream.streams.engine.core import Node, Outcome, Wait
 from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.work import NOT_YET
 from millstream.streams.wait import until
@@ -28,6 +28,11 @@ class Event(Outcome, metaclass=Public):
     """A fixed point in a stream's order. It carries no failure."""
 
     __slots__ = ()
+
+    def __init__(self, node: Node | None = None) -> None:
+        if node is None:
+            raise DTypeError("Get an event from stream.record(), and a task from stream.submit().")
+        super().__init__(node)
 
     def __await__(self) -> Generator[Any, None, Any]:
         self._check_thread()

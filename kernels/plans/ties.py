@@ -20,11 +20,22 @@ class Tie:
         )
 
 
-def weakly(value: Any) -> Callable[[], Any]:
-    """What gives the value for as long as something else keeps it, or keeps a method's object."""
-    if isinstance(value, types.MethodType) and type(value.__self__).__weakrefoffset__:
-        function, owner = value.__func__, weakref.ref(value.__self__)
-        return lambda: types.MethodType(function, owner())
-    kind: Any = type(value)
-    by_identity = kind.__eq__ is object.__eq__ and not isinstance(value, type)
-    return weakref.ref(value) if by_identity and kind.__weakrefoffset__ else lambda: value
+class Weak:
+    """Stands for an object, or a method of one, for as long as something else keeps that object."""
+
+    def __init__(self, value: Any) -> None:
+        is_method = isinstance(value, types.MethodType)
+        self._function = value.__func__ if is_method else None
+        self._reference = weakref.ref(value.__self__ if is_method else value)
+
+    @staticmethod
+    def suits(value: Any) -> bool:
+        if isinstance(value, types.MethodType):
+            return bool(type(value.__self__).__weakrefoffset__)
+        kind: Any = type(value)
+        by_identity = kind.__eq__ is object.__eq__ and not isinstance(value, type)
+        return by_identity and bool(kind.__weakrefoffset__)
+
+    def get(self) -> Any:
+        value = self._reference()
+        return value if self._function is None else types.MethodType(self._function, value)

@@ -89,6 +89,7 @@ cdef class Arguments:
         return detach(result, kept) if kept else result
 
     cpdef void release(self) noexcept:
+        """Never during `fill`, since a task can't end while its thread is there."""
         lock()
         lent, arrays, copies = self.lent, self.arrays, self.copies  # To be freed after the mutex.
         self.lent = self.arrays = self.copies = None

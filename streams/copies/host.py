@@ -14,6 +14,7 @@ from millstream.memory.core import Lent, watch
 from millstream.streams.checks.awaits import TaskBody, awaiting
 from millstream.streams.context import DeviceContext
 from millstream.streams.copies.transfers import Borrow, Download
+from millstream.streams.core import new_task
 from millstream.streams.engine.core import Node, Outcome, current_body, running
 from millstream.streams.engine.helpers import Helper
 from millstream.streams.engine.work import Placement
@@ -24,7 +25,7 @@ from millstream.streams.task import Task
 
 def download(context: DeviceContext, buffer: Buffer, site: Site) -> Task:
     """A copy that is on no stream, and waits only for the buffer's writers."""
-    work, task = Download(buffer, context.allocator), Task[HostArray]()
+    work, task = Download(buffer, context.allocator), new_task()
     work.exempt = True
     context.submit(work, context.engine.host_lane, site, (), task)
     return task

@@ -23,7 +23,7 @@ from millstream.base.sites import Site
 from millstream.streams.calls.functions import FunctionWork
 from millstream.streams.calls.opaque import Opaque
 from millstream.streams.checks.awaits import awaiting
-from millstream.streams.core import Arguments, BaseStream, submit_at, weigh
+from millstream.streams.core import Arguments, BaseStream, new_task, submit_at, weigh
 from millstream.streams.engine.core import current_body, current_owner, running
 from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.work import Placement
@@ -154,7 +154,7 @@ class Batcher(Generic[Item, Result]):
         """An item with tasks or buffers in it, as a function would get it now."""
         if isinstance(item, Opaque):
             return item.unwrap()
-        context, task = self._stream.context, Task[Any]()
+        context, task = self._stream.context, new_task()
         arguments = Arguments(self._stream, (item,), {})
         if arguments.writes:
             raise DTypeError("An item of a batch can't be ms.writes(). Return the new values.")

@@ -46,3 +46,8 @@ def test_graphs_work_if_numpy_moves_its_private_table():
         trio.run(main)
     """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[2. 2.]\n"
+
+
+def test_a_stream_that_no_device_made_is_refused():
+    with pytest.raises(TypeError, match=r"device\.stream"):
+        ms.Stream.__new__(ms.Stream).submit(int)

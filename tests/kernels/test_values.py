@@ -135,11 +135,13 @@ class Model:
         out[...] = x
 
 
-@pytest.mark.parametrize("use", ["attribute", "method", "kernel", "graph"])
+@pytest.mark.parametrize("use", ["attribute", "method", "nested", "kernel", "graph"])
 async def test_caches_serve_a_model_while_it_is_in_use_and_then_let_go(use):
     given = ms.kernel(lambda x, *, out, model: model.forward(x, out=out), infer=lambda x, model: x)
     bound = ms.kernel(lambda x, *, out, run: run(x, out=out), infer=lambda x, run: x)
+    first = ms.kernel(lambda x, *, out, runs: runs[0][0](x, out=out), infer=lambda x, runs: x)
     call = {
+        "nested": lambda x, model: first(x, runs=[(model.forward, model)]),
         "attribute": lambda x, model: given(x, model=model),
         "method": lambda x, model: bound(x, run=model.forward),
         "kernel": lambda x, model: model.kernel(x),

@@ -31,9 +31,10 @@ async def test_requests_with_their_own_scopes_and_streams_leave_nothing_behind(o
         for _ in range(2):
             for number in range(1000):
                 await request(device, weights, number)
+            device.trim()
             gc.collect()
             objects.append(len(gc.get_objects()))
-        # The pool's cache comes and goes, but a request that stayed would leave a dozen objects.
+        # A request that stayed would leave a dozen objects.
         assert objects[1] - objects[0] < 2000
         assert device.statistics().tasks.failed == 100
     del weights

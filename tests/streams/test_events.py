@@ -138,3 +138,9 @@ async def test_waiters_are_woken_after_the_first_of_them_has_given_up(device):
         await eventually(lambda: second.finished)
     assert second.result == "woken"
     holds[0].release()
+
+
+@pytest.mark.parametrize("kind", [ms.Event, ms.Task])
+def test_making_one_by_hand_says_where_they_come_from(kind):
+    with pytest.raises(TypeError, match=r"stream\.record"):
+        kind()
