@@ -61,6 +61,8 @@ def check_headers() -> None:
 
 
 def stage() -> None:
+    if not set(CACHE.glob("source/**/*.p[xy][dix]")) <= STAGED.keys():
+        shutil.rmtree(CACHE)  # Cython would still find a header that has been moved or deleted.
     for copy, source in STAGED.items():
         copy.parent.mkdir(parents=True, exist_ok=True)
         for package in copy.relative_to(CACHE / "source").parents[:-1]:
