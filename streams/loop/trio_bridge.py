@@ -99,6 +99,7 @@ class TrioBridge(Bridge):
         """Make this the bridge of the current run."""
         _installed.set(self)
 
+    @uninterrupted  # From Python 3.14, Ctrl-C could leave a lock of trio's taken.
     def wake_loop(self) -> None:
         if self._is_listening:
             self.ring_doorbell()

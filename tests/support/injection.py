@@ -5,6 +5,7 @@ A test tries a seeded sample of the instructions. With MILLSTREAM_EVERY_INSTRUCT
 
 import asyncio
 import dis
+import itertools
 import os
 import random
 import signal
@@ -98,7 +99,10 @@ class RealCtrlC(CtrlC):
     def _on_signal(self, number, frame):
         stack = [each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)]
         in_call = any(name.startswith("millstream.") for name in stack) or "support.calls" in stack
-        if in_call and __name__ not in stack[:2] and self.reaches(frame):
+        # The locks of a `Hold` or a `Blocker` are not safe from signals, and are not on trial.
+        inner = itertools.takewhile(lambda name: not name.startswith("millstream."), stack)
+        in_support = __name__ in stack[:2] or "support.control" in inner
+        if in_call and not in_support and self.reaches(frame):
             self.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
             self.act()
 
