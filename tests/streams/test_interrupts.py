@@ -51,6 +51,8 @@ def test_a_device_outlives_an_interrupted_call(name, warm, loop):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # In a finalizer.
 @pytest.mark.parametrize("loop", RUNNERS)
 def test_a_device_outlives_a_real_signal_in_any_call(loop):
+    before = set(threading.enumerate())
+
     async def main():
         delays, hits = random.Random(loop), 0
         for name, program in list(CALLS.items()) * (300 if EXHAUSTIVE else 20):
@@ -64,3 +66,9 @@ def test_a_device_outlives_a_real_signal_in_any_call(loop):
         assert hits
 
     RUNNERS[loop](main)
+    for thread in set(threading.enumerate()) - before:
+        if thread._started.wait(1):
+            thread.join(30)
+            assert not thread.is_alive()
+        else:  # The signal came inside `Thread.start`, which then lists it for ever.
+            del threading._limbo[thread]
