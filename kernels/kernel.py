@@ -194,7 +194,7 @@ class _Function:
 
 
 class _Run:
-    """Calls an implementation with its attributes. As a cached plan, it keeps no model alive.
+    """Calls an implementation with its attributes. It holds weakly what `Weak` suits.
 
     Whoever runs it holds the kernel and the attributes. Each launch gets its own copy of those that
     can change, so that changing them can't spoil the plan.

@@ -100,7 +100,7 @@ class Scope(Owner):
         return [node for node in nodes if not (node.dropped or node.is_marker)]
 
     async def wait(self) -> None:
-        """Wait for its tasks and touter callbacks, which may submit more meanwhile."""
+        """Wait for its tasks and their callbacks, which may submit more meanwhile."""
         await current_bridge().checkpoint()
         while nodes := self._outstanding():
             for node in reversed(nodes):

@@ -80,8 +80,7 @@ class AccessIndex(Generic[T]):
     def search(
         self, where: Footprint, found: dict[Hashable, int], visit: Callable[[T], None]
     ) -> None:
-        """Visit the entries that meet `where`, and that are later than `found` has for their
-        strand.
+        """Visit the entries that meet `where` and are later than `found` has for their strand.
 
         `visit` may raise the numbers in `found`, to say that earlier ones are of no interest.
         """

@@ -43,9 +43,8 @@ class ViewIndex:
 
     def __init__(self, accesses: list[Any]) -> None:
         self._reads, self._writes = AccessIndex[_Use](), AccessIndex[_Use]()
-        self._run: dict[
-            Indexable, None
-        ] = {}  # The views that `_strand` has used, from `_since` on.
+        # The views that `_strand` has used, from `_since` on.
+        self._run: dict[Indexable, None] = {}
         self._strand: Hashable = None
         self._since = 0
         self._crowd = _CROWD

@@ -21,10 +21,8 @@ Edge: TypeAlias = tuple[Node, str]
 """A task that is waited for, and how, as in "comes after"."""
 
 _MOST_VISITS = 48
-_FIRST_REVIEW, _LONGEST_REVIEW = (
-    0.05,
-    1.0,
-)  # Seconds between looks at an await that may be in a cycle.
+# The seconds between looks at an await that may be in a cycle.
+_FIRST_REVIEW, _LONGEST_REVIEW = 0.05, 1.0
 
 _awaits: dict[Node, dict["Await", None]] = {}  # By the task whose code is waiting.
 _under_review: dict["Await", None] = {}

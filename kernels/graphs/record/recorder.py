@@ -154,7 +154,7 @@ class Recorder:
     def take(self, request: Request) -> Task:
         match request:
             case LaunchRequest():
-                return self.submit_to(request.call, request.plans)
+                return self._launch(request.call, request.plans)
             case UploadRequest():
                 return self._upload(request.stream, request.values, request.out, request.site)
             case CleanRequest():
@@ -227,7 +227,7 @@ class Recorder:
         )
         return self._add(step, pack(buffers, request.several))
 
-    def submit_to(self, request: KernelCall, plans: PlanCache | None) -> Task:
+    def _launch(self, request: KernelCall, plans: PlanCache | None) -> Task:
         kernel, origin = request.kernel, self._origin(request.stream, request.site)
         request.intake.commit(None)
         operands = [
