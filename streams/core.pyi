@@ -33,7 +33,7 @@ class BaseContext(Owner):
 
     def submit(
         self,
-        work: Work,
+        work: Work | Node,
         lane: Lane,
         site: Site,
         after: Sequence[Node] = (),
@@ -59,7 +59,9 @@ class BaseStream:
     def enqueue(
         self, work: Work, site: Site, after: Sequence[Node] = (), outcome: Outcome | None = None
     ) -> Node: ...
-    def put(self, work: Work, site: Site, out: Any = None, after: Sequence[Node] = ()) -> Task:
+    def put(
+        self, work: Work | Node, site: Site, out: Any = None, after: Sequence[Node] = ()
+    ) -> Task:
         """`enqueue`, for a task that a program is to hold."""
 
     def preflight(self, work: Work | Node, site: Site, after: Sequence[Node], tasks: int) -> None:
@@ -79,6 +81,20 @@ def submit_at(
     stream: BaseStream, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
 ) -> Task:
     """`stream.submit`, for a call that was made at `site`."""
+
+def new_call(
+    stream: BaseStream,
+    function: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> Node:
+    """The record of a plain function's call on a worker, which is yet to be submitted."""
+
+def conclude(node: Node, result: object, arguments: Arguments) -> object:
+    """What a task's `run` is to return, now that its function has returned `result`.
+
+    A coroutine, as from a plain wrapper around an async function, is awaited on the loop.
+    """
 
 class Arguments:
     """A call's arguments, with slots in place of the buffers and tasks among them."""

@@ -18,7 +18,7 @@ import sniffio
 from millstream.memory.buffer import Writes
 from millstream.memory.pending import Pending
 from millstream.streams.calls.containers import rewrite
-from millstream.streams.calls.continuation import Awaiting
+from millstream.streams.calls.continuation import Continuation
 from millstream.streams.calls.opaque import Opaque
 from millstream.streams.calls.results import detach
 from millstream.streams.engine.core import running as running_task
@@ -138,16 +138,21 @@ cpdef submit_at(BaseStream stream, work, tuple args, dict kwargs, site):
     stream.context.engine.check_submitter()
     if stream.remote is not None or not callable(work) or is_async(work):
         return stream._submit_with_work(work, Arguments(stream, args, kwargs), site)
-    cdef Call call = Call.__new__(Call)
     cdef Outcome task = new_task()
-    call.kind, call.placement, call.function, call.name = FUNCTION, WORKER, work, name_of(work)
+    stream.push(new_call(stream, work, args, kwargs), site, (), task)
+    return task
+
+
+cpdef Node new_call(BaseStream stream, function, tuple args, dict kwargs):
+    cdef Call call = Call.__new__(Call)
+    call.kind, call.placement = FUNCTION, WORKER
+    call.function, call.name = function, name_of(function)
     call.nbytes = weigh_arguments(args, kwargs)
     if call.nbytes >= 0:
         call.args, call.kwargs, call.layouts = args, kwargs or None, ()
     else:
         call.take(Arguments.__new__(Arguments, stream, args, kwargs))
-    stream.push(call, site, (), task)
-    return task
+    return call
 
 
 @cython.final
@@ -176,12 +181,7 @@ cdef class Call(Node):
             result = self.function(*self.args)
         else:
             result = self.function(*self.args, **self.kwargs)
-        if not PyCoro_CheckExact(result):
-            return result if arguments is None else arguments.close(result)
-        # It is a plain wrapper around an async function.
-        work = Awaiting(self, result, None if arguments is None else arguments.close)
-        self.hand_over(work)
-        return work.run(self)
+        return conclude(self, result, arguments)
 
     cdef void release(self) noexcept:
         if self.arguments is not None:
@@ -190,6 +190,16 @@ cdef class Call(Node):
 
     cdef describe(self):
         return function_label(self.name, self.layouts, self.nbytes)
+
+
+cpdef conclude(Node node, result, Arguments arguments):
+    if PyCoro_CheckExact(result):
+        return await_on_loop(node, result, None if arguments is None else arguments.close)
+    return result if arguments is None else arguments.close(result)
+
+
+def await_on_loop(node, coroutine, finish):
+    return Continuation(node, lambda: coroutine, finish, coroutine.close).run(node)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -40,11 +40,10 @@ class AsyncWork(FunctionWork):
     def run(self, node: Node) -> object:
         running.set(node)
         call = functools.partial(self._arguments.call, self._function)
-        return self.go_on(self._continuation or Continuation(node, call, self._arguments.close))
+        return Continuation(node, call, self._arguments.close).run(node)
 
     def interrupt(self, node: Node, abandon: bool) -> bool:
-        super().interrupt(node, abandon)
-        return True  # If it has yet to be spawned, it never will be.
+        return True  # It has yet to be spawned, and now never will be.
 
 
 class DeferredWork(FunctionWork):

@@ -1,8 +1,7 @@
 """The part of a task that runs on the event loop, in an async task of its own."""
 
 import contextvars
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from millstream.streams.checks.awaits import TaskBody
 from millstream.streams.engine.core import Node, current_body
@@ -10,31 +9,41 @@ from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.work import PENDING, Work
 
 
-class Continuation:
+class Continuation(Work):
     """Awaits `start()`, and ends the task with `finish` of that. `discard` always follows."""
 
     def __init__(
         self,
         node: Node,
         start: Callable[[], Awaitable[object]],
-        finish: Callable[[object], object],
+        finish: Callable[[object], object] | None,
         discard: Callable[[], object] | None = None,
     ) -> None:
+        super().__init__(node.label, node.kind, node.placement)
         self._node = node
+        self._earlier = node.work
         self._start = start
         self._finish = finish
         self._discard = discard
         self._cancel: Callable[[], object] | None = None
         self._spawned = False
 
-    def begin(self) -> None:
-        """From the task's `run`, on any thread, perhaps twice."""
-        self._node.engine.bridge.post(self._spawn, contextvars.copy_context())
+    def run(self, node: Node) -> object:
+        """It takes the place of the task's work. From any thread, perhaps twice."""
+        node.hand_over(self)
+        node.engine.bridge.post(self._spawn, contextvars.copy_context())
+        return PENDING
 
-    def cancel(self) -> None:
+    def interrupt(self, node: Node, abandon: bool) -> bool:
         if self._cancel is not None:
             self._cancel()
             self._cancel = None  # Once is enough: asyncio would interrupt its clean-up again.
+        return True
+
+    def release(self) -> None:
+        if self._earlier is not None:
+            self._earlier.release()
+            self._earlier = None
 
     def _spawn(self, context: contextvars.Context) -> None:
         if self._spawned:
@@ -48,7 +57,8 @@ class Continuation:
     async def _body(self) -> object:
         current_body.set(TaskBody(self._node))
         try:
-            return self._finish(await self._start())
+            result = await self._start()
+            return result if self._finish is None else self._finish(result)
         finally:
             current_body.set(None)  # The loop's task and its context would hold each other.
 
@@ -57,31 +67,3 @@ class Continuation:
         if self._discard is not None:
             self._discard()
         node.engine.resolve(node, result, Failure.cancellation(node) if was_cancelled else error)
-
-
-class Awaiting(Work):
-    """The rest of a task whose plain function has returned a coroutine."""
-
-    def __init__(
-        self,
-        node: Node,
-        coroutine: Coroutine[Any, Any, object],
-        finish: Callable[[object], object] | None,
-    ) -> None:
-        super().__init__(node.label, node.kind, node.placement)
-        self._continuation: Continuation | None = Continuation(
-            node, lambda: coroutine, finish or (lambda result: result), coroutine.close
-        )
-
-    def run(self, node: Node) -> object:
-        assert self._continuation is not None
-        self._continuation.begin()
-        return PENDING
-
-    def interrupt(self, node: Node, abandon: bool) -> bool:
-        if self._continuation is not None:
-            self._continuation.cancel()
-        return True
-
-    def release(self) -> None:
-        self._continuation = None

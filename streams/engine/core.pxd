@@ -36,11 +36,12 @@ cdef class Node(User):
     # These never change once it is submitted.
     cdef readonly Lane lane
     cdef readonly Owner owner
-    cdef readonly Executor executor
+    cdef public Executor executor
     cdef readonly object site, kind, placement
     cdef readonly tuple gates
     cdef readonly long long nbytes, priority
-    cdef readonly bint is_marker, counted, exempt
+    cdef readonly bint is_marker, counted
+    cdef public bint exempt
     cdef object first_label
 
     # These change under the mutex.

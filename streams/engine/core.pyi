@@ -160,6 +160,9 @@ class Node(User):
     def relabel(self, work: Work, label: Label) -> None:
         """From work that has learnt its shapes. Ignored if that is only a step of the task."""
 
+    def hand_over(self, work: Work) -> None:
+        """Have this take the place of its work, to be interrupted and released."""
+
     def conclude(self, failure: Failure | None, ending: State) -> None:
         """For the engine: decide what it comes to."""
 

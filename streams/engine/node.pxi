@@ -103,7 +103,9 @@ cdef class Gate:
 
 
 cdef Node node_for(work):
-    """The record that is to run a `Work`."""
+    """The record that is to run a `Work`, or else the record that is given."""
+    if isinstance(work, Node):
+        return work
     cdef Node node = Node.__new__(Node)
     node.strategy, node.first_label, node.nbytes = work, work.label, clamped(work.nbytes)
     node.kind, node.placement, node.exempt = work.kind, work.placement, work.exempt

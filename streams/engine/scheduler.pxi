@@ -55,7 +55,7 @@ cdef class Scheduler:
     # Submitting, on the loop's thread.
 
     def submit(self, work, Lane lane not None, site, after=(), Outcome outcome=None):
-        cdef Node node = work if isinstance(work, Node) else node_for(work)
+        cdef Node node = node_for(work)
         self.admit(node, lane, site, after, outcome)
         return node
 

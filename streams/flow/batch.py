@@ -20,13 +20,11 @@ from millstream.base.errors import (
 )
 from millstream.base.native import Lock
 from millstream.base.sites import Site
-from millstream.streams.calls.functions import FunctionWork
 from millstream.streams.calls.opaque import Opaque
 from millstream.streams.checks.awaits import awaiting
-from millstream.streams.core import Arguments, BaseStream, new_task, submit_at, weigh
+from millstream.streams.core import BaseStream, new_call, new_task, submit_at, weigh
 from millstream.streams.engine.core import current_body, current_owner, running
 from millstream.streams.engine.failure import Failure
-from millstream.streams.engine.work import Placement
 from millstream.streams.flow.abandon import abandon, disown
 from millstream.streams.loop.bridge import Flag
 from millstream.streams.task import Task
@@ -155,12 +153,11 @@ class Batcher(Generic[Item, Result]):
         if isinstance(item, Opaque):
             return item.unwrap()
         context, task = self._stream.context, new_task()
-        arguments = Arguments(self._stream, (item,), {})
-        if arguments.writes:
+        call = new_call(self._stream, batch_item, (item,), {})
+        if call.writes:
             raise DTypeError("An item of a batch can't be ms.writes(). Return the new values.")
-        work = FunctionWork(batch_item, arguments, Placement.WORKER)
-        work.exempt = True
-        context.submit(work, context.engine.host_lane, self._site, (), task)
+        call.exempt = True
+        context.submit(call, context.engine.host_lane, self._site, (), task)
         try:
             return await task
         finally:

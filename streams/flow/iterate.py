@@ -11,11 +11,9 @@ from millstream.base.errors import ClosedError, DTypeError, UsageError
 from millstream.base.log import log_error
 from millstream.base.native import later
 from millstream.base.sites import Site
-from millstream.streams.calls.functions import FunctionWork
 from millstream.streams.checks.awaits import awaiting
-from millstream.streams.core import Arguments, BaseStream, mark_running, submit_at
+from millstream.streams.core import BaseStream, mark_running, new_call, submit_at
 from millstream.streams.engine.core import Executor, Node, Owner, current_owner, running
-from millstream.streams.engine.work import Placement
 from millstream.streams.loop.bridge import Flag
 from millstream.streams.loop.interrupts import uninterrupted
 from millstream.streams.scope import Scope
@@ -187,9 +185,10 @@ class Iteration(Results[T]):
 
     def _submit(self, function: Callable[[], object]) -> Task:
         stream, site = self._stream, self._site
-        work = FunctionWork(function, Arguments(stream, (), {}), Placement.WORKER)
-        work.executor = self._thread
-        task = stream.put(work, site, None, self._last)
+        call = new_call(stream, function, (), {})
+        if self._thread is not None:
+            call.executor = self._thread
+        task = stream.put(call, site, None, self._last)
         if stream.lane.track.concurrent:
             self._last = (task.node,)
         return task

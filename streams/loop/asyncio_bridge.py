@@ -79,9 +79,9 @@ class AsyncioBridge(Bridge):
             bell.ring()
             raise
 
-    def is_current(self) -> bool:
+    def flag_if_current(self) -> Flag | None:
         loop = _running_loop()
-        return loop is not None and loop is self._loop_ref()
+        return AsyncioFlag(self, loop) if loop is not None and loop is self._loop_ref() else None
 
     def flag(self) -> Flag:
         return AsyncioFlag(self, self._loop_ref())

@@ -46,14 +46,11 @@ class Bridge(Inbox, abc.ABC):
         """From any thread: have the loop call `answer` soon."""
 
     @abc.abstractmethod
-    def is_current(self) -> bool:
-        """Whether this loop is running the caller."""
-
-    @abc.abstractmethod
     def flag(self) -> Flag: ...
 
+    @abc.abstractmethod
     def flag_if_current(self) -> Flag | None:
-        return self.flag() if self.is_current() else None
+        """None unless this loop is running the caller."""
 
     @abc.abstractmethod
     def checkpoint(self) -> Awaitable[None]: ...

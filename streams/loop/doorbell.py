@@ -1,9 +1,12 @@
 """A cheaper way to wake an event loop than its own, where the system has one."""
 
 import os
+import sys
 import weakref
 
-AVAILABLE = hasattr(os, "eventfd")
+from millstream.streams.loop.inbox import signal_eventfd
+
+AVAILABLE = sys.platform == "linux" and hasattr(os, "eventfd")
 
 
 class Doorbell:
@@ -18,7 +21,7 @@ class Doorbell:
         weakref.finalize(self, os.close, self.fd).atexit = False
 
     def ring(self) -> None:
-        os.eventfd_write(self.fd, 1)
+        signal_eventfd(self.fd)
 
     def answer(self) -> None:
         try:

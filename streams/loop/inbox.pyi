@@ -32,6 +32,9 @@ class Inbox:
     def call_as_posted(self, function: Callable[[*_Args], object], *args: *_Args) -> None:
         """Call `function` now, ahead of its turn."""
 
+def signal_eventfd(descriptor: int) -> None:
+    """`os.eventfd_write`, but keeping the GIL, so that a worker goes on with its small tasks."""
+
 @final
 class AsyncioFlag:
     """A `bridge.Flag` for asyncio."""

@@ -11,6 +11,15 @@ from functools import partial
 from millstream.base.log import log_error
 
 cdef extern from *:
+    """
+    #ifdef __linux__
+    #include <sys/eventfd.h>
+    #define ms_signal(descriptor) eventfd_write(descriptor, 1)
+    #else
+    #define ms_signal(descriptor)
+    #endif
+    """
+    void ms_signal(int descriptor)
     int PyContext_Enter(object context) except -1
     int PyContext_Exit(object context) except -1
 
@@ -91,6 +100,10 @@ cdef class Inbox:
             function(*args)
         finally:
             self.draining = was_draining
+
+
+def signal_eventfd(int descriptor):
+    ms_signal(descriptor)
 
 
 def wake_loop(Inbox inbox):

@@ -126,8 +126,11 @@ class TrioBridge(Bridge):
             if self.woken:
                 self._token.run_sync_soon(self.answer)
 
-    def is_current(self) -> bool:
-        return trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is self._token
+    def flag_if_current(self) -> Flag | None:
+        is_current = (
+            trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is self._token
+        )
+        return _Flag(self) if is_current else None
 
     def flag(self) -> Flag:
         return _Flag(self)

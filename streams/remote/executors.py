@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from millstream.memory.allocator import HostArray
 from millstream.streams.calls.functions import FunctionWork
-from millstream.streams.core import Arguments, mark_running
+from millstream.streams.core import Arguments, conclude, mark_running
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import cancelled
 from millstream.streams.engine.work import PENDING, Placement
@@ -115,7 +115,7 @@ class ExecutorWork(FunctionWork):
 
     def interrupt(self, node: Node, abandon: bool) -> bool:
         future = self._future
-        return (future is not None and future.cancel()) or super().interrupt(node, abandon)
+        return future is not None and future.cancel()
 
     def blocks(self) -> bool:
         return self._future is not None
@@ -144,7 +144,7 @@ class ExecutorWork(FunctionWork):
             for ours, theirs in zip(self._arguments.written, arrays, strict=True):
                 if theirs is not ours:
                     ours[...] = theirs
-            result = call.context.run(self.conclude, node, result)
+            result = call.context.run(conclude, node, result, self._arguments)
         except BaseException as failure:
             engine.resolve(node, None, failure)
         else:
