@@ -5,11 +5,10 @@ FOLDERS := api base tracing memory streams kernels scheduler testing
 
 ENGINE_TESTS := tests/streams tests/memory tests/api/test_build.py \
 	$(wildcard tests/kernels/test_*.py) tests/kernels/collectives tests/kernels/graphs \
-	$(filter-out %_mpi.py %_over_torch.py,$(wildcard tests/scheduler/test_*.py))
-# What is slow, and the same in every build.
-ENGINE_TESTS += -k 'not (thousand_kills or dask or mpi- or over_torch or pytorchs_devices)'
-# Without the GIL, each explored run scans the whole heap. So these are the suites with few runs.
-EXPLORER_TESTS := $(patsubst %,tests/testing/test_%.py,schedules simulating stored_schedules trio_loop)
+	$(filter-out %_mpi.py %_over_torch.py,$(wildcard tests/scheduler/test_*.py)) tests/testing
+# What is slow and the same in every build, and the settings that have no threads of their own.
+ENGINE_TESTS += -k 'not (thousand_kills or dask or mpi- or over_torch or pytorchs_devices \
+	or trio-sim or asyncio-sim or uvloop)'
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
 
 # A strict editable install links each file, so it is repeated only when the set of files changes,
@@ -34,7 +33,7 @@ test: $(LINKED) .venv/extra-test
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-free-threaded: free-threaded
-	$(FREE)/bin/python $(PYTEST) $(ENGINE_TESTS) $(EXPLORER_TESTS) $(ARGS)
+	$(FREE)/bin/python $(PYTEST) $(ENGINE_TESTS) $(ARGS)
 
 check: $(LINKED) .venv/extra-test .venv/extra-lint
 	$(BIN)/ruff check .

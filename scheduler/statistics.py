@@ -6,7 +6,7 @@ import attrs
 
 from millstream.kernels.plans.context import KernelContext
 from millstream.kernels.plans.statistics import PlanStatistics
-from millstream.memory.pool.pool import MemoryStatistics
+from millstream.memory.pool.reports import MemoryStatistics
 from millstream.scheduler.backends.threads import Threads, WorkerStatistics
 from millstream.streams.checks import deadlock
 from millstream.streams.engine.core import Gate, Node

@@ -9,6 +9,7 @@ import attrs
 from millstream.base.sites import Site
 from millstream.memory.core import Aliases, User
 from millstream.memory.layout import Layout
+from millstream.memory.spec import ALIGNMENT, round_up
 
 
 @attrs.define(eq=False, repr=False)
@@ -133,3 +134,17 @@ class FreeList:
                         self.add(block.split(size))
                     return block
         return None
+
+
+def clusters_of(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int, list[int]]]:
+    """Aligned ranges that cover the spans, each with the positions of the spans in it."""
+    clusters: list[tuple[int, int, list[int]]] = []
+    for position, (low, high) in sorted(enumerate(spans), key=lambda item: item[1]):
+        start, stop = low // ALIGNMENT * ALIGNMENT, round_up(max(high, low + 1), ALIGNMENT)
+        members = [position]
+        if clusters and start < clusters[-1][1]:
+            start, earlier_stop, members = clusters.pop()
+            stop = max(stop, earlier_stop)
+            members.append(position)
+        clusters.append((start, stop, members))
+    return clusters

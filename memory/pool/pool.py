@@ -14,20 +14,19 @@ from collections.abc import Callable, Hashable, Sequence
 from threading import get_ident
 from typing import Any, TypeAlias
 
-import attrs
 import numpy as np
 
 from millstream.base.errors import OutOfMemoryError
 from millstream.base.native import Lock, inside
-from millstream.base.sites import Site, quote
-from millstream.base.units import size_text
+from millstream.base.sites import Site
 from millstream.memory.allocator import Allocator, Array, Wait
 from millstream.memory.core import Lease, Returns, Storage, User
 from millstream.memory.history.footprints import Footprint
 from millstream.memory.layout import Layout, layout_of
-from millstream.memory.pool.blocks import Block, FreeList, first_run
+from millstream.memory.pool.blocks import Block, FreeList, clusters_of, first_run
 from millstream.memory.pool.parked import Parked, strand_of
-from millstream.memory.spec import ALIGNMENT, has_padding, round_up
+from millstream.memory.pool.reports import MemoryStatistics, no_room
+from millstream.memory.spec import ALIGNMENT, has_padding
 from millstream.tracing.record import records
 
 After: TypeAlias = Callable[[Sequence[User], Site, Callable[[], None] | None], User]
@@ -41,23 +40,6 @@ _SPARE = 64 << 20  # Cache that may be kept beyond twice the peak.
 _MOST_BINS = 256
 _BYTE = np.dtype("uint8")
 _size = operator.attrgetter("size")
-
-_ADVICE = "Drop or free() the buffers that you no longer need, or raise memory_limit."
-_ADVICE_IF_REFUSED = (
-    "Something outside the pool, such as a model's weights or another process, has the rest, so a "
-    "higher limit won't help. Free some of that, or the buffers that you no longer need."
-)
-
-
-@attrs.frozen
-class MemoryStatistics:
-    """Sizes in bytes."""
-
-    in_use: int  # By live buffers, each rounded up to 512.
-    reserved: int  # That, and the cache.
-    peak: int  # The most that was ever in use.
-    limit: int
-    buffers: int  # Live allocations.
 
 
 class Pool:
@@ -138,8 +120,7 @@ class Pool:
     def statistics(self) -> MemoryStatistics:
         if not inside():
             self._lock.call(self._collect_returns)
-        in_use, reserved, peak, buffers = self._lock.call(self._figures)
-        return MemoryStatistics(in_use, reserved, peak, self.limit, buffers)
+        return self._lock.call(self._figures)
 
     def biggest(self, count: int) -> list[Block]:
         """The largest live blocks."""
@@ -253,7 +234,7 @@ class Pool:
         earlier = rest.users
         _pass_aliases(lease, rest)
         leases: dict[int, Lease] = {}
-        for start, stop, members in _clusters(spans):
+        for start, stop, members in clusters_of(spans):
             assert rest is not None
             if base + start > rest.offset:
                 gap, rest = rest, rest.split(base + start - rest.offset)
@@ -270,8 +251,10 @@ class Pool:
             self._bin(rest, [*earlier, *_users_of(rest, base, storage)])
         return [leases[position] for position in range(len(spans))]
 
-    def _figures(self) -> tuple[int, int, int, int]:
-        return self._in_use, self._reserved, self._peak, len(self._live)
+    def _figures(self) -> MemoryStatistics:
+        return MemoryStatistics(
+            self._in_use, self._reserved, self._peak, self.limit, len(self._live)
+        )
 
     def _trim(self) -> None:
         self._collect_returns()
@@ -442,28 +425,14 @@ class Pool:
         return fresh
 
     def _report(self, layout: Layout, could_wait: bool) -> str:
-        largest_free = max((block.size for block in self._free), default=0)
-        refused = self._refusal is not None
-        where = "in the device's memory, though it is within" if refused else "under"
-        lines = [
-            f"No room for {layout} ({size_text(layout.nbytes)}) {where} the memory limit of "
-            f"{size_text(self.limit)}: {size_text(self._in_use)} live, "
-            f"{size_text(self._reserved - self._in_use)} cached, "
-            f"largest free block {size_text(largest_free)}."
-        ]
-        biggest = self.biggest(5)
-        if biggest:
-            lines.append(f"The biggest of {len(self._live)} live buffers:")
-        for block in biggest:
-            made = quote(block.site) if block.site else ""
-            lines.append(f"  {size_text(block.size):>10}  {block.layout or 'part'}  {made}")
-        lines.append(_ADVICE_IF_REFUSED if refused else _ADVICE)
-        if not could_wait:
-            lines.append(
-                "An output of unknown shape can't wait for memory that queued tasks still use: "
-                "stream.throttle() keeps fewer of them queued."
-            )
-        return "\n".join(lines)
+        return no_room(
+            layout,
+            self._figures(),
+            self.biggest(5),
+            largest_free=max((block.size for block in self._free), default=0),
+            was_refused=self._refusal is not None,
+            could_wait=could_wait,
+        )
 
 
 def _pass_aliases(lease: Lease, block: Block) -> None:
@@ -477,17 +446,3 @@ def _users_of(block: Block, base: int, storage: Storage) -> list[User]:
         return storage.unfinished()
     start = block.offset - base
     return storage.unfinished(Footprint.between(start, start + block.size))
-
-
-def _clusters(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int, list[int]]]:
-    """Aligned ranges that cover the spans, each with the positions of the spans in it."""
-    clusters: list[tuple[int, int, list[int]]] = []
-    for position, (low, high) in sorted(enumerate(spans), key=lambda item: item[1]):
-        start, stop = low // ALIGNMENT * ALIGNMENT, round_up(max(high, low + 1), ALIGNMENT)
-        members = [position]
-        if clusters and start < clusters[-1][1]:
-            start, earlier_stop, members = clusters.pop()
-            stop = max(stop, earlier_stop)
-            members.append(position)
-        clusters.append((start, stop, members))
-    return clusters

@@ -10,7 +10,7 @@ import warnings
 import pytest
 
 import millstream as ms
-from support.calls import CALLS, assert_works
+from support.calls import CALLS, NATIVE, assert_works
 from support.injection import EXHAUSTIVE, NEVER_AWAITED, RUNNERS, CtrlC, Injection, RealCtrlC, sweep
 from support.invariants import validate
 
@@ -36,8 +36,10 @@ async def trial(program, warm, injection):
 
 
 @pytest.mark.parametrize("loop", RUNNERS)
-@pytest.mark.parametrize("warm", [False, True], ids=["first", "again"])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    ("name", "warm"),
+    [(name, False) for name in CALLS] + [(name, True) for name in CALLS if name not in NATIVE],
+)
 def test_a_device_outlives_an_interrupted_call(name, warm, loop):
     before = set(threading.enumerate())
     each = functools.partial(trial, CALLS[name], warm)

@@ -11,7 +11,7 @@ import pytest
 import millstream as ms
 from millstream.base import native
 from support import Hold, eventually, on_each_loop
-from support.calls import CALLS, assert_works, settled, values
+from support.calls import CALLS, NATIVE, assert_works, settled, values
 from support.control import PATIENCE
 from support.injection import RUNNERS, Injection, instruction_tracer, sweep
 from support.invariants import validate

@@ -14,6 +14,12 @@ from support.control import Blocker, Hold, checkpoint, eventually
 from support.invariants import validate
 
 CALLS = {}
+NATIVE = {
+    *("launch_on_the_spot", "launch_behind_a_task", "launch_behind_another_stream"),
+    *("launch_for_a_worker", "launch_on_a_queue"),
+    *("submit_a_function", "submit_in_a_scope", "submit_to_a_queue"),
+}
+"""Once they are cached, these run none of our Python, so that only a real signal reaches them."""
 
 
 def call(program):

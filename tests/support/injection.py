@@ -12,7 +12,6 @@ import signal
 import sys
 import traceback
 
-import pytest
 import trio
 
 EXHAUSTIVE = bool(os.environ.get("MILLSTREAM_EVERY_INSTRUCTION"))
@@ -136,8 +135,7 @@ async def sweep(trial, kind, samples, seed):
     """Await `trial(kind(at))` for that many of the instructions that it runs."""
     await trial(kind(0))  # Fills the process's caches.
     await trial(census := kind())
-    if not census.count:
-        pytest.skip("The call is all native, so only a real signal can reach it.")
+    assert census.count, "The call is all native, so only a real signal can reach it."
     points = range(census.count)
     if not EXHAUSTIVE:
         points = random.Random(seed).sample(points, min(samples, census.count))
