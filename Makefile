@@ -5,10 +5,12 @@ FOLDERS := api base tracing memory streams kernels scheduler testing
 
 ENGINE_TESTS := tests/streams tests/memory tests/api/test_build.py \
 	$(wildcard tests/kernels/test_*.py) tests/kernels/collectives tests/kernels/graphs \
-	$(filter-out %_mpi.py %_over_torch.py,$(wildcard tests/scheduler/test_*.py)) tests/testing
+	$(filter-out %_mpi.py %_over_torch.py,$(wildcard tests/scheduler/test_*.py))
+# Without the GIL, each explored run scans the whole heap. So those of thousands of runs are left out.
+ENGINE_TESTS += $(filter-out %_plugin.py %_reduction.py %_services.py,$(wildcard tests/testing/test_*.py))
 # What is slow and the same in every build, and the settings that have no threads of their own.
 ENGINE_TESTS += -k 'not (thousand_kills or dask or mpi- or over_torch or pytorchs_devices \
-	or trio-sim or asyncio-sim or uvloop)'
+	or loses_no_outcome or trio-sim or asyncio-sim or uvloop)'
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
 
 # A strict editable install links each file, so it is repeated only when the set of files changes,

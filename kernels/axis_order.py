@@ -20,7 +20,7 @@ _LONGEST = 3  # So that an axis is still longer than 1 after a difference has be
 def arranged(
     kernel: Definition,
     operands: Sequence[Form],
-    attributes: Mapping[str, Any],
+    attributes: Mapping[str, object],
     results: tuple[Layout, ...],
 ) -> tuple[Layout, ...]:
     """The results, which come in C order, in the order that NumPy gives them."""
@@ -41,7 +41,7 @@ def arranged(
     )
 
 
-def elementwise(*operands: Any, **attributes: Any) -> Any:
+def elementwise(*operands: object, **attributes: object) -> Any:
     """An output as a ufunc would allocate it."""
     arrays = [np.asarray(each) for each in operands if each is not None]
     return np.nditer(

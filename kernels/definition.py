@@ -50,7 +50,7 @@ class Definition(Launcher):
     parameters: inspect.Signature | None
 
     def normalize(
-        self, args: Sequence[Any], out: Any, keywords: dict[str, Any]
+        self, args: Sequence[object], out: object, keywords: dict[str, Any]
     ) -> tuple[Any, Any, dict[str, Any]]:
         assert self.arguments is not None
         add_to = keywords.pop("add_to", None)
@@ -69,7 +69,7 @@ class Definition(Launcher):
             raise UsageError(f"{self.name!r} was given its output twice. Leave out= out.")
         return tuple(operands), out if named is None else named, dict(attributes)
 
-    def check_call(self, operands: int, attributes: Mapping[str, Any]) -> None:
+    def check_call(self, operands: int, attributes: Mapping[str, object]) -> None:
         """Raise at submit if the kernel's own function could never take these arguments."""
         if self.parameters is None or self.arguments is not None:
             return

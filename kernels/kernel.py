@@ -70,7 +70,7 @@ class Kernel(Definition, Launchable, metaclass=Public):
         self,
         name: str,
         *,
-        infer: Callable[..., Any] | None = None,
+        infer: Callable[..., object] | None = None,
         accumulates: bool | Sequence[int] = False,
         outputs: int | Callable[..., int | None] | None = None,
         values: Sequence[int] = (),
@@ -81,7 +81,7 @@ class Kernel(Definition, Launchable, metaclass=Public):
         elementwise: bool = False,
         casting: Literal["no", "safe", "same_kind", "unsafe"] = "no",
         inline: bool = False,
-        arguments: Callable[..., tuple[Sequence[Any], dict[str, Any]]] | None = None,
+        arguments: Callable[..., tuple[Sequence[object], dict[str, Any]]] | None = None,
         arity: int | None = None,
     ) -> None:
         if infer is None and (accumulates or values or bounded):
@@ -160,16 +160,16 @@ class Kernel(Definition, Launchable, metaclass=Public):
         return add
 
     def prepare(
-        self, /, *args: Any, out: Any = None, stream: Any = None, **attributes: Any
+        self, /, *args: object, out: object = None, stream: object = None, **attributes: object
     ) -> Prepared:
         """Plan a launch now, and hold the plan. A `Spec` can stand for a contiguous operand."""
         return Prepared(self, stream, args, out, attributes)
 
     def _request(
         self,
-        args: tuple[Any, ...],
-        out: Any,
-        stream: Any,
+        args: tuple[object, ...],
+        out: object,
+        stream: object,
         attributes: dict[str, Any],
         site: Site,
         plans: PlanCache | None,
@@ -189,7 +189,7 @@ class Kernel(Definition, Launchable, metaclass=Public):
 class _Function:
     """A kernel's own hold on an implementation, which may be a model's method or closure."""
 
-    def __init__(self, call: Callable[..., Any]) -> None:
+    def __init__(self, call: Callable[..., object]) -> None:
         self.call = call
 
 

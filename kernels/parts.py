@@ -17,7 +17,7 @@ import numpy as np
 from millstream.streams.calls.containers import Parts
 
 
-def parts_of(value: Any) -> Parts | None:
+def parts_of(value: object) -> Parts | None:
     """None if the value doesn't show what it holds."""
     kind: type = type(value)
     base, slots = _structure(kind)
@@ -30,7 +30,7 @@ def parts_of(value: Any) -> Parts | None:
         return inner
     own = [*_flat(fields.items()), *[slot.__get__(value) for slot in filled]]
 
-    def fill(made: Any, contents: Sequence[Any]) -> None:
+    def fill(made: object, contents: Sequence[object]) -> None:
         inner.fill(made, contents[len(own) :])
         if fields:
             object.__getattribute__(made, "__dict__").update(_paired(contents[: 2 * len(fields)]))
@@ -81,11 +81,11 @@ def _flat(pairs: Any) -> list[Any]:
     return [each for pair in pairs for each in pair]
 
 
-def _paired(items: Sequence[Any]) -> Any:
+def _paired(items: Sequence[object]) -> Any:
     return zip(items[::2], items[1::2], strict=True)
 
 
-def _record(base: Any, value: Any) -> Parts:
+def _record(base: object, value: object) -> Parts:
     return Parts((), (), lambda _: base.__new__(type(value)))
 
 
@@ -163,7 +163,7 @@ _BASES: dict[type, Callable[[Any, Any], Parts]] = {
 }
 
 
-def _pickled(value: Any) -> Parts | None:
+def _pickled(value: object) -> Parts | None:
     reducer: Any = copyreg.dispatch_table.get(type(value))
     try:
         recipe = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -175,7 +175,7 @@ def _pickled(value: Any) -> Parts | None:
     if state is None:
         return Parts(arguments, (), lambda seeds: build(*seeds))
 
-    def fill(made: Any, contents: Sequence[Any]) -> None:
+    def fill(made: object, contents: Sequence[object]) -> None:
         if hasattr(made, "__setstate__"):
             made.__setstate__(*contents)
         else:

@@ -46,7 +46,7 @@ class Signature:
         return (token, outs, tuple(options.items) or None, *self.operands)
 
 
-def attributes_key(attributes: Mapping[str, Any]) -> Key:
+def attributes_key(attributes: Mapping[str, object]) -> Key:
     key = Key()
     for name in sorted(attributes):
         key.items.append(name)
@@ -61,5 +61,5 @@ def attributes_key(attributes: Mapping[str, Any]) -> Key:
     return key
 
 
-def keep_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+def keep_attributes(attributes: Mapping[str, object]) -> dict[str, Any]:
     return {name: keep(value) for name, value in attributes.items()}

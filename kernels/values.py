@@ -26,16 +26,16 @@ _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _bits = struct.Struct("dd").pack
 
 
-def is_device_value(value: Any) -> bool:
+def is_device_value(value: object) -> bool:
     return isinstance(value, Buffer | Task | Writes)
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     """NumPy's or another library's."""
     return hasattr(type(value), "__array__") and not isinstance(value, np.generic)
 
 
-def keep(value: Any) -> Any:
+def keep(value: object) -> Any:
     """The value as it is now, to be passed later in its place. Any thread may call this.
 
     Buffers and tasks stay themselves. NumPy's arrays become read-only.
@@ -43,17 +43,17 @@ def keep(value: Any) -> Any:
     return transform(value, _is_whole, _keep_whole)
 
 
-def _is_whole(value: Any) -> bool:
+def _is_whole(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return _is_plain_array(value)
     return is_device_value(value) or is_array(value)
 
 
-def _is_plain_array(value: Any) -> bool:
+def _is_plain_array(value: object) -> bool:
     return type(value) is np.ndarray and not value.dtype.hasobject
 
 
-def _keep_whole(value: Any) -> Any:
+def _keep_whole(value: object) -> Any:
     if is_device_value(value):
         return value
     if type(value) is not np.ndarray:
@@ -76,7 +76,7 @@ def _bytes_of(array: Any) -> tuple[bytes, Any]:
     return array.tobytes(order), order
 
 
-def _is_constant(value: Any) -> bool:
+def _is_constant(value: object) -> bool:
     """Whether it never changes, and is described by its type and its value."""
     if isinstance(value, np.generic):
         return not isinstance(value, np.void)  # That may be a view of an array's row.
@@ -87,18 +87,18 @@ def has_identity(value: Any) -> bool:
     return type(value).__eq__ is object.__eq__ or isinstance(value, _METHODS)  # type: ignore[comparison-overlap]
 
 
-def is_kept_as_itself(value: Any) -> bool:
+def is_kept_as_itself(value: object) -> bool:
     return _is_constant(value) or has_identity(value)
 
 
-def transform(value: Any, chosen: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+def transform(value: object, chosen: Callable[[Any], bool], change: Callable[[Any], object]) -> Any:
     """A copy of the value, with `change` applied to what is `chosen` in it."""
     if type(value) in _ATOMS:
         return value
     return rewrite(value, chosen, change, value_parts, copy_all=True)
 
 
-def value_parts(value: Any) -> Parts | None:
+def value_parts(value: object) -> Parts | None:
     """What it holds, if it compares by value."""
     if type(value) is tuple:
         return Parts(value, (), tuple)
@@ -166,7 +166,7 @@ class Key:
         self.items += id, id(value)
         self.identified.append(value)
 
-    def _add_parts(self, value: Any) -> None:
+    def _add_parts(self, value: object) -> None:
         if (parts := parts_of(value)) is None:
             self.unknown.append(value)
             return

@@ -143,7 +143,7 @@ class HostAllocator:
         return True
 
     def guard(
-        self, name: str, run: Callable[..., Any], needs_out: bool, written: Sequence[int]
+        self, name: str, run: Callable[..., object], needs_out: bool, written: Sequence[int]
     ) -> Callable[..., Any]:
         return run
 
@@ -209,7 +209,7 @@ def host_copy(array: HostArray) -> HostArray:
     return copy
 
 
-def readable(values: Any) -> Any:
+def readable(values: object) -> Any:
     """The values, or a NumPy view of a bfloat16 tensor, which PyTorch doesn't give by itself."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(values, torch.Tensor) and values.dtype == torch.bfloat16:

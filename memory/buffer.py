@@ -82,7 +82,7 @@ class Buffer(Operators):
         """
         return self.owner().lend(self, write, native)
 
-    def to(self, device: Any, *, out: "Buffer | None" = None) -> "Buffer":
+    def to(self, device: object, *, out: "Buffer | None" = None) -> "Buffer":
         """An ordered copy on `device`, in `out` if given. The buffer itself if it is there."""
         copy: Buffer = self.owner().copy(self, device, out)
         return copy
@@ -92,19 +92,19 @@ class Buffer(Operators):
         if self.lease.owner is not None:
             self.lease.owner.free(self)
 
-    def copy(self, order: str = "C", *, out: Any = None, stream: Any = None) -> Self:
+    def copy(self, order: str = "C", *, out: object = None, stream: object = None) -> Self:
         """A copy. As with NumPy's method, it is in C order unless `order` says otherwise."""
         return self.as_scalar_if_so(self.op("copy")(self, order, out=out, stream=stream), out)
 
     def astype(
         self,
-        dtype: Any,
+        dtype: object,
         order: str = "K",
         casting: str = "unsafe",
         *,
         copy: bool = True,
-        out: Any = None,
-        stream: Any = None,
+        out: object = None,
+        stream: object = None,
     ) -> Self:
         """A copy in another dtype. With `copy=False`, the buffer itself if it needs no change."""
         options = {
@@ -120,7 +120,7 @@ class Buffer(Operators):
         if not self.is_scalar():
             self.op("copyto")(self, value, casting="unsafe")
 
-    def conjugate(self, out: Any = None, *, stream: Any = None) -> Self:
+    def conjugate(self, out: object = None, *, stream: object = None) -> Self:
         """The complex conjugates. Of real numbers, the buffer itself, as with NumPy's method."""
         dtype = self.outline().dtype
         if out is None and dtype is not None and dtype.kind in "biuf":

@@ -59,7 +59,7 @@ class Elements(View):
         if not (isinstance(values, Elements) and target.is_same(values)):
             self.op("copyto")(target, values, casting="unsafe")
 
-    def _chosen_by_arrays(self, key: Any) -> Self:
+    def _chosen_by_arrays(self, key: object) -> Self:
         """To NumPy a scalar is as good as an int, so a key with no other arrays selects a view."""
         items = key if isinstance(key, tuple) else (key,)
         is_view = all(map(_is_basic, items))
@@ -72,7 +72,7 @@ class Elements(View):
             chosen.mirror(CHOSEN_BY_BUFFER, "getitem", self, (key,))
         return chosen
 
-    def _room_for(self, items: tuple[Any, ...]) -> Self | None:
+    def _room_for(self, items: tuple[object, ...]) -> Self | None:
         """If NumPy's view would have gaps, memory with gaps too, of which `ravel` makes a copy."""
         known = [item for item in items if not isinstance(item, Elements) or item.is_scalar()]
         key = views.basic_key(tuple(0 if isinstance(item, Elements) else item for item in items))

@@ -64,11 +64,13 @@ def _pairs(name: str) -> tuple[Callable[[T, Any], tuple[T, T]], ...]:
 class Operators(Elements, metaclass=Public):
     __slots__ = ()
 
-    def __array_ufunc__(self, ufunc: Any, method: str, /, *inputs: Any, **keywords: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: object, method: str, /, *inputs: object, **keywords: object
+    ) -> Any:
         return self.op("_array_ufunc")(ufunc, method, inputs, keywords)
 
     def __array_function__(
-        self, function: Any, types: Collection[type], args: Any, keywords: Any
+        self, function: object, types: Collection[type], args: object, keywords: object
     ) -> Any:
         return self.op("_array_function")(self, function, types, args, keywords)
 
@@ -127,7 +129,7 @@ class Operators(Elements, metaclass=Public):
     trace = _method("trace")
     var = _method("var")
 
-    def nonzero(self, *, out: Any = None, stream: Any = None) -> tuple[Self, ...]:
+    def nonzero(self, *, out: object = None, stream: object = None) -> tuple[Self, ...]:
         """The indices of the elements that are not zero, with a buffer for each axis."""
         return cast("tuple[Self, ...]", self.op("nonzero")(self, out=out, stream=stream))
 
@@ -137,7 +139,7 @@ class Operators(Elements, metaclass=Public):
         kind: str | None = None,
         *,
         stable: bool | None = None,
-        stream: Any = None,
+        stream: object = None,
     ) -> None:
         """Sort in place, as NumPy's method does. `ops.sort` makes a sorted copy."""
         self.op("sort")(self, axis, kind, stable=stable, out=self, stream=stream)

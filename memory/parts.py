@@ -1,7 +1,6 @@
 """Buffers that lie side by side in one allocation."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from millstream.memory.spec import Spec, round_up
 
 
 def allocate_contiguous(
-    specs: Iterable[Any], allocate: Callable[[Layout], Buffer]
+    specs: Iterable[object], allocate: Callable[[Layout], Buffer]
 ) -> tuple[Buffer, list[Buffer]]:
     layouts = [_layout(spec) for spec in specs]
     offsets = []
@@ -31,7 +30,7 @@ def allocate_contiguous(
     return whole, [whole.at(*place) for place in zip(layouts, offsets, strict=True)]
 
 
-def _layout(spec: Any) -> Layout:
+def _layout(spec: object) -> Layout:
     if not isinstance(spec, Spec):
         if not (isinstance(spec, tuple | list) and len(spec) == 2):
             raise DTypeError(f"allocate_contiguous() takes (shape, dtype) pairs, not {spec!r}.")

@@ -38,7 +38,7 @@ class DynamicShape:
     base: int = 0
     layout: Layout | None = None  # Set last.
 
-    def publish(self, segment: Any, base: int, layout: Layout) -> None:
+    def publish(self, segment: object, base: int, layout: Layout) -> None:
         self.segment, self.base = segment, base
         self.layout = layout
 

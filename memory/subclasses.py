@@ -1,7 +1,5 @@
 """Subclasses of NumPy's array, whose own meaning a buffer can't hold."""
 
-from typing import Any
-
 import numpy as np
 
 from millstream.base.errors import DTypeError
@@ -12,7 +10,7 @@ _MEANINGS = (
 )
 
 
-def check_plain(values: Any) -> None:
+def check_plain(values: object) -> None:
     """Refuse hidden values and other meanings, in an array or in nested lists of them."""
     if isinstance(values, list | tuple):
         if any(map(_may_hide, set(map(type, values)))):
@@ -26,7 +24,7 @@ def _may_hide(kind: type) -> bool:
     return kind is not np.ndarray and issubclass(kind, list | tuple | np.ndarray)
 
 
-def _check_subclass(array: Any) -> None:
+def _check_subclass(array: object) -> None:
     if isinstance(array, np.ma.MaskedArray):
         if np.ma.flatten_mask(array.mask).any() if array.dtype.names else array.mask.any():
             raise DTypeError(

@@ -49,7 +49,7 @@ class _Context(KernelContext):
 
         return ops
 
-    def keep(self, value: Any) -> Any:
+    def keep(self, value: object) -> Any:
         from millstream.kernels import values
 
         return values.keep(value)

@@ -68,7 +68,7 @@ async def run_ranks(
     transport: Literal["local", "mpi", "torch"] = "local",
     timeout: float = 300.0,
     device: str = "cpu",
-    **options: Any,
+    **options: object,
 ) -> dict[int, Result]:
     """Run `await worker(comm)` as each rank. Returns the results of this process's ranks, by rank.
 

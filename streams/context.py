@@ -79,6 +79,6 @@ class DeviceContext(BaseContext):
         """A copy of a scalar, made by a task that is on no stream."""
         raise NotImplementedError
 
-    def keep(self, value: Any) -> Any:
+    def keep(self, value: object) -> Any:
         """From any thread: a kernel's arguments as they are now, to be passed later instead."""
         raise NotImplementedError

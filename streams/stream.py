@@ -106,7 +106,7 @@ class Stream(BaseStream, metaclass=Public):
     run = cast("Run", BaseStream.run)
 
     async def _run(
-        self, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self, work: object, args: tuple[object, ...], kwargs: dict[str, Any], site: Site
     ) -> Any:
         if self._check_cancelled is not None:
             self._engine.check_open()
@@ -123,7 +123,7 @@ class Stream(BaseStream, metaclass=Public):
             del task, args, kwargs  # The traceback holds this frame, and the task the exception.
             raise
 
-    def _submit_with_work(self, work: Any, arguments: Arguments, site: Site) -> Task:
+    def _submit_with_work(self, work: object, arguments: Arguments, site: Site) -> Task:
         """Submit what is neither a kernel nor a plain call on a worker."""
         if isinstance(work, Deferred):
             return DeferredWork(work.start, arguments, Placement.WORKER).submit(self, site)
@@ -148,7 +148,7 @@ class Stream(BaseStream, metaclass=Public):
             return self._submit_threadsafe(work, args, kwargs, caller())
 
     def _submit_threadsafe(
-        self, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self, work: object, args: tuple[object, ...], kwargs: dict[str, Any], site: Site
     ) -> concurrent.futures.Future[Any]:
         self._engine.check_process()
         keep = self.context.keep if isinstance(work, Launchable) else as_of_now
@@ -191,7 +191,7 @@ class Stream(BaseStream, metaclass=Public):
         ahead: int | None = ...,
     ) -> Results[Any]: ...
     def map(
-        self, work: Any, items: Any, *, ordered: bool = True, ahead: int | None = None
+        self, work: object, items: object, *, ordered: bool = True, ahead: int | None = None
     ) -> Results[Any]:
         """`async with` this, and `async for` over `work(item)`, for a plain or async iterable.
 
@@ -220,7 +220,12 @@ class Stream(BaseStream, metaclass=Public):
         max_pending: int | None = ...,
     ) -> Batcher[A, T]: ...
     def batched(
-        self, function: Any, *, max_size: int, max_wait: float = 0.0, max_pending: int | None = None
+        self,
+        function: object,
+        *,
+        max_size: int,
+        max_wait: float = 0.0,
+        max_pending: int | None = None,
     ) -> Batcher[Any, Any]:
         """A batcher, for `await batcher(item)`. `function` takes a list, and returns as many.
 
@@ -237,7 +242,7 @@ class Stream(BaseStream, metaclass=Public):
         size, wait = at_least(1, "max_size", max_size), seconds("max_wait", max_wait)
         return Batcher(self, function, size, wait, most, caller())
 
-    def upload(self, array: Any, out: Buffer | None = None) -> Buffer:
+    def upload(self, array: object, out: Buffer | None = None) -> Buffer:
         """Copy a snapshot of `array` to the device: later changes to `array` don't show."""
         buffer: Buffer = self.context.take(UploadRequest(self, array, out, caller())).out
         return buffer

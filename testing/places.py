@@ -5,7 +5,6 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
 
 from millstream.base.sites import Site
 
@@ -24,7 +23,7 @@ def is_plumbing(frame: FrameType) -> bool:
     return package(frame) in _PLUMBING
 
 
-def await_frames(awaitable: Any) -> Iterator[FrameType]:
+def await_frames(awaitable: object) -> Iterator[FrameType]:
     """The frames of a suspended coroutine and of all that it awaits, outermost first."""
     while awaitable is not None:
         for kind, link in (("cr", "cr_await"), ("gi", "gi_yieldfrom"), ("ag", "ag_await")):
@@ -38,7 +37,7 @@ def await_frames(awaitable: Any) -> Iterator[FrameType]:
             awaitable = wrapped[0] if wrapped else None
 
 
-def whereabouts(coroutine: Any) -> tuple[str, Site] | None:
+def whereabouts(coroutine: object) -> tuple[str, Site] | None:
     """The name of the program's function that a task runs, and the line where it is."""
     frames = _of_the_program(await_frames(coroutine))
     return (frames[0].f_code.co_name, _site(frames[-1])) if frames else None

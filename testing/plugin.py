@@ -73,7 +73,7 @@ def _defines_device(plugin: object) -> bool:
 
 class _ShortName:
     @pytest.fixture
-    def device(self, millstream_device: Any) -> Any:
+    def device(self, millstream_device: object) -> Any:
         """An open millstream device, which must have no task or byte left at the test's end."""
         return millstream_device
 

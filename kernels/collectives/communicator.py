@@ -49,7 +49,7 @@ class Collective(Operation, Launchable, metaclass=Public):
             *([] if kind is calls.BARRIER else ["out"]),
         ]
 
-    def __call__(self, /, *args: Any, stream: Stream | None = None, **keywords: Any) -> Any:
+    def __call__(self, /, *args: object, stream: Stream | None = None, **keywords: object) -> Any:
         """Submit it, and return its output. One that has none returns its task, to be awaited."""
         task = self.submit_to(stream, args, keywords, caller())
         return task if task.out is None else task.out
@@ -59,7 +59,7 @@ class Collective(Operation, Launchable, metaclass=Public):
 
     @uninterrupted
     def submit_to(
-        self, stream: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self, stream: object, args: tuple[object, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
         return self.membership.context.take(Participation(self, stream, args, kwargs, site))
 
@@ -72,7 +72,7 @@ class Collective(Operation, Launchable, metaclass=Public):
         return (Role(kind, comm.rank, comm.size, op, root),)
 
     def request(
-        self, stream: Any, args: tuple[Any, ...], keywords: dict[str, Any], site: Site
+        self, stream: object, args: tuple[object, ...], keywords: dict[str, Any], site: Site
     ) -> tuple[Sequence[Role], CollectiveRequest]:
         context = self.membership.context
         stream = context.current_stream() if stream is None else stream_for(stream)

@@ -67,7 +67,7 @@ class CollectivePlan:
         return [Buffer.over(pool.allocate(layout, lane, site)) for layout in layouts]
 
     def resolve(
-        self, allocator: Allocator, operands: list[Any], outs: list[Any], counts: Any
+        self, allocator: Allocator, operands: list[Any], outs: list[Any], counts: object
     ) -> tuple[list[Call], list[Any], list[Any]]:
         """The calls, operands and outputs, now that all shapes and counts are known."""
         operands = [place.resolve() for place in operands]
@@ -98,7 +98,7 @@ def describe_early(request: CollectiveRequest, roles: Sequence[Role]) -> list[Ca
 
 
 def _describe(
-    roles: Sequence[Role], inputs: Sequence[Layout], counts: Any, outs: Sequence[Layout] | None
+    roles: Sequence[Role], inputs: Sequence[Layout], counts: object, outs: Sequence[Layout] | None
 ) -> list[Call]:
     return [role.describe(inputs if role.sends else (), counts, outs) for role in roles]
 

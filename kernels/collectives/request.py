@@ -49,7 +49,7 @@ class Role:
         return self.kind.receives(self.seat, self.root)
 
     def describe(
-        self, inputs: Sequence[Layout], counts: Any, outs: Sequence[Layout] | None
+        self, inputs: Sequence[Layout], counts: object, outs: Sequence[Layout] | None
     ) -> Call:
         """The call with these arrays. Raises what is wrong with it, whatever the peers do."""
         if counts is not None:
@@ -89,7 +89,7 @@ def as_op(op: object) -> str:
     return op
 
 
-def as_rank(name: str, value: Any, size: int) -> int:
+def as_rank(name: str, value: object, size: int) -> int:
     if isinstance(value, int | np.integer) and not isinstance(value, bool) and 0 <= value < size:
         return operator.index(value)
     raise UsageError(f"{name} must be a rank of the group, from 0 to {size - 1}, not {value!r}.")
@@ -108,7 +108,7 @@ class CollectiveRequest:
     count: int = 1  # Of its results.
     several: bool = False  # Whether they are a tuple.
 
-    def take_operands(self, role: Role, args: Sequence[Any]) -> None:
+    def take_operands(self, role: Role, args: Sequence[object]) -> None:
         self.several = len(args) > 1
         if len(args) == 1 and isinstance(args[0], list | tuple) and _holds_buffers(args[0]):
             args, self.several = args[0], True
@@ -138,11 +138,11 @@ class CollectiveRequest:
             raise UsageError(f"The outputs of {self.name} must not share memory.")
         self.outs = outs
 
-    def take_counts(self, counts: Any, size: int) -> None:
+    def take_counts(self, counts: object, size: int) -> None:
         computed = isinstance(counts, Buffer | Task)
         self.counts = self.buffer(counts) if computed else as_counts(counts, size)
 
-    def buffer(self, arg: Any) -> Buffer:
+    def buffer(self, arg: object) -> Buffer:
         return self.intake.buffer(arg, f"An operand of {self.name}")
 
     @property

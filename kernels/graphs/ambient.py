@@ -20,8 +20,8 @@ def set_since(before: contextvars.Context) -> Settings:
     }
 
 
-def under(settings: Settings, function: Callable[..., Any]) -> Callable[..., Any]:
-    def enter(*args: Any, **kwargs: Any) -> Any:
+def under(settings: Settings, function: Callable[..., object]) -> Callable[..., Any]:
+    def enter(*args: object, **kwargs: object) -> Any:
         for variable, value in settings.items():
             variable.set(value)
         return function(*args, **kwargs)

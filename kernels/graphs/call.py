@@ -24,7 +24,7 @@ Overlaps = tuple[tuple[int, int, bool], ...]
 """Pairs of a call's buffers that may share bytes, and whether they are the very same elements."""
 
 
-def is_operand(value: Any) -> bool:
+def is_operand(value: object) -> bool:
     """Whether a graph's function is to see this argument as a buffer."""
     return is_array(value) or is_device_value(value)
 
@@ -38,8 +38,8 @@ class Call:
     def __init__(
         self,
         instance: Sequence[object],
-        stream: Any,
-        args: Sequence[Any],
+        stream: object,
+        args: Sequence[object],
         kwargs: dict[str, Any],
         site: Site,
     ) -> None:

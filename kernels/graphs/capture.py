@@ -121,7 +121,7 @@ class Capture:
             self._take(value, change, submit)
         return change
 
-    def _take(self, value: Any, change: str, submit: bool) -> None:
+    def _take(self, value: object, change: str, submit: bool) -> None:
         originals = self._invocation.originals
         key = Key(is_operand)
         key.add(value)
@@ -183,7 +183,7 @@ class Capture:
         return entry
 
 
-def _start_from(walk: Walk, path: str, value: Any) -> bool:
+def _start_from(walk: Walk, path: str, value: object) -> bool:
     """Of a part of an argument, whose value is in the key. Returns whether it has no parts."""
     if is_operand(value):
         return True

@@ -91,7 +91,7 @@ class Graph(Launchable, Wrapper, Typed[P, R]):
         def __call__(self, /, *args, stream=None, **kwargs):
             return self._submit(stream, args, kwargs, caller()).out
 
-    def explain(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> str:
+    def explain(self, /, *args: object, stream: object = None, **kwargs: object) -> str:
         """Print and return what each pass does for these arguments.
 
         It replays nothing, unless the function has changed something as it was recorded.
@@ -109,13 +109,15 @@ class Graph(Launchable, Wrapper, Typed[P, R]):
         return f"<Graph {self.name!r}>"
 
     def submit_to(
-        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self, stream: BaseStream, args: tuple[object, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
         if "stream" in kwargs:
             raise UsageError("stream.submit() already names the stream. Leave stream= out.")
         return self._submit(stream, args, kwargs, site)
 
-    def _submit(self, stream: Any, args: Sequence[Any], kwargs: dict[str, Any], site: Site) -> Task:
+    def _submit(
+        self, stream: object, args: Sequence[object], kwargs: dict[str, Any], site: Site
+    ) -> Task:
         call = Call(self._instance, stream, args, kwargs, site)
         if (sink := call.context.sink) is not None:
             call.intake.commit(None)
@@ -140,7 +142,7 @@ class Graph(Launchable, Wrapper, Typed[P, R]):
         return cache, key, entry
 
     def _record(
-        self, call: Call, cache: Cache, key: Any, *, submit: bool
+        self, call: Call, cache: Cache, key: object, *, submit: bool
     ) -> tuple[CacheEntry, Any]:
         """The new entry, and the task of its replay if there is one."""
         definition, site = self._definition, call.intake.site
@@ -187,7 +189,7 @@ def graph(
     *, name: str | None = ..., cache_size: int = ..., skip: Collection[str] = ...
 ) -> Callable[[Callable[P, R]], Graph[P, R]]: ...
 def graph(
-    function: Callable[..., Any] | None = None,
+    function: Callable[..., object] | None = None,
     /,
     *,
     name: str | None = None,
@@ -204,7 +206,7 @@ def graph(
     at_least(1, "cache_size", cache_size)
     skipped = passes.check_names(skip)
 
-    def make(function: Callable[..., Any]) -> Graph[..., Any]:
+    def make(function: Callable[..., object]) -> Graph[..., Any]:
         if not callable(function):
             raise DTypeError(f"@ms.graph goes on a function, not on {function!r}.")
         title = name or getattr(function, "__name__", type(function).__name__)

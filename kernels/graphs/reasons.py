@@ -28,7 +28,7 @@ class Facet(NamedTuple):
 Facets = dict[str, Facet]
 
 
-def named_arguments(function: Callable[..., Any], call: Call) -> list[tuple[str | int, Any]]:
+def named_arguments(function: Callable[..., object], call: Call) -> list[tuple[str | int, Any]]:
     """Each with its parameter's name, or else with its number."""
     args, kwargs = call.given
     names = _positional_names(function)[len(call.instance) :]
@@ -36,7 +36,7 @@ def named_arguments(function: Callable[..., Any], call: Call) -> list[tuple[str 
     return [*named, *kwargs.items()]
 
 
-def facets_of(function: Callable[..., Any], call: Call) -> Facets:
+def facets_of(function: Callable[..., object], call: Call) -> Facets:
     buffers = iter(call.buffers)
     facets: Facets = {}
     for instance in call.instance:
@@ -88,7 +88,7 @@ def _changes(now: Facets, before: Facets) -> list[str]:
     return changes
 
 
-def _positional_names(function: Callable[..., Any]) -> Sequence[str]:
+def _positional_names(function: Callable[..., object]) -> Sequence[str]:
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):

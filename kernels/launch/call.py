@@ -60,8 +60,8 @@ class KernelCall:
         cls,
         kernel: Definition,
         stream: BaseStream,
-        args: Sequence[Any],
-        out: Any,
+        args: Sequence[object],
+        out: object,
         attributes: dict[str, Any],
         site: Site,
     ) -> "KernelCall":
@@ -78,7 +78,7 @@ class KernelCall:
             call.operands.append(call._operand(arg))
         return call
 
-    def _operand(self, arg: Any) -> Any:
+    def _operand(self, arg: object) -> Any:
         if type(arg) in SCALARS:
             return arg
         if isinstance(arg, Writes):
@@ -149,11 +149,11 @@ class KernelCall:
             self.intake.result(CleanRequest(self.stream, unclean, self.site, after).submit())
 
 
-def _form(operand: Any) -> Any:
+def _form(operand: object) -> Any:
     return operand.layout if isinstance(operand, Buffer) else type(operand)
 
 
-def _outs(stream: BaseStream, out: Any) -> tuple[Buffer, ...] | None:
+def _outs(stream: BaseStream, out: object) -> tuple[Buffer, ...] | None:
     if out is None:
         return None
     outs = tuple(out) if isinstance(out, tuple | list) else (out,)
@@ -175,6 +175,6 @@ def may_overlap(first: Buffer, second: Buffer) -> bool:
     return overlap(first.layout, second.layout, second.offset - first.offset)
 
 
-def pack(outputs: Sequence[Any], several: bool) -> Any:
+def pack(outputs: Sequence[object], several: bool) -> Any:
     """Outputs as a kernel's caller and its `run` see them: a tuple, the only one, or None."""
     return tuple(outputs) if several else outputs[0] if outputs else None

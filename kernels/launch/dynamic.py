@@ -137,7 +137,7 @@ class DynamicLaunch(Work):
         signature.values = {place: self._value(operands[place]) for place in self._value_positions}
         return obtain(self._kernel, self._context, signature, self._plans)
 
-    def _value(self, operand: Any) -> Any:
+    def _value(self, operand: object) -> Any:
         if type(operand) is not Placed:
             return operand
         return np.array(self._context.allocator.to_host(operand.array))[()]
@@ -303,5 +303,5 @@ class DynamicLaunch(Work):
         self._signature.values = {}
 
 
-def _form(operand: Any) -> Any:
+def _form(operand: object) -> Any:
     return operand.layout if type(operand) is Placed else type(operand)

@@ -23,7 +23,7 @@ _kept: dict[Hashable, list[Outline]] = {}
 
 
 def outlines(
-    kernel: Definition, operands: Sequence[Any], attributes: Mapping[str, Any], count: int
+    kernel: Definition, operands: Sequence[object], attributes: Mapping[str, object], count: int
 ) -> list[Outline]:
     """Of a built-in op's `count` results. Its operands are buffers and scalars."""
     forms = tuple(_form(each) for each in operands)
@@ -38,7 +38,7 @@ def outlines(
     return found
 
 
-def _form(operand: Any) -> Outline | type:
+def _form(operand: object) -> Outline | type:
     """Only the order of an operand's axes bears on the result's, so gaps are left out."""
     if not isinstance(operand, Buffer):
         return type(operand)
@@ -48,7 +48,10 @@ def _form(operand: Any) -> Outline | type:
 
 
 def _outlines(
-    kernel: Definition, forms: Sequence[Outline | type], attributes: Mapping[str, Any], count: int
+    kernel: Definition,
+    forms: Sequence[Outline | type],
+    attributes: Mapping[str, object],
+    count: int,
 ) -> list[Outline]:
     arrays = [each for each in forms if isinstance(each, Outline)]
     ordered = all(each.contiguous for each in arrays)
@@ -70,7 +73,7 @@ def _outlines(
 
 
 def _trial(
-    kernel: Definition, forms: Sequence[Outline | type], attributes: Mapping[str, Any], ndim: int
+    kernel: Definition, forms: Sequence[Outline | type], attributes: Mapping[str, object], ndim: int
 ) -> tuple[Layout, ...]:
     """The results for stand-ins, which have `ndim` axes where that is unknown. Empty if refused."""
     assert kernel.infer is not None

@@ -44,9 +44,9 @@ class Prepared(Launchable):
     def __init__(
         self,
         kernel: Definition,
-        stream: Any,
-        args: Sequence[Any],
-        out: Any,
+        stream: object,
+        args: Sequence[object],
+        out: object,
         attributes: dict[str, Any],
     ) -> None:
         self._kernel = kernel
@@ -75,20 +75,20 @@ class Prepared(Launchable):
         obtain(kernel, self._context, signature, self._plans)
 
     def __call__(
-        self, /, *args: Any, out: Any = None, stream: Any = None, add_to: Any = None
+        self, /, *args: object, out: object = None, stream: object = None, add_to: object = None
     ) -> Any:
         options = {"out": out} if add_to is None else {"out": out, "add_to": add_to}
         return self.submit_to(stream_for(stream, *args, out), args, options, caller()).out
 
     def submit_to(
-        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self, stream: BaseStream, args: tuple[object, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
         if stream.context is not self._context:
             raise UsageError(f"{self._kernel.name!r} was prepared for {self._context!r} alone.")
         options = {**self._attributes, **kwargs}
         return self._kernel.submit_to(stream, args, options, site, self._plans)
 
-    def _form(self, arg: Any) -> Form:
+    def _form(self, arg: object) -> Form:
         if type(arg) in SCALARS:
             return type(arg)
         if isinstance(arg, Writes):

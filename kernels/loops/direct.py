@@ -17,7 +17,7 @@ def is_copy(function: object) -> bool:
 
 
 def direct(
-    function: Callable[..., Any], forms: Sequence[Form], out: Layout
+    function: Callable[..., object], forms: Sequence[Form], out: Layout
 ) -> Callable[..., Any] | None:
     """What does the same as a ufunc or a copy does for these operands, and sooner."""
     arrays = [form for form in forms if isinstance(form, Layout)]

@@ -108,7 +108,9 @@ def spread(
     shape, order = out.shape, memory_order(out.shape, out.strides)
     keys = [key for key, _ in cut(tuple(shape[axis] for axis in order), elements)]
 
-    def launch(node: Node, run: Callable[..., Any], arrays: Sequence[Any], out: Any) -> object:
+    def launch(
+        node: Node, run: Callable[..., object], arrays: Sequence[object], out: object
+    ) -> object:
         operands = arrays[:arity]
         if any(_straddles(each, out) for each in operands):
             run(*operands, out=out)  # Only NumPy's own copy of the whole makes that safe.
@@ -124,7 +126,7 @@ def spread(
     return launch
 
 
-def _broadcast(operand: Any, shape: Shape, order: Shape) -> Any:
+def _broadcast(operand: object, shape: Shape, order: Shape) -> Any:
     if type(operand) is not np.ndarray:
         return operand
     return (operand if operand.shape == shape else np.broadcast_to(operand, shape)).transpose(order)

@@ -110,7 +110,7 @@ def _nest(
     return nest, rows * (_CALL + nbytes * (_EXACT_BYTE if quick else _INEXACT_BYTE))
 
 
-def reduction(resolved: Resolved, x: Place, out: Place, axes: Shape, start: Any) -> list[Walk]:
+def reduction(resolved: Resolved, x: Place, out: Place, axes: Shape, start: object) -> list[Walk]:
     """Fold `x` along the axes into `start`, or else into its first values, in NumPy's order."""
     kept = iter(
         n for length, n in zip(out.layout.shape, out.layout.strides, strict=True) if length > 1

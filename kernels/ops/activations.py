@@ -21,7 +21,7 @@ _log_odds_against = artanh_erf(-2, math.sqrt(0.5))  # That a normal variable is 
 _ELEMENTWISE: dict[str, Any] = {"elementwise": True, "casting": "same_kind"}
 
 
-def _one_operand(x: Any, out: Any = None) -> Call:
+def _one_operand(x: object, out: object = None) -> Call:
     return (x,), {"out": out}
 
 
@@ -58,7 +58,7 @@ def _erf_single(x: Any, out: Any, inner: Any, spare: Any) -> None:
     np.tanh(inner, out)
 
 
-def _gelu_arguments(x: Any, approximate: str = "none") -> Call:
+def _gelu_arguments(x: object, approximate: str = "none") -> Call:
     return (x,), {"approximate": rules.one_of(approximate, "approximate", ("none", "tanh"))}
 
 
@@ -72,7 +72,7 @@ def gelu(x: Spec, *, out: Spec, approximate: str) -> Plan:
     return blockwise(_gelu_double, out, spares=5, dtype=np.dtype(np.float64))
 
 
-def _gelu_single(x: Any, out: Any, exponent: Any, spare: Any) -> None:
+def _gelu_single(x: object, out: object, exponent: object, spare: object) -> None:
     _log_odds_against(x, exponent, spare)
     _over_one_plus_exp(x, exponent, out)
 

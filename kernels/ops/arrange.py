@@ -56,7 +56,7 @@ def _locked(view: Buffer) -> Buffer:
 
 
 @computed(np.roll, inline=True, scalars=False)
-def roll(a: Spec, shift: Any, axis: Any = None) -> Shape:
+def roll(a: Spec, shift: object, axis: object = None) -> Shape:
     return a.shape
 
 
@@ -89,13 +89,13 @@ def _pad(array: Any, pad_width: Any, **options: Any) -> Any:
 @computed(_pad, trial={"pad_width": 0}, scalars=False)
 def pad(
     array: Spec,
-    pad_width: Any,
-    mode: Any = "constant",
+    pad_width: object,
+    mode: object = "constant",
     *,
-    constant_values: Any = None,
-    end_values: Any = None,
-    stat_length: Any = None,
-    reflect_type: Any = None,
+    constant_values: object = None,
+    end_values: object = None,
+    stat_length: object = None,
+    reflect_type: object = None,
 ) -> Shape:
     if callable(mode):
         raise DTypeError("mode= takes a name. To pad by a function, call it inside an @ms.kernel.")
@@ -119,7 +119,7 @@ def _windows(x: Layout, window_shape: Any, axis: Any) -> Layout:
 
 
 @computed(np.lib.stride_tricks.sliding_window_view, Viewing, **_VIEWED)
-def sliding_window_view(x: Spec, window_shape: Any, axis: Any = None) -> Spec:
+def sliding_window_view(x: Spec, window_shape: object, axis: object = None) -> Spec:
     return _windows(rules.as_layout(x), window_shape, axis).spec
 
 
@@ -129,7 +129,7 @@ def _sliding(x: Buffer, *, window_shape: Any, axis: Any = None) -> Buffer:
     return _locked(x.view_by(lambda layout: (_windows(layout, windows, axes), 0), len(windows)))
 
 
-def diagonal_of(a: Layout, offset: Any, axis1: Any, axis2: Any) -> views.Moved:
+def diagonal_of(a: Layout, offset: object, axis1: object, axis2: object) -> views.Moved:
     if len(a.shape) < 2:
         raise ShapeError("A diagonal needs at least two axes.")
     offset = rules.integer(offset, "The offset")
@@ -144,7 +144,7 @@ def diagonal_of(a: Layout, offset: Any, axis1: Any, axis2: Any) -> views.Moved:
 
 
 @computed(np.diagonal, Viewing, **_VIEWED)
-def diagonal(a: Spec, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Spec:
+def diagonal(a: Spec, offset: object = 0, axis1: object = 0, axis2: object = 1) -> Spec:
     return diagonal_of(rules.as_layout(a), offset, axis1, axis2)[0].spec
 
 
@@ -155,7 +155,7 @@ def _diagonal(a: Buffer, *, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> 
 
 
 @computed(np.diag, Viewing, **_VIEWED)
-def diag(v: Spec, k: Any = 0) -> Spec:
+def diag(v: Spec, k: object = 0) -> Spec:
     if v.ndim == 1:
         return Spec((v.size + abs(rules.integer(k, "k")),) * 2, v.dtype)
     if v.ndim != 2:
@@ -164,11 +164,11 @@ def diag(v: Spec, k: Any = 0) -> Spec:
 
 
 @diag.views
-def _diag(v: Buffer, *, k: Any = 0) -> Buffer | None:
+def _diag(v: Buffer, *, k: object = 0) -> Buffer | None:
     return diagonal(v, k) if v.outline().ndim == 2 else None
 
 
-def _triangle(m: Spec, k: Any = 0) -> Shape:
+def _triangle(m: Spec, k: object = 0) -> Shape:
     return m.shape * 2 if m.ndim == 1 else m.shape
 
 

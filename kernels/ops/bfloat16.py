@@ -30,7 +30,7 @@ _ONLY_MOVE = {
 }
 
 
-def needs_widening(kernel: Kernel, specs: Sequence[Any], attributes: dict[str, Any]) -> bool:
+def needs_widening(kernel: Kernel, specs: Sequence[object], attributes: dict[str, Any]) -> bool:
     """A ufunc has loops of its own for bfloat16, and an op that only moves elements needs none.
 
     An op with no output changes an operand in place, and must not be given a wider copy of that.
@@ -55,10 +55,10 @@ def infer_widened(infer: Callable[..., Any], /, *specs: Any, **attributes: Any) 
     return _map(restored, results)
 
 
-def plan_widened(planner: Callable[..., Plan], /, *specs: Any, **attributes: Any) -> Plan:
+def plan_widened(planner: Callable[..., Plan], /, *specs: object, **attributes: object) -> Plan:
     wide = _call_as(_SINGLE, planner, specs, attributes)
 
-    def run(*operands: Any, out: Any, **workspace: Any) -> Any:
+    def run(*operands: object, out: object, **workspace: object) -> Any:
         results = _map(_widen, out)  # With its values, which an op may add to.
         shapes = wide.run(*map(_widen, operands), out=results, **workspace)
         with np.errstate(invalid="ignore"):  # The unused end of a bounded output holds any bits.
@@ -77,9 +77,12 @@ def plan_widened(planner: Callable[..., Plan], /, *specs: Any, **attributes: Any
 
 
 def _call_as(
-    dtype: DType, function: Callable[..., Any], specs: Sequence[Any], attributes: dict[str, Any]
+    dtype: DType,
+    function: Callable[..., object],
+    specs: Sequence[object],
+    attributes: dict[str, Any],
 ) -> Any:
-    def retyped(value: Any) -> Any:
+    def retyped(value: object) -> Any:
         if not _is_narrow(value):
             return value
         return layout_of(value.shape, dtype).spec if isinstance(value, Spec) else dtype
@@ -93,18 +96,18 @@ def _widen(operand: Any) -> Any:
     return operand.astype(_SINGLE, order="C") if narrow else operand
 
 
-def _dtypes(*values: Any) -> list[DType]:
+def _dtypes(*values: object) -> list[DType]:
     found = (each.dtype if isinstance(each, Spec) else each for each in values)
     return [each for each in found if isinstance(each, np.dtype)]
 
 
-def _is_narrow(value: Any) -> bool:
+def _is_narrow(value: object) -> bool:
     return any(map(is_bfloat16, _dtypes(value)))
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def _as_tuple(value: object) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
+def _map(function: Callable[[Any], object], value: object) -> Any:
     return tuple(map(function, value)) if isinstance(value, tuple | list) else function(value)

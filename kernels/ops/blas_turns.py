@@ -68,13 +68,13 @@ def products(*specs: Spec | None, axes: int | None = None) -> int:
     return math.isqrt(math.prod([*sizes, sizes[0]][:3]))
 
 
-def in_turn(run: Callable[..., Any], count: int) -> Callable[..., Any]:
+def in_turn(run: Callable[..., object], count: int) -> Callable[..., Any]:
     """`run`, which makes `count` multiplications."""
     if count < THREADED_PRODUCTS:
         return run
     patience = max(_LEAST_PATIENCE, count / _PRODUCTS_PER_SECOND)
 
-    def take_turn(*operands: Any, **options: Any) -> Any:
+    def take_turn(*operands: object, **options: object) -> Any:
         if not (_uses_most_cores() and _turns.wait(patience)):
             return run(*operands, **options)
         try:

@@ -54,7 +54,7 @@ class Viewing(Op[Buffer]):
     """Of the operands and attributes. None if NumPy would copy."""
 
     def __call__(
-        self, /, *args: Any, out: Any = None, stream: Any = None, **keywords: Any
+        self, /, *args: object, out: object = None, stream: object = None, **keywords: object
     ) -> Buffer:
         if out is None:
             (x, *others), named, attributes = self.normalize(args, out, dict(keywords))
@@ -64,7 +64,7 @@ class Viewing(Op[Buffer]):
                 return view
         return self.launch(*args, out=out, stream=stream, **keywords)
 
-    def launch(self, /, *args: Any, **keywords: Any) -> Buffer:
+    def launch(self, /, *args: object, **keywords: object) -> Buffer:
         return Op.__call__(self, *args, **keywords)
 
     def views(self, view: Callable[..., Buffer | None]) -> None:
@@ -74,7 +74,7 @@ class Viewing(Op[Buffer]):
 AnOp = TypeVar("AnOp", bound=Op[Any])
 
 
-def one_operand(x: Any) -> Call:
+def one_operand(x: object) -> Call:
     return (x,), {}
 
 
@@ -112,7 +112,7 @@ def op(
     def make(planner: Callable[..., Any]) -> Op[Any]:
         title = name or planner.__name__
 
-        def checked(*specs: Spec | None, **attributes: Any) -> Any:
+        def checked(*specs: Spec | None, **attributes: object) -> Any:
             if any(spec is None for spec in specs[:required]):
                 raise DTypeError(f"{title!r} takes buffers, arrays and numbers, but got None.")
             try:
@@ -142,7 +142,7 @@ def op(
     return make
 
 
-def _describe(operand: Any) -> str:
+def _describe(operand: object) -> str:
     """What `infer` got for an operand: its spec, or its value."""
     if isinstance(operand, np.ndarray):
         operand = Spec(operand.shape, operand.dtype)
@@ -154,7 +154,7 @@ def _describe(operand: Any) -> str:
 def _divisible(name: str, planner: Callable[..., Plan]) -> Callable[..., Plan]:
     """Every elementwise op's `run` must take pieces as well as the whole."""
 
-    def plan(*specs: Spec | None, **options: Any) -> Plan:
+    def plan(*specs: Spec | None, **options: object) -> Plan:
         varies = name in _SHORTCUTS and any(each and each.size > 1 for each in specs[1:])
         return attrs.evolve(planner(*specs, **options), divisible=not (varies or name in UNEVEN))
 
@@ -169,7 +169,9 @@ class Routed(Launchable, Documented):
         self._route = route
         self.document(self.name, route.__doc__, route, ["out"])
 
-    def __call__(self, /, *args: Any, stream: Stream | None = None, **keywords: Any) -> Buffer:
+    def __call__(
+        self, /, *args: object, stream: Stream | None = None, **keywords: object
+    ) -> Buffer:
         chosen = stream_for(stream, *args, *keywords.values())
         kernel, args, keywords = self._resolve(args, keywords)
         return kernel(*args, stream=chosen, **keywords)
@@ -178,12 +180,12 @@ class Routed(Launchable, Documented):
         return f"<Op {self.name!r}>"
 
     def submit_to(
-        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self, stream: BaseStream, args: tuple[object, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
         kernel, args, kwargs = self._resolve(args, kwargs)
         return kernel.submit_to(stream, args, kwargs, site)
 
-    def _resolve(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Route:
+    def _resolve(self, args: tuple[object, ...], keywords: dict[str, Any]) -> Route:
         out = keywords.pop("out", None)
         try:
             kernel, args, keywords = self._route(*args, **keywords)

@@ -15,7 +15,7 @@ from millstream.memory.spec import Spec
 __all__ = ["around", "clip", "round", "where"]
 
 
-def _where_arguments(condition: Any, x: Any = None, y: Any = None) -> Call:
+def _where_arguments(condition: object, x: object = None, y: object = None) -> Call:
     if x is None or y is None:
         raise DTypeError("where() takes a condition and two choices. For indices, use nonzero().")
     return (condition, x, y), {}
@@ -33,7 +33,7 @@ def where(condition: Spec, x: Spec, y: Spec, *, out: Spec) -> Plan:
     def at_once(condition: Any, x: Any, y: Any, *, out: Any) -> None:
         out[...] = np.where(condition, np.asarray(x, dtype), np.asarray(y, dtype))
 
-    def in_blocks(condition: Any, x: Any, y: Any, *, out: Any) -> None:
+    def in_blocks(condition: object, x: object, y: object, *, out: object) -> None:
         operands = [
             condition,
             *(np.asarray(each, dtype) if np.isscalar(each) else each for each in (x, y)),
@@ -47,13 +47,13 @@ def where(condition: Spec, x: Spec, y: Spec, *, out: Spec) -> Plan:
 
 
 def _clip_arguments(
-    x: Any,
-    a_min: Any = None,
-    a_max: Any = None,
-    out: Any = None,
+    x: object,
+    a_min: object = None,
+    a_max: object = None,
+    out: object = None,
     *,
-    min: Any = None,
-    max: Any = None,
+    min: object = None,
+    max: object = None,
 ) -> Call:
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise UsageError("clip() was given a bound twice. Pass a_min and a_max, or min and max.")
@@ -76,7 +76,7 @@ def clip(x: Spec, low: Spec | None, high: Spec | None, *, out: Spec) -> Plan:
         return Plan(np.clip)
     least, most = limits.min, limits.max
 
-    def tightened(low: Any, high: Any) -> tuple[Any, Any]:
+    def tightened(low: object, high: object) -> tuple[Any, Any]:
         """A bound that lies beyond the dtype's range on its own side clips nothing."""
         return (
             least if type(low) is int and low < least else low,
@@ -89,7 +89,7 @@ def clip(x: Spec, low: Spec | None, high: Spec | None, *, out: Spec) -> Plan:
     )
 
 
-def _round_arguments(x: Any, decimals: int = 0, out: Any = None) -> Call:
+def _round_arguments(x: object, decimals: int = 0, out: object = None) -> Call:
     return (x,), {"decimals": rules.integer(decimals, "decimals"), "out": out}
 
 

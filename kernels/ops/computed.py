@@ -78,7 +78,7 @@ def by_numpy(
 
     small = dict(trial or {})
 
-    def infer(*specs: Spec | None, **attributes: Any) -> Any:
+    def infer(*specs: Spec | None, **attributes: object) -> Any:
         shapes = rule(*specs, **attributes)
         if isinstance(shapes, Spec):
             return shapes
@@ -114,7 +114,7 @@ def by_numpy(
 
 
 def _try(
-    function: Callable[..., Any], specs: tuple[Spec | None, ...], attributes: dict[str, Any]
+    function: Callable[..., object], specs: tuple[Spec | None, ...], attributes: dict[str, Any]
 ) -> Any:
     """Call the function on operands whose axes are no longer than 1."""
     operands = [
@@ -148,7 +148,7 @@ class _Parameters:
         self._names, self._needed = frozenset(signature.parameters), frozenset(self._leading)
         self.required = len(self._operands.keys() & self._leading)
 
-    def __call__(self, /, *args: Any, **keywords: Any) -> Call:
+    def __call__(self, /, *args: object, **keywords: object) -> Call:
         given = dict(zip(self._placed, args, strict=False), **keywords)
         if (
             len(given) < len(args) + len(keywords)
@@ -171,10 +171,10 @@ class _Parameters:
             given["dtype"] = rules.optional_dtype(given["dtype"])
         return operands, given
 
-    def calling(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def calling(self, function: Callable[..., object]) -> Callable[..., Any]:
         """A function of the operands and attributes, which passes them as they were given."""
 
-        def call(*operands: Any, **keywords: Any) -> Any:
+        def call(*operands: object, **keywords: object) -> Any:
             for name, operand in zip(self._operands, operands, strict=True):
                 if operand is not None:
                     keywords[name] = operand

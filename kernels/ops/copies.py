@@ -41,7 +41,7 @@ class _AtomicClean(Launchable, Documented):
         return self.submit_to(stream_for(stream, *buffers), buffers, {}, caller()).out
 
     def submit_to(
-        self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self, stream: BaseStream, args: tuple[object, ...], kwargs: dict[str, Any], site: Site
     ) -> Task:
         if kwargs:
             raise UsageError(f"atomic_clean takes only buffers, not {', '.join(kwargs)}.")
@@ -62,7 +62,7 @@ vars(assign)["is_copy"] = True  # So a small one needn't go through NumPy.
 _COPYING: dict[str, Any] = {"elementwise": True, "casting": "same_kind", "scalars": False}
 
 
-def _copy_arguments(x: Any, order: str = "K") -> Call:
+def _copy_arguments(x: object, order: str = "K") -> Call:
     return (x,), rules.order_attribute(order)
 
 
@@ -137,7 +137,9 @@ def _unchanged(
     return x if own == dtype and (layout is None or views.is_in_order(layout, order)) else None
 
 
-def _copyto_arguments(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> Call:
+def _copyto_arguments(
+    dst: object, src: object, casting: str = "same_kind", where: object = True
+) -> Call:
     target = dst.buffer if isinstance(dst, Writes) else dst
     if not isinstance(target, Buffer):
         raise DTypeError(f"copyto() copies into a Buffer, not into a {type(dst).__name__}.")

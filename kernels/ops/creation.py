@@ -32,7 +32,7 @@ def _infer_full(value: Spec, *, shape: Shape, dtype: DType | None, **order: obje
     return Spec(shape, value.dtype if dtype is None else dtype)
 
 
-def _in_order(value: Any, *, shape: Shape, dtype: object, order: Shape = ()) -> Any:
+def _in_order(value: object, *, shape: Shape, dtype: object, order: Shape = ()) -> Any:
     return np.empty((2,) * len(order), bool).transpose(np.argsort(order).tolist())
 
 
@@ -102,7 +102,7 @@ def ones(shape: Any, dtype: Any = None) -> Route:
 
 @Routed
 def full_like(
-    x: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+    x: object, fill_value: object, dtype: object = None, order: str = "K", *, shape: object = None
 ) -> Route:
     """`full`, with the shape and dtype of `x`."""
     return _like(x, fill_value, dtype, order, shape)
@@ -117,13 +117,13 @@ def zeros_like(x: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
 
 
 @Routed
-def ones_like(x: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Route:
+def ones_like(x: object, dtype: object = None, order: str = "K", *, shape: object = None) -> Route:
     """`ones`, with the shape and dtype of `x`."""
     return _like(x, 1, dtype, order, shape)
 
 
 def _arange_arguments(
-    start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None
+    start: object = None, stop: object = None, step: object = None, dtype: object = None
 ) -> Call:
     if stop is None:
         start, stop = None, start
@@ -141,7 +141,7 @@ def _check_number(operand: Any) -> None:
         raise DTypeError(f"arange's start, stop and step are real numbers, not {operand.dtype}.")
 
 
-def _infer_arange(*values: Any, dtype: DType | None) -> Spec:
+def _infer_arange(*values: object, dtype: DType | None) -> Spec:
     arrays = [np.asarray(value) for value in values]
     for array in arrays:
         _check_number(array)

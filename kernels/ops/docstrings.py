@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 from millstream.memory.operators import OP_METHODS
 
@@ -21,7 +21,7 @@ class Documented:
     """A callable object that has a name, a text and a signature of its own, as a function does."""
 
     def document(
-        self, name: str, text: str | None, like: Callable[..., Any], outputs: Sequence[str]
+        self, name: str, text: str | None, like: Callable[..., object], outputs: Sequence[str]
     ) -> None:
         """It takes the parameters of `like`, the keywords that `outputs` names, and `stream=`."""
         own = inspect.signature(like).parameters
@@ -41,7 +41,7 @@ class Documented:
         return self
 
 
-def document_methods(ops: Mapping[str, Callable[..., Any]]) -> None:
+def document_methods(ops: Mapping[str, Callable[..., object]]) -> None:
     """Give each of the buffer's methods the text and the signature of the op that it calls."""
     for name, method in OP_METHODS.items():
         signature = inspect.signature(ops[name])

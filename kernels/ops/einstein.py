@@ -22,7 +22,11 @@ _ELLIPSIS = "..."
 
 
 def _arguments(
-    subscripts: Any, *operands: Any, dtype: Any = None, casting: str = "safe", optimize: Any = False
+    subscripts: object,
+    *operands: object,
+    dtype: object = None,
+    casting: str = "safe",
+    optimize: object = False,
 ) -> Call:
     if not isinstance(subscripts, str):
         subscripts, operands = _from_lists((subscripts, *operands))
@@ -34,14 +38,14 @@ def _arguments(
     }
 
 
-def _from_lists(given: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+def _from_lists(given: tuple[object, ...]) -> tuple[str, tuple[Any, ...]]:
     """The usual form of `einsum(a, [0, 1], b, [1, 2], [0, 2])`."""
     pairs = given[: len(given) // 2 * 2]
     subscripts = ",".join(map(_spell, pairs[1::2]))
     return f"{subscripts}->{_spell(given[-1])}" if len(given) % 2 else subscripts, pairs[::2]
 
 
-def _spell(labels: Any) -> str:
+def _spell(labels: object) -> str:
     if not isinstance(labels, list | tuple | range):
         raise DTypeError("einsum() takes subscripts first, or a list of labels after each operand.")
     numbers = [each if each is ... else rules.integer(each, "A label") for each in labels]
@@ -97,7 +101,7 @@ einsum = cast(Viewing, by_numpy("einsum", _einsum, _arguments, _shape, Viewing, 
 
 
 @einsum.views
-def _rearranged(x: Buffer, *others: object, subscripts: str, **options: Any) -> Buffer | None:
+def _rearranged(x: Buffer, *others: object, subscripts: str, **options: object) -> Buffer | None:
     """With one operand and nothing to sum, it only exchanges axes or takes diagonals."""
     term, output = _term_and_output(subscripts)
     labels, kept = term.replace(_ELLIPSIS, ""), output.replace(_ELLIPSIS, "")

@@ -1,7 +1,6 @@
 """The one-dimensional transforms of `numpy.fft`, and its shifts."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -16,11 +15,13 @@ __all__ = ["fft", "fftshift", "hfft", "ifft", "ifftshift", "ihfft", "irfft", "rf
 
 
 def _transform(
-    function: Callable[..., Any], *, takes_half: bool = False, gives_half: bool = False
+    function: Callable[..., object], *, takes_half: bool = False, gives_half: bool = False
 ) -> Op[Buffer]:
     """Half of a real signal's spectrum says all: that is `n // 2 + 1` values for `n` points."""
 
-    def shape(a: Spec, n: Any = None, axis: Any = -1, norm: Any = None, out: Any = None) -> Shape:
+    def shape(
+        a: Spec, n: object = None, axis: object = -1, norm: object = None, out: object = None
+    ) -> Shape:
         axis = rules.positive_axis(rules.integer(axis), a.ndim)
         if n is None:
             n = 2 * (a.shape[axis] - 1) if takes_half else a.shape[axis]
@@ -42,7 +43,7 @@ hfft = _transform(np.fft.hfft, takes_half=True)
 ihfft = _transform(np.fft.ihfft, gives_half=True)
 
 
-def _shifted(x: Spec, axes: Any = None) -> Shape:
+def _shifted(x: Spec, axes: object = None) -> Shape:
     return x.shape
 
 

@@ -18,7 +18,7 @@ __all__ = ["getitem", "setitem", "take", "take_along_axis"]
 
 
 def _take_arguments(
-    x: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise"
+    x: object, indices: object, axis: object = None, out: object = None, mode: str = "raise"
 ) -> Call:
     return (x, rules.as_indices(indices)), {
         "axis": rules.optional_axis(axis),
@@ -62,7 +62,7 @@ def take(x: Spec, indices: Spec, *, out: Spec, axis: int | None, mode: Any) -> P
     return Plan(packed if rules.is_packed(x) or (axis is None and x.ndim > 1) else strided)
 
 
-def _along_arguments(x: Any, indices: Any, axis: Any = -1) -> Call:
+def _along_arguments(x: object, indices: object, axis: object = -1) -> Call:
     return (x, rules.as_indices(indices)), {"axis": rules.optional_axis(axis)}
 
 
@@ -83,7 +83,7 @@ def take_along_axis(x: Spec, indices: Spec, *, out: Spec, axis: int | None) -> P
     )
 
 
-def _as_given(*operands: Any, key: Pattern) -> Call:
+def _as_given(*operands: object, key: Pattern) -> Call:
     return operands, {"key": key}
 
 
@@ -91,7 +91,7 @@ def _infer_getitem(x: Spec, *arrays: Spec, key: Pattern) -> Spec:
     return Spec(keys.selected_shape(x, key, arrays), x.dtype)
 
 
-def _chosen(x: Any, *arrays: Any, key: Pattern) -> Any:
+def _chosen(x: object, *arrays: object, key: Pattern) -> Any:
     """As a model, for small arrays, which only the key's first elements and whole slices suit."""
     fitted = [
         slice(None) if type(item) is slice else 0 if type(item) is int else item for item in key
@@ -115,7 +115,7 @@ def select(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Plan:
 
 
 @Routed
-def getitem(x: Any, key: Any) -> Route:
+def getitem(x: object, key: object) -> Route:
     """`x[key]`, as a copy. With a mask in the key, the shape is dynamic."""
     pattern, arrays = keys.split(key)
     dtypes = [rules.known_dtype(each) for each in arrays]
@@ -128,7 +128,7 @@ def getitem(x: Any, key: Any) -> Route:
     return gather, (x, *arrays), {"key": pattern}
 
 
-def _setitem_arguments(x: Any, key: Any, values: Any) -> Call:
+def _setitem_arguments(x: object, key: object, values: object) -> Call:
     if not isinstance(x, Buffer | Writes):
         raise DTypeError(f"setitem() changes a Buffer, not a {type(x).__name__}.")
     pattern, arrays = keys.split(key)

@@ -16,7 +16,12 @@ __all__ = ["column_stack", "concat", "concatenate", "hstack", "repeat", "stack",
 
 
 def _join_arguments(
-    arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
+    arrays: object,
+    axis: object = 0,
+    out: object = None,
+    *,
+    dtype: object = None,
+    casting: str = "same_kind",
 ) -> Call:
     if not isinstance(arrays, Iterable):
         raise DTypeError(f"Expected a list of the arrays to join, not {arrays!r}.")
@@ -103,7 +108,7 @@ def stack(*parts: Spec, out: Spec, axis: int, dtype: DType | None, casting: str)
 def _stacking(name: str, widened: Callable[[Shape], Shape], axis: int) -> Op[Buffer]:
     """An op that gives each array the axes that it lacks, and then joins them."""
 
-    def arguments(arrays: Any, *, dtype: Any = None, casting: str = "same_kind") -> Call:
+    def arguments(arrays: object, *, dtype: object = None, casting: str = "same_kind") -> Call:
         return _join_arguments(arrays, axis, dtype=dtype, casting=casting)
 
     def infer(*parts: Spec, axis: int, **options: Any) -> Spec:
@@ -154,11 +159,11 @@ def tile(x: Spec, *, out: Spec, reps: Shape) -> Plan:
     return Plan(lambda x, *, out: np.copyto(out.reshape(target), np.reshape(x, source)))
 
 
-def _repeat_arguments(x: Any, repeats: Any, axis: Any = None) -> Call:
+def _repeat_arguments(x: object, repeats: object, axis: object = None) -> Call:
     return (x, rules.as_indices(repeats)), {"axis": rules.optional_axis(axis)}
 
 
-def _infer_repeat(x: Spec, repeats: Any, *, axis: int | None) -> Spec:
+def _infer_repeat(x: Spec, repeats: object, *, axis: int | None) -> Spec:
     counts = np.asarray(repeats)
     shape = (x.size,) if axis is None or not x.ndim else x.shape
     axis = rules.positive_axis(axis or 0, len(shape))

@@ -40,7 +40,7 @@ def split(key: object) -> tuple[Pattern, list[Any]]:
     return tuple(pattern), arrays
 
 
-def join(pattern: Pattern, arrays: Sequence[Any]) -> tuple[Any, ...]:
+def join(pattern: Pattern, arrays: Sequence[object]) -> tuple[Any, ...]:
     remaining = iter(arrays)
     return tuple([next(remaining) if item == ARRAY else item for item in pattern])
 
@@ -88,7 +88,7 @@ def selected_shape(x: Spec, pattern: Pattern, arrays: Sequence[Spec]) -> Shape:
     return (*kept[:start], *_index_shape(integers, masks), *kept[start:])
 
 
-def _as_basic(item: Any) -> list[Any]:
+def _as_basic(item: object) -> list[Any]:
     if not isinstance(item, Spec):
         return [item]
     if item.dtype.kind not in "biu":

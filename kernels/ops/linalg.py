@@ -32,7 +32,7 @@ class SVDResult(NamedTuple):
 
 
 class _Eigh(Op[EighResult]):
-    def __call__(self, /, *args: Any, **keywords: Any) -> EighResult:
+    def __call__(self, /, *args: object, **keywords: object) -> EighResult:
         return EighResult(*super().__call__(*args, **keywords))
 
 
@@ -48,7 +48,7 @@ class _Svd(Op[Any]):
     ) -> SVDResult: ...
     @overload
     def __call__(self, a: object, *args: Any, **keywords: Any) -> Buffer: ...
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
+    def __call__(self, *args: object, **keywords: object) -> Any:
         result = super().__call__(*args, **keywords)
         return SVDResult(*result) if isinstance(result, tuple) else result
 
@@ -66,7 +66,7 @@ def _factoring(a: Spec, *others: Spec) -> int:
 
 
 @computed(np.linalg.norm, name="linalg.norm")
-def norm(x: Spec, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Shape:
+def norm(x: Spec, ord: object = None, axis: object = None, keepdims: bool = False) -> Shape:
     return reduced_shape(x, rules.optional_axes(axis), keepdims)
 
 

@@ -51,7 +51,9 @@ def _along(x: Spec, axis: int) -> range:
     return range(start, start + 1)
 
 
-def _softmax_arguments(x: Any, dim: Any = None, dtype: Any = None, *, axis: Any = None) -> Call:
+def _softmax_arguments(
+    x: object, dim: object = None, dtype: object = None, *, axis: object = None
+) -> Call:
     if dim is not None and axis is not None:
         raise UsageError("dim= and axis= mean the same. Pass only one.")
     chosen = dim if axis is None else axis

@@ -49,7 +49,7 @@ def _of_scalars(
         can_fail=True,
     )(lambda *specs, out: Plan(run))
 
-    def call(*operands: Any, **options: Any) -> Buffer:
+    def call(*operands: object, **options: object) -> Buffer:
         differs = False
         for each in operands:
             if isinstance(each, Buffer) and each.is_scalar():

@@ -56,7 +56,7 @@ def _half_product(a: Any, b: Any, *, out: Any) -> None:
     out[...] = a @ b
 
 
-def _contracted(a: Spec, b: Spec, a_axes: Any, b_axes: Any) -> Shape:
+def _contracted(a: Spec, b: Spec, a_axes: object, b_axes: object) -> Shape:
     """The shape that is left when these axes of each are multiplied and summed."""
     a_axes, b_axes = rules.positive_axes(a_axes, a.ndim), rules.positive_axes(b_axes, b.ndim)
     left, right = [a.shape[axis] for axis in a_axes], [b.shape[axis] for axis in b_axes]
@@ -69,7 +69,7 @@ def _contracted(a: Spec, b: Spec, a_axes: Any, b_axes: Any) -> Shape:
 
 
 @computed(np.dot, writes_out=True, inline=True, blas=products)
-def dot(a: Spec, b: Spec, out: Any = None) -> Shape:
+def dot(a: Spec, b: Spec, out: object = None) -> Shape:
     if not (a.ndim and b.ndim):
         return a.shape + b.shape
     return _contracted(a, b, -1, max(b.ndim - 2, 0))
@@ -88,12 +88,12 @@ def vdot(a: Spec, b: Spec) -> Shape:
 
 
 @computed(np.outer, writes_out=True, inline=True)
-def outer(a: Spec, b: Spec, out: Any = None) -> Shape:
+def outer(a: Spec, b: Spec, out: object = None) -> Shape:
     return a.size, b.size
 
 
 @computed(np.tensordot, inline=True, blas=products, scalars=False)
-def tensordot(a: Spec, b: Spec, axes: Any = 2) -> Shape:
+def tensordot(a: Spec, b: Spec, axes: object = 2) -> Shape:
     if not isinstance(axes, Iterable):
         count = rules.integer(axes, "axes")
         return _contracted(a, b, range(-count, 0), range(count))
@@ -104,14 +104,19 @@ def tensordot(a: Spec, b: Spec, axes: Any = 2) -> Shape:
 
 @computed(np.trace, inline=True, casts_out=True)
 def trace(
-    a: Spec, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None, out: Any = None
+    a: Spec,
+    offset: object = 0,
+    axis1: object = 0,
+    axis2: object = 1,
+    dtype: object = None,
+    out: object = None,
 ) -> Shape:
     return diagonal_of(rules.as_layout(a), offset, axis1, axis2)[0].shape[:-1]
 
 
 @computed(np.cov, blas=products, scalars=False, model=None)
 def cov(
-    m: Spec, y: Spec | None = None, rowvar: bool = True, bias: bool = False, ddof: Any = None
+    m: Spec, y: Spec | None = None, rowvar: bool = True, bias: bool = False, ddof: object = None
 ) -> Spec:
     given = [m] if y is None else [m, y]
     if any(each.ndim not in (1, 2) or not each.size for each in given):

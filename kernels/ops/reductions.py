@@ -36,7 +36,7 @@ __all__ = [
 
 
 def _typed(
-    x: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+    x: object, axis: object = None, dtype: object = None, out: object = None, keepdims: bool = False
 ) -> Call:
     return (x,), {
         "axis": rules.optional_axes(axis),
@@ -46,19 +46,21 @@ def _typed(
     }
 
 
-def _untyped(x: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Call:
+def _untyped(x: object, axis: object = None, out: object = None, keepdims: bool = False) -> Call:
     return (x,), {"axis": rules.optional_axes(axis), "keepdims": bool(keepdims), "out": out}
 
 
-def _one_axis(x: Any, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> Call:
+def _one_axis(
+    x: object, axis: object = None, out: object = None, *, keepdims: bool = False
+) -> Call:
     return (x,), {"axis": rules.optional_axis(axis), "keepdims": bool(keepdims), "out": out}
 
 
 def _spread(
-    x: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
+    x: object,
+    axis: object = None,
+    dtype: object = None,
+    out: object = None,
     ddof: float = 0,
     keepdims: bool = False,
     *,
@@ -138,8 +140,8 @@ def _copied(function: Callable[..., Any]) -> Callable[..., None]:
     return run
 
 
-def _running(function: Callable[..., Any]) -> Op[Buffer]:
-    def arguments(x: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Call:
+def _running(function: Callable[..., object]) -> Op[Buffer]:
+    def arguments(x: object, axis: object = None, dtype: object = None, out: object = None) -> Call:
         dtype = rules.optional_dtype(dtype)
         return (x,), {"axis": rules.optional_axis(axis), "dtype": dtype, "out": out}
 

@@ -4,7 +4,6 @@ Each is called as a `Mirror` says, and leaves the copy alone if NumPy would have
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -20,10 +19,10 @@ from millstream.memory.views import can_reshape, is_in_order
 def _following(is_view: Callable[..., bool]) -> Callable[..., None]:
     """`is_view` gets the source's layout, the copy's, and the mirror's arguments."""
 
-    def arguments(x: Buffer, copy: Buffer, given: tuple[Any, ...]) -> Call:
+    def arguments(x: Buffer, copy: Buffer, given: tuple[object, ...]) -> Call:
         return (x, Writes(copy)), {"given": given}
 
-    def plan(x: Spec, copy: Spec, *, given: tuple[Any, ...]) -> Plan:
+    def plan(x: Spec, copy: Spec, *, given: tuple[object, ...]) -> Plan:
         if is_view(as_layout(x), as_layout(copy), *given):
             return Plan(lambda x, copy: np.copyto(copy, x.reshape(copy.shape)))
         return Plan(lambda x, copy: None)

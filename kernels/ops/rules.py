@@ -30,7 +30,7 @@ def integer(value: Any, name: str = "axis") -> int:
         raise DTypeError(f"{name} must be an int, not {value!r}.") from None
 
 
-def optional_axis(axis: Any) -> int | None:
+def optional_axis(axis: object) -> int | None:
     return None if axis is None else integer(axis)
 
 
@@ -44,18 +44,18 @@ def optional_dtype(dtype: Any) -> DType | None:
     return None if dtype is None else as_dtype(dtype)
 
 
-def one_of(value: Any, name: str, choices: Sequence[str | None]) -> Any:
+def one_of(value: object, name: str, choices: Sequence[str | None]) -> Any:
     if not (value is None or isinstance(value, str)) or value not in choices:
         raise UsageError(f"{name}= must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
 
 
-def order_attribute(order: Any) -> dict[str, Any]:
+def order_attribute(order: object) -> dict[str, Any]:
     """Nothing for the default, so that most calls have the plainest key."""
     return {} if one_of(order, "order", (None, *"KCFA")) in (None, "K") else {"order": order}
 
 
-def as_indices(indices: Any) -> Any:
+def as_indices(indices: object) -> Any:
     """An operand that holds indices. Left to itself, an empty list would become floats."""
     if not isinstance(indices, list | tuple | range):
         return indices
@@ -131,7 +131,7 @@ def sample(spec: Spec | None) -> Any:
     return spec.dtype.type(1).item() if spec.weak else np.ones(1, spec.dtype)
 
 
-def dtype_from(function: Callable[..., Any], *specs: Spec | None, **options: Any) -> DType:
+def dtype_from(function: Callable[..., object], *specs: Spec | None, **options: object) -> DType:
     """The dtype of a NumPy function's result, found by asking it."""
     try:
         return np.asarray(function(*map(sample, specs), **options)).dtype

@@ -27,7 +27,7 @@ class _SizedByOutput(Op[Buffer]):
     """Takes its number of rows from `out=` or `add_to=`, if the call leaves that out."""
 
     def normalize(
-        self, args: Sequence[Any], out: Any, keywords: dict[str, Any]
+        self, args: Sequence[object], out: object, keywords: dict[str, Any]
     ) -> tuple[Any, Any, dict[str, Any]]:
         operands, out, attributes = super().normalize(args, out, keywords)
         name = "size" if "size" in attributes else "minlength"
@@ -42,11 +42,11 @@ class _SizedByOutput(Op[Buffer]):
 _ACCUMULATES: dict[str, Any] = {"accumulates": True, "casting": "same_kind", "can_fail": True}
 
 
-def _length(value: Any, name: str) -> int | None:
+def _length(value: object, name: str) -> int | None:
     return None if value is None else as_shape(rules.integer(value, name))[0]
 
 
-def _scatter_arguments(values: Any, ids: Any, size: int | None = None) -> Call:
+def _scatter_arguments(values: object, ids: object, size: int | None = None) -> Call:
     return (values, rules.as_indices(ids)), {"size": _length(size, "size")}
 
 
@@ -106,7 +106,7 @@ def _plan_flat(values: Spec, count: int, width: int, unit: DType) -> Plan:
     return Plan(run, workspace=workspace_for((height, width), rules.INDEX, values))
 
 
-def _bincount_arguments(x: Any, weights: Any = None, minlength: int | None = None) -> Call:
+def _bincount_arguments(x: object, weights: object = None, minlength: int | None = None) -> Call:
     ids = rules.as_indices(x)
     # `infer` waits for the values, so what the specs alone can show is checked here.
     _check_counted(rules.known(ids), rules.known(weights))
@@ -124,7 +124,7 @@ def _check_counted(ids: Any, weights: Any) -> None:
         raise ShapeError(f"bincount has {ids.shape} values, but {weights.shape} weights.")
 
 
-def _infer_bincount(ids: Any, weights: Spec | None, *, minlength: int) -> Spec:
+def _infer_bincount(ids: object, weights: Spec | None, *, minlength: int) -> Spec:
     ids = np.asarray(ids)
     _check_counted(ids, weights)
     if ids.size and ids.min() < 0:

@@ -25,7 +25,9 @@ def fill_leading(out: Any, values: Any) -> Shape:
     return shape
 
 
-def _sort_arguments(x: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Call:
+def _sort_arguments(
+    x: object, axis: object = -1, kind: object = None, *, stable: object = None
+) -> Call:
     if rules.one_of(kind, "kind", _KINDS) is not None and stable is not None:
         raise UsageError("kind= and stable= both choose the method. Pass only one.")
     return (x,), {"axis": rules.optional_axis(axis), "stable": bool(stable) or kind in _KINDS[-2:]}
@@ -60,7 +62,7 @@ def argsort(x: Spec, *, out: Spec, axis: int | None, stable: bool) -> Plan:
     return Plan(lambda x, *, out: np.copyto(out, np.argsort(x, axis, stable=stable)))
 
 
-def _search_arguments(x: Any, values: Any, side: str = "left") -> Call:
+def _search_arguments(x: object, values: object, side: str = "left") -> Call:
     return (x, values), {"side": rules.one_of(side, "side", ("left", "right"))}
 
 
@@ -71,12 +73,12 @@ def _infer_search(x: Spec, values: Spec, *, side: str) -> Spec:
 
 
 @op(_search_arguments, _infer_search, inline=False, casting="same_kind")
-def searchsorted(x: Spec, values: Spec, *, out: Spec, side: Any) -> Plan:
+def searchsorted(x: Spec, values: Spec, *, out: Spec, side: object) -> Plan:
     """Where each value would go in a sorted array, to keep it sorted."""
     return Plan(lambda x, values, *, out: np.copyto(out, x.searchsorted(values, side)))
 
 
-def _nonzero_arguments(x: Any) -> Call:
+def _nonzero_arguments(x: object) -> Call:
     x = snapshot(x) if isinstance(x, list | tuple) else x
     buffer = x.out if isinstance(x, Task) else x
     ndim = buffer.outline().ndim if isinstance(buffer, Buffer) else getattr(x, "ndim", None)
@@ -138,11 +140,11 @@ class _Unique(Op[Any]):
 
 
 def _unique_arguments(
-    x: Any,
+    x: object,
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
-    axis: Any = None,
+    axis: object = None,
     *,
     equal_nan: bool = True,
 ) -> Call:

@@ -26,7 +26,7 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Op[Any]:
         raise DTypeError(f"from_ufunc() takes a ufunc, not {ufunc!r}. For that, use ms.kernel().")
     elementwise = ufunc.signature is None
 
-    def plan(*specs: Spec, out: Any, dtype: DType | None = None) -> Plan:
+    def plan(*specs: Spec, out: object, dtype: DType | None = None) -> Plan:
         run = ufunc if dtype is None else functools.partial(ufunc, dtype=dtype)
         if ufunc in _COMPARISONS:
             return Plan(run)
@@ -54,14 +54,14 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Op[Any]:
     return made
 
 
-def _check_power(check_range: Callable[..., None], base: Any, exponent: int) -> None:
+def _check_power(check_range: Callable[..., None], base: object, exponent: int) -> None:
     check_range(base, exponent)
     if exponent < 0:
         raise UsageError(f"Integers have no negative powers. Use {float(exponent)} instead.")
 
 
 def ufunc_arguments(ufunc: np.ufunc) -> Callable[..., Call]:
-    def arguments(*operands: Any, dtype: Any = None, where: Any = True) -> Call:
+    def arguments(*operands: object, dtype: object = None, where: object = True) -> Call:
         if len(operands) not in (ufunc.nin, ufunc.nargs):
             raise DTypeError(
                 f"{ufunc.__name__!r} takes {ufunc.nin} operands by position, or {ufunc.nargs} "

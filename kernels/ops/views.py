@@ -1,7 +1,5 @@
 """Views, as functions. They submit no task, unless NumPy would copy too."""
 
-from typing import Any
-
 from millstream.base.errors import DTypeError
 from millstream.memory import views
 from millstream.memory.buffer import Buffer
@@ -10,7 +8,7 @@ from millstream.memory.spec import ShapeLike, as_integers
 __all__ = ["expand_dims", "flatten", "flip", "ravel", "reshape", "squeeze", "swapaxes", "transpose"]
 
 
-def _buffer(x: Any) -> Buffer:
+def _buffer(x: object) -> Buffer:
     if not isinstance(x, Buffer):
         raise DTypeError(
             f"A view is of a Buffer, not of a {type(x).__name__}. Upload an array first, and call "

@@ -35,7 +35,7 @@ class Staging:
     per_worker: Callable[[], AbstractContextManager[Any]] | None
     engine: Engine
 
-    def __call__(self, *arrays: Any, out: Any) -> Any:
+    def __call__(self, *arrays: object, out: object) -> Any:
         copy = self.allocator.copy
         operands, scratch = list(arrays[: self.arity]), arrays[self.arity :]
         outs = [] if out is None else list(out) if isinstance(out, tuple) else [out]
@@ -129,7 +129,7 @@ class Staging:
         return values.reshape(out.shape)
 
 
-def _is_part(array: Any, outs: Sequence[Any]) -> bool:
+def _is_part(array: object, outs: Sequence[object]) -> bool:
     return any(np.may_share_memory(array, each) for each in outs)
 
 
@@ -143,7 +143,7 @@ def _is_result(returned: Any, out: Any) -> bool:
     return is_array(returned)
 
 
-def _view(operand: Any, *, writable: bool) -> Any:
+def _view(operand: object, *, writable: bool) -> Any:
     """An array object of the call's own, whose shape and flags it can't change for others."""
     if not isinstance(operand, np.ndarray):
         return operand

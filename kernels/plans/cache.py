@@ -74,7 +74,7 @@ class Binding(BaseBinding):
     def __init__(
         self,
         label: Label,
-        call: Callable[..., Any],
+        call: Callable[..., object],
         outputs: tuple[Layout, ...],
         scratch: tuple[Layout, ...],
         cleans: tuple[int, ...],
@@ -86,7 +86,7 @@ class Binding(BaseBinding):
         as_defined: bool,
         gates: tuple[Gate, ...],
         check: Callable[..., object] | None,
-        by_block: Callable[..., Any] | None,
+        by_block: Callable[..., object] | None,
         spread: Callable[..., object] | None,
     ) -> None:
         self.label = label

@@ -29,7 +29,7 @@ class Weak:
         self._reference = weakref.ref(value.__self__ if is_method else value)
 
     @staticmethod
-    def suits(value: Any) -> bool:
+    def suits(value: object) -> bool:
         if isinstance(value, types.MethodType):
             return bool(type(value.__self__).__weakrefoffset__)
         kind: Any = type(value)

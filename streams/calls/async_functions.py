@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from millstream.base.errors import DTypeError
 from millstream.base.native import later
@@ -91,7 +91,7 @@ class DeferredWork(FunctionWork):
             node.engine.resolve(node, None, cancelled(node))
         return abandon
 
-    def _report(self, node: Node, result: object, error: Any) -> None:
+    def _report(self, node: Node, result: object, error: object) -> None:
         """Only the first call counts, but a later one completes it if Ctrl-C has cut that short."""
         if self._resolved:
             return

@@ -35,9 +35,9 @@ def items_of(value: Any) -> Parts | None:
 
 
 def rewrite(
-    value: Any,
+    value: object,
     chosen: Callable[[Any], bool],
-    change: Callable[[Any], Any],
+    change: Callable[[Any], object],
     parts_of: Callable[[Any], Parts | None] = items_of,
     *,
     copy_all: bool = False,
@@ -77,7 +77,7 @@ def rewrite(
         to_copy |= found
         stale += found
 
-    def copied(container: Any) -> Generator[Any, Any, Any]:
+    def copied(container: object) -> Generator[Any, Any, Any]:
         """Yields each of its parts, and is sent what takes that part's place."""
         parts, seeds, contents = opened[id(container)], [], []
         for each in parts.seeds:
@@ -110,7 +110,7 @@ def rewrite(
             return answer
 
 
-def _tuple_like(model: tuple[Any, ...], items: Sequence[Any]) -> Any:
+def _tuple_like(model: tuple[object, ...], items: Sequence[object]) -> Any:
     """Not by a subclass's own constructor, which may take anything."""
     kind = type(model)
     if hasattr(kind, "n_sequence_fields"):  # It is written in C, as `os.stat_result` is.

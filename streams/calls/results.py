@@ -27,7 +27,7 @@ def detach(result: object, arrays: Sequence[HostArray]) -> object:
     copies: dict[int, tuple[Any, Any]] = {}
     depth = 0
 
-    def is_shared(value: Any) -> bool:
+    def is_shared(value: object) -> bool:
         if isinstance(value, np.ndarray | np.void | memoryview):
             return any(np.may_share_memory(value, array) for array in arrays)
         if not isinstance(value, CONTAINERS) and id(value) not in seen:
@@ -35,7 +35,7 @@ def detach(result: object, arrays: Sequence[HostArray]) -> object:
             holders.append((value, depth))
         return False
 
-    def detached(value: Any) -> Any:
+    def detached(value: object) -> Any:
         if id(value) not in copies:
             copies[id(value)] = value, rewrite(value, is_shared, _copy)
         return copies[id(value)][1]
@@ -72,7 +72,7 @@ def _copy(value: Any) -> Any:
     return host_copy(value) if type(value) is np.ndarray else value.copy("K")
 
 
-def _attribute_names(value: Any) -> list[str]:
+def _attribute_names(value: object) -> list[str]:
     """Of a user's object. A buffer's own array, for one, must stay where it is."""
     kind = type(value)
     if isinstance(value, type | types.ModuleType) or kind.__module__.startswith("millstream."):

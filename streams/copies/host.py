@@ -156,7 +156,7 @@ class Borrowing:
             self._end()
             raise
 
-    def _alias(self, array: Any) -> Any:
+    def _alias(self, array: object) -> Any:
         """The program may keep it, or a view of it, beyond the block."""
         allocator = self._context.allocator
         (own,) = Lent(allocator, [array], [watch(self._buffer.lease)]).take()

@@ -160,7 +160,7 @@ class CleanRequest:
     """Buffers to be zeroed, in one task."""
 
     def __init__(
-        self, stream: BaseStream, buffers: Sequence[Any], site: Site, after: Sequence[Node] = ()
+        self, stream: BaseStream, buffers: Sequence[object], site: Site, after: Sequence[Node] = ()
     ) -> None:
         self.stream = stream
         self.site = site

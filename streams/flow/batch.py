@@ -79,7 +79,7 @@ class Batcher(Generic[Item, Result]):
     def __init__(
         self,
         stream: BaseStream,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         max_size: int,
         max_wait: float,
         max_pending: float,
@@ -148,7 +148,7 @@ class Batcher(Generic[Item, Result]):
             if batch in self._promised and call in self._waiting:
                 awaiting(batch.task.node)
 
-    async def _resolved(self, item: Any) -> Any:
+    async def _resolved(self, item: object) -> Any:
         """An item with tasks or buffers in it, as a function would get it now."""
         if isinstance(item, Opaque):
             return item.unwrap()
@@ -246,7 +246,7 @@ class Batcher(Generic[Item, Result]):
                 call.result = result
             call.sleep.set()
 
-    def _listed(self, results: Any, count: int) -> list[Any]:
+    def _listed(self, results: object, count: int) -> list[Any]:
         name = getattr(self._function, "__name__", type(self._function).__name__)
         # A mapping or a data frame would give its keys, and a generator would run on the loop.
         is_keyed = isinstance(results, Mapping | Set | str) or hasattr(results, "columns")

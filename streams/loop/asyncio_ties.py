@@ -24,7 +24,7 @@ class AsyncioBody:
         return always if current is self._task else functools.partial(_awaits, self._task, current)
 
 
-def _awaits(start: Any, goal: Any) -> bool:
+def _awaits(start: object, goal: object) -> bool:
     futures, seen = [start], {start}
     for future in futures:
         for other in _awaited_by(future):

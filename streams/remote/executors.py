@@ -73,7 +73,7 @@ def _pack(value: object) -> bytes:
     return file.getvalue()
 
 
-def _unpack(name: str, reply: Any) -> Any:
+def _unpack(name: str, reply: object) -> Any:
     if not isinstance(reply, _Pickled):
         return reply
     try:
@@ -92,7 +92,7 @@ class ExecutorWork(FunctionWork):
     _call: _Call | None = None
 
     def __init__(
-        self, executor: Executor, function: Callable[..., Any], arguments: Arguments
+        self, executor: Executor, function: Callable[..., object], arguments: Arguments
     ) -> None:
         super().__init__(function, arguments, Placement.WORKER)
         self._executor = executor

@@ -34,7 +34,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._called, self._classes = function, []
         self.dump((args, kwargs, function, self._classes))
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if value is self._called and type(value) is FunctionType:
             # With another function of the script among its arguments, they must share globals.
             if not self.globals_ref and (data := _reusable_pickle(value)) is not None:

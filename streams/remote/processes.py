@@ -64,7 +64,7 @@ class ProcessWork(FunctionWork):
     _killed = _over = False
 
     def __init__(
-        self, processes: Processes, function: Callable[..., Any], arguments: Arguments
+        self, processes: Processes, function: Callable[..., object], arguments: Arguments
     ) -> None:
         super().__init__(function, arguments, Placement.WORKER)
         self._processes = processes

@@ -28,7 +28,7 @@ class Reply(enum.IntEnum):
 
 
 def answer(
-    load: Callable[[bytes], Any], data: bytes, pack: Callable[[object], Packed]
+    load: Callable[[bytes], object], data: bytes, pack: Callable[[object], Packed]
 ) -> tuple[int, Packed]:
     how, value = _call(load, data)
     try:
@@ -37,7 +37,7 @@ def answer(
         return Reply.BAD_RESULT.value, pack((_summary(error), ""))
 
 
-def _call(load: Callable[[bytes], Any], data: bytes) -> tuple[int, Any]:
+def _call(load: Callable[[bytes], object], data: bytes) -> tuple[int, Any]:
     try:
         function, args, kwargs = take_call(load(data))
     except BaseException as error:
@@ -81,7 +81,7 @@ class _Rebuilt:
         return _rebuild, (type(error), error.args, {**fields, **vars(error)})
 
 
-def _rebuild(kind: type[BaseException], args: tuple[Any, ...], fields: dict[str, Any]) -> Any:
+def _rebuild(kind: type[BaseException], args: tuple[object, ...], fields: dict[str, Any]) -> Any:
     error = kind.__new__(kind)
     for name, value in {"args": args, **fields}.items():
         object.__setattr__(error, name, value)

@@ -274,7 +274,7 @@ class AsyncioLoop(Loop, _Unreal):
             del self._tasks[key]
         return [task for task, _ in self._tasks.values()]
 
-    def number(self, turn: Any = None) -> int:
+    def number(self, turn: object = None) -> int:
         task = asyncio.current_task(self) if turn is None else _task_of(turn)
         if task is None or task.done():
             return 0
@@ -282,7 +282,7 @@ class AsyncioLoop(Loop, _Unreal):
             self._tasks[id(task)] = task, next(self._numbers)
         return self._tasks[id(task)][1]
 
-    def coroutine(self, turn: Any) -> Any:
+    def coroutine(self, turn: object) -> Any:
         task = _task_of(turn)
         return None if task is None else task.get_coro()
 
@@ -363,7 +363,7 @@ class AsyncioLoop(Loop, _Unreal):
         self._offer()
 
     def call_later(
-        self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
+        self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: object = None
     ) -> asyncio.TimerHandle:
         return self.call_at(self.time() + delay, callback, *args, context=context)
 
@@ -456,13 +456,13 @@ class AsyncioLoop(Loop, _Unreal):
     def get_exception_handler(self) -> Any:
         return self._handler
 
-    def set_exception_handler(self, handler: Any) -> None:
+    def set_exception_handler(self, handler: object) -> None:
         self._handler = handler
 
     def get_task_factory(self) -> Any:
         return self._factory
 
-    def set_task_factory(self, factory: Any) -> None:
+    def set_task_factory(self, factory: object) -> None:
         self._factory = factory
 
     def get_debug(self) -> bool:
@@ -478,7 +478,7 @@ class AsyncioLoop(Loop, _Unreal):
         return self._closed
 
 
-def _task_of(turn: Any) -> asyncio.Task[Any] | None:
+def _task_of(turn: object) -> asyncio.Task[Any] | None:
     """A task's steps and wake-ups are its own methods."""
     owner = getattr(turn._callback, "__self__", None) if isinstance(turn, _Handle) else turn
     return owner if isinstance(owner, asyncio.Task) else None

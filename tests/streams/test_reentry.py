@@ -75,11 +75,9 @@ async def trial(program, warm, injection):
     validate(device)
 
 
-# These wait for the whole device before their call, and a visit keeps it busy until then.
+# The last waits for the whole device before its call, and a visit keeps that busy until then.
 PROGRAMS = {
-    name: program
-    for name, program in CALLS.items()
-    if name not in ("launch_for_a_worker", "await_the_device")
+    name: program for name, program in CALLS.items() if name not in (*NATIVE, "await_the_device")
 }
 
 

@@ -136,7 +136,7 @@ def test_work_elsewhere_ends_in_either_order_and_may_lose_to_a_short_timeout(how
                 return await asyncio.wait_for(elsewhere(device, "in time"), seconds)
 
     assert outcomes_of(two, runs=20) == {"ab", "ba"}
-    assert outcomes_of(lambda: within(0.01), runs=20) == {"in time", None}
+    assert outcomes_of(lambda: within(0.01), runs=60) == {"in time", None}
     assert outcomes_of(lambda: within(5), runs=20) == {"in time"}
 
 

@@ -188,7 +188,7 @@ class _Export:
     def _process(self, global_id: int | None) -> _Process:
         return self._processes[(global_id or 0) >> _ID_BITS]
 
-    def _named(self, keys: Sequence[Any], name_of: Callable[[Any], str]) -> Column:
+    def _named(self, keys: Sequence[object], name_of: Callable[[Any], str]) -> Column:
         numbers = {key: self._names[name_of(key)] for key in dict.fromkeys(keys)}
         return np.fromiter(map(numbers.__getitem__, keys), np.int32)
 

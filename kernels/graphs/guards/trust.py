@@ -147,7 +147,7 @@ def is_constant(value: object) -> bool:
     return type(value) in _CONSTANT_TYPES or isinstance(value, np.dtype)
 
 
-def module_of(value: Any) -> str:
+def module_of(value: object) -> str:
     """Where a function or a class was written, whatever it says itself. Empty if unknown."""
     if isinstance(value, types.FunctionType):
         return str(value.__globals__.get("__name__"))
@@ -212,7 +212,7 @@ def state_of(generator: Any) -> object:
     return _comparable(bits.state), getattr(bits.seed_seq, "n_children_spawned", None)
 
 
-def _comparable(state: Any) -> object:
+def _comparable(state: object) -> object:
     if isinstance(state, dict):
         return [_comparable(each) for each in state.values()]
     return state.tobytes() if isinstance(state, np.ndarray) else state

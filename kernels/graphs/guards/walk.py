@@ -118,7 +118,7 @@ class Walk:
         """The ids of the objects that the guards know by their identity."""
         return frozenset(at for at, (e, _) in self._seen.items() if type(e) not in _IMMUTABLE)
 
-    def has_memory_of(self, array: Any) -> bool:
+    def has_memory_of(self, array: object) -> bool:
         return any(each is array or np.may_share_memory(array, each) for each in self._arrays)
 
     # What is expected of a value.
@@ -146,7 +146,7 @@ class Walk:
             return expected
         return self._identity(value, path)
 
-    def _identity(self, value: Any, path: str, *, inspect: bool = True) -> Any:
+    def _identity(self, value: object, path: str, *, inspect: bool = True) -> Any:
         if id(value) not in self._seen:
             expected = value
             if type(value).__weakrefoffset__:
@@ -207,7 +207,7 @@ class Walk:
         else:
             self._instance(value, path or "self")
 
-    def _foreign(self, value: Any, path: str) -> None:
+    def _foreign(self, value: object, path: str) -> None:
         """A function or a class whose code is not to be looked into."""
         module, name = trust.module_of(value), getattr(value, "__name__", "")
         if not trust.is_trusted(module) or name in trust.exceptions(module):
@@ -259,7 +259,7 @@ class Walk:
                 break
         return value
 
-    def _follow(self, value: Any, chain: Path, used: bool) -> None:
+    def _follow(self, value: object, chain: Path, used: bool) -> None:
         """Of a module, only the attributes that are named on the spot can be read."""
         position = 1
         while isinstance(value, types.ModuleType) and position < len(chain):
@@ -325,7 +325,7 @@ class Walk:
         for base in kind.__mro__[1:]:
             self._open_class(base, path)
 
-    def _instance(self, value: Any, path: str) -> None:
+    def _instance(self, value: object, path: str) -> None:
         kind: type = type(value)
         self.start_from_class(kind, path)
         if isinstance(value, np.ndarray):
@@ -356,7 +356,7 @@ class Walk:
         self._guards.arrays.append(saved)
         self._watch(array, saved, path)
 
-    def _ours(self, value: Any, path: str) -> None:
+    def _ours(self, value: object, path: str) -> None:
         """A kernel's own function runs in each replay, so what that reads needs no watching."""
         if isinstance(value, Buffer):
             if value.pending is not None:
@@ -390,7 +390,9 @@ class Walk:
         found = [self._visit(item, path) for item in read(holder)]
         self._watch(holder, watches.Items(type(holder), read, found), path)
 
-    def _watch_name(self, holder: Any, space: str | None, name: str, value: Any, path: str) -> None:
+    def _watch_name(
+        self, holder: object, space: str | None, name: str, value: object, path: str
+    ) -> None:
         key = id(holder if space is None else getattr(holder, space)), space
         if key not in self._fixed:
             self._fixed[key] = Names(type(holder), space, bare=space is not None), set()

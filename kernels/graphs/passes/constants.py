@@ -67,7 +67,7 @@ def _convert_scalars(step: KernelStep) -> int:
     return len(places)
 
 
-def _dtype(operand: Any) -> Any:
+def _dtype(operand: object) -> Any:
     if type(operand) is View:
         return operand.layout.dtype  # type: ignore[union-attr]
     return type(operand) if type(operand) in _WEAK else np.asarray(operand).dtype

@@ -20,7 +20,7 @@ class Invocation:
     """A container that holds an array or a task has to be copied, to hold a buffer in its place.
     What the function changes in such a copy is then changed in the caller's own."""
 
-    def __init__(self, name: str, function: Callable[..., Any], call: Call) -> None:
+    def __init__(self, name: str, function: Callable[..., object], call: Call) -> None:
         self.name = name
         self.function = function
         self.call = call
@@ -62,7 +62,7 @@ class Invocation:
         )
         return refusal(self.name, doing, self.call.intake.site, "Keep only buffers in it.")
 
-    def _check(self, result: Any) -> None:
+    def _check(self, result: object) -> None:
         if inspect.isgenerator(result) or inspect.isasyncgen(result):
             raise UsageError(f"Graph {self.name!r} is a generator. Return its buffers in a list.")
         if inspect.iscoroutine(result):
@@ -71,20 +71,20 @@ class Invocation:
             raise refusal(self.name, "awaits", site, "Make it a plain function, and await outside.")
 
 
-def _is_no_buffer(value: Any) -> bool:
+def _is_no_buffer(value: object) -> bool:
     return is_operand(value) and not isinstance(value, Buffer)
 
 
-def _outside_operands(value: Any) -> Parts | None:
+def _outside_operands(value: object) -> Parts | None:
     return None if is_array(value) else value_parts(value)
 
 
-def _contents(container: Any) -> list[Any]:
+def _contents(container: object) -> list[Any]:
     parts = parts_of(container)
     return [] if parts is None else list(parts.contents)
 
 
-def _has_changed(container: Any, contents: list[Any]) -> bool:
+def _has_changed(container: object, contents: list[Any]) -> bool:
     return list(map(id, _contents(container))) != list(map(id, contents))
 
 

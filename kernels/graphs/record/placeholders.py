@@ -1,7 +1,7 @@
 """What a function gets in place of buffers, tasks and events while it is being recorded."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 from millstream.base.errors import ClosedError, DTypeError, UsageError
 from millstream.base.sites import Site, caller, quote
@@ -61,7 +61,7 @@ class RecordedTask(Task):
     _graph: str
 
     @classmethod
-    def of(cls, graph: str, out: Any) -> Self:
+    def of(cls, graph: str, out: object) -> Self:
         task = cls.giving(Outcome(), out)
         task._graph = graph
         return task

@@ -165,7 +165,7 @@ class Recorder:
                 return self._communicate(request.collective, *request.check(), request.keywords)
         return request.submit()  # Which is refused.
 
-    def task(self, out: Any = None) -> Task:
+    def task(self, out: object = None) -> Task:
         return RecordedTask.of(self.name, out)
 
     def wait(self, stream: BaseStream) -> None:
@@ -190,7 +190,9 @@ class Recorder:
         self.steps.append(CopyStep(label=label, operands=operands, outs=outs, **common))
         return self.task(out)
 
-    def _clean(self, stream: BaseStream, buffers: Sequence[Buffer], out: Any, site: Site) -> Task:
+    def _clean(
+        self, stream: BaseStream, buffers: Sequence[Buffer], out: object, site: Site
+    ) -> Task:
         common, outs = self._origin(stream, site), [self.view(buffer) for buffer in buffers]
         return self._add(
             CleanStep(label=total_label("atomic_clean", outs), outs=outs, **common), out
@@ -198,7 +200,7 @@ class Recorder:
 
     def _communicate(
         self,
-        collective: Any,
+        collective: object,
         roles: Sequence[Role],
         request: CollectiveRequest,
         keywords: dict[str, Any],
@@ -259,7 +261,7 @@ class Recorder:
             step.waits = True
         return self._add(step, out)
 
-    def _add(self, step: GraphStep, out: Any) -> Task:
+    def _add(self, step: GraphStep, out: object) -> Task:
         if not self._dependents.any:
             self.steps.append(step)
             return self.task(out)

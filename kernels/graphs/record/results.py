@@ -28,7 +28,7 @@ class _Result:
 class _Made:
     """Stands for an array that the function made, of which each call gets a new copy."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: object) -> None:
         self.array = array
 
 
@@ -58,19 +58,19 @@ class Returned:
     def take_verbatim(self, value: Any, originals: Mapping[int, Any]) -> None:
         """For one call alone, whose placeholders are all to be kept. `originals` is by id."""
 
-        def is_replaced(part: Any) -> bool:
+        def is_replaced(part: object) -> bool:
             return isinstance(part, Task) or id(part) in originals
 
         def change(part: Any) -> Any:
             is_task = isinstance(part, Task)
             return replaced(part.out) if is_task else originals[id(part)]
 
-        def replaced(part: Any) -> Any:
+        def replaced(part: object) -> Any:
             return rewrite(part, is_replaced, change, value_parts)
 
         self._value, self._is_verbatim = replaced(value), True
 
-    def take(self, value: Any, recorder: Recorder, given: Mapping[int, int]) -> None:
+    def take(self, value: object, recorder: Recorder, given: Mapping[int, int]) -> None:
         """Afterwards, this refers to none of the value's placeholders.
 
         `given` has the positions of the arguments' containers, by their ids.
@@ -103,7 +103,7 @@ class Returned:
             )
         return ""
 
-    def build(self, buffers: Sequence[Buffer], given: Sequence[Any]) -> tuple[Any, list[Mirror]]:
+    def build(self, buffers: Sequence[Buffer], given: Sequence[object]) -> tuple[Any, list[Mirror]]:
         """What one call returns, given its buffer for each result, and the mirrors among those."""
         value = self._value
         if value is None or self._is_verbatim:
@@ -129,7 +129,7 @@ class Returned:
                 return _Given(self._given[id(leaf)])
             return leaf if isinstance(leaf, np.ndarray) else self._result(leaf, recorder)
 
-        def is_leaf(part: Any) -> bool:
+        def is_leaf(part: object) -> bool:
             return isinstance(part, Buffer | Task | np.ndarray) or id(part) in self._given
 
         return transform(value, is_leaf, result)
@@ -149,16 +149,16 @@ class Returned:
 
 
 class _Builder:
-    def __init__(self, buffers: Sequence[Buffer], given: Sequence[Any]) -> None:
+    def __init__(self, buffers: Sequence[Buffer], given: Sequence[object]) -> None:
         self.mirrors: list[Mirror] = []
         self._given = given
         self._buffers = buffers
         self._built: dict[int, Any] = {}
 
-    def build(self, value: Any) -> Any:
+    def build(self, value: object) -> Any:
         return transform(value, _is_array_or_result, self._leaf)
 
-    def _leaf(self, leaf: Any) -> Any:
+    def _leaf(self, leaf: object) -> Any:
         if type(leaf) is _Given:
             return self._given[leaf.position]
         if id(leaf) not in self._built:

@@ -33,7 +33,7 @@ class Blockwise:
         self._scalars: list[Any] = []
         positions = {view: position for position, view in enumerate([*shared, *private])}
 
-        def position(operand: Any) -> int:
+        def position(operand: object) -> int:
             if type(operand) is View:
                 return positions[operand]
             self._scalars.append(operand)

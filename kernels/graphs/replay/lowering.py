@@ -25,9 +25,9 @@ _WEAK = (int, float, complex)
 
 def lower(
     kernel: Definition,
-    operands: Sequence[Any],
+    operands: Sequence[object],
     out: Place,
-    attributes: Mapping[str, Any],
+    attributes: Mapping[str, object],
     whole: int,
 ) -> list[Walk]:
     """The operands are places and scalars, maybe pieces of a launch of `whole` elements."""
@@ -41,7 +41,7 @@ def lower(
 
 
 def _is_cast(
-    kernel: Definition, operands: Sequence[Any], out: Place, attributes: Mapping[str, Any]
+    kernel: Definition, operands: Sequence[object], out: Place, attributes: Mapping[str, object]
 ) -> bool:
     """Whether the output is of another dtype than the op's own result."""
     assert kernel.infer is not None
@@ -58,17 +58,17 @@ def _ufunc(ufunc: Any, *operands: Any, out: Place) -> Walk:
     return walks.elementwise(resolved, *places, out, spread=ufunc in (np.maximum, np.minimum))
 
 
-def _dtype(operand: Any) -> Any:
+def _dtype(operand: object) -> Any:
     if type(operand) is Place:
         return operand.layout.dtype
     return type(operand) if type(operand) in _WEAK else np.asarray(operand).dtype
 
 
-def _place(operand: Any, dtype: DType) -> Place:
+def _place(operand: object, dtype: DType) -> Place:
     return operand if type(operand) is Place else walks.constant(operand, dtype)
 
 
-def _copy(x: Place, *masked: Any, out: Place, **_: Any) -> list[Walk]:
+def _copy(x: Place, *masked: object, out: Place, **_: object) -> list[Walk]:
     if masked:
         raise NoLoop
     return [walks.copy(x, out)]
@@ -83,14 +83,14 @@ def _fill(kernel: Definition, operands: Sequence[Any], out: Place) -> list[Walk]
     return [walks.copy(walks.constant(operands[0], out.layout.dtype), out)]
 
 
-def _where(*operands: Any, out: Place, whole: int) -> list[Walk]:
+def _where(*operands: object, out: Place, whole: int) -> list[Walk]:
     if out.layout.dtype.kind not in "biufc":
         raise NoLoop
     resolved = choice(out.layout.dtype)
     return [walks.elementwise(resolved, *map(_place, operands, resolved.dtypes), out)]
 
 
-def _clipped(x: Any, low: Any, high: Any, *, out: Place, whole: int) -> list[Walk]:
+def _clipped(x: object, low: object, high: object, *, out: Place, whole: int) -> list[Walk]:
     if low is None or high is None or type(x) is not Place or x.layout.dtype.kind != "f":
         raise NoLoop
     if _clip is None:
@@ -122,7 +122,7 @@ def _reduce(ufunc: np.ufunc, x: Place, *, out: Place, axis: Any, **_: Any) -> li
     return walks.reduction(resolve(ufunc, dtype, dtype), x, out, axes, ufunc.identity)
 
 
-def _mean(x: Place, *, out: Place, **attributes: Any) -> list[Walk]:
+def _mean(x: Place, *, out: Place, **attributes: object) -> list[Walk]:
     total = _reduce(np.add, x, out=out, **attributes)
     count = x.layout.size // out.layout.size
     # The op divides in double precision, which rounds the same while the count is exact in single.
@@ -131,7 +131,9 @@ def _mean(x: Place, *, out: Place, **attributes: Any) -> list[Walk]:
     return [*total, _ufunc(np.divide, out, count, out=out)]
 
 
-def _take(x: Any, ids: Any, *, out: Place, whole: int, axis: int | None, mode: str) -> list[Walk]:
+def _take(
+    x: object, ids: object, *, out: Place, whole: int, axis: int | None, mode: str
+) -> list[Walk]:
     if not (type(x) is type(ids) is Place and x.layout.shape and mode == "raise"):
         raise NoLoop
     if axis is None and len(x.layout.shape) > 1:
@@ -140,7 +142,7 @@ def _take(x: Any, ids: Any, *, out: Place, whole: int, axis: int | None, mode: s
     return [walks.indexed(copying, (x, out), x, ids, (axis or 0) % len(x.layout.shape))]
 
 
-def _scatter_add(values: Any, ids: Any, *, out: Place, whole: int, size: int) -> list[Walk]:
+def _scatter_add(values: object, ids: object, *, out: Place, whole: int, size: int) -> list[Walk]:
     if not type(values) is type(ids) is Place:
         raise NoLoop
     adding = resolve(np.add, out.layout.dtype, out.layout.dtype)

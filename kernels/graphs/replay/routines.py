@@ -46,7 +46,9 @@ class Pass(Protocol):
     def resume(self) -> object: ...
 
 
-def lending(step: KernelStep, call: Callable[..., Any], allocator: Allocator, run: Pass) -> Lending:
+def lending(
+    step: KernelStep, call: Callable[..., object], allocator: Allocator, run: Pass
+) -> Lending:
     """The call of a user's kernel, for one replay."""
     given = (*step.operands, *step.scratch, *step.outs)
     watches = [run.watches.get(each.base) if type(each) is View else None for each in given]

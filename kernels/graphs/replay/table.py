@@ -86,11 +86,11 @@ class ArrayTable:
         self._roots: list[tuple[int, Base]] = []
         self._derived: dict[Base, _Derived] = {}
 
-    def reserve(self, value: Any = None) -> int:
+    def reserve(self, value: object = None) -> int:
         self._fixed.append(value)
         return len(self._fixed) - 1
 
-    def slot(self, operand: Any) -> int:
+    def slot(self, operand: object) -> int:
         """Where a replay finds this scalar, or this view's array."""
         if type(operand) is not View:
             return self.reserve(operand)

@@ -25,10 +25,10 @@ _NO_INITIAL: Any = object()  # None has a meaning of its own.
 
 def _reduce(
     array: Spec,
-    axis: Any = 0,
-    dtype: Any = None,
+    axis: object = 0,
+    dtype: object = None,
     keepdims: bool = False,
-    initial: Any = _NO_INITIAL,
+    initial: object = _NO_INITIAL,
     where: Spec | None = None,
 ) -> Shape:
     if where is not None:
@@ -36,16 +36,16 @@ def _reduce(
     return reduced_shape(array, rules.optional_axes(axis), keepdims)
 
 
-def _accumulate(array: Spec, axis: Any = 0, dtype: Any = None) -> Shape:
+def _accumulate(array: Spec, axis: object = 0, dtype: object = None) -> Shape:
     return array.shape
 
 
-def _outer(a: Spec, b: Spec, dtype: Any = None) -> Shape:
+def _outer(a: Spec, b: Spec, dtype: object = None) -> Shape:
     return a.shape + b.shape
 
 
 def _reduceat(ufunc: np.ufunc, name: str) -> Op[Buffer]:
-    def shape(array: Spec, indices: Spec, axis: Any = 0, dtype: Any = None) -> Spec:
+    def shape(array: Spec, indices: Spec, axis: object = 0, dtype: object = None) -> Spec:
         rules.check_indices(indices)
         if indices.ndim != 1:
             raise ShapeError("The indices must have one axis.")
@@ -59,7 +59,7 @@ def _reduceat(ufunc: np.ufunc, name: str) -> Op[Buffer]:
 def _at(ufunc: np.ufunc, name: str) -> Op[None]:
     count = ufunc.nin - 1  # Of the operands that come with the array: one, or none.
 
-    def arguments(x: Buffer, key: Any, *values: Any) -> Call:
+    def arguments(x: Buffer, key: object, *values: object) -> Call:
         pattern, arrays = keys.split(key)
         return (Writes(x), *values, *arrays), {"key": pattern}
 
@@ -81,7 +81,11 @@ def _call(ufunc: np.ufunc, name: str) -> Op[Buffer]:
     """What the mask spares is kept, so the output is an operand too."""
 
     def arguments(
-        *inputs: Any, target: Any, where: Any = True, dtype: Any = None, **options: Any
+        *inputs: object,
+        target: object,
+        where: object = True,
+        dtype: object = None,
+        **options: object,
     ) -> Call:
         if target is None and where is not True:
             raise UsageError("With where=, a ufunc needs out= for the elements that it skips.")
@@ -94,7 +98,7 @@ def _call(ufunc: np.ufunc, name: str) -> Op[Buffer]:
     def shape(*specs: Spec | None, **options: object) -> Shape:
         return rules.broadcast(*(spec.shape for spec in specs if spec is not None))
 
-    def compute(*operands: Any, **options: Any) -> Any:
+    def compute(*operands: object, **options: object) -> Any:
         *inputs, where, target = operands
         if target is None:
             return ufunc(*inputs, **options)

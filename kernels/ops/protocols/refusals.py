@@ -30,7 +30,7 @@ def array_written(name: str) -> DTypeError:
     )
 
 
-def in_c_order(result: Any, out: object) -> Any:
+def in_c_order(result: object, out: object) -> Any:
     """For a call with `order="C"`, of an op that has no such option."""
     if out is not None or not isinstance(result, Buffer) or result.outline().contiguous:
         return result
@@ -43,7 +43,7 @@ def asks_for_c_order(keywords: dict[str, Any]) -> bool:
 
 
 def taken_keywords(
-    name: str, given: Mapping[str, Any], taken: Collection[str], defaults: Mapping[str, Any]
+    name: str, given: Mapping[str, object], taken: Collection[str], defaults: Mapping[str, object]
 ) -> dict[str, Any]:
     """The keywords that ask for something. Raises unless the op takes them all."""
     kept = {}

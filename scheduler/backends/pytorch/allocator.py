@@ -68,7 +68,7 @@ class _TorchAllocator:
         return _Adopted(segment, tensor.data_ptr(), layout, writable, self.queued)
 
     def guard(
-        self, name: str, run: Callable[..., Any], needs_out: bool, written: Sequence[int]
+        self, name: str, run: Callable[..., object], needs_out: bool, written: Sequence[int]
     ) -> Callable[..., Any]:
         return guard.Guarded(name, run, needs_out, written, self.device)
 
@@ -209,7 +209,7 @@ class StagingAllocator(_TorchAllocator):
         event.synchronize()
         self._unready.pop(segment, None)
 
-    def discard(self, segment: Any, offset: int, nbytes: int) -> None:
+    def discard(self, segment: object, offset: int, nbytes: int) -> None:
         pass
 
     def to_host(self, array: Native) -> HostArray:

@@ -13,8 +13,8 @@ class Binary:
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        update: Callable[..., Any] | None,
+        function: Callable[..., object],
+        update: Callable[..., object] | None,
         sizes: tuple[int, int, int],
         alike: tuple[bool, bool],
     ) -> None:

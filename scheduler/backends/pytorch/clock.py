@@ -1,7 +1,6 @@
 """The device's own times, on the host's clock."""
 
 from time import perf_counter_ns
-from typing import Any
 
 from millstream.scheduler.backends.pytorch.drivers import Accelerator, NativeEvent
 
@@ -17,7 +16,7 @@ class Clock:
         # One tuple, since several threads read and replace it.
         self._anchor: tuple[NativeEvent, int] | None = None
 
-    def calibrate(self, stream: Any) -> None:
+    def calibrate(self, stream: object) -> None:
         """Before tasks are issued on a stream. The first call waits for what that holds."""
         if self._anchor is None:
             self._driver.record(stream).synchronize()

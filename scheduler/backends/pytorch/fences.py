@@ -45,7 +45,7 @@ class Fence:
 class NativeStream:
     """A native stream. One thread issues its tasks, and another sleeps on its oldest fence."""
 
-    def __init__(self, driver: Accelerator, stream: Any, clock: Clock, life: Life) -> None:
+    def __init__(self, driver: Accelerator, stream: object, clock: Clock, life: Life) -> None:
         self.stream = stream
         self.lanes = weakref.WeakSet[Lane]()  # Those that keep it. Several, if streams run short.
         self.claims = 0  # How many threads have work to put on it.

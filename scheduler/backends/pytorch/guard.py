@@ -20,7 +20,7 @@ class Guarded:
     def __init__(
         self,
         name: str,
-        run: Callable[..., Any],
+        run: Callable[..., object],
         needs_out: bool,
         written: Sequence[int],
         device: torch.device,
@@ -32,7 +32,7 @@ class Guarded:
         self._needs_out = needs_out
         self._takes_out = needs_out or _takes_out(run)
 
-    def __call__(self, *operands: Any, out: Any = None, **options: Any) -> Any:
+    def __call__(self, *operands: object, out: object = None, **options: object) -> Any:
         outs = () if out is None else out if isinstance(out, tuple) else (out,)
         # An op changes the shape of an `out=` that doesn't fit, even if it then fails.
         lent = tuple(map(_alias, outs))
@@ -55,7 +55,7 @@ class Guarded:
                 self._store(self._tensors(result, outs), outs)
         return result
 
-    def _check_unchanged(self, operands: tuple[Any, ...], versions: list[int]) -> None:
+    def _check_unchanged(self, operands: tuple[object, ...], versions: list[int]) -> None:
         """A tensor can't be made read-only, but it counts the changes that are made to it."""
         for position, (operand, version) in enumerate(zip(operands, versions, strict=True)):
             if _version(operand) != version and position not in self._written:
@@ -64,7 +64,7 @@ class Guarded:
                     "as ms.writes(buffer), or change a clone() of it."
                 )
 
-    def _tensors(self, result: Any, spared: tuple[Any, ...]) -> list[torch.Tensor]:
+    def _tensors(self, result: object, spared: tuple[object, ...]) -> list[torch.Tensor]:
         """The results as tensors on the device, none of which shares memory with `spared`."""
         tensors = []
         for each in result if isinstance(result, tuple) else (result,):
@@ -104,7 +104,7 @@ class Guarded:
             )
 
 
-def _are_others(result: Any, outs: tuple[torch.Tensor, ...]) -> bool:
+def _are_others(result: object, outs: tuple[torch.Tensor, ...]) -> bool:
     """Whether a function that takes `out` has returned new tensors, instead of writing there."""
     results = result if isinstance(result, tuple) else (result,)
     return any(
@@ -116,7 +116,7 @@ def _are_others(result: Any, outs: tuple[torch.Tensor, ...]) -> bool:
     )
 
 
-def _version(operand: Any) -> int:
+def _version(operand: object) -> int:
     return int(operand._version) if isinstance(operand, torch.Tensor) else 0
 
 
@@ -130,7 +130,7 @@ def _takes_out(run: Any) -> bool:
         return False
 
 
-def _alias(operand: Any) -> Any:
+def _alias(operand: object) -> Any:
     return operand.detach() if isinstance(operand, torch.Tensor) else operand
 
 

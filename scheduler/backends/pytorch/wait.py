@@ -11,7 +11,7 @@ from millstream.streams.loop.current import current_bridge
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-2
 
 
-async def wait_for(target: Any) -> None:
+async def wait_for(target: object) -> None:
     """Wait for an event of PyTorch's, or for all that a stream of PyTorch's holds now.
 
     It needs no open device, and can be cancelled.
@@ -28,7 +28,7 @@ async def wait_for(target: Any) -> None:
         raise DeviceError(f"Can't wait for {target!r}: {error}") from error
 
 
-async def _stream(stream: Any) -> None:
+async def _stream(stream: object) -> None:
     from millstream.scheduler.backends.pytorch import drivers
 
     bridge = current_bridge()

@@ -38,7 +38,9 @@ class GarbagePool(Pool):
     allocator: ValuesAllocator
     reuses = False
 
-    def _provide(self, lease: Lease, layout: Layout, strand: Any, site: Site, wait: bool) -> Block:
+    def _provide(
+        self, lease: Lease, layout: Layout, strand: object, site: Site, wait: bool
+    ) -> Block:
         self.allocator.world.allocating(site)
         block = super()._provide(lease, layout, strand, site, wait)
         if has_padding(layout.dtype):  # It is to be wiped.

@@ -27,10 +27,10 @@ class ShapesAllocator(HostAllocator):
     def reserve(self, nbytes: int) -> Any:
         return None
 
-    def discard(self, segment: Any, offset: int, nbytes: int) -> None:
+    def discard(self, segment: object, offset: int, nbytes: int) -> None:
         pass
 
-    def array(self, segment: Any, offset: int, layout: Layout) -> HostArray:
+    def array(self, segment: object, offset: int, layout: Layout) -> HostArray:
         if layout.high - layout.low > len(self._pages):
             self._pages = _map(2 * (layout.high - layout.low))
         return super().array(self._pages, -layout.low, layout)

@@ -6,7 +6,6 @@ import struct
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +38,7 @@ def as_timeout(seconds: float) -> datetime.timedelta:
 
 
 class GlooLink(Link):
-    def __init__(self, store: Any, rank: int, size: int, run: int, timeout: float) -> None:
+    def __init__(self, store: object, rank: int, size: int, run: int, timeout: float) -> None:
         super().__init__("torch", rank, size, run, polled=False, block_bytes=_BLOCK_BYTES)
         self._group = dist.ProcessGroupGloo(store, rank, size, as_timeout(timeout))
         _latest[:] = [self._group]
@@ -111,7 +110,7 @@ class GlooLink(Link):
     def get(self, array: HostArray, peer: int, tag: int) -> Request:
         return self._start(self._group.recv, array, peer, tag)
 
-    def _start(self, verb: Callable[..., Any], array: HostArray, peer: int, tag: int) -> Request:
+    def _start(self, verb: Callable[..., object], array: HostArray, peer: int, tag: int) -> Request:
         tensor = torch.from_numpy(array.view("uint8"))
         try:
             return peer, verb([tensor], peer, tag)

@@ -27,7 +27,7 @@ def implements(*kernels: Kernel, kind: str = KIND) -> Callable[[Planner], Planne
     def register(kernel: Kernel, planner: Planner) -> None:
         on_host = kernel.implementations[0].plan
 
-        def plan(*specs: Spec | None, **attributes: Any) -> Any:
+        def plan(*specs: Spec | None, **attributes: object) -> Any:
             out = attributes.get("out")
             known = all(spec is None or spec.dtype in TORCH_DTYPES for spec in specs)
             run = planner(*specs, **attributes) if known else None
@@ -49,7 +49,7 @@ def implements(*kernels: Kernel, kind: str = KIND) -> Callable[[Planner], Planne
     return decorate
 
 
-def nothing(*operands: Any, out: Any) -> None:
+def nothing(*operands: object, out: object) -> None:
     pass
 
 
@@ -72,12 +72,12 @@ def is_scalar(spec: Spec) -> bool:
     return spec.strides is None
 
 
-def number(value: Any, dtype: DType) -> Any:
+def number(value: object, dtype: DType) -> Any:
     """A scalar operand as NumPy would round it to `dtype`, in a form that PyTorch takes."""
     return np.asarray(value, dtype).astype(carrier(dtype), copy=False).item()
 
 
-def load(operand: Any, dtype: DType | None, device: torch.device) -> Any:
+def load(operand: object, dtype: DType | None, device: torch.device) -> Any:
     """An operand as a tensor: cast to `dtype` if that is given, and then to its carrier."""
     if operand is None:
         return None
@@ -90,7 +90,7 @@ def load(operand: Any, dtype: DType | None, device: torch.device) -> Any:
     return cast(operand, TORCH_DTYPES[dtype]).to(TORCH_DTYPES[carrier(dtype)])
 
 
-def bits(operand: Any, dtype: DType, device: torch.device) -> Any:
+def bits(operand: object, dtype: DType, device: torch.device) -> Any:
     """Like `load`, for an op that only moves elements, and so needs no wider copy of them."""
     tensor = operand if isinstance(operand, torch.Tensor) else load(operand, dtype, device)
     return signed(cast(tensor, TORCH_DTYPES[dtype]))

@@ -46,7 +46,7 @@ def pointwise(function: Callable[..., Any], *dtypes: DType | None) -> Run:
 
 
 def in_place(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     specs: Sequence[Spec],
     dtypes: Sequence[DType],
     out: Spec,
@@ -151,7 +151,7 @@ def _clip(x: Spec, low: Spec | None, high: Spec | None, *, out: Spec) -> Run | N
         return run
     limits = np.iinfo(out.dtype)
 
-    def within(bound: Any) -> Any:
+    def within(bound: object) -> Any:
         return min(max(bound, limits.min), limits.max) if type(bound) is int else bound
 
     return lambda x, low, high, *, out: run(x, within(low), within(high), out=out)

@@ -98,7 +98,7 @@ def _gather(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Run | None:
 
 @implements(indexing.select)
 def _select(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Run | None:
-    def run(x: Any, *arrays: Any, out: Any) -> Any:
+    def run(x: object, *arrays: object, out: object) -> Any:
         return fill_leading(out, signed(x)[_tensor_key(x, key, arrays)])
 
     return run if _is_plain(key, arrays) and any(each.ndim for each in arrays) else None

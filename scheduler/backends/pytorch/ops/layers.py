@@ -40,7 +40,7 @@ def _integer_matmul(a: Spec, b: Spec, *, out: Spec, dtype: DType | None = None) 
 
 
 def _softmax(
-    function: Callable[..., Any], x: Spec, *, out: Spec, axis: int, dtype: DType | None
+    function: Callable[..., object], x: Spec, *, out: Spec, axis: int, dtype: DType | None
 ) -> Run | None:
     return computed(lambda x: function(x, axis), rules.working(out.dtype))
 

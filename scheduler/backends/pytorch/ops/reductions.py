@@ -35,7 +35,7 @@ def _variance(x: Any, axes: Shape, *, ddof: float) -> Any:
     return (x - x.mean(axes, keepdim=True)).square().sum(axes) / x.new_full((), freedom)
 
 
-def _position(function: Callable[..., Any]) -> Callable[..., Any]:
+def _position(function: Callable[..., object]) -> Callable[..., Any]:
     return lambda x, axes: function(_as_rows(x.byte() if x.dtype == torch.bool else x, axes), -1)
 
 
@@ -76,7 +76,7 @@ def _reduce(
     axis: Shape | int | None,
     keepdims: bool,
     dtype: DType | None = None,
-    **options: Any,
+    **options: object,
 ) -> Run | None:
     function, choose, kinds = _REDUCTIONS[name]
     working = choose(x, out)
@@ -93,7 +93,7 @@ def _reduce(
 
 
 def _accumulate(
-    function: Callable[..., Any], x: Spec, *, out: Spec, axis: int | None, dtype: DType | None
+    function: Callable[..., object], x: Spec, *, out: Spec, axis: int | None, dtype: DType | None
 ) -> Run | None:
     if axis is None or not x.ndim:
         return computed(lambda x: function(x.reshape(-1), 0), widened(out.dtype))

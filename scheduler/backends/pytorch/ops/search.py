@@ -78,7 +78,7 @@ def _argwhere(x: Spec, *, out: Spec) -> Run | None:
     return lambda x, *, out: fill_leading(out, nonzero(load(x, _BOOL, out.device)))
 
 
-def _places(mask: Any) -> Any:
+def _places(mask: object) -> Any:
     return nonzero(mask)[:, 0]
 
 
@@ -86,7 +86,7 @@ def _places(mask: Any) -> Any:
 def _unique(
     x: Spec,
     *,
-    out: Any,
+    out: object,
     return_index: bool,
     return_inverse: bool,
     return_counts: bool,
@@ -96,7 +96,7 @@ def _unique(
     if axis is not None or not all_in("biuf", [x.dtype]):
         return None
 
-    def run(x: Any, *, out: Any) -> Any:
+    def run(x: object, *, out: object) -> Any:
         outs = out if isinstance(out, tuple) else (out,)
         x = load(x, None, outs[0].device)
         values, order = _sorted(x, None)

@@ -78,7 +78,7 @@ def _power(x: Any, y: Any) -> Any:
     return torch.pow(x, y)
 
 
-def _or_nan(function: Callable[..., Any]) -> Callable[..., Any]:
+def _or_nan(function: Callable[..., object]) -> Callable[..., Any]:
     """For functions in which PyTorch counts NaN as a number."""
     return lambda x, *others: torch.where(x.isnan(), x, function(x, *others))
 
@@ -96,7 +96,7 @@ def _same(x: Any) -> Any:
     return x.clone()
 
 
-def _floats(**functions: Callable[..., Any]) -> dict[str, list[Way]]:
+def _floats(**functions: Callable[..., object]) -> dict[str, list[Way]]:
     return {name: [Way("f", function)] for name, function in functions.items()}
 
 
