@@ -106,11 +106,11 @@ class Task(Event, _Future[T]):  # type: ignore[misc, type-var]
     """A kernel's output buffer, or a tuple of them, usable at once. None for a function."""
 
     def __await__(self) -> Generator[Any, None, T]:
-        self._check_thread()
         with Wait(self.node, or_dropped=True, takes_outcome=True) as over:
             yield from over.__await__()
         try:
-            return cast(T, self.take())
+            result: T = self.take()
+            return result
         finally:
             del self  # A traceback would hold this frame, and the task holds the exception.
 
