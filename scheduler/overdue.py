@@ -5,6 +5,7 @@ import contextvars
 import threading
 from collections.abc import Iterator
 
+from millstream.base import threads
 from millstream.base.contexts import bracket
 from millstream.base.log import logger
 from millstream.streams.checks import deadlock
@@ -28,7 +29,7 @@ def reminders(engine: Engine) -> Iterator[None]:
     thread.daemon = True
     if engine.executor.has_threads and engine.busy_lanes():
         with contextlib.suppress(RuntimeError):  # The system allows no more threads.
-            thread.start()
+            threads.start(thread)
     yield
     over.set()
     if thread.is_alive():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from millstream.base import threads
 from millstream.base.errors import DeviceError
 from millstream.base.log import logger
 from millstream.scheduler.backends import blas
@@ -48,10 +49,10 @@ class Threads(Workers):
         self._warned = False
         self._apart: dict[Threads, None] = {}
 
-    def set_apart(self, threads: int) -> Workers:
+    def set_apart(self, count: int) -> Workers:
         for ended in [each for each in self._apart if each.has_ended()]:
             del self._apart[ended]
-        child = Threads(threads, asynchronous=self.asynchronous, parent=self)
+        child = Threads(count, asynchronous=self.asynchronous, parent=self)
         child.start(self.engine)
         self._apart[child] = None
         return child
@@ -96,7 +97,7 @@ class Threads(Workers):
         thread = threading.Thread(target=self._live, args=(worker,), name=name, daemon=True)
         self._threads.append(thread)  # First, since Ctrl-C may come while it starts.
         try:
-            thread.start()
+            threads.start(thread)
         except RuntimeError:
             self._threads.remove(thread)
             raise

@@ -256,7 +256,7 @@ class Executor:
     def run(self, node: Node) -> object:
         """Return `node.call()`, with whatever the device needs set up around it."""
 
-    def set_apart(self, threads: int) -> Executor:
+    def set_apart(self, count: int) -> Executor:
         """If it `has_threads`: an executor with so many of its own, which closes with this one."""
 
     def retire(self) -> None:

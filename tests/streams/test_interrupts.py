@@ -69,8 +69,6 @@ def test_a_device_outlives_a_real_signal_in_any_call(loop):
 
     RUNNERS[loop](main)
     for thread in set(threading.enumerate()) - before:
-        if thread._started.wait(1):
-            thread.join(30)
-            assert not thread.is_alive()
-        else:  # The signal came inside `Thread.start`, which then lists it for ever.
-            del threading._limbo[thread]
+        assert thread._started.wait(30)
+        thread.join(30)
+        assert not thread.is_alive()

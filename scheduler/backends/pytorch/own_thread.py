@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import TypeAlias, TypeVar
 
+from millstream.base import threads
+
 T = TypeVar("T")
 
 Life: TypeAlias = Callable[[Callable[[], None]], None]
@@ -56,7 +58,7 @@ class OwnThread:
     def _start(self) -> bool:
         thread = threading.Thread(None, self._life, self._name, (self._serve,), daemon=True)
         try:
-            thread.start()
+            threads.start(thread)
         except RuntimeError:
             return False
         self._thread = thread

@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import TypeAlias
 
+from millstream.base import threads
+
 _Call: TypeAlias = tuple[Callable[[], object], Future[object]]
 
 
@@ -27,7 +29,7 @@ class Waiters:
         with self._lock:
             if self.unfinished == len(self._threads):
                 thread = threading.Thread(target=self._serve, name="millstream-waiter", daemon=True)
-                thread.start()
+                threads.start(thread)
                 self._threads.append(thread)
             self.unfinished += 1
         future: Future[object] = Future()

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from millstream.base import threads
 from millstream.kernels.collectives.core import Part
 from millstream.scheduler.transports.remote.core import LINGER
 from millstream.scheduler.transports.remote.crossings import Fabric
@@ -43,7 +44,7 @@ class Poller:
         link.on_news = self.lend_a_hand
 
     def start(self) -> None:
-        self._thread.start()
+        threads.start(self._thread)
 
     def stop(self) -> None:
         self._stopping = True
