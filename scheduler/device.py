@@ -2,9 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from numpy.typing import DTypeLike
 
@@ -32,6 +31,7 @@ from millstream.streams.error_hook import ErrorHook
 from millstream.streams.loop.bridge import Bridge
 from millstream.streams.observers import HappensBefore
 from millstream.streams.queue import Queue
+from millstream.streams.remote.options import Where, checked_executor
 from millstream.streams.scope import RootScope, first_failure
 from millstream.streams.stream import Stream
 from millstream.streams.wait import until
@@ -143,16 +143,21 @@ class Device:
         *,
         concurrency: int,
         priority: int = 0,
-        executor: Executor | Literal["process"] | None = None,
+        executor: Where = None,
+        max_pending: int | None = None,
     ) -> Queue:
         """Like a stream, but up to `concurrency` ready tasks run at once, in no order.
 
-        Its plain functions run on the device's workers, or else on `executor`: "process" for
-        worker processes that it owns, or a `concurrent.futures.Executor`, which stays yours.
+        Its plain functions run on the device's workers, or else on `executor`: "process" or
+        `ms.Processes(...)` for worker processes that it owns, or a `concurrent.futures.Executor`,
+        which stays yours. With `max_pending` tasks waiting to start, a submit raises
+        `QueueFullError`.
         """
         concurrency = at_least(1, "concurrency", concurrency)
-        track = self._track(name, "queue")
-        return Queue(self.context, track, _priority(priority), concurrency, executor)
+        if max_pending is not None:
+            max_pending = at_least(1, "max_pending", max_pending)
+        track, where = self._track(name, "queue"), checked_executor(executor)
+        return Queue(self.context, track, _priority(priority), concurrency, where, max_pending)
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> Buffer:
         """A buffer whose values are arbitrary."""

@@ -3,22 +3,25 @@
 import atexit
 import contextlib
 import ctypes
+import math
 import os
 import time
 import weakref
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from millstream.base.errors import ClosedError, UsageError
 from millstream.base.log import logger
 from millstream.kernels.plans.context import KernelContext
 from millstream.scheduler import overdue
 from millstream.scheduler.backends import blas
+from millstream.scheduler.backends.threads import Threads
 from millstream.scheduler.options import Options
 from millstream.streams import ambient
 from millstream.streams import locals as worker_locals
 from millstream.streams.checks import deadlock
 from millstream.streams.engine.core import Node, running
 from millstream.streams.engine.work import SUSPENDED
+from millstream.streams.loop.blocking import in_thread
 from millstream.streams.loop.current import current_bridge
 from millstream.streams.loop.interrupts import uninterrupted
 from millstream.streams.observers import Tracer
@@ -38,18 +41,21 @@ _UNWINDING = 0.5  # The seconds that one which is then interrupted gets.
 
 _open: dict["Lifetime", None] = {}
 _left_behind = weakref.WeakSet[Node]()  # Tasks that were running when their device gave up on them.
+_stopping = weakref.WeakSet[Threads]()  # Their processes may have yet to exit.
 
 
 class Lifetime:
     """Keeps a device among the open ones until it ends."""
 
     def __init__(self, context: KernelContext, root: RootScope, options: Options) -> None:
+        self.on_end: Callable[[], object] = bool
         self._context = context
         self._root = root
         self._engine = engine = context.engine
         self._tracer = Tracer(engine)
         self._why_closed: str | None = None  # If not by its owner.
         self._closing = False
+        self._deadline = math.inf  # That of `aclose(timeout=...)`.
         self._closed = engine.bridge.flag()
         self._blas_limit = blas.Limit(options.blas_threads)
         self._standby = self._close_with_loop()
@@ -96,6 +102,7 @@ class Lifetime:
             try:
                 if not isinstance(error, GeneratorExit):
                     await self._flush()
+                    await self._stop_workers()
             finally:
                 self._shut_down()
 
@@ -128,6 +135,9 @@ class Lifetime:
 
     async def _limit(self, timeout: float) -> None:
         """Wait for the tasks. At the timeout, or if cancelled, close without them and raise."""
+        self._deadline = min(self._deadline, time.monotonic() + timeout)
+        if not self._engine.is_open:  # Another call is waiting for the workers.
+            self._hurry_processes()
         try:
             with overdue.reminders(self._engine):
                 problem = await overdue.cancel_after(timeout, self._root, self._engine)
@@ -139,7 +149,21 @@ class Lifetime:
         if problem is not None:
             self.abandon(_TIMED_OUT)
             self._engine.abandon_waiters(_TIMED_OUT)
+            await self._stop_workers()
             raise TimeoutError(problem)
+
+    async def _stop_workers(self) -> None:
+        """If that may take long, as exit handlers can make it, then not on the loop."""
+        engine, executor = self._engine, self._engine.executor
+        if isinstance(executor, Threads) and executor.is_slow_to_stop():
+            self._hurry_processes()
+            stop = executor.join_processes if engine.busy_lanes() else executor.stop
+            await in_thread(engine.bridge, stop, shield=True)
+
+    def _hurry_processes(self) -> None:
+        if isinstance(executor := self._engine.executor, Threads):
+            left = max(self._deadline - time.monotonic(), _UNWINDING)
+            executor.dismiss_processes(left)
 
     def _check_may_close(self) -> None:
         engine = self._engine
@@ -182,6 +206,8 @@ class Lifetime:
         self._forget()
         drained = not engine.busy_lanes()
         _left_behind.update(node for node in engine.heads() if node.on_thread)
+        if isinstance(engine.executor, Threads):
+            _stopping.add(engine.executor)
         try:
             engine.executor.close(drained)
         finally:
@@ -198,6 +224,7 @@ class Lifetime:
 
     def _forget(self) -> None:
         del _open[self]
+        self.on_end()
         ambient.open_devices.remove(self._context)
         self._tracer.close()
         self._stop_watching()
@@ -231,6 +258,8 @@ def _at_exit() -> None:
             ctypes.c_ulong(node.runner), ctypes.py_object(SystemExit)
         )
     _still_running(stuck, _UNWINDING)
+    for executor in list(_stopping):
+        executor.join_processes()
 
 
 def _still_running(nodes: list[Node], seconds: float) -> list[Node]:
@@ -242,6 +271,7 @@ def _still_running(nodes: list[Node], seconds: float) -> list[Node]:
 
 def _after_fork() -> None:
     _left_behind.clear()
+    _stopping.clear()
     for lifetime in list(_open):
         lifetime.disown()
 

@@ -21,13 +21,18 @@ class Opening:
         self._device: Device | None = None
         self.rank: int | None = None
 
-    def _open(self) -> Device:
+    def make(self) -> Device:
+        """Open it, but not as the ambient device."""
         if self._device is not None:
             raise UsageError("Each open_device() call opens one device. Call it again.")
         self._device = Device(make_backend(self._options), current_bridge(), self.rank)
-        self._outer = current_device.get()
-        current_device.set(self._device.context)
         return self._device
+
+    def _open(self) -> Device:
+        device = self.make()
+        self._outer = current_device.get()
+        current_device.set(device.context)
+        return device
 
     @uninterrupted
     async def __aenter__(self) -> Device:
@@ -68,7 +73,8 @@ def open_device(
         ordering: "auto" orders tasks by their data. "explicit" follows CUDA's rules, and raises
             `RaceError` for a submit that breaks them.
         memory_limit: The pool's size in bytes. By default, 80% of what the process may use.
-        workers: The most threads that it starts. By default, as many as `ThreadPoolExecutor` would.
+        workers: The most threads that it starts. By default, as many as `ThreadPoolExecutor` would,
+            and as many more as its queues' concurrency adds up to.
         blas_threads: The most threads that a BLAS call may use, in the whole process, while the
             device is open. "auto" divides the cores among the workers while several of them
             compute, so that rounding then depends on the load. None leaves BLAS alone.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from millstream.base import host
 from millstream.base.contexts import bracket
 from millstream.base.errors import UsageError
 from millstream.streams.context import DeviceContext
@@ -16,6 +17,12 @@ current_device: ContextVar[DeviceContext | None] = ContextVar("millstream device
 
 open_devices: list[DeviceContext] = []
 """Every device in the process that is open, oldest first."""
+
+
+def make_last_resort(context: DeviceContext) -> None:
+    """Have a kernel that names no device prefer any other to this one."""
+    open_devices.remove(context)
+    open_devices.insert(0, context)
 
 
 def neighbours() -> list[DeviceContext]:
@@ -74,4 +81,4 @@ def span(name: str) -> Iterator[None]:
 def cancel_requested() -> bool:
     """Whether the task that is running this code has been asked to stop. False outside one."""
     node = running.get()
-    return node is not None and node.cancel_requested
+    return host.cancel_requested() if node is None else node.cancel_requested

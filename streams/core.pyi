@@ -105,6 +105,7 @@ class Arguments:
     layouts: Sequence[Layout]
     nbytes: int  # Of buffers and arrays, and of arguments that are themselves `bytes`.
     written: list[HostArray]  # After `fill`, the arrays that it gave for `ms.writes`.
+    only_read: list[HostArray]  # And those that it gave for the other buffers.
     def __init__(
         self, stream: BaseStream, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None: ...

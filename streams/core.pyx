@@ -2,6 +2,8 @@
 
 cimport cython
 from cpython.contextvars cimport PyContextVar_Set, get_value
+from cpython.dict cimport PyDict_Next
+from cpython.object cimport PyObject
 
 from millstream.base.native cimport caller, lock, new_instance, thread_id, unlock
 from millstream.memory.core cimport Lent, View, watch
@@ -9,6 +11,7 @@ from millstream.streams.engine.core cimport node_for
 
 import functools
 import inspect
+import sys
 from contextvars import ContextVar
 from types import BuiltinFunctionType, MethodType
 
@@ -39,6 +42,7 @@ cdef extern from *:
 cdef object FUNCTION = Kind.FUNCTION, WORKER = Placement.WORKER
 cdef object running = running_task, async_library = sniffio.current_async_library_cvar
 cdef object Task = PublicTask
+cdef bint HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 cdef type ndarray = np.ndarray, ufunc = np.ufunc
 
 cdef object stream_variable = ContextVar("millstream stream", default=None)

@@ -1,6 +1,7 @@
 """State that is set up once on each thread that runs a device's tasks, and torn down there."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -17,15 +18,21 @@ class _Entered(threading.local):
 
 
 _here = _Entered()
+_engines = weakref.WeakSet[Engine]()  # Those for which any thread has set up state.
 
 
 def get(engine: Engine, set_up: SetUp) -> Any:
     """What `set_up()` yields, entered on this thread's first call."""
     entered = _here.by_engine.setdefault(engine, {})
     if set_up not in entered:
+        _engines.add(engine)
         manager = set_up()
         entered[set_up] = manager, manager.__enter__()
     return entered[set_up][1]
+
+
+def exist(engine: Engine) -> bool:
+    return engine in _engines
 
 
 def serve(engine: Engine, work: Callable[..., object], *args: object) -> None:

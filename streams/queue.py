@@ -2,23 +2,27 @@
 
 import functools
 import itertools
-import os
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from typing import Literal
+from typing import TYPE_CHECKING, Any
 
-from millstream.base.errors import UsageError
+from millstream.base.errors import DTypeError
 from millstream.base.sites import Site, caller
 from millstream.streams.backpressure import Room
 from millstream.streams.context import DeviceContext
-from millstream.streams.engine import core as engine_core
-from millstream.streams.engine.core import Lane, Node
-from millstream.streams.engine.engine import Engine
-from millstream.streams.engine.work import Kind, Work, marker
+from millstream.streams.engine.core import Lane, Node, Workers
+from millstream.streams.engine.retirement import retire_with
+from millstream.streams.engine.work import Kind, marker
+from millstream.streams.flow.iterate import Steps
 from millstream.streams.observers import see
+from millstream.streams.remote.options import Processes, check_platform
 from millstream.streams.stream import Stream
 from millstream.streams.wait import until
 from millstream.tracing.record.records import Track
+
+if TYPE_CHECKING:
+    from millstream.streams.remote.pool import Pool
 
 
 class Queue(Stream):
@@ -30,22 +34,80 @@ class Queue(Stream):
         track: Track,
         priority: int,
         concurrency: int,
-        executor: Executor | Literal["process"] | None,
+        executor: Processes | Executor | None,
+        max_pending: int | None,
     ) -> None:
-        engine = context.engine
-        remote, threads = _remote_for(engine, executor, concurrency)
-        lane = Lane(engine, track, priority, serial=False, slots=concurrency, executor=threads)
+        lane = Lane(context.engine, track, priority, serial=False, slots=concurrency)
+        lane.max_pending = min(max_pending or 0, sys.maxsize)
         self._open(context, lane, pinned=False)
-        self.remote = remote
         self._concurrency = concurrency
         self._marks: Sequence[Node] = ()  # The latest `record`, which stands for all before it.
+        self._pool: Pool | None = None
+        workers = context.engine.executor
+        if not isinstance(workers, Workers):
+            self._simulate(executor)
+        elif executor is None:
+            retire_with(self, lane, workers.reserve(concurrency))
+        elif isinstance(executor, Processes):
+            self._open_pool(executor, workers)
+        else:
+            from millstream.streams.remote.executors import ExecutorWork
+
+            self.remote = functools.partial(ExecutorWork, executor)
+
+    def _simulate(self, executor: Processes | Executor | None) -> None:
+        """Its functions stay ordinary ones."""
+        if isinstance(executor, Processes) and executor.initializer is not None:
+            from millstream.streams.remote.simulated import InitializedWork, Initializer
+
+            self.remote = functools.partial(InitializedWork, Initializer(executor))
+
+    def _open_pool(self, options: Processes, workers: Workers) -> None:
+        check_platform()
+        from millstream.streams.remote.jobs import Job
+        from millstream.streams.remote.pool import Pool
+
+        blas_threads = workers.blas_share(self._concurrency)
+        pool = self._pool = Pool(self._engine, self.name, self._concurrency, options, blas_threads)
+        workers.adopt(pool)
+        self.remote = functools.partial(Job, pool)
+        retire_with(self, self.lane, pool.retire)
 
     @property
     def concurrency(self) -> int:
         return self._concurrency
 
+    async def ready(self) -> None:
+        """Start all its worker processes, and wait for their initializers.
+
+        It raises what one of those raised. A queue that has no processes is always ready.
+        """
+        self._engine.check_open()
+        await self._engine.bridge.checkpoint()
+        if self._pool is not None:
+            await self._pool.ready()
+        elif self.remote is not None and not self._engine.executor.has_threads:
+            await self.run(int)  # In the simulator, the initializer comes with the first call.
+
     def _at_once(self) -> int:
         return self.concurrency
+
+    def _restarts(self) -> int:
+        return 0 if self._pool is None else self._pool.restarts
+
+    def _steps(self, source: Any, args: tuple[object, ...] | None) -> Steps:
+        if self._pool is None:
+            return super()._steps(source, args)
+        if isinstance(source, Iterator) and args is None:
+            raise DTypeError(
+                f"{source!r} can't move to a worker process. Pass the function that makes it, and "
+                "then its arguments: iterate(f, x), not iterate(f(x))."
+            )
+        from millstream.streams.remote.jobs import RemoteSteps
+
+        if args is None:
+            return RemoteSteps(self._pool, self, iter, (source,))
+        return RemoteSteps(self._pool, self, source, args)
 
     def _mark(self, site: Site) -> Node:
         marked = self._marks[0].id if self._marks else 0
@@ -72,27 +134,3 @@ class Queue(Stream):
 
     async def _drained(self) -> None:
         await until(self._mark(caller()))
-
-
-def _remote_for(
-    engine: Engine, executor: object, concurrency: int
-) -> tuple[Callable[..., Work] | None, engine_core.Executor | None]:
-    """What makes the work for a plain function, unless that runs here, and the threads it needs."""
-    is_simulated = not engine.executor.has_threads  # Then they stay ordinary functions.
-    if isinstance(executor, Executor) and not is_simulated:
-        from millstream.streams.remote.executors import ExecutorWork
-
-        return functools.partial(ExecutorWork, executor), None
-    is_process = isinstance(executor, str) and executor == "process"
-    if not (executor is None or is_process or isinstance(executor, Executor)):
-        raise UsageError(
-            f'executor must be "process" or a concurrent.futures.Executor, not {executor!r}. '
-            "For Dask, pass client.get_executor()."
-        )
-    if is_simulated or not is_process:
-        return None, None
-    if os.name != "posix":
-        raise UsageError('executor="process" needs POSIX. Pass a ProcessPoolExecutor instead.')
-    from millstream.streams.remote.processes import Processes, ProcessWork
-
-    return functools.partial(ProcessWork, Processes()), engine.executor.set_apart(concurrency)

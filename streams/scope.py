@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable
+from threading import get_ident
 from types import TracebackType
 from typing import Self
 
@@ -47,7 +48,7 @@ class Scope(Owner):
         if self._entered:
             raise UsageError("A scope can be entered only once. Call ms.scope() again.")
         self._entered = True
-        self.id = next_id()
+        self.id, self.thread = next_id(), get_ident()
         self.parent = current_owner.get()
         while self.parent is not None and not self.parent.id:
             self.parent = self.parent.parent

@@ -33,9 +33,12 @@ from millstream.streams.engine.retirement import retire_with
 from millstream.streams.engine.work import Kind, Placement, marker
 from millstream.streams.flow.abandon import abandon
 from millstream.streams.flow.batch import Batcher
-from millstream.streams.flow.iterate import Iteration, Mapping, Results
+from millstream.streams.flow.iterate import Iteration, Steps, ThreadSteps
+from millstream.streams.flow.map import Mapping
+from millstream.streams.flow.results import Results, is_iterable
 from millstream.streams.observers import see, see_backlog_below
 from millstream.streams.scope import first_failure
+from millstream.streams.statistics import StreamStatistics
 from millstream.streams.task import Event, Task
 from millstream.streams.wait import until
 from millstream.tracing.record.records import Track
@@ -59,6 +62,31 @@ def current_stream(device: Any = None) -> Stream:
     return cast(Stream, ambient.stream(None if device is None else device.context))
 
 
+async def run(
+    stream: Stream | Callable[[], Stream],
+    work: object,
+    args: tuple[object, ...],
+    kwargs: dict[str, Any],
+    site: Site,
+) -> Any:
+    """`stream.run`, for a call that was made at `site`. The stream may be yet to be found."""
+    if not isinstance(stream, BaseStream):
+        stream = stream()
+    if (check_cancelled := stream.context.engine.bridge.check_cancelled) is not None:
+        stream.context.engine.check_open()
+        await check_cancelled()
+    task = submit_at(stream, work, args, kwargs, site)
+    try:
+        # This is `await task` written out, since each layer of awaiting shows with many clients.
+        with Wait(task.node, True, True) as over:
+            await over
+        return task.take()
+    except BaseException:
+        abandon(task)
+        del task, args, kwargs  # The traceback holds this frame, and the task the exception.
+        raise
+
+
 class Stream(BaseStream, metaclass=Public):
     """A queue of tasks that run one at a time, in order. Made by `device.stream()`.
 
@@ -70,15 +98,13 @@ class Stream(BaseStream, metaclass=Public):
         if pinned and engine.executor.has_threads:  # The simulator runs all on one thread anyway.
             threads = engine.executor.set_apart(1)
         self._open(context, Lane(engine, track, priority, executor=threads), pinned)
+        if threads is not None:
+            retire_with(self, self.lane, threads.retire)
 
     def _open(self, context: DeviceContext, lane: Lane, pinned: bool) -> None:
         super().__init__(context, lane)
-        engine = context.engine
-        if lane.executor is not engine.executor:
-            retire_with(self, lane)
-        self._engine = engine
+        self._engine = context.engine
         self._pinned = pinned
-        self._check_cancelled = context.engine.bridge.check_cancelled
         self._throttle: Throttle | None = None
 
     @property
@@ -103,25 +129,8 @@ class Stream(BaseStream, metaclass=Public):
         ambient.leave_stream()
 
     submit = cast("Submit", BaseStream.submit)
+    _run = run
     run = cast("Run", BaseStream.run)
-
-    async def _run(
-        self, work: object, args: tuple[object, ...], kwargs: dict[str, Any], site: Site
-    ) -> Any:
-        if self._check_cancelled is not None:
-            self._engine.check_open()
-            await self._check_cancelled()
-        task = submit_at(self, work, args, kwargs, site)
-        try:
-            # This is `await task` written out, since each layer of awaiting shows with many
-            # clients.
-            with Wait(task.node, True, True) as over:
-                await over
-            return task.take()
-        except BaseException:
-            abandon(task)
-            del task, args, kwargs  # The traceback holds this frame, and the task the exception.
-            raise
 
     def _submit_with_work(self, work: object, arguments: Arguments, site: Site) -> Task:
         """Submit what is neither a kernel nor a plain call on a worker."""
@@ -155,13 +164,33 @@ class Stream(BaseStream, metaclass=Public):
         args, kwargs = keep((args, kwargs))
         return self.context.entrance.submit(lambda: submit_at(self, work, args, kwargs, site))
 
-    def iterate(self, iterable: Iterable[T], *, ahead: int = 1) -> Results[T]:
+    @overload
+    def iterate(self, iterable: Iterable[T], *, ahead: int = ...) -> Results[T]: ...
+    @overload
+    def iterate(
+        self, function: Callable[..., Iterable[T]], /, *args: object, ahead: int = ...
+    ) -> Results[T]: ...
+    def iterate(self, iterable: object, *args: object, ahead: int = 1) -> Results[Any]:
         """`async with` this, and `async for` over a blocking iterable, each step as a task here.
 
-        It runs at most `ahead` items early. Leaving the block closes a generator, on this stream.
-        All of that is on one thread, which runs nothing else unless it is a pinned stream's.
+        Given a function, it calls that here with `args`, and iterates over the result. It runs at
+        most `ahead` items early. Leaving the block closes a generator, on this stream. All of that
+        is on one thread, which runs nothing else unless it is a pinned stream's.
         """
-        return Iteration(self, iterable, at_least(0, "ahead", ahead), caller(), pinned=self._pinned)
+        ahead = at_least(0, "ahead", ahead)
+        if is_iterable(iterable) and not args:
+            return Iteration(self, self._steps(iterable, None), ahead, caller())
+        is_plain = callable(iterable) and not (
+            is_async(iterable) or inspect.isasyncgenfunction(iterable)
+        )
+        if not is_plain or isinstance(iterable, Launchable):
+            raise DTypeError(
+                f"iterate() takes a blocking iterable, or a plain function that returns one, not "
+                f"{iterable!r}. Use `async for` directly on an async iterable."
+            )
+        if Arguments(self, args, {}).writes:
+            raise DTypeError("An argument of iterate() can't be ms.writes(). Yield the new values.")
+        return Iteration(self, self._steps(iterable, args), ahead, caller())
 
     @overload
     def map(
@@ -313,6 +342,11 @@ class Stream(BaseStream, metaclass=Public):
         self._engine.await_ends(began)
         self._observe(room)
 
+    def statistics(self) -> StreamStatistics:
+        """A frozen snapshot. From any thread."""
+        self._engine.check_process()
+        return StreamStatistics(*self.lane.figures(), self._restarts())
+
     def __copy__(self) -> Self:
         return self
 
@@ -323,6 +357,12 @@ class Stream(BaseStream, metaclass=Public):
 
     def _at_once(self) -> int:
         return 1
+
+    def _restarts(self) -> int:
+        return 0
+
+    def _steps(self, source: Any, args: tuple[object, ...] | None) -> Steps:
+        return ThreadSteps(self, source, args, self._pinned)
 
     def _mark(self, site: Site) -> Node:
         return self.enqueue(marker(Kind.RECORD), site)

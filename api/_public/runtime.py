@@ -22,13 +22,16 @@ from millstream.base.errors import (
 )
 from millstream.memory.buffer import Buffer, writes
 from millstream.memory.spec import Spec
+from millstream.scheduler.default import default_device, to_process, to_thread
 from millstream.scheduler.device import Device
+from millstream.scheduler.executor import Executor
 from millstream.scheduler.open import open_device
 from millstream.scheduler.statistics import Statistics
 from millstream.streams.ambient import cancel_requested, span
 from millstream.streams.calls.async_functions import deferred
 from millstream.streams.calls.opaque import opaque
 from millstream.streams.queue import Queue
+from millstream.streams.remote.options import Processes
 from millstream.streams.scope import scope
 from millstream.streams.stream import Stream, current_stream
 from millstream.streams.task import Event, Task
@@ -43,10 +46,12 @@ __all__ = [
     "Device",
     "DeviceError",
     "Event",
+    "Executor",
     "InvalidStateError",
     "KernelError",
     "MillstreamError",
     "OutOfMemoryError",
+    "Processes",
     "Queue",
     "QueueFullError",
     "RaceError",
@@ -62,10 +67,13 @@ __all__ = [
     "WorkerDied",
     "cancel_requested",
     "current_stream",
+    "default_device",
     "deferred",
     "opaque",
     "open_device",
     "scope",
     "span",
+    "to_process",
+    "to_thread",
     "writes",
 ]

@@ -224,7 +224,7 @@ cpdef start(
     error = None
     if call is None and outcome is None and needs_no_task(kernel, binding, context, operands, made):
         try:
-            run_at_once(binding, context, operands, <View>made)
+            run_at_once(binding, stream, operands, <View>made)
             return made
         except Exception as caught:
             error = caught  # A failure needs a task after all, to be reported as any other is.
@@ -308,13 +308,14 @@ cdef bint needs_no_task(
     return not ((<View>out).lease.storage.marks or context.dependents.may_lie_in(<View>out))
 
 
-cdef int run_at_once(BaseBinding binding, BaseContext context, tuple operands, View out) except -1:
+cdef int run_at_once(BaseBinding binding, BaseStream stream, tuple operands, View out) except -1:
     enter()  # So that a launch from a finalizer comes after this one.
     try:
         if type(binding.call) is not Direct or not run_on_memory(binding.call, operands, out):
             call_plan(binding, arrays_of(operands), out.get_array())
         lock()
-        context.engine.endings[<int>SUCCEEDED] += 1
+        stream.context.engine.endings[<int>SUCCEEDED] += 1
+        stream.lane.tally.succeeded += 1
         unlock()
     finally:
         leave()

@@ -9,7 +9,7 @@ from millstream.base.contexts import bracket
 from millstream.base.errors import DeviceError
 from millstream.memory.allocator import Allocator, HostAllocator
 from millstream.memory.pool.pool import Pool
-from millstream.scheduler.backends.threads import Threads, default_workers
+from millstream.scheduler.backends.threads import Threads
 from millstream.scheduler.options import Options
 from millstream.streams.engine.core import Executor
 
@@ -24,8 +24,7 @@ class Backend(NamedTuple):
 
 def open_backend(options: Options) -> Backend:
     """The "cpu" kind. Each module in `_MODULES` has a function like this."""
-    workers = options.workers or default_workers()
-    executor = Threads(workers, share_blas=options.blas_threads == "auto")
+    executor = Threads(options.workers, blas_threads=options.blas_threads)
     return Backend(executor, HostAllocator(), ("cpu",), options)
 
 

@@ -1,19 +1,23 @@
 """The threaded back end: a few workers, which start on demand, drive any number of streams."""
 
+import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
 from millstream.base import threads
 from millstream.base.errors import DeviceError
 from millstream.base.log import logger
+from millstream.base.native import Lock
 from millstream.scheduler.backends import blas
 from millstream.streams import locals as worker_locals
 from millstream.streams.engine.core import Node, Worker, Workers
+from millstream.streams.engine.crew import Crew
 
 _PATIENCE = 1.0  # Seconds.
+_MOST_RESERVED = 1 << 20  # For one queue, so that the limit can't overflow.
 
 
 def default_workers() -> int:
@@ -23,7 +27,7 @@ def default_workers() -> int:
 
 @attrs.frozen
 class WorkerStatistics:
-    """Threads. A simulated device has none."""
+    """Threads and processes. A simulated device has none."""
 
     limit: int = 0
     started: int = 0
@@ -36,18 +40,42 @@ class Threads(Workers):
 
     def __init__(
         self,
-        workers: int,
+        workers: int | None,
         *,
-        share_blas: bool = False,
+        blas_threads: int | str | None = None,
         asynchronous: bool = False,
         parent: "Threads | None" = None,
     ) -> None:
-        width = min(workers, blas.usable_cores())
-        super().__init__(workers, width=width, asynchronous=asynchronous, parent=parent)
-        self._share_blas = share_blas
+        """With no number of `workers`, it has the default and as many more as its queues need."""
+        limit = workers or default_workers()
+        width = min(limit, blas.usable_cores())
+        super().__init__(limit, width=width, asynchronous=asynchronous, parent=parent)
+        self._may_grow = workers is None
+        self._blas_threads = blas_threads
         self._threads: list[threading.Thread] = []
         self._warned = False
         self._apart: dict[Threads, None] = {}
+        self._crews: list[Crew] = []
+        self._lock = Lock()  # For `limit`.
+
+    def reserve(self, count: int) -> Callable[[], None]:
+        unreturned = [min(count, _MOST_RESERVED)] if self._may_grow else []
+
+        def change(sign: int) -> None:
+            self.limit += sign * sum(unreturned)
+            if sign < 0:
+                unreturned.clear()
+
+        self._lock.call(change, 1)
+        return functools.partial(self._lock.call, change, -1)
+
+    def adopt(self, crew: Crew) -> None:
+        self._crews = [*(each for each in self._crews if not each.has_ended()), crew]
+
+    def blas_share(self, processes: int) -> int | None:
+        if isinstance(self._blas_threads, str):
+            return max(1, blas.usable_cores() // processes)
+        return self._blas_threads
 
     def set_apart(self, count: int) -> Workers:
         for ended in [each for each in self._apart if each.has_ended()]:
@@ -63,20 +91,52 @@ class Threads(Workers):
     def spare(self) -> int:
         return self.width - self.busy - self.waiting
 
-    def statistics(self) -> WorkerStatistics:
+    def gauges(self) -> tuple[int, int, int, int]:
         started = 0 if self.closed else self.started
         demand = self.busy + self.waiting
-        return WorkerStatistics(self.limit, started, min(demand, started), max(0, demand - started))
+        return self.limit, started, min(demand, started), max(0, demand - started)
+
+    def statistics(self) -> WorkerStatistics:
+        apart = [each for each in self._apart.copy() if not each.closed]
+        crews = [each for each in self._crews if not each.has_ended()]
+        gauges = [each.gauges() for each in (self, *apart)] + [each.gauges() for each in crews]
+        return WorkerStatistics(*map(sum, zip(*gauges, strict=True)))
 
     def close(self, wait: bool) -> None:
-        self.retire()
-        for child in self._apart.copy():
-            child.retire()
-        for child in self._apart.copy():
-            # An idle one's thread may have a process to end, which must not outlive the device.
-            child.join(None if wait else 0 if child.busy else _PATIENCE)
         if wait:
-            self.join(None)
+            self.stop()
+            return
+        self.dismiss_processes(_PATIENCE)
+        self._retire_all()
+        for child in self._apart.copy():
+            child.join(0 if child.busy else _PATIENCE)  # An idle one may have state to tear down.
+
+    def is_slow_to_stop(self) -> bool:
+        """Whether that would wait for code of the program's."""
+        has_processes = any(each.gauges()[1] for each in self._crews)
+        return has_processes or worker_locals.exist(self.engine)
+
+    def dismiss_processes(self, seconds: float) -> None:
+        """Those that have not exited by then are killed."""
+        for crew in self._crews:
+            crew.retire(seconds)
+
+    def join_processes(self) -> None:
+        for crew in self._crews:
+            crew.join()
+
+    def stop(self) -> None:
+        """With no task left: end all its threads and processes, and wait for that."""
+        for crew in self._crews:
+            crew.retire()
+        self._retire_all()
+        for each in (*self._apart.copy(), self):
+            each.join(None)
+        self.join_processes()
+
+    def _retire_all(self) -> None:
+        for each in (self, *self._apart.copy()):
+            each.retire()
 
     def has_ended(self) -> bool:
         return self.closed and not any(thread.is_alive() for thread in self._threads)
@@ -115,7 +175,7 @@ class Threads(Workers):
 
     def _live(self, worker: Worker) -> None:
         self.attach_thread()
-        share = blas.Share(automatic=self._share_blas)
+        share = blas.Share(automatic=self._blas_threads == "auto")
         try:
             self.serve(worker, share)
         finally:

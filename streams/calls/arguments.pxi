@@ -13,7 +13,7 @@ cdef class Slot:
 cdef class Arguments:
     cdef readonly list reads, writes, inputs, layouts
     cdef readonly long long nbytes
-    cdef readonly list written
+    cdef readonly list written, only_read
     cdef BaseContext context
     cdef tuple names
     cdef list values
@@ -30,7 +30,7 @@ cdef class Arguments:
         cdef Py_ssize_t position
         cdef long long nbytes
         self.context, self.arrays, self.watches = stream.context, [], []
-        self.nested, self.written = [], []
+        self.nested, self.written, self.only_read = [], [], []
         self.reads, self.writes, self.inputs, self.layouts, self.writable = [], [], [], [], []
         self.names, self.values = tuple(kwargs) if kwargs else (), [*args, *kwargs.values()]
         for position in range(len(self.values)):
@@ -71,6 +71,7 @@ cdef class Arguments:
         if lent is None:
             return result
         self.written.clear()
+        self.only_read.clear()
         allocator = self.context.allocator
         for position in range(len(arrays)):
             if not self.writable[position]:
@@ -96,6 +97,7 @@ cdef class Arguments:
         unlock()
         self.reads = self.writes = self.inputs = self.values = self.given = None
         self.written.clear()
+        self.only_read.clear()
 
     cdef rewrite_nested(self, chosen, change):
         """All in one go, so that what they share stays shared."""
@@ -166,6 +168,7 @@ cdef class Arguments:
             if is_written:
                 self.written.append(array)
             else:
+                self.only_read.append(array)
                 array.setflags(False)  # By position, since a keyword is measurably slower.
         return arrays
 

@@ -6,7 +6,8 @@ cdef enum Role:
 cdef enum:
     # Remembering every container would take most of a search. It is enough for an end, and for a
     # linear cost, to remember one whenever this many items have gone by.
-    STRETCH = 64
+    STRETCH = 512
+    DEEPEST = 32
 
 cdef tuple CONTAINER_TYPES = (list, tuple, dict)
 cdef tuple REPLACED_TYPES = (View, Writes, Task, Opaque)
@@ -65,36 +66,55 @@ cdef long long weigh_arguments(tuple args, dict kwargs) except -2:
     return total
 
 
+@cython.final
+cdef class Search:
+    """One argument's. It goes into a container as it comes to it, while that is in the cache."""
+
+    cdef dict arrays
+    cdef set seen
+    cdef list too_deep  # Containers to go on from, once the C stack has unwound.
+    cdef Py_ssize_t credit
+
+    cdef bint finds_in(self, container, int depth) except -1:
+        cdef Py_ssize_t at = 0
+        cdef PyObject *item
+        self.credit -= len(container) + 1
+        if self.credit < 0:
+            if id(container) in self.seen:
+                self.credit = 0
+                return False
+            self.seen.add(id(container))
+            self.credit = STRETCH
+        if type(container) is dict and HAS_GIL:  # Without it, a borrowed item could be freed.
+            while PyDict_Next(container, &at, NULL, &item):
+                if self.finds(<object>item, depth):
+                    return True
+            return False
+        for each in container.values() if isinstance(container, dict) else container:
+            if self.finds(each, depth):
+                return True
+        return False
+
+    cdef inline bint finds(self, item, int depth) except -1:
+        cdef Role role = role_of(item)
+        if role == CONTAINER:
+            if depth < DEEPEST:
+                return self.finds_in(keep(item), depth + 1)
+            self.too_deep.append(item)
+        elif role == ARRAY:
+            self.arrays[id(item)] = size_of(keep(item))
+        return role == REPLACED
+
+
+cdef inline keep(value):
+    """A reference of the caller's own."""
+    return value
+
+
 cdef long long weigh_container(container) except -2:
-    cdef dict arrays = {}
-    cdef set seen = set()
-    cdef list stack = [container]
-    cdef Py_ssize_t credit = STRETCH
-    while stack:
-        container = stack.pop()
-        credit -= len(container) + 1
-        if credit < 0:
-            if id(container) in seen:
-                credit = 0
-                continue
-            seen.add(id(container))
-            credit = STRETCH
-        if type(container) is dict:
-            for item in (<dict>container).values():
-                if is_replaced(item, stack, arrays):
-                    return -1
-        else:
-            for item in container.values() if isinstance(container, dict) else container:
-                if is_replaced(item, stack, arrays):
-                    return -1
-    return sum(arrays.values())
-
-
-cdef inline bint is_replaced(item, list stack, dict arrays) except -1:
-    """If it isn't, a container goes on the stack, and an array is weighed."""
-    cdef Role role = role_of(item)
-    if role == CONTAINER:
-        stack.append(item)
-    elif role == ARRAY:
-        arrays[id(item)] = size_of(item)
-    return role == REPLACED
+    cdef Search search = Search.__new__(Search)
+    search.arrays, search.seen, search.too_deep, search.credit = {}, set(), [container], STRETCH
+    while search.too_deep:
+        if search.finds_in(search.too_deep.pop(), 0):
+            return -1
+    return sum(search.arrays.values())

@@ -11,6 +11,11 @@ cdef enum Stage:  # The values of `work.State`.
 cdef enum:
     NO_TIME = -1
 
+cdef struct Tally:  # Of a lane's tasks.
+    long long succeeded, failed, cancelled
+    long long dropped  # Those that have been cancelled, and are still in the lane.
+    double wait_ns, run_ns
+
 cdef class Node
 cdef class Lane
 cdef class Scheduler
@@ -66,7 +71,9 @@ cdef class Node(User):
     cdef readonly object failure, detail
     cdef public object notes
     cdef Stage bound_for
+    cdef bint is_excused  # Whether its failure is a cancellation, perhaps of another task.
     cdef public bint timed
+    cdef long long submitted
     cdef public long long started
     cdef readonly long long ended
 
@@ -95,15 +102,19 @@ cdef class Lane(Strand):
     cdef readonly bint serial
     cdef readonly Gate slots
     cdef readonly list watchers
+    cdef public long long max_pending
     cdef tuple own_gates
 
     # These change under the mutex.
     cdef readonly long long tasks, nbytes
+    cdef Tally tally
     cdef long long latest  # The id of the last task that it was given.
     cdef Node oldest, newest, turn, first_dependent, last_dependent
     cdef Lane earlier, later  # Among its engine's busy lanes.
 
+    cdef bint is_full(self) noexcept
     cdef void append(self, Node node) noexcept
+    cdef void count(self, Node node) noexcept
     cdef void pass_turn(self, Node node) noexcept
     cdef void remove(self, Node node) noexcept
     cdef void leave_busy(self) noexcept
@@ -115,6 +126,7 @@ cdef class Roster:
 
 cdef class Owner(Roster):
     cdef public long long id
+    cdef public unsigned long thread
     cdef public Owner parent
     cdef public dict awaited
 
@@ -141,6 +153,7 @@ cdef class Scheduler:
     cdef readonly bint debug
     cdef public unsigned long home, submitter
     cdef public bint is_open, halted, abandoned, closing, traced
+    cdef public bint in_any_scope, takes_any_thread
     cdef readonly object fault
     cdef long long born, max_tasks
     cdef int quick_waits  # These two are for `handover.pxi`.

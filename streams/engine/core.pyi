@@ -12,6 +12,7 @@ from millstream.memory.core import Region, Strand, User
 from millstream.scheduler.backends.blas import Share
 from millstream.streams.checks.awaits import TaskBody
 from millstream.streams.engine.branches import Fork
+from millstream.streams.engine.crew import Crew
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.work import Kind, Placement, State, Work
@@ -95,7 +96,7 @@ class Node(User):
     reads: Sequence[Region]
     writes: Sequence[Region]
     failure: Failure | None
-    timed: bool  # Whether a trace wants `started` and `detail`.
+    timed: bool  # Whether a trace wants `detail`, and exact times from an asynchronous device.
     started: int
     ended: int
     detail: Detail | None
@@ -179,6 +180,7 @@ class Lane(Strand):
     fork: Fork | None  # The replay of which it is a branch.
     tasks: int  # This and `nbytes` are its backlog, which leaves out markers.
     nbytes: int
+    max_pending: int  # If not 0: how many of a queue's tasks may wait for a slot.
     watchers: list[Callable[[], None]]  # Called, on any thread, when a task ends.
     def __init__(
         self,
@@ -198,6 +200,9 @@ class Lane(Strand):
     def unfinished(self, most: int | None = None) -> list[Node]:
         """Its tasks in order, or so many of the earliest."""
 
+    def figures(self) -> tuple[int, int, int, int, int, float, float]:
+        """The first seven fields of a `StreamStatistics`."""
+
     def dependent_tasks(self, most: int) -> list[Node]:
         """If it is serial, the earliest of its queued tasks that also wait for other strands."""
 
@@ -211,6 +216,7 @@ class Owner(Roster):
     """Answers for the failures of its tasks, as a scope does."""
 
     id: int  # Positive while it is open.
+    thread: int  # That on which it was opened.
     parent: Owner | None
     awaited: dict[Node, int] | None  # If it wants to know: how many wait for each task's outcome.
     def adopt_callback(self, node: Node) -> None:
@@ -293,6 +299,15 @@ class Workers(Executor):
         """A thread's whole life."""
 
     # A subclass defines these.
+    def reserve(self, count: int) -> Callable[[], None]:
+        """Allow so many more threads, unless the program has set the limit. Returns the undoing."""
+
+    def adopt(self, crew: Crew) -> None:
+        """Count a queue's processes among its workers, and end them with its own."""
+
+    def blas_share(self, processes: int) -> int | None:
+        """The most threads that BLAS may use in each of so many processes."""
+
     def start_thread(self, worker: Worker) -> None: ...
     def lack_thread(self, unserved: Sequence[Node], cause: RuntimeError) -> None:
         """`start_thread` has failed. If no worker is left, these are the tasks that were ready."""
@@ -346,6 +361,10 @@ class Scheduler:
     submitter: int  # The thread that may submit without more ado, or else 0.
     is_open: bool
     traced: bool
+    in_any_scope: bool  # Whether the scopes that its thread opened before it own its tasks too.
+    # Whether other threads may submit too, one at a time. Only for calls that have no buffers and
+    # no tasks among their arguments. No scope owns them.
+    takes_any_thread: bool
     closing: bool  # Tasks no longer wait for what this device can't end.
     halted: bool  # It has ended, with tasks that never may: none can be waited for.
     abandoned: bool  # And those who were waiting for them have been told so.
@@ -410,9 +429,16 @@ class Scheduler:
         """An asynchronous device has completed an issued task."""
 
     def resolve(
-        self, node: Node, result: object = None, error: BaseException | Failure | None = None
+        self,
+        node: Node,
+        result: object = None,
+        error: BaseException | Failure | None = None,
+        go_on: bool = False,
     ) -> None:
-        """From any thread: end a task whose work returned PENDING. Only the first call counts."""
+        """From any thread: end a task whose work returned PENDING. Only the first call counts.
+
+        With `go_on`, this thread also runs what comes next, as far as that needs no worker.
+        """
 
     def drop(self, node: Node, failure: Failure) -> bool:
         """Note that the task is cancelled. Returns whether that was before it started."""

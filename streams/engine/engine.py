@@ -9,6 +9,7 @@ from millstream.base.native import inside, later
 from millstream.streams.engine import propagation
 from millstream.streams.engine.core import (
     Executor,
+    Lane,
     Node,
     Observer,
     Owner,
@@ -87,6 +88,12 @@ class Engine(Scheduler):
             "drain with `await stream.throttle(n)`, or raise open_device(max_tasks=...)."
         )
 
+    def lane_full(self, lane: Lane) -> QueueFullError:
+        return QueueFullError(
+            f"Queue {lane.track.name!r} has {lane.max_pending:,} tasks waiting to start, which is "
+            "its max_pending. Try again later, or wait for room with `await queue.throttle(n)`."
+        )
+
     def call_as_worker(self, function: Callable[[Node], object], node: Node) -> object:
         """For an executor that has no threads: refuse `function` what a worker may not do."""
         home, submitter = self.home, self.submitter
@@ -105,6 +112,7 @@ class Engine(Scheduler):
         """Take no more tasks. `reason` is for those who try, if its owner has not closed it."""
         self._why_closed = reason or self._why_closed
         self._admits, self.submitter, self.is_open = None, 0, False
+        self.takes_any_thread = False
 
     def stop_waiting_for_others(self) -> None:
         """With every task cancelled, stop waiting for what is not this device's to end."""

@@ -54,6 +54,27 @@ cdef class Lane(Strand):
         unlock()
         return found
 
+    def figures(self):
+        lock()
+        cdef Tally tally = self.tally
+        cdef long long unfinished = self.tasks - tally.dropped
+        oldest = self.oldest
+        unlock()
+        candidates = self.slots.holders() if self.slots is not None else [oldest] if oldest else []
+        running = min(unfinished, sum([is_running(node) for node in candidates]))
+        return (
+            *(unfinished - running, running),
+            *(tally.succeeded, tally.failed, tally.cancelled + tally.dropped),
+            *(tally.wait_ns / 1e9, tally.run_ns / 1e9),
+        )
+
+    cdef bint is_full(self) noexcept:
+        """A task that has one of the slots is as good as started."""
+        lock()
+        cdef long long pending = self.tasks - self.tally.dropped - len(self.slots.holding)
+        unlock()
+        return pending >= self.max_pending
+
     # The rest is under the mutex.
 
     cdef void append(self, Node node) noexcept:
@@ -111,8 +132,21 @@ cdef class Lane(Strand):
             self.nbytes -= node.nbytes
             self.engine.unfinished_count -= 1
             self.engine.endings[<int>node.stage] += 1
+            self.count(node)
         if self.oldest is None:
             self.leave_busy()
+
+    cdef void count(self, Node node) noexcept:
+        cdef long long started = node.ended if node.started == NO_TIME else node.started
+        self.tally.wait_ns += max(0, started - node.submitted)
+        self.tally.run_ns += max(0, node.ended - started)
+        self.tally.dropped -= node.stage == DISCARDED
+        if node.stage == SUCCEEDED:
+            self.tally.succeeded += 1
+        elif node.is_excused or node.stage >= CANCELLED:
+            self.tally.cancelled += 1
+        else:
+            self.tally.failed += 1
 
     cdef void leave_busy(self) noexcept:
         if self.earlier is not None:
@@ -122,3 +156,7 @@ cdef class Lane(Strand):
         elif self.engine.last_busy is self:
             self.engine.last_busy = self.earlier
         self.earlier = self.later = None
+
+
+cdef bint is_running(Node node) noexcept:
+    return node.counted and node.started != NO_TIME and not (node.done or node.is_dropped())

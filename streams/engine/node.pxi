@@ -263,6 +263,7 @@ cdef class Node(User):
         unlock()
 
     def conclude(self, failure, int ending):
+        self.is_excused = failure is not None and failure.excused is not None
         self.failure, self.bound_for = failure, <Stage>ending
         if self.receiver is not None:
             self.receiver.failure = failure

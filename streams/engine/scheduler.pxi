@@ -29,7 +29,11 @@ cdef class Scheduler:
     cpdef Owner owner(self, Owner scope):
         while scope is not None and not scope.id:
             scope = scope.parent
-        return scope if scope is not None and scope.id > self.born else self.root
+        if scope is None or self.takes_any_thread:
+            return self.root
+        if scope.id > self.born or (self.in_any_scope and scope.thread == self.home):
+            return scope
+        return self.root
 
     def check_open(self):
         self.check_submitter()
@@ -39,7 +43,7 @@ cdef class Scheduler:
             self.refuse_other_thread()
 
     cdef int check_submitter(self) except -1:
-        if thread_id() != self.submitter:
+        if thread_id() != self.submitter and not self.takes_any_thread:
             self.refuse_other_thread()
             self.refuse_if_closed()
         return 0
@@ -64,6 +68,8 @@ cdef class Scheduler:
         self.check_submitter()
         if self.unfinished_count + tasks > self.max_tasks:
             raise self.full()
+        if lane.max_pending and lane.is_full():
+            raise self.lane_full(lane)
         if self.observers and not inside():
             self.prepare(node, lane, site)
             raise_objection(node, conflicts(strand_of(node), node.reads, node.writes), after)
@@ -120,6 +126,9 @@ cdef class Scheduler:
             node.owner = Scheduler.owner(self, scope)
         if self.unfinished_count >= self.max_tasks and node.counted and not node.exempt:
             raise self.full()
+        if lane.max_pending and node.counted and not node.exempt and lane.is_full():
+            raise self.lane_full(lane)
+        node.submitted = self.read_clock()
         if node.inputs:
             after = [*after, *[(<Outcome?>source).node for source in node.inputs]]
         if outcome is None and self.debug:
@@ -256,7 +265,7 @@ cdef class Scheduler:
 
     cdef Node perform(self, Node node, bint issue, int place):
         """Run or skip a task that is in hand. Returns one that is ready and not yet woken."""
-        if node.timed and node.started == NO_TIME:
+        if node.started == NO_TIME and (node.counted or node.timed):
             node.started = self.read_clock()
         if node.may_skip():
             insist(self.skip, (node,))
@@ -378,9 +387,9 @@ cdef class Scheduler:
 
     # Ending, from any thread.
 
-    def resolve(self, Node node not None, result=None, error=None):
+    def resolve(self, Node node not None, result=None, error=None, bint go_on=False):
         if inside():
-            later(self.resolve, node, result, error)
+            later(self.resolve, node, result, error, go_on)
             return
         cdef tuple verdict = (result, error)
         cdef bint in_hand = False
@@ -390,8 +399,11 @@ cdef class Scheduler:
             if node.stage == SUSPENDED:
                 node.stage, node.runner, in_hand = RUNNING, thread_id(), True
         unlock()
-        if in_hand:
-            self.wake_task(self.settle(node))
+        cdef Node following = self.settle(node) if in_hand else None
+        if go_on and following is not None:
+            self.advance(following)
+        else:
+            self.wake_task(following)
         raise_held()
 
     def drop(self, Node node not None, failure):
@@ -401,6 +413,7 @@ cdef class Scheduler:
         work, outcome = node.strategy, node.receiver
         if was_queued:
             node.stage, node.failure = DROPPED, failure
+            node.lane.tally.dropped += node.counted
             if outcome is not None and outcome.failure is None:
                 outcome.failure = failure
         cdef bint has_turn = node.has_turn()

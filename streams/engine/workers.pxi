@@ -103,7 +103,7 @@ cdef class Worker:
 
 
 cdef class Workers(Executor):
-    cdef readonly Py_ssize_t limit
+    cdef public Py_ssize_t limit
     cdef readonly Workers parent
 
     # These change under the mutex.
@@ -138,7 +138,7 @@ cdef class Workers(Executor):
         lock()
         cdef bint is_short = self.ready.count >= self.started - self.busy
         cdef bint is_closed = self.closed and (self.parent is not None or not self.started)
-        cdef bint to_loop = is_short and suits_loop and self.started == self.limit
+        cdef bint to_loop = is_short and suits_loop and self.started >= self.limit
         if not (is_closed or to_loop):
             recruits = is_short and self.started < self.limit and not self.closed
             self.started += recruits

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import signal
 import sys
 import weakref
@@ -114,6 +115,11 @@ class AsyncioBridge(Bridge):
 
     def body(self) -> Body:
         return AsyncioBody()
+
+    def watch(self, descriptor: int, callback: Callable[[], object]) -> Callable[[], object]:
+        reader = functools.partial(self.answer_after, callback, self.answer_and_resume)
+        contextvars.Context().run(self._loop.add_reader, descriptor, reader)
+        return lambda: self._loop.remove_reader(descriptor)
 
     def call_when_closed(self, function: Callable[[], object]) -> Callable[[], None]:
         # A loop tells nobody that it has closed, but it lets go of its timers' arguments.

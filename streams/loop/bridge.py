@@ -78,6 +78,10 @@ class Bridge(Inbox, abc.ABC):
     ) -> Callable[[], object]:
         """Run an async function in a task that has no parent. Returns what cancels it."""
 
+    @abc.abstractmethod
+    def watch(self, descriptor: int, callback: Callable[[], object]) -> Callable[[], object]:
+        """Call `callback` whenever the descriptor is readable. Returns what stops that."""
+
     def call_when_closed(self, function: Callable[[], object]) -> Callable[[], None]:
         """Call `function` if the loop is closed without being wound down. Returns what stops that.
 

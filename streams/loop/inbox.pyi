@@ -22,6 +22,9 @@ class Inbox:
     def answer(self) -> None:
         """`drain`, in reply to `wake_loop`."""
 
+    def answer_after(self, function: Callable[[], object], answer: Callable[[], None]) -> None:
+        """On the loop: call `function`, and then `answer`, so that its posts need wake no loop."""
+
     def answer_and_resume(self) -> None:
         """`answer`, from outside any asyncio task, and then resume the tasks that it has woken.
 

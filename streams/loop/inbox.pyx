@@ -54,6 +54,15 @@ cdef class Inbox:
         unlock()
         self.drain()
 
+    def answer_after(self, function, answer):
+        lock()
+        self.woken = True
+        unlock()
+        try:
+            function()
+        finally:
+            answer()
+
     def answer_and_resume(self):
         cdef list flags = []
         self.resumable = flags

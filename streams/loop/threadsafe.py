@@ -70,7 +70,7 @@ class TaskFuture(concurrent.futures.Future[Any]):
     def __del__(self) -> None:
         error = self._unread
         if error is not None and not (self.report is not None and self.report(error)):
-            log_error("submit_threadsafe() failed, and nobody asked.", error=error)
+            log_error("The call behind a future failed, and nobody asked.", error=error)
 
 
 class Entrance:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from millstream.base.log import log_error
 from millstream.streams.loop import doorbell
 from millstream.streams.loop.bridge import Body, Bridge, Flag, OnExit, Tie, always
 from millstream.streams.loop.interrupts import protect_with, uninterrupted
@@ -152,6 +153,27 @@ class TrioBridge(Bridge):
     async def wait_shielded(self, flag: Flag) -> None:
         with trio.CancelScope(shield=True):
             await flag.wait()
+
+    def watch(self, descriptor: int, callback: Callable[[], object]) -> Callable[[], object]:
+        is_watching = True
+
+        async def read() -> None:
+            while is_watching:  # A cancelled wait would still look at the descriptor first.
+                await trio.lowlevel.wait_readable(descriptor)
+                if is_watching:
+                    self.answer_after(callback, self.answer)
+
+        def stop() -> None:
+            nonlocal is_watching
+            is_watching = False
+            cancel()
+
+        def on_exit(result: object, error: BaseException | None, was_cancelled: bool) -> None:
+            if error is not None:
+                log_error("Internal error in %r", callback, error=error)
+
+        cancel = self.spawn(read, contextvars.Context(), on_exit)
+        return stop
 
     def spawn(
         self,

@@ -1,208 +1,279 @@
-"""Pickles between two processes, with their large arrays in shared memory.
+"""Pickles between two processes, the large ones in shared memory.
 
-Each side writes arrays into an arena of its own, which it reuses, since fresh pages cost more than
-the copy. An arena has no name and is passed as a descriptor, so none can outlive its processes.
-
-A worker process imports this as it starts, so it imports as little as it can.
+The parent sends a request and the worker its reply, in turn. Each end writes what is large into an
+arena of its own, which it reuses, since fresh pages cost more than the copy. An arena has no name
+and is passed as a descriptor, so none can outlive its processes. Either end may also send an aside,
+such as a log record, at any time. That never uses an arena.
 """
 
-import io
-import itertools
-import mmap
+import contextlib
+import enum
 import os
 import pickle
 import socket
 import struct
 import sys
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Self
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from millstream.streams.remote.pickles import Pickler
+from millstream.streams.remote.arena import Arena, copy
+from millstream.streams.remote.pickles import LARGE
 
-_LARGE = 64 << 10  # Bytes. A smaller array is quicker inside the pickle.
 _ALIGNMENT = 64
 _MOST_KEPT = 256 << 20  # A larger arena serves one message.
-_SCALARS = frozenset({bool, bytes, float, int, str, type(None)})
-_ARENA = pickle.PickleBuffer(bytearray())  # In a pickle, it stands for the real one.
 
-# The pickle's size, a tag, and news of the sender's arena and of the receiver's. A new arena's
-# descriptor goes before it, with a byte of its own.
-_HEADER = struct.Struct("<QBB")
-_LAST_USE, _STILL_IN_USE = 1, 2
-_QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)  # A program may let SIGPIPE end it.
+_HEADER = struct.Struct("<QBB")  # The size of what follows, a tag, and these flags:
+_IN_ARENA = 1  # What follows only says where the message is.
+_MAY_REUSE = 2  # The sender has the receiver's arena, and no longer looks at what is in it.
+_IS_PLAIN = 4
+
+_QUIETLY = int(getattr(socket, "MSG_NOSIGNAL", 0))  # A program may let SIGPIPE end it.
+_CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_TRUNCATED = int(socket.MSG_CTRUNC)
 _ONE_DESCRIPTOR = socket.CMSG_LEN(4)
 
 
-class Spot(NamedTuple):
-    """Where an array is in an arena."""
+class Tag(enum.IntEnum):
+    """Those of replies, which are lower, are in `replies`."""
 
-    offset: int
-    shape: tuple[int, ...]
-    dtype: Any
-    order: Literal["C", "F"]
-    writable: bool
-
-    def view(self, arena: Any) -> Any:
-        import numpy as np
-
-        raw = np.frombuffer(arena, np.uint8)
-        return np.ndarray(self.shape, self.dtype, raw, self.offset, order=self.order)
+    PREPARE = 16  # Take settings, modules and globals from the parent.
+    CALL = enum.auto()
+    CANCEL = enum.auto()  # From here on they are asides.
+    LOG = enum.auto()
+    WARNING = enum.auto()
 
 
-def _arrive(arena: memoryview, spot: Spot, copy: bool) -> Any:
-    array = spot.view(arena)
-    if copy:
-        # As raw bytes, or the padding of a structured dtype would hold old bytes of the heap.
-        array = array.view(f"V{array.itemsize}").copy("K").view(array.dtype)
-    array.flags.writeable = spot.writable
-    return array
+FIRST_ASIDE = int(Tag.CANCEL)
 
 
 class Message:
-    """A pickle, with its large arrays set aside for the arena."""
+    """What a `Pickler` writes to. It copies nothing large, but keeps what it is given."""
 
-    __slots__ = ("arrays", "data", "nbytes", "written")
+    __slots__ = ("buffers", "chunks", "is_plain", "nbytes", "written")
 
     def __init__(self) -> None:
-        self.data = b""
-        self.arrays: list[tuple[Any, Spot]] = []
-        self.written: list[tuple[Any, Spot]] = []
+        self.chunks: list[bytes] = []
+        self.buffers: list[pickle.PickleBuffer] = []
         self.nbytes = 0
+        self.is_plain = False  # Whether it is quick to load, if it is small.
+        # Buffers that the receiver may write. Once it is sent, each has its place in the arena.
+        self.written: dict[pickle.PickleBuffer, memoryview | None] = {}
 
-    @classmethod
-    def of_call(cls, function: object, args: object, kwargs: object, written: list[Any]) -> Self:
-        """The function gets views of the arena, and there are all the arrays to be `written`."""
-        message, file = cls(), io.BytesIO()
-        pickler = _Pickler(file, 5, _is_in_band)
-        pickler.message, pickler.to_keep, pickler.written = message, False, written
-        pickler.dump_call(function, args, kwargs)
-        message.data = file.getvalue()
-        return message
+    def write(self, chunk: bytes) -> None:
+        self.chunks.append(chunk)
+        self.nbytes += len(chunk)
 
-    @classmethod
-    def of_reply(cls, value: object) -> Self:
-        """The caller gets copies, to keep."""
-        message = cls()
-        if type(value) in _SCALARS:
-            message.data = pickle.dumps(value, 5)
-        else:
-            pickler = _Pickler(file := io.BytesIO(), 5, _is_in_band)
-            pickler.message, pickler.to_keep, pickler.written = message, True, ()
-            pickler.dump(value)
-            message.data = file.getvalue()
-        return message
+    def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < LARGE and buffer not in self.written:
+            return True
+        self.buffers.append(buffer)
+        return False
+
+    def is_small(self) -> bool:
+        return self.nbytes < LARGE and not self.buffers
 
 
-def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
-    return buffer is not _ARENA
+class Frame(NamedTuple):
+    """A message that has arrived, and is yet to be loaded."""
+
+    tag: int
+    flags: int
+    data: bytes
+    arena: Arena | None
+
+    def is_quick(self) -> bool:
+        return self.flags & (_IS_PLAIN | _IN_ARENA) == _IS_PLAIN
+
+    def load(self, own: Callable[[memoryview], Any] = memoryview) -> Any:
+        """Its arrays lie in the arena, unless `own` makes copies of their bytes."""
+        if not self.flags & _IN_ARENA:
+            return pickle.loads(self.data)
+        if self.arena is None:
+            raise _shortage(
+                "A large value could not be received, for lack of a file descriptor or of memory "
+                "to map. Raise the system's limit on open files."
+            )
+        whole = memoryview(self.arena)
+        data, *buffers = [whole[start:stop] for start, stop in pickle.loads(self.data)]
+        return pickle.Unpickler(_Reader(data), buffers=map(own, buffers)).load()
 
 
-class _Pickler(Pickler):
-    message: Message
-    to_keep: bool
-    written: Sequence[Any]
+class _Reader:
+    """`pickle.loads` would hold the GIL while it copies large `bytes`. It reads them into place."""
 
-    def reducer_override(self, value: Any) -> Any:
-        numpy = sys.modules.get("numpy")
-        if numpy is None or type(value) is not numpy.ndarray:
-            return super().reducer_override(value)
-        is_written = any(value is each for each in self.written)
-        if value.dtype.hasobject or (value.nbytes < _LARGE and not is_written):
-            return NotImplemented
-        order: Literal["C", "F"] = "F" if value.flags.f_contiguous else "C"
-        spot = Spot(self.message.nbytes, value.shape, value.dtype, order, value.flags.writeable)
-        self.message.arrays.append((value, spot))
-        if is_written:
-            self.message.written.append((value, spot))
-        self.message.nbytes += value.nbytes + _ALIGNMENT - value.nbytes % _ALIGNMENT
-        return _arrive, (_ARENA, spot, self.to_keep)
+    def __init__(self, data: memoryview) -> None:
+        self._rest = data
+
+    def read(self, size: int) -> bytes:
+        return bytes(self._take(size))
+
+    def readinto(self, target: memoryview) -> int:
+        return copy(target, self._take(len(target)))
+
+    def readline(self) -> bytes:
+        raise pickle.UnpicklingError("Protocol 5 has no lines.")
+
+    def _take(self, size: int) -> memoryview:
+        part, self._rest = self._rest[:size], self._rest[size:]
+        return part
 
 
 class Channel:
-    """One end of a socket pair. The ends take turns to send, so a read never runs into the next
-    message. EOFError or OSError says that the other has gone.
+    """One end of a socket pair, which one thread at a time reads.
 
-    multiprocessing's `Connection` would serve, but its framing is a third of a small call's time.
+    EOFError or ConnectionError says that the other end has gone.
     """
 
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-        self._ours: mmap.mmap | None = None
-        self._theirs: mmap.mmap | None = None
-        self._alone = 0  # The references to `_theirs` when no array is over it.
-        self._news = 0  # Of the message that was received last.
+    def __init__(self, end: socket.socket) -> None:
+        self.descriptor = end.fileno()
+        self._socket = end
+        end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * LARGE)  # A small send never waits.
+        self._sending = threading.RLock()
+        self._unread = bytearray()
+        self._ours: Arena | None = None
+        self._theirs: Arena | None = None
 
-    def send(self, message: Message, tag: int = 0) -> None:
-        news = 0
-        # If an array over the other end's arena has been kept, that end must take a new one.
-        if self._theirs is not None and sys.getrefcount(self._theirs) > self._alone:
-            self._theirs, news = None, _STILL_IN_USE
-        if message.arrays:
-            news |= self._lay_out(message)
-        self._socket.sendall(_HEADER.pack(len(message.data), tag, news) + message.data, _QUIETLY)
+    def send(self, tag: int, message: Message) -> None:
+        """A request or a reply. It lets go of the message's buffers."""
+        if message.is_small():
+            self._send(tag, self._flags(message), b"".join(message.chunks))
+        else:
+            self._send_in_arena(tag, message)
 
-    def receive(self, written: Sequence[tuple[Any, Spot]] = ()) -> tuple[int, bytes]:
-        """A tag, and data for `load`. Arrays of the last message that are `written` come back."""
-        data, control, _, _ = self._socket.recvmsg(_LARGE, _ONE_DESCRIPTOR)
-        if control:
-            self._map_theirs(int.from_bytes(control[0][2], sys.byteorder))
-            data = data[1:]
-        if len(data) < _HEADER.size:
-            data += self._read(_HEADER.size - len(data))
-        size, tag, self._news = _HEADER.unpack_from(data)
-        data = data[_HEADER.size :]
-        if len(data) < size:
-            data += self._read(size - len(data))
-        if self._ours is not None:
-            for array, spot in written:
-                array[...] = spot.view(self._ours)
-            if self._news & _STILL_IN_USE or len(self._ours) > _MOST_KEPT:
-                self._ours = None
-        return tag, data
+    def send_aside(self, tag: int, data: bytes = b"") -> None:
+        """From any thread."""
+        self._send(tag, 0, data)
 
-    def load(self, data: bytes) -> Any:
-        if self._theirs is None:
-            return pickle.loads(data)
-        arena = memoryview(self._theirs)
-        if self._news & _LAST_USE:
+    def read(self, flags: int = 0) -> None:
+        """Take in what has come, for `take`."""
+        data, control, outcome, _ = self._socket.recvmsg(
+            2 * LARGE, _ONE_DESCRIPTOR, flags | _CLOSE_ON_EXEC
+        )
+        if not data:
+            raise EOFError
+        self._unread += data
+        if control or outcome & _TRUNCATED:
             self._theirs = None
-        return pickle.loads(data, buffers=itertools.repeat(arena))
+            for _, _, rights in control:
+                if rights:
+                    self._map_theirs(int.from_bytes(rights, sys.byteorder))
+
+    def take(self) -> Frame | None:
+        """The next frame, if all of it has been read."""
+        unread = self._unread
+        if len(unread) < _HEADER.size:
+            return None
+        size, tag, flags = _HEADER.unpack_from(unread)
+        if len(unread) < (end := _HEADER.size + size):
+            return None
+        arena = self._theirs if flags & _IN_ARENA else None
+        frame = Frame(tag, flags, bytes(unread[_HEADER.size : end]), arena)
+        del unread[:end]
+        if arena is not None and arena.size > _MOST_KEPT:
+            self._theirs = None
+        if tag < FIRST_ASIDE and not flags & _MAY_REUSE:
+            self._ours = None
+        return frame
+
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
+    def has_news(self) -> bool:
+        """From any thread: whether the other end has sent anything more, or has gone."""
+        try:
+            return bool(self._unread or self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        except BlockingIOError:
+            return False
+
+    def give_up_arena(self) -> None:
+        """Have the other end leave its present arena as it is."""
+        self._theirs = None
+
+    def hang_up(self) -> None:
+        """Send no more. The other end then reads EOF."""
+        self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self._socket.close()
         self._ours = self._theirs = None
 
-    def _lay_out(self, message: Message) -> int:
-        if self._ours is None or len(self._ours) < message.nbytes:
-            descriptor = _anonymous_file(message.nbytes)
-            try:
-                self._ours = mmap.mmap(descriptor, 0)
-                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor)
-                self._socket.sendmsg([b"\0"], [rights], _QUIETLY)
-            finally:
+    __del__ = close
+
+    def _flags(self, message: Message) -> int:
+        # If an array over the other end's arena has been kept, that end must take a new one.
+        if self._theirs is not None and self._theirs.views:
+            self._theirs = None
+        return _MAY_REUSE * (self._theirs is not None) | _IS_PLAIN * message.is_plain
+
+    def _send(self, tag: int, flags: int, data: bytes) -> None:
+        with self._sending:
+            self._socket.sendall(_HEADER.pack(len(data), tag, flags) + data, _QUIETLY)
+
+    def _send_in_arena(self, tag: int, message: Message) -> None:
+        extents = _extents(message)
+        size, arena, descriptors = extents[-1][1], self._ours, []
+        try:
+            if arena is None or arena.size < size:
+                self._ours = None
+                descriptors.append(_anonymous_file(size))
+                arena = Arena(descriptors[0], size)
+            _lay_out(message, memoryview(arena), extents)
+            data = pickle.dumps(extents)
+            frame = _HEADER.pack(len(data), tag, self._flags(message) | _IN_ARENA) + data
+            rights = [
+                (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", each))
+                for each in descriptors
+            ]
+            with self._sending:
+                sent = self._socket.sendmsg([frame], rights, _QUIETLY)
+                if sent < len(frame):
+                    self._socket.sendall(frame[sent:], _QUIETLY)
+        except ConnectionError:
+            raise
+        except OSError as error:
+            raise _shortage(
+                f"{size:,} bytes could not be shared with another process ({error}). Raise the "
+                "system's limit on open files or on memory."
+            ) from error
+        finally:
+            for descriptor in descriptors:
                 os.close(descriptor)
-        for array, spot in message.arrays:
-            if array.dtype.names is not None:  # Assignment would skip the fields' padding.
-                self._ours[spot.offset : spot.offset + array.nbytes] = bytes(array.nbytes)
-            spot.view(self._ours)[...] = array
-        return _LAST_USE if len(self._ours) > _MOST_KEPT else 0
+        self._ours = arena if size <= _MOST_KEPT else None
 
     def _map_theirs(self, descriptor: int) -> None:
         try:
-            self._theirs = mmap.mmap(descriptor, 0)
+            with contextlib.suppress(OSError):  # Loading the frame will say so.
+                self._theirs = Arena(descriptor, os.fstat(descriptor).st_size)
         finally:
             os.close(descriptor)
-        self._alone = sys.getrefcount(self._theirs)
 
-    def _read(self, size: int) -> bytes:
-        parts = []
-        while size:
-            if not (part := self._socket.recv(size, socket.MSG_WAITALL)):
-                raise EOFError
-            parts.append(part)
-            size -= len(part)
-        return b"".join(parts)
+
+def _shortage(text: str) -> Exception:
+    from millstream.base.errors import DeviceError  # Which imports asyncio, so not at the start.
+
+    return DeviceError(text)
+
+
+def _extents(message: Message) -> list[tuple[int, int]]:
+    """Where its pickle and each of its buffers start and stop, in an arena."""
+    extents = [(0, message.nbytes)]
+    for buffer in message.buffers:
+        start = -(-extents[-1][1] // _ALIGNMENT) * _ALIGNMENT
+        extents.append((start, start + buffer.raw().nbytes))
+    return extents
+
+
+def _lay_out(message: Message, arena: memoryview, extents: list[tuple[int, int]]) -> None:
+    position = 0
+    for chunk in message.chunks:
+        position += copy(arena[position:], chunk)
+    for buffer, (start, stop) in zip(message.buffers, extents[1:], strict=True):
+        copy(arena[start:stop], buffer.raw())
+        if buffer in message.written:
+            message.written[buffer] = arena[start:stop]
+    message.buffers.clear()
 
 
 def _anonymous_file(nbytes: int) -> int:

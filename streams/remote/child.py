@@ -1,39 +1,44 @@
-"""A worker process's whole life: take a call, make it, and send back what came of it."""
+"""A worker process's whole life: take a request, carry it out, and send back what came of it."""
 
 import contextlib
 import fcntl
+import functools
 import os
+import pickle
 import select
 import signal
+import socket
 import sys
 import threading
 import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from millstream.streams.remote.channel import Channel, Message
-from millstream.streams.remote.replies import answer
+from millstream.base import host
+from millstream.streams.remote import generators, script
+from millstream.streams.remote.channel import Channel, Frame, Message, Tag
+from millstream.streams.remote.generators import Unwound
+from millstream.streams.remote.pickles import Pickler, open_request
+from millstream.streams.remote.relay import Relay
+from millstream.streams.remote.replies import Call, Reply, answer
+from millstream.streams.remote.settings import Follower
+
+UNWIND = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, UNWIND)
+"""A worker starts with these blocked. The first two are its parent's to act on."""
 
 # While calls follow each other within this many seconds, the process looks for the next one instead
 # of sleeping, since waking up costs more than a small call.
 _BRISK = 300e-6
 
+_SCALARS = frozenset({bool, float, int, type(None)})
+
 
 def serve(descriptor: int, lifeline: int) -> None:
     _die_with_parent(lifeline)
     os.set_inheritable(descriptor, False)
-    channel = Channel(descriptor)
-    # A copy of this end in a function's own child would hide this process's death.
-    os.register_at_fork(after_in_child=channel.close)
-    poller, is_brisk = select.poll(), False
-    poller.register(descriptor, select.POLLIN)
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            deadline = time.perf_counter() + _BRISK
-            while is_brisk and not poller.poll(0) and time.perf_counter() < deadline:
-                os.sched_yield()
-            data = channel.receive()[1]
-            is_brisk = time.perf_counter() < deadline
-            _answer(channel, data)
-            del data
+    with contextlib.suppress(EOFError, ConnectionError, Unwound):
+        _Server(Channel(socket.socket(fileno=descriptor))).serve()
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -52,11 +57,108 @@ def _die_with_parent(lifeline: int) -> None:
     threading.Thread(target=watch, name="millstream-lifeline", daemon=True).start()
 
 
-def _answer(channel: Channel, data: bytes) -> None:
-    how, message = answer(channel.load, data, Message.of_reply)
-    try:  # The process may be killed at any time.
-        sys.stdout.flush()
-        sys.stderr.flush()
-    except (AttributeError, OSError, ValueError):
-        pass
-    channel.send(message, how)
+class _Server:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._settings = Follower()
+        self._is_calling = self._is_unwinding = False
+        self._poller = select.poll()
+        self._poller.register(channel.descriptor, select.POLLIN)
+        self._is_brisk = False
+
+    def serve(self) -> None:
+        Relay(self._channel).install()
+        host.cancel_requested = self._cancel_requested
+        # A child that a call has forked goes on seeing the arena that its arguments are in.
+        os.register_at_fork(after_in_parent=self._channel.give_up_arena, after_in_child=self._leave)
+        for number in SIGNALS:  # An ignored signal would be ignored by the programs that it runs.
+            signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        while not self._is_unwinding:
+            self._answer()
+
+    def _answer(self) -> None:
+        frame = self._receive()
+        if frame.tag == Tag.CANCEL:  # Its call had just returned.
+            return
+        self._is_calling = is_call = frame.tag == Tag.CALL
+        load = self._call if is_call else self._preparation
+        how, message = answer(functools.partial(load, frame), _pack)
+        self._is_calling = False
+        try:  # The process may be killed at any time.
+            sys.stdout.flush()
+            sys.stderr.flush()
+        except (AttributeError, OSError, ValueError):
+            pass
+        if not self._is_unwinding:
+            self._reply(how, message)
+
+    def _receive(self) -> Frame:
+        deadline = time.perf_counter() + _BRISK
+        while (frame := self._channel.take()) is None:
+            while self._is_brisk and not self._poller.poll(0) and time.perf_counter() < deadline:
+                os.sched_yield()
+            self._channel.read()
+        self._is_brisk = time.perf_counter() < deadline
+        return frame
+
+    def _reply(self, how: int, message: Message) -> None:
+        try:
+            self._channel.send(how, message)
+        except RuntimeError as error:  # A DeviceError: there is no room for it.
+            self._channel.send(Reply.RAISED, _pack((error, ""), ()))
+
+    def _call(self, frame: Frame) -> Call:
+        function, args, kwargs, only_read, errstate, through = open_request(frame.load())
+        call = functools.partial(
+            through or generators.call, functools.partial(function, *args, **kwargs)
+        )
+        context = generators.shared_context.copy()
+        if errstate is not None:
+            context.run(_set_errstate, *errstate)
+        return functools.partial(context.run, call), only_read
+
+    def _preparation(self, frame: Frame) -> Call:
+        settings, modules = frame.load()
+        self._settings.follow(settings)
+        generators.shared_context.run(script.import_modules, modules)
+        if (
+            modules
+        ):  # A module may set a level as it is imported, which the parent has since changed.
+            self._settings.set_levels(settings.levels)
+        return bool, ()
+
+    def _cancel_requested(self) -> bool:
+        """The parent sends nothing else during a call."""
+        return self._is_unwinding or (self._is_calling and self._channel.has_news())
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if number == UNWIND and not self._is_unwinding:
+            self._is_unwinding = True
+            raise Unwound
+
+    def _leave(self) -> None:
+        """In a call's own child. Its copy of the socket would hide this process's death."""
+        self._channel.close()
+        host.cancel_requested = bool
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _set_errstate(modes: dict[str, Any], callback: Callable[..., object] | None) -> None:
+    import numpy as np
+
+    np.seterr(**modes)
+    np.seterrcall(callback)
+
+
+def _pack(value: object, only_read: Sequence[Any]) -> Message:
+    message = Message()
+    if type(value) in _SCALARS:
+        message.write(pickle.dumps(value, 5))
+        message.is_plain = True
+    else:
+        pickler = Pickler(message, message.is_in_band)
+        pickler.dump_reply(value, only_read)
+        message.is_plain = pickler.is_plain
+    return message

@@ -8,7 +8,7 @@ import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from typing import Any, NamedTuple
+from typing import Any
 
 from millstream.memory.allocator import HostArray
 from millstream.streams.calls.functions import FunctionWork
@@ -16,9 +16,9 @@ from millstream.streams.core import Arguments, conclude, mark_running
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import cancelled
 from millstream.streams.engine.work import PENDING, Placement
-from millstream.streams.remote.failures import replied, unloadable, unpicklable
+from millstream.streams.remote.failures import result_of, unpicklable
 from millstream.streams.remote.pickles import Pickler
-from millstream.streams.remote.replies import RETURNED, answer
+from millstream.streams.remote.replies import Pickled, answer_pickled, with_written
 
 
 class _Call:
@@ -27,62 +27,38 @@ class _Call:
     In this process it runs in its task's context. It goes to another by cloudpickle.
     """
 
-    def __init__(self, name: str, call: Callable[[], object], written: list[HostArray]) -> None:
+    def __init__(self, name: str, call: Callable[[], object], arguments: Arguments) -> None:
         self.__name__ = name
         self.refusal: Exception | None = None  # Executors each report this in a way of their own.
         self.thread = 0  # That of this process which is running it.
-        self._parts = [(call, written)]
+        self._parts = [(call, arguments.written.copy())]
+        self._only_read = arguments.only_read  # It is emptied as the task ends.
         self.context = contextvars.copy_context()
         self._token = uuid.uuid4().hex  # Dask would make one call of two that are equal.
 
     def __call__(self) -> tuple[object, list[HostArray]]:
         self.thread = threading.get_ident()
-        return self.context.run(_with_written, *self._parts.pop())
+        return self.context.run(with_written, *self._parts.pop())
 
     def __dask_tokenize__(self) -> str:
         return self._token
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            Pickler(file := io.BytesIO()).dump_call(_with_written, self._parts[0], {})
-            return functools.partial, (_call_pickled, file.getvalue())
+            call, written = self._parts[0]
+            pickler = Pickler(file := io.BytesIO())
+            pickler.lend(written, self._only_read)
+            pickler.dump_request((functools.partial(with_written, call, written), self._only_read))
+            return functools.partial, (answer_pickled, file.getvalue())
         except Exception as error:
             self.refusal = unpicklable(self.__name__, error)
             raise
 
 
-def _with_written(
-    call: Callable[[], object], written: list[HostArray]
-) -> tuple[object, list[HostArray]]:
-    return call(), written
-
-
-class _Pickled(NamedTuple):
-    """What came of a call in another process, as `replies.answer` gives it."""
-
-    how: int
-    data: bytes
-
-
-def _call_pickled(data: bytes) -> _Pickled:
-    return _Pickled(*answer(pickle.loads, data, _pack))
-
-
-def _pack(value: object) -> bytes:
-    Pickler(file := io.BytesIO()).dump(value)
-    return file.getvalue()
-
-
-def _unpack(name: str, reply: object) -> Any:
-    if not isinstance(reply, _Pickled):
+def _unpack(name: str, reply: Any) -> Any:
+    if not isinstance(reply, Pickled):
         return reply
-    try:
-        value = pickle.loads(reply.data)
-    except Exception as error:
-        raise unloadable(name, error) from error
-    if reply.how != RETURNED:
-        raise replied(name, reply.how, value)
-    return value
+    return result_of(name, reply.how, functools.partial(pickle.loads, reply.data))
 
 
 class ExecutorWork(FunctionWork):
@@ -101,7 +77,7 @@ class ExecutorWork(FunctionWork):
         mark_running(node)
         args, kwargs = self._arguments.fill()
         function = functools.partial(self._function, *args, **kwargs)
-        call = self._call = _Call(self.label.name, function, self._arguments.written.copy())
+        call = self._call = _Call(self.label.name, function, self._arguments)
         try:
             future = self._future = self._executor.submit(call)
         except Exception as error:

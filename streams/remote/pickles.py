@@ -1,83 +1,184 @@
-"""cloudpickle, with care for what a script or a notebook defines, which travels by value.
+"""cloudpickle, mended where a value would not arrive as it left."""
 
-Such a class comes back by name. By value, it would overwrite the methods of the original.
-
-Such a function is slow to pickle. So its pickle is reused while nothing in it can have changed: it
-has no closure, and its defaults and the globals that it names are the same modules and scalars.
-"""
-
-import operator
+import contextlib
+import functools
+import importlib
 import os
 import pickle
 import sys
 import weakref
-from collections.abc import Callable
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Protocol
 
 import cloudpickle
 
-_FIXED = frozenset({ModuleType, CodeType, bool, bytes, float, int, str, type(None)})
+if TYPE_CHECKING:
+    from millstream.streams.remote.arrays import HostArray, Placed
 
-_pickles = weakref.WeakKeyDictionary[FunctionType, tuple[list[str], list[Any], int, bytes]]()
-_sent = weakref.WeakValueDictionary[bytes, type]()  # Classes, by the names that they went under.
+LARGE = 64 << 10
+"""Bytes. Anything smaller is quicker inside a pickle than beside it."""
+
+MAINS = ("__main__", "__mp_main__")  # It is the second in a process that multiprocessing spawned.
+
+CACHED = type(functools.cache(int))
+
+# A class that went by value comes back by name. By value, it would overwrite the original.
+_sent = weakref.WeakValueDictionary[bytes, type]()
 _names = weakref.WeakKeyDictionary[type, bytes]()
 _received = weakref.WeakKeyDictionary[type, bytes]()
 
 
+class File(Protocol):
+    def write(self, data: bytes, /) -> object: ...
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    _called: object = None
-    _classes: list[tuple[type, bytes]] | None = None  # Those of a call that go by value.
+    """For one message. The lists are of the arrays that stand for a call's buffers."""
 
-    def dump_call(self, function: object, args: object, kwargs: object) -> None:
-        """For `take_call`. The list of classes fills as the parts before it are pickled."""
-        self._called, self._classes = function, []
-        self.dump((args, kwargs, function, self._classes))
+    is_plain = True
+    """Whether it has met only built-in values and NumPy's, which load with no import of note."""
 
-    def reducer_override(self, value: object) -> Any:
-        if value is self._called and type(value) is FunctionType:
-            # With another function of the script among its arguments, they must share globals.
-            if not self.globals_ref and (data := _reusable_pickle(value)) is not None:
-                return pickle.loads, (data,)
-        elif isinstance(value, type):
-            if self._classes is None and value in _received:
-                return _sent_class, (_received[value],)
-            reduced = super().reducer_override(value)
-            if self._classes is not None and reduced is not NotImplemented:
-                name = _names.setdefault(value, os.urandom(16))
-                _sent[name] = value
-                self._classes.append((value, name))
-            return reduced
+    def __init__(
+        self, file: File, is_in_band: Callable[[pickle.PickleBuffer], bool] | None = None
+    ) -> None:
+        super().__init__(file, 5, is_in_band)
+        self.placed: dict[int, Placed] = {}  # By their arrays' ids.
+        self._only_read: Sequence[HostArray] = ()
+        self._classes: list[tuple[type, bytes]] | None = None  # Those of a request, by value.
+
+    def lend(self, written: Sequence["HostArray"], only_read: Sequence["HostArray"]) -> None:
+        """The request that follows has these among its arguments."""
+        if written:
+            from millstream.streams.remote import arrays
+
+            self.placed = {
+                id(each.array): each for each in arrays.place_written(written, only_read)
+            }
+
+    def dump_request(self, request: object) -> None:
+        """For `open_request`. The list of classes fills as the part before it is pickled."""
+        self._classes = []
+        self.dump((request, self._classes))
+
+    def dump_reply(self, reply: object, only_read: Sequence["HostArray"] = ()) -> None:
+        """As from a thread, a view of a buffer that was only read arrives as a writable copy."""
+        self._only_read = only_read
+        self.dump(reply)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        numpy = sys.modules.get("numpy")
+        if kind is getattr(numpy, "ndarray", None):
+            return self._reduce_array(value)
+        self.is_plain = self.is_plain and numpy is not None and is_numpys(value)
+        if issubclass(kind, BaseException):
+            return _reduce_exception(value)
+        if issubclass(kind, type):
+            return self._reduce_class(value)
+        if kind is CACHED and not is_importable(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if (
+            issubclass(kind, ModuleType) and kind is not ModuleType
+        ):  # cloudpickle knows no subclass.
+            return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
 
+    def _reduce_array(self, array: "HostArray") -> Any:
+        if (placed := self.placed.get(id(array))) is not None:
+            return placed.reduce()
+        if self._only_read and not array.flags.writeable:
+            import numpy as np
 
-def take_call(loaded: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    args, kwargs, function, classes = loaded
+            if any(np.may_share_memory(array, each) for each in self._only_read):
+                return _same, (array.copy("K"),)
+        is_simple = array.nbytes < LARGE and array.flags.c_contiguous
+        if is_simple or array.dtype.hasobject or not array.nbytes:
+            return NotImplemented
+        from millstream.streams.remote import arrays
+
+        return arrays.place(array).reduce()
+
+    def _reduce_class(self, kind: type) -> Any:
+        if self._classes is None and kind in _received:
+            return _sent_class, (_received[kind],)
+        reduced = super().reducer_override(kind)
+        if self._classes is not None and reduced is not NotImplemented:
+            name = _names.setdefault(kind, os.urandom(16))
+            _sent[name] = kind
+            self._classes.append((kind, name))
+        return reduced
+
+
+def open_request(loaded: Any) -> Any:
+    request, classes = loaded
     if classes:
         _received.update(classes)
-    return function, args, kwargs
+    return request
+
+
+def is_numpys(value: object) -> bool:
+    """Whether it is a dtype or a scalar, or what NumPy pickles one of those or an array with."""
+    module = getattr(value if callable(value) else type(value), "__module__", None)
+    is_inner = isinstance(module, str) and module.startswith(("numpy._core", "numpy.dtypes"))
+    return is_inner or module == "numpy"
+
+
+def is_importable(value: Any) -> bool:
+    """Whether it is a function, a class or the like, which pickle can find by its name."""
+    if not callable(value):
+        return False
+    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+    if not (isinstance(module, str) and isinstance(name, str)) or module in MAINS:
+        return False
+    found: object = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found is value and not goes_by_value(module)
+
+
+def goes_by_value(module: str) -> bool:
+    """Whether the program has asked cloudpickle for that."""
+    asked = cloudpickle.list_registry_pickle_by_value()
+    return bool(asked) and any(f"{module}.".startswith(f"{each}.") for each in asked)
+
+
+def _same(value: object) -> object:
+    return value
 
 
 def _sent_class(name: bytes) -> type:
     return _sent[name]
 
 
-def _reusable_pickle(function: FunctionType) -> bytes | None:
-    if function.__module__ != "__main__" or function.__closure__ or function.__dict__:
-        return None
-    names, old, modules, data = _pickles.get(function) or (_named(function.__code__), [], 0, b"")
-    parts = [function.__code__, function.__kwdefaults__, *(function.__defaults__ or ())]
-    parts += map(function.__globals__.get, names)
-    # The pickle also names the submodules that had been imported.
-    if (modules, len(parts)) == (len(sys.modules), len(old)) and all(map(operator.is_, parts, old)):
-        return data
-    if not _FIXED.issuperset(map(type, parts)) or (old and old[0] is not parts[0]):
-        return None
-    data = bytes(cloudpickle.dumps(function))
-    _pickles[function] = names, parts, len(sys.modules), data
-    return data
+def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
 
 
-def _named(code: CodeType) -> list[str]:
-    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
-    return [*code.co_names, *[name for each in inner for name in _named(each)]]
+def _reduce_exception(error: Any) -> Any:
+    """pickle would call its class with its `args`, which few classes' `__init__` takes."""
+    kind = type(error)
+    base: Any = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+    if (kind.__reduce__, kind.__reduce_ex__) != (base.__reduce__, base.__reduce_ex__):
+        return NotImplemented
+    _, args, *state = base.__reduce__(error)
+    if isinstance(error, BaseExceptionGroup):
+        args = error.message, error.exceptions
+    slots = [name for each in kind.__mro__ for name in vars(each).get("__slots__", ())]
+    fields = {name: getattr(error, name) for name in slots if hasattr(error, name)}
+    fields = {name: value for name, value in fields.items() if not name.startswith("__")}
+    fields |= {**(state[0] if state else {}), "args": error.args}
+    return _new_exception, (kind, base, args), fields, None, None, _fill_exception
+
+
+def _new_exception(kind: type[Any], base: type[Any], args: tuple[object, ...]) -> Any:
+    error = base.__new__(kind, *args)
+    # A subclass may have kept other `args` than its base takes, and then has none of its fields.
+    with contextlib.suppress(TypeError):
+        base.__init__(error, *args)
+    return error
+
+
+def _fill_exception(error: BaseException, fields: dict[str, object]) -> None:
+    for name, value in fields.items():
+        object.__setattr__(error, name, value)

@@ -1,4 +1,4 @@
-"""A worker process, as its parent holds it.
+"""A worker process, as the operating system has it.
 
 It is started as a plain subprocess. Each of multiprocessing's own ways would either fork a process
 that has threads, or import the main module again and leave a helper process behind.
@@ -6,91 +6,174 @@ that has threads, or import the main module again and leave a helper process beh
 
 import contextlib
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import weakref
-from multiprocessing import connection
+from collections.abc import Mapping
+
+import psutil
 
 from millstream.base.errors import DeviceError
+from millstream.base.native import Lock
 from millstream.streams.remote.channel import Channel
+from millstream.streams.remote.child import SIGNALS, UNWIND
 
-_START = (
-    "import sys; ends = map(int, sys.argv[1:3]); sys.path[:] = sys.argv[3:]; del sys.argv[1:]"
-    "\nfrom millstream.streams.remote.child import serve; serve(*ends)"
-)
-_GRACE = 0.5  # The seconds that an idle process has to run its exit handlers.
+# It leaves no name in `__main__`, which is to hold the globals of the parent's script.
+_START = """(lambda sys: (
+    sys.path.__init__({path!r}), sys.argv.__init__({argv!r}),
+    __import__("millstream.streams.remote.child", fromlist=["serve"]).serve({end}, {lifeline}),
+))(__import__("sys"))"""
 
+# A fork during a start would copy descriptors whose closing someone is waiting for.
+_starting = threading.RLock()
 _live: "weakref.WeakSet[Process]" = weakref.WeakSet()
 
 
-def place() -> tuple[str | None, list[str]]:
-    """This process's directory, unless that has been removed, and its path for imports."""
-    try:
-        return os.getcwd(), sys.path.copy()
-    except OSError:
-        return None, sys.path.copy()
-
-
 class Process:
-    """One thread at a time uses it, but any may `kill` it until `end` is called."""
+    """One thread starts it and ends it. Any may `ring`."""
 
-    def __init__(self) -> None:
-        self.place = place()
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._family: list[psutil.Process] = []
+        self._lock = Lock()  # For the bell, which must not be closed as it is rung.
         try:
-            with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-                near, far = map(theirs.enter_context, connection.Pipe())
-                watched, self._lifeline = connection.Pipe(duplex=False)
-                theirs.enter_context(watched)
-                ours.enter_context(self._lifeline)
-                self.channel = Channel(os.dup(near.fileno()))
-                ours.callback(self.channel.close)
-                passed = far.fileno(), watched.fileno()
-                command = [sys.executable, "-X", "faulthandler", "-c", _START]
-                self._child = subprocess.Popen(
-                    [*command, *map(str, (*passed, *self.place[1]))],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=passed,
-                    start_new_session=True,  # So Ctrl-C misses it, and a kill takes its children.
-                )
-                ours.pop_all()
+            with _starting:
+                self._spawn(environment)
+                _live.add(self)
         except OSError as error:
             raise DeviceError(
                 f"No worker process could be started ({error}). Lower the queue's concurrency, or "
                 "raise the system's limit on processes or on open files."
             ) from error
-        _live.add(self)
+        self._poller = select.poll()
+        self._poller.register(self.channel.descriptor, select.POLLIN)
+        self._poller.register(self._bell, select.POLLIN)
 
-    def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._child.pid, signal.SIGKILL)
+    def _spawn(self, environment: Mapping[str, str]) -> None:
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+            near, far = socket.socketpair()
+            ours.enter_context(near)
+            theirs.enter_context(far)
+            watched, self._lifeline = os.pipe()
+            theirs.callback(os.close, watched)
+            ours.callback(os.close, self._lifeline)
+            self._bell, self._ringer = map(ours.enter_context, socket.socketpair())
+            self._ringer.setblocking(False)
+            path = [each for each in sys.path if isinstance(each, str)]
+            start = _START.format(path=path, argv=sys.argv, end=far.fileno(), lifeline=watched)
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+            theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            self._child = subprocess.Popen(
+                [sys.executable, *_interpreter_flags(), "-c", start],
+                stdin=subprocess.DEVNULL,
+                env={**os.environ, **environment},
+                pass_fds=(far.fileno(), watched),
+                start_new_session=True,  # So Ctrl-C misses it, and a kill takes its children.
+            )
+            self.channel = Channel(near)
+            ours.pop_all()
 
-    def dismiss(self) -> None:
-        """Have it exit, if it is idle."""
-        self.channel.close()
+    def wait_for_news(self, seconds: float) -> bool:
+        """Whether the channel can be read. False after that long, or after a `ring`."""
+        ready = dict(self._poller.poll(min(max(seconds, 0), 1e6) * 1e3))
+        if self._bell.fileno() in ready:
+            self._bell.recv(4096)
+        return self.channel.descriptor in ready
+
+    def ring(self) -> None:
+        with contextlib.suppress(OSError):  # It is full of rings, or closed.
+            self._lock.call(self._ringer.send, b"\0")
+
+    def memory(self) -> int:
+        """The bytes that it holds."""
+        try:
+            return int(psutil.Process(self._child.pid).memory_info().rss)
+        except (psutil.Error, OSError):
+            return 0
+
+    def unwind(self) -> None:
+        """Have its call raise, and then have it exit."""
+        self.find_family()
+        self._child.send_signal(UNWIND)
+
+    def find_family(self) -> None:
+        """Note all that it has started, for `end`. Orphans can be told only by their session."""
+        pid = self._child.pid
+        with contextlib.suppress(psutil.Error, OSError):
+            self._family += psutil.Process(pid).children(recursive=True)
+        with contextlib.suppress(OSError):
+            for other in psutil.pids():
+                with contextlib.suppress(psutil.Error, OSError):
+                    if other != pid and os.getsid(other) == pid:
+                        self._family.append(psutil.Process(other))
+
+    def exits_within(self, seconds: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(max(seconds, 0))
+        return self._child.returncode is not None
 
     def end(self) -> int:
-        """Returns its exit status, which is minus the signal if one ended it."""
-        self.dismiss()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(_GRACE)
+        """Kill what is left. Returns its exit status, which is minus the signal if one ended it."""
+        group = self._child.pid  # While it has members, its number can't be reused.
         if self._child.returncode is None:
-            self.kill()
+            self._child.send_signal(signal.SIGSTOP)  # So that it starts no more.
+            self.find_family()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, signal.SIGKILL)
+        killed = [each for each in self._family if _kill(each)]
         status = self._child.wait()
-        self.kill()  # Whatever it has started. Their group keeps its number from being reused.
-        self._lifeline.close()
+        # In a container's first process, the orphans are now this one's children.
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.waitpid(-group, 0)
+        for each in killed:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(each.pid, 0)
+        with _starting:
+            _live.discard(self)
+            self._lock.call(self._close)
         return status
 
-    def _disown(self) -> None:
+    def disown(self) -> None:
+        """In a forked child."""
+        self._close()
         self.channel.close()
-        self._lifeline.close()
-        self._child.returncode = 0  # It is not this process's child.
+        self._child.returncode = 0
+
+    def _close(self) -> None:
+        os.close(self._lifeline)
+        self._bell.close()
+        self._ringer.close()
 
 
-def _after_fork() -> None:
+def _interpreter_flags() -> list[str]:
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    for name, value in {**sys._xoptions, "faulthandler": True}.items():
+        flags += ["-X", name if value is True else f"{name}={value}"]
+    return [*flags, "-P"]  # Or `-c` would put the current directory on its path as it starts.
+
+
+def _kill(process: psutil.Process) -> bool:
+    try:
+        process.kill()  # It checks that the number is still that process's.
+    except (psutil.Error, OSError):
+        return False
+    return True
+
+
+def _after_fork_in_child() -> None:
+    global _starting
+    _starting = threading.RLock()
     for process in list(_live):
-        process._disown()
+        process.disown()
+    _live.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(
+    before=lambda: _starting.acquire(),
+    after_in_parent=lambda: _starting.release(),
+    after_in_child=_after_fork_in_child,
+)

@@ -1,18 +1,19 @@
 """In another process: making a call, and pickling whatever comes of it."""
 
-import contextlib
 import enum
+import io
 import pickle
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CoroutineType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-import cloudpickle
-
-from millstream.streams.remote.pickles import take_call
+from millstream.streams.remote.pickles import Pickler, open_request
 
 Packed = TypeVar("Packed")
+
+Call: TypeAlias = tuple[Callable[[], object], Sequence[Any]]
+"""What is to be called, and the arrays of the buffers that it only reads."""
 
 RETURNED = 0
 
@@ -28,64 +29,26 @@ class Reply(enum.IntEnum):
 
 
 def answer(
-    load: Callable[[bytes], object], data: bytes, pack: Callable[[object], Packed]
+    load: Callable[[], Call], pack: Callable[[object, Sequence[Any]], Packed]
 ) -> tuple[int, Packed]:
-    how, value = _call(load, data)
     try:
-        return how, pack(value)
+        call, only_read = load()
     except BaseException as error:
-        return Reply.BAD_RESULT.value, pack((_summary(error), ""))
-
-
-def _call(load: Callable[[bytes], object], data: bytes) -> tuple[int, Any]:
+        return Reply.BAD_CALL, pack((_summary(error), _story(error)), ())
     try:
-        function, args, kwargs = take_call(load(data))
+        result = call()
     except BaseException as error:
-        return Reply.BAD_CALL.value, (_summary(error), _story(error))
-    try:
-        result = function(*args, **kwargs)
-    except BaseException as error:
-        sent = _portable(error)
-        if sent is None:
-            return Reply.BAD_EXCEPTION.value, (_summary(error), _story(error))
-        return Reply.RAISED.value, (sent, _story(error))
+        try:
+            return Reply.RAISED, pack((error, _story(error)), only_read)
+        except Exception:
+            return Reply.BAD_EXCEPTION, pack((_summary(error), _story(error)), ())
     if type(result) is CoroutineType:
         result.close()
-        return Reply.COROUTINE.value, ("", "")
-    return RETURNED, result
-
-
-def _portable(error: BaseException) -> object | None:
-    """What unpickles as the exception. Of two forms, one that keeps its message comes first."""
-    found = None
-    for form in (error, _Rebuilt(error)):
-        with contextlib.suppress(Exception):
-            copy = pickle.loads(cloudpickle.dumps(form))
-            if type(copy) is type(error):
-                found = form if found is None else found
-                if str(copy) == str(error):
-                    return form
-    return found
-
-
-class _Rebuilt:
-    """Pickles an exception whose `__init__` doesn't take its `args`, as pickle assumes it does."""
-
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        error = self._error
-        slots = [name for kind in type(error).__mro__ for name in vars(kind).get("__slots__", ())]
-        fields = {name: getattr(error, name) for name in slots if not name.startswith("__")}
-        return _rebuild, (type(error), error.args, {**fields, **vars(error)})
-
-
-def _rebuild(kind: type[BaseException], args: tuple[object, ...], fields: dict[str, Any]) -> Any:
-    error = kind.__new__(kind)
-    for name, value in {"args": args, **fields}.items():
-        object.__setattr__(error, name, value)
-    return error
+        return Reply.COROUTINE, pack(("", ""), ())
+    try:
+        return RETURNED, pack(result, only_read)
+    except Exception as error:
+        return Reply.BAD_RESULT, pack((_summary(error), ""), ())
 
 
 def _summary(error: BaseException) -> str:
@@ -93,5 +56,30 @@ def _summary(error: BaseException) -> str:
 
 
 def _story(error: BaseException) -> str:
-    below_call = error.__traceback__ and error.__traceback__.tb_next
-    return "".join(traceback.format_exception(type(error), error, below_call)).rstrip()
+    """Its traceback, from where our own frames end."""
+    link = error.__traceback__
+    while link is not None and link.tb_frame.f_globals.get("__package__") == __package__:
+        link = link.tb_next
+    return "".join(traceback.format_exception(type(error), error, link)).rstrip()
+
+
+# The rest is for a caller's executor, which has its own way to carry a call and its result.
+
+
+class Pickled(NamedTuple):
+    how: int
+    data: bytes
+
+
+def answer_pickled(data: bytes) -> Pickled:
+    how, reply = answer(lambda: open_request(pickle.loads(data)), _pack)
+    return Pickled(int(how), reply)
+
+
+def with_written(call: Callable[[], object], written: list[Any]) -> tuple[object, list[Any]]:
+    return call(), written
+
+
+def _pack(value: object, only_read: Sequence[Any]) -> bytes:
+    Pickler(file := io.BytesIO()).dump_reply(value, only_read)
+    return file.getvalue()

@@ -10,16 +10,16 @@ from millstream.scheduler.backends.pytorch.executor import Issuer
 from millstream.scheduler.backends.pytorch.native_streams import NativeStreams
 from millstream.scheduler.backends.pytorch.ops.builders import KIND
 from millstream.scheduler.backends.pytorch.staging import Staging
-from millstream.scheduler.backends.threads import Threads, default_workers
+from millstream.scheduler.backends.threads import Threads
 from millstream.scheduler.options import Options
 
 
 def backend_on(driver: Accelerator | None, options: Options) -> Backend:
-    workers = options.workers or default_workers()
     if driver is None:  # An op on the CPU is complete when its call returns, as NumPy's is.
         blas.include(torch.get_num_threads, torch.set_num_threads)
-        return Backend(Threads(workers), SharedAllocator(), (f"{KIND}:cpu", KIND), options)
+        threads = Threads(options.workers, blas_threads=options.blas_threads)
+        return Backend(threads, SharedAllocator(), (f"{KIND}:cpu", KIND), options)
     streams = NativeStreams(driver)
     allocator = StagingAllocator(driver, streams, Staging(driver, options.memory_limit))
     kinds = f"{KIND}:{driver.device.type}", KIND
-    return Backend(Issuer(workers, driver, streams), allocator, kinds, options)
+    return Backend(Issuer(options, driver, streams), allocator, kinds, options)

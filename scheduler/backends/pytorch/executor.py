@@ -6,6 +6,7 @@ from millstream.scheduler.backends.pytorch.drivers import Accelerator, fault_of
 from millstream.scheduler.backends.pytorch.fences import NativeStream
 from millstream.scheduler.backends.pytorch.native_streams import NativeStreams
 from millstream.scheduler.backends.threads import Threads
+from millstream.scheduler.options import Options
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.work import ISSUED, PENDING, Kind, Placement
@@ -24,8 +25,8 @@ class Issuer(Threads):
     news of what came before it.
     """
 
-    def __init__(self, workers: int, driver: Accelerator, streams: NativeStreams) -> None:
-        super().__init__(workers, asynchronous=True)
+    def __init__(self, options: Options, driver: Accelerator, streams: NativeStreams) -> None:
+        super().__init__(options.workers, blas_threads=options.blas_threads, asynchronous=True)
         self._driver = driver
         self._streams = streams
 

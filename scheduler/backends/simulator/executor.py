@@ -86,8 +86,7 @@ class Simulator(Executor):
                 workers.release(node)
             return
         self._prepare_memory(node)
-        if node.timed:
-            node.started = self.engine.now()
+        node.started = self.engine.now()
         if self._takes_time_first(node):
             self._world.offer(Move("run", node, self._run), self._world.duration(node))
         else:
@@ -173,8 +172,7 @@ class Simulator(Executor):
             if deps := node.waits_for():
                 self._behind.setdefault(deps[0], []).append(node)
                 return
-            if node.timed:
-                node.started = self.engine.now()
+            node.started = self.engine.now()
             if not node.is_marker:
                 delay = 0 if node.failure else self._world.duration(node)
                 self._world.offer(Move("complete", node, self._land), delay)

@@ -1,0 +1,89 @@
+"""Pickling a call for a worker process."""
+
+import functools
+from collections.abc import Callable, Container, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from millstream.streams.remote.channel import Message
+from millstream.streams.remote.pickles import LARGE, is_importable, is_numpys
+from millstream.streams.remote.script import Needs, ScriptPickler, name_in_script
+
+if TYPE_CHECKING:
+    from millstream.streams.remote.arrays import HostArray, Placed
+
+Errstate: TypeAlias = tuple[Any, Any] | None
+"""What `np.geterr` and `np.geterrcall` give, unless that is the default."""
+
+
+class Request(NamedTuple):
+    function: Callable[..., object]
+    args: Sequence[object] = ()
+    kwargs: dict[str, object] = {}  # noqa: RUF012
+    only_read: Sequence["HostArray"] = ()
+    errstate: Errstate = None
+    through: Callable[..., object] | None = None  # What the worker gives the call to, to be made.
+
+
+class Packed(NamedTuple):
+    message: Message
+    needs: Needs
+    placed: Sequence["Placed"]  # The arrays that it may write.
+
+    def copy_back(self) -> None:
+        for each in self.placed:
+            if (raw := self.message.written[each.span.buffer]) is not None:
+                each.copy_back(raw)
+
+
+def pack(
+    request: Request, written: Sequence["HostArray"] = (), by_value: Container[str] = ()
+) -> Packed:
+    message = Message()
+    pickler = ScriptPickler(message, message.is_in_band, by_value)
+    pickler.lend(written, request.only_read)
+    placed = [pickler.placed[id(array)] for array in written if array.nbytes]
+    message.written = dict.fromkeys(each.span.buffer for each in placed)
+    pickler.dump_request(tuple(request))
+    return Packed(message, pickler.needs, placed)
+
+
+def pack_if_quick(request: Request) -> Packed | None:
+    """On the event loop. None if it is large, or if pickling it would run the program's code."""
+    message = _SmallMessage()
+    pickler = _QuickPickler(message)
+    try:
+        pickler.dump_request(tuple(request))
+    except Exception:  # Any other than `_Slow` will come again, and be reported then.
+        return None
+    return Packed(message, pickler.needs, ())
+
+
+class _Slow(Exception):
+    pass
+
+
+class _SmallMessage(Message):
+    __slots__ = ()
+
+    def write(self, chunk: bytes) -> None:
+        self.chunks.append(chunk)
+        self.nbytes += len(chunk)
+        if self.nbytes >= LARGE:
+            raise _Slow
+
+
+class _QuickPickler(ScriptPickler):
+    def reducer_override(self, value: Any) -> Any:
+        if is_importable(value):
+            self.needs.modules.add(value.__module__)
+            return NotImplemented
+        if type(value) is np.ndarray:
+            is_quick = value.nbytes < LARGE
+        else:
+            is_known = type(value) is functools.partial or is_numpys(value)
+            is_quick = is_known or name_in_script(value) is not None
+        if not is_quick:
+            raise _Slow
+        return super().reducer_override(value)
