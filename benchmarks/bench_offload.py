@@ -1,30 +1,24 @@
-"""Processes, streaming and batching, each beside what an asyncio program would use instead."""
+"""Streaming and batching, each beside what an asyncio program would use instead."""
 
 import asyncio
 import gc
 import json
-import multiprocessing
 import time
-import types
-from concurrent.futures import ProcessPoolExecutor
 
-import numpy as np
 import psutil
 import trio
 from harness import Row, cost, speedup
-from offloaded import count, doubled, doubled_into
 from starlette.concurrency import iterate_in_threadpool
 
 import millstream as ms
 
-CALLS = 200
 ITEMS = 10_000
 CLIENTS = 256
 MILLION = 1_000_000
 
 
 async def rows():
-    for part in (in_processes, streaming, searching, flat_memory):
+    for part in (streaming, searching, flat_memory):
         for row in await trio.to_thread.run_sync(asyncio.run, collect(part)):
             yield row
 
@@ -37,56 +31,6 @@ async def collect(part):
 async def repeat(times, call, *args):
     for _ in range(times):
         await call(*args)
-
-
-def as_if_in_the_script(function):
-    return types.FunctionType(function.__code__, {"__name__": "__main__"})
-
-
-async def in_processes(device):
-    queue, loop = device.queue(concurrency=2, executor="process"), asyncio.get_running_loop()
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        peer = {"peer_name": "ProcessPoolExecutor"}
-        yield await speedup(
-            "awaiting a tiny call in a process",
-            lambda: repeat(CALLS, queue.run, count, 1),
-            lambda: repeat(CALLS, loop.run_in_executor, pool, count, 1),
-            **peer,
-            floor=2,
-            per=CALLS,
-        )
-        yield await speedup(
-            "the same with a function of the main script, which travels by value",
-            lambda: repeat(CALLS, queue.run, as_if_in_the_script(count), 1),
-            lambda: repeat(CALLS, loop.run_in_executor, pool, count, 1),
-            **peer,
-            floor=2,
-            per=CALLS,
-        )
-        array = np.ones(16 << 20, "float32")
-        source, target = queue.upload(array), device.empty(array.shape, array.dtype)
-        for work, ours in [
-            ("a 64 MB buffer in, and another written", (doubled_into, source, ms.writes(target))),
-            ("a 64 MB buffer in, and an array returned", (doubled, source)),
-        ]:
-            yield await speedup(
-                work,
-                lambda ours=ours: queue.run(*ours),
-                lambda: loop.run_in_executor(pool, doubled, array),
-                **peer,
-                floor=10,
-                rounds=7,
-            )
-    stream = device.stream()
-    yield await speedup(
-        "pure-Python work on two processes",
-        lambda: asyncio.gather(*[queue.run(count, 500_000) for _ in range(8)]),
-        lambda: asyncio.gather(*[stream.run(count, 500_000) for _ in range(8)]),
-        peer_name="one thread",
-        floor=1.7,
-        per=8,
-        rounds=11,
-    )
 
 
 async def streaming(device):

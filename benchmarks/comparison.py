@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import multiprocessing
 import os
 import sqlite3
@@ -14,6 +15,8 @@ from pathlib import Path
 import anyio
 import anyio.to_process
 import anyio.to_thread
+import loky
+import pebble
 
 import millstream as ms
 
@@ -28,6 +31,17 @@ def visit(folder):
 def finish_late(folder):
     time.sleep(1)
     Path(folder, "finished").touch()
+
+
+def clean_up_late(folder):
+    try:
+        time.sleep(2)
+    finally:
+        Path(folder, "cleaned").touch()
+
+
+def complain():
+    logging.getLogger("comparison").warning("From a worker.")
 
 
 async def most_at_once(call):
@@ -45,6 +59,26 @@ async def timeout_stops_it(call):
             await call(finish_late, folder)
         await asyncio.sleep(1)
         return not os.listdir(folder)
+
+
+async def unwinds(call):
+    with tempfile.TemporaryDirectory() as folder:
+        await call(bool)
+        with anyio.move_on_after(0.5):
+            await call(clean_up_late, folder)
+        await asyncio.sleep(0.5)
+        ran = bool(os.listdir(folder))
+        await asyncio.sleep(1.5)
+        return ran
+
+
+async def logs_here(call):
+    records, handler = [], logging.Handler()
+    handler.emit = records.append
+    logging.getLogger("comparison").addHandler(handler)
+    await call(complain)
+    await asyncio.sleep(0.2)
+    return bool(records)
 
 
 async def takes_a_lambda(call):
@@ -81,7 +115,7 @@ async def main():
             return await asyncio.to_thread(*call)
 
     of_threads = most_at_once, timeout_stops_it, takes_a_lambda, keeps_to_one_thread
-    of_processes = timeout_stops_it, takes_a_lambda, survives_a_crash
+    of_processes = timeout_stops_it, unwinds, takes_a_lambda, logs_here, survives_a_crash
     await report("to_thread and Semaphore", to_thread, *of_threads)
     call = functools.partial(anyio.to_thread.run_sync, abandon_on_cancel=True, limiter=limiter)
     await report("anyio.to_thread", call, *of_threads)
@@ -90,6 +124,15 @@ async def main():
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         call = functools.partial(asyncio.get_running_loop().run_in_executor, pool)
         await report("ProcessPoolExecutor", call, most_at_once, *of_processes)
+    with loky.ProcessPoolExecutor(2) as pool:
+        call = functools.partial(asyncio.get_running_loop().run_in_executor, pool)
+        await report("loky", call, most_at_once, *of_processes)
+    with pebble.ProcessPool(2, context=multiprocessing.get_context("spawn")) as pebbles:
+
+        def call(function, *args):
+            return asyncio.wrap_future(pebbles.schedule(function, args))
+
+        await report("pebble", call, most_at_once, *of_processes)
     async with ms.open_device() as device:
         await report("a queue", device.queue(concurrency=2).run, *of_threads[:3])
         await report("a pinned stream", device.stream(pinned=True).run, keeps_to_one_thread)

@@ -8,6 +8,10 @@ def count(limit):
     return total
 
 
+def same(value):
+    return value
+
+
 def doubled(array):
     return array * 2
 

@@ -1,14 +1,17 @@
 """Each event loop's own device, and the calls that use it with nothing to open or close."""
 
+import asyncio
 import functools
 from typing import TYPE_CHECKING
+
+import sniffio
 
 from millstream.base.sites import caller
 from millstream.scheduler.backends import blas
 from millstream.scheduler.device import Device
 from millstream.scheduler.open import open_device
 from millstream.streams import ambient
-from millstream.streams.loop.bridge import Bridge
+from millstream.streams.loop.asyncio_bridge import AsyncioBridge
 from millstream.streams.loop.current import current_bridge
 from millstream.streams.queue import Queue
 from millstream.streams.stream import run
@@ -20,11 +23,11 @@ _THREADS = 40  # As trio and anyio have.
 
 
 class _Default:
-    def __init__(self, bridge: Bridge) -> None:
+    def __init__(self, key: object) -> None:
         self.device = device = open_device().make()
         device.engine.in_any_scope = True
         ambient.make_last_resort(device.context)
-        device.lifetime.on_end = functools.partial(_defaults.pop, bridge, None)
+        device.lifetime.on_end = functools.partial(_defaults.pop, key, None)
 
     @functools.cached_property
     def threads(self) -> Queue:
@@ -35,14 +38,18 @@ class _Default:
         return self.device.queue("to_process", concurrency=blas.usable_cores(), executor="process")
 
 
-_defaults: dict[Bridge, _Default] = {}
+_defaults: dict[object, _Default] = {}  # By asyncio's loop, or under trio by its bridge.
 
 
 def _current() -> _Default:
+    loop = asyncio._get_running_loop() if sniffio.thread_local.name is None else None
+    if (found := _defaults.get(loop)) is not None:  # Finding the bridge would take longer.
+        return found
     bridge = current_bridge()
-    if (found := _defaults.get(bridge)) is None:
-        found = _defaults[bridge] = _Default(bridge)
-    return found
+    key = asyncio.get_running_loop() if isinstance(bridge, AsyncioBridge) else bridge
+    if key not in _defaults:
+        _defaults[key] = _Default(key)
+    return _defaults[key]
 
 
 def default_device() -> Device:

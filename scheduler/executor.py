@@ -8,7 +8,6 @@ loop.
 import asyncio
 import atexit
 import concurrent.futures
-import contextlib
 import contextvars
 import functools
 import os
@@ -92,9 +91,15 @@ class _Future(TaskFuture):
         node = self.node
         return node is not None and node.started != NOT_YET and not self.done()
 
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if (node := self.node) is None or timeout is not None:
+            return super().exception(timeout)
+        error: BaseException | None = node.engine.hand_over(node, super().exception)
+        return error
+
     def cancel(self) -> bool:
         node = self.node
-        if not super().cancel():
+        if self.has_succeeded() or not super().cancel():
             return False
         if node is not None and not node.engine.drop(node, Failure.cancellation(node)):
             node.engine.bridge.post(node.engine.cancel, node)
@@ -145,8 +150,10 @@ class _Service(Observer):
         elif error is not None:
             future.fail(error)
         else:
-            with contextlib.suppress(concurrent.futures.InvalidStateError):  # It was cancelled.
+            try:
                 future.set_result(task.value)
+            except concurrent.futures.InvalidStateError:  # It has just been cancelled.
+                return
 
     def stop(self, cancel_futures: bool = False) -> None:
         with self._lock:

@@ -77,7 +77,7 @@ cdef class Search:
 
     cdef bint finds_in(self, container, int depth) except -1:
         cdef Py_ssize_t at = 0
-        cdef PyObject *item
+        cdef PyObject *borrowed
         self.credit -= len(container) + 1
         if self.credit < 0:
             if id(container) in self.seen:
@@ -86,29 +86,27 @@ cdef class Search:
             self.seen.add(id(container))
             self.credit = STRETCH
         if type(container) is dict and HAS_GIL:  # Without it, a borrowed item could be freed.
-            while PyDict_Next(container, &at, NULL, &item):
-                if self.finds(<object>item, depth):
+            while PyDict_Next(container, &at, NULL, &borrowed):
+                item = <object>borrowed
+                if self.finds(item, depth):
                     return True
             return False
-        for each in container.values() if isinstance(container, dict) else container:
-            if self.finds(each, depth):
+        for item in container.values() if isinstance(container, dict) else container:
+            if self.finds(item, depth):
                 return True
         return False
 
     cdef inline bint finds(self, item, int depth) except -1:
+        if type(item) is str or type(item) is int or type(item) is float:
+            return False
         cdef Role role = role_of(item)
         if role == CONTAINER:
             if depth < DEEPEST:
-                return self.finds_in(keep(item), depth + 1)
+                return self.finds_in(item, depth + 1)
             self.too_deep.append(item)
         elif role == ARRAY:
-            self.arrays[id(item)] = size_of(keep(item))
+            self.arrays[id(item)] = size_of(item)
         return role == REPLACED
-
-
-cdef inline keep(value):
-    """A reference of the caller's own."""
-    return value
 
 
 cdef long long weigh_container(container) except -2:

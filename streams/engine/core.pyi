@@ -5,7 +5,7 @@ Anyone may read these records' fields, from any thread unless a comment says oth
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Self, final
+from typing import Any, Self, TypeVar, final
 
 from millstream.base.sites import Site
 from millstream.memory.core import Region, Strand, User
@@ -18,6 +18,8 @@ from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.work import Kind, Placement, State, Work
 from millstream.streams.loop.bridge import Bridge
 from millstream.tracing.record.records import Detail, Label, Track
+
+_T = TypeVar("_T")
 
 running: ContextVar[Node | None]
 """The task whose user code this is. It is set in the task's own copy of the context."""
@@ -439,6 +441,9 @@ class Scheduler:
 
         With `go_on`, this thread also runs what comes next, as far as that needs no worker.
         """
+
+    def hand_over(self, node: Node, wait: Callable[[], _T]) -> _T:
+        """`wait()`, which blocks until the task has ended. After a run of quick ones, it polls."""
 
     def drop(self, node: Node, failure: Failure) -> bool:
         """Note that the task is cancelled. Returns whether that was before it started."""

@@ -432,6 +432,17 @@ cdef class Scheduler:
         raise_held()
         return True
 
+    def hand_over(self, Node node not None, wait):
+        if node.done or not may_be_quick(node):
+            return wait()
+        cdef long long began = clock()
+        if is_in_quick_streak(self):
+            poll_for_worker(self)
+        try:
+            return wait()
+        finally:
+            note_wait(self, node, began)
+
     # Looking on, from any thread.
 
     def halt(self):

@@ -44,9 +44,9 @@ class TaskFuture(concurrent.futures.Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         try:
-            if (error := self.exception(timeout)) is not None:  # The base asks for its truth.
-                raise error
-            return super().result()
+            if not self.has_succeeded() and (error := self.exception(timeout)) is not None:
+                raise error  # The base would ask for its truth.
+            return self._result
         finally:
             self = error = None  # type: ignore[assignment]  # The traceback holds this frame.
 
@@ -61,6 +61,10 @@ class TaskFuture(concurrent.futures.Future[Any]):
         error = super().exception(timeout)
         self._unread = None
         return error
+
+    def has_succeeded(self) -> bool:
+        """It needs no lock, since the base stores an outcome before it changes its state."""
+        return self._state == "FINISHED" and self._exception is None
 
     def fail(self, error: BaseException) -> None:
         self._unread = error

@@ -110,6 +110,8 @@ class _Server:
 
     def _call(self, frame: Frame) -> Call:
         function, args, kwargs, only_read, errstate, through = open_request(frame.load())
+        if type(function) is str:
+            function = script.defined(function)
         call = functools.partial(
             through or generators.call, functools.partial(function, *args, **kwargs)
         )

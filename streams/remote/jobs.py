@@ -4,31 +4,49 @@ import contextvars
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from millstream.base.errors import WorkerDied
+from millstream.base.native import Lock
 from millstream.streams.calls.functions import FunctionWork
 from millstream.streams.core import Arguments, BaseStream
 from millstream.streams.engine.core import Node, next_id
 from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.work import NOT_YET, PENDING, Placement
 from millstream.streams.remote import generators, settings
-from millstream.streams.remote.channel import Frame
+from millstream.streams.remote.channel import Frame, Message
 from millstream.streams.remote.failures import result_of, unpicklable
 from millstream.streams.remote.requests import Errstate, Packed, Request, pack, pack_if_quick
+from millstream.streams.remote.script import Script
 from millstream.tracing.record.records import Label
-
-if TYPE_CHECKING:
-    from millstream.streams.remote.pool import Pool
-    from millstream.streams.remote.worker import Worker
 
 _DEFAULT_ERRSTATE = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 
 # The seconds that a cancelled step gets on top of `grace`. Leaving an `iterate` block early nearly
 # always cancels one, and should not cost a worker.
 _STEP_GRACE = 1.0
+
+
+class Dispatcher(Protocol):
+    """A job's pool."""
+
+    lock: Lock
+
+    def submit(self, job: "Job") -> None: ...
+    def withdraw(self, job: "Job") -> None: ...
+
+
+class Assignee(Protocol):
+    """A job's worker."""
+
+    number: int
+    job: "Job | None"
+    iterators: set[int]
+
+    def hand_over(self) -> None: ...
+    def nudge(self) -> None: ...
 
 
 class Job(FunctionWork):
@@ -38,7 +56,7 @@ class Job(FunctionWork):
     context: contextvars.Context
     settings: settings.Settings
 
-    worker: "Worker | None" = None  # The one that has it, or that it must have.
+    worker: "Assignee | None" = None  # The one that has it, or that it must have.
     extra_grace = 0.0
     counts = True  # Towards `max_tasks`.
     is_sent = was_retried = False
@@ -51,7 +69,9 @@ class Job(FunctionWork):
     _errstate: Errstate = None
     _through: Callable[..., object] | None = None
 
-    def __init__(self, pool: "Pool", function: Callable[..., object], arguments: Arguments) -> None:
+    def __init__(
+        self, pool: Dispatcher, function: Callable[..., object], arguments: Arguments
+    ) -> None:
         super().__init__(function, arguments, Placement.LOOP)
         self._pool = pool
 
@@ -82,12 +102,12 @@ class Job(FunctionWork):
 
     # For its worker.
 
-    def pack_if_quick(self) -> Packed | None:
+    def pack_if_quick(self, script: Script) -> Message | None:
         """On the loop."""
         if self.reads:
             return None
         try:
-            return pack_if_quick(self._filled())
+            return pack_if_quick(self._filled(), script)
         except Exception as error:
             self._refusal = error
             return None
@@ -170,12 +190,16 @@ class RemoteSteps:
     """An iteration in a worker process. See `flow.iterate.Steps`."""
 
     def __init__(
-        self, pool: "Pool", stream: BaseStream, function: Callable[..., Any], args: tuple[Any, ...]
+        self,
+        pool: Dispatcher,
+        stream: BaseStream,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
     ) -> None:
         self.pool = pool
         self.key = next_id()
         self.has_ended = False
-        self.worker: Worker | None = None  # While it may have an iterator open there.
+        self.worker: Assignee | None = None  # While it may have an iterator open there.
         self._stream = stream
         self._function = function
         self._args = args

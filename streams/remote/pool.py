@@ -6,7 +6,8 @@ All of this is the loop's thread's, unless it says otherwise.
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from threading import get_ident
 
 from millstream.base import threads
 from millstream.base.errors import ClosedError, DeviceError
@@ -77,12 +78,14 @@ class Pool:
     # From any thread.
 
     def submit(self, job: Job) -> None:
-        if not self.engine.is_home():
+        if get_ident() != self.engine.home:
             self.engine.bridge.post(self.submit, job)
-            return
-        if job.worker is None or job.worker.job is not job:
+        elif job.worker is None and self._idle and not (self._waiting or self._idle[-1].iterators):
+            if not job.is_cancelled:
+                self._idle[-1].take(job)
+        else:
             self._waiting[job] = None
-        self._dispatch()
+            self._dispatch()
 
     def environment(self, number: int) -> Mapping[str, str]:
         limits = dict.fromkeys(
@@ -117,15 +120,6 @@ class Pool:
         if (worker := job.worker) is not None and worker.job is job:
             worker.hand_over()
             worker.nudge()
-
-    def guarded(self, worker: Worker, step: Callable[[], None]) -> None:
-        """Take a step with the worker's channel, which Ctrl-C may cut short."""
-        try:
-            step()
-        except BaseException:
-            self.note_busy(worker)
-            worker.discard()
-            raise
 
     def note_idle(self, worker: Worker) -> None:
         if worker not in self._idle:
@@ -200,22 +194,18 @@ class Pool:
             self._is_dispatching = False
 
     def _place(self, job: Job) -> None:
-        worker = job.worker
+        worker = None if job.worker is None else self._workers.get(job.worker.number)
         if job.is_cancelled or job.is_sent or (worker is not None and worker.job is job):
             pass
-        elif worker is not None and self._workers.get(worker.number) is not worker:
+        elif worker is not job.worker:
             job.finish_without_worker()
-        elif (worker := worker or self._choose(job)) in self._idle:
-            self.guarded(worker, lambda: self._assign(job, worker))
-        elif worker is None and not self._workers:
+        elif (worker := worker or self._choose(job)) is not None and worker in self._idle:
+            worker.take(job)
+        elif not self._workers:
             job.finish(None, self._problem or ClosedError("The queue's processes have ended."))
         else:
             return
         self._waiting.pop(job, None)
-
-    def _assign(self, job: Job, worker: Worker) -> None:
-        self._idle.remove(worker)
-        worker.take(job)
 
     def _choose(self, job: Job) -> Worker | None:
         """One with an iterator open is the last resort. If none will do, it may start another."""

@@ -1,6 +1,7 @@
 """Pickling a call for a worker process."""
 
 import functools
+import pickle
 from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -8,13 +9,16 @@ import numpy as np
 
 from millstream.streams.remote.channel import Message
 from millstream.streams.remote.pickles import LARGE, is_importable, is_numpys
-from millstream.streams.remote.script import Needs, ScriptPickler, name_in_script
+from millstream.streams.remote.script import Needs, Script, ScriptPickler, name_in_script
 
 if TYPE_CHECKING:
     from millstream.streams.remote.arrays import HostArray, Placed
 
 Errstate: TypeAlias = tuple[Any, Any] | None
 """What `np.geterr` and `np.geterrcall` give, unless that is the default."""
+
+
+_SCALARS = frozenset({bool, float, int, type(None)})
 
 
 class Request(NamedTuple):
@@ -49,15 +53,26 @@ def pack(
     return Packed(message, pickler.needs, placed)
 
 
-def pack_if_quick(request: Request) -> Packed | None:
-    """On the event loop. None if it is large, or if pickling it would run the program's code."""
+def pack_if_quick(request: Request, script: Script) -> Message | None:
+    """On the event loop. None if the worker lacks something that it needs, or if it is large, or
+    if pickling it would run the program's code."""
+    function, args, kwargs, _, errstate, through = request
     message = _SmallMessage()
-    pickler = _QuickPickler(message)
     try:
+        # The commonest calls need no pickler of ours, which costs more than all the rest.
+        is_common = not (kwargs or errstate or through) and all(map(_is_scalar, args))
+        if is_common and (reference := script.reference(function)) is not None:
+            message.write(pickle.dumps(((reference, args, {}, (), None, None), ()), 5))
+            return message
+        pickler = _QuickPickler(message)
         pickler.dump_request(tuple(request))
     except Exception:  # Any other than `_Slow` will come again, and be reported then.
         return None
-    return Packed(message, pickler.needs, ())
+    return message if script.has(pickler.needs) else None
+
+
+def _is_scalar(value: Any) -> bool:
+    return type(value) in _SCALARS or (type(value) in (str, bytes) and len(value) < LARGE)
 
 
 class _Slow(Exception):

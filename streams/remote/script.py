@@ -106,13 +106,14 @@ def name_in_script(value: Any) -> str | None:
 
 def _is_scripts(function: FunctionType) -> bool:
     namespace = function.__globals__
+    if namespace is sys.modules["__main__"].__dict__:
+        return True
     if namespace.get("__name__") not in MAINS:
         return False
     # Under a profiler or in a spawned process, its globals are not those of `__main__`. But nor
     # are those of the methods that attrs writes, which are a copy with more in it.
     outermost = function.__code__.co_qualname.partition(".")[0]
-    is_written_there = outermost in namespace or outermost.startswith("<")
-    return is_written_there or namespace is vars(sys.modules["__main__"])
+    return outermost in namespace or outermost.startswith("<")
 
 
 def _is_plain(function: FunctionType) -> bool:
@@ -159,11 +160,13 @@ def _mark(value: Any) -> object:
     """What stays equal while the value is unchanged, or None if only a digest can tell."""
     kind = type(value)
     if kind is FunctionType and _is_scripts(value):
-        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        defaults: tuple[object, ...] = ()
+        if value.__defaults__ or value.__kwdefaults__:
+            defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
         if not (_is_plain(value) and _ATOMS.issuperset(map(type, defaults))):
             return None
         # Which submodules it needs depends on which have been imported.
-        return id(value.__code__), repr(defaults) if defaults else "", len(sys.modules)
+        return id(value.__code__), defaults and repr(defaults), len(sys.modules)
     if kind in _ATOMS or value is _ABSENT or isinstance(value, Logger):
         return id(value)
     if kind is tuple or kind is frozenset:
@@ -197,18 +200,29 @@ class Script:
 
     def has(self, needs: Needs) -> bool:
         """Whether the worker is known to have all that. It pickles nothing, and so is quick."""
-        if not needs.modules <= self._modules:
-            return False
-        values = list(needs.values.items())
-        seen = set(needs.values)
-        for name, value in values:
-            version = self._versions.get(name)
-            if version is None or version.mark is None or version.mark != _mark(value):
+        return needs.modules <= self._modules and self._has_values(needs.values.copy())
+
+    def reference(self, function: Any) -> object:
+        """If the worker has the function: its name in the script, or else itself, to import."""
+        if (name := name_in_script(function)) is not None:
+            return name if self._has_values({name: function}) else None
+        return (
+            function if is_importable(function) and function.__module__ in self._modules else None
+        )
+
+    def _has_values(self, values: dict[str, Any]) -> bool:
+        """It adds to them the globals that they need in turn."""
+        names = list(values)
+        for name in names:
+            value, version = values[name], self._versions.get(name)
+            if version is None or version.mark is None:
+                return False
+            if version.mark != id(value) and version.mark != _mark(value):
                 return False
             for other in version.names:
-                if other not in seen:
-                    seen.add(other)
-                    values.append((other, value.__globals__.get(other, _ABSENT)))
+                if other not in values:
+                    values[other] = value.__globals__.get(other, _ABSENT)
+                    names.append(other)
         return True
 
     def lacks(self, needs: Needs) -> Update:

@@ -14,25 +14,24 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping
+from typing import Protocol
 
 from millstream.base.log import log_error, logger
 from millstream.streams.core import name_of
+from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure, add_note
 from millstream.streams.engine.work import NOT_YET
 from millstream.streams.remote import generators, relay, settings
 from millstream.streams.remote.channel import FIRST_ASIDE, Frame, Message, Tag
 from millstream.streams.remote.failures import death, result_of, unpicklable
 from millstream.streams.remote.jobs import Job
+from millstream.streams.remote.options import Processes
 from millstream.streams.remote.process import Process
 from millstream.streams.remote.replies import RETURNED
 from millstream.streams.remote.requests import Packed, Request, pack
 from millstream.streams.remote.script import Needs, Script
 from millstream.streams.remote.settings import Settings
-
-if TYPE_CHECKING:
-    from millstream.streams.remote.pool import Pool
 
 UNWINDING = 1.0
 """The seconds that a cancelled call's `finally` blocks get."""
@@ -41,6 +40,23 @@ EXITING = 5.0
 """The seconds that an idle process gets, for its exit handlers and its other threads."""
 
 _WITHOUT_WAITING = int(socket.MSG_DONTWAIT)
+
+
+class Supervisor(Protocol):
+    """A worker's pool."""
+
+    engine: Engine
+    name: str
+    options: Processes
+    deadline: float
+    modules: set[str]
+
+    def environment(self, number: int) -> Mapping[str, str]: ...
+    def submit(self, job: Job) -> None: ...
+    def note_idle(self, worker: "Worker") -> None: ...
+    def note_busy(self, worker: "Worker") -> None: ...
+    def on_back(self, worker: "Worker") -> None: ...
+    def on_ended(self, worker: "Worker", problem: BaseException | None) -> None: ...
 
 
 class _Leave(BaseException):
@@ -55,7 +71,7 @@ class _Gone(BaseException):
 
 
 class Worker:
-    def __init__(self, pool: "Pool", number: int, delay: float) -> None:
+    def __init__(self, pool: Supervisor, number: int, delay: float) -> None:
         self.number = number
         self.job: Job | None = None  # Whoever has the channel changes this.
         self.is_up = False  # From the end of its start-up, until it begins to leave.
@@ -98,18 +114,23 @@ class Worker:
 
     def take(self, job: Job) -> None:
         assert self._process is not None
-        self.job, job.worker = job, self
-        packed = job.pack_if_quick() if job.settings is self._settings else None
-        if packed is None or not self._script.has(packed.needs):
-            self.hand_over()
-            return
-        job.begin()
         try:
-            self._process.channel.send(Tag.CALL, packed.message)
-        except OSError:  # Its thread will find out why.
-            self.hand_over()
-        else:
-            self._note_sent(job)
+            self._pool.note_busy(self)
+            self.job, job.worker = job, self
+            message = job.pack_if_quick(self._script) if job.settings is self._settings else None
+            if message is not None:
+                job.begin()
+                try:
+                    self._process.channel.send(Tag.CALL, message)
+                except OSError:  # Its thread will find out why.
+                    message = None
+            if message is None:
+                self.hand_over()
+            else:
+                self._note_sent(job)
+        except BaseException:
+            self.discard()
+            raise
 
     def hand_over(self) -> None:
         """Give its thread a turn, unless that has the channel already."""
@@ -120,6 +141,7 @@ class Worker:
     def discard(self) -> None:
         """Ctrl-C has cut the loop short, so that nobody knows what the process has been sent."""
         self._is_suspect = True
+        self._pool.note_busy(self)
         self._stop_watching()
         self._turns.put(None)
 
@@ -135,31 +157,43 @@ class Worker:
             self._unwatch = None
 
     def _on_readable(self) -> None:
-        self._pool.guarded(self, self._read_if_quick)
+        job = self.job
+        try:
+            if job is None or (frame := self._quick_reply()) is None:
+                self._pool.note_busy(self)
+                self.hand_over()
+                return
+            outcome = self._outcome(job, frame)
+            self.job, self._is_busy = None, False
+            if self._is_spent():
+                self.hand_over()
+            else:
+                self._pool.note_idle(self)
+            job.finish(*outcome)
+        except BaseException:
+            if self.job is job or self.job is None:
+                self.discard()
+            if job is not None:
+                job.finish(None, Failure.cancellation(job.node))
+            raise
 
-    def _read_if_quick(self) -> None:
+    def _quick_reply(self) -> Frame | None:
+        """Whatever else has come is left for the thread."""
         assert self._process is not None
-        job, channel = self.job, self._process.channel
-        if job is not None and self._pool.deadline == math.inf:
-            try:
-                channel.read(_WITHOUT_WAITING)
-            except BlockingIOError:
-                return
-            except (EOFError, OSError) as error:
-                self._gone = _Gone(error)
-            frame = self._frame = channel.take()
-            if frame and frame.tag == RETURNED and frame.is_quick() and not channel.has_unread():
-                self._frame, self._is_busy = None, False
-                outcome = self._outcome(job, frame)
-                self.job = None
-                if self._is_spent():
-                    self.hand_over()
-                else:
-                    self._pool.note_idle(self)
-                job.finish(*outcome)
-                return
-        self._pool.note_busy(self)
-        self.hand_over()
+        channel = self._process.channel
+        if self._pool.deadline < math.inf:
+            return None
+        try:
+            channel.read(_WITHOUT_WAITING)
+        except BlockingIOError:
+            return None
+        except (EOFError, OSError) as error:
+            self._gone = _Gone(error)
+        frame = channel.take()
+        if frame and frame.tag == RETURNED and frame.is_quick() and not channel.has_unread():
+            return frame
+        self._frame = frame
+        return None
 
     # Whoever has the channel.
 
