@@ -9,7 +9,7 @@ ENGINE_TESTS := tests/streams tests/memory tests/api/test_build.py \
 # Without the GIL, each explored run scans the whole heap. So those of thousands of runs are left out.
 ENGINE_TESTS += $(filter-out %_plugin.py %_reduction.py %_services.py,$(wildcard tests/testing/test_*.py))
 # What is slow and the same in every build, and the settings that have no threads of their own.
-ENGINE_TESTS += -k 'not (thousand_kills or dask or mpi- or over_torch or pytorchs_devices \
+ENGINE_TESTS += -k 'not (many_kills or dask or mpi- or over_torch or pytorchs_devices \
 	or loses_no_outcome or trio-sim or asyncio-sim or uvloop)'
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
 

@@ -132,7 +132,7 @@ async def main():
         def call(function, *args):
             return asyncio.wrap_future(pebbles.schedule(function, args))
 
-        await report("pebble", call, most_at_once, *of_processes)
+        await report("pebble", call, *of_processes)
     async with ms.open_device() as device:
         await report("a queue", device.queue(concurrency=2).run, *of_threads[:3])
         await report("a pinned stream", device.stream(pinned=True).run, keeps_to_one_thread)

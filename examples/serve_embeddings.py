@@ -25,6 +25,8 @@ def main():
     add("--port", type=int, default=8000, help="0 picks a free one")
     add("--model", default=defaults.model, help="a name on Hugging Face, or a folder")
     add("--lanes", type=positive, default=defaults.lanes, help="batches that run at once")
+    add("--processes", action="store_true", help="hold the model in a process for each lane")
+    add("--timeout", type=positive, default=60, help="seconds for a request, before 504")
     add("--max-pending", type=positive, default=defaults.max_pending, help="texts, before 503")
     add("--no-timeline", action="store_true", help="record no trace for /timeline")
     options = parser.parse_args()
@@ -40,6 +42,8 @@ def main():
     settings = Settings(
         model=str(folder),
         lanes=options.lanes,
+        processes=options.processes,
+        timeout=options.timeout,
         max_pending=options.max_pending,
         timeline=not options.no_timeline,
     )

@@ -28,19 +28,22 @@ _CLIENT_LEFT = 499  # Only logs will see it.
 class Settings:
     model: str = DEFAULT_MODEL
     lanes: int = min(os.cpu_count() or 1, 8)  # How many batches run at once.
+    processes: bool = False  # Whether each lane is a worker process, with a copy of the model.
+    timeout: float = math.inf  # The most seconds that a request may take. It may ask for fewer.
     max_pending: int = 512  # Texts accepted and not yet answered.
     timeline: bool = True
 
 
 class Query(msgspec.Struct, forbid_unknown_fields=True):
     texts: Annotated[list[str], msgspec.Meta(min_length=1)]
+    timeout: Annotated[float, msgspec.Meta(gt=0)] = math.inf
 
 
 class Service:
     def __init__(self, settings, open_engine):
         self._settings = settings
         self._open_engine = open_engine
-        self._pending = self._refused = 0
+        self._pending = self._refused = self._timed_out = 0
 
     @contextlib.asynccontextmanager
     async def lifespan(self, app):
@@ -49,23 +52,28 @@ class Service:
             yield
 
     async def embed(self, request):
-        texts = await self._read_texts(request)
+        query = await self._read_query(request)
+        texts, seconds = query.texts, min(query.timeout, self._settings.timeout)
         if self._pending + len(texts) > self._settings.max_pending:
             self._refused += 1
             raise HTTPException(503, "Overloaded. Try again soon.", {"Retry-After": "1"})
         self._pending += len(texts)
         try:
-            return await _unless_client_leaves(request, self._answer, texts)
+            with anyio.move_on_after(seconds):
+                return await _unless_client_leaves(request, self._answer, texts)
         finally:
             self._pending -= len(texts)
+        self._timed_out += 1
+        raise HTTPException(504, f"There was no answer within {seconds:g} s.")
 
     async def health(self, request):
         return _json({"status": "ok"})
 
     async def metrics(self, request):
         service = {"pending_texts": self._pending, "refused_requests": self._refused}
+        service["timed_out_requests"] = self._timed_out
         service |= attrs.asdict(self._batcher.counts)
-        return _json({"service": service, "device": self._engine.statistics()})
+        return _json({"service": service, **self._engine.statistics()})
 
     async def timeline(self, request):
         try:
@@ -79,7 +87,7 @@ class Service:
             raise HTTPException(404, "The timeline is switched off.")
         return HTMLResponse(page)
 
-    async def _read_texts(self, request):
+    async def _read_query(self, request):
         body = bytearray()
         async with contextlib.aclosing(request.stream()) as chunks:
             async for chunk in chunks:
@@ -87,14 +95,14 @@ class Service:
                 if len(body) > MOST_BODY_BYTES:
                     raise HTTPException(413, f"The body may have at most {MOST_BODY_BYTES} bytes.")
         try:
-            texts = msgspec.json.decode(body, type=Query).texts
+            query = msgspec.json.decode(body, type=Query)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise HTTPException(400, f'Send JSON like {{"texts": ["..."]}}. {error}') from None
         # One that could never be admitted must not be told to try again.
         most = min(MOST_TEXTS_PER_REQUEST, self._settings.max_pending)
-        if len(texts) > most:
-            raise HTTPException(413, f"Send at most {most} texts at a time, not {len(texts)}.")
-        return texts
+        if (count := len(query.texts)) > most:
+            raise HTTPException(413, f"Send at most {most} texts at a time, not {count}.")
+        return query
 
     async def _answer(self, texts):
         tokens = await self._engine.tokenize(texts)

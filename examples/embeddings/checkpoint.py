@@ -48,10 +48,15 @@ def load(model=DEFAULT_MODEL):
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     if (config.get("model_type"), config.get("hidden_act")) != ("bert", "gelu"):
         raise ValueError(f"{model} is not a BERT with GELU, like {DEFAULT_MODEL}.")
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    weights = _arranged(folder / "model.safetensors", config)
+    return Checkpoint(config, weights, load_tokenizer(folder))
+
+
+def load_tokenizer(model):
+    tokenizer = tokenizers.Tokenizer.from_file(str(fetch(model) / "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    return Checkpoint(config, _arranged(folder / "model.safetensors", config), tokenizer)
+    return tokenizer
 
 
 def _arranged(path, config):

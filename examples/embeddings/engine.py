@@ -7,12 +7,11 @@ import tempfile
 from pathlib import Path
 
 import anyio
-import numpy as np
 
 import millstream as ms
-from embeddings.checkpoint import load, tokenize
-from embeddings.model import Encoder
-from embeddings.packing import SHAPES
+from embeddings.checkpoint import load, load_tokenizer, tokenize
+from embeddings.model import Model
+from embeddings.workers import ModelInProcesses
 
 logger = logging.getLogger("embeddings")
 
@@ -20,29 +19,20 @@ TRACED_TASKS = 5000
 
 
 class Engine:
-    def __init__(self, device, checkpoint, lanes, trace):
+    def __init__(self, device, model, tokenizer, trace):
         self.device = device
-        self._tokenizer = checkpoint.tokenizer
+        self._model = model
+        self._tokenizer = tokenizer
         self._trace = trace
         # When workers are scarce, tokenizing goes first: it is brief, and fills the next batch.
         self._tokenizing = device.queue("tokenize", concurrency=2, priority=-1)
-        self._model = device.queue("model", concurrency=lanes)
         self._drawing = anyio.CapacityLimiter(1)
-        self._encoder = Encoder(checkpoint, device.default_stream)
-
-    async def warm_up(self):
-        """Record the graph for every shape now, since recording holds up the event loop."""
-        stream = self.device.stream()
-        for shape in SHAPES:
-            stream.submit(self._encoder.embed, np.zeros((3, *shape), "int64")).cancel()
-        await self.device.synchronize()
 
     async def tokenize(self, texts):
         return await self._tokenizing.run(tokenize, self._tokenizer, texts)
 
     async def embed(self, planes):
-        vectors = await self._model.run(self._encoder.embed, planes)
-        return await vectors.numpy()
+        return await self._model.embed(planes)
 
     async def timeline(self, seconds):
         """A page of the last seconds, or None if nothing is recorded."""
@@ -52,7 +42,8 @@ class Engine:
         return await anyio.to_thread.run_sync(self._draw, seconds, limiter=self._drawing)
 
     def statistics(self):
-        return self.device.statistics().as_dict()
+        queue = self._model.queue.statistics()
+        return {"device": self.device.statistics().as_dict(), "model": queue.as_dict()}
 
     def _draw(self, seconds):
         summary = self._trace.summary()
@@ -69,10 +60,13 @@ async def open_engine(settings):
     recording = ms.trace(last=TRACED_TASKS) if settings.timeline else contextlib.nullcontext()
     async with opening as device:
         with recording as trace:
-            engine = Engine(device, load(settings.model), settings.lanes, trace)
-            await engine.warm_up()
+            if settings.processes:
+                model = ModelInProcesses(device, settings.model, settings.lanes)
+            else:
+                model = Model(device, load(settings.model), settings.lanes)
+            await model.warm_up()
             gc.freeze()  # Or each full collection would stall the loop to go through the imports.
-            yield engine
+            yield Engine(device, model, load_tokenizer(settings.model), trace)
 
 
 def _log(error):

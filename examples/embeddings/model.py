@@ -7,6 +7,25 @@ from embeddings.packing import MOST_TEXTS, SHAPES
 from millstream import ops
 
 
+class Model:
+    """The encoder on a device's own threads, with up to `lanes` batches at once."""
+
+    def __init__(self, device, checkpoint, lanes):
+        self.queue = device.queue("model", concurrency=lanes)
+        self._encoder = Encoder(checkpoint, device.default_stream)
+
+    async def warm_up(self):
+        """Record the graph for every shape now, since recording holds up the event loop."""
+        stream = self.queue.device.stream()
+        for shape in SHAPES:
+            stream.submit(self._encoder.embed, np.zeros((3, *shape), "int64")).cancel()
+        await stream.device.synchronize()
+
+    async def embed(self, planes):
+        vectors = await self.queue.run(self._encoder.embed, planes)
+        return await vectors.numpy()
+
+
 class Encoder:
     def __init__(self, checkpoint, stream):
         self._config = checkpoint.config

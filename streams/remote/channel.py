@@ -199,7 +199,8 @@ class Channel:
         self._socket.close()
         self._ours = self._theirs = None
 
-    __del__ = close
+    def __del__(self) -> None:
+        self._socket.close()  # Its loop may have ended before it could do that.
 
     def _flags(self, message: Message) -> int:
         # If an array over the other end's arena has been kept, that end must take a new one.

@@ -8,7 +8,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
 import cloudpickle
@@ -76,6 +76,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_exception(value)
         if issubclass(kind, type):
             return self._reduce_class(value)
+        if kind is CodeType:  # cloudpickle may leave out the file, which tracebacks need.
+            return _code, (*self.dispatch_table[kind](value), value.co_filename)
         if kind is CACHED and not is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if (
@@ -92,7 +94,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
             if any(np.may_share_memory(array, each) for each in self._only_read):
                 return _same, (array.copy("K"),)
-        is_simple = array.nbytes < LARGE and array.flags.c_contiguous
+        is_simple = array.nbytes < LARGE and array.flags.c_contiguous and array.flags.writeable
         if is_simple or array.dtype.hasobject or not array.nbytes:
             return NotImplemented
         from millstream.streams.remote import arrays
@@ -149,6 +151,10 @@ def _same(value: object) -> object:
 
 def _sent_class(name: bytes) -> type:
     return _sent[name]
+
+
+def _code(build: Callable[..., CodeType], args: tuple[object, ...], file: str) -> CodeType:
+    return build(*args).replace(co_filename=file)
 
 
 def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:

@@ -187,11 +187,11 @@ class Pool:
                 self._unserved = 0
                 for job in list(self._waiting):
                     self._place(job)
+            self._is_dispatching = False
         except BaseException:
+            self._is_dispatching = False
             self.engine.bridge.post(self._dispatch)
             raise
-        finally:
-            self._is_dispatching = False
 
     def _place(self, job: Job) -> None:
         worker = None if job.worker is None else self._workers.get(job.worker.number)

@@ -135,8 +135,12 @@ class Worker:
     def hand_over(self) -> None:
         """Give its thread a turn, unless that has the channel already."""
         if self._unwatch is not None:
-            self._stop_watching()
-            self._turns.put(None)
+            try:
+                self._stop_watching()
+                self._turns.put(None)
+            except BaseException:
+                self.discard()
+                raise
 
     def discard(self) -> None:
         """Ctrl-C has cut the loop short, so that nobody knows what the process has been sent."""

@@ -186,3 +186,11 @@ def test_packing_takes_the_oldest_text_keeps_each_whole_and_uses_known_shapes(le
         assert ids[owners == number].tolist() == texts[position]
         assert places[owners == number].tolist() == list(range(lengths[position]))
         assert (owners == number).any(axis=1).sum() == 1
+
+
+@on_each_loop
+async def test_a_request_that_takes_longer_than_it_may_is_told_so():
+    async with service() as harness:
+        call = await Call({"texts": ["a"], "timeout": 0.001}).make(harness.app)
+        counts = await harness.counts()
+    assert (call.status, counts["timed_out_requests"], counts["pending_texts"]) == (504, 1, 0)

@@ -12,12 +12,12 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import millstream as ms
 from embeddings import checkpoint
-from embeddings.engine import Engine
-from embeddings.model import Encoder
+from embeddings.model import Encoder, Model
 from embeddings.packing import SHAPES
 from support.control import PATIENCE
 
@@ -91,27 +91,69 @@ class Client:
         return counts
 
 
-@pytest.fixture(scope="module", params=["uvicorn", "hypercorn"])
-def client(request, model, tmp_path_factory):
-    log = tmp_path_factory.mktemp("service") / "log"
-    command = [sys.executable, SCRIPT, "--server", request.param, "--port", "0"]
+@contextlib.contextmanager
+def served(log, *options):
+    """The block is to have the service end."""
+    command = [sys.executable, SCRIPT, "--port", "0", *options]
     with (
         log.open("w") as errors,
-        subprocess.Popen(
-            [*command, "--max-pending", "64"], stdout=subprocess.PIPE, stderr=errors, text=True
-        ) as process,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as process,
     ):
         try:
             address = process.stdout.readline()
             assert address.startswith("Serving on http://127.0.0.1:"), log.read_text()
             client = Client(int(address.rpartition(":")[2]))
             assert client.fetch("/health")[0] == 200
-            yield client
-            process.send_signal(signal.SIGINT)
-            assert process.wait(PATIENCE) == 0, log.read_text()
+            yield client, process
+            # Once it has shut down, uvicorn raises SIGTERM again.
+            assert process.wait(PATIENCE) in (0, -signal.SIGTERM), log.read_text()
         finally:
             process.kill()
     assert "Traceback" not in log.read_text()
+
+
+@pytest.fixture(scope="module", params=["uvicorn", "hypercorn"])
+def client(request, model, tmp_path_factory):
+    log = tmp_path_factory.mktemp("service") / "log"
+    with served(log, "--server", request.param, "--max-pending", "64") as (client, process):
+        yield client
+        process.send_signal(signal.SIGINT)
+
+
+def test_worker_processes_outlast_timeouts_a_kill_and_a_supervisors_sigterm(
+    model, expected, tmp_path
+):
+    long = ["word " * 254] * 6
+
+    def impatient(number):
+        return client.fetch("/embed", {"texts": long, "timeout": 0.002 * (number + 1)})[0]
+
+    def workers():
+        return {each.pid for each in psutil.Process(process.pid).children()}
+
+    with (
+        served(tmp_path / "log", "--processes", "--lanes", "2") as (client, process),
+        concurrent.futures.ThreadPoolExecutor(4) as pool,
+    ):
+        warm = workers()
+        assert len(warm) == 2
+        assert 504 in set(pool.map(impatient, range(20))) <= {200, 504}
+        np.testing.assert_allclose(client.embed(*TEXTS), expected, rtol=0, atol=1e-4)
+        assert workers() == warm
+
+        answers = [pool.submit(client.embed, *long) for _ in range(3)]
+        client.counts_once(lambda counts: counts["running"] == 2, "model")
+        os.kill(warm.pop(), signal.SIGKILL)
+        assert [each.result().shape for each in answers] == [(6, 384)] * 3
+        assert client.counts_once(lambda counts: counts["restarts"], "model")["failed"] <= 1
+
+        answers = [pool.submit(client.embed, *long) for _ in range(3)]
+        client.counts_once(lambda counts: counts["pending_texts"] == 18)
+        last = workers()
+        for pid in (*last, process.pid):
+            os.kill(pid, signal.SIGTERM)
+        assert [each.result().shape for each in answers] == [(6, 384)] * 3
+    assert len(last) == 2 and not any(map(psutil.pid_exists, last))
 
 
 def test_embeddings_match_the_transformers_library_however_they_are_batched(client, expected):
@@ -124,11 +166,10 @@ def test_embeddings_match_the_transformers_library_however_they_are_batched(clie
 async def test_each_shape_is_recorded_once_as_the_service_warms_up(model):
     before = Encoder.embed.recordings
     async with ms.open_device() as device:
-        engine = Engine(device, checkpoint.load(model), lanes=2, trace=None)
-        await engine.warm_up()
+        running = Model(device, checkpoint.load(model), lanes=2)
+        await running.warm_up()
         for shape in 2 * list(SHAPES)[:3]:
-            await engine.tokenize(["Some text."])
-            await engine.embed(np.zeros((3, *shape), "int64"))
+            await running.embed(np.zeros((3, *shape), "int64"))
     assert Encoder.embed.recordings - before == len(SHAPES)
 
 

@@ -2,15 +2,17 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
 
 import pytest
+import trio
 
 import millstream as ms
 from support.ranks import LOOPBACK, torchrun
-from support.settings import HAS_TORCH
+from support.settings import HAS_GPU, HAS_TORCH
 
 pytestmark = pytest.mark.skipif(not HAS_TORCH, reason="PyTorch is not installed.")
 
@@ -130,3 +132,41 @@ async def test_without_pytorch_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ms.DeviceError, match=r"pip install 'millstream\[torch\]'"):
         await ms.run_ranks(nothing, transport="torch")
+
+
+@pytest.mark.parametrize("rank", ["0", "1"])
+async def test_waiting_for_a_rank_that_never_comes_ends_in_time_and_lets_the_loop_run(
+    monkeypatch, rank
+):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+    job = {"RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    for name, value in job.items():
+        monkeypatch.setenv(name, value)
+    turns = []
+
+    async def tick():
+        while True:
+            turns.append(await trio.sleep(0.01))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(tick)
+        with pytest.raises(ms.CollectiveError, match=r"has waited|Can't connect"):
+            await ms.run_ranks(trio.sleep_forever, transport="torch", timeout=0.3)
+        nursery.cancel_scope.cancel()
+    assert turns
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="There is no GPU.")
+def test_nccl_opens_on_cuda_and_reduces_among_one(monkeypatch):
+    """A run of one rank needs no NCCL, and a second rank would need a second GPU."""
+    import torch
+
+    from millstream.scheduler.transports.pytorch import nccl
+
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", LOOPBACK)
+    group = nccl.open_group(torch.distributed.HashStore(), 0, 1, 30)
+    values = torch.full((1000,), 2.0, device="cuda")
+    group.allreduce([values]).wait()
+    assert values.mean().item() == 2
+    group.shutdown()

@@ -1,5 +1,6 @@
 """Ctrl-C at any instruction of a public call leaves a device that works, and closes."""
 
+import contextlib
 import functools
 import gc
 import random
@@ -47,6 +48,21 @@ def test_a_device_outlives_an_interrupted_call(name, warm, loop):
     for thread in set(threading.enumerate()) - before:
         thread.join(30)  # One whose start was interrupted is told to stop, but not waited for.
         assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("loop", RUNNERS)
+def test_a_process_queue_outlives_an_interrupted_call(loop):
+    async def main():
+        async def each(injection):
+            with contextlib.suppress(ms.TaskCancelled), injection:
+                assert await queue.run(abs, -1) == 1
+            assert [await queue.run(abs, -2) for _ in range(2)] == [2, 2]
+
+        async with ms.open_device() as device:
+            queue = device.queue(concurrency=1, executor="process")
+            await sweep(each, CtrlC, 10, loop)
+
+    RUNNERS[loop](main)
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="It needs a timer's signals.")

@@ -312,8 +312,10 @@ async def test_map_keeps_nothing_that_it_has_delivered(device):
 @conformance
 async def test_misuse_says_what_to_do(device):
     stream = device.stream()
-    with pytest.raises(ms.DTypeError, match="Call a generator function first"):
-        stream.iterate(Source().plain)
+    with pytest.raises(ms.DTypeError, match="or a plain function that returns one"):
+        stream.iterate(3)
+    with pytest.raises(ms.DTypeError, match=r"can't be ms\.writes"):
+        stream.iterate(iter, ms.writes(device.zeros(2)))
     with pytest.raises(ms.DTypeError, match="iterable of items"):
         stream.map(abs, 3)
     with pytest.raises(ms.UsageError, match="ahead must be"):
@@ -324,6 +326,25 @@ async def test_misuse_says_what_to_do(device):
         pass
     with pytest.raises(ms.UsageError, match="only once"):
         await block.__aenter__()
+
+
+@conformance
+async def test_a_function_is_called_on_the_stream_with_its_arguments_as_they_then_are(device):
+    def rows(array, scale):
+        for row in array:
+            yield row * scale
+
+    for stream in (device.stream(), device.queue(concurrency=2)):
+        x, seen = stream.upload([1, 2, 3]), []
+        async with stream.iterate(rows, x, stream.submit(abs, -10), ahead=0) as items:
+            async for item in items:
+                x += 100
+                await stream.synchronize()
+                seen.append(item)
+        assert seen == [10, 20, 30]
+        async with stream.iterate(rows, [1], stream.submit(divmod, 1, 0), ahead=2) as items:
+            with pytest.raises(ZeroDivisionError):
+                await anext(items)
 
 
 def test_they_are_right_in_every_order():

@@ -196,3 +196,48 @@ async def test_urgent_work_overtakes_a_stream_that_has_the_worker(device):
 async def test_concurrency_must_be_a_positive_whole_number(device, concurrency):
     with pytest.raises(ms.UsageError, match="concurrency"):
         device.queue(concurrency=concurrency)
+
+
+@conformance(threads=True)
+async def test_the_device_has_workers_enough_for_its_queues(device):
+    barrier, usual = threading.Barrier(80, timeout=30), device.statistics().workers.limit
+    queues = [device.queue(concurrency=40) for _ in range(2)]
+    for task in [queue.submit(barrier.wait) for queue in queues for _ in range(40)]:
+        await task
+    del queues
+    await eventually(lambda: device.statistics().workers.limit == usual)
+
+
+@conformance(threads=True, workers=3)
+async def test_a_number_of_workers_that_was_given_stands(device):
+    await (queue := device.queue(concurrency=40)).ready()
+    assert (queue.concurrency, device.statistics().workers.limit) == (40, 3)
+
+
+@conformance
+async def test_with_max_pending_tasks_waiting_a_submit_is_refused(device):
+    queue = device.queue(concurrency=1, max_pending=2)
+    await (hold := Hold(queue)).started()
+    tasks = [queue.submit(int) for _ in range(2)]
+    with pytest.raises(ms.QueueFullError, match="2 tasks waiting to start"):
+        queue.submit(int)
+    tasks[0].cancel()
+    queue.submit(int)
+    hold.release()
+
+
+@conformance
+async def test_a_streams_statistics_count_its_own_tasks(device):
+    for stream in (device.stream(), device.queue(concurrency=1)):
+        await (hold := Hold(stream)).started()
+        failed, dropped = stream.submit(divmod, 1, 0), stream.submit(int)
+        skipped = [stream.submit(abs, each) for each in (failed, dropped)]
+        dropped.cancel()
+        now = stream.statistics()
+        assert (now.running, now.waiting + now.cancelled, now.succeeded) == (1, 4, 0)
+        hold.release()
+        await stream.record()
+        assert skipped[0].exception() and skipped[1].cancelled()
+        *counts, waited, ran, restarts = stream.statistics().as_dict().values()
+        assert (counts, restarts) == ([0, 0, 1, 2, 2], 0)
+        assert (waited > 0 and ran > 0) or device.kind == "sim"

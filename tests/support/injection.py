@@ -16,8 +16,9 @@ import trio
 
 EXHAUSTIVE = bool(os.environ.get("MILLSTREAM_EVERY_INSTRUCTION"))
 
-# These do nothing and can't raise, so the compiler may leave them outside of every handler.
-_IDLE = {dis.opmap.get(name) for name in ("NOP", "NOT_TAKEN")}
+# The first two do nothing and can't raise, so the compiler may leave them outside of every handler.
+# At the last, a task has already been put to sleep. No signal's handler runs at any of them.
+_IDLE = {dis.opmap.get(name) for name in ("NOP", "NOT_TAKEN", "YIELD_VALUE")}
 
 NEVER_AWAITED = "ignore:coroutine .* was never awaited:RuntimeWarning"
 """Python's warning, if Ctrl-C comes between the call of an async function and its `await`."""
