@@ -94,8 +94,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
             if any(np.may_share_memory(array, each) for each in self._only_read):
                 return _same, (array.copy("K"),)
-        is_simple = array.nbytes < LARGE and array.flags.c_contiguous and array.flags.writeable
-        if is_simple or array.dtype.hasobject or not array.nbytes:
+        # NumPy's own way would lose the order of axes, and for some dtypes that of bytes too.
+        flags, dtype = array.flags, array.dtype
+        is_simple = flags.c_contiguous and flags.writeable and dtype.kind in "biufc"
+        if (is_simple and array.nbytes < LARGE) or dtype.hasobject or not dtype.itemsize:
             return NotImplemented
         from millstream.streams.remote import arrays
 

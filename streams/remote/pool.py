@@ -5,7 +5,6 @@ All of this is the loop's thread's, unless it says otherwise.
 
 import math
 import time
-from collections import deque
 from collections.abc import Mapping
 from threading import get_ident
 
@@ -50,7 +49,7 @@ class Pool:
         self._size = size
         self._blas_threads = blas_threads
         self._workers: dict[int, Worker] = {}
-        self._vacant = deque(range(size))  # A number whose start has failed goes to the back.
+        self._failed_at: dict[int, int] = {}  # When a start last failed, by the worker's number.
         self._idle: list[Worker] = []  # The latest goes first, while its caches are warm.
         self._waiting: dict[Job, None] = {}
         self._is_dispatching = self._has_news = False
@@ -64,7 +63,7 @@ class Pool:
         problems: list[BaseException] = []
         while not problems and sum(each.is_up for each in self._workers.values()) < self._size:
             self.engine.check_open()
-            while self._vacant:
+            while len(self._workers) < self._size:
                 self._start()
             flag = self.engine.bridge.flag()
             self._watchers[flag] = problems
@@ -145,23 +144,20 @@ class Pool:
         """With a problem, it never came up."""
         self.note_busy(worker)
         worker.close()
-        if self._workers.get(worker.number) is not worker:
-            return
-        del self._workers[worker.number]
-        if worker.came_up is None:
-            self._vacant.append(worker.number)
+        if self._workers.get(worker.number) is worker:
+            del self._workers[worker.number]
             if problem is not None:
-                self._note_failure(problem)
-        elif self.deadline == math.inf:
-            was_short = not worker.calls and time.monotonic() - worker.came_up < _SHORT_LIFE
-            self._short_lives = self._short_lives + 1 if was_short else 0
-            self._vacant.appendleft(worker.number)
-            self.restarts += 1
-            self._start()
+                self._note_failure(worker.number, problem)
+            elif worker.came_up is not None and self.deadline == math.inf:
+                was_short = not worker.calls and time.monotonic() - worker.came_up < _SHORT_LIFE
+                self._short_lives = self._short_lives + 1 if was_short else 0
+                self.restarts += 1
+                self._start(worker.number)
         self._tell_watchers(problem)
         self._dispatch()
 
-    def _note_failure(self, problem: BaseException) -> None:
+    def _note_failure(self, number: int, problem: BaseException) -> None:
+        self._failed_at[number] = next_id()
         self._failed_starts += 1
         self.modules = set()  # One of them may be the cause.
         if self._failed_starts > 1:
@@ -215,19 +211,23 @@ class Pool:
         self._unserved += 1
         if self._unserved <= sum(not each.is_up for each in self._workers.values()):
             return self._idle[-1] if self._idle and self._failed_starts else None
-        if self._vacant and job.node.id > self._hopeless and self.deadline == math.inf:
+        has_room = len(self._workers) < self._size and self.deadline == math.inf
+        if has_room and job.node.id > self._hopeless:
             self._start()
             return None
         return self._idle[-1] if self._idle else None
 
-    def _start(self) -> None:
+    def _start(self, number: int | None = None) -> None:
+        if number is None:
+            vacant = (each for each in range(self._size) if each not in self._workers)
+            number = min(vacant, key=lambda each: self._failed_at.get(each, 0))
         mishaps = max(self._failed_starts, self._short_lives)
         any_up = any(each.is_up for each in self._workers.values())
         longest = _LONGEST_PAUSE if any_up else _LONGEST_PAUSE_WITH_NO_WORKER
         delay = min(_FIRST_PAUSE * 2 ** min(mishaps - 2, 16), longest) if mishaps > 1 else 0
-        worker = Worker(self, self._vacant[0], delay)
+        worker = Worker(self, number, delay)
         try:
-            self._workers[self._vacant.popleft()] = worker
+            self._workers[number] = worker
             threads.start(worker.thread)
         except RuntimeError as error:
             text = f"No thread could be started for a worker process ({error})."

@@ -85,7 +85,7 @@ def portrait(value):
     if isinstance(value, np.ndarray):
         fields = [value[name].tobytes() for name in value.dtype.names or ()] or value.tobytes()
         order = value.copy("K").squeeze().strides if value.size else None
-        return value.dtype, value.shape, fields, order, value.size and value.flags.writeable
+        return value.dtype, value.shape, fields, order, value.flags.writeable
     if isinstance(value, BaseException):
         inner = getattr(value, "exceptions", ()), getattr(value, "errno", None), value.args
         notes = [each for each in getattr(value, "__notes__", ()) if not each.startswith("in task")]
