@@ -90,8 +90,8 @@ class Engine(Scheduler):
 
     def lane_full(self, lane: Lane) -> QueueFullError:
         return QueueFullError(
-            f"Queue {lane.track.name!r} has {lane.max_pending:,} tasks waiting to start, which is "
-            "its max_pending. Try again later, or wait for room with `await queue.throttle(n)`."
+            f"Queue {lane.track.name!r} has reached its max_pending of {lane.max_pending:,}. "
+            "Try again later, or wait for room with `await queue.throttle(n)`."
         )
 
     def call_as_worker(self, function: Callable[[Node], object], node: Node) -> object:

@@ -93,7 +93,7 @@ class Work:
     executor: "Executor | None" = None
     """From `set_apart`, if another than its lane's is to run it."""
     exempt = False
-    """The host's own reads are ordered by their data, even under explicit ordering."""
+    """No limit on tasks refuses it, and its data order it even under explicit ordering."""
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from millstream.streams.checks.awaits import awaiting
 from millstream.streams.core import BaseStream, mark_running, name_of, new_call, weigh
 from millstream.streams.engine.core import Executor, Node, current_owner, running
 from millstream.streams.engine.work import Work
+from millstream.streams.flow.abandon import disown
 from millstream.streams.flow.results import UNREAD, Left, Results, pop_result
 from millstream.streams.loop.interrupts import uninterrupted
 from millstream.streams.scope import Scope
@@ -28,6 +29,7 @@ class Steps(Protocol):
     """Where an iteration runs. A step gives its item in a tuple, or else ()."""
 
     has_ended: bool
+    is_remote: bool  # Then, like any call in a process, it never holds up a cancelled caller.
 
     def open(self) -> None:
         """Its block is being entered."""
@@ -46,7 +48,7 @@ class Iteration(Results[T]):
         super().__init__(stream, ahead, site)
         self._steps = steps
         self._last: tuple[Node, ...] = ()  # A queue needs telling that the steps go in order.
-        self._has_ended = False
+        self._has_begun = self._has_ended = False
 
     async def __anext__(self) -> T:
         self._check_inside()
@@ -80,6 +82,9 @@ class Iteration(Results[T]):
         if isinstance(error, GeneratorExit) or presses > 1:
             self._close_later()
             return
+        if self._steps.is_remote:
+            await self._close_remotely(error)
+            return
         try:
             if self._steps.is_suspended():
                 await self._close(error)
@@ -100,7 +105,9 @@ class Iteration(Results[T]):
 
     def _submit(self, make: Callable[[], Work | Node]) -> Task:
         stream = self._stream
-        task = stream.put(make(), self._site, None, self._last)
+        work = make()
+        work.exempt = self._has_begun  # A full queue refuses an iteration, but not a part of one.
+        task, self._has_begun = stream.put(work, self._site, None, self._last), True
         if stream.lane.track.concurrent:
             self._last = (task.node,)
         return task
@@ -119,15 +126,28 @@ class Iteration(Results[T]):
         finally:
             await scope.leave(Left())
 
-    def _close_later(self) -> None:
-        """For a block that can't wait. The task is the device's, so that no scope cancels it."""
+    async def _close_remotely(self, error: BaseException | None) -> None:
+        if (task := self._close_later()) is None:
+            return
+        try:
+            if error is None:
+                await task
+            elif not self._bridge.is_cancellation(error):
+                await until(task.node, True)
+        finally:
+            disown(task)
+
+    def _close_later(self) -> Task | None:
+        """The task is the device's, so that no scope cancels it."""
         context = contextvars.copy_context()
         context.run(current_owner.set, None)
         with contextlib.suppress(ClosedError, UsageError):  # A finalizer may be on any thread.
             if self._steps.is_suspended():
-                context.run(self._submit, self._steps.closing).node.watch(self._steps.retire, True)
-                return
+                task = context.run(self._submit, self._steps.closing)
+                task.node.watch(self._steps.retire, True)
+                return task
         later(self._steps.retire)
+        return None
 
 
 class ThreadSteps:
@@ -141,7 +161,7 @@ class ThreadSteps:
     ) -> None:
         """With `args`, the source is a function that returns the iterable."""
         self.__name__ = name_of(source)
-        self.has_ended = False
+        self.has_ended = self.is_remote = False
         self._stream = stream
         self._pinned = pinned
         self._source: Any = source

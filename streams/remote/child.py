@@ -18,7 +18,7 @@ from millstream.base import host
 from millstream.streams.remote import generators, script
 from millstream.streams.remote.channel import Channel, Frame, Message, Tag
 from millstream.streams.remote.generators import Unwound
-from millstream.streams.remote.pickles import Pickler, open_request
+from millstream.streams.remote.pickles import open_request
 from millstream.streams.remote.relay import Relay
 from millstream.streams.remote.replies import Call, Reply, answer
 from millstream.streams.remote.settings import Follower
@@ -61,13 +61,14 @@ class _Server:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._settings = Follower()
+        self._relay = Relay(channel)
         self._is_calling = self._is_unwinding = False
         self._poller = select.poll()
         self._poller.register(channel.descriptor, select.POLLIN)
         self._is_brisk = False
 
     def serve(self) -> None:
-        Relay(self._channel).install()
+        self._relay.install()
         host.cancel_requested = self._cancel_requested
         # A child that a call has forked goes on seeing the arena that its arguments are in.
         os.register_at_fork(after_in_parent=self._channel.give_up_arena, after_in_child=self._leave)
@@ -123,7 +124,8 @@ class _Server:
     def _preparation(self, frame: Frame) -> Call:
         settings, modules = frame.load()
         self._settings.follow(settings)
-        generators.shared_context.run(script.import_modules, modules)
+        with self._relay.importing():
+            generators.shared_context.run(script.import_modules, modules)
         if (
             modules
         ):  # A module may set a level as it is imported, which the parent has since changed.
@@ -160,7 +162,7 @@ def _pack(value: object, only_read: Sequence[Any]) -> Message:
         message.write(pickle.dumps(value, 5))
         message.is_plain = True
     else:
-        pickler = Pickler(message, message.is_in_band)
+        pickler = script.ReplyPickler(message, message.is_in_band)
         pickler.dump_reply(value, only_read)
         message.is_plain = pickler.is_plain
     return message

@@ -198,7 +198,7 @@ class RemoteSteps:
     ) -> None:
         self.pool = pool
         self.key = next_id()
-        self.has_ended = False
+        self.has_ended, self.is_remote = False, True
         self.worker: Assignee | None = None  # While it may have an iterator open there.
         self._stream = stream
         self._function = function

@@ -76,6 +76,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_exception(value)
         if issubclass(kind, type):
             return self._reduce_class(value)
+        if kind.__module__ == "dataclasses":  # It tells its markers, such as MISSING, by identity.
+            module = sys.modules["dataclasses"]
+            for name, each in vars(module).items():
+                if each is value:
+                    return getattr, (module, name)
         if kind is CodeType:  # cloudpickle may leave out the file, which tracebacks need.
             return _code, (*self.dispatch_table[kind](value), value.co_filename)
         if kind is CACHED and not is_importable(value):
@@ -107,6 +112,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._classes is None and kind in _received:
             return _sent_class, (_received[kind],)
         reduced = super().reducer_override(kind)
+        if reduced is not NotImplemented and len(reduced) > 2:
+            # pickle notes this on a class as it meets an instance, which is no change of the class.
+            reduced[2][0].pop("__slotnames__", None)
         if self._classes is not None and reduced is not NotImplemented:
             name = _names.setdefault(kind, os.urandom(16))
             _sent[name] = kind

@@ -24,7 +24,7 @@ from millstream.streams.remote.child import SIGNALS, UNWIND
 
 # It leaves no name in `__main__`, which is to hold the globals of the parent's script.
 _START = """(lambda sys: (
-    sys.path.__init__({path!r}), sys.argv.__init__({argv!r}),
+    sys.path.__init__({path!r}),
     __import__("millstream.streams.remote.child", fromlist=["serve"]).serve({end}, {lifeline}),
 ))(__import__("sys"))"""
 
@@ -63,7 +63,7 @@ class Process:
             self._bell, self._ringer = map(ours.enter_context, socket.socketpair())
             self._ringer.setblocking(False)
             path = [each for each in sys.path if isinstance(each, str)]
-            start = _START.format(path=path, argv=sys.argv, end=far.fileno(), lifeline=watched)
+            start = _START.format(path=path, end=far.fileno(), lifeline=watched)
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
             theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             self._child = subprocess.Popen(
@@ -153,6 +153,8 @@ def _interpreter_flags() -> list[str]:
     flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     for name, value in {**sys._xoptions, "faulthandler": True}.items():
         flags += ["-X", name if value is True else f"{name}={value}"]
+    if getattr(sys.__stdout__, "write_through", False):
+        flags.append("-u")
     return [*flags, "-P"]  # Or `-c` would put the current directory on its path as it starts.
 
 

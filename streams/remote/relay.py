@@ -6,10 +6,12 @@ import logging
 import os
 import pickle
 import warnings
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from millstream.streams.remote.channel import Channel, Frame, Tag
 from millstream.streams.remote.pickles import Pickler
+from millstream.streams.remote.settings import all_loggers
 
 _Loose: TypeAlias = tuple[bytes, str]
 """A value's pickle, and the text that takes its place if that can't be made or loaded."""
@@ -29,6 +31,17 @@ class Relay(logging.Handler):
         logging.root.addHandler(self)
         warnings.showwarning = self._warn
         os.register_at_fork(after_in_child=self._remove)
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """For modules that the parent has too, so that their handlers are not needed here."""
+        before = {handler for logger in all_loggers() for handler in logger.handlers}
+        yield
+        for logger in all_loggers():
+            for handler in set(logger.handlers) - before:
+                logger.removeHandler(handler)
+            if not logger.propagate:
+                logger.addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -63,7 +76,8 @@ class Relay(logging.Handler):
             self._channel.send_aside(tag, pickle.dumps(value))
 
     def _remove(self) -> None:
-        logging.root.removeHandler(self)
+        for logger in all_loggers():
+            logger.removeHandler(self)
         warnings.showwarning = self._show_warning
 
 

@@ -2,14 +2,14 @@
 
 import functools
 import pickle
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from millstream.streams.remote.channel import Message
 from millstream.streams.remote.pickles import LARGE, is_importable, is_numpys
-from millstream.streams.remote.script import Needs, Script, ScriptPickler, name_in_script
+from millstream.streams.remote.script import ByValue, Needs, Script, ScriptPickler, name_in_script
 
 if TYPE_CHECKING:
     from millstream.streams.remote.arrays import HostArray, Placed
@@ -42,7 +42,7 @@ class Packed(NamedTuple):
 
 
 def pack(
-    request: Request, written: Sequence["HostArray"] = (), by_value: Container[str] = ()
+    request: Request, written: Sequence["HostArray"] = (), by_value: ByValue | None = None
 ) -> Packed:
     message = Message()
     pickler = ScriptPickler(message, message.is_in_band, by_value)

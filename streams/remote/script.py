@@ -13,10 +13,10 @@ import importlib
 import pickle
 import re
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from logging import Logger
-from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple, TypeAlias
 
 import cloudpickle
 
@@ -31,6 +31,9 @@ from millstream.streams.remote.pickles import (
 
 _ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None), type(...), re.Pattern})
 _ABSENT = NotImplemented  # The value of a global that the script lacks.
+
+
+ByValue: TypeAlias = Mapping[str, Collection[str]]
 
 
 class Needs:
@@ -49,26 +52,38 @@ class Needs:
 
 
 class ScriptPickler(Pickler):
-    """Pickles the script's definitions by name, but for those that are to go `by_value`."""
+    """Pickles the script's definitions by name, but for those that are to go `by_value`.
+
+    With each of those comes, if it is a class, the attributes that the worker has already.
+    """
 
     def __init__(
         self,
         file: File,
         is_in_band: Callable[[pickle.PickleBuffer], bool] | None = None,
-        by_value: Container[str] = (),
+        by_value: ByValue | None = None,
     ) -> None:
         super().__init__(file, is_in_band)
         self.needs = Needs()
-        self._by_value = by_value
+        self._by_value = by_value or {}
 
     def reducer_override(self, value: Any) -> Any:
         if (name := name_in_script(value)) is not None and name not in self._by_value:
             self.needs.add(name, value)
             return defined, (name,)
+        # A global's method is that of the worker's own, which an initializer may have set up.
+        if type(value) is MethodType and not self._by_value:
+            owner = _global_that_is(value.__self__)
+            if owner is not None and getattr(value.__self__, value.__name__, None) == value:
+                self.needs.add(owner, value.__self__)
+                return _method_of, (owner, value.__name__)
         reduced = super().reducer_override(value)
         if type(value) is FunctionType and reduced is not NotImplemented and _is_scripts(value):
             return self._in_shared_namespace(value, reduced)
-        if _is_imported_module(value):
+        if name is not None and isinstance(value, type):
+            for attribute in self._by_value[name]:
+                reduced[2][0].pop(attribute, None)
+        elif _is_imported_module(value):
             self.needs.modules.add(value.__name__)
         elif is_importable(value):
             self.needs.modules.add(value.__module__)
@@ -90,8 +105,7 @@ def name_in_script(value: Any) -> str | None:
     """The name that a worker knows it by, if it is one of the script's definitions."""
     kind = type(value)
     if kind is object:  # A sentinel, whose identity is all that there is to it.
-        namespace = vars(sys.modules["__main__"]).copy()
-        return next((name for name, each in namespace.items() if each is value), None)
+        return _global_that_is(value)
     if kind is FunctionType and _is_scripts(value):
         if value.__globals__.get(value.__name__) is value:
             return str(value.__name__)
@@ -102,6 +116,11 @@ def name_in_script(value: Any) -> str | None:
         if getattr(sys.modules.get(value.__module__), name, None) is value:
             return name
     return None
+
+
+def _global_that_is(value: object) -> str | None:
+    namespace = vars(sys.modules["__main__"]).copy()
+    return next((name for name, each in namespace.items() if each is value), None)
 
 
 def _is_scripts(function: FunctionType) -> bool:
@@ -153,7 +172,8 @@ class _Version(NamedTuple):
     digest: bytes
     names: tuple[str, ...]  # The other globals that it needs.
     mark: object  # See `_mark`.
-    value: object  # If it has a mark, so that no other object can take the ids in that.
+    value: object  # If it is a class or has a mark, so that no other object can take its id.
+    attributes: dict[str, bytes]  # A class's digests, one for each.
 
 
 def _mark(value: Any) -> object:
@@ -186,6 +206,7 @@ class Update(NamedTuple):
     values: dict[str, Any]
     versions: dict[str, _Version]
     modules: set[str]
+    by_value: dict[str, list[str]]  # For the `ScriptPickler` that is to pickle the values.
 
 
 class Script:
@@ -227,7 +248,7 @@ class Script:
 
     def lacks(self, needs: Needs) -> Update:
         """It adds to `needs` all that those need in turn."""
-        update = Update({}, {}, set())
+        update = Update({}, {}, set(), {})
         refused: dict[str, Exception] = {}
         names = list(needs.values)
         for name in names:
@@ -245,6 +266,11 @@ class Script:
             update.versions[name] = version
             if version.digest != old.digest if old is not None else value is not _ABSENT:
                 update.values[name] = value
+                # What the worker has stored in a class's other attributes is to stay.
+                had = old.attributes if old is not None and old.value is value else {}
+                update.by_value[name] = [
+                    a for a, each in version.attributes.items() if had.get(a) == each
+                ]
         self._assigned |= needs.assigned
         for name, cause in refused.items():
             if name not in self._assigned:  # Otherwise the worker makes its own.
@@ -252,13 +278,16 @@ class Script:
         update.modules.update(needs.modules - self._modules)
         return update
 
-    def assignments(self, update: Update) -> list[object]:
+    def assignments(self, update: Update, *, as_copies: bool) -> list[object]:
         """Loading these sets the globals. Objects come last, as loading one may run their code."""
         ranked = sorted(
             update.values.items(),
             key=lambda item: (update.versions[item[0]].mark is None, not callable(item[1])),
         )
-        return [_Assignment(name, value, name in self._versions) for name, value in ranked]
+        return [
+            _Assignment(name, _steady(value) if as_copies else value, name in self._versions)
+            for name, value in ranked
+        ]
 
     def note(self, update: Update) -> None:
         """The worker has it."""
@@ -273,17 +302,31 @@ def _survey(name: str, value: Any, old: _Version | None) -> tuple[_Version, Need
         for other in old.names:
             needs.add(other, value.__globals__.get(other, _ABSENT))
         return old, needs
-    digest = _Digest()
-    pickler = ScriptPickler(digest, digest.is_in_band, {name})
-    pickler.dump(value)
-    needs = pickler.needs
+    digest, needs = _digest(_steady(value), {name: ()})
     # What a function's annotations name may have been defined again since.
     if type(value) is not FunctionType or any(
         value.__globals__.get(other, _ABSENT) is not each for other, each in needs.values.items()
     ):
         mark = None if needs.values else mark
-    kept = None if mark is None else value
-    return _Version(digest.hash.digest(), tuple(needs.values), mark, kept), needs
+    attributes = {} if old is None else old.attributes
+    is_class = isinstance(value, type) and value.__module__ in MAINS
+    if is_class and (old is None or old.digest != digest):
+        _, _, (members, _), *_ = Pickler(_Digest()).reducer_override(value)
+        attributes = {each: _digest(member, {"": ()})[0] for each, member in members.items()}
+    kept = value if is_class or mark is not None else None
+    return _Version(digest, tuple(needs.values), mark, kept, attributes), needs
+
+
+def _digest(value: object, by_value: ByValue) -> tuple[bytes, Needs]:
+    digest = _Digest()
+    pickler = ScriptPickler(digest, digest.is_in_band, by_value)
+    pickler.dump(value)
+    return digest.hash.digest(), pickler.needs
+
+
+def _steady(value: object) -> object:
+    """The loop may add to a dict or a set while another thread pickles it, but not to a copy."""
+    return value.copy() if type(value) is dict or type(value) is set else value
 
 
 class _Assignment(NamedTuple):
@@ -302,6 +345,24 @@ _definitions: dict[str, object] = {}  # As they were sent, whatever a call has a
 
 def defined(name: str) -> Any:
     return _definitions[name]
+
+
+def _method_of(name: str, method: str) -> object:
+    return getattr(_global(name), method)
+
+
+class ReplyPickler(Pickler):
+    """A sentinel of the script's goes back as the parent's own."""
+
+    def reducer_override(self, value: Any) -> Any:
+        for name, each in _definitions.items() if type(value) is object else ():
+            if each is value:
+                return _global, (name,)
+        return super().reducer_override(value)
+
+
+def _global(name: str) -> object:
+    return vars(sys.modules["__main__"])[name]
 
 
 def _assign(name: str, value: object, has_changed: bool) -> None:

@@ -22,50 +22,59 @@ class Settings(NamedTuple):
     directory: str | None  # None if it has been removed.
     path: list[str]
     filters: list[Any]
+    filters_id: int  # A new list of filters has a warning that was shown once be shown again.
     recursion_limit: int
     levels: dict[str, int]
     disabled_level: int
+    argv: list[str]
+    package: str | None  # The main script's, for its relative imports.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A category goes by its name, so that a worker imports no module for a filter's sake."""
         filters = [
             (action, text, (kind.__module__, kind.__qualname__), *rest)
-            for action, text, kind, *rest in self.filters
+            for action, text, kinds, *rest in self.filters
+            for kind in (kinds if isinstance(kinds, tuple) else (kinds,))
         ]
         return Settings, tuple(self._replace(filters=filters))
 
 
-_latest = Settings(None, [], [], 0, {}, 0)
+_NOTHING = Settings(None, [], [], 0, 0, {}, 0, [], None)
+_latest = _NOTHING
+_latest_filters: object = None  # So that no later list has its id.
 
 
 def current() -> Settings:
     """The same object, for as long as nothing has changed."""
-    global _latest
+    global _latest, _latest_filters
     try:
         directory = os.getcwd()
     except OSError:
         directory = None
     latest, filters, limit = _latest, _filters(), sys.getrecursionlimit()
-    if not _probe._cache or latest[:4] != (directory, sys.path, filters, limit):
+    if not _probe._cache or latest[:5] != (directory, sys.path, filters, id(filters), limit):
         _probe.isEnabledFor(logging.INFO)
-        manager = logging.root.manager
-        loggers = [logging.root, *manager.loggerDict.copy().values()]
-        levels = {
-            each.name: each.level
-            for each in loggers
-            if isinstance(each, logging.Logger) and each.level
-        }
+        levels = {each.name: each.level for each in all_loggers() if each.level}
         levels["root"] = logging.root.level
-        latest = Settings(directory, [*sys.path], [*filters], limit, levels, manager.disable)
+        package, _latest_filters = getattr(sys.modules["__main__"], "__package__", None), filters
+        latest = Settings(
+            *(directory, [*sys.path], [*filters], id(filters), limit),
+            *(levels, logging.root.manager.disable, [*sys.argv], package),
+        )
         latest = _latest = _latest if latest == _latest else latest
     return latest
+
+
+def all_loggers() -> list[logging.Logger]:
+    named = logging.root.manager.loggerDict.copy().values()
+    return [logging.root, *(each for each in named if isinstance(each, logging.Logger))]
 
 
 class Follower:
     """In a worker. What its initializer or a call has added to a list stays in front."""
 
     def __init__(self) -> None:
-        self._last = Settings(None, [*sys.path], [*warnings.filters], 0, {}, 0)
+        self._last = _NOTHING._replace(path=[*sys.path], filters=[*warnings.filters])
 
     def follow(self, new: Settings) -> None:
         filters = [
@@ -78,7 +87,10 @@ class Follower:
                 os.chdir(new.directory)
         if new.path != last.path:
             sys.path[:] = _merged(sys.path, last.path, new.path)
-        if new.filters != last.filters:
+        if new.argv != last.argv:
+            sys.argv[:] = new.argv
+        sys.modules["__main__"].__package__ = new.package
+        if (new.filters, new.filters_id) != (last.filters, last.filters_id):
             merged = _merged(warnings.filters, last.filters, new.filters)
             warnings.resetwarnings()
             warnings.filters.extend(merged)  # type: ignore[attr-defined]

@@ -30,7 +30,7 @@ from millstream.streams.remote.options import Processes
 from millstream.streams.remote.process import Process
 from millstream.streams.remote.replies import RETURNED
 from millstream.streams.remote.requests import Packed, Request, pack
-from millstream.streams.remote.script import Needs, Script
+from millstream.streams.remote.script import Needs, Script, Update
 from millstream.streams.remote.settings import Settings
 
 UNWINDING = 1.0
@@ -281,8 +281,10 @@ class Worker:
         self._hand_back()
         while self.is_up:
             self._turns.get()
-            self._check_wanted()
-            if (job := self.job) is None:
+            job = self.job
+            if job is None or not job.is_sent or self._is_suspect:
+                self._check_wanted()
+            if job is None:
                 self._listen(0)
                 self._hand_back()
             else:
@@ -294,7 +296,7 @@ class Worker:
 
     def _hand_back(self) -> None:
         self._next_reply()  # There may be asides behind the last reply.
-        self.is_up = not self._is_spent()
+        self.is_up = self._pool.deadline == math.inf and not self._is_spent()
         if self.is_up:
             self._bridge.post(self._pool.on_back, self)
 
@@ -331,8 +333,7 @@ class Worker:
         """Bring the process up to date for a call. No cancellation cuts this short."""
         try:
             update = self._script.lacks(needs)
-            assignments = self._script.assignments(update)
-            packed = pack(Request(len, [assignments]), (), update.values) if assignments else None
+            packed = self._pack_globals(update) if update.values else None
         except Exception as error:
             raise unpicklable(name, error) from error
         if settings is not self._settings or update.modules:
@@ -343,6 +344,16 @@ class Worker:
         if packed is not None:
             self._exchange(Tag.CALL, packed.message, name)
         self._script.note(update)
+
+    def _pack_globals(self, update: Update) -> Packed:
+        def packed(as_copies: bool) -> Packed:
+            assignments = self._script.assignments(update, as_copies=as_copies)
+            return pack(Request(len, [assignments]), (), update.by_value)
+
+        try:
+            return packed(False)  # So that what they share stays shared.
+        except RuntimeError:  # The loop has changed the size of one meanwhile.
+            return packed(True)
 
     def _exchange(self, tag: Tag, message: Message, name: str) -> None:
         self._transmit(tag, message)
@@ -362,15 +373,17 @@ class Worker:
         assert self._process is not None
         deadline, is_late = math.inf, False
         while (frame := self._next_reply()) is None:
-            self._check_wanted()
+            if job is None:
+                self._check_wanted()
             if is_late:
                 raise _Leave
             if job is not None and job.is_cancelled and deadline == math.inf:
                 with contextlib.suppress(ConnectionError):
                     self._process.channel.send_aside(Tag.CANCEL)
                 deadline = time.monotonic() + min(self._options.grace + job.extra_grace, 1e9)
-            is_late = time.monotonic() >= deadline
-            self._listen(deadline)
+            limit = min(deadline, self._pool.deadline - UNWINDING)
+            is_late = time.monotonic() >= limit
+            self._listen(limit)
         self._is_busy = False
         return frame
 

@@ -219,7 +219,7 @@ async def test_with_max_pending_tasks_waiting_a_submit_is_refused(device):
     queue = device.queue(concurrency=1, max_pending=2)
     await (hold := Hold(queue)).started()
     tasks = [queue.submit(int) for _ in range(2)]
-    with pytest.raises(ms.QueueFullError, match="2 tasks waiting to start"):
+    with pytest.raises(ms.QueueFullError, match="max_pending of 2"):
         queue.submit(int)
     tasks[0].cancel()
     queue.submit(int)

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import millstream as ms
-from support import conformance, eventually, on_each_loop
+from support import background, conformance, eventually, on_each_loop
 from support.processes import ONE, Door, processes
 
 
@@ -78,3 +78,27 @@ async def test_failures_come_in_their_place(device):
             await anext(items)
     with pytest.raises(ms.DTypeError, match=r"iterate\(f, x\), not"):
         queue.iterate(counting()(0))
+
+
+@on_each_loop
+async def test_a_cancelled_block_waits_for_nothing_and_a_full_queue_refuses_no_step(tmp_path):
+    door = Door(tmp_path)
+
+    async def read():
+        async with queue.iterate(counting(tmp_path), 0, ahead=3) as items:
+            await anext(items)
+            await queue.synchronize()
+            queue.submit(door.wait)
+            queue.submit(int)
+            async for _ in items:
+                pass
+
+    async with ms.open_device() as device:
+        queue = device.queue(concurrency=1, executor="process", max_pending=1)
+        async with background(read) as job:
+            await door.arrival()
+            job.cancel()
+        assert not (tmp_path / "closed").exists()
+        door.open()
+        await queue.synchronize()
+        assert (tmp_path / "closed").exists()

@@ -300,7 +300,15 @@ SCRIPT = """
     @functools.cache
     def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
 
+    class Service:
+        made, weights = 0, None
+        def __init__(self): Service.made += 1
+        def predict(self): return self.loaded, Service.weights, Service.made
+
+    service = Service()
+
     def connect():
+        service.loaded = Service.weights = True
         global database
         database = sqlite3.connect(":memory:")
         globals()["rate"] = 5
@@ -328,6 +336,11 @@ SCRIPT = """
             assert [await run(cached) for _ in range(2)] == [(832040, 31)] * 2
             for config.rate in (1, 2):
                 assert await run(read) == (config.rate, "Future", 5)
+            assert await run(service.predict) == (True, True, 1)
+            assert await run(lambda _: service.predict(), Service()) == (True, True, 2)
+            assert await run(lambda: MISSING) is MISSING
+            factory = await run(lambda: dataclasses.fields(Row)[0].default_factory)
+            assert factory is dataclasses.MISSING
             rate = 6
             assert await run(Row.scaled, Row()) == 6
             assert await run(lambda: (Row(), Box([1]))) == (Row(), Box([1]))
@@ -371,3 +384,44 @@ def test_plain_calls_on_an_executor_of_the_callers_need_no_numpy_there(tmp_path)
                 asyncio.run(main(executor))
     """
     assert run_script(tmp_path, source) == "False\n"
+
+
+def test_a_global_may_grow_while_it_is_being_sent(tmp_path):
+    source = """
+        import asyncio, millstream as ms
+
+        class Grows:
+            def __reduce__(self):  # As the loop might, at this very moment.
+                table[len(table)] = None
+                return int, ()
+
+        table = {"first": Grows(), "last": 1}
+        print(asyncio.run(ms.to_process(lambda: table["last"])))
+    """
+    assert run_script(tmp_path, source) == "1\n"
+
+
+def test_a_script_in_a_package_with_many_arguments_and_a_library_with_its_own_logging(tmp_path):
+    (package := tmp_path / "tool").mkdir()
+    (package / "__init__.py").touch()
+    (package / "near.py").write_text("ANSWER = 42")
+    (package / "library.py").write_text(
+        "import logging, sys\n"
+        "log = logging.getLogger('library')\n"
+        "log.addHandler(logging.StreamHandler(sys.stdout))\n"
+        "log.propagate = False\n"
+        "def complain(): log.warning('once')\n"
+    )
+    (package / "main.py").write_text(
+        "import asyncio, logging, sys, warnings, millstream as ms\n"
+        "from . import library\n"
+        "warnings.simplefilter('ignore', (DeprecationWarning, FutureWarning))\n"
+        "library.log.handlers[0].setFormatter(logging.Formatter('here %(message)s'))\n"
+        "def work():\n"
+        "    from .near import ANSWER\n"
+        "    return library.complain() or ANSWER, len(sys.argv), sys.stdout.write_through\n"
+        "print(asyncio.run(ms.to_process(work)))\n"
+    )
+    command = [sys.executable, "-u", "-m", "tool.main", *["a long name of a file"] * 9999]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert printed == "here once\n(42, 10000, True)\n"

@@ -293,3 +293,15 @@ def test_the_simulator_runs_the_initializer_once_before_the_first_call():
             assert [await task for task in tasks] == [1, 1]
 
     ms.testing.explore(program, runs=10)
+
+
+@on_each_loop
+async def test_a_close_leaves_a_cancelled_call_its_grace(tmp_path):
+    door, device = Door(tmp_path), await ms.open_device()
+    task = processes(device, grace=60).submit(lambda: door.wait() and (tmp_path / "saved").touch())
+    await door.arrival()
+    task.cancel()
+    async with background(device.aclose):
+        await eventually(lambda: "closed" in repr(device))
+        door.open()
+    assert (tmp_path / "saved").exists()
