@@ -14,6 +14,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures._base import FINISHED
 from typing import Any, ParamSpec, TypeVar
 
 from millstream.base import threads
@@ -99,7 +100,7 @@ class _Future(TaskFuture):
 
     def cancel(self) -> bool:
         node = self.node
-        if self.has_succeeded() or not super().cancel():
+        if self._state == FINISHED or not super().cancel():
             return False
         if node is not None and not node.engine.drop(node, Failure.cancellation(node)):
             node.engine.bridge.post(node.engine.cancel, node)
@@ -128,7 +129,8 @@ class _Service(Observer):
         _services[self] = None
 
     def submit(self, call: Callable[[], object], site: Site) -> _Future:
-        future = _Future(self._engine.home, wait_on_worker)
+        future = _Future()
+        future.loop_thread, future.guard = self._engine.home, wait_on_worker
         with self._lock:
             if self._is_stopping:
                 raise ClosedError(_SHUT_DOWN)

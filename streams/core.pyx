@@ -43,7 +43,7 @@ cdef object FUNCTION = Kind.FUNCTION, WORKER = Placement.WORKER
 cdef object running = running_task, async_library = sniffio.current_async_library_cvar
 cdef object Task = PublicTask
 cdef bint HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
-cdef type ndarray = np.ndarray, ufunc = np.ufunc
+cdef type ndarray = np.ndarray, ufunc = np.ufunc, partial = functools.partial
 
 cdef object stream_variable = ContextVar("millstream stream", default=None)
 entered = stream_variable
@@ -137,7 +137,7 @@ class Launchable:
 cpdef submit_at(BaseStream stream, work, tuple args, dict kwargs, site):
     if stream is None or stream.context is None:
         raise TypeError("This is no device's stream. Make one with device.stream().")
-    if not PyFunction_Check(work) and isinstance(work, Launchable):
+    if not (PyFunction_Check(work) or type(work) is partial) and isinstance(work, Launchable):
         return work.submit_to(stream, args, kwargs, site)
     stream.context.engine.check_submitter()
     if stream.remote is not None or not callable(work) or is_async(work):
@@ -229,7 +229,7 @@ cpdef bint is_async(function) except -1:
         return ms_is_async(function) != 0
     if type(function) is BuiltinFunctionType or type(function) is ufunc or type(function) is type:
         return False
-    if isinstance(function, functools.partial):
+    if isinstance(function, partial):
         return is_async(function.func)
     if not inspect.isroutine(function):
         function = type(function).__call__
@@ -237,7 +237,7 @@ cpdef bint is_async(function) except -1:
 
 
 cpdef str name_of(function):
-    while not PyFunction_Check(function) and isinstance(function, functools.partial):
+    while not PyFunction_Check(function) and isinstance(function, partial):
         function = function.func
     name = getattr(function, "__name__", None)
     return type(function).__name__ if name is None else str(name)

@@ -6,6 +6,7 @@ import contextvars
 import functools
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
+from concurrent.futures._base import FINISHED
 from threading import get_ident
 from typing import Any, Protocol, Self
 
@@ -26,25 +27,42 @@ class Submitted(Protocol):
     def result(self) -> Any: ...
 
 
+class _Unread:
+    """A future's failure, which is reported if this goes with the future while it still has it."""
+
+    def __init__(
+        self, error: BaseException, report: Callable[[BaseException], bool] | None
+    ) -> None:
+        self.error: BaseException | None = error
+        self._report = report
+
+    def __del__(self) -> None:
+        error = self.error
+        if error is not None and not (self._report is not None and self._report(error)):
+            log_error("The call behind a future failed, and nobody asked.", error=error)
+
+
 class TaskFuture(concurrent.futures.Future[Any]):
     """Pending until its task ends, so that it can be cancelled until then.
 
     If it is dropped with its failure unread, that goes to `on_error`, or else to the log.
     """
 
-    _unread: BaseException | None = None
+    # Whoever makes one sets these two. `guard` raises if a thread's wait for it could never end.
+    loop_thread: int
+    guard: Callable[["TaskFuture"], None]
+
     report: Callable[[BaseException], bool] | None = None
     started = False
     node: Any = None  # Its task's, once that has been submitted.
-
-    def __init__(self, loop_thread: int, guard: Callable[["TaskFuture"], None]) -> None:
-        super().__init__()
-        self._loop_thread = loop_thread
-        self._guard = guard
+    _unread: _Unread | None = None
 
     def result(self, timeout: float | None = None) -> Any:
+        # This needs no lock, since the base stores an outcome before it changes its state.
+        if self._state == FINISHED and self._exception is None:
+            return self._result
         try:
-            if not self.has_succeeded() and (error := self.exception(timeout)) is not None:
+            if (error := self.exception(timeout)) is not None:
                 raise error  # The base would ask for its truth.
             return self._result
         finally:
@@ -52,29 +70,21 @@ class TaskFuture(concurrent.futures.Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if timeout is None and not self.done():
-            if get_ident() == self._loop_thread:
+            if get_ident() == self.loop_thread:
                 raise DeadlockError(
                     "Waiting for this future would block the event loop that has to complete it. "
                     "On the loop's thread, use `await stream.submit(...)`."
                 )
-            self._guard(self)
+            self.guard(self)
         error = super().exception(timeout)
-        self._unread = None
+        if self._unread is not None:
+            self._unread.error = None
         return error
 
-    def has_succeeded(self) -> bool:
-        """It needs no lock, since the base stores an outcome before it changes its state."""
-        return self._state == "FINISHED" and self._exception is None
-
     def fail(self, error: BaseException) -> None:
-        self._unread = error
+        self._unread = _Unread(error, self.report)
         with contextlib.suppress(InvalidStateError):
             self.set_exception(error)
-
-    def __del__(self) -> None:
-        error = self._unread
-        if error is not None and not (self.report is not None and self.report(error)):
-            log_error("The call behind a future failed, and nobody asked.", error=error)
 
 
 class Entrance:
@@ -92,7 +102,8 @@ class Entrance:
         self._why_closed = "The device is closed. Stop the submitting threads before it closes."
 
     def submit(self, submit_on_loop: Callable[[], Submitted]) -> TaskFuture:
-        future = TaskFuture(self._loop_thread, self._guard)
+        future = TaskFuture()
+        future.loop_thread, future.guard = self._loop_thread, self._guard
         self._pending.add(future)
         # Only now: `close` sets this and then looks at the futures, so one sees the other.
         if self._admits is not None and not self._admits():

@@ -15,3 +15,6 @@ class Arena:
 
 def copy(target: Buffer, source: Buffer) -> int:
     """Copy all of `source` to the start of `target`, without the GIL. Returns the bytes copied."""
+
+def current_core() -> int:
+    """The number of the CPU that this thread is on, or -1 where the system doesn't tell."""

@@ -21,7 +21,14 @@ cdef extern from * nogil:
     }
     #define ms_unmap munmap
     #endif
+    #ifdef __linux__
+    #include <sched.h>
+    #define ms_core sched_getcpu
+    #else
+    #define ms_core() -1
+    #endif
     """
+    int ms_core()
     char *ms_map(int descriptor, size_t size)
     void ms_unmap(char *address, size_t size)
 
@@ -74,3 +81,7 @@ def copy(target, source):
             PyBuffer_Release(&given)
     finally:
         PyBuffer_Release(&to)
+
+
+def current_core():
+    return ms_core()

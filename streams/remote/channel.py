@@ -17,13 +17,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from millstream.streams.remote.arena import Arena, copy
+from millstream.streams.remote.arena import Arena, copy, current_core
 from millstream.streams.remote.pickles import LARGE
 
 _ALIGNMENT = 64
 _MOST_KEPT = 256 << 20  # A larger arena serves one message.
 
-_HEADER = struct.Struct("<QBB")  # The size of what follows, a tag, and these flags:
+_HEADER = struct.Struct("<QiBB")  # The size of what follows, the sender's core, a tag, and flags:
 _IN_ARENA = 1  # What follows only says where the message is.
 _MAY_REUSE = 2  # The sender has the receiver's arena, and no longer looks at what is in it.
 _IS_PLAIN = 4
@@ -127,6 +127,7 @@ class Channel:
 
     def __init__(self, end: socket.socket) -> None:
         self.descriptor = end.fileno()
+        self.their_core = -1  # That from which the last frame was sent.
         self._socket = end
         end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * LARGE)  # A small send never waits.
@@ -165,7 +166,7 @@ class Channel:
         unread = self._unread
         if len(unread) < _HEADER.size:
             return None
-        size, tag, flags = _HEADER.unpack_from(unread)
+        size, self.their_core, tag, flags = _HEADER.unpack_from(unread)
         if len(unread) < (end := _HEADER.size + size):
             return None
         arena = self._theirs if flags & _IN_ARENA else None
@@ -210,7 +211,9 @@ class Channel:
 
     def _send(self, tag: int, flags: int, data: bytes) -> None:
         with self._sending:
-            self._socket.sendall(_HEADER.pack(len(data), tag, flags) + data, _QUIETLY)
+            self._socket.sendall(
+                _HEADER.pack(len(data), current_core(), tag, flags) + data, _QUIETLY
+            )
 
     def _send_in_arena(self, tag: int, message: Message) -> None:
         extents = _extents(message)
@@ -222,7 +225,10 @@ class Channel:
                 arena = Arena(descriptors[0], size)
             _lay_out(message, memoryview(arena), extents)
             data = pickle.dumps(extents)
-            frame = _HEADER.pack(len(data), tag, self._flags(message) | _IN_ARENA) + data
+            frame = (
+                _HEADER.pack(len(data), current_core(), tag, self._flags(message) | _IN_ARENA)
+                + data
+            )
             rights = [
                 (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", each))
                 for each in descriptors

@@ -16,6 +16,7 @@ from typing import Any
 
 from millstream.base import host
 from millstream.streams.remote import generators, script
+from millstream.streams.remote.arena import current_core
 from millstream.streams.remote.channel import Channel, Frame, Message, Tag
 from millstream.streams.remote.generators import Unwound
 from millstream.streams.remote.pickles import open_request
@@ -101,6 +102,8 @@ class _Server:
                 os.sched_yield()
             self._channel.read()
         self._is_brisk = time.perf_counter() < deadline
+        if self._is_brisk and 0 <= self._channel.their_core == current_core():
+            _leave_core(self._channel.their_core)
         return frame
 
     def _reply(self, how: int, message: Message) -> None:
@@ -147,6 +150,14 @@ class _Server:
         host.cancel_requested = bool
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _leave_core(core: int) -> None:
+    """Workers that poll look busy, so the system would leave this one on the event loop's core."""
+    with contextlib.suppress(OSError):
+        if others := (allowed := os.sched_getaffinity(0)) - {core}:
+            os.sched_setaffinity(0, others)
+            os.sched_setaffinity(0, allowed)
 
 
 def _set_errstate(modes: dict[str, Any], callback: Callable[..., object] | None) -> None:
