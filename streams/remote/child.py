@@ -31,6 +31,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, UNWIND)
 # While calls follow each other within this many seconds, the process looks for the next one instead
 # of sleeping, since waking up costs more than a small call.
 _BRISK = 300e-6
+_TINY = 150e-6  # From one request to the next.
 
 _SCALARS = frozenset({bool, float, int, type(None)})
 
@@ -67,6 +68,7 @@ class _Server:
         self._poller = select.poll()
         self._poller.register(channel.descriptor, select.POLLIN)
         self._is_brisk = False
+        self._received = 0.0  # When the last request came.
 
     def serve(self) -> None:
         self._relay.install()
@@ -101,8 +103,10 @@ class _Server:
             while self._is_brisk and not self._poller.poll(0) and time.perf_counter() < deadline:
                 os.sched_yield()
             self._channel.read()
-        self._is_brisk = time.perf_counter() < deadline
-        if self._is_brisk and 0 <= self._channel.their_core == current_core():
+        before, self._received = self._received, time.perf_counter()
+        self._is_brisk = self._received < deadline
+        # Only while the calls are so small that the loop has as much to do as a worker has.
+        if self._received - before < _TINY and 0 <= self._channel.their_core == current_core():
             _leave_core(self._channel.their_core)
         return frame
 
