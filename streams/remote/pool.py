@@ -42,9 +42,7 @@ class Pool:
         self.options = options
         self.restarts = 0
         self.deadline = math.inf  # Once it is closing: when to kill what is left. Any thread's.
-        self.modules: set[str] = (
-            set()
-        )  # That its calls have needed. The workers' threads add to it.
+        self.modules: set[str] = set()  # Those that its calls have needed. Any thread's.
         self.lock = Lock()  # For its jobs' cancellations.
         self._size = size
         self._blas_threads = blas_threads
