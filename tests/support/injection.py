@@ -102,7 +102,10 @@ class RealCtrlC(CtrlC):
         # The locks of a `Hold` or a `Blocker` are not safe from signals, and are not on trial.
         inner = itertools.takewhile(lambda name: not name.startswith("millstream."), stack)
         in_support = __name__ in stack[:2] or "support.control" in inner
-        if in_call and not in_support and self.reaches(frame):
+        # Nor is asyncio, which loses any task that is interrupted as it schedules its next step.
+        callers = itertools.dropwhile(lambda name: name.startswith("asyncio."), stack)
+        in_asyncio = stack[0].startswith("asyncio.") and next(callers).endswith(".asyncio_bridge")
+        if in_call and not (in_support or in_asyncio) and self.reaches(frame):
             self.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
             self.act()
 
