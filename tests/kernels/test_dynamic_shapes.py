@@ -17,8 +17,7 @@ def top_rows(x, *, limit):
 def positives(x, *, out):
     kept = x[x > 0]
     out[: len(kept)] = kept
-    # Reading waits for the copy, until which the stand-in for a GPU holds on to `out`.
-    return int((out[: len(kept)] > 0).sum())
+    return len(kept)
 
 
 @ms.kernel(infer=lambda fill, count: ms.Spec((count,), fill.dtype), values=[1])
@@ -104,7 +103,9 @@ async def test_a_bounded_output_is_trimmed_after_the_run(device):
     assert (kept.shape_known, kept.dtype) == (False, "float64")
     hold.release()
     assert (await kept.numpy()).tolist() == [4, 5]
-    assert device.statistics().memory.in_use == 8192 + 512
+    # Unlike a GPU, the stand-in for one holds `out` until its copy has run, and it may look kept.
+    if not (device.engine.executor.asynchronous and device.kind == "torch:cpu"):
+        assert device.statistics().memory.in_use == 8192 + 512
     assert (await positives(x, out=x[:2]).numpy()).tolist() == [4, 5]
 
 
