@@ -28,6 +28,8 @@ def instruction_tracer(step, reaches=lambda frame: True):
     """A function for `settrace`, which calls `step(frame)` before each library instruction."""
 
     def on_event(frame, event, argument):
+        if event == "exception" and argument[0] is GeneratorExit:
+            frame.f_trace_opcodes = False  # As from any finalizer, Python drops what it raises.
         if event == "opcode" and frame.f_code.co_code[frame.f_lasti] not in _IDLE:
             step(frame)
         return on_event
