@@ -6,11 +6,13 @@ FOLDERS := api base tracing memory streams kernels scheduler testing
 ENGINE_TESTS := tests/streams tests/memory tests/api/test_build.py \
 	$(wildcard tests/kernels/test_*.py) tests/kernels/collectives tests/kernels/graphs \
 	$(filter-out %_mpi.py %_over_torch.py,$(wildcard tests/scheduler/test_*.py))
-# Without the GIL, each explored run scans the whole heap. So those of thousands of runs are left out.
-ENGINE_TESTS += $(filter-out %_plugin.py %_reduction.py %_services.py,$(wildcard tests/testing/test_*.py))
 # What is slow and the same in every build, and the settings that have no threads of their own.
 ENGINE_TESTS += -k 'not (many_kills or dask or mpi- or over_torch or pytorchs_devices \
-	or loses_no_outcome or trio-sim or asyncio-sim or uvloop)'
+	or trio-sim or asyncio-sim or uvloop)'
+# Without the GIL, each explored run scans the whole heap. So these run in a process of their own,
+# and the suites with the most runs are left out.
+EXPLORER_TESTS := $(filter-out %_gallery.py %_plugin.py %_reduction.py %_services.py, \
+	$(wildcard tests/testing/test_*.py)) -k 'not loses_no_outcome'
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
 
 # A strict editable install links each file, so it is repeated only when the set of files changes,
@@ -36,6 +38,7 @@ test: $(LINKED) .venv/extra-test
 
 test-free-threaded: free-threaded
 	$(FREE)/bin/python $(PYTEST) $(ENGINE_TESTS) $(ARGS)
+	$(FREE)/bin/python $(PYTEST) $(EXPLORER_TESTS) $(ARGS)
 
 check: $(LINKED) .venv/extra-test .venv/extra-lint
 	$(BIN)/ruff check .
