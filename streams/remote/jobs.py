@@ -94,7 +94,8 @@ class Job(FunctionWork):
         return self.is_cancelled
 
     def status(self) -> str:
-        return "is running in a process" if self.is_sent else "waits for a process"
+        has_begun = self._is_submitted and self.node.started != NOT_YET
+        return "is running in a process" if has_begun else "waits for a process"
 
     def release(self) -> None:
         super().release()
