@@ -8,6 +8,7 @@ such as a log record, at any time. That never uses an arena.
 
 import contextlib
 import enum
+import io
 import os
 import pickle
 import socket
@@ -37,7 +38,8 @@ _ONE_DESCRIPTOR = socket.CMSG_LEN(4)
 class Tag(enum.IntEnum):
     """Those of replies, which are lower, are in `replies`."""
 
-    PREPARE = 16  # Take settings, modules and globals from the parent.
+    PREPARE = 16  # Take settings and modules from the parent.
+    ASSIGN = enum.auto()  # Take globals.
     CALL = enum.auto()
     CANCEL = enum.auto()  # From here on they are asides.
     LOG = enum.auto()
@@ -89,6 +91,13 @@ class Frame(NamedTuple):
         """Its arrays lie in the arena, unless `own` makes copies of their bytes."""
         if not self.flags & _IN_ARENA:
             return pickle.loads(self.data)
+        return self.load_with(pickle.Unpickler, own)
+
+    def load_with(
+        self, unpickler: type[pickle.Unpickler], own: Callable[[memoryview], Any] = memoryview
+    ) -> Any:
+        if not self.flags & _IN_ARENA:
+            return unpickler(io.BytesIO(self.data)).load()
         if self.arena is None:
             raise _shortage(
                 "A large value could not be received, for lack of a file descriptor or of memory "
@@ -96,7 +105,7 @@ class Frame(NamedTuple):
             )
         whole = memoryview(self.arena)
         data, *buffers = [whole[start:stop] for start, stop in pickle.loads(self.data)]
-        return pickle.Unpickler(_Reader(data), buffers=map(own, buffers)).load()
+        return unpickler(_Reader(data), buffers=map(own, buffers)).load()
 
 
 class _Reader:

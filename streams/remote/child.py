@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import importlib
 import os
 import pickle
 import select
@@ -15,7 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from millstream.base import host
-from millstream.streams.remote import generators, script
+from millstream.streams.remote import generators, namespace
 from millstream.streams.remote.arena import current_core
 from millstream.streams.remote.channel import Channel, Frame, Message, Tag
 from millstream.streams.remote.generators import Unwound
@@ -119,7 +120,7 @@ class _Server:
     def _call(self, frame: Frame) -> Call:
         function, args, kwargs, only_read, errstate, through = open_request(frame.load())
         if type(function) is str:
-            function = script.defined(function)
+            function = namespace.defined(function)
         call = functools.partial(
             through or generators.call, functools.partial(function, *args, **kwargs)
         )
@@ -129,13 +130,14 @@ class _Server:
         return functools.partial(context.run, call), only_read
 
     def _preparation(self, frame: Frame) -> Call:
+        if frame.tag == Tag.ASSIGN:
+            open_request(frame.load_with(namespace.AssignmentUnpickler))
+            return bool, ()
         settings, modules = frame.load()
         self._settings.follow(settings)
         with self._relay.importing():
-            generators.shared_context.run(script.import_modules, modules)
-        if (
-            modules
-        ):  # A module may set a level as it is imported, which the parent has since changed.
+            generators.shared_context.run(_import_modules, modules)
+        if modules:  # One may have set a level as it was imported, which the parent has changed.
             self._settings.set_levels(settings.levels)
         return bool, ()
 
@@ -154,6 +156,13 @@ class _Server:
         host.cancel_requested = bool
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _import_modules(names: list[str]) -> None:
+    """One that fails is left for the call that needs it to report."""
+    for name in names:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
 
 
 def _leave_core(core: int) -> None:
@@ -177,7 +186,7 @@ def _pack(value: object, only_read: Sequence[Any]) -> Message:
         message.write(pickle.dumps(value, 5))
         message.is_plain = True
     else:
-        pickler = script.ReplyPickler(message, message.is_in_band)
+        pickler = namespace.ReplyPickler(message, message.is_in_band)
         pickler.dump_reply(value, only_read)
         message.is_plain = pickler.is_plain
     return message

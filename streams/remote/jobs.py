@@ -19,7 +19,7 @@ from millstream.streams.remote import generators, settings
 from millstream.streams.remote.channel import Frame, Message
 from millstream.streams.remote.failures import result_of, unpicklable
 from millstream.streams.remote.requests import Errstate, Packed, Request, pack, pack_if_quick
-from millstream.streams.remote.script import Script
+from millstream.streams.remote.versions import Script
 from millstream.tracing.record.records import Label
 
 _DEFAULT_ERRSTATE = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}

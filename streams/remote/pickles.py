@@ -122,6 +122,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
+def plain_request(request: object) -> bytes:
+    """`dump_request`, for one that has only built-in values and what can be imported."""
+    return pickle.dumps((request, ()), 5)
+
+
 def open_request(loaded: Any) -> Any:
     request, classes = loaded
     if classes:

@@ -6,7 +6,7 @@ All of this is the loop's thread's, unless it says otherwise.
 import math
 import time
 from collections.abc import Mapping
-from threading import get_ident
+from threading import Thread, get_ident
 
 from millstream.base import threads
 from millstream.base.errors import ClosedError, DeviceError
@@ -47,6 +47,7 @@ class Pool:
         self._size = size
         self._blas_threads = blas_threads
         self._workers: dict[int, Worker] = {}
+        self._threads: list[Thread] = []  # A worker's outlasts its place among those.
         self._failed_at: dict[int, int] = {}  # When a start last failed, by the worker's number.
         self._idle: list[Worker] = []  # The latest goes first, while its caches are warm.
         self._waiting: dict[Job, None] = {}
@@ -102,12 +103,14 @@ class Pool:
             worker.nudge()
 
     def has_ended(self) -> bool:
-        return self.deadline < math.inf and not self._workers
+        return self.deadline < math.inf and not (self._workers or self._live_threads())
 
     def join(self) -> None:
-        for worker in self._workers.copy().values():
-            if worker.thread.is_alive():
-                worker.thread.join()
+        for thread in self._live_threads():
+            thread.join()
+
+    def _live_threads(self) -> list[Thread]:
+        return [thread for thread in self._threads if thread.is_alive()]
 
     # For its jobs and its workers.
 
@@ -226,6 +229,7 @@ class Pool:
         worker = Worker(self, number, delay)
         try:
             self._workers[number] = worker
+            self._threads = [*self._live_threads(), worker.thread]
             threads.start(worker.thread)
         except RuntimeError as error:
             text = f"No thread could be started for a worker process ({error})."

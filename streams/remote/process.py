@@ -96,7 +96,6 @@ class Process:
 
     def unwind(self) -> None:
         """Have its call raise, and then have it exit."""
-        self.find_family()
         self._child.send_signal(UNWIND)
 
     def find_family(self) -> None:

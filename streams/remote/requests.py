@@ -1,15 +1,15 @@
 """Pickling a call for a worker process."""
 
 import functools
-import pickle
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from millstream.streams.remote.channel import Message
-from millstream.streams.remote.pickles import LARGE, is_importable, is_numpys
-from millstream.streams.remote.script import ByValue, Needs, Script, ScriptPickler, name_in_script
+from millstream.streams.remote.pickles import LARGE, is_importable, is_numpys, plain_request
+from millstream.streams.remote.script import Needs, ScriptPickler, name_in_script
+from millstream.streams.remote.versions import Script
 
 if TYPE_CHECKING:
     from millstream.streams.remote.arrays import HostArray, Placed
@@ -41,11 +41,9 @@ class Packed(NamedTuple):
                 each.copy_back(raw)
 
 
-def pack(
-    request: Request, written: Sequence["HostArray"] = (), by_value: ByValue | None = None
-) -> Packed:
+def pack(request: Request, written: Sequence["HostArray"] = ()) -> Packed:
     message = Message()
-    pickler = ScriptPickler(message, message.is_in_band, by_value)
+    pickler = ScriptPickler(message, message.is_in_band)
     pickler.lend(written, request.only_read)
     placed = [pickler.placed[id(array)] for array in written if array.nbytes]
     message.written = dict.fromkeys(each.span.buffer for each in placed)
@@ -62,7 +60,7 @@ def pack_if_quick(request: Request, script: Script) -> Message | None:
         # The commonest calls need no pickler of ours, which costs more than all the rest.
         is_common = not (kwargs or errstate or through) and all(map(_is_scalar, args))
         if is_common and (reference := script.reference(function)) is not None:
-            message.write(pickle.dumps(((reference, args, {}, (), None, None), ()), 5))
+            message.write(plain_request((reference, *request[1:])))
             return message
         pickler = _QuickPickler(message)
         pickler.dump_request(tuple(request))

@@ -30,8 +30,9 @@ from millstream.streams.remote.options import Processes
 from millstream.streams.remote.process import Process
 from millstream.streams.remote.replies import RETURNED
 from millstream.streams.remote.requests import Packed, Request, pack
-from millstream.streams.remote.script import Needs, Script, Update
+from millstream.streams.remote.script import Needs
 from millstream.streams.remote.settings import Settings
+from millstream.streams.remote.versions import Script
 
 UNWINDING = 1.0
 """The seconds that a cancelled call's `finally` blocks get."""
@@ -333,7 +334,7 @@ class Worker:
         """Bring the process up to date for a call. No cancellation cuts this short."""
         try:
             update = self._script.lacks(needs)
-            packed = self._pack_globals(update) if update.values else None
+            assignments = update.pack() if update.assignments else None
         except Exception as error:
             raise unpicklable(name, error) from error
         if settings is not self._settings or update.modules:
@@ -341,19 +342,9 @@ class Worker:
             self._exchange(Tag.PREPARE, message, name)
             self._settings = settings
             self._pool.modules |= update.modules
-        if packed is not None:
-            self._exchange(Tag.CALL, packed.message, name)
+        if assignments is not None:
+            self._exchange(Tag.ASSIGN, assignments, name)
         self._script.note(update)
-
-    def _pack_globals(self, update: Update) -> Packed:
-        def packed(as_copies: bool) -> Packed:
-            assignments = self._script.assignments(update, as_copies=as_copies)
-            return pack(Request(len, [assignments]), (), update.by_value)
-
-        try:
-            return packed(False)  # So that what they share stays shared.
-        except RuntimeError:  # The loop has changed the size of one meanwhile.
-            return packed(True)
 
     def _exchange(self, tag: Tag, message: Message, name: str) -> None:
         self._transmit(tag, message)
@@ -416,9 +407,8 @@ class Worker:
 
     def _end(self, process: Process, has_died: bool) -> int:
         is_clean = not (has_died or self._is_busy)
-        if has_died:
-            process.find_family()
-        elif self._is_busy:
+        process.find_family()
+        if self._is_busy and not has_died:
             process.unwind()
         limit = time.monotonic() + (EXITING if is_clean else UNWINDING)
         with contextlib.suppress(_Gone, OSError):

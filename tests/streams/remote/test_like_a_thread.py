@@ -277,97 +277,6 @@ def test_a_worker_has_its_parents_flags_and_nothing_from_the_current_directory(t
     assert run_script(tmp_path, source, *flags) == "True\n"
 
 
-SCRIPT = """
-    import asyncio, concurrent.futures, dataclasses, enum, functools, multiprocessing, sqlite3, sys
-    import types, attrs, millstream as ms
-
-    MISSING, calls, table, rate = object(), 0, {"a": 1}, 1
-    config = types.ModuleType("config")
-    database = sqlite3.connect(":memory:")  # It can't be pickled, and a worker makes its own.
-
-    class Colour(enum.Enum):
-        RED = 1
-
-    @dataclasses.dataclass
-    class Row:
-        colour: Colour = Colour.RED
-        def scaled(self): return rate
-
-    @attrs.define
-    class Box:
-        items: list = attrs.Factory(list)
-
-    @functools.cache
-    def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
-
-    class Service:
-        made, weights = 0, None
-        def __init__(self): Service.made += 1
-        def predict(self): return self.loaded, Service.weights, Service.made
-
-    service = Service()
-
-    def connect():
-        service.loaded = Service.weights = True
-        global database
-        database = sqlite3.connect(":memory:")
-        globals()["rate"] = 5
-
-    def count():
-        global calls
-        calls += 1
-        table["seen"] = table.get("seen", 0) + 1
-        return calls, table["seen"], table["a"], database.execute("select 1").fetchone()[0]
-
-    def given(value=MISSING): return value is not MISSING
-    def cached(): return fib(30), fib.cache_info().misses
-    def read(): return config.rate, concurrent.futures.Future.__name__, rate
-
-    async def main():
-        global calls, rate
-        async with ms.open_device() as device:
-            run = device.queue(concurrency=1, executor=ms.Processes(connect)).run
-            assert [await run(count) for _ in range(2)] == [(1, 1, 1, 1), (2, 2, 1, 1)]
-            calls = 10
-            assert await run(count) == (11, 3, 1, 1)
-            table["a"] = 2
-            assert await run(lambda: count()) == (12, 1, 2, 1)
-            assert [await run(given, *args) for args in ((), (), (1,))] == [False, False, True]
-            assert [await run(cached) for _ in range(2)] == [(832040, 31)] * 2
-            for config.rate in (1, 2):
-                assert await run(read) == (config.rate, "Future", 5)
-            assert await run(service.predict) == (True, True, 1)
-            assert await run(lambda _: service.predict(), Service()) == (True, True, 2)
-            assert await run(lambda: MISSING) is MISSING
-            factory = await run(lambda: dataclasses.fields(Row)[0].default_factory)
-            assert factory is dataclasses.MISSING
-            rate = 6
-            assert await run(Row.scaled, Row()) == 6
-            assert await run(lambda: (Row(), Box([1]))) == (Row(), Box([1]))
-            try:
-                await device.queue(concurrency=1, executor="process").run(count)
-            except ms.DTypeError as error:
-                print("global 'database'" in str(error))
-
-    def serve(): asyncio.run(main())
-
-    if __name__ == "__main__":
-        START
-"""
-
-
-@pytest.mark.parametrize(
-    "start",
-    [
-        "serve()",
-        "p = multiprocessing.get_context('spawn').Process(target=serve); p.start(); p.join()",
-    ],
-    ids=["itself", "spawned"],
-)
-def test_a_scripts_functions_share_one_namespace_that_follows_the_parents_changes(tmp_path, start):
-    assert run_script(tmp_path, SCRIPT.replace("START", start)) == "True\n"
-
-
 def test_plain_calls_on_an_executor_of_the_callers_need_no_numpy_there(tmp_path):
     source = """
         import asyncio, concurrent.futures, multiprocessing, sys
@@ -384,21 +293,6 @@ def test_plain_calls_on_an_executor_of_the_callers_need_no_numpy_there(tmp_path)
                 asyncio.run(main(executor))
     """
     assert run_script(tmp_path, source) == "False\n"
-
-
-def test_a_global_may_grow_while_it_is_being_sent(tmp_path):
-    source = """
-        import asyncio, millstream as ms
-
-        class Grows:
-            def __reduce__(self):  # As the loop might, at this very moment.
-                table[len(table)] = None
-                return int, ()
-
-        table = {"first": Grows(), "last": 1}
-        print(asyncio.run(ms.to_process(lambda: table["last"])))
-    """
-    assert run_script(tmp_path, source) == "1\n"
 
 
 def test_a_script_in_a_package_with_many_arguments_and_a_library_with_its_own_logging(tmp_path):

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import millstream as ms
+from millstream.streams.remote.worker import Worker
 from support import background, conformance, eventually, on_each_loop
 from support.processes import LARGE, ONE, Door, Stuck, is_gone, processes, run_script
 
@@ -144,6 +145,42 @@ async def test_after_its_grace_it_is_unwound_or_else_killed(device, tmp_path, yi
     assert await queue.run(os.getpid) != pid
     assert (tmp_path / "unwound").read_text() == "True"
     assert is_gone(pid) and is_gone(int((tmp_path / "tool").read_text()))
+
+
+async def test_what_a_worker_has_started_goes_with_it_when_it_exits():
+    def start(**options):
+        sys.tools = [*getattr(sys, "tools", ()), subprocess.Popen(["sleep", "600"], **options)]
+        return sys.tools[-1].pid
+
+    async with ms.open_device() as device:
+        run = processes(device).run
+        pids = [
+            await run(start, **options)
+            for options in ({}, {"process_group": 0}, {"start_new_session": True})
+        ]
+    await eventually(lambda: all(map(is_gone, pids)))
+
+
+async def test_a_close_waits_for_the_thread_of_a_worker_that_has_left_its_pool(monkeypatch):
+    release, live = threading.Event(), Worker._live
+
+    def linger(*args):
+        live(*args)
+        release.wait()
+
+    def join(thread, *args, join=threading.Thread.join):
+        if thread.name.startswith("millstream-process"):
+            release.set()
+        join(thread, *args)
+
+    monkeypatch.setattr(Worker, "_live", linger)
+    monkeypatch.setattr(threading.Thread, "join", join)
+    async with ms.open_device() as device:
+        with pytest.raises(ms.WorkerDied):
+            await processes(device, 1, os._exit, (5,)).run(int)
+    was_joined = release.is_set()
+    release.set()
+    assert was_joined
 
 
 @conformance(settings=ONE)
