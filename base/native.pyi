@@ -7,7 +7,7 @@ section's end by means of `later`.
 """
 
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import TypeVar, TypeVarTuple, final
 
 _T = TypeVar("_T")
@@ -15,6 +15,12 @@ _Args = TypeVarTuple("_Args")
 
 def caller() -> tuple[CodeType, int]:
     """The innermost line on the stack that is the user's rather than the library's."""
+
+def with_site(target: Callable[..., object]) -> FunctionType:
+    """Make `call(function, /, *args, **kwargs)`, which is `target(function, args, kwargs, site)`.
+
+    It has no frame of its own, which `caller` would have to look past.
+    """
 
 def inside() -> bool:
     """Whether this code has interrupted its own thread in a critical section."""

@@ -85,6 +85,13 @@ cpdef tuple caller():
     return site
 
 
+def with_site(target):
+    def call(function, /, *args, **kwargs):
+        return target(function, args, kwargs, caller())
+
+    return call
+
+
 # Critical sections.
 
 cdef object local = threading.local()  # Has `postponed` and `error` while `this_thread` says so.

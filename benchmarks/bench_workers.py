@@ -147,14 +147,14 @@ async def longest_gap(call):
 
 
 async def one_line_calls(processes):
-    queue = processes.device.queue(concurrency=4)
+    queue = processes.device.queue(concurrency=40)  # As that of `to_thread` is.
     for number in (1, 64):
         yield await speedup(
             f"`ms.to_thread`, {number} at a time",
             clients(number, ms.to_thread, abs, 1),
             clients(number, queue.run, abs, 1),
             peer_name="queue.run",
-            floor=0.9,
+            floor=1,
             per=CALLS,
             rounds=61,
         )

@@ -63,11 +63,25 @@ cdef class Subregion(Region):
     cpdef bint overlaps(self, Region other) except -1
 
 @cython.final
+cdef class ManyViews:
+    cdef object index, strand
+    cdef dict run  # The views that `strand` has used, from the task `since` on.
+    cdef long long since
+    cdef Py_ssize_t crowd
+    cdef bint is_alone  # Whether nothing that is indexed can conflict with `strand`.
+    cdef list conflicts(self, strand, Region region, bint writing)
+    cdef int note(self, User user, Region region) except -1
+    cdef list accesses(self)
+    cdef list users_within(self, where)
+    cdef list run_accesses(self)
+    cdef int end_run(self) except -1
+
+@cython.final
 cdef class ViewHistory:
     cdef Storage storage
     cdef dict known
     cdef list few
-    cdef readonly object index
+    cdef readonly ManyViews many
     cdef list add_conflicts(self, strand, Region region, bint writing, list found)
     cdef int take_up(self, Subregion region) except -1
     cdef list accesses(self)

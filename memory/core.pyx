@@ -16,14 +16,15 @@ from collections import deque
 
 from millstream.memory.history.byteset import ByteSet, overlap
 from millstream.memory.history.footprints import EVERYTHING, Footprint
+from millstream.memory.history.view_index import ViewIndex
 from millstream.memory.read_only import ELEMENT as ELEMENT_IS_READ_ONLY
 from millstream.memory.spec import ALIGNMENT, Spec, round_up
-from millstream.memory.history.view_index import ViewIndex
 
 import numpy as np
 
 include "layout.pxi"
 include "history.pxi"
+include "many_views.pxi"
 include "lease.pxi"
 include "view.pxi"
 include "aliases.pxi"

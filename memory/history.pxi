@@ -129,8 +129,8 @@ cdef class Storage(Region):
             users += self.readers.values()
         if self.holds is not None:
             users += self.holds
-        if self.views is not None and self.views.index is not None and where is not None:
-            users += self.views.index.users_within(where)
+        if self.views is not None and self.views.many is not None and where is not None:
+            users += self.views.many.users_within(where)
         elif self.views is not None:
             for user, region, _ in self.views.accesses():
                 if where is None or region.footprint().meets(where):
@@ -140,7 +140,7 @@ cdef class Storage(Region):
     cpdef dissolve(self):
         cdef ViewHistory views = self.views
         if views is not None:
-            self.views, views.index, views.few = None, None, []
+            self.views, views.many, views.few = None, None, []
             views.known.clear()
 
     cdef renew(self, strand):
@@ -185,7 +185,7 @@ cdef class Subregion(Region):
 cdef class ViewHistory:
     """The uses of one allocation's views, since all of it was last written.
 
-    While the views are few, an access looks at each. Beyond that, it asks a `ViewIndex`.
+    While the views are few, an access looks at each. Beyond that, it asks `ManyViews`.
     """
 
     cdef list add_conflicts(self, strand, Region region, bint writing, list found):
@@ -195,9 +195,9 @@ cdef class ViewHistory:
             if not (<Subregion>region).layout.size:
                 return found
             self.take_up(<Subregion>region)
-        if self.index is not None:
+        if self.many is not None:
             found = self.storage.add_conflicts(strand, writing, found)
-            others = self.index.conflicts(strand, region, writing)
+            others = self.many.conflicts(strand, region, writing)
             return (found or []) + others if others else found
         for other in self.few:
             if other.has_conflicts(strand, writing) and other.overlaps(region):
@@ -209,7 +209,7 @@ cdef class ViewHistory:
         return found
 
     cdef int take_up(self, Subregion region) except -1:
-        if self.index is not None:
+        if self.many is not None:
             return 0
         for each in self.few:
             if each is region:
@@ -218,12 +218,12 @@ cdef class ViewHistory:
         if len(self.few) < FEW_VIEWS:
             self.few.append(region)
         else:
-            self.index, self.few = ViewIndex(self.accesses()), []
+            self.many, self.few = ManyViews(self.accesses()), []
         return 0
 
     cdef list accesses(self):
-        if self.index is not None:
-            return self.index.accesses()
+        if self.many is not None:
+            return self.many.accesses()
         return [access for region in self.few for access in (<Region>region).own_accesses()]
 
 
@@ -262,8 +262,8 @@ cdef int make_room(Region region, User user) except -1:
     cdef Py_ssize_t readers = len(region.readers)
     if type(region) is Subregion:
         region.views.take_up(<Subregion>region)
-        if region.views.index is not None:
-            region.views.index.note(user, strand_of(user), region)
+        if region.views.many is not None:
+            region.views.many.note(user, region)
     if readers > FIRST_SWEEP and readers > region.sweep_at:
         region.readers = {
             strand: each for strand, each in region.readers.items() if not (<User>each).is_spent()
@@ -286,7 +286,7 @@ cpdef int record(User user, tuple reads, tuple writes) except -1:
             region.readers[strand_of(user)] = user
     for region in writes:
         if region.views is not None and type(region) is Storage:
-            region.views.index = None  # A write of everything implies all that came before it.
+            region.views.many = None  # A write of everything implies all that came before it.
             for view in region.views.few:
                 (<Region>view).forget()
         region.forget()

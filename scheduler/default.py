@@ -2,11 +2,13 @@
 
 import asyncio
 import functools
-from typing import TYPE_CHECKING
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
 
 import sniffio
 
-from millstream.base.sites import caller
+from millstream.base.native import with_site
 from millstream.scheduler.backends import blas
 from millstream.scheduler.device import Device
 from millstream.scheduler.open import open_device
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from millstream.streams.calls.signatures import Run
 
 _THREADS = 40  # As trio and anyio have.
+_running_loop = asyncio._get_running_loop
 
 
 class _Default:
@@ -42,9 +45,6 @@ _defaults: dict[object, _Default] = {}  # By asyncio's loop, or under trio by it
 
 
 def _current() -> _Default:
-    loop = asyncio._get_running_loop() if sniffio.thread_local.name is None else None
-    if (found := _defaults.get(loop)) is not None:  # Finding the bridge would take longer.
-        return found
     bridge = current_bridge()
     key = asyncio.get_running_loop() if isinstance(bridge, AsyncioBridge) else bridge
     if key not in _defaults:
@@ -57,23 +57,25 @@ def default_device() -> Device:
     return _current().device
 
 
-if TYPE_CHECKING:
-    to_thread: Run
-    to_process: Run
-else:
+def _runner(name: str, doc: str, queue_of: Callable[[_Default], Queue]) -> "Run":
+    def find() -> Queue:
+        # Under asyncio, this is quicker than finding the bridge.
+        found = _defaults.get(_running_loop()) if sniffio.thread_local.name is None else None
+        return queue_of(found or _current())
 
-    def to_thread(function, /, *args, **kwargs):
-        """Await this to call a function on a thread: `run`, on a queue of the default device."""
-        return run(_threads, function, args, kwargs, caller())
-
-    def to_process(function, /, *args, **kwargs):
-        """Await this to call a function in a worker process, which cancelling it stops."""
-        return run(_processes, function, args, kwargs, caller())
+    runner = with_site(functools.partial(run, find))
+    runner.__module__, runner.__name__, runner.__qualname__ = __name__, name, name
+    runner.__doc__ = doc
+    return cast("Run", runner)
 
 
-def _threads() -> Queue:
-    return _current().threads
-
-
-def _processes() -> Queue:
-    return _current().processes
+to_thread = _runner(
+    "to_thread",
+    "Await this to call a function on a thread: `run`, on a queue of the default device.",
+    operator.attrgetter("threads"),
+)
+to_process = _runner(
+    "to_process",
+    "Await this to call a function in a worker process, which cancelling it stops.",
+    operator.attrgetter("processes"),
+)

@@ -14,21 +14,19 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures._base import FINISHED
 from typing import Any, ParamSpec, TypeVar
 
 from millstream.base import threads
-from millstream.base.errors import ClosedError, DeadlockError, DTypeError
+from millstream.base.errors import ClosedError, DeadlockError
 from millstream.base.native import Lock, later
 from millstream.base.options import at_least
 from millstream.base.sites import Site, caller
+from millstream.scheduler.futures import CallFuture
 from millstream.scheduler.open import open_device
+from millstream.streams.calls.functions import not_callable
 from millstream.streams.checks.blocked_workers import wait_on_worker
 from millstream.streams.core import submit_at
 from millstream.streams.engine.core import Node, Observer, running
-from millstream.streams.engine.failure import Failure
-from millstream.streams.engine.work import NOT_YET
-from millstream.streams.loop.threadsafe import TaskFuture
 from millstream.streams.remote.options import Where, checked_executor
 from millstream.streams.task import Task
 
@@ -56,10 +54,7 @@ class Executor(concurrent.futures.Executor):
         self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> concurrent.futures.Future[T]:
         if not callable(fn):
-            raise DTypeError(
-                f"Can't submit {fn!r}, which is not callable. "
-                "Pass the function and then its arguments: submit(f, x), not submit(f(x))."
-            )
+            raise not_callable(fn)
         service = self._service
         if service is None or service not in _services:
             service = self._lock.call(self._start)
@@ -87,34 +82,11 @@ class Executor(concurrent.futures.Executor):
 _SHUT_DOWN = "This executor has been shut down, and takes no more calls."
 
 
-class _Future(TaskFuture):
-    def running(self) -> bool:
-        node = self.node
-        return node is not None and node.started != NOT_YET and not self.done()
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        if (node := self.node) is None or timeout is not None:
-            return super().exception(timeout)
-        error: BaseException | None = node.engine.hand_over(node, super().exception)
-        return error
-
-    def cancel(self) -> bool:
-        node = self.node
-        if self._state == FINISHED or not super().cancel():
-            return False
-        if node is not None and not node.engine.drop(node, Failure.cancellation(node)):
-            node.engine.bridge.post(node.engine.cancel, node)
-        # Only this lets `futures.wait` see it. Of two threads that cancel, one takes the node.
-        if vars(self).pop("node", None) is not None:
-            self.set_running_or_notify_cancel()
-        return True
-
-
 class _Service(Observer):
     """The device, from its opening to its close."""
 
     def __init__(self, concurrency: int, where: Where) -> None:
-        self._pending: dict[Node, tuple[_Future, Task[Any]]] = {}
+        self._pending: dict[Node, tuple[CallFuture, Task[Any]]] = {}
         self._lock = threading.RLock()  # For submitting, and for the end of that.
         self._is_stopping = False
         opened = concurrent.futures.Future[None]()
@@ -128,8 +100,8 @@ class _Service(Observer):
         opened.result()
         _services[self] = None
 
-    def submit(self, call: Callable[[], object], site: Site) -> _Future:
-        future = _Future()
+    def submit(self, call: Callable[[], object], site: Site) -> CallFuture:
+        future = CallFuture()
         future.loop_thread, future.guard = self._engine.home, wait_on_worker
         with self._lock:
             if self._is_stopping:
@@ -145,17 +117,9 @@ class _Service(Observer):
         future, task = self._pending.pop(node, (None, None))
         if future is None or task is None:
             return
-        failure = task.failure
-        error = None if failure is None else failure.retrieve()
-        if failure is not None and failure.excused is not None:
-            future.cancel()
-        elif error is not None:
-            future.fail(error)
-        else:
-            try:
-                future.set_result(task.value)
-            except concurrent.futures.InvalidStateError:  # It has just been cancelled.
-                return
+        if task.failure is not None:
+            task.failure.retrieve()  # Even for a cancelled future, since the scope is nobody's.
+        future.conclude(task)
 
     def stop(self, cancel_futures: bool = False) -> None:
         with self._lock:

@@ -110,7 +110,7 @@ cdef class BaseStream:
     def put(self, work, site, out=None, after=()):
         cdef Outcome task = new_task()
         self.enqueue(work, site, after, task)
-        return task if out is None else Task.giving(task, out)
+        return task if out is None else task.with_outputs(Task, out)
 
     def preflight(self, work, site, after, tasks):
         self.context.engine.preflight(work, self.lane, site, (*self.waits, *after), tasks)

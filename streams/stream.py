@@ -17,6 +17,7 @@ from millstream.memory.buffer import Buffer
 from millstream.streams import ambient
 from millstream.streams.backpressure import Room, Throttle
 from millstream.streams.calls.async_functions import AsyncWork, Deferred, DeferredWork
+from millstream.streams.calls.functions import not_callable
 from millstream.streams.checks.awaits import awaiting
 from millstream.streams.context import DeviceContext
 from millstream.streams.copies.transfers import Download, UploadRequest
@@ -137,12 +138,7 @@ class Stream(BaseStream, metaclass=Public):
         if isinstance(work, Deferred):
             return DeferredWork(work.start, arguments, Placement.WORKER).submit(self, site)
         if not callable(work):
-            if inspect.iscoroutine(work):
-                work.close()
-            raise DTypeError(
-                f"Can't submit {work!r}, which is not callable. "
-                "Pass the function and then its arguments: submit(f, x), not submit(f(x))."
-            )
+            raise not_callable(work)
         if is_async(work):
             return self.put(AsyncWork(work, arguments, Placement.LOOP), site)
         assert self.remote is not None

@@ -106,7 +106,7 @@ class Task(Event, _Future[T]):  # type: ignore[misc, type-var]
     """A kernel's output buffer, or a tuple of them, usable at once. None for a function."""
 
     def __await__(self) -> Generator[Any, None, T]:
-        with Wait(self.node, or_dropped=True, takes_outcome=True) as over:
+        with Wait(self.node, True, True) as over:
             yield from over.__await__()
         try:
             result: T = self.take()

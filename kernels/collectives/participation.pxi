@@ -115,7 +115,8 @@ cdef class Participation:
             for ticket in tickets:
                 if not (<Ticket>ticket).used:
                     transport.expect(ticket, node)
-            return Task.giving(outcome, tuple(outs) if plan.several else outs[0] if outs else None)
+            made = tuple(outs) if plan.several else outs[0] if outs else None
+            return outcome.with_outputs(Task, made)
         except BaseException:
             # The caller withdraws the tickets, and a task that had got in would wait for ever.
             node = outcome.node

@@ -22,14 +22,14 @@ from millstream.memory.buffer import Buffer as PublicBuffer
 from millstream.memory.core import Lending
 from millstream.streams import ambient
 from millstream.streams.engine.work import Kind, Placement
-from millstream.streams.task import Task
+from millstream.streams.task import Task as PublicTask
 
 cdef extern from *:
     void PyObject_GC_UnTrack(void *value)
 
 cdef object KERNEL = Kind.KERNEL, SPOT = Placement.SPOT
 cdef frozenset SCALARS = SCALAR_TYPES
-cdef object Buffer = PublicBuffer
+cdef object Buffer = PublicBuffer, Task = PublicTask
 
 cdef enum:
     RECENT_PLANS = 61
@@ -141,7 +141,7 @@ cdef class Launcher(Operator):
         if options is not False:
             made = relaunch(self, args, out, stream, options, site, plans, task)
         if made is not None:
-            return made if task is None else Task.giving(task, made)
+            return made if task is None else task.with_outputs(Task, made)
         requested = self._request(args, out, stream, attributes or {}, site, plans)
         return requested.out if task is None else requested
 

@@ -7,8 +7,6 @@ from typing import Any, Protocol
 from millstream.memory.history.access_index import AccessIndex
 from millstream.memory.history.footprints import Footprint
 
-_CROWD = 32  # Below this size a collection isn't worth sweeping.
-
 
 class Indexable(Protocol):
     """A region of `history`. The users are its too."""
@@ -39,24 +37,18 @@ class _Use:
 
 
 class ViewIndex:
-    """The latest run of uses on one strand is only listed, and is indexed once another comes."""
-
-    def __init__(self, accesses: list[Any]) -> None:
+    def __init__(self) -> None:
         self._reads, self._writes = AccessIndex[_Use](), AccessIndex[_Use]()
-        # The views that `_strand` has used, from `_since` on.
-        self._run: dict[Indexable, None] = {}
-        self._strand: Hashable = None
-        self._since = 0
-        self._crowd = _CROWD
-        self._alone = False  # Whether nothing that is indexed can conflict with `_strand`.
-        self._add(accesses)
+
+    def add(self, accesses: list[Any]) -> None:
+        for user, region, wrote in accesses:
+            (self._writes if wrote else self._reads).add(_Use(user, region, wrote))
+
+    def is_only_of(self, strand: Hashable) -> bool:
+        return self._reads.is_only_of(strand) and self._writes.is_only_of(strand)
 
     def conflicts(self, strand: Hashable, region: Indexable, writing: bool) -> list[Any]:
         """The latest user on each other strand that this access conflicts with."""
-        if strand is not self._strand:
-            self._end_run()
-        elif self._alone:
-            return []
         numbers: dict[Hashable, int] = {strand: sys.maxsize}
         latest: dict[Hashable, Any] = {}
 
@@ -68,40 +60,11 @@ class ViewIndex:
             index.search(region.footprint(), numbers, visit)
         return list(latest.values())
 
-    def note(self, user: Any, strand: Hashable, region: Indexable) -> None:
-        if strand is not self._strand:
-            self._end_run()
-            self._since = user.id
-            self._alone = self._reads.is_only_of(strand) and self._writes.is_only_of(strand)
-            self._strand = strand
-        if len(self._run) > self._crowd:
-            self._run = {each: None for user, each, _ in self._run_accesses() if not user.spent}
-            self._crowd = max(_CROWD, 2 * len(self._run))
-        self._run[region] = None
-
     def accesses(self) -> list[Any]:
-        uses = (*self._writes, *self._reads)
-        return [(use.user, use.region, use.wrote) for use in uses] + self._run_accesses()
+        return [(use.user, use.region, use.wrote) for use in (*self._writes, *self._reads)]
 
     def users_within(self, where: Footprint) -> list[Any]:
-        self._end_run()
         uses: list[_Use] = []
         for index in (self._writes, self._reads):
             index.search(where, {}, uses.append)
         return [use.user for use in uses]
-
-    def _run_accesses(self) -> list[Any]:
-        return [
-            (user, region, wrote)
-            for region in self._run
-            for user, wrote in ((region.writer, True), (region.readers.get(self._strand), False))
-            if user is not None and user.id >= self._since
-        ]
-
-    def _end_run(self) -> None:
-        self._add(self._run_accesses())
-        self._run, self._strand = {}, None
-
-    def _add(self, accesses: list[Any]) -> None:
-        for user, region, wrote in accesses:
-            (self._writes if wrote else self._reads).add(_Use(user, region, wrote))

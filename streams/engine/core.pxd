@@ -28,6 +28,7 @@ cdef class Outcome:
     cdef object outputs
     cdef Outcome inner
     cdef object __weakref__
+    cdef Outcome with_outputs(self, kind, out)
 
 @cython.final
 cdef class Gate:

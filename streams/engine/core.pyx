@@ -30,6 +30,7 @@ from millstream.base.native cimport (
     insist,
     leave,
     lock,
+    new_instance,
     raise_held,
     thread_id,
     unlock,

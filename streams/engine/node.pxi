@@ -22,8 +22,11 @@ cdef class Outcome:
 
     @classmethod
     def giving(cls, Outcome outcome not None, out):
-        cdef Outcome made = cls.__new__(cls)
-        made.node, made.inner, made.outputs = outcome.node, outcome, out
+        return outcome.with_outputs(cls, out)
+
+    cdef Outcome with_outputs(self, kind, out):
+        cdef Outcome made = <Outcome>new_instance(kind)
+        made.node, made.inner, made.outputs = self.node, self, out
         return made
 
     @property

@@ -6,7 +6,7 @@ import contextvars
 import functools
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
-from concurrent.futures._base import FINISHED
+from concurrent.futures._base import FINISHED, PENDING
 from threading import get_ident
 from typing import Any, Protocol, Self
 
@@ -20,11 +20,11 @@ class Submitted(Protocol):
 
     @property
     def node(self) -> Any: ...
+    @property
+    def outcome(self) -> Any: ...
     def add_done_callback(self, fn: Callable[[Self], object]) -> None: ...
     def cancel(self) -> bool: ...
-    def cancelled(self) -> bool: ...
-    def exception(self) -> BaseException | None: ...
-    def result(self) -> Any: ...
+    def take(self) -> Any: ...
 
 
 class _Unread:
@@ -80,6 +80,20 @@ class TaskFuture(concurrent.futures.Future[Any]):
         if self._unread is not None:
             self._unread.error = None
         return error
+
+    def conclude(self, task: Submitted) -> None:
+        """Its task is over. If it has been cancelled meanwhile, a failure stays with the scope."""
+        if self._state != PENDING:
+            return
+        if (failure := task.outcome.failure) is None:
+            try:
+                self.set_result(task.take())
+            except InvalidStateError:  # Its thread has just cancelled it.
+                return
+        elif failure.excused is not None:
+            self.cancel()
+        else:
+            self.fail(failure.retrieve())
 
     def fail(self, error: BaseException) -> None:
         self._unread = _Unread(error, self.report)
@@ -148,22 +162,10 @@ class Entrance:
             return
         future.node = node = task.node
         future.report = lambda error: node.engine.root.report_unread(error, node)
-        context.run(task.add_done_callback, functools.partial(_finish, future))
+        context.run(task.add_done_callback, future.conclude)
         future.add_done_callback(functools.partial(self._pass_cancellation_on, [task]))
 
     def _pass_cancellation_on(self, held: list[Submitted], future: Any) -> None:
         task = held.pop()  # A future keeps its callbacks, and the task would keep the error.
         if future.cancelled():
             self._bridge.post(task.cancel)
-
-
-def _finish(future: TaskFuture, task: Submitted) -> None:
-    if future.done():
-        return  # Nobody will see the outcome, so a failure stays with its scope.
-    if task.cancelled():
-        future.cancel()
-    elif (error := task.exception()) is not None:
-        future.fail(error)
-    else:
-        with contextlib.suppress(InvalidStateError):  # Its thread has just cancelled it.
-            future.set_result(task.result())

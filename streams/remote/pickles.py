@@ -83,11 +83,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     return getattr, (module, name)
         if kind is CodeType:  # cloudpickle may leave out the file, which tracebacks need.
             return _code, (*self.dispatch_table[kind](value), value.co_filename)
+        if kind is functools.cached_property:  # Before Python 3.12 it has a lock.
+            return kind, (value.func,), {"attrname": value.attrname}
         if kind is CACHED and not is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
-        if (
-            issubclass(kind, ModuleType) and kind is not ModuleType
-        ):  # cloudpickle knows no subclass.
+        if issubclass(kind, ModuleType) and kind is not ModuleType:  # cloudpickle knows none.
             return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
 

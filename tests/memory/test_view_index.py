@@ -77,7 +77,7 @@ async def test_each_access_comes_after_all_that_it_conflicts_with_and_waits_for_
             core.record(user, *map(tuple, regions))
             last[lane] = user
             unfinished.append(user)
-            indexed |= storage.views.index is not None
+            indexed |= storage.views.many is not None
 
             if chance.random() < 0.05:
                 assert_users_are_known(chance, storage, unfinished)

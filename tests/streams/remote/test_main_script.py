@@ -19,6 +19,8 @@ SCRIPT = """
     class Row:
         colour: Colour = Colour.RED
         def scaled(self): return rate
+        @functools.cached_property
+        def word(self): return self.colour.name
 
     @attrs.define
     class Box:
@@ -68,6 +70,7 @@ SCRIPT = """
             assert await run(lambda: MISSING) is MISSING
             factory = await run(lambda: dataclasses.fields(Row)[0].default_factory)
             assert factory is dataclasses.MISSING
+            assert await run(lambda: Row().word) == "RED"
             rate = 6
             assert await run(Row.scaled, Row()) == 6
             assert await run(lambda: (Row(), Box([1]))) == (Row(), Box([1]))
