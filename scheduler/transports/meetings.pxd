@@ -15,7 +15,7 @@ cdef class Meeting:
 @cython.final
 cdef class Book:
     cdef readonly dict waiting
-    cdef object clock, lock
+    cdef object clock, acquire, release
     cdef dict meetings, departed
     cdef dict broken  # Each group that has timed out, with the report.
     cdef long long orders

@@ -38,23 +38,24 @@ cdef class Book:
     def __cinit__(self, clock):
         self.waiting, self.meetings, self.departed, self.broken = {}, {}, {}, {}
         self.clock, self.failed = clock, []
-        self.lock = threading.RLock()  # Unlike a plain one, it knows its holder. See `let_go`.
+        lock = threading.RLock()  # Unlike a plain one, it knows its holder. See `let_go`.
+        self.acquire, self.release = lock.acquire, lock.release
 
     def __enter__(self):
-        self.lock.acquire()
+        self.acquire()
 
     def __exit__(self, *exc_info):
         if not self.failed:
-            self.lock.release()
+            self.release()
             return
         failed, self.failed = self.failed, []
-        self.lock.release()
+        self.release()
         for part, (error, text) in failed:
             part.finish(error(text))
 
     def let_go(self):
         with contextlib.suppress(RuntimeError):
-            self.lock.release()
+            self.release()
 
     def now(self):
         return clock() if self.clock is None else self.clock()

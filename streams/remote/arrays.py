@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-HostArray: TypeAlias = np.ndarray[
-    Any, np.dtype[Any]
-]  # Importing memory/ would slow a worker's start.
+# Importing this from memory/ would slow a worker's start.
+HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 _MOST_WORK = 10_000  # For telling whether two arrays overlap. Beyond it, they are taken to.
 

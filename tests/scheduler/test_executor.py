@@ -49,6 +49,23 @@ def test_as_many_run_at_once_as_its_concurrency_whoever_submits():
     assert sorted(future.result() for future in futures) == sorted([*range(40)] * 10)
 
 
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_all_who_wait_for_a_future_are_woken_unless_their_time_is_up(is_cancelled):
+    gate = threading.Event()
+    with ms.Executor(1) as pool, concurrent.futures.ThreadPoolExecutor(4) as callers:
+        future = pool.submit(gate.wait, PATIENCE)
+        for seconds in (-1, 0, 0.001):
+            with pytest.raises(TimeoutError):
+                future.result(seconds)
+        waits = [callers.submit(future.result, limit) for limit in (None, None, PATIENCE)]
+        until(lambda: all(each.running() for each in waits))
+        if is_cancelled:
+            future.cancel()
+            assert {type(each.exception()) for each in waits} == {concurrent.futures.CancelledError}
+        gate.set()
+        assert is_cancelled or [each.result() for each in waits] == [True] * 3
+
+
 def test_cancelling_drops_a_call_or_tells_it():
     ran = []
     with ms.Executor(1) as pool:

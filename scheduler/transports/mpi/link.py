@@ -48,7 +48,7 @@ class MpiLink(Link):
             self._sending.append(request)
 
     def _arrivals(self) -> list[tuple[int, bytearray]]:
-        arrived, receiving = [], self._receiving
+        receiving = self._receiving
         if self._sending and self._test_all(self._sending):
             self._sending.clear()
         while (found := self._probe()) is not None:
@@ -58,8 +58,11 @@ class MpiLink(Link):
                 return [(peer, data)]
             # It is long, or may be behind one that is.
             receiving.setdefault(peer, deque()).append((request, data))
-        for peer in list(receiving) if receiving else ():
-            pending = receiving[peer]
+        return self._completed() if receiving else []
+
+    def _completed(self) -> list[tuple[int, bytearray]]:
+        arrived, receiving = [], self._receiving
+        for peer, pending in list(receiving.items()):
             while pending and pending[0][0].Test():
                 arrived.append((peer, pending.popleft()[1]))
             if not pending:

@@ -172,7 +172,7 @@ cdef class Agreement:
     cpdef bint converse(self) except -1:
         if self.outbox:
             self.link.flush()
-        arrivals = self.link.receive()
+        cdef list arrivals = self.link.receive()
         for peer, _, message in arrivals:
             if type(message) is Enter:
                 self.on_enter(peer, message.number, message.words)
@@ -281,4 +281,9 @@ cpdef fill_outputs(Heard heard, list calls, own, seat, list outputs):
             inputs[other] = [
                 np.frombuffer(payload[at], layouts[at].dtype) for at in range(len(layouts))
             ]
-    movement.move(calls, inputs, {seat: outputs})
+    op = calls[0].op
+    if op is None or calls[0].kind.splits:
+        movement.move(calls, inputs, {seat: outputs})
+        return
+    for position, output in enumerate(outputs):
+        movement.fold(op, [arrays[position] for arrays in inputs], output)
