@@ -50,7 +50,7 @@ cdef class Storage(Region):
     cdef public bint shared
     cdef readonly list last_users
     cdef object holds
-    cpdef Region region(self, Layout layout, offset)
+    cpdef Region region(self, Layout layout, Py_ssize_t offset)
     cpdef list unfinished(self, where=*)
     cpdef dissolve(self)
     cdef renew(self, strand)
@@ -58,7 +58,7 @@ cdef class Storage(Region):
 @cython.final
 cdef class Subregion(Region):
     cdef readonly Layout layout
-    cdef readonly object offset
+    cdef readonly Py_ssize_t offset
     cdef object known_footprint
     cpdef bint overlaps(self, Region other) except -1
 
@@ -90,13 +90,15 @@ cpdef list conflicts(strand, tuple reads, tuple writes)
 cpdef int record(User user, tuple reads, tuple writes) except -1
 
 cdef class Lease
+cdef class Owner
 
 @cython.final
 cdef class Returns:
     cdef Lease latest
 
 cdef class Lease:
-    cdef public object owner, block, aliases
+    cdef public Owner owner
+    cdef public object block, aliases
     cdef public Py_ssize_t base
     cdef public bint settled
     cdef readonly Storage storage
@@ -107,7 +109,7 @@ cdef class Lease:
     cdef char *known_address
     cdef char *address(self) except? NULL
 
-cdef Lease reuse(Returns returns, owner, Layout layout, strand, site)
+cdef Lease reuse(Returns returns, Owner owner, Layout layout, strand, site)
 
 cdef class View:
     cdef public Lease lease

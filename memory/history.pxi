@@ -92,12 +92,15 @@ cdef class Storage(Region):
     def allocation(self):
         return self
 
-    cpdef Region region(self, Layout layout, offset):
+    cpdef Region region(self, Layout layout, Py_ssize_t offset):
         cdef ViewHistory views = self.views
         if views is None:
             views = ViewHistory.__new__(ViewHistory)
             views.storage, views.known, views.few = self, {}, []
             self.views = views
+        for each in views.few:  # That is quicker than making a key.
+            if (<Subregion>each).layout is layout and (<Subregion>each).offset == offset:
+                return <Subregion>each
         key = layout, offset
         cdef Subregion region = <Subregion>views.known.get(key)
         if region is None:
@@ -178,7 +181,8 @@ cdef class Subregion(Region):
     cpdef bint overlaps(self, Region other) except -1:
         if type(other) is not Subregion:
             return bool(self.layout.size)
-        return overlap(self.layout, (<Subregion>other).layout, other.offset - self.offset)
+        cdef Subregion view = <Subregion>other
+        return overlap(self.layout, view.layout, view.offset - self.offset)
 
 
 @cython.final

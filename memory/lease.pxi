@@ -66,7 +66,7 @@ cdef int give_back(Lease lease) except -1:
     return 0
 
 
-cdef Lease reuse(Returns returns, owner, Layout layout, strand, site):
+cdef Lease reuse(Returns returns, Owner owner, Layout layout, strand, site):
     """A lease on memory of this layout that was freed a moment ago, or None.
 
     In a chain of kernels, what was freed last is what is wanted next. Handing it on needs no lock

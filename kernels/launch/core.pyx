@@ -229,7 +229,7 @@ cpdef start(
         except Exception as caught:
             error = caught  # A failure needs a task after all, to be reported as any other is.
 
-    cdef tuple scratch = allocate(stream, binding.scratch, site, False)
+    cdef tuple scratch = allocate(stream, binding.scratch, site, False) if binding.scratch else ()
     cdef Launch node = Launch.__new__(Launch)
     node.kind, node.placement, node.gates = KERNEL, binding.placement, binding.gates
     node.first_label, node.nbytes = binding.label, binding.label_bytes
@@ -256,7 +256,7 @@ cpdef start(
 cdef tuple allocate(BaseStream stream, tuple layouts, site, bint scalars):
     if len(layouts) == 1:
         return (allocate_one(stream, layouts[0], site, scalars),)
-    return tuple([allocate_one(stream, each, site, scalars) for each in layouts]) if layouts else ()
+    return tuple([allocate_one(stream, each, site, scalars) for each in layouts])
 
 
 cdef View allocate_one(BaseStream stream, Layout layout, site, bint scalars):
@@ -271,8 +271,12 @@ cdef View allocate_one(BaseStream stream, Layout layout, site, bint scalars):
     return made
 
 
+cdef inline bint is_view(operand) noexcept:
+    return type(operand) is Buffer or isinstance(operand, View)  # The second walks its bases.
+
+
 cdef inline array_of(operand):
-    return (<View>operand).get_array() if isinstance(operand, View) else operand
+    return (<View>operand).get_array() if is_view(operand) else operand
 
 
 cdef tuple arrays_of(tuple operands):
@@ -284,15 +288,17 @@ cdef tuple arrays_of(tuple operands):
 cdef tuple regions_of(tuple operands):
     cdef Py_ssize_t count = 0
     for operand in operands:
-        count += isinstance(operand, View)
+        count += is_view(operand)
     cdef tuple regions = PyTuple_New(count)
     if count:
         PyObject_GC_UnTrack(<void *>regions)  # It goes when its task ends. See `set_tracked`.
-    for operand in reversed(operands):
-        if isinstance(operand, View):
-            region, count = (<View>operand).get_region(), count - 1
+    count = 0
+    for operand in operands:
+        if is_view(operand):
+            region = (<View>operand).get_region()
             Py_INCREF(region)
             PyTuple_SET_ITEM(regions, count, region)
+            count += 1
     return regions
 
 

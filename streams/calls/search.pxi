@@ -44,7 +44,9 @@ cdef bint is_any(kind, tuple bases) noexcept:
 
 
 cdef inline long long size_of(array) except -1:
-    return len(array) if isinstance(array, bytearray) else array.nbytes
+    if type(array) is not ndarray and isinstance(array, bytearray):
+        return len(array)
+    return array.nbytes
 
 
 cpdef long long weigh(value) except -2:

@@ -62,7 +62,7 @@ def of_size(nbytes):
 
 
 def make_pool(limit, allocator, after=None):
-    return Pool("owner", allocator, limit, after=after, origin=Origin("test"), now=int)
+    return Pool(core.Owner(), allocator, limit, after=after, origin=Origin("test"), now=int)
 
 
 def place(lease):
