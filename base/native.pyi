@@ -17,7 +17,7 @@ def caller() -> tuple[CodeType, int]:
     """The innermost line on the stack that is the user's rather than the library's."""
 
 def with_site(target: Callable[..., object]) -> FunctionType:
-    """Make `call(function, /, *args, **kwargs)`, which is `target(function, args, kwargs, site)`.
+    """Make `run(function, /, *args, **kwargs)`, which is `target(function, args, kwargs, site)`.
 
     It has no frame of its own, which `caller` would have to look past.
     """

@@ -86,10 +86,10 @@ cpdef tuple caller():
 
 
 def with_site(target):
-    def call(function, /, *args, **kwargs):
+    def run(function, /, *args, **kwargs):
         return target(function, args, kwargs, caller())
 
-    return call
+    return run
 
 
 # Critical sections.

@@ -18,7 +18,7 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
         self._sleepers += (bell,)
         try:
             self.release()
-            bell.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+            bell.acquire(timeout=-1 if timeout is None else max(0, timeout))
         finally:
             self.acquire()
             self._sleepers = tuple(each for each in self._sleepers if each is not bell)

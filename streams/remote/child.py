@@ -131,7 +131,7 @@ class _Server:
 
     def _preparation(self, frame: Frame) -> Call:
         if frame.tag == Tag.ASSIGN:
-            open_request(frame.load_with(namespace.AssignmentUnpickler))
+            namespace.assign_all(frame.load_with)
             return bool, ()
         settings, modules = frame.load()
         self._settings.follow(settings)

@@ -1,17 +1,15 @@
-"""Telling whether one of the main script's globals has changed, and which objects are in it."""
+"""Telling whether one of the main script's globals has changed."""
 
 import hashlib
 import pickle
 import re
 import sys
 from logging import Logger
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
-import numpy as np
-
-from millstream.streams.remote.namespace import ABSENT, Parts
-from millstream.streams.remote.pickles import is_importable
+from millstream.streams.remote.namespace import ABSENT
+from millstream.streams.remote.pickles import Pickler, is_importable
 from millstream.streams.remote.script import (
     ScriptPickler,
     is_imported_module,
@@ -20,9 +18,7 @@ from millstream.streams.remote.script import (
     name_in_script,
 )
 
-_ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None), type(...), re.Pattern})
-_IMMUTABLE = (str, tuple, frozenset, type, CodeType, np.dtype, np.generic)
-_WHOLE = -1  # The place of the value itself.
+ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None), type(...), re.Pattern})
 
 
 def mark_of(value: Any) -> object:
@@ -32,14 +28,14 @@ def mark_of(value: Any) -> object:
         defaults: tuple[object, ...] = ()
         if value.__defaults__ or value.__kwdefaults__:
             defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
-        if not (is_plain(value) and _ATOMS.issuperset(map(type, defaults))):
+        if not (is_plain(value) and ATOMS.issuperset(map(type, defaults))):
             return None
         # Which submodules it needs depends on which have been imported.
         return id(value.__code__), defaults and repr(defaults), len(sys.modules)
-    if kind in _ATOMS or value is ABSENT or isinstance(value, Logger):
+    if kind in ATOMS or value is ABSENT or isinstance(value, Logger):
         return id(value)
     if kind is tuple or kind is frozenset:
-        return id(value) if _ATOMS.issuperset(map(type, value)) else None
+        return id(value) if ATOMS.issuperset(map(type, value)) else None
     return id(value) if is_imported_module(value) or is_importable(value) else None
 
 
@@ -57,35 +53,24 @@ class Digest:
     """A value's pickle, made only to be compared. `name` is that of the global, or else empty."""
 
     def __init__(self, value: object, name: str) -> None:
-        file = _Hashing()
         self.value, self.name = value, name
-        self._pickler = ScriptPickler(file, file.is_in_band, {name: ()})
-        self._pickler.dump(steady(value))
-        self.hash, self.needs = file.hash.digest(), self._pickler.needs
-
-    def objects(self) -> dict[int, tuple[int, object]]:
-        """All that the pickle has met, with their places, by their ids."""
-        return {**self._pickler.memo.copy(), id(self.value): (_WHOLE, self.value)}
-
-    def parts(self) -> Parts:
-        """What was made only to be pickled is not in a second pickle."""
-        again = Digest(self.value, self.name).objects()
-        return {
-            place: each
-            for key, (place, each) in self.objects().items()
-            if key in again and _may_change(each)
-        }
+        self.needs = self._pickle(file := _Hashing()).needs
+        self.hash = file.hash.digest()
 
     def attributes(self) -> dict[str, "Digest"]:
         """A class's, each of which is sent or kept by itself. Any other global is one whole."""
         if not (isinstance(self.value, type) and name_in_script(self.value) == self.name):
             return {"": self}
-        _, _, (members, _), *_ = self._pickler.reducer_override(self.value)
+        _, _, (members, _), *_ = Pickler(_Hashing()).reducer_override(self.value)
         return {attribute: Digest(member, "") for attribute, member in members.items()}
 
+    def pickled_ids(self) -> set[int]:
+        return set(self._pickle(_Hashing()).memo.copy())
 
-def _may_change(value: object) -> bool:
-    return not isinstance(value, _IMMUTABLE) and mark_of(value) is None
+    def _pickle(self, file: _Hashing) -> ScriptPickler:
+        pickler = ScriptPickler(file, file.is_in_band, {self.name: ()})
+        pickler.dump(steady(self.value))
+        return pickler
 
 
 def steady(value: object) -> object:

@@ -2,20 +2,20 @@
 
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
-from millstream.streams.remote.pickles import Pickler
+from millstream.streams.remote.pickles import Pickler, open_request
 
 ABSENT = NotImplemented
 """The value of a global that the script lacks."""
 
 Parts: TypeAlias = Mapping[int, object]
-"""The mutable objects in a value, by their places in its pickle. A later global may share one."""
+"""The objects in a value that other globals may share, by their ids in the parent."""
 
 Address: TypeAlias = tuple[str, str, int]
-"""A part's global, its attribute if that global is a class, and its place."""
+"""A part's global, its attribute if that global is a class, and its id."""
 
 _definitions: dict[str, object] = {}  # As they were sent, whatever a call has assigned since.
 _parts: dict[str, dict[str, Parts]] = {}
@@ -47,10 +47,24 @@ def _assign(name: str, value: object, has_changed: bool, parts: dict[str, Parts 
         namespace[name] = value
 
 
-class AssignmentUnpickler(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     def persistent_load(self, address: Address) -> object:
-        name, attribute, place = address
-        return _parts[name][attribute][place]
+        name, attribute, key = address
+        return _parts[name][attribute][key]
+
+
+def assign_all(load: Callable[[type[pickle.Unpickler]], object]) -> None:
+    """If one of the assignments fails to load, those before it are undone."""
+    tables: list[dict[str, Any]] = [vars(sys.modules["__main__"]), _definitions, _parts]
+    copies = [table.copy() for table in tables]
+    try:
+        open_request(load(_Unpickler))
+    except BaseException:
+        for table, copy in zip(tables, copies, strict=True):
+            for name in table.keys() - copy.keys():
+                del table[name]
+            table.update(copy)
+        raise
 
 
 class ReplyPickler(Pickler):

@@ -28,13 +28,13 @@ ByValue: TypeAlias = Mapping[str, Collection[str]]
 class Needs:
     """What a worker must have, before it can load a pickle and use what is in it."""
 
-    __slots__ = ("assigned", "modules", "namespace", "values")
+    __slots__ = ("assigned", "held", "modules", "values")
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}  # Globals, as they now are in the parent.
+        self.held: set[str] = set()  # Those that it holds, and does not just look up.
         self.assigned: set[str] = set()  # Those that its functions may assign.
         self.modules: set[str] = set()
-        self.namespace: dict[str, Any] | None = None  # The globals of its functions, if it has any.
 
     def add(self, name: str, value: object) -> None:
         if self.values.setdefault(name, value) is not value:
@@ -60,6 +60,7 @@ class ScriptPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if (name := name_in_script(value)) is not None and name not in self._by_value:
             self.needs.add(name, value)
+            self.needs.held.add(name)
             return defined, (name,)
         # A global's method is that of the worker's own, which an initializer may have set up.
         if type(value) is MethodType and not self._by_value:
@@ -86,7 +87,6 @@ class ScriptPickler(Pickler):
         for name in used:
             self.needs.add(name, function.__globals__.get(name, ABSENT))
         self.needs.assigned |= assigned
-        self.needs.namespace = function.__globals__
         self.needs.modules.update(each.__name__ for each in slots["_cloudpickle_submodules"])
         slots = {**slots, "__globals__": {}, "_cloudpickle_submodules": []}
         return new_function, (code, *rest), (attributes, slots), *setter

@@ -8,7 +8,8 @@ that the two go on sharing it.
 import contextlib
 import pickle
 import sys
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -17,26 +18,30 @@ import cloudpickle
 from millstream.streams.remote.channel import Message
 from millstream.streams.remote.digests import Digest, mark_of, steady
 from millstream.streams.remote.namespace import ABSENT, Address, Assignment, Parts
+from millstream.streams.remote.parts import parts_of, still_in
 from millstream.streams.remote.pickles import is_importable
-from millstream.streams.remote.script import Needs, ScriptPickler, name_in_script
+from millstream.streams.remote.script import ByValue, Needs, ScriptPickler, name_in_script
 
 
 class _Attribute(NamedTuple):
     """One of a class's, or the whole of any other global."""
 
     hash: bytes
-    places: Mapping[int, int]  # Those of its parts, by the ids that they had.
+    parts: frozenset[int]
+
+    def is_still(self, digest: Digest) -> bool:
+        return self.hash == digest.hash and still_in(digest, self.parts) == self.parts
 
 
 class _Version(NamedTuple):
     """One global, as it was when it was sent."""
 
-    hash: bytes
-    names: tuple[str, ...]  # The other globals that it needs.
-    mark: object
-    id: int
-    value: object  # If it is a class or has a mark, so that no other object can take its id.
-    attributes: Mapping[str, _Attribute]
+    value: Callable[[], object]  # A weak reference, if there can be one.
+    hash: bytes = b""  # Empty if it is to be sent again in any case.
+    mark: object = None
+    names: tuple[str, ...] = ()  # The other globals that it needs.
+    held: frozenset[str] = frozenset()  # The definitions among them that it holds.
+    attributes: Mapping[str, _Attribute] = {}
 
 
 class Update:
@@ -59,25 +64,28 @@ class Update:
         assignments.sort(
             key=lambda each: (self.versions[each.name].mark is None, not callable(each.value))
         )
-        _AssignmentPickler(message := Message(), self).dump_request(assignments)
+        kept = {
+            each.name: [attribute for attribute, parts in each.parts.items() if parts is None]
+            for each in assignments
+        }
+        message = Message()
+        if self.addresses:
+            _SharingPickler(message, kept, self.addresses).dump_request(assignments)
+        else:
+            ScriptPickler(message, message.is_in_band, kept).dump_request(assignments)
         return message
 
     def _copy(self, assignment: Assignment) -> Assignment:
         name, value, has_changed, parts = assignment
         if id(value) in self.addresses or (copy := steady(value)) is value:
             return assignment
-        inner = {at: copy if each is value else each for at, each in (parts[""] or {}).items()}
-        return Assignment(name, copy, has_changed, {"": inner})
+        return Assignment(name, copy, has_changed, {"": {**(parts[""] or {}), id(value): copy}})
 
 
-class _AssignmentPickler(ScriptPickler):
-    def __init__(self, message: Message, update: Update) -> None:
-        kept = {
-            name: [attribute for attribute, parts in each.parts.items() if parts is None]
-            for name, each in update.assignments.items()
-        }
+class _SharingPickler(ScriptPickler):
+    def __init__(self, message: Message, kept: ByValue, addresses: Mapping[int, Address]) -> None:
         super().__init__(message, message.is_in_band, kept)
-        self._addresses = update.addresses
+        self._addresses = addresses
 
     def persistent_id(self, value: object) -> Address | None:
         return self._addresses.get(id(value))
@@ -88,7 +96,6 @@ class Script:
 
     def __init__(self) -> None:
         self._versions: dict[str, _Version] = {}
-        self._namespace: dict[str, Any] = vars(sys.modules["__main__"])
         self._assigned: set[str] = set()
         self._modules = {"builtins"}
         if getattr(main := sys.modules.get("__mp_main__"), "__name__", "") == "__mp_main__":
@@ -123,6 +130,19 @@ class Script:
 
     def lacks(self, needs: Needs) -> Update:
         """It adds to `needs` all that those need in turn."""
+        update = self._survey_all(needs)
+        while self._outdate_holders(update):
+            update = self._survey_all(needs)
+        update.modules = needs.modules - self._modules
+        self._find_addresses(update)
+        return update
+
+    def note(self, update: Update) -> None:
+        """The worker has it."""
+        self._versions |= update.versions
+        self._modules |= update.modules
+
+    def _survey_all(self, needs: Needs) -> Update:
         update = Update()
         refused: dict[str, Exception] = {}
         names = list(needs.values)
@@ -137,20 +157,11 @@ class Script:
                 needs.add(*other)
             needs.assigned |= inner.assigned
             needs.modules |= inner.modules
-            needs.namespace = needs.namespace or inner.namespace
         self._assigned |= needs.assigned
-        self._namespace = needs.namespace or self._namespace
         for name, cause in refused.items():
             if name not in self._assigned:  # Otherwise the worker makes its own.
                 raise pickle.PicklingError(f"the script's global {name!r}: {cause}") from cause
-        update.modules = needs.modules - self._modules
-        self._find_addresses(update)
         return update
-
-    def note(self, update: Update) -> None:
-        """The worker has it."""
-        self._versions |= update.versions
-        self._modules |= update.modules
 
     def _survey(self, name: str, value: Any, update: Update) -> Needs:
         """Add the global to the update, if it has changed. Returns what it needs."""
@@ -162,69 +173,79 @@ class Script:
             return needs
         digest = Digest(value, name)
         needs = digest.needs
+        # Another mutable object is a change, even if it is equal: the worker's may no longer be.
+        had = {} if old is None or (mark is None and old.value() is not value) else old.attributes
+        is_same = old is not None and old.hash == digest.hash and had is old.attributes
+        attributes, parts = _compare(digest, had, is_same)
+        is_same = is_same and all(each is None for each in parts.values())
+        if not (is_same or (old is None and value is ABSENT)):
+            update.assignments[name] = Assignment(name, value, old is not None, parts)
         # What a function's annotations name may have been defined again since.
         if type(value) is not FunctionType or any(
             value.__globals__.get(other, ABSENT) is not each for other, each in needs.values.items()
         ):
             mark = None if needs.values else mark
-        attributes = {} if old is None else old.attributes
-        if digest.hash != old.hash if old is not None else value is not ABSENT:
-            # What the worker has stored in a class's other attributes is to stay.
-            had = attributes if old is not None and old.value is value else {}
-            attributes, parts = _compare(digest, had)
-            update.assignments[name] = Assignment(name, value, old is not None, parts)
-        kept = value if isinstance(value, type) or mark is not None else None
-        names = tuple(needs.values)
-        update.versions[name] = _Version(digest.hash, names, mark, id(value), kept, attributes)
+        update.versions[name] = _Version(
+            _reference(value, is_strong=mark is not None),
+            *(digest.hash, mark, tuple(needs.values), frozenset(needs.held), attributes),
+        )
         return needs
+
+    def _outdate_holders(self, update: Update) -> bool:
+        """Those of a definition that is to be replaced. A class is changed in place instead."""
+        replaced = {
+            name
+            for name, value, has_changed, _ in update.assignments.values()
+            if has_changed
+            and not (isinstance(value, type) and self._versions[name].value() is value)
+        }
+        holders = [name for name, each in self._versions.items() if each.held & replaced]
+        for name in holders:
+            self._versions[name] = _Version(self._versions[name].value)
+        return bool(holders)
 
     def _find_addresses(self, update: Update) -> None:
         wanted = {
-            id(part)
+            key
             for each in update.assignments.values()
             for parts in each.parts.values()
-            for part in (parts or {}).values()
+            for key in parts or ()
         }
-        for name, version in self._versions.items() if wanted else ():
-            value = self._namespace.get(name, ABSENT)
+        for name, version in self._versions.items():
             sent = update.assignments[name].parts if name in update.assignments else None
             lenders = {
                 attribute: each
                 for attribute, each in version.attributes.items()
-                if each.places
-                and (sent is None or sent.get(attribute, {}) is None)
-                and (id(value) != version.id or not wanted.isdisjoint(each.places))
+                if each.parts & wanted and (sent is None or sent.get(attribute, {}) is None)
             }
-            if lenders:
-                with contextlib.suppress(Exception):  # It has changed, if it no longer pickles.
-                    update.addresses |= _addresses(Digest(value, name), lenders, wanted)
+            with contextlib.suppress(Exception):  # It has changed, if it no longer pickles.
+                now = Digest(version.value(), name).attributes() if lenders else {}
+                for attribute, each in lenders.items():
+                    if attribute in now and now[attribute].hash == each.hash:
+                        for key in still_in(now[attribute], each.parts & wanted):
+                            update.addresses[key] = name, attribute, key
 
 
 def _compare(
-    digest: Digest, had: Mapping[str, _Attribute]
-) -> tuple[dict[str, _Attribute], dict[str, Parts | None]]:
-    """A global's attributes, and the parts of those that the worker lacks."""
+    digest: Digest, had: Mapping[str, _Attribute], has_same_hash: bool
+) -> tuple[Mapping[str, _Attribute], dict[str, Parts | None]]:
+    """A global's attributes, and the parts of each, or None for one that the worker has."""
+    if has_same_hash and "" not in had:  # It is a class, and this is quicker than each by itself.
+        return had, {}
     attributes: dict[str, _Attribute] = {}
     parts: dict[str, Parts | None] = {}
     for attribute, each in digest.attributes().items():
-        if attribute and attribute in had and had[attribute].hash == each.hash:
+        if attribute in had and had[attribute].is_still(each):
             attributes[attribute], parts[attribute] = had[attribute], None
         else:
-            parts[attribute] = found = each.parts()
-            places = {id(part): place for place, part in found.items()}
-            attributes[attribute] = _Attribute(each.hash, places)
+            parts[attribute] = found = parts_of(each)
+            attributes[attribute] = _Attribute(each.hash, frozenset(found))
     return attributes, parts
 
 
-def _addresses(
-    digest: Digest, lenders: Mapping[str, _Attribute], wanted: set[int]
-) -> dict[int, Address]:
-    """Of those wanted objects that are in attributes which are still as they were sent."""
-    found = {}
-    for attribute, each in digest.attributes().items():
-        if attribute in lenders and lenders[attribute].hash == each.hash:
-            places = set(lenders[attribute].places.values())
-            for key, (place, _) in each.objects().items():
-                if key in wanted and place in places:
-                    found[key] = digest.name, attribute, place
-    return found
+def _reference(value: object, *, is_strong: bool) -> Callable[[], object]:
+    """A mark has ids in it, which no other object may take."""
+    if not is_strong:
+        with contextlib.suppress(TypeError):
+            return weakref.ref(value)
+    return lambda: value

@@ -1,5 +1,7 @@
 """The main script's functions and globals in a worker process."""
 
+import textwrap
+
 import pytest
 
 from support.processes import run_script
@@ -168,28 +170,90 @@ def test_globals_that_share_an_object_share_it_in_whatever_order_they_are_sent(t
     assert run_script(tmp_path, SHARING, *flags) == "shared\n"
 
 
-def test_globals_share_only_what_they_share_now(tmp_path):
-    source = """
-        import asyncio, millstream as ms
+CELLS = """
+    import copyreg, enum, functools, random, threading, weakref, numpy as np, millstream as ms
 
-        async def main():
-            global first, second, third
-            run = ms.default_device().queue(concurrency=1, executor="process").run
-            first = {"items": []}
-            await run(lambda: first["items"].append("the worker's"))
+    pool = ms.Executor(1, executor="process")
+    def run(function, *args): return pool.submit(function, *args).result()
+"""
 
-            second = [first["items"]]
-            first["items"] = []  # It is as it was, with another list.
-            second[0].append("the parent's")
-            print(await run(lambda: (first, second)))
+CASES = {
+    "a part is replaced by an equal one": """
+        items = []
+        first, second = {"items": items}, [items]
+        run(lambda: first["items"].append(1))
+        assert run(lambda: second) == [[1]]
+        second[0] = []
+        assert run(lambda: (first, second)) == ({"items": [1]}, [[]])
+    """,
+    "a global is bound to an equal object": """
+        raw = np.ones(3)
+        run(lambda: raw.fill(2))
+        work = raw
+        assert run(lambda: work.sum()) == 6
+        work = raw.copy()
+        assert run(lambda: (raw.sum(), work.sum())) == (6, 3)
+        work = raw
+        assert run(lambda: work is raw)
+    """,
+    "a function that a global holds is defined again": """
+        for scale in (1, 2):
+            @functools.cache
+            def price(n, scale=scale): return n * scale
+            steps = [price]
+            assert run(lambda: steps[0](10)) == run(price, 10) == 10 * scale
+        price.__wrapped__.__defaults__ = (3,)
+        assert run(price, 11) == run(lambda: steps[0](11)) == 33
+    """,
+    "the class of a global is defined again": """
+        for number in (1, 2):
+            class Model:
+                version = number
+            class Mode(enum.Enum):
+                A = 1
+            model, mode = Model(), Mode.A
+            assert run(lambda: (model.version, mode is Mode.A)) == (number, True)
+        both = {mode: model}
+        assert run(lambda: both[Mode.A] is model and isinstance(model, Model))
+    """,
+    "one global of several fails to load": """
+        class Broken:
+            def __reduce__(self): return divmod, (1, 0)
+        config, last = {"file": "first"}, Broken()
+        def read(): return config, last
+        assert pool.submit(read).exception()
+        config["file"], last = "second", None
+        assert run(read) == ({"file": "second"}, None)
+    """,
+    "a library's objects share what they copy on writing": """
+        first, second = random.Random(), random.Random()
+        first.block = second.block = []
+        copyreg.pickle(random.Random, lambda each: (dict, (vars(each),)))
+        run(lambda: first["block"].append(1))
+        assert run(lambda: second["block"]) == []
+    """,
+    "what a pickle leaves out is not sent": """
+        class Guarded:
+            def __getstate__(self): return {}
+        guarded, lock = Guarded(), threading.Lock()
+        guarded.lock = lock
+        assert run(lambda: vars(guarded)) == {}
+    """,
+    "what a call drops is freed": """
+        data = {"raw": np.ones(10)}
+        assert run(lambda: (seen := weakref.ref(data.pop("raw"))) and seen()) is None
+    """,
+    "globals are deleted": """
+        def read(is_first): return first if is_first else never_defined
+        first = []
+        assert run(read, True) == []
+        del first
+        assert isinstance(pool.submit(read, True).exception(), NameError)
+    """,
+}
 
-            first = {"items": []}  # And again, as when a notebook's cell is run twice.
-            third = [first["items"]]
-            print(await run(lambda: third))
 
-        asyncio.run(main())
-    """
-    assert run_script(tmp_path, source).splitlines() == [
-        str(({"items": ["the worker's"]}, [["the parent's"]])),
-        str([["the worker's"]]),
-    ]
+@pytest.mark.parametrize("case", CASES)
+def test_a_worker_follows_a_notebooks_cells(tmp_path, case):
+    cells = textwrap.dedent(CELLS) + textwrap.dedent(CASES[case])
+    assert run_script(tmp_path, f"{cells}print('done')") == "done\n"
