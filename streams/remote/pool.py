@@ -210,7 +210,8 @@ class Pool:
             if not worker.iterators:
                 return worker
         self._unserved += 1
-        if self._unserved <= sum(not each.is_up for each in self._workers.values()):
+        # A new one is up a moment before the loop hears of it.
+        if self._unserved <= sum(each.is_new or not each.is_up for each in self._workers.values()):
             return self._idle[-1] if self._idle and self._failed_starts else None
         has_room = len(self._workers) < self._size and self.deadline == math.inf
         if has_room and job.node.id > self._hopeless:

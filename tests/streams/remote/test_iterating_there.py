@@ -8,7 +8,9 @@ import threading
 import pytest
 
 import millstream as ms
+from millstream.streams.remote.worker import Worker
 from support import background, conformance, eventually, on_each_loop
+from support.control import PATIENCE
 from support.processes import ONE, Door, processes
 
 
@@ -35,6 +37,27 @@ async def test_it_stays_in_one_worker_which_leaving_early_keeps(tmp_path):
         assert (tmp_path / "closed").exists() and queue.statistics().restarts == 0
         async with queue.iterate([1, 2]) as items:
             assert [item async for item in items] == [1, 2]
+
+
+@conformance(settings=ONE)
+async def test_a_call_waits_for_a_worker_that_is_up_but_has_yet_to_say_so(device, monkeypatch):
+    is_up, may_say, serve = threading.Event(), threading.Event(), Worker._serve
+
+    def serve_late(worker):
+        if worker.number:
+            is_up.set()
+            may_say.wait(PATIENCE)
+        serve(worker)
+
+    monkeypatch.setattr(Worker, "_serve", serve_late)
+    queue = processes(device, 2)
+    async with queue.iterate(counting(), 0, ahead=0) as items:
+        _, pid, _ = await anext(items)
+        task = queue.submit(os.getpid)
+        await eventually(is_up.is_set)
+        await anext(items)  # Which has the pool look at the waiting call again.
+        may_say.set()
+        assert await task != pid
 
 
 @conformance(settings=ONE)
