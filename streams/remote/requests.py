@@ -2,17 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from millstream.streams.remote.arrays import HostArray, Placed
 from millstream.streams.remote.channel import Message
 from millstream.streams.remote.pickles import LARGE, is_importable, is_numpys, plain_request
 from millstream.streams.remote.script import Needs, ScriptPickler, name_in_script
 from millstream.streams.remote.versions import Script
-
-if TYPE_CHECKING:
-    from millstream.streams.remote.arrays import HostArray, Placed
 
 Errstate: TypeAlias = tuple[Any, Any] | None
 """What `np.geterr` and `np.geterrcall` give, unless that is the default."""
@@ -25,7 +23,7 @@ class Request(NamedTuple):
     function: Callable[..., object]
     args: Sequence[object] = ()
     kwargs: dict[str, object] = {}  # noqa: RUF012
-    only_read: Sequence["HostArray"] = ()
+    only_read: Sequence[HostArray] = ()
     errstate: Errstate = None
     through: Callable[..., object] | None = None  # What the worker gives the call to, to be made.
 
@@ -33,7 +31,7 @@ class Request(NamedTuple):
 class Packed(NamedTuple):
     message: Message
     needs: Needs
-    placed: Sequence["Placed"]  # The arrays that it may write.
+    placed: Sequence[Placed]  # The arrays that it may write.
 
     def copy_back(self) -> None:
         for each in self.placed:
@@ -41,7 +39,7 @@ class Packed(NamedTuple):
                 each.copy_back(raw)
 
 
-def pack(request: Request, written: Sequence["HostArray"] = ()) -> Packed:
+def pack(request: Request, written: Sequence[HostArray] = ()) -> Packed:
     message = Message()
     pickler = ScriptPickler(message, message.is_in_band)
     pickler.lend(written, request.only_read)
