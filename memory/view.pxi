@@ -81,9 +81,8 @@ cdef class View:
         (<Operator?>owner.get_op("copyto")).assign(self.view_at(chosen, moved), values)
 
     cdef Owner get_owner(self):
-        if self.lease.owner is None:
-            return self.owner()
-        return self.lease.owner
+        cdef Owner owner = self.lease.owner
+        return <Owner?>self.owner() if owner is None else owner
 
     cdef View view_at(self, Layout layout, Py_ssize_t offset):
         cdef View view = new_view(type(self), self.lease, layout, offset)

@@ -220,9 +220,7 @@ class Channel:
 
     def _send(self, tag: int, flags: int, data: bytes) -> None:
         with self._sending:
-            self._socket.sendall(
-                _HEADER.pack(len(data), current_core(), tag, flags) + data, _QUIETLY
-            )
+            self._socket.sendall(_framed(tag, flags, data), _QUIETLY)
 
     def _send_in_arena(self, tag: int, message: Message) -> None:
         extents = _extents(message)
@@ -233,11 +231,7 @@ class Channel:
                 descriptors.append(_anonymous_file(size))
                 arena = Arena(descriptors[0], size)
             _lay_out(message, memoryview(arena), extents)
-            data = pickle.dumps(extents)
-            frame = (
-                _HEADER.pack(len(data), current_core(), tag, self._flags(message) | _IN_ARENA)
-                + data
-            )
+            frame = _framed(tag, self._flags(message) | _IN_ARENA, pickle.dumps(extents))
             rights = [
                 (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", each))
                 for each in descriptors
@@ -264,6 +258,10 @@ class Channel:
                 self._theirs = Arena(descriptor, os.fstat(descriptor).st_size)
         finally:
             os.close(descriptor)
+
+
+def _framed(tag: int, flags: int, data: bytes) -> bytes:
+    return _HEADER.pack(len(data), current_core(), tag, flags) + data
 
 
 def _shortage(text: str) -> Exception:

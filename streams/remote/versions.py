@@ -218,8 +218,10 @@ class Script:
                 for attribute, each in version.attributes.items()
                 if each.parts & wanted and (sent is None or sent.get(attribute, {}) is None)
             }
+            if not lenders:
+                continue
             with contextlib.suppress(Exception):  # It has changed, if it no longer pickles.
-                now = Digest(version.value(), name).attributes() if lenders else {}
+                now = Digest(version.value(), name).attributes()
                 for attribute, each in lenders.items():
                     if attribute in now and now[attribute].hash == each.hash:
                         for key in still_in(now[attribute], each.parts & wanted):
