@@ -93,3 +93,33 @@ def _place_together(arrays: list[HostArray]) -> list[Placed]:
     low = min(lows)
     span = Span(np.frombuffer((ctypes.c_char * (max(highs) - low)).from_address(low), np.uint8))
     return [Placed(each, span, each.ctypes.data - low, each.strides) for each in arrays]
+
+
+def owner_of(array: HostArray) -> HostArray:
+    """What it is a view of, if that arrives with the layout that it has here. Otherwise itself."""
+    base = array.base
+    if type(base) is not np.ndarray or not array.nbytes:
+        return array
+    is_dense = base.flags.forc or (base.flags.owndata and not base.dtype.hasobject)
+    return base if is_dense and (base.dtype == array.dtype or not base.dtype.hasobject) else array
+
+
+def reduce_view(array: HostArray, owner: HostArray) -> tuple[Any, ...]:
+    form = array.shape, array.dtype, array.ctypes.data - owner.ctypes.data, array.strides
+    return _view_of, (owner, *form, array.flags.writeable)
+
+
+def _view_of(
+    owner: HostArray,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    offset: int,
+    strides: tuple[int, ...],
+    writable: bool,
+) -> HostArray:
+    flat = owner.ravel("K")
+    if not dtype.hasobject:
+        return _view(flat.view(np.uint8).data, shape, dtype, offset, strides, writable)
+    view: HostArray = np.ndarray(shape, owner.dtype, flat, offset, strides)
+    view.flags.writeable &= writable
+    return view

@@ -5,18 +5,19 @@ import pickle
 import re
 import sys
 from logging import Logger
-from types import FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from millstream.streams.remote.namespace import ABSENT
+from millstream.streams.remote.namespace import ABSENT, Parts
 from millstream.streams.remote.pickles import Pickler, is_importable
 from millstream.streams.remote.script import (
-    ScriptPickler,
+    Needs,
     is_imported_module,
     is_plain,
     is_scripts,
     name_in_script,
 )
+from millstream.streams.remote.sharing import GlobalsPickler
 
 ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None), type(...), re.Pattern})
 
@@ -54,7 +55,7 @@ class Digest:
 
     def __init__(self, value: object, name: str) -> None:
         self.value, self.name = value, name
-        self.needs = self._pickle(file := _Hashing()).needs
+        self.needs, self._objects = self._pickle(file := _Hashing())
         self.hash = file.hash.digest()
 
     def attributes(self) -> dict[str, "Digest"]:
@@ -64,13 +65,30 @@ class Digest:
         _, _, (members, _), *_ = Pickler(_Hashing()).reducer_override(self.value)
         return {attribute: Digest(member, "") for attribute, member in members.items()}
 
-    def pickled_ids(self) -> set[int]:
-        return set(self._pickle(_Hashing()).memo.copy())
+    def parts(self) -> Parts:
+        """A second pickle tells them from what is made only in order to be pickled."""
+        again = {id(each) for each in self._pickle(_Hashing())[1] if type(each) not in ATOMS}
+        return {id(each): each for each in self._objects if id(each) in again and _may_change(each)}
 
-    def _pickle(self, file: _Hashing) -> ScriptPickler:
-        pickler = ScriptPickler(file, file.is_in_band, {self.name: ()})
+    def still_has(self, ids: frozenset[int]) -> frozenset[int]:
+        """Those that are the ids of objects in the value."""
+        return ids - ids.difference(map(id, self._objects))
+
+    def _pickle(self, file: _Hashing) -> tuple[Needs, list[object]]:
+        pickler, objects = GlobalsPickler(file, file.is_in_band, {self.name: ()}), [self.value]
+        pickler.persistent_id = objects.append  # It is asked about each object, and has no answer.
         pickler.dump(steady(self.value))
-        return pickler
+        return pickler.needs, objects
+
+
+def _may_change(value: object) -> bool:
+    kind = type(value)
+    if kind is dict or kind is list:
+        return True
+    if kind in ATOMS or isinstance(value, tuple | frozenset | type | ModuleType | CodeType):
+        return False
+    is_dtype = kind.__module__ == "numpy.dtypes"
+    return not is_dtype and mark_of(value) is None and name_in_script(value) is None
 
 
 def steady(value: object) -> object:

@@ -19,6 +19,7 @@ Address: TypeAlias = tuple[str, str, int]
 
 _definitions: dict[str, object] = {}  # As they were sent, whatever a call has assigned since.
 _parts: dict[str, dict[str, Parts]] = {}
+_has_arrays_apart = False
 
 
 class Assignment(NamedTuple):
@@ -77,6 +78,15 @@ class ReplyPickler(Pickler):
         return super().reducer_override(value)
 
 
+def explain(error: BaseException) -> None:
+    """Add a note to what a call has raised, if `apart` may be the cause."""
+    if _has_arrays_apart and isinstance(error, ValueError) and "read-only" in str(error):
+        error.add_note(
+            "A global of the script's is a small slice of a huge array. A worker gets the slice "
+            "without the rest, so both are read-only there. Make that slice a `.copy()`."
+        )
+
+
 # What the parent's pickles refer to.
 
 
@@ -90,6 +100,21 @@ def method_of(name: str, method: str) -> object:
 
 def new_function(code: CodeType, *rest: Any) -> FunctionType:
     return FunctionType(code, vars(sys.modules["__main__"]), *rest)
+
+
+def adopt(instance: object, attributes: dict[str, Any]) -> None:
+    object.__setattr__(instance, "__dict__", attributes)
+
+
+def apart(make: Callable[..., Any], args: tuple[object, ...], state: object = None) -> object:
+    """An array that shares its memory in the parent, and here does not."""
+    global _has_arrays_apart
+    _has_arrays_apart = True
+    array = make(*args)
+    if state is not None:
+        array.__setstate__(state)
+    array.flags.writeable = False
+    return array
 
 
 def _global(name: str) -> object:

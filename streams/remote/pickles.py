@@ -8,7 +8,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from types import CodeType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
 import cloudpickle
@@ -38,6 +38,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     is_plain = True
     """Whether it has met only built-in values and NumPy's, which load with no import of note."""
+
+    has_met_frame = False
 
     def __init__(
         self, file: File, is_in_band: Callable[[pickle.PickleBuffer], bool] | None = None
@@ -70,7 +72,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         numpy = sys.modules.get("numpy")
         if kind is getattr(numpy, "ndarray", None):
-            return self._reduce_array(value)
+            return self.reduce_array(value)
         self.is_plain = self.is_plain and numpy is not None and is_numpys(value)
         if issubclass(kind, BaseException):
             return _reduce_exception(value)
@@ -89,9 +91,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, value.cache_parameters())
         if issubclass(kind, ModuleType) and kind is not ModuleType:  # cloudpickle knows none.
             return importlib.import_module, (value.__name__,)
-        return super().reducer_override(value)
+        if kind is CellType:
+            return _reduce_cell(value)
+        if kind.__name__ in ("DataFrame", "Series") and kind.__module__.startswith("pandas"):
+            # Two may share a column until one writes to it, which their pickles would not know.
+            if self.has_met_frame:
+                return value.copy().__reduce_ex__(5)
+            self.has_met_frame = True
+        reduced = super().reducer_override(value)
+        if kind is FunctionType and value.__closure__ and reduced is not NotImplemented:
+            # cloudpickle would give each function cells of its own.
+            make, (*args, _), (attributes, slots), *setter = reduced
+            state = attributes, {**slots, "__closure__": None}
+            return make, (*args, value.__closure__), state, *setter
+        return reduced
 
-    def _reduce_array(self, array: "HostArray") -> Any:
+    def reduce_array(self, array: "HostArray") -> Any:
         if (placed := self.placed.get(id(array))) is not None:
             return placed.reduce()
         if self._only_read and not array.flags.writeable:
@@ -174,6 +189,22 @@ def _code(build: Callable[..., CodeType], args: tuple[object, ...], file: str) -
 
 def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function)
+
+
+def _reduce_cell(cell: CellType) -> Any:
+    """It is filled once it is made, since what it holds may lead back to it."""
+    try:
+        return _new_cell, (), (cell.cell_contents,), None, None, _fill_cell
+    except ValueError:
+        return _new_cell, ()
+
+
+def _new_cell() -> CellType:
+    return CellType()
+
+
+def _fill_cell(cell: CellType, contents: tuple[object]) -> None:
+    (cell.cell_contents,) = contents
 
 
 def _reduce_exception(error: Any) -> Any:

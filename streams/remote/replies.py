@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from types import CoroutineType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from millstream.streams.remote.namespace import explain
 from millstream.streams.remote.pickles import Pickler, open_request
 
 Packed = TypeVar("Packed")
@@ -38,6 +39,7 @@ def answer(
     try:
         result = call()
     except BaseException as error:
+        explain(error)
         try:
             return Reply.RAISED, pack((error, _story(error)), only_read)
         except Exception:

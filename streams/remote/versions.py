@@ -18,9 +18,9 @@ import cloudpickle
 from millstream.streams.remote.channel import Message
 from millstream.streams.remote.digests import Digest, mark_of, steady
 from millstream.streams.remote.namespace import ABSENT, Address, Assignment, Parts
-from millstream.streams.remote.parts import parts_of, still_in
 from millstream.streams.remote.pickles import is_importable
-from millstream.streams.remote.script import ByValue, Needs, ScriptPickler, name_in_script
+from millstream.streams.remote.script import ByValue, Needs, name_in_script
+from millstream.streams.remote.sharing import GlobalsPickler
 
 
 class _Attribute(NamedTuple):
@@ -30,7 +30,7 @@ class _Attribute(NamedTuple):
     parts: frozenset[int]
 
     def is_still(self, digest: Digest) -> bool:
-        return self.hash == digest.hash and still_in(digest, self.parts) == self.parts
+        return self.hash == digest.hash and digest.still_has(self.parts) == self.parts
 
 
 class _Version(NamedTuple):
@@ -72,7 +72,7 @@ class Update:
         if self.addresses:
             _SharingPickler(message, kept, self.addresses).dump_request(assignments)
         else:
-            ScriptPickler(message, message.is_in_band, kept).dump_request(assignments)
+            GlobalsPickler(message, message.is_in_band, kept).dump_request(assignments)
         return message
 
     def _copy(self, assignment: Assignment) -> Assignment:
@@ -82,7 +82,7 @@ class Update:
         return Assignment(name, copy, has_changed, {"": {**(parts[""] or {}), id(value): copy}})
 
 
-class _SharingPickler(ScriptPickler):
+class _SharingPickler(GlobalsPickler):
     def __init__(self, message: Message, kept: ByValue, addresses: Mapping[int, Address]) -> None:
         super().__init__(message, message.is_in_band, kept)
         self._addresses = addresses
@@ -224,7 +224,7 @@ class Script:
                 now = Digest(version.value(), name).attributes()
                 for attribute, each in lenders.items():
                     if attribute in now and now[attribute].hash == each.hash:
-                        for key in still_in(now[attribute], each.parts & wanted):
+                        for key in now[attribute].still_has(each.parts & wanted):
                             update.addresses[key] = name, attribute, key
 
 
@@ -240,7 +240,7 @@ def _compare(
         if attribute in had and had[attribute].is_still(each):
             attributes[attribute], parts[attribute] = had[attribute], None
         else:
-            parts[attribute] = found = parts_of(each)
+            parts[attribute] = found = each.parts()
             attributes[attribute] = _Attribute(each.hash, frozenset(found))
     return attributes, parts
 

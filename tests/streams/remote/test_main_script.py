@@ -1,5 +1,7 @@
 """The main script's functions and globals in a worker process."""
 
+import importlib.util
+import re
 import textwrap
 
 import pytest
@@ -171,7 +173,7 @@ def test_globals_that_share_an_object_share_it_in_whatever_order_they_are_sent(t
 
 
 CELLS = """
-    import copyreg, enum, functools, random, threading, weakref, numpy as np, millstream as ms
+    import argparse, enum, functools, itertools, threading, weakref, numpy as np, millstream as ms
 
     pool = ms.Executor(1, executor="process")
     def run(function, *args): return pool.submit(function, *args).result()
@@ -225,12 +227,65 @@ CASES = {
         config["file"], last = "second", None
         assert run(read) == ({"file": "second"}, None)
     """,
-    "a library's objects share what they copy on writing": """
-        first, second = random.Random(), random.Random()
-        first.block = second.block = []
-        copyreg.pickle(random.Random, lambda each: (dict, (vars(each),)))
-        run(lambda: first["block"].append(1))
-        assert run(lambda: second["block"]) == []
+    "an object is picked out of a global that has been sent": """
+        first = {"items": [], "options": argparse.Namespace(n=1)}
+        run(lambda: first["items"].append(1) or setattr(first["options"], "n", 2))
+        second, options = [first["items"]], vars(first["options"])
+        assert run(lambda: (second, options)) == ([[1]], {"n": 2})
+    """,
+    "closures share a variable": """
+        def counter():
+            count = 0
+            def add():
+                nonlocal count
+                count += 1
+            return add, lambda: count
+        step, read = counter()
+        run(lambda: step())
+        assert run(lambda: read()) == 1
+        assert run(lambda add, get: add() or get(), *counter()) == 1
+    """,
+    "an array and its views, in either order": """
+        for dtype, size, order in itertools.product(("f4", "M8[s]", object), (4, 200), (1, -1)):
+            whole = np.zeros((size, size), dtype, "F")
+            column, corner = whole[::-1, 1], whole[1:, 1:].T
+            ways = [lambda: (whole, (1, 1)), lambda: (column, -2), lambda: (corner, (0, 0))]
+            def add(way):
+                array, index = way()
+                array[index] += 1
+                return int(np.asarray(array[index]).astype(int))
+            assert [run(add, way) for way in ways[::order]] == [1, 2, 3]
+    """,
+    "a small slice of a huge array goes without the rest": """
+        huge = np.zeros(1 << 24)
+        sample = huge[:3]
+        assert run(lambda: (sample.sum(), np.asarray(sample.base).nbytes < 99)) == (0, True)
+        for write in (lambda: sample.fill(1), lambda: huge.fill(1)):
+            assert "`.copy()`" in pool.submit(write).exception().__notes__[0]
+        huge = np.zeros(1 << 24)
+        run(lambda: huge.fill(1))
+        sample = huge[:3]
+        assert run(lambda: sample.sum()) == 3
+    """,
+    "a model and its optimizer are sent in different calls": """
+        import torch
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        run(lambda: model(torch.ones(1)).backward())
+        run(lambda: optimizer.step())
+        assert abs(run(lambda: model.bias.item()) - (model.bias.item() - 1)) < 1e-6
+    """,
+    "frames keep apart what they copy on writing": """
+        import pandas as pd
+        def fix(raw, clean):
+            clean.loc[0, ["name", "size"]] = "b", 9
+            return raw.loc[0].tolist()
+        for is_sent_first in (False, True):
+            raw = pd.DataFrame({"name": pd.Categorical(["a", "b"]), "size": [1, 2]})
+            if is_sent_first:
+                run(lambda: len(raw))
+            clean = raw.assign(more=1)
+            assert run(lambda: fix(raw, clean)) == run(fix, raw, clean) == ["a", 1]
     """,
     "what a pickle leaves out is not sent": """
         class Guarded:
@@ -239,9 +294,14 @@ CASES = {
         guarded.lock = lock
         assert run(lambda: vars(guarded)) == {}
     """,
-    "what a call drops is freed": """
+    "what is replaced is freed": """
+        def watch():
+            global seen
+            seen = weakref.ref(data["raw"])
         data = {"raw": np.ones(10)}
-        assert run(lambda: (seen := weakref.ref(data.pop("raw"))) and seen()) is None
+        run(watch)
+        data = {}
+        assert run(lambda: (data, seen())) == ({}, None)
     """,
     "globals are deleted": """
         def read(is_first): return first if is_first else never_defined
@@ -255,5 +315,8 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_worker_follows_a_notebooks_cells(tmp_path, case):
+    for library in re.findall(r"import (\w+)", CASES[case]):
+        if importlib.util.find_spec(library) is None:
+            pytest.skip(f"It needs {library}.")
     cells = textwrap.dedent(CELLS) + textwrap.dedent(CASES[case])
     assert run_script(tmp_path, f"{cells}print('done')") == "done\n"

@@ -1,0 +1,66 @@
+"""Pickling the main script's globals so that they share in a worker what they share in the parent.
+
+pickle keeps one object that is held twice. It would part a view of an array from that array, and an
+object from its `__dict__`.
+"""
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from millstream.streams.remote.namespace import adopt, apart
+from millstream.streams.remote.script import ScriptPickler
+
+if TYPE_CHECKING:
+    from millstream.streams.remote.arrays import HostArray
+
+_HUGE = 64 << 20  # Bytes.
+
+# The huge arrays met so far, by their ids. The first meeting decides, so that all globals agree.
+_whole: "weakref.WeakValueDictionary[int, HostArray]" = weakref.WeakValueDictionary()
+_apart: "weakref.WeakValueDictionary[int, HostArray]" = weakref.WeakValueDictionary()
+
+
+class GlobalsPickler(ScriptPickler):
+    has_met_frame = True  # Another global may have one, in another pickle.
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented and _is_usual(type(value)) and hasattr(value, "__dict__"):
+            make, args, state, *items = value.__reduce_ex__(5)
+            if state is None or state is vars(value):
+                return make, args, vars(value), *items, adopt
+        return reduced
+
+    def reduce_array(self, array: "HostArray") -> Any:
+        from millstream.streams.remote import arrays
+
+        owner = arrays.owner_of(array)
+        if _goes_apart(array, owner):
+            reduced = super().reduce_array(array)
+            whole: Any = array.__reduce__() if reduced is NotImplemented else reduced
+            return apart, whole
+        return super().reduce_array(array) if owner is array else arrays.reduce_view(array, owner)
+
+
+def _goes_apart(array: "HostArray", owner: "HostArray") -> bool:
+    """A huge array is not worth sending for the sake of a small slice."""
+    if owner.nbytes < _HUGE or id(owner) in _whole:
+        return False
+    if id(owner) in _apart or array.nbytes * 4 < owner.nbytes:
+        _apart[id(owner)] = owner
+        return True
+    _whole[id(owner)] = owner
+    return False
+
+
+def _is_usual(kind: type) -> bool:
+    """Whether it leaves its pickling to `object`."""
+    hooks = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
+    is_registered = kind in ScriptPickler.dispatch_table
+    is_inherited = all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks)
+    return (
+        is_inherited
+        and not is_registered
+        and kind.__module__ != "builtins"
+        and type not in kind.__mro__
+    )
