@@ -73,7 +73,9 @@ async def rows():
                 ratios[way].append(theirs / ours)
             others = [f"{way} {ratios[way][-1]:.2g}x" for way in times if way != "a replay"]
             detail = ", ".join([f"NumPy {duration(times['a replay'][1])}", *others])
-            yield Row(f"{function.__name__}, a replay", ratios["a replay"][-1], "x NumPy", detail, 1)
+            yield Row(
+                f"{function.__name__}, a replay", ratios["a replay"][-1], "x NumPy", detail, 1
+            )
     for way, found in ratios.items():
         detail = f"{len(found)} programs, from {min(found):.2g}x to {max(found):.2g}x"
         mean = statistics.geometric_mean(found)

@@ -119,7 +119,9 @@ def lower_and_upper(a):
             a[i, j] -= a[i, :i] @ a[:i, j]
 
 
-@program(STEPWISE, lambda random: [random.random((2500, 2500)) / 2500 + np.eye(2500), np.ones(2500)])
+@program(
+    STEPWISE, lambda random: [random.random((2500, 2500)) + 2500 * np.eye(2500), np.ones(2500)]
+)
 def substitution(lower, x):
     for row in range(len(x)):
         x[row] = (x[row] - lower[row, :row] @ x[:row]) / lower[row, row]

@@ -10,6 +10,7 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, MillstreamError, UsageError
 from millstream.kernels.launch.core import Launcher
+from millstream.kernels.loops.machine import Recipe
 from millstream.kernels.selection import Implementation
 from millstream.streams.engine.core import Gate
 
@@ -25,6 +26,9 @@ class Definition(Launcher):
 
     model: Callable[..., Any] | None = None
     """A function of the operands and attributes whose results' axes lie as this one's are to."""
+
+    recipe: Callable[..., Recipe | None] | None = None
+    """Finds the loops that its first implementation comes to. See `ops.recipes`."""
 
     squeezes = False
     """Whether its result's number of axes depends on its operands' lengths."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import attrs
 import numpy as np
@@ -150,9 +150,8 @@ class Buffer(Operators):
         order = None if not axes or axes[0] is None else _spread(axes)
         return self.view_by(lambda layout: views.transpose(layout, order))
 
-    @property
-    def T(self) -> Self:
-        return self.transpose()
+    if not TYPE_CHECKING:
+        T = Operators.T  # So that `dir` lists it.
 
     @property
     def mT(self) -> Self:

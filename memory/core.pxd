@@ -8,12 +8,26 @@ cdef class Layout:
     cdef readonly tuple shape, strides
     cdef readonly object dtype, size, nbytes, padded, low, high
     cdef readonly bint contiguous, row_major, repeats
-    cdef Py_ssize_t ndim
+    cdef readonly object pattern
+    cdef Py_ssize_t ndim, itemsize, alignment
     cdef char kind  # Its dtype's.
-    cdef bint is_inline  # Whether the two arrays hold its shape and its strides.
+    cdef Layout known_kin
+    # The rest holds only if it `is_inline`: not empty, not huge, and with few axes.
+    cdef bint is_inline
+    cdef Py_ssize_t count, lowest, highest  # Its `size`, `low` and `high`.
+    cdef Py_ssize_t grain  # The greatest common divisor of its long axes' strides, or else 0.
     cdef Py_ssize_t lengths[INLINE_AXES]
     cdef Py_ssize_t steps[INLINE_AXES]
-    cdef object __weakref__
+    cdef Layout kin(self)
+
+cdef Layout packed_layout(dtype, Py_ssize_t ndim, Py_ssize_t *lengths)
+cdef bint lie_apart(Layout first, Layout second, Py_ssize_t distance) noexcept
+
+cdef inline Py_ssize_t gcd(Py_ssize_t first, Py_ssize_t second) noexcept:
+    first, second = abs(first), abs(second)
+    while second:
+        first, second = second, <Py_ssize_t>(<size_t>first % <size_t>second)
+    return first
 
 cdef class Strand:
     cdef dict attachments
@@ -107,9 +121,11 @@ cdef class Lease:
     cdef Lease earlier
     cdef bint is_returned
     cdef char *known_address
+    cdef Py_ssize_t least, most  # The sizes of the other layouts that it may be reused for.
     cdef char *address(self) except? NULL
+    cdef int relabel(self, Layout layout) except -1
 
-cdef Lease reuse(Returns returns, Owner owner, Layout layout, strand, site)
+cdef Lease obtain_lease(Returns returns, Owner owner, Layout layout, strand, site)
 
 cdef class View:
     cdef public Lease lease
@@ -146,6 +162,7 @@ cdef class Owner:
     cdef int check_caller(self) except -1
 
 cdef class Operator:
+    cdef public Py_ssize_t arity
     cdef apply(self, tuple operands, out)
     cdef assign(self, View target, values)
 

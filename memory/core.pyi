@@ -6,7 +6,7 @@ strands. A buffer's history belongs to the loop's thread while the buffer lives.
 """
 
 import weakref
-from collections.abc import Callable, Coroutine, Hashable, Sequence
+from collections.abc import Callable, Collection, Coroutine, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, TypeAlias, final
 
@@ -36,11 +36,15 @@ class Layout:
     # The bytes that it spans, relative to its first element. `low` is negative if a stride is.
     low: int
     high: int
+    pattern: ByteSet | None  # See `patterned`.
     @property
     def spec(self) -> Spec: ...
 
 def layout_of(shape: Shape, dtype: DType, strides: Shape | None = None) -> Layout:
     """The layout with these strides, by default C order's."""
+
+def patterned(pattern: ByteSet) -> Layout:
+    """Stands for these bytes, the first of which is at 0. It serves only for a task's regions."""
 
 class Strand:
     """Tasks that run one after another: all those of a stream, or a single one of a queue."""
@@ -179,6 +183,14 @@ class View:
 
     def __getitem__(self, key: object) -> Self: ...
     def __setitem__(self, key: object, values: object) -> None: ...
+    @property
+    def T(self) -> Self: ...
+    def __array_ufunc__(
+        self, ufunc: object, method: str, /, *inputs: object, **keywords: object
+    ) -> Any: ...
+    def __array_function__(
+        self, function: object, types: Collection[type], args: object, keywords: object
+    ) -> Any: ...
 
 def binary_operators(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
     """The forward, reflected and in-place methods that call the op of this name."""
@@ -218,6 +230,8 @@ class Owner:
 
 class Operator:
     """An op that a buffer's operators can launch without a call in Python."""
+
+    arity: int  # A call with this many arguments has just its operands. Negative if there is none.
 
 class Aliases:
     """Arrays over one lease's memory that the program's code has been given, and may have kept.

@@ -8,8 +8,6 @@ from cpython.weakref cimport PyWeakref_NewRef
 
 from millstream.base.native cimport array_data, lock, new_instance, unlock
 
-import functools
-import math
 import threading
 import weakref
 from collections import deque
@@ -18,7 +16,7 @@ from millstream.memory.history.byteset import ByteSet, overlap
 from millstream.memory.history.footprints import EVERYTHING, Footprint
 from millstream.memory.history.view_index import ViewIndex
 from millstream.memory.read_only import ELEMENT as ELEMENT_IS_READ_ONLY
-from millstream.memory.spec import ALIGNMENT, Spec, round_up
+from millstream.memory.spec import ALIGNMENT, Spec
 
 import numpy as np
 

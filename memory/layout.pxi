@@ -1,10 +1,15 @@
 # Layouts, and the layouts of their plainest views.
 
 cdef enum:
-    RECENT_LAYOUTS = 509
+    RECENT_LAYOUTS = 2039
+    FIRST_LAYOUT_SWEEP = 8192
+
+cdef extern from *:
+    Py_ssize_t Py_REFCNT(PyObject *value)
 
 
 @cython.final
+@cython.no_gc
 cdef class Layout:
     @property
     def spec(self):
@@ -16,42 +21,97 @@ cdef class Layout:
     def __repr__(self):
         return f"{self.dtype}{list(self.shape)}"
 
+    cdef Layout kin(self):
+        """One that stands for all with its dtype and its number of axes."""
+        if self.known_kin is None:
+            kin = layout_of((1,) * self.ndim, self.dtype)
+            if kin is self:
+                return self
+            self.known_kin = kin
+        return self.known_kin
 
-cdef object interned = weakref.WeakValueDictionary()
+
+cdef dict interned = {}
 cdef object interning = threading.RLock()
+cdef Py_ssize_t sweep_layouts_at = FIRST_LAYOUT_SWEEP, alignment = ALIGNMENT
 
 
-@functools.lru_cache(maxsize=1024)
-def layout_of(tuple shape, dtype, tuple strides=None):
+cpdef Layout layout_of(tuple shape, dtype, tuple strides=None):
+    cdef Py_ssize_t axis
+    cdef list own = [0] * len(shape)
+    cdef bint contiguous = True, is_empty = 0 in shape
+    packed = dtype.itemsize
+    for axis in reversed(range(len(shape))):
+        length = shape[axis]
+        own[axis] = packed
+        # The stride of an axis of length 1 means nothing, and must not tell layouts apart.
+        if strides is not None and not is_empty and length > 1 and strides[axis] != packed:
+            own[axis], contiguous = strides[axis], False
+        packed *= length or 1
+    key = shape, dtype, tuple(own)
+    with interning:
+        found = interned.get(key)
+        if found is None:
+            if len(interned) >= sweep_layouts_at:
+                sweep_layouts()
+            found = interned.setdefault(key, new_layout(shape, dtype, key[2], contiguous))
+        return found
+
+
+cdef int sweep_layouts() except -1:
+    """Forget those that nothing else holds."""
+    global sweep_layouts_at
+    for key in list(interned):
+        layout = interned.get(key)
+        if Py_REFCNT(<PyObject *>layout) == 2:
+            del interned[key]
+    sweep_layouts_at = max(<Py_ssize_t>FIRST_LAYOUT_SWEEP, 2 * len(interned))
+    return 0
+
+
+cdef Layout new_layout(tuple shape, dtype, tuple strides, bint contiguous):
     cdef Layout made = Layout.__new__(Layout)
     cdef Py_ssize_t axis
-    cdef tuple own = ()
-    itemsize, size = dtype.itemsize, math.prod(shape)
-    packed, low, high, made.contiguous = itemsize, 0, itemsize, True
-    for axis in reversed(range(len(shape))):
-        length, stride = shape[axis], packed
-        # The stride of an axis of length 1 means nothing, and must not tell layouts apart.
-        if strides is not None and size and length > 1 and strides[axis] != packed:
-            stride, made.contiguous = strides[axis], False
-        if stride < 0:
-            low += (length - 1) * stride
+    itemsize = dtype.itemsize
+    size, low, high = 1, 0, itemsize
+    for axis in range(len(shape)):
+        size *= shape[axis]
+        if strides[axis] < 0:
+            low += (shape[axis] - 1) * strides[axis]
         else:
-            high += (length - 1) * stride
-        own = (stride,) + own
-        packed *= length or 1
-    made.shape, made.dtype, made.strides = shape, dtype, own
+            high += (shape[axis] - 1) * strides[axis]
+    made.shape, made.dtype, made.strides, made.contiguous = shape, dtype, strides, contiguous
     made.ndim, made.kind = len(shape), ord(dtype.kind)
+    made.itemsize, made.alignment = itemsize, dtype.alignment
     made.size, made.nbytes, made.low, made.high = size, size * itemsize, low, size and high
-    made.padded = round_up(made.nbytes or 1, ALIGNMENT)
+    made.padded = -(-(made.nbytes or 1) // alignment) * alignment
     made.row_major = True
-    if not made.contiguous:
+    if not contiguous and made.ndim == 1:
+        made.repeats = abs(strides[0]) < itemsize
+    elif not contiguous:
         note_arrangement(made)
-    made.is_inline = made.ndim <= INLINE_AXES and size and max(packed, high - low) < 2**56
+    made.is_inline = made.ndim <= INLINE_AXES and 0 < made.nbytes < 2**56 and high - low < 2**56
     if made.is_inline:
+        made.count, made.lowest, made.highest = size, low, high
         for axis in range(made.ndim):
-            made.lengths[axis], made.steps[axis] = shape[axis], own[axis]
-    with interning:
-        return interned.setdefault((shape, dtype, own), made)
+            made.lengths[axis], made.steps[axis] = shape[axis], strides[axis]
+            if made.lengths[axis] > 1:
+                made.grain = gcd(made.grain, made.steps[axis])
+    return made
+
+
+def patterned(pattern):
+    cdef Layout made = new_layout((int(pattern.edges[-1]),), np.dtype("uint8"), (1,), False)
+    made.pattern, made.nbytes, made.is_inline = pattern, len(pattern), False
+    return made
+
+
+cdef bint lie_apart(Layout first, Layout second, Py_ssize_t distance) noexcept:
+    """A quick test, for inline layouts. If it fails, they may still share no byte."""
+    if first.highest <= second.lowest + distance or second.highest + distance <= first.lowest:
+        return True
+    cdef Py_ssize_t period = gcd(first.grain, second.grain)
+    return period and first.itemsize <= distance % period <= period - second.itemsize
 
 
 cdef int note_arrangement(Layout layout) except -1:
@@ -89,28 +149,63 @@ cdef Layout layout_with(dtype, Py_ssize_t ndim, Py_ssize_t *lengths, Py_ssize_t 
     return found
 
 
+cdef Layout packed_layout(dtype, Py_ssize_t ndim, Py_ssize_t *lengths):
+    """In C order. The caller sees to it that its size can't overflow."""
+    cdef Py_ssize_t steps[INLINE_AXES]
+    cdef Py_ssize_t axis, step = dtype.itemsize
+    for axis in reversed(range(ndim)):
+        steps[axis] = step
+        step *= lengths[axis]
+    return layout_with(dtype, ndim, lengths, steps)
+
+
+cdef Layout transposed(Layout layout):
+    cdef Py_ssize_t lengths[INLINE_AXES]
+    cdef Py_ssize_t steps[INLINE_AXES]
+    cdef Py_ssize_t axis, last = layout.ndim - 1
+    for axis in range(layout.ndim):
+        lengths[last - axis], steps[last - axis] = layout.lengths[axis], layout.steps[axis]
+    return layout_with(layout.dtype, layout.ndim, lengths, steps)
+
+
+cdef object int64 = np.int64
+
+
+cdef inline bint is_index(value) noexcept:
+    return type(value) is int or type(value) is int64
+
+
 cdef inline bint is_bound(value) noexcept:
-    return value is None or type(value) is int
+    return value is None or is_index(value)
 
 
 cdef Layout index_plainly(Layout layout, key, Py_ssize_t *moved):
-    """`views.index`, for a valid key of ints and slices of ints. None for any other key."""
+    """`views.index`, for a valid key of ints, slices of ints and None. None for any other key."""
     cdef bint several = type(key) is tuple
     cdef Py_ssize_t count = len(<tuple>key) if several else 1
-    cdef Py_ssize_t lengths[INLINE_AXES]
-    cdef Py_ssize_t steps[INLINE_AXES]
-    cdef Py_ssize_t ndim = 0, axis, length, start, stop, step
+    cdef Py_ssize_t lengths[2 * INLINE_AXES]
+    cdef Py_ssize_t steps[2 * INLINE_AXES]
+    cdef Py_ssize_t ndim = 0, axis = -1, at = -1, length, start, stop, step
     cdef long long position
     cdef int overflow
     cdef bint is_empty = False
-    if not layout.is_inline or count > layout.ndim:
+    if not layout.is_inline or count > INLINE_AXES:
         return None
     moved[0] = 0
-    for axis in range(layout.ndim):
+    while at + 1 < count or axis + 1 < layout.ndim:
+        at += 1
+        if at < count:
+            item = (<tuple>key)[at] if several else key
+            if item is None:
+                lengths[ndim], steps[ndim] = 1, 0
+                ndim += 1
+                continue
+        axis += 1
+        if axis == layout.ndim:
+            return None
         length, start, step = layout.lengths[axis], 0, 1
-        if axis < count:
-            item = (<tuple>key)[axis] if several else key
-            if type(item) is int:
+        if at < count:
+            if is_index(item):
                 position = PyLong_AsLongLongAndOverflow(item, &overflow)
                 if overflow or not -length <= position < length:
                     return None

@@ -2,8 +2,11 @@
 
 cdef enum:
     MOST_SEARCHED_RETURNS = 8
+    LEAST_ROOM = 1 << 10  # These two bound the blocks for results whose length keeps changing.
+    MOST_ROOM = 256 << 10
 
 cdef type ndarray = np.ndarray
+cdef object BYTE = np.dtype("uint8")
 
 
 @cython.final
@@ -45,6 +48,12 @@ cdef class Lease:
                 self.known_address = array_data(array)
         return self.known_address
 
+    cdef int relabel(self, Layout layout) except -1:
+        """It is to hold another layout. The array for that is made only if it is asked for."""
+        self.address()
+        self.storage.layout, self.block.layout, self.block.array = layout, layout, None
+        return 0
+
 
 cdef int give_back(Lease lease) except -1:
     """As a finalizer this runs on any thread, even inside the pool, so it changes little."""
@@ -66,8 +75,31 @@ cdef int give_back(Lease lease) except -1:
     return 0
 
 
-cdef Lease reuse(Returns returns, Owner owner, Layout layout, strand, site):
-    """A lease on memory of this layout that was freed a moment ago, or None.
+cdef Lease obtain_lease(Returns returns, Owner owner, Layout layout, strand, site):
+    """For a launch's result. `returns` is the pool's, or None if it has to see every allocation."""
+    cdef Py_ssize_t size = layout.padded if layout.is_inline and layout.kind != b"V" else 0
+    cdef bint is_varying = False
+    cdef Lease lease = None
+    if returns is not None:
+        lease = reuse(returns, owner, layout, size, strand, site, &is_varying)
+    if lease is not None:
+        return lease
+    if not is_varying:
+        lease = owner.pool.allocate(layout, strand, site)
+        lease.least = lease.most = size
+        return lease
+    # It has room for the next lengths too, which are then spared the pool.
+    size = max(<Py_ssize_t>LEAST_ROOM, 2 * size)
+    lease = owner.pool.allocate(packed_layout(BYTE, 1, &size), strand, site)
+    lease.least, lease.most = 1 if size == LEAST_ROOM else size // 4, size
+    lease.relabel(layout)
+    return lease
+
+
+cdef Lease reuse(
+    Returns returns, Owner owner, Layout layout, Py_ssize_t size, strand, site, bint *is_varying
+):
+    """A lease on memory that was freed a moment ago, or None. It says if one has nearly fitted.
 
     In a chain of kernels, what was freed last is what is wanted next. Handing it on needs no lock
     of the pool's: whoever takes a lease from the returns has it alone, and the books don't change.
@@ -76,9 +108,7 @@ cdef Lease reuse(Returns returns, Owner owner, Layout layout, strand, site):
     cdef int depth = 1
     lock()
     cdef Lease freed = returns.latest
-    while freed is not None and not (
-        freed.settled and freed.storage.layout is layout and freed.aliases is None
-    ):
+    while freed is not None and not fits(freed, layout, size, is_varying):
         lease, depth = freed, depth + 1
         freed = freed.earlier if depth <= MOST_SEARCHED_RETURNS else None
     if freed is not None:
@@ -102,7 +132,25 @@ cdef Lease reuse(Returns returns, Owner owner, Layout layout, strand, site):
     lease = Lease.__new__(Lease)
     lease.owner, lease.returns, lease.block, lease.storage = owner, returns, block, freed.storage
     lease.base, lease.known_address, lease.settled = freed.base, freed.known_address, True
+    lease.least, lease.most = freed.least, freed.most
+    if lease.storage.layout is not layout:
+        lease.relabel(layout)
     return lease
+
+
+cdef inline bint fits(Lease freed, Layout layout, Py_ssize_t size, bint *is_varying) noexcept:
+    if not freed.settled or freed.aliases is not None:
+        return False
+    if freed.storage.layout is layout:
+        return True
+    if not (size and freed.most and freed.storage.layout.ndim == layout.ndim):
+        return False
+    if freed.least <= size <= freed.most:
+        return True
+    cdef Py_ssize_t count = freed.storage.layout.count
+    if 2 * size <= MOST_ROOM and 0 < 8 * abs(count - layout.count) <= count:
+        is_varying[0] = True
+    return False
 
 
 cdef bint have_ended(users) except -1:

@@ -1,6 +1,6 @@
 """Python's operators and NumPy's methods on buffers, each as the op of the same meaning."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NoReturn, Protocol, Self, TypeVar, cast, overload
 
 from millstream.base.errors import DTypeError
@@ -63,16 +63,6 @@ def _pairs(name: str) -> tuple[Callable[[T, Any], tuple[T, T]], ...]:
 
 class Operators(Elements, metaclass=Public):
     __slots__ = ()
-
-    def __array_ufunc__(
-        self, ufunc: object, method: str, /, *inputs: object, **keywords: object
-    ) -> Any:
-        return self.op("_array_ufunc")(ufunc, method, inputs, keywords)
-
-    def __array_function__(
-        self, function: object, types: Collection[type], args: object, keywords: object
-    ) -> Any:
-        return self.op("_array_function")(self, function, types, args, keywords)
 
     __add__, __radd__, __iadd__ = _binary("add")
     __sub__, __rsub__, __isub__ = _binary("subtract")

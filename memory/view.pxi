@@ -80,6 +80,27 @@ cdef class View:
                 return
         (<Operator?>owner.get_op("copyto")).assign(self.view_at(chosen, moved), values)
 
+    @property
+    def T(self):
+        if self.layout is None or self.scalar or not self.layout.is_inline:
+            return self.transpose()
+        self.get_owner().check_caller()
+        return self.view_at(transposed(self.layout), self.offset)
+
+    def __array_ufunc__(self, ufunc, method, /, *inputs, **keywords):
+        cdef Owner owner = self.get_owner()
+        op = None if keywords or method != "__call__" else op_for(owner, ufunc, inputs)
+        if op is None:
+            return owner.get_op("_array_ufunc")(ufunc, method, inputs, keywords)
+        return (<Operator?>op).apply(inputs, None)
+
+    def __array_function__(self, function, types, args, keywords):
+        cdef Owner owner = self.get_owner()
+        op = None if keywords else op_for(owner, function, args)
+        if op is None:
+            return owner.get_op("_array_function")(self, function, types, args, keywords)
+        return (<Operator?>op).apply(args, None)
+
     cdef Owner get_owner(self):
         cdef Owner owner = self.lease.owner
         return <Owner?>self.owner() if owner is None else owner
@@ -110,13 +131,27 @@ cdef class View:
         if self.layout is None or owner is None or block is None:
             return None
         cdef Region region = self.get_region()
-        array = block.array if block.layout is self.layout and not self.offset else region.array
+        cdef bint is_all = block.layout is self.layout and not self.offset
+        array = block.array if is_all else region.array
         if array is None:
             array = owner.allocator.array(block.segment, self.lease.base + self.offset, self.layout)
-            if type(region) is Subregion:
+            if is_all:
+                block.array = array
+            elif type(region) is Subregion:
                 region.array = array
         self.known_array = array
         return array
+
+
+cdef op_for(Owner owner, function, tuple args):
+    """The op that takes this call of NumPy's just as it is, if there is one."""
+    cdef Operator op = (<dict?>owner.get_op("_by_numpys")).get(function)
+    if op is None or op.arity != len(args):
+        return None
+    for each in args:
+        if not (isinstance(each, View) or type(each) is float or type(each) is int):
+            return None
+    return op
 
 
 cdef int place(View view, Lease lease, Layout layout, Py_ssize_t offset) except -1:
@@ -167,8 +202,9 @@ cdef class Dependents:
         for reference in self.elements:
             element = <View>referent(reference)
             if element is not None and element.lease.storage is target.lease.storage:
-                distance = element.offset - target.offset
-                if target.layout.low - element.layout.high < distance < target.layout.high:
+                if not (target.layout.is_inline and element.layout.is_inline):
+                    return True
+                if not lie_apart(target.layout, element.layout, element.offset - target.offset):
                     return True
         return self.has_others
 

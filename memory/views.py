@@ -217,3 +217,8 @@ def _restride(layout: Layout, shape: Shape) -> Shape | None:
         strides.append(stride)
         left, stride = left // length, stride * length
     return tuple(reversed(strides))
+
+
+def out_of_bounds(index: int, length: int, axis: int) -> IndexError:
+    """For an index that is known only once its task runs. The words are NumPy's."""
+    return IndexError(f"index {index} is out of bounds for axis {axis} with size {length}")

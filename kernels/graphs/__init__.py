@@ -1,5 +1,5 @@
 """Graphs: a function of buffers, recorded once, optimised, and replayed as one task.
 
-`recorder` turns a call into a `program`, `passes` rewrite that, and `recording` holds the outcome
-in the form that `replay` runs.
+`record` turns a call into a `program`, `passes` rewrite that, and `replay` runs the outcome. What
+they do for every step, of which there may be a million, is in the native `core`.
 """

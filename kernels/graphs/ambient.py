@@ -10,6 +10,8 @@ from millstream.kernels.values import Key
 
 Settings = dict[contextvars.ContextVar[Any], Any]
 
+_ERRORS = {"divide": 1, "over": 2, "under": 4, "invalid": 8}
+
 
 def set_since(before: contextvars.Context) -> Settings:
     """The program's variables that are no longer as they were."""
@@ -55,9 +57,6 @@ def add_errstate(key: Key) -> None:
         key.add(np.geterrcall())
 
 
-def add_settings(key: Key, settings: Settings) -> None:
-    for variable, value in settings.items():
-        if variable is not _ERRSTATE:
-            key.identify(variable)
-            key.add(value)
-    under(settings, add_errstate)(key)
+def watched_errors() -> int:
+    """The floating-point errors that are not ignored, as NumPy numbers them."""
+    return sum(_ERRORS[kind] for kind, mode in np.geterr().items() if mode != "ignore")

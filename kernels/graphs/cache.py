@@ -11,11 +11,13 @@ import attrs
 from millstream.base.units import size_text
 from millstream.kernels.graphs import reasons
 from millstream.kernels.graphs.call import Call
+from millstream.kernels.graphs.core import GraphStep
 from millstream.kernels.graphs.guards.watches import Guards
-from millstream.kernels.graphs.program import DynamicStep, GraphStep, KernelStep, UploadStep
+from millstream.kernels.graphs.program import (
+    UploadStep,
+)
 from millstream.kernels.graphs.replay.recording import Recording
 from millstream.kernels.plans.ties import Tie
-from millstream.kernels.signature import attributes_key
 from millstream.memory.allocator import HostArray
 from millstream.memory.core import Lease
 
@@ -30,7 +32,7 @@ _RECORDINGS, _CALLS = 18, 20
 @attrs.define(eq=False)
 class CacheEntry:
     recording: Recording
-    report: str
+    origin: dict[str, str]  # For `explain`: why it was recorded, and what was.
     facets: reasons.Facets
     captured: dict[Lease, int]  # The allocations that it holds by reference, numbered.
     weights: dict[Hashable, int]  # The size of each large value that it keeps.
@@ -106,10 +108,13 @@ class Cache:
         return found or "an argument differs in which captured buffer it is a part of"
 
     def weigh(self, steps: Sequence[GraphStep], guards: Guards, nbytes: int) -> dict[Hashable, int]:
-        """What a recording keeps, if its key takes `nbytes`. Equal uploads come to be shared."""
+        """What a recording keeps, if its key and attributes take `nbytes`.
+
+        Equal uploads come to be shared.
+        """
         weights: dict[Hashable, int] = {id(each): len(each.data) for each in guards.arrays}
         for step in steps:
-            if isinstance(step, UploadStep) and step.values.nbytes >= _LEAST_BYTES:
+            if type(step) is UploadStep and step.values.nbytes >= _LEAST_BYTES:
                 values = step.values
                 digest = (
                     values.dtype,
@@ -119,8 +124,6 @@ class Cache:
                 )
                 step.values = self._arrays.setdefault(digest, values)
                 weights[digest] = values.nbytes
-            elif isinstance(step, KernelStep | DynamicStep):
-                nbytes += attributes_key(step.attributes).nbytes
         return weights | {object(): nbytes}
 
     def count(self, facets: reasons.Facets) -> None:

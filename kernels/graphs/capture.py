@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import MillstreamError
-from millstream.kernels.graphs import explain, passes, reasons
+from millstream.kernels.graphs import explain, reasons
 from millstream.kernels.graphs.ambient import set_since
 from millstream.kernels.graphs.cache import Cache, CacheEntry
 from millstream.kernels.graphs.call import Call, is_operand
@@ -161,24 +161,23 @@ class Capture:
     def _compile(self) -> CacheEntry:
         call, recorder, name = self._call, self._recorder, self._invocation.name
         context = call.context
-        for buffer in (*call.buffers, *recorder.captured):
+        for buffer in (*call.buffers, *recorder.captured_buffers):
             buffer.check_use(context)  # The function may have freed it.
         program = Program(
             recorder.arguments,
             recorder.steps,
-            list(self._returned.views),
+            tuple(self._returned.views),
             on_host=context.allocator.on_host,
             asynchronous=context.engine.executor.asynchronous,
             threads=most_threads(context.engine.executor),
         )
-        weights = self._cache.weigh(program.steps, self._guards, call.key.nbytes)
-        reports = explain.recorded(program, self._why, self.obstacle)
-        report = explain.describe(name, program, reports | passes.optimise(program, self._skip))
-        leases = dict.fromkeys(buffer.lease for buffer in recorder.captured)
+        weights = self._cache.weigh(program.steps, self._guards, call.key.nbytes + recorder.nbytes)
+        origin = explain.recorded(recorder, self._why, self.obstacle)
+        leases = dict.fromkeys(buffer.lease for buffer in recorder.captured_buffers)
         captured = {lease: number for number, lease in enumerate(leases)}
-        recording = Recording(name, program, self._returned, context.allocator)
+        recording = Recording(name, program, self._returned, self._skip, context)
         guards, reached = self._guards, self._walk.identities()
-        entry = CacheEntry(recording, report, self._facets, captured, weights, guards, reached)
+        entry = CacheEntry(recording, origin, self._facets, captured, weights, guards, reached)
         entry.shared = entry.sharing(call)
         return entry
 

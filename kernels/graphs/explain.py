@@ -4,22 +4,19 @@ import textwrap
 from collections.abc import Mapping
 
 from millstream.base.sites import where
+from millstream.kernels.graphs.core import Tape
 from millstream.kernels.graphs.program import Program, Segment, counted, lane_title
 
 _MOST_STEPS = 60
 
 
-def recorded(program: Program, why: str, obstacle: str) -> dict[str, str]:
+def recorded(tape: Tape, why: str, obstacle: str) -> dict[str, str]:
     """What recording itself has done, before any pass, and why it was done again if it was."""
-    views = {view for step in program.steps for view in (*step.reads, *step.writes)}
-    views.update(program.results)
-    folded = [view for view in views if view.layout is not None and view != view.base.root]
-    captured = sum(base.kind == "captured" for base in program.bases())
+    steps, captured = counted(len(tape.steps), "step"), len(tape.captured)
     return {
         **({"again": f"recorded again, because {why}"} if why else {}),
         **({"once": f"for this call alone, because {obstacle}"} if obstacle else {}),
-        "record": f"{counted(len(program.steps), 'step')}, {counted(captured, 'captured buffer')}",
-        "views": f"folded into {counted(len(folded), 'fixed layout')}",
+        "record": f"{steps}, {counted(captured, 'captured buffer')}",
     }
 
 

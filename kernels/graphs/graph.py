@@ -15,6 +15,7 @@ from millstream.kernels.graphs import passes, reasons
 from millstream.kernels.graphs.cache import Cache, CacheEntry
 from millstream.kernels.graphs.call import Call
 from millstream.kernels.graphs.capture import Capture, replay
+from millstream.kernels.graphs.explain import describe
 from millstream.kernels.graphs.guards.walk import Wrapper
 from millstream.kernels.graphs.record.invocation import Invocation
 from millstream.kernels.graphs.typed import P, Q, R, Typed
@@ -102,8 +103,9 @@ class Graph(Launchable, Wrapper, Typed[P, R]):
         cache, key, entry = self._find(call)
         if entry is None:
             entry, _ = self._record(call, cache, key, submit=False)
-        print(entry.report)
-        return entry.report
+        build = entry.recording.build()
+        print(report := describe(self.name, build.program, entry.origin | build.reports))
+        return report
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}>"

@@ -1,81 +1,16 @@
 """What a recorded function does: steps, in order, on views of memory that is yet to be bound."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
-from millstream.base.sites import Site, quote
 from millstream.kernels.definition import Definition
-from millstream.kernels.graphs.ambient import Settings, under
-from millstream.kernels.loops import tiles
-from millstream.kernels.plans.cache import Binding, PlanCache
+from millstream.kernels.graphs.core import Base, GraphStep, KernelStep, View, rename, renamed
+from millstream.kernels.plans.cache import PlanCache
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
-from millstream.memory.history.byteset import overlap
-from millstream.memory.layout import Layout, layout_of
-from millstream.memory.pending import Pending
-from millstream.memory.spec import Shape
-from millstream.streams.engine.core import Gate
-from millstream.streams.engine.failure import add_note
 from millstream.tracing.record.records import Label
-
-
-@attrs.define(eq=False)
-class Base:
-    """Memory that views are taken of.
-
-    A call passes an `argument` and allocates a `temporary`, which is an output if it is returned. A
-    `dynamic` one is allocated by its step. A `captured` one, and a `constant`, serve every call.
-    """
-
-    kind: Literal["argument", "captured", "temporary", "dynamic", "constant"]
-    layout: Layout | None  # Of all of it, if that is known.
-    buffer: Buffer | None = None  # For a captured one, any view of it.
-    values: HostArray | None = None  # For a constant.
-    alignment: int = 64  # What the address of an argument or a temporary is a multiple of.
-    aliases: list["Base"] = attrs.field(factory=list, repr=False)  # They may share its bytes.
-
-    @property
-    def external(self) -> bool:
-        """Whether the caller has it before the call."""
-        return self.kind in ("argument", "captured")
-
-    @property
-    def root(self) -> "View":
-        return View(self, self.layout)
-
-
-class View(NamedTuple):
-    """Elements of a base. A chain of views of known shape is folded into one as it is recorded."""
-
-    base: Base
-    layout: Layout | None
-    offset: int = 0
-    chain: Pending | None = None  # The way from a base of unknown shape.
-
-    @property
-    def whole(self) -> bool:
-        """Whether it is known to hold every byte of its base."""
-        own, all_of_it = self.layout, self.base.layout
-        return (
-            own is not None
-            and all_of_it is not None
-            and own.nbytes == all_of_it.nbytes
-            and not own.repeats
-        )
-
-    def overlaps(self, other: "View") -> bool:
-        """Whether they may share a byte."""
-        if self.base is not other.base:
-            return other.base in self.base.aliases
-        if self.layout is None or other.layout is None:
-            return True
-        return overlap(self.layout, other.layout, other.offset - self.offset)
-
-
-Rewrite = Callable[[View], View]
 
 LaneName = tuple[str, int, int]
 """Its role, the recorded stream whose steps it takes, and its number among those."""
@@ -83,183 +18,92 @@ LaneName = tuple[str, int, int]
 MAIN: LaneName = ("branch", 0, 0)
 
 
-@attrs.define(eq=False, kw_only=True)
-class GraphStep:
-    label: Label
-    site: Site
-    stream: int  # Which of the recorded streams it was on.
-    lane: LaneName | None = None
-    operands: Sequence[Any] = ()  # Views and scalars.
-    outs: Sequence[View] = ()
-    written: Sequence[int] = ()  # The positions of the operands that it changes in place.
-    adds: bool = False  # Whether it adds to what its outputs hold.
-    effects: bool = False  # Whether it may do more than fill its outputs, as a user's kernel may.
-    waits: bool = False  # Whether its stream has waited for another since its last such step.
-    gates: Sequence[Gate] = ()
-    settings: Settings = attrs.field(factory=dict)  # What the function set, such as `np.errstate`.
-    shares: Sequence[int] = ()  # The ids of the objects among its attributes that may have state.
+class Anchor(NamedTuple):
+    """Where a base's memory is. Unlike a buffer, it stays true if the program frees that."""
 
-    @property
-    def late(self) -> bool:
-        """Whether each replay makes it anew from buffers, as an eager call would be."""
-        return any(out.layout is None for out in self.outs)
+    segment: Any
+    start: int
+    array: Any = None  # Of the whole base.
 
-    @property
-    def reads(self) -> list[View]:
-        found = [each for each in self.operands if type(each) is View]
-        # A view of unknown shape stands for its whole buffer, which writing it must not heal.
-        return found + [out for out in self.outs if self.adds or out.layout is None]
-
-    @property
-    def writes(self) -> list[View]:
-        return [*(self.operands[place] for place in self.written), *self.outs]
-
-    @property
-    def lent(self) -> list[View]:
-        """The views that a user's code gets, and may keep."""
-        return []
-
-    def rewrite(self, change: Rewrite) -> None:
-        self.operands = [change(each) if type(each) is View else each for each in self.operands]
-        self.outs = [change(out) for out in self.outs]
-
-    def wrap(self, function: Any) -> Any:
-        return under(self.settings, function) if self.settings else function
-
-    def blame(self, error: BaseException) -> None:
-        note = f"in {self.label.name!r} of a graph, recorded at {quote(self.site)}"
-        if note not in getattr(error, "__notes__", ()):
-            add_note(error, note)
+    @classmethod
+    def of(cls, root: Buffer) -> "Anchor":
+        lease = root.lease
+        assert lease.block is not None
+        return cls(lease.block.segment, lease.base + root.offset, root.array)
 
 
-@attrs.define(eq=False, kw_only=True)
-class KernelStep(GraphStep):
-    """A kernel whose plan is known."""
-
-    kernel: Definition
-    binding: Binding
-    attributes: Mapping[str, Any]
-    scratch: Sequence[View] = ()
-    cleans: Sequence[View] = ()  # What must be zeroed first, until a step is inserted for that.
-
-    @property
-    def writes(self) -> list[View]:
-        return [*super().writes, *self.scratch]
-
-    @property
-    def lent(self) -> list[View]:
-        return [] if self.kernel.pure else [*self.reads, *self.writes]
-
-    def rewrite(self, change: Rewrite) -> None:
-        super().rewrite(change)
-        self.scratch = [change(each) for each in self.scratch]
-        self.cleans = [change(each) for each in self.cleans]
-
-
-@attrs.define(eq=False, kw_only=True)
 class DynamicStep(GraphStep):
     """A kernel that is planned in each replay, since a shape is dynamic."""
 
-    kernel: Definition
-    attributes: Mapping[str, Any]
-    plans: PlanCache | None
-    allocates: bool  # Whether it makes its outputs, rather than being given them.
+    late = True
+
+    def __init__(
+        self, kernel: Definition, plans: PlanCache | None, allocates: bool, **common: Any
+    ) -> None:
+        super().__init__(**common)
+        self.kernel, self.plans = kernel, plans
+        self.attributes: Mapping[str, Any] = {}
+        self.allocates = allocates  # Whether it makes its outputs, rather than being given them.
 
     @property
     def lent(self) -> list[View]:
         return [] if self.kernel.pure else [*self.reads, *self.writes]
 
-    @property
-    def late(self) -> bool:
-        return True
 
-
-@attrs.define(eq=False, kw_only=True)
 class CollectiveStep(GraphStep):
-    collective: Any
-    keywords: Mapping[str, Any]
-    count: int  # How many arguments a rank that sends nothing is to pass, as None.
-    has_counts: bool  # Whether its last operand is `counts=`.
-    allocates: bool
+    late = True
 
-    @property
-    def late(self) -> bool:
-        return True
+    def __init__(
+        self,
+        collective: Any,
+        keywords: Mapping[str, Any],
+        *,
+        count: int,
+        has_counts: bool,
+        allocates: bool,
+        **common: Any,
+    ) -> None:
+        super().__init__(effects=True, **common)
+        self.collective, self.keywords, self.allocates = collective, keywords, allocates
+        self.count = count  # How many arguments a rank that sends nothing is to pass, as None.
+        self.has_counts = has_counts  # Whether its last operand is `counts=`.
 
 
-@attrs.define(eq=False, kw_only=True)
 class CleanStep(GraphStep):
     """Zeroes its outputs."""
 
 
-@attrs.define(eq=False, kw_only=True)
 class CopyStep(GraphStep):
     """Copies each operand to its output, which is either the very same view or apart from all."""
 
 
-@attrs.define(eq=False, kw_only=True)
 class UploadStep(GraphStep):
-    values: HostArray
+    def __init__(self, values: HostArray, **common: Any) -> None:
+        super().__init__(**common)
+        self.values = values
 
 
-@attrs.define(eq=False, kw_only=True)
 class FusedStep(GraphStep):
-    """Elementwise calls of one shape, run a block at a time.
+    """Elementwise calls of one shape, run a tile at a time."""
 
-    What only they use never leaves the cache: each thread keeps one block of it, in `scratch`.
-    """
-
-    members: list[KernelStep]
-    block: int  # In elements.
-    threads: int  # The most threads that may work on it.
-    private: dict[Base, int]  # Where in a thread's scratch the block of each such base is.
-    scratch: View  # Bytes, a row for each thread.
-
-    @property
-    def reads(self) -> list[View]:
-        found: list[View] = []
-        written: set[View] = set()
-        for member in self.members:
-            found += [view for view in member.reads if view not in written]
-            written.update(member.outs)
-        return list(dict.fromkeys(found))
-
-    @property
-    def writes(self) -> list[View]:
-        outs = [out for member in self.members for out in member.outs]
-        return [*dict.fromkeys(out for out in outs if out.base not in self.private), self.scratch]
+    def __init__(
+        self, members: list[KernelStep], threads: int, private: set[Base], **common: Any
+    ) -> None:
+        super().__init__(**common)
+        self.members = members
+        self.threads = threads  # The most that may work on it.
+        self.private = private  # Only its members use these, so they never leave the cache.
+        reads: dict[View, None] = {}
+        written: dict[View, None] = {}
+        for member in members:
+            reads |= {view: None for view in member.reads if view not in written}
+            written[member.outs[0]] = None
+        self.operands = tuple(view for view in reads if view.base not in private)
+        self.outs = tuple(view for view in written if view.base not in private)
 
     @property
     def lent(self) -> list[View]:
         return [view for member in self.members for view in member.lent]
-
-    def rewrite(self, change: Rewrite) -> None:
-        for member in self.members:
-            member.rewrite(change)
-        self.scratch = change(self.scratch)
-
-    @property
-    def row(self) -> int:
-        """The size of one thread's scratch."""
-        assert self.scratch.layout is not None
-        return self.scratch.layout.nbytes // self.threads
-
-    def layouts(self) -> dict[View, Layout]:
-        """Of all that the members use."""
-        views = [view for member in self.members for view in (*member.reads, *member.outs)]
-        return {view: view.layout for view in views if view.layout is not None}
-
-    def aligned(self) -> dict[View, Layout]:
-        """What isn't private, broadcast to one shape of as few axes as will do."""
-        shared = {v: layout for v, layout in self.layouts().items() if v.base not in self.private}
-        shape = self.members[0].binding.outputs[0].shape
-        return dict(zip(shared, tiles.align([*shared.values()], shape), strict=True))
-
-    def block_of(self, base: Base, thread: int, shape: Shape) -> View:
-        """Where a thread keeps its block of a private base."""
-        assert base.layout is not None
-        offset = self.scratch.offset + thread * self.row + self.private[base]
-        return View(self.scratch.base, layout_of(shape, base.layout.dtype), offset)
 
 
 @attrs.define(eq=False)
@@ -277,7 +121,7 @@ class Segment:
 class Program:
     arguments: list[Base]
     steps: list[GraphStep]
-    results: list[View]
+    results: tuple[View, ...]
     on_host: bool  # Whether the device's arrays are NumPy's.
     asynchronous: bool
     threads: int  # How many threads may share a step.
@@ -291,11 +135,11 @@ class Program:
     @property
     def lent(self) -> set[Base]:
         """Those that share memory with no other, since a user's kernel may keep an array of one."""
-        return {view.base for step in self.steps for view in step.lent}
+        return {view.base for step in self.steps if step.effects for view in step.lent}
 
     @property
     def communicates(self) -> bool:
-        return any(isinstance(step, CollectiveStep) for step in self.steps)
+        return self.has(CollectiveStep)
 
     @property
     def interleaved(self) -> bool:
@@ -303,21 +147,14 @@ class Program:
 
         A step then must not be made to wait with another, which might be waiting for that one.
         """
-        return len({step.stream for step in self.steps if isinstance(step, CollectiveStep)}) > 1
+        return len({step.stream for step in self.steps if type(step) is CollectiveStep}) > 1
 
-    def bases(self) -> list[Base]:
-        """Those in use, in the order of their first use."""
-        views = [view for step in self.steps for view in (*step.reads, *step.writes)]
-        return list(dict.fromkeys(view.base for view in (*views, *self.results)))
+    def has(self, *kinds: type) -> bool:
+        return not {*map(type, self.steps)}.isdisjoint(kinds)
 
-    def writers(self) -> Counter[Base]:
-        """How many times each base is written to."""
-        return Counter(view.base for step in self.steps for view in step.writes)
-
-    def rewrite(self, change: Rewrite) -> None:
-        for step in self.steps:
-            step.rewrite(change)
-        self.results = [change(view) for view in self.results]
+    def rename(self, names: dict[Base, Base]) -> None:
+        rename(self.steps, names)
+        self.results = renamed(self.results, names)
 
 
 def total_label(name: str, views: Sequence[View], category: Any = "kernel") -> Label:

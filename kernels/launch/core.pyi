@@ -2,40 +2,111 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, final
 
 from millstream.base.sites import Site
 from millstream.kernels.launch.call import KernelCall
-from millstream.kernels.plans.cache import Binding, PlanCache
+from millstream.kernels.loops.machine import Recipe
+from millstream.kernels.plans.cache import PlanCache
+from millstream.kernels.plans.ties import Tie
 from millstream.memory.buffer import Buffer
 from millstream.memory.core import Operator
+from millstream.memory.layout import Layout
 from millstream.streams.core import BaseStream
-from millstream.streams.engine.core import Outcome
+from millstream.streams.engine.core import Gate, Outcome
+from millstream.streams.engine.work import Placement
 from millstream.streams.task import Task
+from millstream.tracing.record.records import Label
 
-class BaseBinding:
-    """Holds the fields of a `Binding` that a launch reads."""
+CHEAP_ELEMENTS: int
+"""A built-in kernel on arrays no larger takes a few microseconds: less than queueing it would."""
 
-    last_use: int
+def placement_of(cheap: bool, built_in: bool, native: bool, nbytes: int) -> Placement: ...
+def takes_out_by_position(function: object) -> bool:
+    """A ufunc is a tenth faster when it is given its output so. Another function may ask for it."""
+
+@final
+class Binding:
+    """A plan fitted to one signature: all that a launch needs but its memory.
+
+    The cache and each unfinished launch hold it, and the plan is released when the last lets go.
+    """
+
+    call: Any  # As `call(*operands, *scratch, out=...)`.
+    outputs: tuple[Layout, ...]
+    scratch: tuple[Layout, ...]  # Cast operands, staged outputs, and the workspace.
+    cleans: tuple[int, ...]  # Positions in outputs + scratch that must be zeroed first.
+    several: bool  # Whether the outputs come as a tuple.
+    built_in: bool  # Whether it is declared `inline`.
+    on_host: bool  # Whether the implementation takes NumPy arrays.
+    placement: Placement
+    check: Callable[..., object] | None
+    recipe: Recipe | None  # Its loops, which are run in place of `call` wherever they can be.
+    by_block: Callable[..., object] | None  # As `by_block(*pieces, out=piece)`.
+    nbytes: int
+    weight: int  # See `tiles.weight`.
+
+    # The rest is the cache's.
+    key: Hashable
+    tie: Tie | None
     needs: tuple[weakref.ref[object], ...]  # A launch keeps these alive until it has ended.
+    kept_bytes: int
+    last_use: int
+    def __init__(
+        self,
+        name: str,
+        call: Callable[..., object],
+        layouts: Sequence[Layout],
+        outputs: tuple[Layout, ...],
+        scratch: tuple[Layout, ...],
+        cleans: tuple[int, ...],
+        several: bool,
+        *,
+        built_in: bool,
+        alone: bool,
+        backed_off: bool,
+        on_host: bool,
+        gates: tuple[Gate, ...],
+        check: Callable[..., object] | None,
+        recipe: Recipe | None,
+        by_block: Callable[..., object] | None,
+        threads: int,
+        weight: int,
+    ) -> None:
+        """`layouts` has the operands' and then the outputs'. `threads` may share a large launch."""
+    @property
+    def label(self) -> Label: ...
 
 class PlanIndex:
-    """The part of a `PlanCache` that a hit needs, which takes no lock. A subclass has `fit`."""
+    """The part of a `PlanCache` that a hit needs, which takes no lock.
+
+    A family is all the launches of an op that differ only in lengths and strides. One binding with
+    a recipe serves them all, so they need no planning and take no room in the cache.
+    """
 
     by_key: dict[Hashable, Binding]
     hits: int
+    @property
+    def families(self) -> int: ...
     def stamp(self, binding: Binding, is_hit: bool) -> None:
         """Make it the most recently used."""
 
     def discard(self, binding: Binding) -> None:
         """No later launch finds it."""
 
+    def found_family(self, binding: Binding) -> None:
+        """Let an op's cached binding serve its family, if it can."""
+
+    def forget_families(self) -> None: ...
+    def fit(self, key: Hashable) -> Binding | None:
+        """A new binding for this key, if its family has one."""
+
 class Launcher(Operator):
     """The two ways to launch a kernel. A subclass has `normalize` and `_request`."""
 
     token: object  # Stands for it in plan keys, until its implementations change.
     arguments: Callable[..., tuple[Sequence[Any], dict[str, Any]]] | None
-    arity: int  # Negative if it has none.
+    spellings: dict[Hashable, Any] | None  # What `arguments` has made of earlier calls.
     elementwise: bool
     plain: bool  # Whether a launch needs nothing but a cached plan and its one output.
     pure: bool  # Whether it is known only to compute its outputs, and to keep no array.

@@ -10,12 +10,22 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
 from millstream.base.native cimport caller, enter, inside, leave, lock, raise_held, unlock
-from millstream.kernels.loops.machine cimport Direct
-from millstream.memory.core cimport Layout, Lease, Operator, View, new_view, reuse, watch
+from millstream.kernels.loops.machine cimport (
+    ABSOLUTE,
+    ALL_ERRORS,
+    MOST_ARRAYS,
+    Routine,
+    Sketch,
+    run_sketch,
+)
+from millstream.memory.core cimport Lease, Operator, View, new_view, obtain_lease, watch
 from millstream.streams.core cimport BaseContext, BaseStream, new_task, set_running
 from millstream.streams.engine.core cimport SUCCEEDED, Node, Outcome
 
+import numpy as np
+
 from millstream.base.errors import UsageError
+from millstream.kernels.loops import blocks, tiles
 from millstream.kernels.signature import SCALARS as SCALAR_TYPES
 from millstream.kernels.signature import attributes_key
 from millstream.memory.buffer import Buffer as PublicBuffer
@@ -23,6 +33,7 @@ from millstream.memory.core import Lending
 from millstream.streams import ambient
 from millstream.streams.engine.work import Kind, Placement
 from millstream.streams.task import Task as PublicTask
+from millstream.tracing.record.records import Label
 
 cdef extern from *:
     void PyObject_GC_UnTrack(void *value)
@@ -32,79 +43,16 @@ cdef frozenset SCALARS = SCALAR_TYPES
 cdef object Buffer = PublicBuffer, Task = PublicTask
 
 cdef enum:
-    RECENT_PLANS = 61
+    AT_ONCE_NS = 10_000  # Loops that take less are run inside their submit, on an idle device.
+    TILE_ELEMENTS = 16 << 10
+    MOST_SPELLINGS = 256
 
-
-cdef class BaseBinding:
-    cdef public object label, call, placement, check, by_block, spread, key
-    cdef public tuple outputs, scratch, cleans, gates, needs
-    cdef public bint several, simple, by_position
-    cdef public long long label_bytes, last_use
-    cdef Py_ssize_t place  # Among its cache's recent ones.
-
-
-cdef class PlanIndex:
-    cdef readonly dict by_key
-    cdef readonly long long hits
-    cdef long long ticks
-    cdef list recent  # Found without making a key.
-
-    def __cinit__(self):
-        self.by_key, self.recent = {}, [None] * RECENT_PLANS
-
-    cpdef stamp(self, BaseBinding binding, bint is_hit):
-        lock()
-        self.ticks += 1
-        self.hits += is_hit
-        binding.last_use = self.ticks
-        unlock()
-
-    def discard(self, BaseBinding binding not None):
-        if self.by_key.get(binding.key) is binding:
-            self.by_key.pop(binding.key, None)
-        if self.recent[binding.place] is binding:
-            self.recent[binding.place] = None
-
-    cdef BaseBinding look_up(self, Launcher kernel, tuple operands, Layout out, options):
-        """The binding of a call that has been checked before, if it is `simple`."""
-        cdef size_t place = <size_t><PyObject *>kernel.token + 3 * <size_t><PyObject *>out
-        for operand in operands:
-            form = form_of(operand)
-            place = place * 31 + <size_t><PyObject *>form
-        place = (place >> 4) % <size_t>RECENT_PLANS
-        cdef BaseBinding binding = <BaseBinding>self.recent[place]
-        if binding is None or not is_key(<tuple>binding.key, kernel, operands, out, options):
-            key = (kernel.token, out, options, *[form_of(operand) for operand in operands])
-            binding = self.by_key.get(key)
-            if binding is None:
-                return self.fit(key) if kernel.elementwise else None
-            if not binding.simple:
-                return None
-            binding.place, self.recent[place] = place, binding
-            if self.by_key.get(key) is not binding:  # Another thread has just discarded it.
-                self.recent[place] = None
-        PlanIndex.stamp(self, binding, True)
-        return binding
-
-
-cdef inline form_of(operand):
-    return (<View>operand).layout if type(operand) is Buffer else type(operand)
-
-
-cdef bint is_key(tuple key, Launcher kernel, tuple operands, Layout out, options) except -1:
-    """See `Signature.key` for its form."""
-    cdef Py_ssize_t at
-    if len(key) != 3 + len(operands) or key[0] is not kernel.token or key[1] is not out:
-        return False
-    for at in range(len(operands)):
-        if key[3 + at] is not form_of(operands[at]):
-            return False
-    return key[2] is options or key[2] == options
+include "bindings.pxi"
 
 
 cdef class Launcher(Operator):
     cdef public object token, arguments
-    cdef public Py_ssize_t arity
+    cdef public dict spellings
     cdef public bint plain, pure, elementwise, scalars
     cdef tuple assigning  # The dtype that `assign` last had, and the options for it.
 
@@ -134,9 +82,11 @@ cdef class Launcher(Operator):
         self, tuple args, out, stream, dict attributes, site, PlanIndex plans, Outcome task
     ):
         """Returns the output, or the task if it is given one to fill in."""
+        options = None
         if self.arguments is not None and (attributes or len(args) != self.arity):
-            args, out, attributes = self.normalize(args, out, attributes or {})
-        options = options_of(attributes) if attributes else None
+            args, out, attributes, options = self.respell(args, out, attributes or {})
+        elif attributes:
+            options = options_of(attributes)
         made = None
         if options is not False:
             made = relaunch(self, args, out, stream, options, site, plans, task)
@@ -144,6 +94,44 @@ cdef class Launcher(Operator):
             return made if task is None else task.with_outputs(Task, made)
         requested = self._request(args, out, stream, attributes or {}, site, plans)
         return requested.out if task is None else requested
+
+    cdef tuple respell(self, tuple args, out, dict keywords):
+        """The operands, the output, the attributes and their options."""
+        spelling = None if self.spellings is None else spelling_of(args, keywords)
+        known = None if spelling is None else self.spellings.get(spelling)
+        buffers = None if spelling is None else tuple([each for each in args if is_view(each)])
+        if known is not None:
+            return buffers, out, known[0], known[1]
+        operands, named, attributes = self.normalize(args, out, keywords)
+        options = options_of(attributes) if attributes else None
+        if spelling is not None and named is out and [*map(id, operands)] == [*map(id, buffers)]:
+            if len(self.spellings) >= MOST_SPELLINGS:
+                self.spellings.clear()
+            self.spellings[spelling] = attributes, options
+        return operands, named, attributes, options
+
+
+cdef tuple spelling_of(tuple args, dict keywords):
+    """A key for all of a call but its buffers. None unless the rest is simple."""
+    cdef list items = []
+    for each in args:
+        if is_view(each):
+            items.append(Ellipsis)
+        elif not spell(items, each):
+            return None
+    for name, each in keywords.items():
+        items += (Ellipsis, name)
+        if not spell(items, each):
+            return None
+    return tuple(items)
+
+
+cdef bint spell(list items, value) except -1:
+    kind = type(value)
+    items += (kind, value)
+    if kind is tuple:
+        return all([type(each) is int for each in value])
+    return value is None or kind is int or kind is bool or kind is str or kind is type
 
 
 cdef options_of(dict attributes):
@@ -165,7 +153,7 @@ cdef relaunch(
     cdef Layout out_layout = None
     cdef bint has_buffer = False, has_scalar = False
     owner = None
-    if not kernel.plain or not (out is None or type(out) is Buffer):
+    if not kernel.plain or not (out is None or is_view(out)):
         return None
     if out is not None:
         view = <View>out
@@ -173,7 +161,7 @@ cdef relaunch(
         if out_layout is None or view.read_only is not None:
             return None
     for operand in operands:
-        if type(operand) is Buffer:
+        if is_view(operand):
             view = <View>operand
             if view.layout is None or (has_buffer and view.lease.owner is not owner):
                 return None
@@ -190,21 +178,28 @@ cdef relaunch(
     if stream is None:
         stream = BaseContext.current_stream(owner) if has_buffer else ambient.stream()
     cdef BaseContext context = stream.context
-    if (has_buffer and context is not owner) or context.sink is not None:
+    if has_buffer and context is not owner:
         return None
+    sink = context.sink
+    # Only the general path sees that arguments overlap, or makes a task that stands for a step.
+    if sink is not None:
+        if outcome is not None or not kernel.pure or (out is not None and not kernel.elementwise):
+            return None
     if has_scalar and not kernel.pure and context.dependents.any_left():
         return None  # It may be an element, which `Operands.lent` has to see.
     if plans is None:
         plans = context.plans
-    cdef BaseBinding binding = plans.look_up(kernel, operands, out_layout, options)
+    cdef Binding binding = plans.look_up(kernel, operands, out_layout, options)
     if binding is None:
         return None
+    if sink is not None:
+        return sink.launch(kernel, binding, stream, operands, out, site)
     return start(kernel, binding, stream, operands, None if out is None else (out,), site, outcome)
 
 
 cpdef start(
     Launcher kernel,
-    BaseBinding binding,
+    Binding binding,
     BaseStream stream,
     tuple operands,
     tuple outs,
@@ -216,15 +211,20 @@ cpdef start(
     cdef bint is_new = outs is None
     context.engine.check_submitter()
     if binding.check is not None:
-        binding.check(*arrays_of(operands))
+        binding.check(*(operands if kernel.pure else arrays_of(operands)))
     if is_new:
         outs = allocate(stream, binding.outputs, site, kernel.scalars)
     made = outs if binding.several else outs[0] if outs else None
 
+    cdef Sketch sketch
+    cdef bint is_laid = binding.has_eager_recipe and lay(binding, operands, <View>made, &sketch)
+    cdef bint is_quick = binding.placement is SPOT or (
+        is_laid and sketch.nanoseconds < AT_ONCE_NS and not binding.is_shared
+    )
     error = None
-    if call is None and outcome is None and needs_no_task(kernel, binding, context, operands, made):
+    if is_quick and call is None and outcome is None and needs_no_task(kernel, context, operands, made):
         try:
-            run_at_once(binding, stream, operands, <View>made)
+            run_at_once(binding, stream, operands, <View>made, &sketch if is_laid else NULL)
             return made
         except Exception as caught:
             error = caught  # A failure needs a task after all, to be reported as any other is.
@@ -232,9 +232,16 @@ cpdef start(
     cdef tuple scratch = allocate(stream, binding.scratch, site, False) if binding.scratch else ()
     cdef Launch node = Launch.__new__(Launch)
     node.kind, node.placement, node.gates = KERNEL, binding.placement, binding.gates
-    node.first_label, node.nbytes = binding.label, binding.label_bytes
-    node.binding, node.error, node.arrays = binding, error, arrays_of(operands + scratch)
-    node.out = arrays_of(outs) if binding.several else (<View>made).get_array() if outs else None
+    node.first_label, node.nbytes = binding.known_label or binding, binding.nbytes
+    node.binding, node.error = binding, error
+    if is_laid:
+        node.routine = Routine.__new__(Routine)
+        PyObject_GC_UnTrack(<void *>node.routine)
+        node.routine.append(&sketch, None, ALL_ERRORS)
+        node.arrays = segments_of(operands, <View>made)
+    else:
+        node.arrays = arrays_of(operands + scratch)
+        node.out = arrays_of(outs) if binding.several else array_of(made)
     node.reads, node.writes = regions_of(operands), regions_of(outs + scratch)
     if binding.needs:
         node.kept = [reference() for reference in binding.needs]
@@ -261,18 +268,16 @@ cdef tuple allocate(BaseStream stream, tuple layouts, site, bint scalars):
 
 cdef View allocate_one(BaseStream stream, Layout layout, site, bint scalars):
     cdef BaseContext context = stream.context
-    cdef Lease lease = None
-    if context.reusable is not None and not inside():
-        lease = reuse(context.reusable, context, layout, stream.reuse_strand, site)
-    if lease is None:
-        lease = context.pool.allocate(layout, stream.reuse_strand, site)
+    returns = None if inside() else context.reusable
+    cdef Lease lease = obtain_lease(returns, context, layout, stream.reuse_strand, site)
     cdef View made = new_view(Buffer, lease, layout, 0)
     made.scalar = scalars and not layout.ndim
     return made
 
 
 cdef inline bint is_view(operand) noexcept:
-    return type(operand) is Buffer or isinstance(operand, View)  # The second walks its bases.
+    # The last test walks its bases.
+    return type(operand) is Buffer or (type(operand) is not float and isinstance(operand, View))
 
 
 cdef inline array_of(operand):
@@ -295,30 +300,59 @@ cdef tuple regions_of(tuple operands):
     count = 0
     for operand in operands:
         if is_view(operand):
-            region = (<View>operand).get_region()
-            Py_INCREF(region)
-            PyTuple_SET_ITEM(regions, count, region)
+            put(regions, count, (<View>operand).get_region())
             count += 1
     return regions
 
 
-cdef bint needs_no_task(
-    Launcher kernel, BaseBinding binding, BaseContext context, tuple operands, out
-) except -1:
+cdef bint lay(Binding binding, tuple operands, View out, Sketch *sketch) except -1:
+    """Lay its loops on raw memory, since a new view's array takes longer to make than to use."""
+    cdef Py_ssize_t at
+    cdef char *address
+    if len(operands) >= MOST_ARRAYS:
+        return False
+    sketch.is_tile, sketch.count, sketch.nanoseconds = False, 0, 0
+    for at in range(len(operands) + 1):
+        operand = operands[at] if at < len(operands) else out
+        sketch.places[at].layout = NULL
+        if is_view(operand):
+            address = (<View>operand).lease.address()
+            if address is NULL:
+                return False
+            sketch.places[at].layout = <PyObject *>(<View>operand).layout
+            sketch.places[at].origin, sketch.places[at].alignment = ABSOLUTE, 0
+            sketch.places[at].offset = <Py_ssize_t>address + (<View>operand).offset
+    return binding.recipe.lay(operands, sketch)
+
+
+cdef tuple segments_of(tuple operands, View out):
+    """What keeps their memory from going back to the system."""
+    cdef list found = [out.lease.block.segment]
+    for operand in operands:
+        if is_view(operand) and (<View>operand).lease is not out.lease:
+            found.append((<View>operand).lease.block.segment)
+    return tuple(found)
+
+
+cdef bint needs_no_task(Launcher kernel, BaseContext context, tuple operands, out) except -1:
     """Whether it would run to its end inside its submit, with nothing else to notice."""
-    if binding.placement is not SPOT or not (kernel.pure and context.engine.is_quiet()):
+    if not (kernel.pure and context.engine.is_quiet()):
         return False
     for operand in operands:
-        if type(operand) is Buffer and (<View>operand).lease.storage.marks:
+        if is_view(operand) and (<View>operand).lease.storage.marks:
             return False
     return not ((<View>out).lease.storage.marks or context.dependents.may_lie_in(<View>out))
 
 
-cdef int run_at_once(BaseBinding binding, BaseStream stream, tuple operands, View out) except -1:
+cdef int run_at_once(
+    Binding binding, BaseStream stream, tuple operands, View out, Sketch *sketch
+) except -1:
     enter()  # So that a launch from a finalizer comes after this one.
     try:
-        if type(binding.call) is not Direct or not run_on_memory(binding.call, operands, out):
+        if sketch is NULL:
             call_plan(binding, arrays_of(operands), out.get_array())
+        else:
+            run_sketch(sketch)
         lock()
         stream.context.engine.endings[<int>SUCCEEDED] += 1
         stream.lane.tally.succeeded += 1
@@ -329,25 +363,8 @@ cdef int run_at_once(BaseBinding binding, BaseStream stream, tuple operands, Vie
     return 0
 
 
-cdef bint run_on_memory(Direct direct, tuple operands, View out) except -1:
-    """Run an inner loop with no arrays, which a new view would take longer to make than to use."""
-    cdef char *addresses[3]
-    cdef Py_ssize_t at
-    for at in range(len(operands) + 1):
-        operand = operands[at] if at < len(operands) else out
-        addresses[at] = NULL
-        if type(operand) is Buffer:
-            addresses[at] = (<View>operand).lease.address()
-            if addresses[at] is NULL:
-                return False
-            addresses[at] += (<View>operand).offset
-    return direct.run(addresses, operands)
-
-
-cdef int call_plan(BaseBinding binding, tuple arrays, out) except -1:
-    if type(binding.call) is Direct:
-        (<Direct>binding.call).call(arrays, out)
-    elif binding.by_position:
+cdef int call_plan(Binding binding, tuple arrays, out) except -1:
+    if binding.by_position:
         binding.call(*(arrays + (out,)))
     else:
         binding.call(*arrays, out=out)
@@ -356,9 +373,10 @@ cdef int call_plan(BaseBinding binding, tuple arrays, out) except -1:
 
 @cython.final
 cdef class Launch(Node):
-    """A kernel, with the plan and the arrays that it is to run on."""
+    """A kernel, with its loops, or else with the arrays that its plan is to run on."""
 
-    cdef BaseBinding binding
+    cdef Binding binding
+    cdef Routine routine
     cdef tuple arrays
     cdef object out
     cdef object lending  # For a user's kernel, in place of the binding's call.
@@ -371,18 +389,35 @@ cdef class Launch(Node):
     def needs_peers(self):
         return False
 
+    cdef describe(self):
+        label = self.first_label
+        return (<Binding>label).label if type(label) is Binding else label
+
     cdef run(self):
-        cdef BaseBinding binding = self.binding
         if self.error is not None:
             raise self.error
         if self.placement is not SPOT:
             set_running(self)
-            if binding.spread is not None:
-                return binding.spread(self, self.lending or binding.by_block, self.arrays, self.out)
-        if self.lending is None:
-            call_plan(binding, self.arrays, self.out)
+        if self.binding.is_shared:
+            return self.run_shared()
+        if self.routine is not None:
+            self.routine.run(None, self)
+        elif self.lending is None:
+            call_plan(self.binding, self.arrays, self.out)
         else:
             self.lending(*self.arrays, out=self.out)
 
+    cdef run_shared(self):
+        cdef Layout out = <Layout>self.binding.outputs[0]
+        threads = self.binding.threads
+        share = max(1, out.size // (4 * threads))
+        if self.routine is not None:
+            self.routine.cut(min(share, TILE_ELEMENTS), 0, False)
+            return tiles.run(self.routine, None, self, threads)
+        share = min(share, max(1, blocks.SHARED_BLOCK_BYTES // out.itemsize))
+        calls = blocks.Calls.of(self.lending or self.binding.by_block, self.arrays, self.out, share)
+        return tiles.run(calls, None, self, threads)
+
     cdef void release(self) noexcept:
-        self.binding = self.arrays = self.out = self.lending = self.kept = self.error = None
+        self.binding = self.routine = self.arrays = self.out = None
+        self.lending = self.kept = self.error = None

@@ -11,9 +11,10 @@ from millstream.base.sites import Site
 from millstream.kernels.axis_order import arranged
 from millstream.kernels.definition import Definition
 from millstream.kernels.launch.call import KernelCall, pack
+from millstream.kernels.launch.core import Binding
 from millstream.kernels.launch.outlines import outlines
 from millstream.kernels.plans.binding import check_out, obtain
-from millstream.kernels.plans.cache import Binding, PlanCache
+from millstream.kernels.plans.cache import PlanCache
 from millstream.kernels.plans.context import context_of
 from millstream.kernels.signature import Signature, attributes_key, keep_attributes, spec_of
 from millstream.memory.allocator import Array

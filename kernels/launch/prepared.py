@@ -10,8 +10,9 @@ from millstream.base.errors import ShapeError, UsageError
 from millstream.base.sites import Site, caller
 from millstream.kernels.definition import Definition
 from millstream.kernels.launch.call import stream_for
+from millstream.kernels.launch.core import Binding
 from millstream.kernels.plans.binding import obtain
-from millstream.kernels.plans.cache import Binding, PlanCache
+from millstream.kernels.plans.cache import PlanCache
 from millstream.kernels.plans.context import context_of
 from millstream.kernels.signature import SCALARS, Form, Signature, keep_attributes
 from millstream.memory.buffer import Buffer, Writes

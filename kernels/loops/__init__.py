@@ -1,5 +1,6 @@
-"""NumPy's inner loops, called from the native core.
+"""The one way to run an op's loops, eagerly or in a replay.
 
-`machine` runs them, and `lookup` finds the loop of a ufunc. `walks` lays loops over arrays for a
-graph's steps, and `direct` does so for an eager launch. `tiles` cuts large work into blocks.
+`lookup` finds NumPy's inner loops. `machine` lays them over arrays and runs lists of them, whole or
+in tiles. `blocks` does the same with plain calls, for what has no loop, and `tiles` shares the
+tiles of either kind among the workers.
 """

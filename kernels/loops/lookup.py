@@ -2,34 +2,21 @@
 
 import functools
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from millstream.kernels.loops import machine as machine
-from millstream.kernels.loops.machine import AVAILABLE as AVAILABLE
+from millstream.kernels.loops.machine import AVAILABLE, CAST_TYPES, Loop
 from millstream.memory.spec import DType
 
 # IEEE 754 fixes their results. The others' last bit may depend on the path that a loop takes.
-_EXACT = frozenset(
-    {
-        *(np.absolute, np.add, np.ceil, np.copysign, np.divide, np.equal, np.fabs, np.floor),
-        *(np.greater, np.greater_equal, np.isfinite, np.isinf, np.isnan, np.less, np.less_equal),
-        *(np.maximum, np.minimum, np.multiply, np.negative, np.not_equal, np.positive),
-        *(np.reciprocal, np.rint, np.sign, np.signbit, np.sqrt, np.square, np.subtract, np.trunc),
-    }
-)
-
-
-class NoLoop(Exception):
-    """Only a call of NumPy itself is sure to do what NumPy does."""
-
-
-class Resolved(NamedTuple):
-    loop: "machine.Loop"
-    dtypes: tuple[DType, ...]  # What it takes, and then what it gives.
-    name: str | None  # In a report of its floating-point errors. None if it has none.
-    exact: bool = True  # Whether its bits are the same for any strides.
+_EXACT_IF_COMPLEX = frozenset({np.add, np.conjugate, np.negative, np.positive, np.subtract})
+_EXACT = _EXACT_IF_COMPLEX | {
+    *(np.absolute, np.ceil, np.copysign, np.divide, np.equal, np.fabs, np.floor, np.greater),
+    *(np.greater_equal, np.isfinite, np.isinf, np.isnan, np.less, np.less_equal, np.maximum),
+    *(np.minimum, np.multiply, np.not_equal, np.reciprocal, np.rint, np.sign, np.signbit),
+    *(np.sqrt, np.square, np.trunc),
+}
 
 
 def numpys(name: str) -> Any:
@@ -37,37 +24,57 @@ def numpys(name: str) -> Any:
     return getattr(sys.modules.get("numpy._core.umath"), name, None)
 
 
+def is_plain(dtype: DType) -> bool:
+    return dtype.kind in "biufc" and dtype.isnative
+
+
 @functools.lru_cache(maxsize=1024, typed=True)
-def resolve(ufunc: Any, *given: DType | type) -> Resolved:
-    """For operands of these dtypes, or of these types of Python number."""
-    if not (AVAILABLE and ufunc is numpys(ufunc.__name__) and ufunc.nout == 1):
-        raise NoLoop
+def of_ufunc(ufunc: Any, *given: DType | type, out: DType) -> Loop | None:
+    """For operands of these dtypes, or of these types of Python number.
+
+    Here and below, None means that only a call of NumPy is sure to do what NumPy does.
+    """
+    if not (AVAILABLE and ufunc and ufunc is numpys(ufunc.__name__) and ufunc.nout == 1):
+        return None
     try:
         dtypes, capsule = ufunc._resolve_dtypes_and_context((*given, None))
         ufunc._get_strided_loop(capsule)
-        loop = machine.Loop.of_ufunc(capsule)
+        kinds = {dtype.kind for dtype in dtypes}
+        exact = kinds <= set("biu") or ufunc in (_EXACT_IF_COMPLEX if "c" in kinds else _EXACT)
+        loop = Loop.of_ufunc(capsule, ufunc.__name__, dtypes, exact)
     except (AttributeError, TypeError, ValueError):  # NumPy may change these two methods.
-        raise NoLoop from None
-    kinds = {dtype.kind for dtype in dtypes}
-    raises = ufunc is np.power and "i" in kinds  # For a negative exponent.
-    if raises or not all(dtype.kind in "biufc" and dtype.isnative for dtype in dtypes):
-        raise NoLoop
-    exact = kinds <= set("biu") or (ufunc in _EXACT and "c" not in kinds)
-    return Resolved(loop, dtypes, ufunc.__name__ if loop.sets_errors else None, exact)
+        return None
+    if dtypes[-1] != out or not all(map(is_plain, dtypes)):
+        return None
+    # With a scalar, these two loops leave their vector path.
+    return _after_casts(loop, given, dtypes, spreads=ufunc in (np.maximum, np.minimum))
 
 
 @functools.lru_cache(maxsize=256)
-def cast(source: DType, target: DType) -> Resolved:
+def cast(source: DType, target: DType) -> Loop | None:
     """A copy, if they are the same."""
-    if source == target:
-        return Resolved(machine.Loop.copy(source.itemsize), (source, target), None)
     # For a float that is out of range, the processor's answer is the same only for these.
     defined = not (source.kind == "f" and target.kind in "iu") or target in (np.int32, np.int64)
-    if not (defined and source in machine.CAST_TYPES and target in machine.CAST_TYPES):
-        raise NoLoop
-    return Resolved(machine.Loop.cast(source, target), (source, target), "cast")
+    if source == target:
+        known = is_plain(source)
+    else:
+        known = defined and source in CAST_TYPES and target in CAST_TYPES
+    return Loop.cast(source, target) if AVAILABLE and known else None
 
 
-@functools.lru_cache(maxsize=64)
-def choice(dtype: DType) -> Resolved:
-    return Resolved(machine.Loop.choose(dtype.itemsize), (np.dtype(bool), *[dtype] * 3), None)
+def choice(*given: DType | type, out: DType) -> Loop | None:
+    if not (AVAILABLE and is_plain(out)):
+        return None
+    return _after_casts(Loop.choose(out), given, (np.dtype(bool), out, out))
+
+
+def _after_casts(
+    loop: Loop, given: tuple[DType | type, ...], taken: tuple[DType, ...], *, spreads: bool = False
+) -> Loop | None:
+    casts = {}
+    for position, (form, dtype) in enumerate(zip(given, taken, strict=False)):
+        if isinstance(form, np.dtype) and form != dtype:
+            if (conversion := cast(form, dtype)) is None:
+                return None
+            casts[position] = conversion
+    return loop.after(casts, spreads=spreads)

@@ -1,5 +1,5 @@
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, final
 
 from millstream.memory.spec import DType
 from millstream.streams.engine.core import Node
@@ -9,91 +9,83 @@ AVAILABLE: bool
 
 CAST_TYPES: tuple[DType, ...]
 
-def report(name: str, errors: int) -> None:
-    """Warn of these floating-point errors, or raise, as the present `np.errstate` says."""
-
+@final
 class Loop:
     """A C function over one axis of some arrays. It keeps no state, so threads can share it."""
 
-    sets_errors: bool
+    exact: bool  # Whether its bits are the same for any strides.
     @staticmethod
-    def of_ufunc(capsule: object) -> Loop:
+    def of_ufunc(capsule: object, name: str, dtypes: Sequence[DType], exact: bool) -> Loop:
         """Raises ValueError if the loop needs the GIL, or if the capsule is of another version."""
     @staticmethod
-    def copy(size: int) -> Loop: ...
-    @staticmethod
-    def choose(size: int) -> Loop: ...
-    @staticmethod
     def cast(source: DType, target: DType) -> Loop: ...
+    @staticmethod
+    def choose(dtype: DType) -> Loop: ...
+    def after(self, casts: Mapping[int, Loop], *, spreads: bool = False) -> Loop:
+        """It casts these operands first. With `spreads`, it lays out a repeated value in full."""
+    def named(self, name: str | None) -> Loop:
+        """Its floating-point errors are reported under this name, or else not at all."""
 
-class Nest:
-    """A loop, with the `outer` axes around it: for each, its length and every array's stride.
+class Recipe:
+    """How one op is laid over arrays of given dtypes and numbers of axes, whatever their lengths.
 
-    `conversions` has a loop, and the size of what that makes, for each array to be cast first.
-    With `lookup`, the last array holds indices: it has the arrays whose rows they pick, and the
-    number and stride of those rows.
+    It gives the layout of the result, and a nest for each loop: that loop with the axes around it.
+    It declines whatever it isn't sure that NumPy would do alike. With no loop, it gives only the
+    layout.
     """
 
+@final
+class Elementwise(Recipe):
+    def __init__(self, loop: Loop | None, *constants: object) -> None:
+        """The constants are the loop's last operands."""
+
+@final
+class Reduction(Recipe):
     def __init__(
         self,
-        loop: Loop,
-        arrays: int,
-        lengths: Sequence[int],
-        strides: Sequence[int],
-        outer: Sequence[tuple[int, Sequence[int]]],
-        conversions: Mapping[int, tuple[Loop, int]],
-        lookup: tuple[Sequence[int], int, int] = ...,
-    ) -> None: ...
+        loop: Loop | None,
+        copy: Loop | None,
+        axes: Iterable[int],
+        keepdims: bool,
+        start: object,
+        divide: Loop | None = None,
+    ) -> None:
+        """With no `start`, it starts from the first values. With `divide`, it is a mean."""
 
+@final
+class Product(Recipe):
+    def __init__(self, loop: Loop | None, most: int, is_dot: bool = False) -> None:
+        """The loop is `matmul`'s. It declines matrices that take `most` multiplications."""
+
+@final
+class Indexed(Recipe):
+    def __init__(self, loop: Loop, axis: int, scatters: bool) -> None:
+        """The second operand picks rows: those of the output if it `scatters`, else the first's."""
+
+@final
+class Origins:
+    """The addresses of the arrays that a table has in these slots."""
+
+    def __init__(self, table: list[Any], slots: list[int]) -> None: ...
+
+@final
 class Routine:
-    """Calls in a row. Each is a nest, the places of its arrays, and the errors to watch for.
+    """Nests in a row, each of which may have a graph's step as its owner.
 
-    A place is a position in `slots`, and an offset from the array that a table has in that slot.
+    A loop's exception, and its floating-point errors, are raised or reported as NumPy would.
     """
 
-    def __init__(
-        self, slots: Sequence[int], calls: Sequence[tuple[Nest, Sequence[tuple[int, int]], int]]
-    ) -> None: ...
-    def run(
-        self, table: list[Any], node: Node, start: int, stop: int, brief: bool
-    ) -> tuple[int, int, int | None]:
-        """Make these calls until one goes wrong or the task is cancelled, with the GIL if `brief`.
-
-        Returns the position of the next call, and of the one before it the floating-point errors
-        and the index that was out of bounds.
-        """
-
-class Sweep:
-    """A routine for each tile of a grid, which is `edge` for the last tile of a row.
-
-    `strides` tells how far each of the routines' slots moves along each axis of the grid. `ahead`
-    has the size of a tile for each slot whose tiles lie end to end, and are prefetched; else 0.
-    """
-
-    def __init__(
-        self,
-        body: Routine,
-        edge: Routine,
-        grid: Sequence[int],
-        strides: Sequence[Sequence[int]],
-        ahead: Sequence[int],
-    ) -> None: ...
-    def run(self, table: list[Any], node: Node, start: int, stop: int) -> list[tuple[int, int]]:
-        """Do these tiles, unless the task is cancelled. Returns the calls' positions and errors."""
-
-class Direct:
-    """Stands for a ufunc or a copy on packed arrays of one length, and calls it only if they
-    overlap or are misaligned. An operand whose stride is zero is a 0-d array, or else a Python
-    number for a loop that takes floats."""
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        name: str,
-        loop: Loop,
-        length: int,
-        sizes: Sequence[int],
-        strides: Sequence[int],
-    ) -> None: ...
-    def resized(self, length: int) -> Direct: ...
-    def __call__(self, *operands: Any, out: Any) -> None: ...
+    end: int  # The position after its last nest.
+    nanoseconds: float  # A guess.
+    tiles: int
+    def parts(self) -> list[tuple[Any, int, int]]:
+        """Each owner, with the range of its nests."""
+    def run(self, origins: Origins | None, node: Node, start: int = 0, stop: int = -1) -> None:
+        """Run each nest on the whole. Raises if the task is cancelled before the last."""
+    def cut(self, elements: int, scratch: int, prefetches: bool) -> None:
+        """Its nests are elementwise and have the same axes. Cut their rows into tiles."""
+    def run_tiles(
+        self, origins: Origins | None, node: Node, start: int, stop: int
+    ) -> list[tuple[int, int]]:
+        """Run all the nests on each of these tiles, unless the task is cancelled."""
+    def report(self, number: int, errors: int) -> None: ...

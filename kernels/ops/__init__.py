@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from millstream.kernels.ops import docstrings, numeric, operators, protocols, renewals
+from millstream.kernels.ops import docstrings, numeric, operators, protocols, recipes, renewals
 from millstream.kernels.ops import fft as fft
 from millstream.kernels.ops import linalg as linalg
 from millstream.kernels.ops.activations import *  # noqa: F403
@@ -30,6 +30,7 @@ _ops: dict[str, Any] = {
 # What buffers need of the ops. They are in a lower layer, and so find these as they find an op.
 _array_ufunc = protocols.Ufuncs(_ops).call
 _array_function = protocols.Functions(_ops).call
+_by_numpys = protocols.as_they_are(_ops)
 _power = operators.power
 of_scalars = operators.OF_SCALARS
 _imag = numeric.imag.launch
@@ -37,6 +38,7 @@ _follow_reshape = renewals.reshape
 _follow_astype = renewals.astype
 _follow_if_real = renewals.if_real
 docstrings.document_methods(_ops)
+recipes.attach(_ops)
 
 if not TYPE_CHECKING:
     __all__ = sorted(_ops)

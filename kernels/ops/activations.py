@@ -1,17 +1,17 @@
 """Activation functions, with PyTorch's arguments and results."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from millstream.kernels.loops.blocks import in_blocks, with_scratch
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.builders import Call, op
-from millstream.kernels.ops.multipass import blockwise
 from millstream.kernels.ops.special import artanh_erf, erf_double
-from millstream.kernels.plans.binding import CHEAP_ELEMENTS
 from millstream.kernels.plans.cache import Plan
-from millstream.memory.spec import Spec
+from millstream.memory.spec import DType, Spec
 
 __all__ = ["erf", "gelu", "relu", "sigmoid", "silu"]
 
@@ -19,6 +19,14 @@ _artanh_erf = artanh_erf(1, 1)
 _log_odds_against = artanh_erf(-2, math.sqrt(0.5))  # That a normal variable is below x.
 
 _ELEMENTWISE: dict[str, Any] = {"elementwise": True, "casting": "same_kind"}
+
+
+def _plan(
+    step: Callable[..., object], out: Spec, *, spares: int, dtype: DType | None = None
+) -> Plan:
+    """`step(x, out, *scratch)` must not read `x` after it has written `out`."""
+    run = with_scratch(step, rules.working(out.dtype) if dtype is None else dtype, spares)
+    return Plan(lambda x, *, out: in_blocks(run, [x], out))
 
 
 def _one_operand(x: object, out: object = None) -> Call:
@@ -38,10 +46,6 @@ def _infer_relu(x: Spec) -> Spec:
 def relu(x: Spec, *, out: Spec) -> Plan:
     """`maximum(x, 0)`, in the dtype of `x`."""
     zero = np.zeros((), x.dtype)
-    if x.dtype.char in "fd" and x.size > CHEAP_ELEMENTS:
-        # With a scalar, clip's loop is twice as fast as maximum's, but it is slower to call.
-        infinity = np.full((), np.inf, x.dtype)
-        return Plan(lambda x, *, out: x.clip(zero, infinity, out))
     return Plan(lambda x, *, out: np.maximum(x, zero, out=out))
 
 
@@ -49,8 +53,8 @@ def relu(x: Spec, *, out: Spec) -> Plan:
 def erf(x: Spec, *, out: Spec) -> Plan:
     """The error function."""
     if out.dtype.itemsize <= 4:
-        return blockwise(_erf_single, out, spares=2)
-    return blockwise(erf_double, out, spares=4, dtype=np.dtype(np.float64))
+        return _plan(_erf_single, out, spares=2)
+    return _plan(erf_double, out, spares=4, dtype=np.dtype(np.float64))
 
 
 def _erf_single(x: Any, out: Any, inner: Any, spare: Any) -> None:
@@ -66,10 +70,10 @@ def _gelu_arguments(x: object, approximate: str = "none") -> Call:
 def gelu(x: Spec, *, out: Spec, approximate: str) -> Plan:
     """`x` times the normal distribution function of `x`, or with "tanh" its usual estimate."""
     if approximate == "tanh":
-        return blockwise(_gelu_tanh, out, spares=1)
+        return _plan(_gelu_tanh, out, spares=1)
     if out.dtype.itemsize <= 4:
-        return blockwise(_gelu_single, out, spares=2)
-    return blockwise(_gelu_double, out, spares=5, dtype=np.dtype(np.float64))
+        return _plan(_gelu_single, out, spares=2)
+    return _plan(_gelu_double, out, spares=5, dtype=np.dtype(np.float64))
 
 
 def _gelu_single(x: object, out: object, exponent: object, spare: object) -> None:
@@ -108,7 +112,7 @@ def sigmoid(x: Spec, *, out: Spec) -> Plan:
     def step(x: Any, out: Any, spare: Any) -> None:
         _over_one_plus_exp(1, np.negative(x, spare), out)
 
-    return blockwise(step, out, spares=1)
+    return _plan(step, out, spares=1)
 
 
 @op(_one_operand, _infer_real, arity=1, **_ELEMENTWISE)
@@ -118,4 +122,4 @@ def silu(x: Spec, *, out: Spec) -> Plan:
     def step(x: Any, out: Any, spare: Any) -> None:
         _over_one_plus_exp(x, np.negative(x, spare), out)
 
-    return blockwise(step, out, spares=1)
+    return _plan(step, out, spares=1)

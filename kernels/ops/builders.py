@@ -13,6 +13,7 @@ from millstream.kernels.kernel import Kernel
 from millstream.kernels.launch.call import stream_for
 from millstream.kernels.ops.bfloat16 import infer_widened, needs_widening, plan_widened
 from millstream.kernels.ops.docstrings import Documented
+from millstream.kernels.ops.recipes import UNEVEN
 from millstream.kernels.plans.cache import Plan
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Spec
@@ -29,9 +30,6 @@ Route: TypeAlias = tuple["Op[Buffer]", tuple[Any, ...], dict[str, Any]]
 # NumPy has other code, with other results, for when their later operands are one number. A piece
 # of an operand could be that where the whole is not.
 _SHORTCUTS = ("clip", "power")
-
-UNEVEN = ("fmax", "fmin")
-"""NumPy's loops for these choose between 0.0 and -0.0 by how near an element is to their end."""
 
 Result = TypeVar("Result", covariant=True)
 
@@ -101,12 +99,14 @@ def op(
     scalars: bool = True,
     can_fail: bool = False,
     casts_out: bool = False,
+    memo: bool = False,
     **options: Any,
 ) -> Callable[[Callable[..., Any]], Op[Any]]:
     """Make an op of a plan step. Operands after the first `required` may be None.
 
     `kind` is its class, which is needed if it doesn't return one buffer. See `Definition` for
-    `model`, `scalars`, `can_fail` and `casts_out`.
+    `model`, `scalars`, `can_fail` and `casts_out`. With `memo`, what `arguments` makes of a call is
+    remembered, so it must not look into a buffer.
     """
 
     def make(planner: Callable[..., Any]) -> Op[Any]:
@@ -131,6 +131,7 @@ def op(
         made = kind(title, infer=checked, arguments=arguments, inline=inline, **options)
         made.pure, made.scalars = True, scalars
         made.can_fail, made.casts_out = can_fail, casts_out
+        made.spellings = {} if memo else None
         made.model = model or (axis_order.elementwise if made.elementwise else None)
         made.planner(contiguous=contiguous)(
             _divisible(title, planned) if made.elementwise else planned
@@ -155,7 +156,7 @@ def _divisible(name: str, planner: Callable[..., Plan]) -> Callable[..., Plan]:
     """Every elementwise op's `run` must take pieces as well as the whole."""
 
     def plan(*specs: Spec | None, **options: object) -> Plan:
-        varies = name in _SHORTCUTS and any(each and each.size > 1 for each in specs[1:])
+        varies = name in _SHORTCUTS and any(each and each.ndim for each in specs[1:])
         return attrs.evolve(planner(*specs, **options), divisible=not (varies or name in UNEVEN))
 
     return plan

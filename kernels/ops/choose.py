@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import DTypeError, UsageError
+from millstream.kernels.loops.blocks import in_blocks
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.builders import Call, Viewing, op
-from millstream.kernels.ops.multipass import BLOCK_BYTES, blocks
 from millstream.kernels.plans.cache import Plan
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Spec
@@ -28,22 +28,13 @@ def _infer_where(condition: Spec, x: Spec, y: Spec) -> Spec:
 @op(_where_arguments, _infer_where, arity=3, elementwise=True, scalars=False, casting="same_kind")
 def where(condition: Spec, x: Spec, y: Spec, *, out: Spec) -> Plan:
     """`x` where the condition holds, and `y` elsewhere."""
-    dtype, length = out.dtype, BLOCK_BYTES // out.dtype.itemsize + 1
+    dtype = out.dtype
 
-    def at_once(condition: Any, x: Any, y: Any, *, out: Any) -> None:
+    def choose(condition: Any, x: Any, y: Any, *, out: Any) -> None:
         out[...] = np.where(condition, np.asarray(x, dtype), np.asarray(y, dtype))
 
-    def in_blocks(condition: object, x: object, y: object, *, out: object) -> None:
-        operands = [
-            condition,
-            *(np.asarray(each, dtype) if np.isscalar(each) else each for each in (x, y)),
-        ]
-        with blocks(operands, out, [np.dtype(bool), dtype, dtype, dtype], length) as pieces:
-            for *choice, target in pieces:
-                target[...] = np.where(*choice)
-
     check = rules.range_check((None, None), (x, dtype), (y, dtype))
-    return Plan(at_once if out.size <= length else in_blocks, check=check)
+    return Plan(lambda *operands, out: in_blocks(choose, operands, out), check=check)
 
 
 def _clip_arguments(

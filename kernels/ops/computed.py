@@ -45,6 +45,7 @@ def computed(
         name = options.pop("name", rule.__name__)
         parameters = _Parameters(name, inspect.signature(rule))
         call, shapes = parameters.calling(function), parameters.calling(rule)
+        options.update(memo=True, arity=parameters.arity)
         return by_numpy(
             name, call, parameters, shapes, kind, required=parameters.required, **options
         )
@@ -147,6 +148,7 @@ class _Parameters:
         self._placed = [each.name for each in every if each.kind is not each.KEYWORD_ONLY]
         self._names, self._needed = frozenset(signature.parameters), frozenset(self._leading)
         self.required = len(self._operands.keys() & self._leading)
+        self.arity = self.required if self._leading == list(self._operands) else None
 
     def __call__(self, /, *args: object, **keywords: object) -> Call:
         given = dict(zip(self._placed, args, strict=False), **keywords)

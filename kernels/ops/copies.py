@@ -56,9 +56,6 @@ def assign(x: Any, *, out: Any) -> None:
     np.copyto(out, rules.apart(x, out), "unsafe")
 
 
-vars(assign)["is_copy"] = True  # So a small one needn't go through NumPy.
-
-
 _COPYING: dict[str, Any] = {"elementwise": True, "casting": "same_kind", "scalars": False}
 
 
@@ -70,7 +67,7 @@ def _copied(x: Any, *, order: Any = "K", **others: object) -> Any:
     return np.empty_like(x, order=order)
 
 
-@op(_copy_arguments, lambda x, order="K": x, arity=1, model=_copied, **_COPYING)
+@op(_copy_arguments, lambda x, order="K": x, arity=1, memo=True, model=_copied, **_COPYING)
 def copy(x: Spec, *, out: Spec, order: str = "K") -> Plan:
     """A copy, whose axes lie in memory as those of `x` do, unless `order` says otherwise."""
     return Plan(assign, check=rules.range_check((x, out.dtype)))
@@ -116,7 +113,7 @@ def _infer_astype(x: Spec, *, dtype: DType, casting: str, **others: object) -> S
     return Spec(x.shape, dtype)
 
 
-@op(_astype_arguments, _infer_astype, Viewing, model=_copied, **_COPYING)
+@op(_astype_arguments, _infer_astype, Viewing, memo=True, model=_copied, **_COPYING)
 def astype(x: Spec, *, out: Spec, dtype: DType, **others: object) -> Plan:
     """A copy in another dtype. With `copy=False`, `x` itself if it needs no change."""
     return Plan(assign, check=rules.range_check((x, dtype)))

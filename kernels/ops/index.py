@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import BoundsError, DTypeError, ShapeError
+from millstream.kernels.launch.core import CHEAP_ELEMENTS
 from millstream.kernels.ops import keys, rules
 from millstream.kernels.ops.builders import Call, Op, Route, Routed, op
 from millstream.kernels.ops.keys import Pattern
 from millstream.kernels.ops.search import fill_leading
-from millstream.kernels.plans.binding import CHEAP_ELEMENTS
 from millstream.kernels.plans.cache import Plan
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.spec import Spec

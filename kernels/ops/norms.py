@@ -2,14 +2,15 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
+from millstream.kernels.loops.blocks import in_blocks, with_scratch
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.builders import Call, op
-from millstream.kernels.ops.multipass import rowwise
 from millstream.kernels.plans.cache import Plan
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import DType, Shape, Spec, as_shape
@@ -46,6 +47,24 @@ def _maxima(block: Any) -> Any:
     return np.maximum.reduce(block, 1, keepdims=True)
 
 
+def _by_lines(step: Callable[..., object], x: Spec, out: Spec, axes: range, *, spares: int) -> Plan:
+    """A plan that calls `step(x, out, *scratch, *other_operands)` on blocks of whole lines.
+
+    Each block has three axes: the middle one stands for `axes`, and the last for those after them.
+    """
+    if not out.size:
+        return Plan(lambda *operands, out: None)
+    line = math.prod(x.shape[axes.start : axes.stop]), math.prod(x.shape[axes.stop :])
+    dtype = rules.working(out.dtype)
+
+    def run(x: Any, *others: Any, out: Any) -> None:
+        on_block = with_scratch(lambda *arrays: step(*arrays, *others), dtype, spares)
+        lines = np.asarray(x).reshape(-1, *line)
+        in_blocks(on_block, [lines], out.reshape(-1, *line), math.prod(line))
+
+    return Plan(run)
+
+
 def _along(x: Spec, axis: int) -> range:
     start = rules.positive_axis(axis, max(x.ndim, 1))
     return range(start, start + 1)
@@ -79,7 +98,7 @@ def softmax(x: Spec, *, out: Spec, axis: int, dtype: DType | None) -> Plan:
         np.exp(np.subtract(x, _maxima(x), out), out)
         out /= _sums(out)
 
-    return rowwise(step, x, out, _along(x, axis), spares=0)
+    return _by_lines(step, x, out, _along(x, axis), spares=0)
 
 
 @op(_softmax_arguments, _infer_softmax, **_ROWWISE)
@@ -90,7 +109,7 @@ def log_softmax(x: Spec, *, out: Spec, axis: int, dtype: DType | None) -> Plan:
         np.exp(np.subtract(x, _maxima(x), out), spare)
         out -= np.log(_sums(spare))
 
-    return rowwise(step, x, out, _along(x, axis), spares=1)
+    return _by_lines(step, x, out, _along(x, axis), spares=1)
 
 
 def _layer_norm_arguments(
@@ -144,4 +163,4 @@ def layer_norm(
         if bias is not None:
             rows += bias.reshape(-1)
 
-    return rowwise(step, x, out, range(x.ndim - len(shape), x.ndim), spares=0)
+    return _by_lines(step, x, out, range(x.ndim - len(shape), x.ndim), spares=0)

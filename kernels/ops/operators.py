@@ -25,7 +25,7 @@ def power(x: Any, y: Any, out: Buffer | None = None) -> Buffer:
     if isinstance(x, Buffer) and type(y) in (int, float):
         dtype = x.outline().dtype
         kind = "" if dtype is None else dtype.kind
-        if type(y) is int and y == 2 and kind in ("b", "c"):
+        if type(y) is int and y == 2 and kind in ("b", "f", "c"):
             return elementwise.square(x, out=out)
         if kind == "c" and (type(y), y) in _SHORTCUTS:
             return _SHORTCUTS[type(y), y](x, out=out)

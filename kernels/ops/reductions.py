@@ -122,7 +122,7 @@ def _like(function: Callable[..., Any]) -> dict[str, Any]:
     def model(x: Any, *, ddof: float = 0, dtype: object = None, **attributes: Any) -> Any:
         return function(x.real, **attributes)
 
-    return {"name": function.__name__, "casting": "same_kind", "model": model}
+    return {"name": function.__name__, "casting": "same_kind", "model": model, "memo": True}
 
 
 def _mean(x: Any, *, out: Any, axis: Shape | None, dtype: DType | None, keepdims: bool) -> None:

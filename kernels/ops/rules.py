@@ -11,7 +11,7 @@ from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout, layout_of
 from millstream.memory.spec import DType, Shape, Spec, as_dtype, as_integers
-from millstream.memory.views import normalize_axes
+from millstream.memory.views import normalize_axes, out_of_bounds
 from millstream.streams.copies.transfers import snapshot
 from millstream.streams.task import Task
 
@@ -187,9 +187,7 @@ def check_bounds(indices: Any, length: int, axis: int = 0) -> None:
     if indices.size:
         for index in (int(indices.max()), int(indices.min())):
             if not -length <= index < length:
-                raise IndexError(
-                    f"index {index} is out of bounds for axis {axis} with size {length}"
-                )
+                raise out_of_bounds(index, length, axis)
 
 
 def is_packed(spec: Spec) -> bool:

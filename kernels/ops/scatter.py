@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
+from millstream.kernels.loops.blocks import BLOCK_BYTES
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.builders import Call, Op, op
-from millstream.kernels.ops.multipass import BLOCK_BYTES, workspace_for
 from millstream.kernels.plans.cache import Plan
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import DType, Spec, as_shape
@@ -72,7 +72,7 @@ def scatter_add(values: Spec, ids: Spec, *, out: Spec, size: int) -> Plan:
     # A complex sum is two real ones, for the price of one index.
     pairs = width % 2 == 0 and out.dtype.isnative and out.dtype.char in _PAIRS
     unit = _PAIRS[out.dtype.char] if pairs else out.dtype
-    return _plan_flat(values, ids.size, width // 2 if pairs else width, unit)
+    return _plan_flat(ids.size, width // 2 if pairs else width, unit)
 
 
 def _add_numbers(values: Any, ids: Any, *, out: Any) -> None:
@@ -87,23 +87,22 @@ def _add_rows(values: Any, ids: Any, *, out: Any) -> None:
         target += row
 
 
-def _plan_flat(values: Spec, count: int, width: int, unit: DType) -> Plan:
+def _plan_flat(count: int, width: int, unit: DType) -> Plan:
     """`add.at` is fast only on flat arrays, so each element gets an index of its own."""
     height = max(1, min(count, BLOCK_BYTES // (width * rules.INDEX.itemsize)))
     columns = np.arange(width)
 
-    def run(values: Any, ids: Any, *, out: Any, workspace: Any = None) -> None:
+    def run(values: Any, ids: Any, *, out: Any) -> None:
         ids = np.ravel(ids)
         rules.check_bounds(ids, len(out))
-        if workspace is None:
-            workspace = np.empty((height, width), rules.INDEX)
+        room = np.empty((height, width), rules.INDEX)
         values, out = values.reshape(-1).view(unit), out.reshape(-1).view(unit)
         for start in range(0, count, height):
             rows = ids[start : start + height, None].astype(rules.INDEX) * width
-            places = np.add(rows, columns, workspace[: len(rows)])
+            places = np.add(rows, columns, room[: len(rows)])
             np.add.at(out, places.reshape(-1), values[start * width : (start + height) * width])
 
-    return Plan(run, workspace=workspace_for((height, width), rules.INDEX, values))
+    return Plan(run)
 
 
 def _bincount_arguments(x: object, weights: object = None, minlength: int | None = None) -> Call:

@@ -7,6 +7,8 @@ from millstream.memory.spec import ShapeLike, as_integers
 
 __all__ = ["expand_dims", "flatten", "flip", "ravel", "reshape", "squeeze", "swapaxes", "transpose"]
 
+_BACKWARDS = slice(None, None, -1)
+
 
 def _buffer(x: object) -> Buffer:
     if not isinstance(x, Buffer):
@@ -47,6 +49,8 @@ def flip(x: Buffer, axis: ShapeLike | None = None) -> Buffer:
     axes = None if axis is None else as_integers(axis)
     if _buffer(x).outline().ndim == 0 and not axes:
         return x[()]
+    if axes is None and x.layout is not None:
+        return x[(_BACKWARDS,) * len(x.layout.shape)]
     return x.view_by(lambda layout: views.flip(layout, axes))
 
 

@@ -12,12 +12,11 @@ from millstream.base.options import at_least
 from millstream.base.sites import caller, locate
 from millstream.kernels.axis_order import arranged
 from millstream.kernels.definition import Definition
+from millstream.kernels.launch.core import Binding
 from millstream.kernels.loops import tiles
-from millstream.kernels.loops.direct import direct, is_copy
 from millstream.kernels.plans.adapters import Staging
-from millstream.kernels.plans.cache import Binding, Plan, PlanCache, placement_of, release_plan
+from millstream.kernels.plans.cache import Plan, PlanCache, release_plan
 from millstream.kernels.plans.context import KernelContext
-from millstream.kernels.plans.families import broadcasts
 from millstream.kernels.selection import HOST, Choice, choices
 from millstream.kernels.signature import (
     Form,
@@ -27,13 +26,10 @@ from millstream.kernels.signature import (
     spec_of,
 )
 from millstream.memory.layout import Layout, layout_like, layout_of
-from millstream.memory.spec import Spec
+from millstream.memory.spec import Shape, Spec
 from millstream.streams.engine.core import running
+from millstream.streams.engine.helpers import most_threads
 from millstream.streams.engine.work import Kind
-from millstream.tracing.record.records import Label
-
-CHEAP_ELEMENTS = 1024
-"""A built-in kernel on arrays no larger takes a few microseconds: less than queueing it would."""
 
 
 def obtain(
@@ -56,9 +52,8 @@ def obtain(
         is_op = getattr(context.ops, kernel.name, None) is kernel
         owners = [] if is_op else [kernel]
         plans.keep(key, binding, [*owners, *options.identified], options.nbytes)
-        shared = is_op and key is not None and plans is context.plans and not options.identified
-        if shared and binding.as_defined and binding.by_block:
-            plans.found_family(key, binding)
+        if is_op and plans is context.plans and not options.identified:
+            plans.found_family(binding)
     return binding
 
 
@@ -235,43 +230,41 @@ def _assemble(
             engine=context.engine,
         )
     layouts = [form for form in (*signature.operands, *outputs) if isinstance(form, Layout)]
-    note = "backed off to the CPU" if backed_off else ""
-    small = all(layout.size <= CHEAP_ELEMENTS for layout in layouts)
     alone = not (kernel.gates or kernel.per_worker or backed_off)
     has_scalars = not all(isinstance(form, Layout) for form in signature.operands)
-    label = Label(kernel.name, "kernel", layouts, sum(layout.nbytes for layout in layouts), note)
     unstaged = alone and context.allocator.on_host and not (staged_operands or staged_outputs)
     fills = len(outputs) == 1 and not (several or cleans or signature.adds or signature.written)
-    by_block = spread = None
     fits = fills and all(broadcasts(each.shape, outputs[0].shape) for each in layouts)
-    if plan.divisible and unstaged and fits and (kernel.pure or workspace is None):
-        by_block, arity = plan.run, len(signature.operands)
-        spread = tiles.spread(arity, outputs[0], label, context.engine.executor)
-    as_defined = unstaged and not guarded and choice.implementation is kernel.implementations[0]
-    if as_defined and small and len(outputs) == 1 and (call is kernel.ufunc or is_copy(call)):
-        call = direct(call, signature.operands, outputs[0]) or call
+    is_divisible = plan.divisible and unstaged and fits and workspace is None
+    recipe = None
+    if kernel.recipe is not None and unstaged and not guarded and len(outputs) == 1:
+        is_own = choice.implementation is kernel.implementations[0]
+        if is_own and outputs[0].dtype == results[0].dtype:
+            recipe = kernel.recipe(*signature.operands, out=outputs[0], **signature.attributes)
     return Binding(
-        label,
+        kernel.name,
         call,
+        layouts,
         outputs,
         tuple(scratch),
         tuple(cleans),
         several,
-        # A shared launch may outlast its `run`, and a cheap one is over when that returns.
-        placement=placement_of(
-            cheap=kernel.inline and small and alone and spread is None,
-            built_in=kernel.inline,
-            native=not backed_off,
-            nbytes=label.nbytes,
-        ),
         built_in=kernel.inline,
+        alone=alone,
+        backed_off=backed_off,
         on_host=on_host,
-        as_defined=as_defined,
         gates=kernel.gates,
         check=plan.check if has_scalars else None,
-        by_block=by_block,
-        spread=spread,
+        recipe=recipe,
+        by_block=plan.run if is_divisible else None,
+        threads=most_threads(context.engine.executor) if is_divisible else 1,
+        weight=tiles.weight(kernel.name),
     )
+
+
+def broadcasts(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(own in (1, full) for own, full in pairs)
 
 
 def _workspace_layout(workspace: int | Spec) -> Layout:

@@ -1,5 +1,6 @@
 """Exact sets of bytes, for strided views whose extents interleave."""
 
+import contextlib
 import functools
 from typing import TYPE_CHECKING, Self
 
@@ -27,6 +28,8 @@ class ByteSet:
     def of(cls, layout: "Layout", offset: int) -> Self:
         if not layout.size:
             return cls(np.empty(0, np.int64))
+        if layout.pattern is not None:
+            return cls(layout.pattern.edges + offset)
         width = layout.dtype.itemsize
         starts = np.array([offset + layout.low], np.int64)
         for stride, length in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
@@ -81,8 +84,8 @@ def overlap(first: "Layout", second: "Layout", distance: int) -> bool:
         return True
     if not Footprint.of(first, 0).meets(Footprint.of(second, distance)):
         return False
-    try:
-        phantoms = _Phantom(first, 0), _Phantom(second, distance)
-        return bool(np.shares_memory(*phantoms, max_work=100_000))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return bool(ByteSet.of(first, 0) & ByteSet.of(second, distance))
+    if first.pattern is None and second.pattern is None:
+        with contextlib.suppress(np.exceptions.TooHardError):
+            phantoms = _Phantom(first, 0), _Phantom(second, distance)
+            return bool(np.shares_memory(*phantoms, max_work=100_000))  # type: ignore[arg-type]
+    return bool(ByteSet.of(first, 0) & ByteSet.of(second, distance))

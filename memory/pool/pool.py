@@ -197,7 +197,7 @@ class Pool:
         return block
 
     def _assign(self, lease: Lease, block: Block, layout: Layout) -> Block:
-        if block.layout is not layout:
+        if block.layout is not layout or block.array is None:
             block.array = self.allocator.array(block.segment, block.offset, layout)
             block.layout = layout
         lease.base = block.offset

@@ -217,10 +217,10 @@ async def test_debug_runs_a_ready_task_inside_submit_and_raises_there():
 
 async def test_a_launch_that_workers_share_is_never_taken_for_a_cheap_one(monkeypatch):
     monkeypatch.setattr("millstream.kernels.loops.tiles.SHARED_BYTES", 64)
-    monkeypatch.setattr("millstream.streams.engine.helpers.most_threads", lambda executor: 2)
+    monkeypatch.setattr("millstream.kernels.plans.binding.most_threads", lambda executor: 2)
     finish = []
 
-    def share(node, blocks, job, *, threads):
+    def share(node, blocks, job, *, threads, then):
         """As when a helper is still at work after the leader has run out of blocks."""
         finish.append(lambda: node.engine.resolve(node, [job(0, n) for n in range(blocks)]))
         return PENDING

@@ -2,22 +2,21 @@
 
 import math
 
-from millstream.kernels.graphs.passes.order import conflicts, predecessors
+from millstream.kernels.graphs.core import GraphStep, KernelStep
+from millstream.kernels.graphs.passes.order import MOST_VIEWS, conflicts, predecessors
 from millstream.kernels.graphs.program import (
     CollectiveStep,
     DynamicStep,
     FusedStep,
-    GraphStep,
-    KernelStep,
     LaneName,
     Program,
     counted,
 )
-from millstream.kernels.loops import tiles
 
 WORTHWHILE = 400.0
 """The least time, in microseconds, that a branch must save: a few times what its waits cost."""
 
+_LEAST_SHARE = 1 / 400  # Of that, for a step to count at all.
 _MOST_BRANCHES = 4
 _BYTES_PER_MICROSECOND = 40_000
 _PRODUCTS_PER_MICROSECOND = 50_000
@@ -30,9 +29,14 @@ def assign(program: Program) -> str:
         for step in program.steps:
             step.lane = ("comm" if isinstance(step, CollectiveStep) else "branch", step.stream, 0)
     # An asynchronous device would have to stop for the host, which costs more than it gains.
-    costs = [cost(step) if _leaves_cores(step) else 0 for step in program.steps]
-    if not program.asynchronous and sum(costs) >= 2 * WORTHWHILE:
-        _spread(program.steps, costs, by_stream=communicates)
+    if not program.asynchronous:
+        least = _LEAST_SHARE * WORTHWHILE * _BYTES_PER_MICROSECOND
+        costs = [
+            cost(step) if (step.nbytes > least or step.effects) and _leaves_cores(step) else 0
+            for step in program.steps
+        ]
+        if sum(costs) >= 2 * WORTHWHILE:
+            _spread(program.steps, costs, by_stream=communicates)
     lanes = {step.lane for step in program.steps}
     talking = sum(lane is not None and lane[0] == "comm" for lane in lanes)
     if len(lanes) <= 1:
@@ -63,7 +67,7 @@ def _by_round(program: Program) -> list[GraphStep]:
 
 def _spread(steps: list[GraphStep], costs: list[float], *, by_stream: bool) -> None:
     """A step follows its latest predecessor, unless that lane is busy and its branch is long."""
-    before = predecessors(steps)
+    before = predecessors(steps, MOST_VIEWS)
     weights = list(costs)  # With the longest run of steps that wait for nothing else.
     for position in reversed(range(len(steps))):
         if len(before[position]) == 1:
@@ -100,9 +104,10 @@ def _leaves_cores(step: GraphStep) -> bool:
 def cost(step: GraphStep) -> float:
     """A guess at its time on one core, in microseconds."""
     members = step.members if isinstance(step, FusedStep) else [step]
-    if all(isinstance(each, KernelStep) and each.binding.by_block for each in members):
-        return sum(tiles.effort(each.label) for each in members) / _BYTES_PER_MICROSECOND
-    moving = step.label.nbytes / _BYTES_PER_MICROSECOND
+    divisible = [e.binding for e in members if isinstance(e, KernelStep) and e.binding.by_block]
+    if divisible:
+        return sum(each.nbytes * each.weight for each in divisible) / _BYTES_PER_MICROSECOND
+    moving = step.nbytes / _BYTES_PER_MICROSECOND
     if isinstance(step, KernelStep | DynamicStep) and not step.kernel.inline:
         return moving + WORTHWHILE  # A user's kernel may take any time.
     if isinstance(step, KernelStep) and step.kernel.name == "matmul":

@@ -6,10 +6,10 @@ the collectives, their sizes, and whether an all-reduce needs the result of one 
 
 from collections.abc import Hashable
 
+from millstream.kernels.graphs.core import GraphStep
 from millstream.kernels.graphs.passes.order import conflicts, predecessors
 from millstream.kernels.graphs.program import (
     CollectiveStep,
-    GraphStep,
     Program,
     counted,
     total_label,
@@ -52,8 +52,8 @@ def fill(program: Program) -> str:
         return "no two all-reduces can share a call"
     for bucket in fused:
         last = bucket[-1]  # By its turn, all the operands are ready.
-        last.operands = [each for step in bucket for each in step.operands]
-        last.outs = [out for step in bucket for out in step.outs]
+        last.operands = tuple(each for step in bucket for each in step.operands)
+        last.outs = tuple(out for step in bucket for out in step.outs)
         last.label = total_label("all_reduce", [*last.operands, *last.outs], "collective")
     absorbed: set[GraphStep] = {step for bucket in fused for step in bucket[:-1]}
     program.steps = [step for step in (*order, *deferred) if step not in absorbed]

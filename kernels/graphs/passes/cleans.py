@@ -1,25 +1,21 @@
 """Insert the atomic cleans that accumulating kernels need, and merge neighbouring ones."""
 
+import numpy as np
+
+from millstream.kernels.graphs.core import GraphStep, KernelStep, View
 from millstream.kernels.graphs.program import (
-    Base,
     CleanStep,
-    DynamicStep,
-    GraphStep,
-    KernelStep,
     Program,
-    View,
     counted,
     total_label,
 )
-from millstream.kernels.graphs.replay.accesses import Cover
-from millstream.kernels.plans.adapters import Staging
+from millstream.memory.layout import layout_of
 
 
 def insert(program: Program) -> str:
-    """Also reports on the selection of kernels, which recording has made."""
     steps: list[GraphStep] = []
     for step in program.steps:
-        if isinstance(step, KernelStep) and step.cleans:
+        if type(step) is KernelStep and step.cleans:
             label = total_label("atomic_clean", step.cleans)
             steps.append(
                 CleanStep(label=label, site=step.site, stream=step.stream, outs=step.cleans)
@@ -27,19 +23,13 @@ def insert(program: Program) -> str:
             step.cleans = ()
         steps.append(step)
     inserted, program.steps = len(steps) - len(program.steps), steps
-
-    calls = [step.binding.call for step in steps if isinstance(step, KernelStep)]
-    staged = [each for each in calls if isinstance(each, Staging)]
-    casts = sum(len(each.staged_operands) + len(each.staged_outputs) for each in staged)
-    late = sum(isinstance(step, DynamicStep) for step in steps)
-    return (
-        f"planned {counted(len(calls), 'kernel')}, with {counted(casts, 'cast')} and "
-        f"{counted(inserted, 'atomic clean')}" + (f"; {late} of dynamic shape" if late else "")
-    )
+    return f"inserted {counted(inserted, 'atomic clean')}"
 
 
 def merge(program: Program) -> str:
     """Cleans are neighbours if only accumulating kernels, on other bytes, stand between them."""
+    if not program.has(CleanStep):
+        return "none"
     steps: list[GraphStep] = []
     first: CleanStep | None = None
     between: list[View] = []
@@ -49,7 +39,7 @@ def merge(program: Program) -> str:
             first = None
         if isinstance(step, CleanStep) and not step.late:
             if first and not any(out.overlaps(view) for out in step.outs for view in between):
-                first.outs = [*first.outs, *step.outs]
+                first.outs += step.outs
                 continue
             first, between = step, []
         elif isinstance(step, KernelStep) and step.kernel.accumulates:
@@ -66,7 +56,19 @@ def merge(program: Program) -> str:
 
 def _join_adjacent(clean: CleanStep) -> None:
     clean.label = total_label("atomic_clean", clean.outs)
-    covers: dict[Base, Cover] = {}
-    for out in clean.outs:
-        covers.setdefault(out.base, Cover(out.base)).add(out)
-    clean.outs = [view for cover in covers.values() for view in cover.views()]
+    outs: list[View] = []
+    numbers = {out.base: position for position, out in enumerate(clean.outs)}
+    for out in sorted(clean.outs, key=lambda each: (numbers[each.base], each.offset)):
+        last = outs[-1] if outs else None
+        if last and last.base is out.base and _end(last) == out.offset and (end := _end(out)):
+            outs[-1] = View(
+                out.base, layout_of((end - last.offset,), np.dtype("uint8")), last.offset
+            )
+        else:
+            outs.append(out)
+    clean.outs = tuple(outs)
+
+
+def _end(view: View) -> int | None:
+    """If it has no gaps."""
+    return view.offset + view.layout.nbytes if view.layout and view.layout.contiguous else None

@@ -2,18 +2,21 @@
 
 import numpy as np
 
-from millstream.kernels.graphs.program import GraphStep, KernelStep, Program, View, listed
+from millstream.kernels.graphs.core import GraphStep, KernelStep, View, survey
+from millstream.kernels.graphs.program import (
+    Program,
+    listed,
+)
 
 
 def drop(program: Program) -> str:
-    live = program.returned
+    live = program.returned | {base for base in survey(program.steps) if base.external}
     kept: list[GraphStep] = []
     dropped: list[GraphStep] = []
     for step in reversed(program.steps):
-        needed = any(view.base.external or view.base in live for view in step.writes)
-        if needed or step.effects or step.written or _could_fail(step):
-            live -= {view.base for view in step.writes if view.whole}
-            live |= {view.base for view in step.reads}
+        if not live.isdisjoint(step.targets) or step.effects or step.written or _could_fail(step):
+            live.difference_update(step.replaced)
+            live.update(step.sources)
             kept.append(step)
         else:
             dropped.append(step)

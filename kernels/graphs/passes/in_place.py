@@ -3,49 +3,47 @@
 A matmul's bias and activation so work on the product where it lies, while it is still in cache.
 """
 
-from millstream.kernels.graphs.program import Base, GraphStep, KernelStep, Program, View, counted
+from millstream.kernels.graphs.core import Base, GraphStep, KernelStep, View, survey
+from millstream.kernels.graphs.program import (
+    Program,
+    counted,
+)
 from millstream.kernels.ops.copies import assign
 
-LEAST_BYTES = 4 << 10
-"""Below this, NumPy's check of the overlap costs more than the cache gives."""
+LEAST_BYTES = 16 << 10
+"""Below this, the operand and the result both stay in the first-level cache."""
 
 
 def overwrite(program: Program) -> str:
-    users: dict[Base, list[GraphStep]] = {}
-    for step in program.steps:
-        for view in (*step.reads, *step.writes):
-            users.setdefault(view.base, []).append(step)
+    large = [(at, step) for at, step in enumerate(program.steps) if step.nbytes >= LEAST_BYTES]
+    if not large:
+        return "none"
+    survey(program.steps)
     lent = program.lent
     apart = program.returned | lent
     merged: dict[Base, Base] = {}
     copies: set[GraphStep] = set()
-    for step in program.steps:
+    for position, step in large:
         if not (isinstance(step, KernelStep) and step.binding.by_block):
             continue
-        out = step.outs[0]
-        if (
-            not _is_temporary(out)
-            or users[out.base][0] is not step
-            or out in step.reads
-            or out.base in lent
-        ):
+        out, reads = step.outs[0], step.reads
+        if not _is_temporary(out) or out.base.first != position or out in reads or out.base in lent:
             continue
-        for view in step.reads:
-            others = users[view.base]
+        for view in reads:
+            base = view.base
             if (
-                _is_temporary(view)
-                and view.layout is out.layout
-                and view.base not in apart
-                and others[-1] is step
-                and all(other.stream == step.stream for other in others)
-                and all(each == view for each in step.reads if each.base is view.base)
+                view.layout is out.layout
+                and (base.last, base.stream) == (position, step.stream)
+                and _is_temporary(view)
+                and base not in apart
+                and all(each == view for each in reads if each.base is base)
             ):
-                merged[out.base] = merged.get(view.base, view.base)
+                merged[out.base] = merged.get(base, base)
                 if step.binding.by_block is assign:
                     copies.add(step)
                 break
     program.steps = [step for step in program.steps if step not in copies]
-    program.rewrite(lambda view: view._replace(base=merged.get(view.base, view.base)))
+    program.rename(merged)
     return f"{counted(len(merged), 'result')} written over an operand" if merged else "none"
 
 

@@ -4,7 +4,13 @@ from collections.abc import Hashable, Sequence
 
 import attrs
 
-from millstream.kernels.graphs.program import Base, CollectiveStep, GraphStep, View
+from millstream.kernels.graphs.core import Base, GraphStep, View
+from millstream.kernels.graphs.program import (
+    CollectiveStep,
+)
+
+MOST_VIEWS = 32
+"""Of one base, to tell apart. With no limit, every step may be compared with every other."""
 
 
 @attrs.define
@@ -13,13 +19,21 @@ class _Users:
     readers: list[int] = attrs.field(factory=list)
 
 
-def conflicts(steps: Sequence[GraphStep]) -> list[set[int]]:
-    """For each step, the earlier ones that share bytes with it, and so must end before it."""
+def conflicts(steps: Sequence[GraphStep], most_views: int | None = None) -> list[set[int]]:
+    """For each step, the earlier ones that share bytes with it, and so must end before it.
+
+    A step that finds more than `most_views` of a base in use is taken to write all of that.
+    """
     history: dict[Base, dict[View, _Users]] = {}
     found = []
     for position, step in enumerate(steps):
         before: set[int] = set()
         accesses = [(view, False) for view in step.reads] + [(view, True) for view in step.writes]
+        for base in {view.base for view, _ in accesses} if most_views else ():
+            if len(history.get(base, ())) > (most_views or 0):
+                for users in history.pop(base).values():
+                    before.update(users.readers, () if users.writer is None else (users.writer,))
+                accesses.append((View(base, None), True))
         for view, writing in accesses:
             for base in (view.base, *view.base.aliases):
                 for other, users in history.get(base, {}).items():
@@ -36,14 +50,14 @@ def conflicts(steps: Sequence[GraphStep]) -> list[set[int]]:
     return found
 
 
-def predecessors(steps: Sequence[GraphStep]) -> list[set[int]]:
+def predecessors(steps: Sequence[GraphStep], most_views: int | None = None) -> list[set[int]]:
     """The conflicts, and the order that each recorded stream gave to its steps with effects.
 
     Collectives are in one order and kernels in another, so that a kernel which only one rank runs
     can't change that rank's buckets. A barrier is in both. Steps that share an object keep their
     order on whichever streams they are, and so does a kernel whose stream has waited for another.
     """
-    found = conflicts(steps)
+    found = conflicts(steps, most_views)
     last: dict[Hashable, int] = {}
     kernels = {(step.stream, False) for step in steps}
     for position, step in enumerate(steps):

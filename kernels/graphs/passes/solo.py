@@ -1,9 +1,12 @@
 """In a group of one there is nobody to wait for, so a reduction or a broadcast is a plain copy."""
 
-from millstream.kernels.graphs.program import CollectiveStep, CopyStep, GraphStep, Program, counted
+from millstream.kernels.graphs.core import GraphStep
+from millstream.kernels.graphs.program import CollectiveStep, CopyStep, Program, counted
 
 
 def simplify(program: Program) -> str:
+    if not program.communicates:
+        return "none"
     copies = {step: _copy(step) for step in program.steps if _is_copy(step)}
     program.steps = [copies.get(step, step) for step in program.steps]
     return f"{counted(len(copies), 'collective')} with no peer to wait for" if copies else "none"

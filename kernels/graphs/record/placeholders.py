@@ -5,26 +5,11 @@ from typing import NoReturn, Self
 
 from millstream.base.errors import ClosedError, DTypeError, UsageError
 from millstream.base.sites import Site, caller, quote
+from millstream.kernels.graphs.core import PlaceholderLease
 from millstream.memory.buffer import Buffer
-from millstream.memory.core import Lease, Owner, Returns, Storage
+from millstream.memory.core import Owner
 from millstream.streams.engine.core import Outcome
 from millstream.streams.task import Task
-
-
-class PlaceholderLease(Lease):
-    """A lease of memory that only replays will have."""
-
-    __slots__ = ("expired", "graph")
-
-    def __init__(self, owner: Owner, graph: str) -> None:
-        # It lists its buffers, so that those which the function keeps can be found.
-        super().__init__(owner, Returns(), None, Storage(None), buffers=[])
-        self.graph = graph
-        self.expired = False
-
-    def expire(self) -> None:
-        self.expired = True
-        self.free()
 
 
 class Placeholder(Buffer):

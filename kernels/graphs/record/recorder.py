@@ -1,6 +1,5 @@
 """Takes down what a function submits, in place of running it."""
 
-import contextvars
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,23 +13,19 @@ from millstream.base.sites import Site
 from millstream.kernels.collectives.core import Participation
 from millstream.kernels.collectives.plan import describe_early, foresee_dtype
 from millstream.kernels.collectives.request import CollectiveRequest, Role
-from millstream.kernels.graphs.ambient import set_since
 from millstream.kernels.graphs.call import alignment_of
+from millstream.kernels.graphs.core import Base, GraphStep, KernelStep, PlaceholderLease, Tape, View
 from millstream.kernels.graphs.program import (
-    Base,
+    Anchor,
     CleanStep,
     CollectiveStep,
     CopyStep,
     DynamicStep,
-    GraphStep,
-    KernelStep,
     UploadStep,
-    View,
     total_label,
 )
 from millstream.kernels.graphs.record.placeholders import (
     Placeholder,
-    PlaceholderLease,
     RecordedTask,
     refusal,
 )
@@ -58,33 +53,30 @@ from millstream.streams.sink import Request
 from millstream.streams.task import Task
 
 
-class Recorder:
+class Recorder(Tape):
     """The `Sink` of one call."""
 
+    context: KernelContext
+    dependents: Dependents
+
     def __init__(self, name: str, context: KernelContext) -> None:
-        self.name = name
-        self.context = context
-        self.steps: list[GraphStep] = []
+        super().__init__(name, context, Dependents(context), Placeholder)
         self.arguments: list[Base] = []
-        self._outer = contextvars.copy_context()
-        self._streams: dict[BaseStream, int] = {}
+        self.nbytes = 0  # Of the arrays and strings among the steps' attributes.
         self._waiting: set[int] = set()  # The streams whose next step with effects `waits`.
-        self._dependents = Dependents(context)
-        self._placeholders: dict[Any, Base] = {}
-        self._captured: dict[Lease | Pending, Base] = {}
         self._stood_in: list[tuple[Buffer, Buffer]] = []  # Each argument, and what it was.
         self._sharing: dict[Lease, list[Base]] = {}  # The external bases of each real lease.
 
     @property
-    def captured(self) -> list[Buffer]:
-        return [base.buffer for base in self._captured.values() if base.buffer is not None]
+    def captured_buffers(self) -> list[Buffer]:
+        return [base.buffer for base in self.captured.values() if base.buffer is not None]
 
     @bracket
     def listening(self) -> Iterator[None]:
         """Divert this thread's devices: the others too, lest their work be silently left out."""
         contexts, outer = ambient.neighbours(), self.context.dependents
         try:
-            self.context.dependents = self._dependents
+            self.context.dependents = self.dependents
             for context in contexts:
                 context.sink = self
             yield
@@ -96,18 +88,17 @@ class Recorder:
 
     def survivors(self) -> list[Buffer]:
         """The placeholders that something still refers to, but for those that have been freed."""
-        leases = [lease for lease in self._placeholders if lease.owner is not None]
-        found = [(lease, reference()) for lease in leases for reference in lease.buffers or ()]
-        return [each for lease, each in found if each is not None and each.lease is lease]
+        return [each for each in self.placeholders() if each.lease.owner is not None]
 
     def expire(self) -> None:
         """Any placeholder that has not become a buffer by now never will."""
         self._restore_arguments()  # In case Ctrl-C has cut that short.
-        for lease in self._placeholders:
-            lease.expire()
+        for buffer in self.placeholders():
+            buffer.lease.expired = True
+            buffer.lease.free()
 
     def separate_elements(self) -> None:
-        self._dependents.separate_all()
+        self.dependents.separate_all()
 
     def stand_in(self, buffers: Sequence[Buffer], overlaps: Sequence[Any]) -> None:
         """Make a call's buffers placeholders while it listens, given the pairs that overlap.
@@ -127,7 +118,7 @@ class Recorder:
             elif (pending := real.pending) is not None:
                 buffer.move_to(self._unknown(base, pending.outline))
             else:
-                buffer.move_to(self._known(base))
+                buffer.move_to(self.known(base))
             buffer.read_only = real.read_only and ReadOnly(real.read_only.reason)
         for first, second, _ in overlaps:
             _alias(self.arguments[first], self.arguments[second])
@@ -138,18 +129,11 @@ class Recorder:
             buffer.read_only = real.read_only
         self._stood_in = []
 
-    def view(self, buffer: Buffer) -> View:
-        buffer.check_use(self.context)
-        base = self._placeholders.get(buffer.lease)
-        if base is None:
-            return View(self._capture(buffer), buffer.layout, buffer.offset)
-        return View(base, buffer.layout, buffer.offset, buffer.pending)
-
     # What the rest of the library hands over.
 
     def allocate(self, owner: object, layout: Layout, site: Site) -> Buffer:
         self._check_device(owner, site)
-        return self._known(Base("temporary", layout))
+        return self.known(Base("temporary", layout))
 
     def take(self, request: Request) -> Task:
         match request:
@@ -169,7 +153,7 @@ class Recorder:
         return RecordedTask.of(self.name, out)
 
     def wait(self, stream: BaseStream) -> None:
-        self._waiting.add(self._streams.setdefault(stream, len(self._streams)))
+        self._waiting.add(self.number_of(stream))
 
     def refuse(self, node: Node, site: Site) -> UsageError:
         if node.kind is Kind.FUNCTION:
@@ -182,7 +166,7 @@ class Recorder:
     def _upload(self, stream: BaseStream, values: HostArray, out: Buffer, site: Site) -> Task:
         common, outs = self._origin(stream, site), [self.view(out)]
         label = total_label("upload", outs, "copy")
-        return self._add(UploadStep(label=label, outs=outs, values=values, **common), out)
+        return self._added(UploadStep(values, label=label, outs=outs, **common), out)
 
     def _copy(self, stream: BaseStream, source: Buffer, out: Buffer, site: Site) -> Task:
         operands, outs = [self.view(source)], [self.view(out)]
@@ -194,7 +178,7 @@ class Recorder:
         self, stream: BaseStream, buffers: Sequence[Buffer], out: object, site: Site
     ) -> Task:
         common, outs = self._origin(stream, site), [self.view(buffer) for buffer in buffers]
-        return self._add(
+        return self._added(
             CleanStep(label=total_label("atomic_clean", outs), outs=outs, **common), out
         )
 
@@ -216,80 +200,67 @@ class Recorder:
         if request.counts is not None and not has_counts:
             fixed["counts"] = keep(request.counts)
         step = CollectiveStep(
+            collective,
+            fixed,
             label=total_label(request.name, [*operands, *outs], "collective"),
             operands=operands,
             outs=outs,
-            effects=True,
-            collective=collective,
-            keywords=fixed,
             count=request.count if request.count > 1 else 0,
             has_counts=has_counts,
             allocates=request.outs is None and any(out.layout is None for out in outs),
             **common,
         )
-        return self._add(step, pack(buffers, request.several))
+        return self._added(step, pack(buffers, request.several))
 
     def _launch(self, request: KernelCall, plans: PlanCache | None) -> Task:
-        kernel, origin = request.kernel, self._origin(request.stream, request.site)
+        kernel = request.kernel
+        self._check_device(request.stream.context, request.site)
         request.intake.commit(None)
-        operands = [
-            self.view(each) if isinstance(each, Buffer) else each for each in request.operands
-        ]
         attributes = keep_attributes(request.attributes)
         options = attributes_key(attributes)
-        common: dict[str, Any] = {
-            **origin,
-            "operands": operands,
-            "written": request.written,
-            "adds": request.adds,
-            "gates": kernel.gates,
-            "settings": set_since(self._outer),
-            "shares": [id(each) for each in (*options.identified, *options.unknown)],
-            "kernel": kernel,
-            "attributes": attributes,
-        }
-        record = self._dynamic_launch if request.is_dynamic else self._call
-        step, out = record(request, plans, common)
+        step, out = (self._dynamic_launch if request.is_dynamic else self._call)(request, plans)
+        step.written, step.adds, step.attributes = request.written, request.adds, attributes
+        step.shares = tuple(id(each) for each in (*options.identified, *options.unknown))
+        self.nbytes += options.nbytes
         step.effects = not (kernel.pure and step.outs) or bool(step.shares)
         if not kernel.pure:
             reads, writes = step.reads, step.writes
-            self._dependents.refuse_lagging(
+            self.dependents.refuse_lagging(
                 functools.partial(self._touches, reads), functools.partial(self._touches, writes)
             )
         if step.effects and step.stream in self._waiting:
             self._waiting.remove(step.stream)
             step.waits = True
-        return self._add(step, out)
+        return self._added(step, out)
 
-    def _add(self, step: GraphStep, out: object) -> Task:
-        if not self._dependents.any:
-            self.steps.append(step)
-            return self.task(out)
-        touches = functools.partial(self._touches, step.writes)
-        self._dependents.before_write(touches)
-        self.steps.append(step)
-        self._dependents.after_write(touches, list(self._streams)[step.stream])
+    def _added(self, step: GraphStep, out: object) -> Task:
+        self.add(step)
         return self.task(out)
+
+    def add(self, step: GraphStep) -> None:
+        if not self.dependents.any:
+            self.steps.append(step)
+            return
+        touches = functools.partial(self._touches, step.writes)
+        self.dependents.before_write(touches)
+        self.steps.append(step)
+        self.dependents.after_write(touches, list(self.streams)[step.stream])
 
     def _touches(self, writes: Sequence[View], buffer: Buffer) -> bool:
         """Unlike `view`, this captures nothing."""
-        lease = buffer.lease
-        if lease in self._placeholders:
-            views = [View(self._placeholders[lease], buffer.layout, buffer.offset)]
+        lease, layout = buffer.lease, buffer.layout
+        if isinstance(lease, PlaceholderLease):
+            views = [View(lease.stands_for, layout, buffer.offset)]
         else:
             views = [
-                View(
-                    base,
-                    buffer.layout if base is self._captured.get(lease) else None,
-                    buffer.offset,
-                )
+                View(base, layout if base is self.captured.get(lease) else None, buffer.offset)
                 for base in self._sharing.get(lease, ())
             ]
         return any(each.overlaps(view) for each in writes for view in views)
 
     def _origin(self, stream: BaseStream, site: Site) -> dict[str, Any]:
         self._check_device(stream.context, site)
-        return {"site": site, "stream": self._streams.setdefault(stream, len(self._streams))}
+        return {"site": site, "stream": self.number_of(stream)}
 
     def _received(self, request: CollectiveRequest, role: Role, layouts: Any) -> list[Buffer]:
         """The outputs of a collective that has no `out=`."""
@@ -300,81 +271,68 @@ class Recorder:
             if role.receives:
                 return [self._dynamic(Outline(each)) for each in dtypes or [None] * request.count]
             layouts = [layout_of((0,), np.dtype(dtype)) for dtype in dtypes]
-        return [self._known(Base("temporary", layout)) for layout in layouts]
+        return [self.known(Base("temporary", layout)) for layout in layouts]
 
     def _dynamic(self, outline: Outline) -> Buffer:
         """An output that its step is to allocate."""
         return self._unknown(Base("dynamic", None), outline)
 
-    def _call(
-        self, request: KernelCall, plans: PlanCache | None, common: dict[str, Any]
-    ) -> tuple[GraphStep, Any]:
-        kernel, operands = request.kernel, common["operands"]
-        signature = request.signature()
+    def _call(self, request: KernelCall, plans: PlanCache | None) -> tuple[KernelStep, Any]:
+        kernel, signature = request.kernel, request.signature()
         if request.outs and not (kernel.elementwise and not kernel.accumulates):
             # Placeholders never share a lease, so the request can't see that arguments overlap.
-            inputs = [each for each in operands if type(each) is View]
+            inputs = [self.view(each) for each in request.buffers]
             aliased = any(self.view(out).overlaps(each) for out in request.outs for each in inputs)
             signature = attrs.evolve(signature, aliased=aliased)
         binding = obtain(kernel, self.context, signature, plans)
+        operands = tuple(request.operands)
         if binding.check is not None:
-            binding.check(*(_blank(each) if type(each) is View else each for each in operands))
-        buffers = request.outs or [self._known(Base("temporary", e)) for e in binding.outputs]
-        if request.outs is None:
-            buffers = [as_result(kernel, each) for each in buffers]
-        outs = [self.view(buffer) for buffer in buffers]
-        scratch = [Base("temporary", layout).root for layout in binding.scratch]
-        step = KernelStep(
-            label=binding.label,
-            binding=binding,
-            outs=outs,
-            scratch=scratch,
-            cleans=[(*outs, *scratch)[place] for place in binding.cleans],
-            **common,
-        )
-        return step, pack(buffers, binding.several)
+            binding.check(
+                *(_blank(each) if isinstance(each, Buffer) else each for each in operands)
+            )
+        outs = request.outs or tuple(self.result(kernel, each) for each in binding.outputs)
+        step = self.kernel_step(kernel, binding, request.stream, operands, outs, request.site)
+        return step, pack(outs, binding.several)
 
     def _dynamic_launch(
-        self, request: KernelCall, plans: PlanCache | None, common: dict[str, Any]
-    ) -> tuple[GraphStep, Any]:
+        self, request: KernelCall, plans: PlanCache | None
+    ) -> tuple[DynamicStep, Any]:
+        kernel = request.kernel
         trial = DynamicLaunch(request, plans)  # It raises what a submit would.
         if request.outs is None:
             foreseen, several = trial.foresee(request)
-            buffers = [as_result(request.kernel, self._dynamic(each)) for each in foreseen]
+            buffers = [as_result(kernel, self._dynamic(each)) for each in foreseen]
         else:
             buffers, several = list(request.outs), len(request.outs) > 1
-        outs = [self.view(buffer) for buffer in buffers]
         step = DynamicStep(
-            label=trial.label, plans=plans, outs=outs, allocates=not request.outs, **common
+            kernel,
+            plans,
+            allocates=not request.outs,
+            label=trial.label,
+            operands=[self.view(e) if isinstance(e, Buffer) else e for e in request.operands],
+            outs=[self.view(buffer) for buffer in buffers],
+            gates=kernel.gates,
+            settings=self.settings(),
+            **self._origin(request.stream, request.site),
         )
         return step, pack(buffers, several)
 
-    def _lease_for(self, base: Base) -> PlaceholderLease:
-        lease = PlaceholderLease(self.context, self.name)
-        self._placeholders[lease] = base
-        return lease
-
-    def _known(self, base: Base) -> Buffer:
-        lease = self._lease_for(base)
-        return Placeholder(lease, base.layout)
-
     def _unknown(self, base: Base, outline: Outline) -> Buffer:
         pending = Pending(DynamicShape(self.context.allocator), outline)
-        return Placeholder.awaiting(self._lease_for(base), pending)
+        return Placeholder.awaiting(self.lease_for(base), pending)
 
-    def _capture(self, buffer: Buffer) -> Base:
-        lease, pending = buffer.lease, buffer.pending
-        base = self._captured.get(pending or lease)
-        if base is None:
-            layout = None if pending or lease.block is None else lease.block.layout
-            # A view of its own, which `free_parts` can't move to a lease that covers less.
-            own = buffer.twin()
-            own.read_only = None
-            base = self._captured[pending or lease] = Base("captured", layout, own)
-            sharing = self._sharing.setdefault(lease, [])
-            for other in sharing:
-                _alias(base, other)
-            sharing.append(base)
+    def capture(self, buffer: Buffer) -> Base:
+        lease, pending, block = buffer.lease, buffer.pending, buffer.lease.block
+        # A view of its own, which `free_parts` can't move to a lease that covers less.
+        own = buffer.twin()
+        own.read_only = None
+        base = Base("captured", None if pending or block is None else block.layout, own)
+        base.anchor = None if pending or block is None else Anchor(block.segment, lease.base)
+        self.captured[pending or lease] = base
+        sharing = self._sharing.setdefault(lease, [])
+        for other in sharing:
+            _alias(base, other)
+        sharing.append(base)
         return base
 
     def _check_device(self, device: object, site: Site) -> None:
@@ -384,11 +342,10 @@ class Recorder:
 
 
 def _alias(first: Base, second: Base) -> None:
-    first.aliases.append(second)
-    second.aliases.append(first)
+    first.aliases += (second,)
+    second.aliases += (first,)
 
 
-def _blank(view: View) -> HostArray:
-    """An array like the view, for a plan's check of the scalars beside it."""
-    assert view.layout is not None
-    return np.broadcast_to(np.zeros((), view.layout.dtype), view.layout.shape)
+def _blank(buffer: Buffer) -> HostArray:
+    """An array like the buffer, for a plan's check of the scalars beside it."""
+    return np.broadcast_to(np.zeros((), buffer.dtype), buffer.shape)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from millstream.kernels.graphs.core import View
 from millstream.kernels.graphs.guards.walk import Walk
-from millstream.kernels.graphs.program import View
 from millstream.kernels.graphs.record.recorder import Recorder
 from millstream.kernels.values import Key, transform, value_parts
 from millstream.memory.buffer import Buffer

@@ -2,12 +2,11 @@
 
 from typing import Any
 
+from millstream.kernels.graphs.core import GraphStep, View
 from millstream.kernels.graphs.program import (
     CollectiveStep,
     DynamicStep,
-    GraphStep,
     UploadStep,
-    View,
 )
 from millstream.kernels.graphs.replay.table import Roots, buffer_of
 from millstream.kernels.launch.call import KernelCall

@@ -1,30 +1,23 @@
 """Steps in the form that runs fastest, and the task that runs them."""
 
-import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import copy_context
 from operator import length_hint
 from typing import Any
 
-from millstream.kernels.graphs.program import (
-    CleanStep,
-    CopyStep,
-    FusedStep,
-    GraphStep,
-    KernelStep,
-    UploadStep,
-)
-from millstream.kernels.graphs.replay.blockwise import Blockwise
-from millstream.kernels.graphs.replay.routines import Stretch, Watches, lending, walks_of
-from millstream.kernels.graphs.replay.sweeps import Sweep
-from millstream.kernels.graphs.replay.table import ArrayTable
-from millstream.kernels.loops.lookup import NoLoop
-from millstream.kernels.plans.cache import placement_of, takes_out_by_position
+from millstream.kernels.graphs.core import Base, GraphStep, KernelStep, Listing, View
+from millstream.kernels.graphs.program import Anchor, CleanStep, CopyStep, FusedStep, UploadStep
+from millstream.kernels.graphs.replay.fused import Fused
+from millstream.kernels.graphs.replay.table import ArrayTable, Watches, lending
+from millstream.kernels.launch.core import placement_of, takes_out_by_position
+from millstream.kernels.loops import lookup
+from millstream.kernels.loops.machine import Elementwise, Recipe, Routine
+from millstream.memory.layout import layout_of
 from millstream.streams.copies.transfers import CHEAP_BYTES
-from millstream.streams.engine.core import Node, running
+from millstream.streams.engine.core import Gate, Node, running
 from millstream.streams.engine.failure import cancelled
 from millstream.streams.engine.work import PENDING, Kind, Placement, Work
 from millstream.tracing.record.records import Label
@@ -32,89 +25,117 @@ from millstream.tracing.record.records import Label
 Instruction = tuple[int, Callable[..., Any], int, int, int, Any]
 """How to call what, with the slots of two operands and of the output. It adds next to nothing.
 
-Last comes its step, or None for a `Stretch` of them.
+Last comes its step, or its `Routine`, which has the range of its nests in place of the operands.
 """
 
 Batch = tuple[list[Instruction], bool]
 """With whether it runs without the GIL."""
 
 # The forms of call. A step of the last form is `call(table, run)`.
-_BINARY_UFUNC, _UNARY_UFUNC, _BINARY, _UNARY, _OTHER = range(5)
+_LOOPS, _BINARY_UFUNC, _UNARY_UFUNC, _BINARY, _UNARY, _OTHER = range(6)
 
 _SLICE_NS = 400_000  # As between tasks: how long a worker may keep the GIL from the loop.
 _WAKE_NS = 60_000  # A step that is without the GIL for this long has given the loop its turn.
 _BATCH = 32  # Cheap steps between looks at the clock, and the most that the loop itself may run.
 _SPOT_NS = 128_000  # About the time to wake a worker and then the loop, so less runs on the spot.
+_CHEAP_NS = _SPOT_NS / _BATCH
 
 
 class Code:
     """A run of steps, compiled against a table. Any number of replays can use it at once."""
 
-    def __init__(self, name: str, steps: Sequence[GraphStep], table: ArrayTable) -> None:
-        self.name = name
-        self.late = [(table.reserve(), step) for step in steps if step.late]
-        late_slots = {step: slot for slot, step in self.late}
-        self.batches: list[Batch] = []
-        self.nanoseconds = 0.0  # A guess, which is infinite unless each step is compiled or cheap.
-        lowered = [(step, walks_of(step, table)) for step in steps]
-        for compiled, run in itertools.groupby(lowered, lambda each: each[1] is not None):
-            if compiled:
-                stretch = Stretch([(step, found or []) for step, found in run], table)
-                self.batches.append(([_other(stretch, None)], not stretch.brief))
-                self.nanoseconds += stretch.nanoseconds
-            else:
-                instructions = [_compile(step, table, late_slots) for step, _ in run]
-                self.batches += _batched(instructions)
-                cheap = all(_is_cheap(each[-1]) for each in instructions)
-                self.nanoseconds += _SPOT_NS * len(instructions) / _BATCH if cheap else math.inf
-        self.label = Label(name, "kernel", (), sum(step.label.nbytes for step in steps))
-        kernels = [step for step in steps if isinstance(step, KernelStep)]
+    def __init__(self, name: str, steps: list[GraphStep], table: ArrayTable) -> None:
+        self.late: list[tuple[int, GraphStep]] = []  # Each with the slot for its work.
+        self._listing = Listing(table.origin, _copies_of)  # Its routines need it kept.
+        instructions = list(self._compile(steps, table))
+        self.batches = list(_batched(instructions))
+        self.label = Label(name, "kernel", (), sum([step.nbytes for step in steps]))
+        called = [each[-1] for each in instructions if each[0] != _LOOPS]
+        bindings = [step.binding for step in called if isinstance(step, KernelStep)]
         self.placement = placement_of(
-            cheap=self.nanoseconds <= _SPOT_NS,
-            built_in=all(step.binding.built_in for step in kernels),
-            native=not (self.late or any(s.binding.placement is Placement.WORKER for s in kernels)),
+            cheap=sum(map(_nanoseconds, instructions)) <= _SPOT_NS,
+            built_in=all(each.built_in for each in bindings),
+            native=not (self.late or any(each.placement is Placement.WORKER for each in bindings)),
             nbytes=self.label.nbytes,
         )
-        # In one order everywhere, or two replays could each hold a gate that the other needs.
-        self.gates = sorted({gate for step in steps for gate in step.gates}, key=id)
+        self.gates = gates_of(called)
+
+    def _compile(self, steps: list[GraphStep], table: ArrayTable) -> Iterator[Instruction]:
+        position = 0
+        while position < len(steps):
+            if table.allocator.on_host:
+                position = self._listing.extend(routine := Routine(), steps, position)
+                if routine.end:
+                    yield _LOOPS, routine.run, 0, routine.end, 0, routine
+            for step in steps[position : position + 1]:
+                if isinstance(step, KernelStep):
+                    yield _call(step, table)
+                elif isinstance(step, FusedStep):
+                    yield _other(Fused(step, table, self._listing), step)
+                elif step.late:
+                    self.late.append((table.reserve(), step))
+                    yield _perform(*self.late[-1])
+                else:
+                    yield _copy(step, table) if isinstance(step, CopyStep) else _fill(step, table)
+            position += 1
 
 
-def _is_cheap(step: GraphStep) -> bool:
+def gates_of(steps: Iterable[GraphStep]) -> list[Gate]:
+    """In one order everywhere, or two replays could each hold a gate that the other needs."""
+    return sorted({gate for step in steps for gate in step.gates}, key=id)
+
+
+def _copies_of(step: GraphStep) -> list[tuple[Recipe, object, View]] | None:
+    """If a step is only copies: the recipe, the source and the output of each."""
+    sources: Sequence[Any] = step.operands
+    if step.late or not isinstance(step, CleanStep | CopyStep | UploadStep):
+        return None
+    dtypes = [out.layout.dtype for out in step.outs if out.layout is not None]
+    if isinstance(step, CleanStep):
+        sources = [0] * len(dtypes)
+    elif isinstance(step, UploadStep):
+        values, base = step.values, Base("constant", None)
+        if not values.flags.forc:
+            return None
+        base.anchor = Anchor(values.ravel("K"), 0)
+        sources = [View(base, layout_of(values.shape, values.dtype, values.strides))]
+    copies: list[tuple[Recipe, object, View]] = []
+    for source, out, dtype in zip(sources, step.outs, dtypes, strict=True):
+        given = source.layout.dtype if type(source) is View and source.layout else dtype
+        if source != out:
+            copies.append((Elementwise(lookup.cast(given, dtype)), source, out))
+    return copies
+
+
+def _nanoseconds(instruction: Instruction) -> float:
+    """A guess, which is infinite unless it is a routine or a cheap step."""
+    step = instruction[-1]
+    if isinstance(step, Routine):
+        return step.nanoseconds
     if isinstance(step, KernelStep):
-        return step.binding.placement is Placement.SPOT
-    return (
-        isinstance(step, CleanStep | CopyStep | UploadStep)
-        and not step.late
-        and step.label.nbytes <= CHEAP_BYTES
-    )
+        return _CHEAP_NS if step.binding.placement is Placement.SPOT else math.inf
+    only_moves = isinstance(step, CleanStep | CopyStep | UploadStep) and not step.late
+    return _CHEAP_NS if only_moves and step.nbytes <= CHEAP_BYTES else math.inf
 
 
-def _drops_gil(step: GraphStep) -> bool:
+def _drops_gil(step: object) -> bool:
     if isinstance(step, KernelStep):
         return step.binding.by_block is not None or step.kernel.name == "matmul"
-    return isinstance(step, FusedStep)
+    return isinstance(step, FusedStep | Routine)
 
 
 def _batched(instructions: list[Instruction]) -> Iterator[Batch]:
     """A step that isn't cheap is alone in its batch, so one that goes on elsewhere always is."""
-    for cheap, run in itertools.groupby(instructions, lambda each: _is_cheap(each[-1])):
+    for cheap, run in itertools.groupby(instructions, lambda each: _nanoseconds(each) <= _CHEAP_NS):
         while batch := list(itertools.islice(run, _BATCH if cheap else 1)):
             yield batch, not cheap and _drops_gil(batch[0][-1])
 
 
-def _compile(step: GraphStep, table: ArrayTable, late_slots: dict[GraphStep, int]) -> Instruction:
-    if isinstance(step, KernelStep):
-        return _call(step, table)
-    if isinstance(step, FusedStep):
-        try:
-            return _other(Sweep(step, table), step)
-        except NoLoop:
-            return _other(Blockwise(step, table), step)
-    if step.late:
-        slot = late_slots[step]
-        return _other(step.wrap(lambda arrays, run: run.perform(arrays[slot])), step)
-    if isinstance(step, CopyStep):
-        return _copy(step, table)
+def _perform(slot: int, step: GraphStep) -> Instruction:
+    return _other(step.wrap(lambda arrays, run: run.perform(arrays[slot])), step)
+
+
+def _fill(step: GraphStep, table: ArrayTable) -> Instruction:
     allocator, outs = table.allocator, [table.slot(out) for out in step.outs]
 
     def fill(arrays: list[Any], run: Run) -> None:
@@ -153,43 +174,44 @@ def _call(step: KernelStep, table: ArrayTable) -> Instruction:
         out = (
             tuple([arrays[each] for each in outs]) if several else arrays[outs[0]] if outs else None
         )
-        chosen = function if pure else lending(step, function, allocator, run)
-        chosen(*[arrays[each] for each in operands], out=out)
+        lending(step, function, allocator, run)(*[arrays[each] for each in operands], out=out)
 
     return _other(call, step)
 
 
-def _other(call: Callable[[list[Any], "Run"], object], step: GraphStep | None) -> Instruction:
+def _other(call: Callable[[list[Any], "Run"], object], step: GraphStep) -> Instruction:
     return _OTHER, call, 0, 0, 0, step
 
 
 def _by_step(batch: list[Instruction]) -> list[Instruction]:
     """An instruction for each step, so that each can be timed."""
-    stretch = batch[0][1]
-    if not isinstance(stretch, Stretch):
-        return batch
-    return [
-        _other(functools.partial(stretch, start=start, stop=stop), step)
-        for step, start, stop in stretch.parts
-    ]
+    parts = []
+    for instruction in batch:
+        if instruction[0] == _LOOPS:
+            _, call, _, _, _, routine = instruction
+            parts += [(_LOOPS, call, start, stop, 0, step) for step, start, stop in routine.parts()]
+        else:
+            parts.append(instruction)
+    return parts
 
 
 class Run(Work):
-    """One replay's pass through some code."""
+    """One replay's pass through some code, which it has to be given before it runs."""
 
     node: Node
 
-    def __init__(self, code: Code, table: list[Any], label: Label, watches: Watches) -> None:
-        super().__init__(label, Kind.KERNEL, code.placement)
-        self.gates = code.gates
-        self._code: Any = code
-        self._table = table
-        self.watches = watches
+    def __init__(self, label: Label, placement: Placement, gates: Sequence[Gate]) -> None:
+        super().__init__(label, Kind.KERNEL, placement)
+        self.gates = gates
+        self._code: Sequence[Code] = ()
         self._parts: list[tuple[Label, int, int]] | None = None
+
+    def load(self, code: Sequence[Code], table: list[Any], watches: Watches) -> None:
+        self._code, self._table, self.watches = code, table, watches
 
     def run(self, node: Node) -> object:
         self.node = node
-        batches = self._code.batches
+        batches = [batch for code in self._code for batch in code.batches]
         if node.timed:
             node.tell().parts = self._parts = []
             batches = [
@@ -222,7 +244,9 @@ class Run(Work):
                 self._part = batch[0][-1].label, node.engine.now()
             try:
                 for form, call, first, second, out, step in batch:  # noqa: B007 - for the handler.
-                    if form == _BINARY_UFUNC:
+                    if form == _LOOPS:
+                        call(table[0], node, first, second)
+                    elif form == _BINARY_UFUNC:
                         call(table[first], table[second], table[out])
                     elif form == _UNARY_UFUNC:
                         call(table[first], table[out])
@@ -233,7 +257,7 @@ class Run(Work):
                     elif call(table, self) is PENDING:
                         return PENDING
             except Exception as error:
-                if not isinstance(step, FusedStep | None):  # Those know the very step.
+                if not isinstance(step, FusedStep | Routine):  # Those know the very step.
                     step.blame(error)
                 raise
             if self._parts is not None:
@@ -256,8 +280,9 @@ class Run(Work):
         self._parts.append((*self._part, self.node.engine.now()))
 
     def release(self) -> None:
-        for slot, _ in self._code.late if self._code else ():
-            self._table[slot].release()
-        self._code = None
+        for code in self._code:
+            for slot, _ in code.late:
+                self._table[slot].release()
+        self._code = ()
         self._table = []
         self._batches = iter(())

@@ -1,34 +1,35 @@
-"""An optimised program, ready to be bound to a call's buffers and submitted."""
+"""A program, ready to be bound to a call's buffers and submitted."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import attrs
+
 from millstream.kernels.graphs.call import Call
+from millstream.kernels.graphs.core import Base, GraphStep, View, declared
 from millstream.kernels.graphs.program import (
-    Base,
     CollectiveStep,
     LaneName,
     Program,
     Segment,
-    View,
     lane_title,
 )
 from millstream.kernels.graphs.record.results import Returned
-from millstream.kernels.graphs.replay import accesses, dynamic_steps
+from millstream.kernels.graphs.replay import dynamic_steps
 from millstream.kernels.graphs.replay.branch_streams import Branch
-from millstream.kernels.graphs.replay.interpreter import Code, Run
-from millstream.kernels.graphs.replay.routines import Watches
-from millstream.kernels.graphs.replay.table import ArrayTable, Roots, buffer_of, region_of
-from millstream.memory.allocator import Allocator
+from millstream.kernels.graphs.replay.build import Build, Builder, FirstRun
+from millstream.kernels.graphs.replay.interpreter import Code, Run, gates_of
+from millstream.kernels.graphs.replay.table import Roots, Watches, buffer_of, region_of
 from millstream.memory.core import Region, watch
 from millstream.streams.calls.operands import Operands
+from millstream.streams.context import DeviceContext
 from millstream.streams.core import BaseStream
 from millstream.streams.engine.branches import Fork
 from millstream.streams.engine.core import Outcome
 from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.work import Work
 from millstream.streams.task import Task
-from millstream.tracing.record.records import Category, Label
+from millstream.tracing.record.records import Label
 
 
 class _Regions(NamedTuple):
@@ -55,57 +56,69 @@ class _Regions(NamedTuple):
         return regions
 
 
+_FEW_STEPS = 64  # The passes on no more than this take about as long as a hand-over to a worker.
+
+
 class Recording:
     def __init__(
-        self, name: str, program: Program, returned: Returned, allocator: Allocator
+        self,
+        name: str,
+        program: Program,
+        returned: Returned,
+        skip: Collection[str],
+        context: DeviceContext,
     ) -> None:
-        self._arguments = program.arguments
-        self._results = program.results
-        self._returned = returned
-        self._table = ArrayTable(allocator)
-        self._segments = program.segments
-        self._code = {
-            segment: Code(name, segment.steps, self._table)
-            for segment in program.segments or ()
-            if not isinstance(segment.steps[0], CollectiveStep)
-        }
-        self._whole = None if program.segments else Code(name, program.steps, self._table)
-
-        bases = program.bases()
-        # The arena goes last, so that it and an output of its size don't swap blocks at each call.
-        temporaries = (base for base in bases if base.kind == "temporary")
-        self._fresh = sorted(temporaries, key=program.returned.__contains__, reverse=True)
-        self._own = [base for base in bases if base.kind in ("temporary", "dynamic")]
-        self._lent = program.lent
-        reads, writes = accesses.declared(program)
+        self._arguments, self._returned = program.arguments, returned
+        self._recorded_results = program.results
+        reads, writes = declared(program.steps)
         self._reads, self._writes = _Regions.of(reads), _Regions.of(writes)
+        shapes = [view.layout for view in (*(b.root for b in self._arguments), *program.results)]
+        nbytes = sum([step.nbytes for step in program.steps])
+        self._label = Label(name, "kernel", [each for each in shapes if each], nbytes, "a graph")
+        self._builder = Builder(name, program, skip, context.allocator)
 
-        shapes = [view.layout for view in (*(b.root for b in self._arguments), *self._results)]
-        nbytes = sum(step.label.nbytes for step in program.steps)
-        category: Category = "annotation" if program.segments else "kernel"
-        self._label = Label(name, category, [each for each in shapes if each], nbytes, "a graph")
+        effects = [step for step in program.steps if step.effects]
+        self._gates = gates_of(effects)
+        self._captured = [view.base for view in (*reads, *writes)] if effects else None
+        if len(program.steps) <= _FEW_STEPS or not _can_wait(program, effects, context):
+            self.build()
+
+    def build(self) -> Build:
+        return self._builder.build()
 
     def replay(self, call: Call) -> Task:
         """Submit it as one task."""
         intake, stream = call.intake, call.stream
         roots = dict(zip(self._arguments, call.buffers, strict=True))
-        if self._whole is None:
-            return self._fork(call, roots)
-        table = self._allocate(intake, roots)
-        work = _run(self._whole, table, self._label, stream, roots, self._watches(roots))
+        build = self._builder.built
+        work: Work
+        if build is None:
+            results = self._recorded_results
+            bases = [view.base for view in results]
+            own = [base for base in dict.fromkeys(bases) if not base.external]
+            _allocate(own, intake, roots)
+            first = self._builder, stream.context, roots, bases, self._captured
+            work = FirstRun(self._label, self._gates, *first)
+        elif build.program.segments:
+            return self._fork(build, call, roots)
+        else:
+            results, own = build.program.results, build.own
+            _allocate(build.fresh, intake, roots)
+            table, watches = build.table.fill(roots), _watches(build, roots)
+            work = _run(build.code[0], table, self._label, stream, roots, watches)
         self._declare(work, roots, intake)
-        work.writes = [*work.writes, *[roots[base].region for base in self._own]]
-        return self._put(work, call, roots)
+        work.writes = [*work.writes, *[roots[base].region for base in own]]
+        return self._put(work, call, roots, results)
 
-    def _fork(self, call: Call, roots: Roots) -> Task:
+    def _fork(self, build: Build, call: Call, roots: Roots) -> Task:
         intake, stream, site = call.intake, call.stream, call.intake.site
-        fork = Fork(self._label, stream.context.engine, site)
+        fork = Fork(attrs.evolve(self._label, category="annotation"), stream.context.engine, site)
         branches: dict[LaneName, Branch] = {}
         added: dict[Segment, Outcome] = {}
-        remaining = iter(self._segments or ())
+        remaining = iter(build.program.segments or ())
         try:
-            table = self._allocate(intake, roots)
-            watches = self._watches(roots)
+            _allocate(build.fresh, intake, roots)
+            table, watches = build.table.fill(roots), _watches(build, roots)
             self._declare(fork, roots, intake)
             for segment in remaining:
                 if segment.lane not in branches:
@@ -115,12 +128,12 @@ class Recording:
                 if isinstance(step := segment.steps[0], CollectiveStep):
                     dynamic_steps.communicate(step, branch, roots)
                 else:
-                    code = self._code[segment]
+                    code = build.by_segment[segment]
                     branch.put(_run(code, table, code.label, stream, roots, watches), site)
                 added[segment] = branch.last
             fork.join()
-            fork.writes = [*fork.writes, *[roots[base].region for base in self._own]]
-            task = self._put(fork, call, roots)
+            fork.writes = [*fork.writes, *[roots[base].region for base in build.own]]
+            task = self._put(fork, call, roots, build.program.results)
         except BaseException as error:
             # Each collective takes its number all the same, so that the ranks stay in step.
             for segment in remaining:
@@ -131,22 +144,14 @@ class Recording:
         fork.bind(task.node)
         return task
 
-    def _allocate(self, intake: Operands, roots: Roots) -> list[Any]:
-        """Add the outputs and the arena to `roots`, and return the table of arrays."""
-        allocate, lane = intake.stream.context.allocate, intake.stream.reuse_strand
-        for base in self._fresh:
-            assert base.layout is not None
-            roots[base] = allocate(base.layout, lane, intake.site)
-        return self._table.fill(roots)
-
     def _declare(self, work: Work, roots: Roots, intake: Operands) -> None:
         """Tell the work what it touches of the caller's, and submit the uploads that it needs."""
         work.reads, work.writes = self._reads.find(roots), self._writes.find(roots)
         work.inputs = intake.inputs
         intake.commit(work)
 
-    def _put(self, work: Work, call: Call, roots: Roots) -> Task:
-        stream, buffers = call.stream, [buffer_of(view, roots) for view in self._results]
+    def _put(self, work: Work, call: Call, roots: Roots, results: Sequence[View]) -> Task:
+        stream, buffers = call.stream, [buffer_of(view, roots) for view in results]
         out, mirrors = self._returned.build(buffers, call.key.containers)
         task = stream.put(work, call.intake.site, out)
         if self._returned.kept:
@@ -155,14 +160,36 @@ class Recording:
             stream.context.add_mirror(mirror)
         return task
 
-    def _watches(self, roots: Roots) -> Watches:
-        """Those of dynamic shape are left to the steps that use them, which are made anew."""
-        if not self._lent:
-            return {}
-        buffers = {
-            base: base.buffer if base.buffer is not None else roots.get(base) for base in self._lent
-        }
-        return {base: watch(each.lease) for base, each in buffers.items() if each is not None}
+
+def _can_wait(program: Program, effects: Sequence[GraphStep], context: DeviceContext) -> bool:
+    """Whether a replay can be submitted before the passes have run.
+
+    It can't if it has to submit collectives or steps of dynamic shape, or if the user's kernels
+    may count on running side by side. Nor does it pay with no worker that computes.
+    """
+    if not (program.on_host and context.engine.executor.has_threads) or program.asynchronous:
+        return False
+    is_late = any(step.late for step in program.steps)
+    is_dynamic = any(base.layout is None for base in program.arguments)
+    is_dynamic |= any(view.layout is None for view in program.results)
+    return not (is_late or is_dynamic) and len({step.stream for step in effects}) <= 1
+
+
+def _allocate(bases: Sequence[Base], intake: Operands, roots: Roots) -> None:
+    allocate, lane = intake.stream.context.allocate, intake.stream.reuse_strand
+    for base in bases:
+        assert base.layout is not None
+        roots[base] = allocate(base.layout, lane, intake.site)
+
+
+def _watches(build: Build, roots: Roots) -> Watches:
+    """Those of dynamic shape are left to the steps that use them, which are made anew."""
+    if not build.lent:
+        return {}
+    buffers = {
+        base: base.buffer if base.buffer is not None else roots.get(base) for base in build.lent
+    }
+    return {base: watch(each.lease) for base, each in buffers.items() if each is not None}
 
 
 def _run(
@@ -170,4 +197,6 @@ def _run(
 ) -> Run:
     for slot, step in code.late:
         table[slot] = dynamic_steps.prepare(step, stream, roots)
-    return Run(code, table, label, watches)
+    run = Run(label, code.placement, code.gates)
+    run.load((code,), table, watches)
+    return run

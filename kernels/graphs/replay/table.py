@@ -2,19 +2,32 @@
 
 import math
 import weakref
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
-from millstream.kernels.graphs.program import Base, View
+import numpy as np
+
+from millstream.kernels.graphs.core import Base, KernelStep, View
+from millstream.kernels.graphs.program import (
+    Anchor,
+)
+from millstream.kernels.loops.machine import Origins
 from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
-from millstream.memory.core import Region
-from millstream.memory.layout import Layout
+from millstream.memory.core import Aliases, Lending, Region
+from millstream.memory.layout import Layout, layout_of
 from millstream.memory.pending import Pending
+from millstream.memory.spec import ALIGNMENT
+from millstream.streams.engine.core import Node
 
 Roots = dict[Base, Buffer]
 """A call's buffer for each base that isn't captured."""
 
+Watches = dict[Base, Aliases | None]
+"""For each base of which a user's kernel gets an array, the aliases of its memory in one replay."""
+
 _MOST_REMEMBERED = 8
+_START = layout_of((0,), np.dtype("uint8"))
 
 
 def buffer_of(view: View, roots: Roots) -> Buffer:
@@ -36,8 +49,8 @@ def _origin(view: View, roots: Roots) -> tuple[Buffer, int]:
     """A buffer of the view's allocation, and the view's offset in that."""
     if view.base.buffer is not None:
         return view.base.buffer, view.offset
-    root = roots[view.base]
-    return root, root.offset + view.offset
+    root = roots[view.base.home or view.base]
+    return root, root.offset + view.base.shift + view.offset
 
 
 def _follow(chain: Pending | None, root: Buffer) -> Buffer:
@@ -46,10 +59,24 @@ def _follow(chain: Pending | None, root: Buffer) -> Buffer:
     return root
 
 
-def _array(allocator: Allocator, buffer: Buffer, layout: Layout, offset: int) -> Array:
-    lease = buffer.lease
-    assert lease.block is not None
-    return allocator.array(lease.block.segment, lease.base + offset, layout)
+class Pass(Protocol):
+    """A replay's pass through its steps."""
+
+    node: Node
+    watches: Watches
+
+    def resume(self) -> object: ...
+
+
+def lending(
+    step: KernelStep, call: Callable[..., object], allocator: Allocator, run: Pass
+) -> Callable[..., object]:
+    """The call, as one replay is to make it. A user's kernel may keep the arrays that it gets."""
+    if step.kernel.pure:
+        return call
+    given = (*step.operands, *step.scratch, *step.outs)
+    watches = [run.watches.get(each.base) if type(each) is View else None for each in given]
+    return Lending(call, allocator, watches, step.written)
 
 
 class _Derived:
@@ -64,14 +91,15 @@ class _Derived:
         self._allocator = allocator
         self._known: dict[int, tuple[list[tuple[int, Array]], object]] = {}
 
-    def of(self, root: Buffer) -> list[tuple[int, Array]]:
+    def of(self, root: Buffer | Anchor) -> list[tuple[int, Array]]:
         known, key = self._known, id(root.array)
         entry = known.get(key)
         if entry is None:
             if len(known) >= _MOST_REMEMBERED:
                 known.clear()
+            segment, start, _ = root if isinstance(root, Anchor) else Anchor.of(root)
             arrays = [
-                (slot, _array(self._allocator, root, layout, root.offset + offset))
+                (slot, self._allocator.array(segment, start + offset, layout))
                 for slot, layout, offset in self.places
             ]
             entry = known[key] = arrays, weakref.ref(root.array, lambda _: known.pop(key, None))
@@ -79,12 +107,15 @@ class _Derived:
 
 
 class ArrayTable:
+    """The first slot has the `Origins`, from which a routine finds its elements with no array."""
+
     def __init__(self, allocator: Allocator) -> None:
         self.allocator = allocator
-        self._fixed: list[Any] = []
+        self._fixed: list[Any] = [None]
         self._slots: dict[View, int] = {}
         self._roots: list[tuple[int, Base]] = []
         self._derived: dict[Base, _Derived] = {}
+        self._origins: list[int] = []
 
     def reserve(self, value: object = None) -> int:
         self._fixed.append(value)
@@ -94,40 +125,38 @@ class ArrayTable:
         """Where a replay finds this scalar, or this view's array."""
         if type(operand) is not View:
             return self.reserve(operand)
+        if (home := operand.base.home) is not None:
+            operand = View(home, operand.layout, operand.base.shift + operand.offset)
         if operand not in self._slots:
             self._slots[operand] = self._place(operand)
         return self._slots[operand]
 
-    def origin(self, view: View) -> tuple[int, int]:
-        """The slot of an array, and the view's distance from it. No call has to make an array."""
-        if view.base.kind in ("argument", "temporary"):
-            return self.slot(view.base.root), view.offset
-        return self.slot(view), 0
+    def origin(self, base: Base) -> int:
+        """Give the base's address a position among the origins."""
+        if base.anchor is None:
+            self._origins.append(self.slot(base.root))
+        else:
+            self._origins.append(self.slot(View(base, _START)))
+            base.alignment = math.gcd(self._fixed[self._origins[-1]].ctypes.data, ALIGNMENT)
+        return len(self._origins) - 1
 
-    def is_aligned(self, view: View) -> bool:
-        """Whether, in every call, each element's address suits its dtype."""
-        assert view.layout is not None
-        if view.base.kind in ("argument", "temporary"):
-            places = view.base.alignment, view.offset, *view.layout.strides
-            return math.gcd(*places) % view.layout.dtype.alignment == 0
-        return bool(self._fixed[self.slot(view)].flags.aligned)
-
-    def fill(self, roots: Roots) -> list[Any]:
+    def fill(self, roots: Mapping[Base, Buffer | Anchor]) -> list[Any]:
         table = self._fixed.copy()
         for slot, base in self._roots:
             table[slot] = roots[base].array
         for base, derived in self._derived.items():
             for slot, array in derived.of(roots[base]):
                 table[slot] = array
+        if self._origins:
+            table[0] = Origins(table, self._origins)
         return table
 
     def _place(self, view: View) -> int:
         base, layout, offset = view.base, view.layout, view.offset
         assert layout is not None
-        if base.buffer is not None:
-            return self.reserve(_array(self.allocator, base.buffer, layout, offset))
-        if base.values is not None:
-            return self.reserve(self.allocator.array(base.values, offset, layout))
+        if base.anchor is not None:
+            segment, start, _ = base.anchor
+            return self.reserve(self.allocator.array(segment, start + offset, layout))
         slot = self.reserve()
         if view == base.root:
             self._roots.append((slot, base))

@@ -10,6 +10,7 @@ import numpy as np
 
 from millstream.base.errors import UsageError
 from millstream.kernels.launch.call import stream_for
+from millstream.kernels.ops.builders import Op
 from millstream.kernels.ops.protocols.refusals import (
     array_written,
     asks_for_c_order,
@@ -40,6 +41,15 @@ _CONVERTING = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
 _UPLOADED = (*_CONVERTING, np.eye, np.identity, np.tri)
 
 _RENAMED = {"newshape": "shape"}  # NumPy dropped the older name in 2.4.
+
+
+def as_they_are(ops: Mapping[str, Any]) -> dict[Function, Op[Any]]:
+    """NumPy's functions and ufuncs whose ops need nothing respelled, if given just the operands."""
+    return {
+        function: op
+        for name, op in ops.items()
+        if type(op) is Op and op.arity > 0 and callable(function := vars(np).get(name))
+    }
 
 
 class Functions:

@@ -30,7 +30,7 @@ SEEDS = 4 * (len(SKIPS) - 1)
 
 @pytest.fixture(autouse=True)
 def small_arrays_count_as_large(monkeypatch):
-    monkeypatch.setattr(fusion, "BLOCK_BYTES", 40)
+    monkeypatch.setattr(fusion, "LEAST_BYTES", 20)
     monkeypatch.setattr(tiles, "SHARED_BYTES", 256)
     monkeypatch.setattr(in_place, "LEAST_BYTES", 0)
     monkeypatch.setattr(branches, "WORTHWHILE", 0.01)

@@ -9,7 +9,7 @@ import pytest
 import millstream as ms
 from millstream import ops
 from millstream.kernels.graphs.passes import fusion
-from millstream.kernels.graphs.replay import routines, sweeps
+from millstream.kernels.graphs.replay import fused, interpreter
 from support import Blocker
 
 CASES = 300
@@ -132,7 +132,10 @@ class Draw:
             [[inner], *[[rows, inner]] * 3, [3, rows, inner], [2, 1, rows, inner]]
         )
         right = self.chance.choice([[inner], *[[inner, columns]] * 3, [3, inner, columns]])
-        return ops.matmul, [self.array(left, odd=False), self.array(right)], {}
+        op = self.chance.choice([ops.matmul, ops.dot])
+        if self.chance.random() < 0.3:
+            left = right = self.shape(least=1)[:1]
+        return op, [self.array(left, odd=False), self.array(right)], {}
 
 
 def assigned(x, values):
@@ -162,21 +165,39 @@ async def outcome(function, *operands):
             return None
 
 
+def without_loops(function):
+    """It is planned as if no op had a recipe, so that NumPy itself is called."""
+
+    def call(*operands):
+        with pytest.MonkeyPatch.context() as patch:
+            for op in {each for each in vars(ops).values() if getattr(each, "recipe", None)}:
+                patch.setattr(op, "recipe", None)
+                patch.setattr(op, "token", object())
+            return function(*operands)
+
+    return call
+
+
 @pytest.fixture
 def lowered(monkeypatch):
-    """The names of the steps that have been made into compiled calls."""
-    names, add = [], routines.Listing.add
+    """The routines that replays have been given."""
+    routines, make = [], interpreter.Routine
 
-    def noting(self, step, found):
-        names.append(step.label.name)
-        add(self, step, found)
+    class Noting(type):
+        def __call__(cls):
+            routines.append(make())
+            return routines[-1]
 
-    monkeypatch.setattr(routines.Listing, "add", noting)
-    return names
+        def __instancecheck__(cls, value):
+            return isinstance(value, make)
+
+    for module in (interpreter, fused):
+        monkeypatch.setattr(module, "Routine", Noting("Routine", (), {}))
+    return lambda: [step.label.name for each in routines for step, _, _ in each.parts()]
 
 
 @pytest.mark.parametrize("kind", ["ufunc", "move", "reduction", "lookup", "product"])
-async def test_a_step_gives_the_bits_and_errors_of_its_eager_launch(kind, lowered):
+async def test_loops_give_the_bits_and_errors_of_numpys_own_call(kind, lowered):
     async with ms.open_device(on_error=lambda error: None) as device:
         for seed in range(CASES):
             op, arrays, options = getattr(Draw(device, seed), kind)()
@@ -185,15 +206,16 @@ async def test_a_step_gives_the_bits_and_errors_of_its_eager_launch(kind, lowere
             def call(*operands, op=op, options=options):
                 return op(*operands, **options)
 
-            expected = await outcome(call, *operands)
-            assert await outcome(ms.graph(call), *operands) == expected, f"seed {seed}"
-    assert len(lowered) > CASES // 3 or not ms.compiled
+            expected = await outcome(without_loops(call), *operands)
+            for way in (call, call, ms.graph(call)):
+                assert await outcome(way, *operands) == expected, f"seed {seed}"
+    assert len(lowered()) > CASES // 3 or not ms.compiled
 
 
 @pytest.mark.parametrize("tile", [16, 1 << 10])
 async def test_a_fused_chain_gives_the_same_in_tiles(tile, lowered, monkeypatch):
-    monkeypatch.setattr(fusion, "BLOCK_BYTES", 4 * tile)
-    monkeypatch.setattr(sweeps, "TILE_BYTES", tile)
+    monkeypatch.setattr(fusion, "LEAST_BYTES", 2 * tile)
+    monkeypatch.setattr(fused, "TILE_BYTES", tile)
 
     def chain(a, b, c):
         return ops.where(a > b, ops.tanh(a * b + c), ops.maximum(b / a, 0)).astype("f4") - 1
@@ -204,9 +226,9 @@ async def test_a_fused_chain_gives_the_same_in_tiles(tile, lowered, monkeypatch)
             shape = draw.shape(least=2)
             arrays = draw.array(shape), draw.array(shape), draw.operand(shape)
             operands = [device.wrap(e) if isinstance(e, np.ndarray) else e for e in arrays]
-            expected = await outcome(chain, *operands)
+            expected = await outcome(without_loops(chain), *operands)
             assert await outcome(ms.graph(chain), *operands) == expected, f"seed {seed}"
-    assert "tanh" in lowered or not ms.compiled
+    assert "tanh" in lowered() or not ms.compiled
 
 
 async def test_a_small_eager_ufunc_gives_the_bits_and_errors_of_numpys_own_call():

@@ -1,10 +1,13 @@
 """Each pass by itself, on a recorded program. That they keep its results is tested elsewhere."""
 
+import random
+
 import numpy as np
 import pytest
 
 import millstream as ms
 from millstream import ops
+from millstream.kernels.graphs.core import declared, survey
 from millstream.kernels.graphs.passes import (
     arena,
     branches,
@@ -18,7 +21,7 @@ from millstream.kernels.graphs.passes import (
 )
 from millstream.kernels.graphs.program import Program
 from millstream.kernels.graphs.record.recorder import Recorder
-from millstream.kernels.graphs.replay import accesses
+from millstream.memory.history.byteset import ByteSet
 
 LARGE = 1 << 18
 
@@ -43,7 +46,9 @@ async def record():
             returned = function(argument)
             returned = returned if isinstance(returned, tuple) else (returned,)
             results = [recorder.view(each) for each in returned if each is not None]
-        program = Program(recorder.arguments, recorder.steps, results, True, False, threads=2)
+        program = Program(
+            recorder.arguments, recorder.steps, tuple(results), True, False, threads=2
+        )
         for each in passes:
             each(program)
         return program
@@ -126,17 +131,15 @@ async def test_cleans_are_inserted_and_neighbours_become_one_memset(record):
     assert [(out.offset, out.layout.nbytes) for out in merged.steps[0].outs] == [(0, 16)]
 
 
-async def test_constants_are_converted_once_unless_they_change_or_leave(record):
+async def test_constants_are_uploaded_once_unless_they_change_or_leave(record):
     def function(x):
         upload = x.device.default_stream.upload
         changed = upload(np.ones(4))
         changed += x * 2 + np.ones(4)
-        return upload(np.ones(4)), x.astype("uint8") < -1
+        return upload(np.ones(4))
 
     program = record(function, constants.fold)
     assert names(program).count("upload") == 2
-    assert program.steps[1].operands[1].dtype == "float32"
-    assert type(program.steps[-1].operands[1]) is int
 
 
 async def test_bias_and_activation_overwrite_the_product(record):
@@ -186,13 +189,13 @@ async def test_branches_are_joined_by_the_fewest_waits(record):
         left, right = ops.sort(ops.sort(shared)), ops.sort(early := ops.sort(shared))
         return left + right + early + shared
 
-    program = record(function, branches.assign, segments.cut)
+    program = record(function, branches.assign, segments.cut, shape=LARGE)
     assert len({segment.lane for segment in program.segments}) == 2
     assert sum(len(segment.after) for segment in program.segments) == 2
 
 
 def arena_bytes(program):
-    (base,) = {b for b in program.bases() if b.kind == "temporary"} - program.returned
+    (base,) = {base.home for base in survey(program.steps)} - {None}
     return base.layout.nbytes
 
 
@@ -209,17 +212,37 @@ async def test_branches_that_may_run_at_once_share_no_bytes(record):
     def function(x):
         return ops.sort(ops.sort(x)), ops.sort(ops.sort(x))
 
-    assert arena_bytes(record(function, arena.plan, shape=1024)) == 4096
-    apart = record(function, branches.assign, segments.cut, arena.plan, shape=1024)
-    assert arena_bytes(apart) == 2 * 4096
+    assert arena_bytes(record(function, arena.plan, shape=LARGE)) == 4 * LARGE
+    apart = record(function, branches.assign, segments.cut, arena.plan, shape=LARGE)
+    assert arena_bytes(apart) == 2 * 4 * LARGE
 
 
-async def test_accesses_are_declared_to_the_byte_and_adjacent_ones_as_one(record):
+@pytest.mark.parametrize("seed", range(40))
+async def test_accesses_are_declared_to_the_byte_and_as_few_views(record, seed):
+    chance = random.Random(seed)
+    read, written = np.zeros((2, 9, 70), bool)
+
+    def key():
+        bounds = [sorted(chance.sample(range(length + 1), 2)) for length in read.shape]
+        return tuple(
+            chance.choice([low, slice(low, high, chance.choice([1, 1, 3])), slice(high, low, -1)])
+            for low, high in bounds
+        )
+
     def function(x):
-        x[2:4] = x[8:10]
-        x[4:6] = x[10:12]
-        return x[:8].sum()
+        for _ in range(chance.choice([2, 5, 30])):
+            if chance.random() < 0.5:
+                x[where := key()] = 1
+                written[where] = True
+            else:
+                x[where := key()] + 1
+                read[where] |= ~written[where]
 
-    reads, writes = accesses.declared(record(function, shape=16))
-    assert [(view.offset, view.layout.nbytes) for view in reads] == [(0, 8), (24, 24)]
-    assert [(view.offset, view.layout.nbytes) for view in writes] == [(8, 16)]
+    found = declared(record(function, shape=read.shape).steps)
+    for views, expected in zip(found, (read, written), strict=True):
+        marked = np.zeros(4 * read.size, bool)
+        for view in views:
+            for start, stop in ByteSet.of(view.layout, view.offset).edges.reshape(-1, 2):
+                marked[start:stop] = True
+        assert len(views) <= 6
+        assert marked.tolist() == expected.ravel().repeat(4).tolist()

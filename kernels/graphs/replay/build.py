@@ -1,0 +1,99 @@
+"""Optimising a program and compiling it, which for a long one is a part of its first replay."""
+
+import threading
+from collections.abc import Collection
+from typing import Any
+
+from millstream.kernels.graphs import passes
+from millstream.kernels.graphs.core import Base, survey
+from millstream.kernels.graphs.program import Anchor, CollectiveStep, Program
+from millstream.kernels.graphs.replay.interpreter import Code, Run
+from millstream.kernels.graphs.replay.table import ArrayTable, Roots
+from millstream.memory.allocator import Allocator
+from millstream.memory.buffer import Buffer
+from millstream.memory.core import watch
+from millstream.streams.context import DeviceContext
+from millstream.streams.engine.core import Gate, Node
+from millstream.streams.engine.work import Placement
+from millstream.tracing.record.records import Label
+
+
+class Build:
+    """The outcome of the passes, in the form that runs."""
+
+    def __init__(
+        self, name: str, program: Program, skip: Collection[str], allocator: Allocator
+    ) -> None:
+        self.program, self.reports = program, passes.optimise(program, skip)
+        self.table = ArrayTable(allocator)
+        self.by_segment = {
+            segment: Code(name, segment.steps, self.table)
+            for segment in program.segments or ()
+            if not isinstance(segment.steps[0], CollectiveStep)
+        }
+        # A segment waits only for earlier ones, so they can all be run in a row too.
+        self.code = [*self.by_segment.values()]
+        if not program.segments:
+            self.code = [Code(name, program.steps, self.table)]
+        # The arena goes last, so that it and an output of its size don't swap blocks at each call.
+        bases = dict.fromkeys(view.base for view in program.results)
+        bases |= dict.fromkeys([base.home or base for base in survey(program.steps)])
+        self.fresh = [base for base in bases if base.kind == "temporary"]
+        self.own = [base for base in bases if base.kind in ("temporary", "dynamic")]
+        self.lent = program.lent
+
+
+class Builder:
+    """Makes a program's build once, on whichever thread first asks."""
+
+    def __init__(
+        self, name: str, program: Program, skip: Collection[str], allocator: Allocator
+    ) -> None:
+        self.built: Build | None = None
+        self._arguments = name, program, skip, allocator
+        self._lock = threading.Lock()
+
+    def build(self) -> Build:
+        with self._lock:
+            self.built = self.built or Build(*self._arguments)
+        return self.built
+
+
+class FirstRun(Run):
+    """A replay that was submitted before the passes had run. It finds its own temporaries."""
+
+    def __init__(
+        self,
+        label: Label,
+        gates: list[Gate],
+        builder: Builder,
+        context: DeviceContext,
+        roots: Roots,
+        results: list[Base],
+        captured: list[Base] | None,
+    ) -> None:
+        """`results` has each result's base. `captured` is None unless a user's kernel is run."""
+        super().__init__(label, Placement.DEVICE, gates)
+        self._builder, self._context, self._results = builder, context, results
+        self._roots: dict[Base, Any] = {base: Anchor.of(each) for base, each in roots.items()}
+        lent = roots | {base: base.buffer for base in captured or () if base.buffer is not None}
+        self.watches = {} if captured is None else {b: watch(e.lease) for b, e in lent.items()}
+
+    def run(self, node: Node) -> object:
+        build, roots, watches = self._builder.build(), self._roots, self.watches
+        for recorded, view in zip(self._results, build.program.results, strict=True):
+            if recorded in roots:
+                roots[view.base], watches[view.base] = roots[recorded], watches.get(recorded)
+        for base in build.fresh:
+            if base not in roots:
+                assert base.layout is not None
+                lease = self._context.pool.allocate(base.layout, None, node.site, wait=False)
+                roots[base] = Buffer.over(lease)
+                watches[base] = watch(lease) if base in build.lent else None
+        self.load(build.code, build.table.fill(roots), watches)
+        return super().run(node)
+
+    def release(self) -> None:
+        super().release()
+        self._roots = {}
+        vars(self).pop("_builder", None)
