@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 import attrs
 import numpy as np
 
-from millstream.base.errors import DTypeError, ShapeError
+from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.memory import views
 from millstream.memory.allocator import HostArray
 from millstream.memory.layout import Layout
@@ -86,6 +86,32 @@ class Buffer(Operators):
         """An ordered copy on `device`, in `out` if given. The buffer itself if it is there."""
         copy: Buffer = self.owner().copy(self, device, out)
         return copy
+
+    def to_device(self, device: object, /, *, stream: object = None) -> "Buffer":
+        """The array API standard's name for `to`."""
+        if stream is not None:
+            raise UsageError("to_device() takes no stream=. Call it inside `with stream:`.")
+        return self.to(device)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        """The array API standard's functions. Those that make a buffer do so on this device."""
+        return self.op("_array_namespace")(self, api_version)
+
+    def __dlpack__(self, /, **options: object) -> NoReturn:
+        raise ExchangeError(
+            "A buffer's values may not have been computed yet, so DLPack can't export it. Export "
+            "`await buffer.numpy()`, or the array that `async with buffer.borrow()` gives."
+        )
+
+    __dlpack_device__ = __dlpack__
+
+    def __bool__(self) -> NoReturn:  # type: ignore[override]
+        raise DTypeError(
+            "A buffer's values may not have been computed yet, so it is neither true nor false. "
+            "Use `await buffer.numpy()`, or choose with np.where. If a library asks, turn its "
+            "checks off, as scikit-learn's assume_finite=True does, or give it arrays in a task: "
+            "`await stream.run(function, buffer)`."
+        )
 
     def free(self) -> None:
         """Free the memory of this buffer and all its views. Submitted tasks are not harmed."""
@@ -241,6 +267,10 @@ class Buffer(Operators):
 
 class NoSuchAttribute(DTypeError, AttributeError):
     """One of an array's that a buffer lacks. `hasattr` expects an `AttributeError` here."""
+
+
+class ExchangeError(DTypeError, BufferError):
+    """Memory can't pass through DLPack. Its callers expect a `BufferError` here."""
 
 
 class _Lacking:

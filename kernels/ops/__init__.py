@@ -20,6 +20,7 @@ from millstream.kernels.ops.products import *  # noqa: F403
 from millstream.kernels.ops.reductions import *  # noqa: F403
 from millstream.kernels.ops.scatter import *  # noqa: F403
 from millstream.kernels.ops.search import *  # noqa: F403
+from millstream.kernels.ops.statistics import *  # noqa: F403
 from millstream.kernels.ops.views import *  # noqa: F403
 
 # Every op is callable, but so are the classes and the private helpers that come with the stars.
@@ -37,6 +38,13 @@ _follow_reshape = renewals.reshape
 _follow_astype = renewals.astype
 _follow_if_real = renewals.if_real
 docstrings.document_methods(_ops)
+
+
+def _array_namespace(buffer: Any, api_version: str | None) -> Any:
+    from millstream.kernels.ops import array_api  # Few programs need it.
+
+    return array_api.namespace_of(buffer.device, api_version)
+
 
 if not TYPE_CHECKING:
     __all__ = sorted(_ops)

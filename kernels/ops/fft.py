@@ -1,6 +1,7 @@
-"""The one-dimensional transforms of `numpy.fft`, and its shifts."""
+"""The transforms of `numpy.fft`, and its shifts."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,22 @@ from millstream.kernels.ops import rules
 from millstream.kernels.ops.builders import Op
 from millstream.kernels.ops.computed import computed
 from millstream.memory.buffer import Buffer
-from millstream.memory.spec import Shape, Spec
+from millstream.memory.spec import Shape, Spec, as_integers
 
-__all__ = ["fft", "fftshift", "hfft", "ifft", "ifftshift", "ihfft", "irfft", "rfft"]
+__all__ = [
+    "fft",
+    "fftn",
+    "fftshift",
+    "hfft",
+    "ifft",
+    "ifftn",
+    "ifftshift",
+    "ihfft",
+    "irfft",
+    "irfftn",
+    "rfft",
+    "rfftn",
+]
 
 
 def _transform(
@@ -41,6 +55,45 @@ rfft = _transform(np.fft.rfft, gives_half=True)
 irfft = _transform(np.fft.irfft, takes_half=True)
 hfft = _transform(np.fft.hfft, takes_half=True)
 ihfft = _transform(np.fft.ihfft, gives_half=True)
+
+
+def _chosen_axes(ndim: int, s: Any, axes: Any) -> Shape:
+    if axes is None:
+        axes = range(-(ndim if s is None else len(s)), 0)
+    return rules.positive_axes(axes, ndim)
+
+
+def _along_axes(
+    function: Callable[..., object], *, takes_half: bool = False, gives_half: bool = False
+) -> Op[Buffer]:
+    """Only the last of the axes has half a spectrum."""
+
+    def shape(a: Spec, s: Any = None, axes: Any = None, norm: object = None) -> Shape:
+        s = None if s is None else as_integers(s)
+        axes, lengths = _chosen_axes(a.ndim, s, axes), list(a.shape)
+        if not axes or (s is not None and len(s) != len(axes)):
+            raise ShapeError("It needs at least one axis, and s= needs a length for each.")
+        if s is None and takes_half:
+            lengths[axes[-1]] = 2 * (lengths[axes[-1]] - 1)
+        for axis, n in zip(axes, s or (), strict=False):
+            lengths[axis] = lengths[axis] if n == -1 else n
+        if (points := min(lengths[axis] for axis in axes)) < 1:
+            raise ShapeError(f"A transform needs at least one point, not {points}.")
+        if gives_half:
+            lengths[axes[-1]] = lengths[axes[-1]] // 2 + 1
+        return tuple(lengths)
+
+    def call(a: Any, s: Any = None, axes: Any = None, norm: Any = None, small: bool = False) -> Any:
+        axes = _chosen_axes(np.ndim(a), s, axes)
+        return function(a, (2,) * len(axes) if small else s, axes, norm)
+
+    return computed(call, name=f"fft.{function.__name__}", trial={"small": True})(shape)
+
+
+fftn = _along_axes(np.fft.fftn)
+ifftn = _along_axes(np.fft.ifftn)
+rfftn = _along_axes(np.fft.rfftn, gives_half=True)
+irfftn = _along_axes(np.fft.irfftn, takes_half=True)
 
 
 def _shifted(x: Spec, axes: object = None) -> Shape:

@@ -5,7 +5,17 @@ from millstream.memory import views
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import ShapeLike, as_integers
 
-__all__ = ["expand_dims", "flatten", "flip", "ravel", "reshape", "squeeze", "swapaxes", "transpose"]
+__all__ = [
+    "expand_dims",
+    "flatten",
+    "flip",
+    "matrix_transpose",
+    "ravel",
+    "reshape",
+    "squeeze",
+    "swapaxes",
+    "transpose",
+]
 
 
 def _buffer(x: object) -> Buffer:
@@ -40,6 +50,11 @@ def transpose(x: Buffer, axes: ShapeLike | None = None) -> Buffer:
 def swapaxes(x: Buffer, axis1: int, axis2: int) -> Buffer:
     """A view with two axes exchanged."""
     return _buffer(x).swapaxes(axis1, axis2)
+
+
+def matrix_transpose(x: Buffer) -> Buffer:
+    """A view with the last two axes exchanged."""
+    return _buffer(x).mT
 
 
 def flip(x: Buffer, axis: ShapeLike | None = None) -> Buffer:

@@ -145,7 +145,91 @@ def broadcast_to(cases):
     return [np.asarray(cases.broadcastable(shape))], {"shape": shape}
 
 
+def with_nans(cases):
+    """No line is all NaN, since some reductions fail on that only when they run."""
+    x = cases.array()
+    if x.dtype.kind == "f" and x.size and min(x.shape, default=0) > 1:
+        x.flat[cases.integer(0, x.size - 1)] = np.nan
+    return x
+
+
+def reduction(**options):
+    def draw(cases):
+        x = with_nans(cases)
+        return [x], some(cases, axis=axes(cases, x.ndim), keepdims=True, **options)
+
+    return draw
+
+
+def running(**options):
+    def draw(cases):
+        x = with_nans(cases)
+        return [x], some(cases, axis=cases.axis(x.ndim), dtype="d", **options)
+
+    return draw
+
+
+def ranks(cases):
+    x = cases.array(tuple(length + 1 for length in cases.shape()), cases.pick("e", "f", "d", "q"))
+    q = cases.pick(0.3, 1, np.float32(0.5), np.array([0.1, 0.9]), np.full((2, 1), 0.5))
+    method = cases.pick("lower", "midpoint", "hazen", "other")
+    return [x, q], some(cases, axis=cases.axis(x.ndim), method=method, keepdims=True)
+
+
+def histogram(cases):
+    x = cases.array(dtype=cases.pick("f", "d", "q", "B"))
+    bins = cases.pick(1, 4, 0, "auto", "sturges", np.array([-2.0, 0, 1, 5]), [0, 2, 3])
+    weights = cases.array(cases.pick(x.shape, x.shape, (7,)), cases.pick("f", "q"))
+    span = cases.pick((-1, 4.5), (np.array(0.0), np.array(3.0)))
+    weighted = {} if isinstance(bins, str) else some(cases, weights=weights)
+    return [x, bins, cases.pick(None, span)], some(cases, density=True) | weighted
+
+
+def tables(cases, **options):
+    """Matrices of any shape, and now and then a vector."""
+    return [numbers(cases, cases.shape(cases.pick(1, 2, 2, 2)))], some(cases, **options)
+
+
+def vectors(cases):
+    shapes = [(3,), (2, 3), (3, 3), (4, 1, 3), (3, 1)]
+    given = [cases.array(cases.pick(*shapes), cases.pick("f", "d", "q")) for _ in range(2)]
+    return given, some(cases, axis=cases.pick(0, -1, -2))
+
+
+def transforms(cases):
+    (x,), options = transform(cases)
+    chosen = tuple(cases.random.permutation(x.ndim)[: cases.integer(1, x.ndim)].tolist())
+    lengths = tuple(cases.pick(-1, 1, 2, 5, 5, 0) for _ in chosen)
+    where = cases.pick({}, {"axes": chosen}, {"axes": chosen, "s": lengths})
+    return [x], {"norm": options.get("norm"), **where}
+
+
 DRAWS = {
+    **dict.fromkeys(["nansum", "nanprod", "nanmean"], reduction(dtype="d")),
+    **dict.fromkeys(["nanvar", "nanstd"], reduction(ddof=1)),
+    **dict.fromkeys(["nanmax", "nanmin", "median", "nanmedian"], reduction()),
+    **dict.fromkeys(["nanargmax", "nanargmin"], lambda cases: one(cases, axis=cases.axis)),
+    **dict.fromkeys(["nancumsum", "nancumprod"], running()),
+    **dict.fromkeys(["cumulative_sum", "cumulative_prod"], running(include_initial=True)),
+    **dict.fromkeys(["quantile", "nanquantile", "percentile", "nanpercentile"], ranks),
+    **{f"fft.{name}": transforms for name in ["fftn", "ifftn", "rfftn", "irfftn"]},
+    **{
+        f"linalg.{name}": lambda cases: ([matrices(cases)], {})
+        for name in ["det", "slogdet", "eigvalsh"]
+    },
+    **dict.fromkeys(["linalg.cross", "linalg.vecdot"], vectors),
+    "histogram": histogram,
+    "linalg.matrix_norm": lambda cases: tables(cases, ord=cases.pick(1, 2, "nuc"), keepdims=True),
+    "linalg.matrix_power": lambda cases: ([matrices(cases)], {"n": cases.integer(-2, 4)}),
+    "linalg.matrix_rank": lambda cases: tables(cases, rtol=0.5),
+    "linalg.outer": two,
+    "linalg.pinv": lambda cases: tables(
+        cases, **{cases.pick("rcond", "rtol"): cases.pick(0.5, None)}
+    ),
+    "linalg.qr": lambda cases: tables(cases, mode=cases.pick("complete", "r", "raw", "other")),
+    "linalg.svdvals": tables,
+    "linalg.trace": lambda cases: tables(cases, offset=1, dtype="D"),
+    "linalg.vector_norm": lambda cases: one(cases, axis=lambda n: axes(cases, n), keepdims=bool),
     **dict.fromkeys(["dot", "inner", "outer", "vdot", "array_equal"], two),
     **dict.fromkeys(["real", "imag"], one),
     **dict.fromkeys(["isclose", "allclose"], close),
@@ -174,7 +258,8 @@ INEXACT = (
     "tensordot",
     "trace",
     "cov",
-    "linalg.norm",
+    *("linalg.norm", "linalg.matrix_norm", "linalg.vector_norm", "linalg.trace", "linalg.vecdot"),
+    *("linalg.matrix_power", "nansum", "nanprod", "nanmean", "nanvar", "nanstd"),
     "pad",
 )
 

@@ -161,8 +161,8 @@ def test_an_option_that_is_left_at_numpys_default_means_the_same_to_the_op():
 async def test_what_has_no_op_names_ms_kernel(cases):
     x = cases.stream.upload(A)
     for name, call in [
-        ("np.median", lambda: np.median(x)),
-        ("np.linalg.qr", lambda: np.linalg.qr(x)),
+        ("np.ptp", lambda: np.ptp(x)),
+        ("np.linalg.eig", lambda: np.linalg.eig(x)),
         ("np.array_equiv", lambda: np.array_equiv(x, x)),
         ("np.isnat", lambda: np.isnat(x)),
         ("np.divmod.outer", lambda: np.divmod.outer(x, x)),
@@ -171,9 +171,9 @@ async def test_what_has_no_op_names_ms_kernel(cases):
     ]:
         with pytest.raises(ms.DTypeError, match=f"{name}.*ms.kernel"):
             call()
-    assert_close(await ms.kernel(np.median)(x, axis=0).numpy(), np.median(A, axis=0))
-    solution, *_ = ms.kernel(np.linalg.lstsq, outputs=4)(x, x[:, 0])
-    assert_close(await solution.numpy(), np.linalg.lstsq(A, A[:, 0])[0])
+    assert_close(await ms.kernel(np.ptp)(x, axis=0).numpy(), np.ptp(A, axis=0))
+    values, _ = ms.kernel(np.linalg.eig, outputs=2)(x[:2, :2])
+    assert_close(await values.numpy(), np.linalg.eig(A[:2, :2])[0])
 
 
 async def test_an_array_is_never_written(cases):

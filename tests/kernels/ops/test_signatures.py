@@ -37,9 +37,13 @@ def example(op, cases):
         "searchsorted": (row, x),
         "sliding_window_view": (row, 1),
         "where": (x, x, x),
+        **dict.fromkeys(["cumulative_sum", "cumulative_prod"], (row,)),
+        "linalg.cross": (ops.ones(3),) * 2,
+        "linalg.outer": (row, row),
     }
     values = {"indices": ids, "key": ids, "dtype": "f", "shape": (2, 2), "arrays": [x, x]}
     values |= dict.fromkeys(["axis", "axis1", "axis2", "pad_width", "repeats", "reps", "shift"], 1)
+    values |= {"n": 2, "q": 0.5}
     required = [each.name for each in signature.parameters.values() if each.default is each.empty]
     return special.get(op.__name__) or [values.get(each, x) for each in required]
 
