@@ -25,6 +25,8 @@ from typing import Any
 
 import numpy as np
 
+from millstream.kernels.graphs.guards.libraries import SCIKIT_LEARN
+
 _OURS = "millstream"
 _TRUSTED = (
     *("_abc", "_bisect", "_collections", "_collections_abc", "_functools", "_heapq", "_operator"),
@@ -34,9 +36,10 @@ _TRUSTED = (
     *("numpy", "operator", "pprint", "re", "reprlib", "scipy.constants", "scipy.fft"),
     *("scipy.linalg", "scipy.signal", "scipy.special", "statistics", "string", "struct"),
     *("textwrap", "types", "typing", "typing_extensions", "warnings", "weakref", _OURS),
+    *("array_api_compat", "array_api_extra", *SCIKIT_LEARN),
 )
 _OUTWARD = ("numpy.lib.npyio", "numpy.matlib", "numpy.random")  # They read files, or draw numbers.
-_NOT_TRUSTED = (*_OUTWARD, "millstream.demo")
+_NOT_TRUSTED = (*_OUTWARD, "array_api_extra.testing", "millstream.demo")
 _EXCEPTIONS = {  # The names, in trusted packages, of what looks or reaches beyond its arguments.
     "builtins": {
         *("__import__", "__subclasses__", "breakpoint", "eval", "exec", "globals", "id", "input"),
@@ -47,6 +50,7 @@ _EXCEPTIONS = {  # The names, in trusted packages, of what looks or reaches beyo
         *("fromfile", "fromregex", "genfromtxt", "get_printoptions", "load", "loadtxt", "memmap"),
         *("open_memmap", "save", "savetxt", "savez", "savez_compressed", "tofile"),
     },
+    "sklearn": {"quantile_transform"},
     "statistics": {"kde_random", "samples"},
     _OURS: {
         *("cancel", "cancel_requested", "cancelled", "describe", "done", "elapsed_time"),

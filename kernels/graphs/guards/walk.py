@@ -19,7 +19,7 @@ import attrs
 import numpy as np
 
 from millstream.kernels.definition import Definition
-from millstream.kernels.graphs.guards import trust, watches
+from millstream.kernels.graphs.guards import libraries, trust, watches
 from millstream.kernels.graphs.guards.code import Path, uses_of
 from millstream.kernels.graphs.guards.vocabulary import Vocabulary
 from millstream.kernels.graphs.guards.watches import MISSING, Guards, Names, Same
@@ -72,6 +72,7 @@ class Walk:
         self._arrays: list[Any] = []
         self._vocabulary = Vocabulary()
         self._count = 0
+        self._has_estimator = False
 
     def start(self, value: Any, path: str) -> None:
         """From an object that is known to be the same at each call."""
@@ -112,7 +113,9 @@ class Walk:
         vars(self).clear()
 
     def has_reached(self, value: object) -> bool:
-        return id(value) in self._seen
+        """Any buffer leads to its array API namespace, which some of SciPy's results hold."""
+        is_namespace = type(value) is types.ModuleType and trust.is_ours(value.__name__)
+        return is_namespace or id(value) in self._seen
 
     def identities(self) -> frozenset[int]:
         """The ids of the objects that the guards know by their identity."""
@@ -160,7 +163,7 @@ class Walk:
         kind = type(value)
         if kind is dict:
             found: list[Any] = []
-            for key, item in value.items():
+            for key, item in list(value.items()):  # Visiting may import, and so add to it.
                 own = path if trust.is_constant(item) else f"{path}[{_label(key)}]"
                 found += self._visit(key, path), self._visit(item, own)
             return watches.Entries(found, id(value))
@@ -196,6 +199,8 @@ class Walk:
         elif kind is np.ufunc:
             if value.ntypes and all(set(each) <= set("O->") for each in value.types):
                 raise Unwatchable(f"calls {path}, whose Python function can't be found")
+        elif libraries.is_transform(value):
+            self._watch_state(value, libraries.fft_backends, f"the backend of {path}")
         elif trust.is_ours(trust.module_of(kind)):
             self._ours(value, path)
         elif _is_function(value):
@@ -213,8 +218,24 @@ class Walk:
         if not trust.is_trusted(module) or name in trust.exceptions(module):
             raise Unwatchable(f"uses {path}, whose results can't be watched")
         self._vocabulary.add_trusted(module, name)
+        if module in libraries.SCIKIT_LEARN:
+            self._estimator(value)
         if (module, name) == ("logging", "getLogger"):
             self._when_named(trust.LEVELS, _refusal("asks for the level of a logger that it finds"))
+
+    def _estimator(self, holder: object) -> None:
+        """A class or a function of scikit-learn's."""
+
+        def may_fit() -> bool:
+            if fits := not libraries.FITTING.isdisjoint(self._vocabulary.spelled()):
+                self._vocabulary.reflects = True
+                self._visit(np.random.mtrand._rand, "NumPy's global random generator")
+            return fits
+
+        if not self._has_estimator:
+            self._has_estimator = True
+            self._watch_state(holder, libraries.configuration, "scikit-learn's configuration")
+            self._conditions.append(may_fit)
 
     def _descriptor(self, descriptor: Any, path: str) -> None:
         owner = descriptor.__objclass__
@@ -226,6 +247,8 @@ class Walk:
     def _function(self, function: types.FunctionType, path: str) -> None:
         module, code = trust.module_of(function), function.__code__
         uses = None
+        if libraries.is_pure_function(function):
+            return
         if trust.is_trusted(module) or trust.is_opaque(module):
             self._foreign(function, path)
             if trust.is_ours(module) or not function.__closure__:  # It decorates nothing.
@@ -266,9 +289,10 @@ class Walk:
             module, name, position = value, chain[position], position + 1
             if (module.__name__, name) in trust.OUTPUT:
                 return
-            if "__getattr__" in vars(module) and not trust.is_trusted(module.__name__):
-                self._visit(vars(module)["__getattr__"], ".".join(chain[:position]))
-            value = getattr(module, name, MISSING)
+            value, space = getattr(module, name, MISSING), vars(module)
+            is_computed = "__getattr__" in space and space.get(name, space) is not value
+            if is_computed and not trust.is_trusted(module.__name__):
+                self._visit(space["__getattr__"], ".".join(chain[:position]))
             self._watch_name(module, None, name, value, ".".join(chain[: position - 1]))
         self._visit(value, ".".join(chain[:position]), used=used and position == len(chain))
 
@@ -316,6 +340,10 @@ class Walk:
         if id(kind) in self._opened:
             return
         self._opened.add(id(kind))
+        if (module := trust.module_of(kind)) == libraries.RESAMPLING:
+            raise Unwatchable(f"uses {path}, which draws random numbers")
+        if module in libraries.SCIKIT_LEARN:
+            self._estimator(kind)
         if trust.is_transparent(kind):
             self._refuse_exceptions(kind, path)
             return
