@@ -2,6 +2,7 @@
 
 cdef enum:
     MOST_SEARCHED_RETURNS = 8
+    MOST_SPARED = 6
     LEAST_ROOM = 1 << 10  # These two bound the blocks for results whose length keeps changing.
     MOST_ROOM = 256 << 10
 
@@ -85,15 +86,38 @@ cdef Lease obtain_lease(Returns returns, Owner owner, Layout layout, strand, sit
     if lease is not None:
         return lease
     if not is_varying:
-        lease = owner.pool.allocate(layout, strand, site)
+        lease = allocate_sparing(returns, owner, layout, strand, site)
         lease.least = lease.most = size
         return lease
     # It has room for the next lengths too, which are then spared the pool.
     size = max(<Py_ssize_t>LEAST_ROOM, 2 * size)
-    lease = owner.pool.allocate(packed_layout(BYTE, 1, &size), strand, site)
+    lease = allocate_sparing(returns, owner, packed_layout(BYTE, 1, &size), strand, site)
     lease.least, lease.most = 1 if size == LEAST_ROOM else size // 4, size
     lease.relabel(layout)
     return lease
+
+
+cdef Lease allocate_sparing(Returns returns, Owner owner, Layout layout, strand, site):
+    """The pool would take back all that has been freed. A loop with results of two sizes would
+    then go to it for each, so the latest few small blocks are kept out of its sight."""
+    cdef list spared = []
+    while returns is not None and len(spared) < MOST_SPARED:
+        lease = returns.take()
+        if lease is None:
+            break
+        if not 0 < (<Lease>lease).most <= MOST_ROOM or (<Lease>lease).most == layout.padded:
+            give_back(lease)
+            break
+        spared.append(lease)
+    try:
+        return owner.pool.allocate(layout, strand, site)
+    except MemoryError:
+        if not spared:
+            raise
+    finally:
+        for lease in reversed(spared):
+            give_back(lease)
+    return owner.pool.allocate(layout, strand, site)
 
 
 cdef Lease reuse(

@@ -7,6 +7,7 @@ cdef class BaseContext(Owner):
     cdef public Scheduler engine
     cdef public BaseStream default_stream
     cdef public object sink
+    cdef object known_plans  # A subclass's `plans`, once a launch has asked for them.
     cdef public Returns reusable
     cpdef BaseStream current_stream(self)
     cdef int admit(

@@ -116,7 +116,7 @@ class GraphStep:
     def replaced(self) -> list[Base]:
         """Those of its targets that it writes all of, and that are not external."""
     def conflicts(self, other: GraphStep, unless_same: bool = False) -> bool:
-        """Whether one writes what the other uses. With `unless_same`, but for the very same view."""
+        """Whether one writes what the other uses. With `unless_same`, other than by one view."""
     def wrap(self, function: Any) -> Any:
         """The function, under its settings."""
     def blame(self, error: BaseException) -> None: ...

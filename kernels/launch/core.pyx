@@ -20,7 +20,7 @@ from millstream.kernels.loops.machine cimport (
 )
 from millstream.memory.core cimport Lease, Operator, View, new_view, obtain_lease, watch
 from millstream.streams.core cimport BaseContext, BaseStream, new_task, set_running
-from millstream.streams.engine.core cimport SUCCEEDED, Node, Outcome
+from millstream.streams.engine.core cimport SUCCEEDED, Node, Outcome, let_catch_up
 
 import numpy as np
 
@@ -188,7 +188,9 @@ cdef relaunch(
     if has_scalar and not kernel.pure and context.dependents.any_left():
         return None  # It may be an element, which `Operands.lent` has to see.
     if plans is None:
-        plans = context.plans
+        if context.known_plans is None:
+            context.known_plans = context.plans
+        plans = <PlanIndex>context.known_plans
     cdef Binding binding = plans.look_up(kernel, operands, out_layout, options)
     if binding is None:
         return None
@@ -257,6 +259,8 @@ cpdef start(
         call.submit_prerequisites(node, [(outs + scratch)[at] for at in binding.cleans])
         node.inputs = tuple(call.intake.inputs)
     stream.push(node, site, (), outcome)
+    if is_quick and is_laid and outcome is None:
+        let_catch_up(context.engine, stream.lane)
     return made
 
 

@@ -71,7 +71,8 @@ class Calls:
             low, high = (self._length * each // self._cuts for each in (cut, cut + 1))
             pieces = list(self._values)
             if self.tiles > 1:
-                key = *np.unravel_index(row, self._outer or 1)[: len(self._outer)], slice(low, high)
+                outer = np.unravel_index(row, self._outer) if self._outer else ()
+                key: Any = *outer, slice(low, high)
                 pieces = [each[key] if type(each) is np.ndarray else each for each in pieces]
             pieces += [np.empty((high - low, *self._inner), each) for each in self._temporaries]
             for function, operands, out, blame in self._members:

@@ -61,11 +61,11 @@ def matrix_transpose(x: Buffer) -> Buffer:
 
 def flip(x: Buffer, axis: ShapeLike | None = None) -> Buffer:
     """A view in which these axes, by default all of them, run backwards."""
+    if (layout := _buffer(x).layout) is not None and axis is None:
+        return x[(_BACKWARDS,) * len(layout.shape)]
     axes = None if axis is None else as_integers(axis)
-    if _buffer(x).outline().ndim == 0 and not axes:
+    if x.outline().ndim == 0 and not axes:
         return x[()]
-    if axes is None and x.layout is not None:
-        return x[(_BACKWARDS,) * len(x.layout.shape)]
     return x.view_by(lambda layout: views.flip(layout, axes))
 
 

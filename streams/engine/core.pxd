@@ -157,7 +157,7 @@ cdef class Scheduler:
     cdef public bint in_any_scope, takes_any_thread
     cdef readonly object fault
     cdef long long born, max_tasks
-    cdef int quick_waits  # These two are for `handover.pxi`.
+    cdef int quick_waits, queued_small, vain_offers  # These four are for `handover.pxi`.
     cdef bint gil_is_offered
 
     # These change under the mutex.
@@ -183,6 +183,8 @@ cdef class Scheduler:
     cdef Node finish(self, Node node)
     cdef Node pass_on(self, Node node, Node successor)
     cdef Node keep_one(self, Node kept, Node candidate)
+
+cdef void let_catch_up(Scheduler engine, Lane lane) noexcept
 
 cdef class Wait:
     cdef Node node

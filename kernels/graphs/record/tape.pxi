@@ -2,6 +2,7 @@
 
 cdef enum:
     FIRST_SWEEP = 64
+    FEW_BYTES = 64  # Of attributes. More count towards what a graph's cache may keep.
 
 
 @cython.final
@@ -65,7 +66,7 @@ cdef class Tape:
         return self.known_settings
 
     def launch(self, kernel, Binding binding, BaseStream stream, tuple operands, out, site):
-        if stream.context is not self.context or binding.needs or binding.kept_bytes:
+        if stream.context is not self.context or binding.needs or binding.kept_bytes > FEW_BYTES:
             return None
         self.context.check_caller()
         if binding.check is not None:
