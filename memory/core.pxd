@@ -23,8 +23,11 @@ cdef class Layout:
 cdef Layout packed_layout(dtype, Py_ssize_t ndim, Py_ssize_t *lengths)
 cdef bint lie_apart(Layout first, Layout second, Py_ssize_t distance) noexcept
 
+cdef inline Py_ssize_t magnitude(Py_ssize_t number) noexcept:  # `abs` would make a Python int.
+    return -number if number < 0 else number
+
 cdef inline Py_ssize_t gcd(Py_ssize_t first, Py_ssize_t second) noexcept:
-    first, second = abs(first), abs(second)
+    first, second = magnitude(first), magnitude(second)
     while second:
         first, second = second, <Py_ssize_t>(<size_t>first % <size_t>second)
     return first
@@ -106,13 +109,17 @@ cpdef int record(User user, tuple reads, tuple writes) except -1
 cdef class Lease
 cdef class Owner
 
+cdef class BaseBlock:
+    cdef public object segment, users, layout, array, site
+
 @cython.final
 cdef class Returns:
     cdef Lease latest
 
 cdef class Lease:
     cdef public Owner owner
-    cdef public object block, aliases
+    cdef public BaseBlock block
+    cdef public object aliases
     cdef public Py_ssize_t base
     cdef public bint settled
     cdef readonly Storage storage

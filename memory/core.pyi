@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Coroutine, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, TypeAlias, final
 
+from millstream.base.sites import Site
 from millstream.memory.allocator import Allocator, Array, HostArray
 from millstream.memory.history.byteset import ByteSet
 from millstream.memory.history.extents import Extents
@@ -146,6 +147,16 @@ class Lease:
     def free(self) -> None: ...
     def return_again(self) -> None:
         """It was freed before it had a block."""
+
+class BaseBlock:
+    """Holds the fields of a `Block` that a launch uses."""
+
+    segment: Any
+    users: Sequence[User]  # Its last owner's tasks that had not ended when it was freed.
+    # Its latest owner's. The array is kept, since the next owner often wants the same.
+    layout: Layout | None
+    array: Any
+    site: Site | None
 
 @final
 class Returns:

@@ -10,6 +10,10 @@ cdef type ndarray = np.ndarray
 cdef object BYTE = np.dtype("uint8")
 
 
+cdef class BaseBlock:
+    pass
+
+
 @cython.final
 cdef class Returns:
     """A stack that is linked through the leases. Under the mutex."""
@@ -25,7 +29,7 @@ cdef class Returns:
 
 @cython.trashcan(True)
 cdef class Lease:
-    def __init__(self, owner, Returns returns, block, Storage storage not None, list buffers=None):
+    def __init__(self, owner, Returns returns, BaseBlock block, Storage storage not None, list buffers=None):
         self.owner, self.returns, self.block, self.storage = owner, returns, block, storage
         self.base = 0 if block is None else block.offset
         self.buffers = buffers
@@ -144,7 +148,7 @@ cdef Lease reuse(
     unlock()
     if freed is None:
         return None
-    block = freed.block
+    cdef BaseBlock block = freed.block
     users = None
     # A write implies the block's earlier users. Without one, they must have ended.
     if block is not None and (freed.storage.writer is not None or have_ended(block.users)):
@@ -172,13 +176,13 @@ cdef inline bint fits(Lease freed, Layout layout, Py_ssize_t size, bint *is_vary
     if freed.least <= size <= freed.most:
         return True
     cdef Py_ssize_t count = freed.storage.layout.count
-    if 2 * size <= MOST_ROOM and 0 < 8 * abs(count - layout.count) <= count:
+    if 2 * size <= MOST_ROOM and 0 < 8 * magnitude(count - layout.count) <= count:
         is_varying[0] = True
     return False
 
 
 cdef bint have_ended(users) except -1:
-    for user in users:
+    for user in users or ():
         if not (<User?>user).done:
             return False
     return True

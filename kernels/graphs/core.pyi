@@ -43,6 +43,8 @@ class Base:
     writers: int
     stream: int  # Negative if it is used on several.
     has_records: bool  # Whether any view of it has a structured dtype.
+    ends_unread: bool  # Whether its last use is a write.
+    is_overwritten: bool  # Whether all of it is written right after another write.
 
     # These are set by `house`.
     home: Base | None  # The arena, and its own offset in that.

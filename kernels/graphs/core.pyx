@@ -17,6 +17,7 @@ from millstream.memory.core cimport (
     Storage,
     gcd,
     lie_apart,
+    magnitude,
     new_view,
 )
 from millstream.memory.core cimport View as Buffer

@@ -12,7 +12,7 @@ cdef class Base:
     cdef public int alignment
     cdef public tuple aliases
     cdef readonly Py_ssize_t first, last, writers, uses, stream
-    cdef readonly bint has_records
+    cdef readonly bint has_records, ends_unread, is_overwritten
     cdef readonly Base home
     cdef readonly Py_ssize_t shift
     cdef Py_ssize_t written_at

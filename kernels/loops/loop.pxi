@@ -63,10 +63,6 @@ cdef Loop new_loop(Function function, name, dtypes):
     return made
 
 
-cdef inline Layout layout_at(Place *place):
-    return <Layout>place.layout
-
-
 cdef bint place_number(Place *place, value, Layout form) except -1:
     """False unless NumPy would convert it to that dtype just so, with no warning."""
     cdef long long whole = 0

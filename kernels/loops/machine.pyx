@@ -15,7 +15,7 @@ from libc.math cimport fabs
 from libc.string cimport memcpy, memset
 
 from millstream.base.native cimport array_data
-from millstream.memory.core cimport lie_apart, packed_layout
+from millstream.memory.core cimport lie_apart, magnitude, packed_layout
 
 import sys
 

@@ -20,7 +20,7 @@ cdef inline void sort_axes(Axis *axes, int count, int by) noexcept:
     cdef int at, to
     for at in range(1, count):
         for to in range(at, 0, -1):
-            if abs(axes[to - 1].strides[by]) >= abs(axes[to].strides[by]):
+            if magnitude(axes[to - 1].strides[by]) >= magnitude(axes[to].strides[by]):
                 break
             axes[to - 1], axes[to] = axes[to], axes[to - 1]
 
@@ -43,21 +43,18 @@ cdef int merge_axes(Axis *axes, int count, int arrays) noexcept:
     return kept
 
 
-cdef bint is_usable(Place *place) noexcept:
-    if not layout_at(place).is_inline:
-        return False
-    return not (place.alignment | place.offset | layout_at(place).grain) & (
-        layout_at(place).alignment - 1
-    )
+cdef inline bint is_usable(Place *place) noexcept:
+    cdef Py_ssize_t bits = place.alignment | place.offset | (<Layout>place.layout).grain
+    return (<Layout>place.layout).is_inline and not bits & ((<Layout>place.layout).alignment - 1)
 
 
-cdef bint is_clear_of(Place *operand, Place *out, bint or_same) noexcept:
+cdef inline bint is_clear_of(Place *operand, Place *out, bint or_same) noexcept:
     """Otherwise NumPy might copy the operand first."""
     if operand.origin != out.origin:
         return True
     if or_same and operand.offset == out.offset and operand.layout == out.layout:
         return True
-    return lie_apart(layout_at(operand), layout_at(out), out.offset - operand.offset)
+    return lie_apart(<Layout>operand.layout, <Layout>out.layout, out.offset - operand.offset)
 
 
 cdef Nest *begin_nest(Sketch *sketch, Loop loop, Place **places, int arrays) noexcept:
@@ -66,7 +63,7 @@ cdef Nest *begin_nest(Sketch *sketch, Loop loop, Place **places, int arrays) noe
     cdef int at, numbers = 0
     nest.inner, nest.name = &loop.inner, NULL if loop.name is None else <PyObject *>loop.name
     nest.converted = nest.packed = nest.indexed = nest.fetched = 0
-    for at in range(MOST_ARRAYS):
+    for at in range(arrays, MOST_ARRAYS):
         nest.origins[at], nest.offsets[at] = ABSOLUTE, 0
     for at in range(arrays):
         nest.origins[at], nest.offsets[at] = places[at].origin, places[at].offset
@@ -90,10 +87,10 @@ cdef bint end_nest(Sketch *sketch, Nest *nest, Loop loop, Axis *axes, int count)
     for at in range(count - 1):
         nest.outer[at] = axes[at]
         rows *= axes[at].length
-    for at in range(loop.inner.arrays):
-        nest.strides[at] = axes[count - 1].strides[at]
+    memcpy(nest.strides, axes[count - 1].strides, sizeof(axes.strides))
+    for at in range(loop.inner.arrays if length > 1 else 0):
         widest = max(widest, loop.inner.sizes[at])
-        if abs(nest.strides[at]) > loop.inner.sizes[at]:
+        if magnitude(nest.strides[at]) > loop.inner.sizes[at]:
             each = STRIDED_ELEMENT
         if loop.spreads and not nest.strides[at] and length > 64 and widest <= 8:
             nest.converted |= (at < loop.inner.arrays - 1) << at
@@ -105,24 +102,24 @@ cdef bint end_nest(Sketch *sketch, Nest *nest, Loop loop, Axis *axes, int count)
 cdef bint lay_elementwise(Sketch *sketch, Loop loop, Place **places) noexcept:
     """The last place is the output."""
     cdef int last = loop.inner.arrays - 1, at, axis
-    cdef Layout out = layout_at(places[last])
+    cdef Layout out = <Layout>places[last].layout
     cdef int count = out.ndim
     cdef Axis axes[MOST_AXES]
     for at in range(last + 1):
-        if not is_usable(places[at]) or layout_at(places[at]).ndim > out.ndim:
+        if not is_usable(places[at]) or (<Layout>places[at].layout).ndim > out.ndim:
             return False
-        if not (sketch.is_tile or is_clear_of(places[at], places[last], True)):
+        if not (sketch.is_tile or at == last or is_clear_of(places[at], places[last], True)):
             return False
         for axis in range(count):
             axes[axis].length = out.lengths[axis]
-            axes[axis].strides[at] = stride_along(layout_at(places[at]), count - 1 - axis)
-    if count and not sketch.is_tile:
+            axes[axis].strides[at] = stride_along(<Layout>places[at].layout, count - 1 - axis)
+    if count > 1 and not sketch.is_tile:
         sort_axes(axes, count, last)
         count = merge_axes(axes, count, last + 1)
-    if not count:
+    if out.count == 1:
         count, axes[0].length = 1, 1
         for at in range(last + 1):
-            axes[0].strides[at] = layout_at(places[at]).itemsize
+            axes[0].strides[at] = (<Layout>places[at].layout).itemsize
     if not loop.exact:
         if not is_numpys_path(loop, places, axes, count):
             return False
@@ -136,7 +133,7 @@ cdef bint lay_elementwise(Sketch *sketch, Loop loop, Place **places) noexcept:
 cdef bint is_numpys_path(Loop loop, Place **places, Axis *axes, int count) noexcept:
     """Whether the loop takes the path that it would from NumPy, which buffers as it sees fit."""
     cdef int last = loop.inner.arrays - 1, at, axis, varying = 0
-    cdef Layout out = layout_at(places[last]), first = layout_at(places[0])
+    cdef Layout out = <Layout>places[last].layout, first = <Layout>places[0].layout
     cdef Py_ssize_t *strides = axes[count - 1].strides
     cdef bint varies, is_packed = True
     if strides[last] != out.itemsize or (out.count == 1 and (last > 1 or first.kind == b"c")):
@@ -148,7 +145,7 @@ cdef bint is_numpys_path(Loop loop, Place **places, Axis *axes, int count) noexc
         if not varies and loop.inner.conversions[at].loop:
             return False
         varying += varies
-        is_packed &= not varies or strides[at] == layout_at(places[at]).itemsize
+        is_packed &= not varies or strides[at] == (<Layout>places[at].layout).itemsize
     if last == 1 and out.kind == first.kind == b"f":
         return strides[0] > 0
     return is_packed and varying > 0

@@ -117,7 +117,7 @@ cdef class Reduction(Recipe):
         """Fold `x` into `start`, or else into its first values, in NumPy's order."""
         cdef Place x = sketch.places[0], number
         cdef Place *out = &sketch.places[1]
-        cdef Layout layout = layout_at(&x), result = layout_at(out)
+        cdef Layout layout = <Layout>x.layout, result = <Layout>out.layout
         cdef Axis axes[MOST_AXES]
         cdef int count = 0, kept = 0, axis, folded = -1
         cdef Py_ssize_t step, latest = 0
@@ -208,7 +208,7 @@ cdef class Product(Recipe):
             places[at] = &sketch.places[at]
             if not is_usable(places[at]) or (at < 2 and not is_clear_of(places[at], &sketch.places[2], 0)):
                 return False
-        cdef Layout a = layout_at(places[0]), b = layout_at(places[1]), out = layout_at(places[2])
+        cdef Layout a = <Layout>places[0].layout, b = <Layout>places[1].layout, out = <Layout>places[2].layout
         if self.loop is None or multiplications(a, b) >= self.most:
             return False
         cdef int packed = 0
@@ -281,13 +281,13 @@ cdef class Indexed(Recipe):
         places[0], places[1], places[2], places[arrays] = table, other, table, ids
 
         # The axes of `take(table, ids, axis)`: the table's before, the indices', the table's after.
-        cdef Layout rows = layout_at(table), numbers = layout_at(ids)
+        cdef Layout rows = <Layout>table.layout, numbers = <Layout>ids.layout
         cdef int inner = self.axis + numbers.ndim, ndim = rows.ndim - 1 + numbers.ndim, own
         cdef Axis axes[2 * MOST_AXES]
-        if ndim >= MOST_AXES or layout_at(other).ndim > ndim:
+        if ndim >= MOST_AXES or (<Layout>other.layout).ndim > ndim:
             return False
         for axis in range(ndim):
-            axes[axis].strides[1] = stride_along(layout_at(other), ndim - 1 - axis)
+            axes[axis].strides[1] = stride_along(<Layout>other.layout, ndim - 1 - axis)
             if self.axis <= axis < inner:
                 own = axis - self.axis
                 axes[axis].length, axes[axis].strides[0] = numbers.lengths[own], 0

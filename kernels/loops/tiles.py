@@ -9,8 +9,8 @@ from millstream.streams.engine import helpers
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import cancelled
 
-SHARED_BYTES = 4 << 20
-"""Reading and writing this much takes a few times as long as waking a worker does."""
+SHARED_BYTES = 16 << 20
+"""For one op on less, waking a worker and moving the data to its core cost what they gain."""
 
 _JOB_NS = 250_000  # A thread takes the GIL between jobs, and sees whether it is wanted elsewhere.
 

@@ -4,31 +4,23 @@ import bisect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import attrs
-
-from millstream.base.sites import Site
-from millstream.memory.core import Aliases, User
-from millstream.memory.layout import Layout
+from millstream.memory.core import Aliases, BaseBlock
 from millstream.memory.spec import ALIGNMENT, round_up
 
 
-@attrs.define(eq=False, repr=False)
-class Block:
+class Block(BaseBlock):
     """A stretch of a segment."""
 
-    segment: Any
-    offset: int
-    size: int
-    segment_size: int
-    before: "Block | None" = None
-    after: "Block | None" = None
-    idle: bool = False  # Whether it is in the free list.
-    users: Sequence[User] = ()  # Its last owner's tasks that had not ended when it was freed.
-    aliases: Sequence[Aliases] = ()  # Those of its owners that functions may still have.
-    # Its latest owner's. The array is kept, since the next owner often wants the same.
-    layout: Layout | None = None
-    array: Any = None
-    site: Site | None = None
+    __slots__ = ("after", "aliases", "before", "idle", "offset", "segment_size", "size")
+
+    def __init__(self, segment: Any, offset: int, size: int, segment_size: int) -> None:
+        self.segment, self.offset, self.size = segment, offset, size
+        self.segment_size = segment_size
+        self.before: Block | None = None
+        self.after: Block | None = None
+        self.idle = False  # Whether it is in the free list.
+        self.users = ()
+        self.aliases: Sequence[Aliases] = ()  # Those of its owners that functions may still have.
 
     @property
     def whole(self) -> bool:

@@ -10,7 +10,10 @@ from millstream.kernels.graphs.program import (
 
 
 def drop(program: Program) -> str:
-    live = program.returned | {base for base in survey(program.steps) if base.external}
+    bases = survey(program.steps)
+    live = program.returned | {base for base in bases if base.external}
+    if not any(base.is_overwritten or (base.ends_unread and base not in live) for base in bases):
+        return "every step is needed"
     kept: list[GraphStep] = []
     dropped: list[GraphStep] = []
     for step in reversed(program.steps):

@@ -10,12 +10,12 @@ from millstream.kernels.graphs.program import (
 )
 from millstream.kernels.ops.copies import assign
 
-LEAST_BYTES = 16 << 10
-"""Below this, the operand and the result both stay in the first-level cache."""
+LEAST_BYTES = 64 << 10
+"""Below this, the operand and the result both stay in the cache."""
 
 
 def overwrite(program: Program) -> str:
-    large = [(at, step) for at, step in enumerate(program.steps) if step.nbytes >= LEAST_BYTES]
+    large = [(at, step) for at, step in enumerate(program.steps) if step.nbytes > LEAST_BYTES]
     if not large:
         return "none"
     survey(program.steps)

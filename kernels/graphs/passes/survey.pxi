@@ -5,24 +5,36 @@ def survey(list steps):
     cdef list bases = []
     cdef object mark = object()
     cdef GraphStep step
-    cdef View view
-    cdef Base base
     cdef Py_ssize_t position
-    cdef int writing
     for position in range(len(steps)):
         step = steps[position]
-        for writing in range(2):
-            for view in step.own_writes() if writing else step.own_reads():
-                base = view.base
-                if base.mark is not mark:
-                    base.mark, base.first, base.stream = mark, position, step.stream
-                    base.writers = base.uses = 0
-                    bases.append(base)
-                base.last, base.uses, base.writers = position, base.uses + 1, base.writers + writing
-                base.has_records |= view.layout is not None and view.layout.kind == b"V"
-                if base.stream != step.stream:
-                    base.stream = -1
+        # It makes no list of a plain step's views, which would take most of the time.
+        is_plain = not (step.adds or step.written) and type(step) is KernelStep
+        for view in step.operands if is_plain else tuple(step.own_reads()):
+            if type(view) is View:
+                note_use(<View>view, False, step.stream, position, mark, bases)
+        is_plain = is_plain and not (<KernelStep>step).scratch
+        for view in step.outs if is_plain else tuple(step.own_writes()):
+            note_use(<View>view, True, step.stream, position, mark, bases)
     return bases
+
+
+cdef inline int note_use(
+    View view, bint writing, Py_ssize_t stream, Py_ssize_t position, mark, list bases
+) except -1:
+    cdef Base base = view.base
+    if base.mark is not mark:
+        base.mark, base.first, base.stream = mark, position, stream
+        base.writers = base.uses = 0
+        base.ends_unread = base.is_overwritten = False
+        bases.append(base)
+    base.last, base.uses, base.writers = position, base.uses + 1, base.writers + writing
+    base.is_overwritten |= writing and base.ends_unread and not base.external and is_whole(view)
+    base.ends_unread = writing
+    base.has_records |= view.layout is not None and view.layout.kind == b"V"
+    if base.stream != stream:
+        base.stream = -1
+    return 0
 
 
 def rename(list steps, dict names):

@@ -90,7 +90,7 @@ cdef void mark(Marking *marking, Layout layout, Py_ssize_t axis, Py_ssize_t star
     if axis + 1 < layout.ndim:
         for index in range(length):
             mark(marking, layout, axis + 1, start + index * step)
-    elif abs(step) == width:
+    elif magnitude(step) == width:
         start += min(0, (length - 1) * step)
         mark_run(marking, start, start + length * width)
     else:

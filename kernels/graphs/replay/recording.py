@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from millstream.kernels.graphs.call import Call
-from millstream.kernels.graphs.core import Base, GraphStep, View, declared
+from millstream.kernels.graphs.core import Base, GraphStep, KernelStep, View, declared
 from millstream.kernels.graphs.program import (
     CollectiveStep,
     LaneName,
@@ -169,7 +169,7 @@ def _can_wait(program: Program, effects: Sequence[GraphStep], context: DeviceCon
     """
     if not (program.on_host and context.engine.executor.has_threads) or program.asynchronous:
         return False
-    is_late = any(step.late for step in program.steps)
+    is_late = any(step.late for step in program.steps if type(step) is not KernelStep)
     is_dynamic = any(base.layout is None for base in program.arguments)
     is_dynamic |= any(view.layout is None for view in program.results)
     return not (is_late or is_dynamic) and len({step.stream for step in effects}) <= 1

@@ -36,7 +36,7 @@ _OWN_CODE = frozenset(
 """NumPy's own code for these suits buffers, since it reads shapes or dtypes and takes views."""
 
 # These have no operand to dispatch on, and come here only when they are given `like=buffer`.
-_CREATING = (np.zeros, np.ones, np.empty, np.full, np.arange)
+_CREATING = frozenset({np.zeros, np.ones, np.empty, np.full, np.arange})
 _CONVERTING = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
 _UPLOADED = (*_CONVERTING, np.eye, np.identity, np.tri)
 
@@ -67,11 +67,13 @@ class Functions:
         keywords: dict[str, Any],
     ) -> Any:
         for kind in types:
-            if not issubclass(kind, (Buffer, np.ndarray)):
+            if kind is not Buffer and not issubclass(kind, (Buffer, np.ndarray)):
                 return NotImplemented  # Another library's array, which gets its turn.
         if function in _CREATING:
             keywords = {**keywords, "stream": stream_for(None, buffer)}
         if (translation := self._translations.get(function)) is not None:
+            if type(translation) is _Respelled and not keywords and len(args) == translation.least:
+                return translation.op(*args)
             return translation(*args, **keywords)
         if function in _OWN_CODE:
             return _run_own_code(function, args, keywords)
@@ -122,7 +124,7 @@ class _Respelled:
     """
 
     def __init__(self, function: Function, op: Function, taken: Collection[str]) -> None:
-        self._name, self._op, self._taken = _name(function), op, frozenset(taken)
+        self._name, self.op, self._taken = _name(function), op, frozenset(taken)
         try:
             every = list(inspect.signature(function).parameters.values())
         except ValueError:  # Before NumPy 2.4, those that are written in C have none.
@@ -134,6 +136,7 @@ class _Respelled:
         }
         self._defaults.setdefault("order", "K")  # Where it hides among `**kwargs`.
         self._required = [name for name in self._placed if name not in self._defaults]
+        self.least = len(self._required) if self._placed else -1  # These need no respelling.
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if not self._placed:
@@ -142,7 +145,7 @@ class _Respelled:
             keywords = dict(zip(self._placed, args, strict=False), **keywords)
             leading = tuple(keywords.pop(name) for name in self._required if name in keywords)
         else:
-            return self._op(*args)
+            return self.op(*args)
         for old, new in _RENAMED.items():
             if old in keywords:
                 keywords[new] = keywords.pop(old)
@@ -150,7 +153,7 @@ class _Respelled:
             raise array_written(self._name)
         reordered = "order" not in self._taken and asks_for_c_order(keywords)
         options = taken_keywords(self._name, keywords, self._taken, self._defaults)
-        result = self._op(*leading, **options)
+        result = self.op(*leading, **options)
         if reordered and self._defaults["order"] != "C":
             return in_c_order(result, options.get("out"))
         return result

@@ -143,13 +143,13 @@ async def test_constants_are_uploaded_once_unless_they_change_or_leave(record):
 
 
 async def test_bias_and_activation_overwrite_the_product(record):
-    program = record(lambda x: ops.gelu(x @ x + x[0]).copy(), in_place.overwrite, shape=(64, 64))
+    program = record(lambda x: ops.gelu(x @ x + x[0]).copy(), in_place.overwrite, shape=(128, 128))
     assert names(program) == ["matmul", "add", "gelu"]
     assert {step.outs[0] for step in program.steps} == set(program.results)
 
 
 async def test_what_is_read_again_is_not_overwritten(record):
-    program = record(lambda x: (y := x @ x) + 1 + y.T, in_place.overwrite, shape=(64, 64))
+    program = record(lambda x: (y := x @ x) + 1 + y.T, in_place.overwrite, shape=(128, 128))
     assert program.steps[1].outs != program.steps[0].outs
 
 
