@@ -162,6 +162,9 @@ class Buffer(Operators):
         """A view if strides can express the new shape, and otherwise a copy."""
         if _is_fortran(order):
             return self.T.reshape(_spread(shape)[::-1]).T
+        given = shape[0] if len(shape) == 1 and type(shape[0]) is tuple else shape
+        if shape and (view := self.reshaped_plainly(given)) is not None:
+            return view
         return self.reshaped(_spread(shape), needs_contiguous=False)
 
     def ravel(self, order: str = "C") -> Self:

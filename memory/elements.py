@@ -148,7 +148,7 @@ class Elements(View):
 
     def is_scalar(self) -> bool:
         """Whether it is known to be one."""
-        return self.scalar and self.outline().ndim == 0
+        return self.scalar and (self.layout is not None or self.outline().ndim == 0)
 
     def known_layout(self) -> Layout | None:
         pending = self.pending

@@ -2,7 +2,7 @@
 
 cdef enum:
     RECENT_LAYOUTS = 2039
-    FIRST_LAYOUT_SWEEP = 8192
+    SPARE_LAYOUTS = 2048  # So many are kept though nothing may hold them.
 
 cdef extern from *:
     Py_ssize_t Py_REFCNT(PyObject *value)
@@ -33,7 +33,8 @@ cdef class Layout:
 
 cdef dict interned = {}
 cdef object interning = threading.RLock()
-cdef Py_ssize_t sweep_layouts_at = FIRST_LAYOUT_SWEEP, alignment = ALIGNMENT
+cdef object by_age = deque()  # The keys.
+cdef Py_ssize_t alignment = ALIGNMENT
 
 
 cpdef Layout layout_of(tuple shape, dtype, tuple strides=None):
@@ -52,20 +53,24 @@ cpdef Layout layout_of(tuple shape, dtype, tuple strides=None):
     with interning:
         found = interned.get(key)
         if found is None:
-            if len(interned) >= sweep_layouts_at:
+            made = new_layout(shape, dtype, key[2], contiguous)
+            found = interned.setdefault(key, made)
+            if found is made:
+                by_age.append(key)
                 sweep_layouts()
-            found = interned.setdefault(key, new_layout(shape, dtype, key[2], contiguous))
         return found
 
 
 cdef int sweep_layouts() except -1:
-    """Forget those that nothing else holds."""
-    global sweep_layouts_at
-    for key in list(interned):
-        layout = interned.get(key)
-        if Py_REFCNT(<PyObject *>layout) == 2:
-            del interned[key]
-    sweep_layouts_at = max(<Py_ssize_t>FIRST_LAYOUT_SWEEP, 2 * len(interned))
+    """Look at the oldest two, and forget those that nothing else holds."""
+    for _ in range(2):
+        if len(interned) > SPARE_LAYOUTS:
+            key = by_age.popleft()
+            layout = interned[key]
+            if Py_REFCNT(<PyObject *>layout) == 2:
+                del interned[key]
+            else:
+                by_age.append(key)
     return 0
 
 
@@ -159,6 +164,27 @@ cdef Layout packed_layout(dtype, Py_ssize_t ndim, Py_ssize_t *lengths):
     return layout_with(dtype, ndim, lengths, steps)
 
 
+cdef Layout repacked(Layout layout, tuple shape):
+    """A contiguous layout in another shape. None unless that is of plain ints, and fits."""
+    cdef Py_ssize_t lengths[INLINE_AXES]
+    cdef Py_ssize_t axis, unknown = -1, left = layout.count
+    if not (layout.is_inline and layout.contiguous and len(shape) <= INLINE_AXES):
+        return None
+    for axis in range(len(shape)):
+        if type(shape[axis]) is not int or not -1 <= shape[axis] <= left:
+            return None
+        lengths[axis] = shape[axis]
+        if lengths[axis] == -1 and unknown < 0:
+            unknown = axis
+        elif lengths[axis] < 1 or left % lengths[axis]:
+            return None
+        else:
+            left //= lengths[axis]
+    if unknown >= 0:
+        lengths[unknown], left = left, 1
+    return packed_layout(layout.dtype, len(shape), lengths) if left == 1 else None
+
+
 cdef Layout transposed(Layout layout):
     cdef Py_ssize_t lengths[INLINE_AXES]
     cdef Py_ssize_t steps[INLINE_AXES]
@@ -180,7 +206,7 @@ cdef inline bint is_bound(value) noexcept:
 
 
 cdef Layout index_plainly(Layout layout, key, Py_ssize_t *moved):
-    """`views.index`, for a valid key of ints, slices of ints and None. None for any other key."""
+    """`views.index`, for a valid key of plain ints, slices, None and `...`. Otherwise None."""
     cdef bint several = type(key) is tuple
     cdef Py_ssize_t count = len(<tuple>key) if several else 1
     cdef Py_ssize_t lengths[2 * INLINE_AXES]
@@ -188,7 +214,7 @@ cdef Layout index_plainly(Layout layout, key, Py_ssize_t *moved):
     cdef Py_ssize_t ndim = 0, axis = -1, at = -1, length, start, stop, step
     cdef long long position
     cdef int overflow
-    cdef bint is_empty = False
+    cdef bint is_empty = False, has_ellipsis = False
     if not layout.is_inline or count > INLINE_AXES:
         return None
     moved[0] = 0
@@ -199,6 +225,15 @@ cdef Layout index_plainly(Layout layout, key, Py_ssize_t *moved):
             if item is None:
                 lengths[ndim], steps[ndim] = 1, 0
                 ndim += 1
+                continue
+            if item is Ellipsis and not has_ellipsis:
+                has_ellipsis, stop = True, layout.ndim
+                for start in range(at + 1, count):
+                    stop -= (<tuple>key)[start] is not None
+                while axis + 1 < stop:
+                    axis += 1
+                    lengths[ndim], steps[ndim] = layout.lengths[axis], layout.steps[axis]
+                    ndim += 1
                 continue
         axis += 1
         if axis == layout.ndim:
@@ -226,4 +261,6 @@ cdef Layout index_plainly(Layout layout, key, Py_ssize_t *moved):
         ndim += 1
     if is_empty:
         moved[0] = 0
+    if has_ellipsis and not ndim:  # Its result is no scalar.
+        return None
     return layout_with(layout.dtype, ndim, lengths, steps)

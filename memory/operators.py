@@ -5,17 +5,13 @@ from typing import Any, NoReturn, Protocol, Self, TypeVar, cast, overload
 
 from millstream.base.errors import DTypeError
 from millstream.base.surface import Public
-from millstream.memory.core import binary_operators
+from millstream.memory.core import binary_operators, unary_operator
 from millstream.memory.elements import Elements
 
 T = TypeVar("T", bound="Operators")
 
 OP_METHODS: dict[str, Callable[..., Any]] = {}
 """The methods that only call the op of their name. The ops give them their texts and signatures."""
-
-
-def _unary(name: str) -> Callable[[T], T]:
-    return lambda self: self.op(name)(self)
 
 
 class _Method(Protocol):
@@ -64,10 +60,6 @@ def _pairs(name: str) -> tuple[Callable[[T, Any], tuple[T, T]], ...]:
 class Operators(Elements, metaclass=Public):
     __slots__ = ()
 
-    __add__, __radd__, __iadd__ = _binary("add")
-    __sub__, __rsub__, __isub__ = _binary("subtract")
-    __mul__, __rmul__, __imul__ = _binary("multiply")
-    __truediv__, __rtruediv__, __itruediv__ = _binary("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floor_divide")
     __mod__, __rmod__, __imod__ = _binary("remainder")
     __pow__, __rpow__, __ipow__ = _binary("_power")
@@ -87,10 +79,10 @@ class Operators(Elements, metaclass=Public):
     __eq__ = _equality("equal", "zeros_like")  # type: ignore[assignment]
     __ne__ = _equality("not_equal", "ones_like")  # type: ignore[assignment]
 
-    __neg__ = _unary("negative")
-    __pos__ = _unary("positive")
-    __abs__ = _unary("absolute")
-    __invert__ = _unary("invert")
+    __neg__ = unary_operator("negative")
+    __pos__ = unary_operator("positive")
+    __abs__ = unary_operator("absolute")
+    __invert__ = unary_operator("invert")
 
     def __round__(self, ndigits: int | None = None) -> Self:
         """Without `ndigits`, Python's result would be an int."""

@@ -17,6 +17,7 @@ cdef extern from *:
     """
     object referent "ms_referent"(object reference)
 
+cdef frozenset NUMBERS = frozenset({float, int, np.float32, np.float64, np.int64})
 cdef object ELEMENT = ELEMENT_IS_READ_ONLY
 
 
@@ -80,12 +81,59 @@ cdef class View:
                 return
         (<Operator?>owner.get_op("copyto")).assign(self.view_at(chosen, moved), values)
 
+    # As slots, the commonest operators are quicker than the rest, from `binary_operators`.
+
+    def __add__(self, other):
+        return operate(self, "add", (self, other), None)
+
+    def __radd__(self, other):
+        return operate(self, "add", (other, self), None)
+
+    def __iadd__(self, other):
+        return update(self, "add", other)
+
+    def __sub__(self, other):
+        return operate(self, "subtract", (self, other), None)
+
+    def __rsub__(self, other):
+        return operate(self, "subtract", (other, self), None)
+
+    def __isub__(self, other):
+        return update(self, "subtract", other)
+
+    def __mul__(self, other):
+        return operate(self, "multiply", (self, other), None)
+
+    def __rmul__(self, other):
+        return operate(self, "multiply", (other, self), None)
+
+    def __imul__(self, other):
+        return update(self, "multiply", other)
+
+    def __truediv__(self, other):
+        return operate(self, "divide", (self, other), None)
+
+    def __rtruediv__(self, other):
+        return operate(self, "divide", (other, self), None)
+
+    def __itruediv__(self, other):
+        return update(self, "divide", other)
+
     @property
     def T(self):
         if self.layout is None or self.scalar or not self.layout.is_inline:
             return self.transpose()
         self.get_owner().check_caller()
         return self.view_at(transposed(self.layout), self.offset)
+
+    def reshaped_plainly(self, shape):
+        if self.layout is None or self.scalar or type(shape) is not tuple:
+            return None
+        cdef Layout layout = repacked(self.layout, shape)
+        if layout is None:
+            return None
+        self.get_owner().check_caller()
+        return self.view_at(layout, self.offset)
 
     def __array_ufunc__(self, ufunc, method, /, *inputs, **keywords):
         cdef Owner owner = self.get_owner()
@@ -149,7 +197,7 @@ cdef op_for(Owner owner, function, tuple args):
     if op is None or op.arity != len(args):
         return None
     for each in args:
-        if not (isinstance(each, View) or type(each) is float or type(each) is int):
+        if not (isinstance(each, View) or type(each) in NUMBERS):
             return None
     return op
 
@@ -254,17 +302,33 @@ cdef class Operator:
 cdef bint is_real(operand) noexcept:
     if isinstance(operand, View):
         return (<View>operand).layout is not None and (<View>operand).layout.kind != b"c"
-    return type(operand) is float or type(operand) is int
+    return type(operand) in NUMBERS
 
 
 cdef operate(View view, str name, tuple operands, out):
     op = view.get_owner().get_op(name)
     # Arithmetic on a real scalar has the bits of the ufunc. For any other, `op` has to choose.
     if isinstance(op, Operator) and not (
-        view.scalar and not (is_real(operands[0]) and is_real(operands[1]))
+        view.scalar and not (is_real(operands[0]) and is_real(operands[-1]))
     ):
         return (<Operator>op).apply(operands, out)
     return view.op(name)(*operands) if out is None else view.op(name)(*operands, out=out)
+
+
+cdef update(View view, str name, other):
+    if view.layout is not None and view.scalar:
+        return operate(view, name, (view, other), None)
+    if view.scalar or view.read_only is not None:
+        return view.update(name, other)
+    operate(view, name, (view, other), view)
+    return view
+
+
+def unary_operator(str name):
+    def apply(View self not None):
+        return operate(self, name, (self,), None)
+
+    return apply
 
 
 def binary_operators(str name):
@@ -275,11 +339,6 @@ def binary_operators(str name):
         return operate(self, name, (other, self), None)
 
     def in_place(View self not None, other):
-        if self.layout is not None and self.scalar:
-            return operate(self, name, (self, other), None)
-        if self.scalar or self.read_only is not None:
-            return self.update(name, other)
-        operate(self, name, (self, other), self)
-        return self
+        return update(self, name, other)
 
     return forward, reflected, in_place

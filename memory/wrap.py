@@ -112,7 +112,8 @@ def wrap(owner: Owner, after: After, source: object, site: Site) -> Buffer:
     if users or unfinished:
         storage.wait_for(after(users, site, unfinished))
     span = layout.high - layout.low
-    block = Block(foreign.segment, -layout.low, span, span, layout=layout, site=site)
+    block = Block(foreign.segment, -layout.low, span, span)
+    block.layout, block.site = layout, site
     block.array = owner.allocator.array(foreign.segment, block.offset, layout)
     lease = Lease(owner, None, block, storage)
     _claims.stake(claim)

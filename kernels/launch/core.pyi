@@ -131,9 +131,11 @@ def start(
     binding: Binding,
     stream: BaseStream,
     operands: tuple[Any, ...],
-    outs: tuple[Buffer, ...] | None,
+    made: Buffer | tuple[Buffer, ...] | None,
     site: Site,
     outcome: Outcome | None,
     call: KernelCall | None = None,
 ) -> Any:
-    """Allocate, submit, and return the output. `call` has whatever else the launch needs."""
+    """Allocate unless it is `made`, submit, and return the output.
+
+    `call` has whatever else the launch needs."""

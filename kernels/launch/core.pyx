@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """Launching a kernel. `core.pyi` says what each name does.
 
 Every launch of known shapes is made by `start`. A call that is new, or unusual, is first checked
@@ -131,7 +132,9 @@ cdef bint spell(list items, value) except -1:
     items += (kind, value)
     if kind is tuple:
         return all([type(each) is int for each in value])
-    return value is None or kind is int or kind is bool or kind is str or kind is type
+    return value is None or kind is int or kind is bool or kind is str or kind is type or (
+        isinstance(value, np.dtype) and value.isbuiltin == 1
+    )
 
 
 cdef options_of(dict attributes):
@@ -196,7 +199,7 @@ cdef relaunch(
         return None
     if sink is not None:
         return sink.launch(kernel, binding, stream, operands, out, site)
-    return start(kernel, binding, stream, operands, None if out is None else (out,), site, outcome)
+    return start(kernel, binding, stream, operands, out, site, outcome)
 
 
 cpdef start(
@@ -204,19 +207,19 @@ cpdef start(
     Binding binding,
     BaseStream stream,
     tuple operands,
-    tuple outs,
+    made,
     site,
     Outcome outcome,
     call=None,
 ):
     cdef BaseContext context = stream.context
-    cdef bint is_new = outs is None
     context.engine.check_submitter()
     if binding.check is not None:
         binding.check(*(operands if kernel.pure else arrays_of(operands)))
-    if is_new:
-        outs = allocate(stream, binding.outputs, site, kernel.scalars)
-    made = outs if binding.several else outs[0] if outs else None
+    if made is None and binding.several:
+        made = allocate(stream, binding.outputs, site, kernel.scalars)
+    elif made is None and binding.outputs:
+        made = allocate_one(stream, binding.outputs[0], site, kernel.scalars)
 
     cdef Sketch sketch
     cdef bint is_laid = binding.has_eager_recipe and lay(binding, operands, <View>made, &sketch)
@@ -231,6 +234,7 @@ cpdef start(
         except Exception as caught:
             error = caught  # A failure needs a task after all, to be reported as any other is.
 
+    cdef tuple outs = made if binding.several else () if made is None else (made,)
     cdef tuple scratch = allocate(stream, binding.scratch, site, False) if binding.scratch else ()
     cdef Launch node = Launch.__new__(Launch)
     node.kind, node.placement, node.gates = KERNEL, binding.placement, binding.gates
@@ -265,8 +269,6 @@ cpdef start(
 
 
 cdef tuple allocate(BaseStream stream, tuple layouts, site, bint scalars):
-    if len(layouts) == 1:
-        return (allocate_one(stream, layouts[0], site, scalars),)
     return tuple([allocate_one(stream, each, site, scalars) for each in layouts])
 
 

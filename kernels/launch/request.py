@@ -1,6 +1,6 @@
 """A launch that has to be checked and planned first, or that a graph is to record."""
 
-from millstream.kernels.launch.call import KernelCall
+from millstream.kernels.launch.call import KernelCall, pack
 from millstream.kernels.launch.core import start
 from millstream.kernels.launch.dynamic import launch_dynamic
 from millstream.kernels.plans.binding import obtain
@@ -23,7 +23,6 @@ class LaunchRequest:
             return launch_dynamic(call, self.plans)
         binding = obtain(call.kernel, context_of(call.stream), call.signature(), self.plans)
         operands = tuple(call.operands)
-        out = start(
-            call.kernel, binding, call.stream, operands, call.outs, call.site, outcome, call
-        )
+        given = pack(call.outs, binding.several) if call.outs else None
+        out = start(call.kernel, binding, call.stream, operands, given, call.site, outcome, call)
         return Task.giving(outcome, out)

@@ -68,6 +68,12 @@ def choice(*given: DType | type, out: DType) -> Loop | None:
     return _after_casts(Loop.choose(out), given, (np.dtype(bool), out, out))
 
 
+def scalar_power(*given: DType | type, out: DType) -> Loop | None:
+    if not (AVAILABLE and out.char in "fd"):
+        return None
+    return _after_casts(Loop.scalar_power(out), given, (out, out))
+
+
 def _after_casts(
     loop: Loop, given: tuple[DType | type, ...], taken: tuple[DType, ...], *, spreads: bool = False
 ) -> Loop | None:

@@ -30,6 +30,11 @@ cdef class Loop:
     def choose(dtype):
         return new_loop(own_function(ms_choose, dtype.itemsize), None, (np.dtype(bool), *[dtype] * 3))
 
+    @staticmethod
+    def scalar_power(dtype):
+        cdef InnerLoop loop = power_of_float if dtype.char == "f" else power_of_double
+        return new_loop(own_function(loop, 0), "scalar power", [dtype] * 3)
+
     def after(self, casts, *, bint spreads=False):
         cdef Loop made = self.named(self.name and self.name.decode()), cast
         cdef list forms = list(self.forms)

@@ -21,6 +21,9 @@ class Loop:
     def cast(source: DType, target: DType) -> Loop: ...
     @staticmethod
     def choose(dtype: DType) -> Loop: ...
+    @staticmethod
+    def scalar_power(dtype: DType) -> Loop:
+        """For one element of `float32` or `float64`."""
     def after(self, casts: Mapping[int, Loop], *, spreads: bool = False) -> Loop:
         """It casts these operands first. With `spreads`, it lays out a repeated value in full."""
     def named(self, name: str | None) -> Loop:

@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """Runs inner loops on raw memory, without the GIL. `machine.pyi` says what each name does.
 
 It needs none of NumPy's headers. It relies on the layout of a capsule that NumPy documents and
@@ -28,7 +29,7 @@ from millstream.streams.engine.failure import cancelled
 
 cdef extern from "moves.h" nogil:
     const char *MS_CAST_TYPES
-    InnerLoop ms_copy, ms_choose
+    InnerLoop ms_copy, ms_choose, power_of_float, power_of_double
     InnerLoop ms_casts[11][11]
 
 

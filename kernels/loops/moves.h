@@ -1,6 +1,7 @@
-/* The loops that NumPy doesn't hand out: copies, casts and choices. They take what its own do. */
+/* The loops that NumPy doesn't hand out: copies, casts, choices and a scalar's power. */
 
 #include <Python.h>
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -56,6 +57,15 @@ LOOP(ms_choose) {
     BY_SIZE(choose_each)
     return 0;
 }
+
+/* A scalar's power goes by the C library, whose last bits are not those of NumPy's loop. */
+#define POWER(T, function)                                                            \
+    LOOP(power_of_##T) {                                                              \
+        *(T *)args[2] = function(*(const T *)args[0], *(const T *)args[1]);           \
+        return 0;                                                                     \
+    }
+POWER(float, powf)
+POWER(double, pow)
 
 typedef uint8_t truth; /* NumPy's bool, in which any byte but zero is true. */
 

@@ -79,7 +79,7 @@ cdef class Elementwise(Recipe):
         cdef Py_ssize_t given = len(operands), at
         if self.loop is None:
             return False
-        for at in range(given + len(self.constants)):
+        for at in range(self.loop.inner.arrays - 1):
             places[at] = &sketch.places[at] if at < given else &constants[at - given]
             if at >= given or places[at].layout == NULL:
                 value = operands[at] if at < given else self.constants[at - given]
@@ -214,8 +214,9 @@ cdef class Product(Recipe):
         cdef int packed = 0
         if self.is_dot:
             # `dot` multiplies single elements as scalars, and copies a vector that runs backwards.
-            packed = (a.steps[0] <= 0) | (b.steps[0] <= 0) << 1
-            if a.ndim > 1 or b.ndim > 1 or a.count == 1 or (packed and a.count > CHUNK):
+            if a.ndim == b.ndim == 1 and 1 < a.count <= CHUNK:
+                packed = (a.steps[0] <= 0) | (b.steps[0] <= 0) << 1
+            elif a.ndim + b.ndim > 3 or not (is_for_blas(a) and is_for_blas(b)):
                 return False
 
         # A vector is a matrix with an axis of length 1, and NumPy gives such an axis no stride.
@@ -248,6 +249,16 @@ cdef class Product(Recipe):
             PRODUCT_CALL + multiplications(a, b) * (each if self.loop.is_quick else 1)
         )
         return True
+
+
+cdef bint is_for_blas(Layout layout) noexcept:
+    """Whether `dot` passes it on as it is."""
+    if layout.lengths[0] == 1 or layout.lengths[layout.ndim - 1] == 1:
+        return False
+    if layout.ndim == 1:
+        return layout.steps[0] > 0
+    is_by_column = layout.steps[1] == layout.lengths[0] * layout.itemsize
+    return layout.contiguous or (layout.steps[0] == layout.itemsize and is_by_column)
 
 
 cdef inline double multiplications(Layout a, Layout b) noexcept:

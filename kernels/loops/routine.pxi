@@ -51,7 +51,7 @@ cdef class Routine:
         if owner is not None:
             if self.owners is None:
                 self.owners = []
-            if not (self.owners and self.owners[-1] is owner):
+            if not (self.owners and self.owners[len(self.owners) - 1] is owner):
                 self.owners.append(owner)
         for at in range(sketch.count):
             nest = &sketch.nests[at]

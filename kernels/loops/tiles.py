@@ -9,7 +9,7 @@ from millstream.streams.engine import helpers
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import cancelled
 
-SHARED_BYTES = 16 << 20
+SHARED_BYTES = 8 << 20
 """For one op on less, waking a worker and moving the data to its core cost what they gain."""
 
 _JOB_NS = 250_000  # A thread takes the GIL between jobs, and sees whether it is wanted elsewhere.

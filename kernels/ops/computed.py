@@ -175,6 +175,8 @@ class _Parameters:
 
     def calling(self, function: Callable[..., object]) -> Callable[..., Any]:
         """A function of the operands and attributes, which passes them as they were given."""
+        if self.arity is not None:
+            return function
 
         def call(*operands: object, **keywords: object) -> Any:
             for name, operand in zip(self._operands, operands, strict=True):

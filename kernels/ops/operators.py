@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import DTypeError
-from millstream.kernels.ops import elementwise
+from millstream.kernels.ops import elementwise, recipes
 from millstream.kernels.ops.builders import Op, op
 from millstream.kernels.ops.ufuncs import infer_ufunc
 from millstream.kernels.plans.cache import Plan
@@ -23,7 +23,7 @@ _SHORTCUTS = {(int, -1): elementwise.reciprocal, (float, 0.5): elementwise.sqrt}
 def power(x: Any, y: Any, out: Buffer | None = None) -> Buffer:
     """Where the buffer whose operator it is has axes, or may have."""
     if isinstance(x, Buffer) and type(y) in (int, float):
-        dtype = x.outline().dtype
+        dtype = x.outline().dtype if x.layout is None else x.layout.dtype
         kind = "" if dtype is None else dtype.kind
         if type(y) is int and y == 2 and kind in ("b", "f", "c"):
             return elementwise.square(x, out=out)
@@ -49,11 +49,14 @@ def _of_scalars(
         can_fail=True,
     )(lambda *specs, out: Plan(run))
 
+    exact.arity = ufunc.nin
+    exact.recipe = recipes.scalar_power if ufunc is np.power else None
+
     def call(*operands: object, **options: object) -> Buffer:
         differs = False
         for each in operands:
             if isinstance(each, Buffer) and each.is_scalar():
-                dtype = each.outline().dtype
+                dtype = each.outline().dtype if each.layout is None else each.layout.dtype
                 differs |= (
                     dtype is not None and dtype.kind in kinds and each.owner().allocator.on_host
                 )

@@ -16,6 +16,7 @@ from millstream.kernels.loops.machine import Elementwise, Indexed, Product, Reci
 from millstream.kernels.ops.blas_turns import THREADED_PRODUCTS
 from millstream.kernels.signature import Form
 from millstream.memory.layout import Layout
+from millstream.memory.spec import Shape, as_integers
 from millstream.memory.views import normalize_axes
 
 UNEVEN = ("fmax", "fmin")
@@ -52,6 +53,15 @@ def _copy(x: Form, *masked: Form, out: Layout, order: str = "K", **_: object) ->
     return Elementwise(lookup.cast(source, out.dtype) if is_plain else None)
 
 
+def _full(value: Form, *, out: Layout, **_: object) -> Recipe | None:
+    """With a buffer, the result could be taken for one that has the shape of its operand."""
+    return None if isinstance(value, Layout) else _copy(value, out=out)
+
+
+def scalar_power(*forms: Form, out: Layout) -> Recipe:
+    return Elementwise(lookup.scalar_power(*map(_dtype, forms), out=out.dtype))
+
+
 def _where(*forms: Form, out: Layout) -> Recipe:
     return Elementwise(lookup.choice(*map(_dtype, forms), out=out.dtype))
 
@@ -83,8 +93,7 @@ def _reduce(
 ) -> Recipe | None:
     if not (isinstance(x, Layout) and x.shape):
         return None
-    ndim, is_mean, result = len(x.shape), ufunc is np.mean, out.dtype
-    axes = tuple(range(ndim)) if axis is None else normalize_axes(axis, ndim)
+    is_mean, result = ufunc is np.mean, out.dtype
     ufunc = np.add if is_mean else ufunc
     loop = divide = None
     if result.kind in "biu" and not is_mean:
@@ -97,7 +106,19 @@ def _reduce(
         divide = lookup.of_ufunc(np.divide, result, result, out=result) if is_mean else None
     start = None if ufunc.identity is None or loop is None else result.type(ufunc.identity)
     copying, loop = lookup.cast(result, result), loop and loop.after({}).named("reduce")
-    return Reduction(loop, copying, axes, keepdims, start, divide)
+    return Reduction(loop, copying, _axes(x, axis), keepdims, start, divide)
+
+
+def _like_a_reduction(x: Form, *, axis: Any, keepdims: bool, **_: object) -> Recipe | None:
+    """It has no loop, but its plan serves any lengths."""
+    if not (isinstance(x, Layout) and x.shape):
+        return None
+    return Reduction(None, None, _axes(x, axis), keepdims, None)
+
+
+def _axes(x: Layout, axis: Any) -> Shape:
+    ndim = len(x.shape)
+    return tuple(range(ndim)) if axis is None else normalize_axes(as_integers(axis), ndim)
 
 
 def _take(x: Form, ids: Form, *, out: Layout, axis: int | None, mode: str) -> Recipe | None:
@@ -120,10 +141,12 @@ def _is_index(form: Form) -> bool:
 
 _RULES: dict[str, Any] = {
     **dict.fromkeys(["ascontiguousarray", "astype", "copy", "copyto"], _copy),
+    **dict.fromkeys(["argmax", "argmin", "count_nonzero", "std", "var"], _like_a_reduction),
     "all": functools.partial(_reduce, np.logical_and),
     "any": functools.partial(_reduce, np.logical_or),
     "clip": _clip,
     "dot": functools.partial(_product, is_dot=True),
+    "full": _full,
     "matmul": functools.partial(_product, is_dot=False),
     "max": functools.partial(_reduce, np.maximum),
     "mean": functools.partial(_reduce, np.mean),

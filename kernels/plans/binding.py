@@ -49,10 +49,9 @@ def obtain(
     if binding is None:
         binding = _bind(kernel, context, signature)
         # A kernel may be a model's method or closure, so its plans go when it does.
-        is_op = getattr(context.ops, kernel.name, None) is kernel
-        owners = [] if is_op else [kernel]
+        owners = [] if kernel.pure else [kernel]
         plans.keep(key, binding, [*owners, *options.identified], options.nbytes)
-        if is_op and plans is context.plans and not options.identified:
+        if kernel.pure and plans is context.plans and not options.identified:
             plans.found_family(binding)
     return binding
 

@@ -15,6 +15,7 @@ from support.invariants import validate
 
 CALLS = {}
 NATIVE = {
+    "write_a_view",
     *("launch_on_the_spot", "launch_behind_a_task", "launch_behind_another_stream"),
     *("launch_for_a_worker", "launch_on_a_queue"),
     *("submit_a_function", "submit_in_a_scope", "submit_to_a_queue"),

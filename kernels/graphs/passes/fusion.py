@@ -86,7 +86,7 @@ def _widest(chain: list[KernelStep]) -> int:
 def _threads(chain: list[KernelStep], program: Program) -> int:
     effort = sum(step.nbytes * step.binding.weight for step in chain)
     # A chain computes more for each byte that it moves than one op does, and so gains sooner.
-    return program.threads if effort * min(len(chain), 4) >= tiles.SHARED_BYTES else 1
+    return program.threads if effort * min(len(chain), 2) >= tiles.SHARED_BYTES else 1
 
 
 def _fused(chain: list[KernelStep], apart: set[Base], program: Program) -> FusedStep:

@@ -18,7 +18,7 @@ from millstream.kernels.ops.protocols.refusals import (
     no_op,
     taken_keywords,
 )
-from millstream.kernels.ops.protocols.ufuncs import REDUCTIONS
+from millstream.kernels.ops.protocols.ufuncs import REDUCTIONS, are_known
 from millstream.memory import views
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout
@@ -49,6 +49,7 @@ def as_they_are(ops: Mapping[str, Any]) -> dict[Function, Op[Any]]:
         function: op
         for name, op in ops.items()
         if type(op) is Op and op.arity > 0 and callable(function := vars(np).get(name))
+        if function is not np.outer
     }
 
 
@@ -109,6 +110,7 @@ class Functions:
             table[getattr(np, name)] = _reducing(getattr(np, name), ops[name])
         return table | {
             np.where: lambda *args: ops["nonzero" if len(args) == 1 else "where"](*args),
+            np.outer: functools.partial(_outer, ops["multiply"], table[np.outer]),
             np.flipud: lambda m: flip(m, 0),
             np.fliplr: lambda m: flip(m, 1),
             np.atleast_1d: functools.partial(_at_least, 1),
@@ -168,6 +170,13 @@ def _reducing(function: Function, op: Any) -> Function:
         return chosen(x, axis, **keywords)
 
     return _Respelled(function, reduce, {*inspect.signature(op).parameters, *extras})
+
+
+def _outer(multiply: Function, general: Function, *args: Any, **keywords: Any) -> Any:
+    """Of two vectors it is a product by broadcasting, as in NumPy, which a graph can fuse."""
+    if keywords or len(args) != 2 or not are_known(*args) or not args[0].ndim == args[1].ndim == 1:
+        return general(*args, **keywords)
+    return multiply(args[0][:, None], args[1])
 
 
 def _at_least(ndim: int, *arrays: Any) -> Any:

@@ -35,6 +35,11 @@ _KEYWORDS = {
 _KNOWN = (None, np.ndarray.__array_ufunc__, Buffer.__array_ufunc__)
 
 
+def are_known(*values: object) -> bool:
+    """Whether they are all buffers of known shape, and no scalars."""
+    return all(isinstance(each, Buffer) and each.layout and not each.scalar for each in values)
+
+
 class Ufuncs:
     """Turns the call of a ufunc, or of one of its methods, into the call of an op."""
 
@@ -59,6 +64,12 @@ class Ufuncs:
             raise no_op(f"np.{name}" if vars(np).get(name := ufunc.__name__) is ufunc else name)
         if method == "__call__" and not keywords:
             return op(*inputs)
+        if ufunc.signature is None and ufunc.nout == 1:
+            (out,) = keywords.get("out", (None,))
+            if method == "__call__" and len(keywords) == 1 and type(out) is Buffer:
+                return op(*inputs, out=out)
+            if method == "outer" and not keywords and are_known(*inputs):
+                return op(inputs[0][(..., *(None,) * inputs[1].ndim)], inputs[1])
         if asks_for_c_order(keywords):
             out = keywords.get("out")
             return in_c_order(self.call(ufunc, method, inputs, keywords), out)
