@@ -90,7 +90,8 @@ cdef class Origins:
 @cython.final
 cdef class Routine:
     cdef char *code
-    cdef Py_ssize_t room, tile, tiles_per_row
+    cdef Py_ssize_t room
+    cdef Py_ssize_t width, height, across, down  # Of a tile, and the tiles along the last two axes.
     cdef readonly Py_ssize_t end, tiles
     cdef readonly double nanoseconds
     cdef Py_ssize_t scratch

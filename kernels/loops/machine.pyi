@@ -86,7 +86,7 @@ class Routine:
     def run(self, origins: Origins | None, node: Node, start: int = 0, stop: int = -1) -> None:
         """Run each nest on the whole. Raises if the task is cancelled before the last."""
     def cut(self, elements: int, scratch: int, prefetches: bool) -> None:
-        """Its nests are elementwise and have the same axes. Cut their rows into tiles."""
+        """Cut its nests, which are elementwise and have the same axes, into tiles."""
     def run_tiles(
         self, origins: Origins | None, node: Node, start: int, stop: int
     ) -> list[tuple[int, int]]:

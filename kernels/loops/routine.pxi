@@ -92,10 +92,14 @@ cdef class Routine:
         cdef Nest *nest = self.nest_at(0)
         cdef Py_ssize_t position = 0
         cdef int at
+        cdef Py_ssize_t rows = nest.outer[nest.axes - 1].length if nest.axes else 1
         # The last tile of a row takes a single element along, for which a loop has its own path.
-        self.tile, self.scratch = max(2, elements), scratch
-        self.tiles = self.tiles_per_row = max(1, (nest.lengths[0] + self.tile - 2) // self.tile)
-        for at in range(nest.axes):
+        self.width, self.scratch = max(2, elements), scratch
+        self.across = max(1, (nest.lengths[0] + self.width - 2) // self.width)
+        self.height = max(1, self.width // nest.lengths[0])
+        self.down = (rows + self.height - 1) // self.height
+        self.tiles = self.across * self.down
+        for at in range(nest.axes - 1):
             self.tiles *= nest.outer[at].length
         cdef set seen = set()
         while prefetches and position < self.end:
@@ -171,16 +175,23 @@ cdef Nest *run_tile(
     """All its nests have the same axes. Returns the one that has raised, if any has."""
     cdef Nest *nest = <Nest *>routine.code
     cdef Py_ssize_t indices[MOST_AXES]
+    cdef Py_ssize_t steps[MOST_ARRAYS]  # From one of its rows to the next.
     cdef char *arrays[MOST_ARRAYS]
-    cdef Py_ssize_t row = tile // routine.tiles_per_row, column = tile % routine.tiles_per_row
-    cdef Py_ssize_t first = column * routine.tile, length = routine.tile, line
-    cdef int at, axis
-    if column == routine.tiles_per_row - 1:
-        length = nest.lengths[0] - first
-    for axis in range(nest.axes - 1, -1, -1):
-        row, indices[axis] = row // nest.outer[axis].length, row % nest.outer[axis].length
+    cdef Py_ssize_t rest = tile // routine.across, column = tile % routine.across
+    cdef Py_ssize_t first = column * routine.width, width = routine.width, height = 1, length, line
+    cdef int at, axis, last = nest.axes - 1
+    cdef bint is_flat
+    if column == routine.across - 1:
+        width = nest.lengths[0] - first
+    if last >= 0:
+        rest, indices[last] = rest // routine.down, rest % routine.down * routine.height
+        height = min(routine.height, nest.outer[last].length - indices[last])
+    for axis in range(last - 1, -1, -1):
+        rest, indices[axis] = rest // nest.outer[axis].length, rest % nest.outer[axis].length
     while <char *>nest < routine.code + routine.end:
+        is_flat = True
         for at in range(nest.inner.arrays):
+            steps[at] = width * nest.strides[at]
             if nest.origins[at] == SCRATCH:
                 arrays[at] = scratch + nest.offsets[at]
                 continue
@@ -188,9 +199,15 @@ cdef Nest *run_tile(
             for axis in range(nest.axes):
                 arrays[at] += indices[axis] * nest.outer[axis].strides[at]
             if nest.fetched >> at & 1:  # The next tile, so that memory is busy while loops compute.
-                for line in range(length * nest.strides[at] // LINE):
-                    ms_prefetch(arrays[at] + length * nest.strides[at] + line * LINE)
-        run_row(nest, arrays, &length)
+                for line in range(steps[at] // LINE):
+                    ms_prefetch(arrays[at] + steps[at] + line * LINE)
+            if height > 1 and steps[at] != nest.outer[last].strides[at]:
+                is_flat, steps[at] = False, nest.outer[last].strides[at]
+        length = width * height if is_flat else width
+        for line in range(1 if is_flat else height):
+            run_row(nest, arrays, &length)
+            for at in range(nest.inner.arrays):
+                arrays[at] += steps[at]
         errors[0] |= ms_take_errors() & nest.watched
         if ms_has_raised(thread):
             return nest

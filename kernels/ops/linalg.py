@@ -11,6 +11,7 @@ from millstream.kernels.ops.builders import Op, Viewing
 from millstream.kernels.ops.computed import computed
 from millstream.kernels.ops.index import getitem
 from millstream.kernels.ops.products import matmul, tensordot
+from millstream.kernels.ops.recipes import like_a_reduction
 from millstream.kernels.ops.reductions import reduced_shape
 from millstream.kernels.ops.views import matrix_transpose
 from millstream.memory.buffer import Buffer
@@ -127,9 +128,12 @@ def _factoring(a: Spec, *others: Spec | None) -> int:
     return products(a, a, axes=2)
 
 
-@computed(np.linalg.norm, name="linalg.norm")
+@computed(np.linalg.norm, name="linalg.norm", inline=True)
 def norm(x: Spec, ord: object = None, axis: object = None, keepdims: bool = False) -> Shape:
     return reduced_shape(x, rules.optional_axes(axis), keepdims)
+
+
+norm.recipe = like_a_reduction
 
 
 @computed(np.linalg.solve, name="linalg.solve", blas=_factoring)

@@ -67,7 +67,7 @@ def _where(*forms: Form, out: Layout) -> Recipe:
 
 
 def _clip(x: Form, *bounds: Form, out: Layout) -> Recipe:
-    is_plain = isinstance(x, Layout) and x.dtype.kind == "f" and type(None) not in bounds
+    is_plain = isinstance(x, Layout) and x.dtype.kind in "iuf" and type(None) not in bounds
     return _ufunc(lookup.numpys("clip") if is_plain else None, x, *bounds, out=out)
 
 
@@ -109,7 +109,9 @@ def _reduce(
     return Reduction(loop, copying, _axes(x, axis), keepdims, start, divide)
 
 
-def _like_a_reduction(x: Form, *, axis: Any, keepdims: bool, **_: object) -> Recipe | None:
+def like_a_reduction(
+    x: Form, *, axis: Any = None, keepdims: bool = False, **_: object
+) -> Recipe | None:
     """It has no loop, but its plan serves any lengths."""
     if not (isinstance(x, Layout) and x.shape):
         return None
@@ -141,7 +143,7 @@ def _is_index(form: Form) -> bool:
 
 _RULES: dict[str, Any] = {
     **dict.fromkeys(["ascontiguousarray", "astype", "copy", "copyto"], _copy),
-    **dict.fromkeys(["argmax", "argmin", "count_nonzero", "std", "var"], _like_a_reduction),
+    **dict.fromkeys(["argmax", "argmin", "count_nonzero", "std", "var"], like_a_reduction),
     "all": functools.partial(_reduce, np.logical_and),
     "any": functools.partial(_reduce, np.logical_or),
     "clip": _clip,

@@ -16,7 +16,7 @@ from millstream.kernels.graphs.program import (
 WORTHWHILE = 400.0
 """The least time, in microseconds, that a branch must save: a few times what its waits cost."""
 
-_LEAST_SHARE = 1 / 400  # Of that, for a step to count at all.
+_LEAST_SHARE = 1 / 50  # Of that, for the average step.
 _MOST_BRANCHES = 4
 _BYTES_PER_MICROSECOND = 40_000
 _PRODUCTS_PER_MICROSECOND = 50_000
@@ -29,12 +29,8 @@ def assign(program: Program) -> str:
         for step in program.steps:
             step.lane = ("comm" if isinstance(step, CollectiveStep) else "branch", step.stream, 0)
     # An asynchronous device would have to stop for the host, which costs more than it gains.
-    if not program.asynchronous:
-        least = _LEAST_SHARE * WORTHWHILE * _BYTES_PER_MICROSECOND
-        costs = [
-            cost(step) if (step.nbytes > least or step.effects) and _leaves_cores(step) else 0
-            for step in program.steps
-        ]
+    if not program.asynchronous and _may_gain(program.steps):
+        costs = [cost(step) if _leaves_cores(step) else 0 for step in program.steps]
         if sum(costs) >= 2 * WORTHWHILE:
             _spread(program.steps, costs, by_stream=communicates)
     lanes = {step.lane for step in program.steps}
@@ -43,6 +39,12 @@ def assign(program: Program) -> str:
         return "one stream is enough"
     also = f", and {talking} of communication" if talking else ""
     return f"{counted(len(lanes) - talking, 'stream')} of compute{also}"
+
+
+def _may_gain(steps: list[GraphStep]) -> bool:
+    """Small steps would spend longer on waits than branches could save them."""
+    least = _LEAST_SHARE * WORTHWHILE * _BYTES_PER_MICROSECOND * len(steps)
+    return sum([step.nbytes for step in steps]) >= least or any(step.effects for step in steps)
 
 
 def _by_round(program: Program) -> list[GraphStep]:
