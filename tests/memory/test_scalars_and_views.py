@@ -1,5 +1,8 @@
 """Which buffers are values of their own, which are views, and what is refused in between."""
 
+import operator
+import random
+
 import numpy as np
 import pytest
 
@@ -263,3 +266,24 @@ async def test_what_numpy_would_do_in_another_way_is_refused(device):
         numbers.shape = (3, 1)
     with pytest.raises(ValueError, match="NaN"):
         numbers[0] = float("nan")
+
+
+async def test_any_basic_key_or_shape_gives_numpys_view():
+    chance, array = random.Random(0), np.arange(24.0).reshape(2, 3, 4)
+    items = [None, ..., 0, -1, 3, np.int64(1), slice(None), slice(np.int64(1), 9), slice(3, 0, -2)]
+    async with ms.open_device() as device:
+        buffer = device.default_stream.upload(array)
+        for _ in range(400):
+            key = tuple(chance.choices(items, k=chance.randrange(5)))
+            shape = tuple(chance.choices([-1, 0, 1, 2, 3, 4, 12], k=chance.randrange(1, 4)))
+            for view in (operator.itemgetter(key), operator.methodcaller("reshape", *shape)):
+                try:
+                    expected = view(array)
+                except (IndexError, ValueError):
+                    with pytest.raises(ms.MillstreamError):
+                        view(buffer)
+                else:
+                    assert view(buffer).is_scalar() == np.isscalar(expected)
+                    np.testing.assert_array_equal(
+                        await view(buffer).T.numpy(), expected.T, strict=True
+                    )

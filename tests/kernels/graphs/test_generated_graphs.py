@@ -15,6 +15,7 @@ import millstream as ms
 from millstream import ops
 from millstream.kernels.graphs import passes
 from millstream.kernels.graphs.passes import branches, fusion, in_place
+from millstream.kernels.graphs.replay import recording
 from millstream.kernels.loops import tiles
 from support.settings import HAS_TORCH
 
@@ -258,6 +259,13 @@ async def compare(device, seed, comm=None):
 async def test_graphs_give_the_eager_results(kind):
     async with ms.open_device(kind) as device:
         for seed in range(SEEDS if kind == "cpu" else SEEDS // 4):
+            await compare(device, seed)
+
+
+async def test_they_do_so_too_if_the_first_replay_runs_the_passes(monkeypatch):
+    monkeypatch.setattr(recording, "_FEW_STEPS", 0)
+    async with ms.open_device() as device:
+        for seed in range(SEEDS):
             await compare(device, seed)
 
 

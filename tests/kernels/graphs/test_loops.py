@@ -308,3 +308,16 @@ async def test_a_plan_that_serves_another_shape_gives_that_shapes_result():
             on_device + np.arange(4.0)
         with pytest.raises(ms.ShapeError, match="prepared for"):
             ops.negative.prepare(on_device[:7])(on_device[:6])
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, ms.graph])
+@pytest.mark.parametrize("size", [4, 1 << 20])
+async def test_an_exception_inside_a_loop_arrives_as_itself(wrap, size, lowered):
+    power = wrap(lambda x, y: ops.power(x * 1, y) + 1)
+    async with ms.open_device() as device:
+        x = device.default_stream.upload(np.arange(size))
+        with pytest.raises(ValueError, match="negative integer powers") as caught:
+            await power(x, x - 1).numpy()
+    if wrap is ms.graph:
+        assert "power" in lowered() or not ms.compiled
+        assert any("'power' of a graph" in note for note in caught.value.__notes__)

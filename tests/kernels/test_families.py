@@ -1,0 +1,85 @@
+"""One plan serves all the launches of an op that differ only in lengths and strides."""
+
+import random
+
+import numpy as np
+import pytest
+
+import millstream as ms
+from support.growth import lines_run
+
+CALLS = {
+    "add": lambda a, b: a + b,
+    "exp": lambda a, b: np.exp(a),
+    "where": lambda a, b: np.where(a > 0.5, a, b),
+    "copy": lambda a, b: np.copy(a),
+    "copy by columns": lambda a, b: a.copy("F"),
+    "astype": lambda a, b: a.astype("float32"),
+    "assignment": lambda a, b: (made := a.copy(), made.__setitem__(..., b))[0],
+    "sum": lambda a, b: np.sum(a, axis=0),
+    "max": lambda a, b: np.max(a, axis=-1, keepdims=True),
+    "std": lambda a, b: np.std(a),
+    "argmin": lambda a, b: np.argmin(a, axis=1),
+    "norm": lambda a, b: np.linalg.norm(a, axis=1),
+    "matmul": lambda a, b: a @ b.T,
+    "dot": lambda a, b: np.dot(a, b[0]),
+    "dot of vectors": lambda a, b: np.dot(a[0], b[-1]),
+    "outer": lambda a, b: np.outer(a[0], b[:, 0]),
+    "add.outer": lambda a, b: np.add.outer(a, b[0]),
+    "a scalar's power": lambda a, b: a[0, 0] ** b[0, 0] + a[0, 0] ** 3,
+}
+
+
+def described(array):
+    order = [
+        stride for stride, length in zip(array.strides, array.shape, strict=True) if length > 1
+    ]
+    return array.dtype, array.shape, order, array.tobytes()
+
+
+@pytest.mark.parametrize("name", CALLS)
+async def test_each_launch_of_a_family_gives_numpys_result_or_is_refused(name):
+    chance, values = random.Random(name), np.random.default_rng(0).random((40, 40))
+
+    def view(whole, rows, columns, step, is_turned):
+        return (whole.T if is_turned else whole)[::step, ::step][:rows, :columns]
+
+    async with ms.open_device() as device:
+        buffer = device.default_stream.upload(values)
+        for _ in range(60):
+            shape = [chance.choice([1, 1, 2, 5, 20]) for _ in range(2)]
+            other = [chance.choice([1, 3, length, length, length]) for length in shape]
+            forms = [
+                (*each, chance.choice([1, 1, 1, 2, -1]), chance.random() < 0.2)
+                for each in (shape, other)
+            ]
+            try:
+                expected = np.asarray(CALLS[name](*[view(values, *form) for form in forms]))
+            except ValueError:
+                with pytest.raises(ms.ShapeError):
+                    CALLS[name](*[view(buffer, *form) for form in forms])
+            else:
+                result = await CALLS[name](*[view(buffer, *form) for form in forms]).numpy()
+                assert described(result) == described(expected), forms
+
+
+async def test_new_lengths_are_not_planned_and_hold_little_memory():
+    async with ms.open_device() as device:
+        x = device.zeros(1000)
+        for length in range(2, 1000):
+            x[:length] += np.dot(x[:length], x[:length] * 2) + x[:length].sum()
+        statistics = device.statistics()
+    assert statistics.plans.misses < 10 or not ms.compiled
+    assert statistics.memory.peak < 100_000
+
+
+async def test_an_output_that_is_too_large_is_refused_before_work_in_proportion_to_it():
+    async def program(length):
+        async with ms.open_device(memory_limit=64 << 20) as device:
+            x = device.zeros(length, "float32")
+            for function in (np.multiply, np.fmod, ms.graph(lambda a, b: np.fmod(a, b) + 1)):
+                with pytest.raises(ms.OutOfMemoryError):
+                    function(x[:, None], x)
+
+    await program(10_000)
+    assert await lines_run(program, 600_000) < 2 * await lines_run(program, 10_000)
