@@ -137,12 +137,7 @@ class Lease:
     settled: bool  # Whether it had its size from the start, and so no task changes it.
     buffers: list[weakref.ref[Any]] | None  # If it is a list, each new buffer is added to it.
     def __init__(
-        self,
-        owner: Owner,
-        returns: Returns | None,
-        block: Block | None,
-        storage: Storage,
-        buffers: list[weakref.ref[Any]] | None = None,
+        self, owner: Owner, returns: Returns | None, block: Block | None, storage: Storage
     ) -> None:
         """Once freed, it joins its pool's `returns`. Wrapped memory has none."""
 

@@ -29,10 +29,9 @@ cdef class Returns:
 
 @cython.trashcan(True)
 cdef class Lease:
-    def __init__(self, owner, Returns returns, BaseBlock block, Storage storage not None, list buffers=None):
+    def __init__(self, owner, Returns returns, BaseBlock block, Storage storage not None):
         self.owner, self.returns, self.block, self.storage = owner, returns, block, storage
         self.base = 0 if block is None else block.offset
-        self.buffers = buffers
 
     def free(self):
         if self.owner is not None:

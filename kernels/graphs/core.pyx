@@ -1,4 +1,4 @@
-"""A graph's steps, and the work that is done for each of them. `core.pyi` says what each name does."""
+"""A graph's steps, and the work that is done for each. `core.pyi` says what each name does."""
 
 cimport cython
 from cpython.contextvars cimport PyContext_CopyCurrent

@@ -154,7 +154,8 @@ cdef class GraphStep:
     @property
     def replaced(self):
         cdef View view
-        return [view.base for view in self.own_writes() if not view.base.external and is_whole(view)]
+        writes = self.own_writes()
+        return [view.base for view in writes if not view.base.external and is_whole(view)]
 
     def conflicts(self, GraphStep other not None, bint unless_same=False):
         cdef View written, view

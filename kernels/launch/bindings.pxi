@@ -62,7 +62,8 @@ cdef class Binding:
             self.threads > 1 and size > 1 and nbytes * self.weight >= <double>tiles.SHARED_BYTES
         )
         # A shared launch may outlast its `run`, and a cheap one is over when that returns.
-        cheap = self.built_in and self.alone and largest <= <double>FEW_ELEMENTS and not self.is_shared
+        is_small = largest <= <double>FEW_ELEMENTS and not self.is_shared
+        cheap = self.built_in and self.alone and is_small
         self.placement = placement_of(cheap, self.built_in, not self.backed_off, nbytes)
         return 0
 
@@ -72,11 +73,11 @@ cdef class Binding:
         if out is None:
             return None
         cdef Binding made = Binding.__new__(Binding)
-        made.name, made.call, made.check, made.recipe = self.name, self.call, self.check, self.recipe
+        made.name, made.call, made.check = self.name, self.call, self.check
         made.outputs, made.scratch, made.cleans, made.gates = (out,), (), (), ()
         made.built_in = made.alone = made.on_host = made.simple = made.has_eager_recipe = True
         made.by_block, made.threads, made.weight = self.by_block, self.threads, self.weight
-        made.by_position, made.key = self.by_position, key
+        made.recipe, made.by_position, made.key = self.recipe, self.by_position, key
         made.weigh(key, 3)
         # A recording may keep one for each step. None of these holds anything of the program's.
         PyObject_GC_UnTrack(<void *>made)

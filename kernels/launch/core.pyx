@@ -227,7 +227,8 @@ cpdef start(
         is_laid and sketch.nanoseconds < AT_ONCE_NS and not binding.is_shared
     )
     error = None
-    if is_quick and call is None and outcome is None and needs_no_task(kernel, context, operands, made):
+    cdef bint is_direct = is_quick and call is None and outcome is None
+    if is_direct and needs_no_task(kernel, context, operands, made):
         try:
             run_at_once(binding, stream, operands, <View>made, &sketch if is_laid else NULL)
             return made
@@ -263,7 +264,7 @@ cpdef start(
         call.submit_prerequisites(node, [(outs + scratch)[at] for at in binding.cleans])
         node.inputs = tuple(call.intake.inputs)
     stream.push(node, site, (), outcome)
-    if is_quick and is_laid and outcome is None:
+    if is_direct and is_laid:
         let_catch_up(context.engine, stream.lane)
     return made
 

@@ -28,7 +28,8 @@ cdef class Loop:
 
     @staticmethod
     def choose(dtype):
-        return new_loop(own_function(ms_choose, dtype.itemsize), None, (np.dtype(bool), *[dtype] * 3))
+        dtypes = np.dtype(bool), dtype, dtype, dtype
+        return new_loop(own_function(ms_choose, dtype.itemsize), None, dtypes)
 
     @staticmethod
     def scalar_power(dtype):
@@ -78,7 +79,8 @@ cdef bint place_number(Place *place, value, Layout form) except -1:
         return False
     if type(value) is int:
         whole = PyLong_AsLongLongAndOverflow(value, &overflow)
-    if form.kind == b"f" and (type(value) is float or (not overflow and -(2**24) <= whole <= 2**24)):
+    cdef bint is_exact = type(value) is float or (not overflow and -(2**24) <= whole <= 2**24)
+    if form.kind == b"f" and is_exact:
         place.number.wide = value
         if form.itemsize == sizeof(double):
             return True

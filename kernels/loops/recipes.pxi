@@ -170,7 +170,8 @@ cdef class Reduction(Recipe):
         places[0], places[1] = &sketch.places[0], &sketch.places[1]
         for axis in range(count):
             kept[axis].length = 1 if axis == folded else axes[axis].length
-            kept[axis].strides[0], kept[axis].strides[1] = axes[axis].strides[1], axes[axis].strides[0]
+            kept[axis].strides[0] = axes[axis].strides[1]
+            kept[axis].strides[1] = axes[axis].strides[0]
         count = merge_axes(kept, count, 2) or 1
         return end_nest(sketch, begin_nest(sketch, self.copy, places, 2), self.copy, kept, count)
 
@@ -204,11 +205,12 @@ cdef class Product(Recipe):
         cdef Place *places[3]
         cdef Axis batches[MOST_AXES]
         cdef int at, axis
+        if not are_usable_and_apart(sketch):
+            return False
         for at in range(3):
             places[at] = &sketch.places[at]
-            if not is_usable(places[at]) or (at < 2 and not is_clear_of(places[at], &sketch.places[2], 0)):
-                return False
-        cdef Layout a = <Layout>places[0].layout, b = <Layout>places[1].layout, out = <Layout>places[2].layout
+        cdef Layout a = <Layout>places[0].layout, b = <Layout>places[1].layout
+        cdef Layout out = <Layout>places[2].layout
         if self.loop is None or multiplications(a, b) >= self.most:
             return False
         cdef int packed = 0
@@ -251,6 +253,18 @@ cdef class Product(Recipe):
         return True
 
 
+cdef bint are_usable_and_apart(Sketch *sketch) noexcept:
+    """Of two operands, which are arrays, and the output."""
+    cdef Place *out = &sketch.places[2]
+    cdef int at
+    for at in range(2):
+        if not (is_usable(&sketch.places[at]) and is_usable(out)):
+            return False
+        if not is_clear_of(&sketch.places[at], out, False):
+            return False
+    return True
+
+
 cdef bint is_for_blas(Layout layout) noexcept:
     """Whether `dot` passes it on as it is."""
     if layout.lengths[0] == 1 or layout.lengths[layout.ndim - 1] == 1:
@@ -284,11 +298,8 @@ cdef class Indexed(Recipe):
         cdef Place *other = &sketch.places[0 if self.scatters else 2]
         cdef Place *places[MOST_ARRAYS]
         cdef int arrays = self.loop.inner.arrays, at, axis
-        for at in range(3):
-            if not is_usable(&sketch.places[at]):
-                return False
-            if at < 2 and not is_clear_of(&sketch.places[at], &sketch.places[2], False):
-                return False
+        if not are_usable_and_apart(sketch):
+            return False
         places[0], places[1], places[2], places[arrays] = table, other, table, ids
 
         # The axes of `take(table, ids, axis)`: the table's before, the indices', the table's after.

@@ -106,7 +106,8 @@ cdef class Routine:
             nest = self.nest_at(position)
             for at in range(nest.inner.arrays):
                 place = nest.origins[at], nest.offsets[at]
-                if nest.origins[at] >= ABSOLUTE and 0 < nest.strides[at] <= 16 and place not in seen:
+                is_packed = nest.origins[at] >= ABSOLUTE and 0 < nest.strides[at] <= 16
+                if is_packed and place not in seen:
                     nest.fetched |= 1 << at
                     seen.add(place)
             position += size_of(nest)

@@ -30,7 +30,7 @@ def house(list bases, Py_ssize_t alignment, may_follow):
             slot = (<Base>ending[ended]).mark
             (<list>vacant[order_of(slot.size)]).append(slot)
             ended += 1
-        size = (<Py_ssize_t>base.layout.padded + alignment - 1) // alignment * alignment
+        size = (<Py_ssize_t>(base.layout.nbytes or 1) + alignment - 1) // alignment * alignment
         slot = take_slot(vacant, size, base, may_follow)
         if slot is None:
             slot = Slot.__new__(Slot)
@@ -47,7 +47,7 @@ def house(list bases, Py_ssize_t alignment, may_follow):
 
 
 cdef Slot take_slot(list vacant, Py_ssize_t size, Base base, may_follow):
-    """The tightest that fits, or else the one that must grow least. The latest is still in cache."""
+    """The tightest that fits, or else the one that must grow least. Of equals, the latest."""
     cdef int own = order_of(size), step
     cdef int larger = min(63, max(<int>LEAST_ORDER, own + NEAR_ORDERS)) - own
     cdef Py_ssize_t at

@@ -50,7 +50,8 @@ cdef Py_ssize_t hash_step(KernelStep step) except? -1:
     plan = plan_of(step)
     cdef size_t mixed = <size_t><PyObject *>plan >> 4
     for each in step.operands:
-        mixed = mixed * 1000003 + (hash_of(<View>each) if type(each) is View else <size_t>hash(each))
+        mixed *= 1000003
+        mixed += hash_of(<View>each) if type(each) is View else <size_t>hash(each)
     return mixed & <size_t>0xFFFFFFFFFFFF
 
 

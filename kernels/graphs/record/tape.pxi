@@ -98,7 +98,8 @@ cdef class Tape:
         step.kernel, step.binding, step.nbytes, step.site = kernel, binding, binding.nbytes, site
         step.stream, step.settings = Tape.number_of(self, stream), Tape.settings(self)
         step.operands, step.outs = self.views(operands), self.views(outs)
-        step.gates, step.written, step.shares, step.scratch, step.cleans = binding.gates, (), (), (), ()
+        step.gates = binding.gates
+        step.written = step.shares = step.scratch = step.cleans = ()
         if not binding.simple:
             step.scratch = tuple([new_temporary(layout).root for layout in binding.scratch])
             step.cleans = tuple([(step.outs + step.scratch)[place] for place in binding.cleans])

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Collection
 from typing import Any
 
+from millstream.base.errors import OutOfMemoryError
 from millstream.kernels.graphs import passes
 from millstream.kernels.graphs.core import Base, survey
 from millstream.kernels.graphs.program import Anchor, CollectiveStep, Program
@@ -75,6 +76,7 @@ class FirstRun(Run):
         """`results` has each result's base. `captured` is None unless a user's kernel is run."""
         super().__init__(label, Placement.DEVICE, gates)
         self._builder, self._context, self._results = builder, context, results
+        self._room = context.pool.limit - context.pool.statistics().in_use
         self._roots: dict[Base, Any] = {base: Anchor.of(each) for base, each in roots.items()}
         lent = roots | {base: base.buffer for base in captured or () if base.buffer is not None}
         self.watches = {} if captured is None else {b: watch(e.lease) for b, e in lent.items()}
@@ -86,12 +88,26 @@ class FirstRun(Run):
                 roots[view.base], watches[view.base] = roots[recorded], watches.get(recorded)
         for base in build.fresh:
             if base not in roots:
-                assert base.layout is not None
-                lease = self._context.pool.allocate(base.layout, None, node.site, wait=False)
-                roots[base] = Buffer.over(lease)
-                watches[base] = watch(lease) if base in build.lent else None
+                roots[base] = root = self._allocate(base, node)
+                is_lent = base in build.lent and isinstance(root, Buffer)
+                watches[base] = watch(roots[base].lease) if is_lent else None
         self.load(build.code, build.table.fill(roots), watches)
         return super().run(node)
+
+    def _allocate(self, base: Base, node: Node) -> Buffer | Anchor:
+        assert base.layout is not None
+        self._room -= base.layout.padded
+        try:
+            return Buffer.over(
+                self._context.pool.allocate(base.layout, None, node.site, wait=False)
+            )
+        except OutOfMemoryError:
+            if self._room < 0:
+                raise
+        # Tasks that come after it have taken the room that it had at its submit.
+        allocator = self._context.allocator
+        segment = allocator.reserve(base.layout.padded)
+        return Anchor(segment, 0, allocator.array(segment, 0, base.layout))
 
     def release(self) -> None:
         super().release()

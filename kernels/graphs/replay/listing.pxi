@@ -17,9 +17,9 @@ cdef class Listing:
         for position in range(start, len(steps)):
             if type(steps[position]) is KernelStep:
                 step = <KernelStep>steps[position]
-                if step.binding.recipe is None:
+                if (recipe := step.binding.recipe) is None:
                     return position
-                if not self.add(routine, step, step.binding.recipe, step.operands, step.outs[0], False):
+                if not self.add(routine, step, recipe, step.operands, step.outs[0], False):
                     return position
             elif not self.add_copies(routine, steps[position]):
                 return position

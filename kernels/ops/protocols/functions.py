@@ -36,7 +36,7 @@ _OWN_CODE = frozenset(
 """NumPy's own code for these suits buffers, since it reads shapes or dtypes and takes views."""
 
 # These have no operand to dispatch on, and come here only when they are given `like=buffer`.
-_CREATING = frozenset[object]({np.zeros, np.ones, np.empty, np.full, np.arange})
+_CREATING = (np.zeros, np.ones, np.empty, np.full, np.arange)
 _CONVERTING = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
 _UPLOADED = (*_CONVERTING, np.eye, np.identity, np.tri)
 

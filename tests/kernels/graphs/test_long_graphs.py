@@ -1,5 +1,6 @@
 """Graphs of many steps: what recording costs, and the first replay, which runs the passes."""
 
+import contextlib
 import threading
 
 import numpy as np
@@ -84,6 +85,24 @@ async def test_a_first_replay_leaves_no_memory_in_use_and_none_shared_with_a_ker
         assert device.statistics().memory.in_use == 0
         await device.default_stream.submit(count, np.zeros(4) + 100)
     assert [each[0] for each in kept] == list(range(1, 201))
+
+
+@pytest.mark.parametrize("limit", [2, 5])
+async def test_later_buffers_do_not_take_the_room_of_a_first_replay(limit):
+    @ms.graph
+    def total(x):
+        for _ in range(100):
+            x = np.cumsum(x) * 0
+        return x.sum()
+
+    async with ms.open_device(memory_limit=(limit << 20) + 4096) as device:
+        x = device.zeros(1 << 17)
+        hold, result = Hold(device.default_stream), total(x)
+        later = [device.empty(1 << 17) for _ in range(limit - 1)]
+        hold.release()
+        with pytest.raises(ms.OutOfMemoryError) if limit == 2 else contextlib.nullcontext():
+            assert await result.numpy() == 0
+        assert len(later) == limit - 1
 
 
 async def test_a_replay_is_ordered_by_just_the_triangle_that_it_writes():
