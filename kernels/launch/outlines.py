@@ -99,4 +99,4 @@ def _stand_in(outline: Outline, ndim: int) -> Layout:
 def _ones(form: Layout | type) -> Any:
     if isinstance(form, Layout):
         return np.broadcast_to(np.ones((), form.dtype), form.shape)
-    return form(1)
+    return None if form is type(None) else form(1)

@@ -161,3 +161,11 @@ async def test_outputs_dropped_or_freed_before_they_exist_are_reclaimed(device):
     hold.release()
     await device.synchronize()
     assert device.statistics().memory.in_use == 0
+
+
+async def test_an_operand_whose_value_is_needed_may_be_none():
+    infer = lambda x, count: ms.Spec((count or 1,), x.dtype)  # noqa: E731
+    first = ms.kernel(lambda x, count, *, out: x[: len(out)], infer=infer, values=(1,))
+    async with ms.open_device() as device:
+        x = device.default_stream.upload([0.0, 2.0, 3.0])
+        assert (await first(x[x > 0], None).numpy()).tolist() == [2.0]

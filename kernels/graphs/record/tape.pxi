@@ -73,8 +73,8 @@ cdef class Tape:
             binding.check(*operands)
         cdef Buffer result = self.result(kernel, binding.outputs[0]) if out is None else out
         cdef KernelStep step = self.kernel_step(kernel, binding, stream, operands, (result,), site)
-        # It is an op's, and so is in no cycle.
-        PyObject_GC_UnTrack(<void *>step)
+        if not step.settings:  # Then it holds nothing of the program's, and so is in no cycle.
+            PyObject_GC_UnTrack(<void *>step)
         PyObject_GC_UnTrack(<void *>step.operands)
         PyObject_GC_UnTrack(<void *>step.outs)
         if out is not None and self.may_disturb(result, (<View>step.outs[0]).base):

@@ -31,6 +31,8 @@ from millstream.streams.engine.work import Work
 from millstream.streams.task import Task
 from millstream.tracing.record.records import Label
 
+_FEW_STEPS = 64  # The passes on no more than this take about as long as a hand-over to a worker.
+
 
 class _Regions(NamedTuple):
     """Declared accesses, by how much it takes to find their regions."""
@@ -54,9 +56,6 @@ class _Regions(NamedTuple):
         if self.views:
             regions += [region_of(view, roots) for view in self.views]
         return regions
-
-
-_FEW_STEPS = 64  # The passes on no more than this take about as long as a hand-over to a worker.
 
 
 class Recording:
