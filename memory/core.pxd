@@ -128,7 +128,7 @@ cdef class Lease:
     cdef Lease earlier
     cdef bint is_returned
     cdef char *known_address
-    cdef Py_ssize_t least, most  # The sizes of the other layouts that it may be reused for.
+    cdef Py_ssize_t least, most  # Once freed, it may serve other layouts whose size is in this range.
     cdef char *address(self) except? NULL
     cdef int relabel(self, Layout layout) except -1
 

@@ -2,7 +2,7 @@
 
 cdef enum:
     RECENT_LAYOUTS = 2039
-    SPARE_LAYOUTS = 2048  # So many are kept though nothing may hold them.
+    SPARE_LAYOUTS = 2048  # Until there are more, none is forgotten, even if nothing uses it.
 
 cdef extern from *:
     Py_ssize_t Py_REFCNT(PyObject *value)
@@ -33,7 +33,7 @@ cdef class Layout:
 
 cdef dict interned = {}
 cdef object interning = threading.RLock()
-cdef object by_age = deque()  # The keys.
+cdef object by_age = deque()
 cdef Py_ssize_t alignment = ALIGNMENT
 
 
@@ -56,21 +56,22 @@ cpdef Layout layout_of(tuple shape, dtype, tuple strides=None):
             made = new_layout(shape, dtype, key[2], contiguous)
             found = interned.setdefault(key, made)
             if found is made:
-                by_age.append(key)
+                by_age.append(made)
                 sweep_layouts()
         return found
 
 
 cdef int sweep_layouts() except -1:
-    """Look at the oldest two, and forget those that nothing else holds."""
-    for _ in range(2):
-        if len(interned) > SPARE_LAYOUTS:
-            key = by_age.popleft()
-            layout = interned[key]
+    """Look at the oldest few, and forget up to two that nothing else holds."""
+    cdef Py_ssize_t least = max(<Py_ssize_t>SPARE_LAYOUTS, len(interned) - 2)
+    cdef Layout layout
+    for _ in range(16):
+        if len(interned) > least:
+            layout = by_age.popleft()
             if Py_REFCNT(<PyObject *>layout) == 2:
-                del interned[key]
+                del interned[layout.shape, layout.dtype, layout.strides]
             else:
-                by_age.append(key)
+                by_age.append(layout)
     return 0
 
 

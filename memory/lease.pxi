@@ -82,21 +82,23 @@ cdef int give_back(Lease lease) except -1:
 cdef Lease obtain_lease(Returns returns, Owner owner, Layout layout, strand, site):
     """For a launch's result. `returns` is the pool's, or None if it has to see every allocation."""
     cdef Py_ssize_t size = layout.padded if layout.is_inline and layout.kind != b"V" else 0
+    cdef Py_ssize_t room
     cdef bint is_varying = False
     cdef Lease lease = None
     if returns is not None:
         lease = reuse(returns, owner, layout, size, strand, site, &is_varying)
     if lease is not None:
         return lease
-    if not is_varying:
+    if is_varying and owner.pool.has_room_to_spare():
+        # It gets room for the next lengths too, which are then spared the pool.
+        room = max(<Py_ssize_t>LEAST_ROOM, 2 * size)
+        lease = allocate_sparing(returns, owner, packed_layout(BYTE, 1, &room), strand, site)
+        lease.least, lease.most = 1 if room == LEAST_ROOM else room // 4, room
+        lease.relabel(layout)
+        owner.pool.note_roomy(lease.block)
+    else:
         lease = allocate_sparing(returns, owner, layout, strand, site)
         lease.least = lease.most = size
-        return lease
-    # It has room for the next lengths too, which are then spared the pool.
-    size = max(<Py_ssize_t>LEAST_ROOM, 2 * size)
-    lease = allocate_sparing(returns, owner, packed_layout(BYTE, 1, &size), strand, site)
-    lease.least, lease.most = 1 if size == LEAST_ROOM else size // 4, size
-    lease.relabel(layout)
     return lease
 
 
@@ -126,8 +128,9 @@ cdef Lease allocate_sparing(Returns returns, Owner owner, Layout layout, strand,
 cdef Lease reuse(
     Returns returns, Owner owner, Layout layout, Py_ssize_t size, strand, site, bint *is_varying
 ):
-    """A lease on memory that was freed a moment ago, or None. It says if one has nearly fitted.
+    """A lease on memory that was freed a moment ago, or None.
 
+    It sets `is_varying` if it sees one of nearly this length, as when slices keep growing.
     In a chain of kernels, what was freed last is what is wanted next. Handing it on needs no lock
     of the pool's: whoever takes a lease from the returns has it alone, and the books don't change.
     """

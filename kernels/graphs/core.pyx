@@ -4,8 +4,9 @@ cimport cython
 from cpython.contextvars cimport PyContext_CopyCurrent
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.object cimport PyObject
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
+from millstream.base.native cimport array_data
 from millstream.kernels.launch.core cimport Binding
 from millstream.kernels.loops.machine cimport MOST_ARRAYS, SCRATCH, Recipe, Routine, Sketch
 from millstream.memory.core cimport (

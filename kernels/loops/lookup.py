@@ -9,13 +9,15 @@ import numpy as np
 from millstream.kernels.loops.machine import AVAILABLE, CAST_TYPES, Loop
 from millstream.memory.spec import DType
 
+MISSTRIDING = frozenset({np.isfinite, np.isinf, np.isnan, np.negative, np.signbit})
+"""NumPy's vector loops for these write wrong values if the output has gaps."""
+
 # IEEE 754 fixes their results. The others' last bit may depend on the path that a loop takes.
-_EXACT_IF_COMPLEX = frozenset({np.add, np.conjugate, np.negative, np.positive, np.subtract})
+_EXACT_IF_COMPLEX = frozenset({np.add, np.conjugate, np.positive, np.subtract})
 _EXACT = _EXACT_IF_COMPLEX | {
     *(np.absolute, np.ceil, np.copysign, np.divide, np.equal, np.fabs, np.floor, np.greater),
-    *(np.greater_equal, np.isfinite, np.isinf, np.isnan, np.less, np.less_equal, np.maximum),
-    *(np.minimum, np.multiply, np.not_equal, np.reciprocal, np.rint, np.sign, np.signbit),
-    *(np.sqrt, np.square, np.trunc),
+    *(np.greater_equal, np.less, np.less_equal, np.maximum, np.minimum, np.multiply, np.not_equal),
+    *(np.reciprocal, np.rint, np.sign, np.sqrt, np.square, np.trunc),
 }
 
 
@@ -41,7 +43,7 @@ def of_ufunc(ufunc: Any, *given: DType | type, out: DType) -> Loop | None:
         ufunc._get_strided_loop(capsule)
         kinds = {dtype.kind for dtype in dtypes}
         exact = kinds <= set("biu") or ufunc in (_EXACT_IF_COMPLEX if "c" in kinds else _EXACT)
-        loop = Loop.of_ufunc(capsule, ufunc.__name__, dtypes, exact)
+        loop = Loop.of_ufunc(capsule, ufunc.__name__, dtypes, exact and ufunc not in MISSTRIDING)
     except (AttributeError, TypeError, ValueError):  # NumPy may change these two methods.
         return None
     if dtypes[-1] != out or not all(map(is_plain, dtypes)):

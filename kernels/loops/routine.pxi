@@ -93,7 +93,7 @@ cdef class Routine:
         cdef Py_ssize_t position = 0
         cdef int at
         cdef Py_ssize_t rows = nest.outer[nest.axes - 1].length if nest.axes else 1
-        # The last tile of a row takes a single element along, for which a loop has its own path.
+        # No tile is a single element, on which a loop may round otherwise: the one before takes it.
         self.width, self.scratch = max(2, elements), scratch
         self.across = max(1, (nest.lengths[0] + self.width - 2) // self.width)
         self.height = max(1, self.width // nest.lengths[0])

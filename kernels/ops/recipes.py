@@ -22,7 +22,7 @@ from millstream.memory.views import normalize_axes
 UNEVEN = ("fmax", "fmin")
 """NumPy's loops for these choose between 0.0 and -0.0 by how near an element is to their end."""
 
-# Before this, it sums a long row in pieces, and `dot` reports no floating-point errors.
+# An older NumPy sums a long row in pieces, and its `dot` reports no floating-point errors.
 _IS_RECENT = np.lib.NumpyVersion(np.__version__) >= "2.3.0"
 
 
@@ -54,8 +54,7 @@ def _copy(x: Form, *masked: Form, out: Layout, order: str = "K", **_: object) ->
 
 
 def _full(value: Form, *, out: Layout, **_: object) -> Recipe | None:
-    """With a buffer, the result could be taken for one that has the shape of its operand."""
-    return None if isinstance(value, Layout) else _copy(value, out=out)
+    return _copy(value, out=out)
 
 
 def scalar_power(*forms: Form, out: Layout) -> Recipe:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
+from millstream.kernels.loops.lookup import MISSTRIDING
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.builders import Call, Op, op
 from millstream.kernels.plans.cache import Plan
@@ -27,7 +28,9 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Op[Any]:
     elementwise = ufunc.signature is None
 
     def plan(*specs: Spec, out: object, dtype: DType | None = None) -> Plan:
-        run = ufunc if dtype is None else functools.partial(ufunc, dtype=dtype)
+        run: Any = ufunc if dtype is None else functools.partial(ufunc, dtype=dtype)
+        if ufunc in MISSTRIDING:
+            run = functools.partial(_without_gaps, run)
         if ufunc in _COMPARISONS:
             return Plan(run)
         dtypes = loop_dtypes(ufunc, specs, dtype)
@@ -52,6 +55,13 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Op[Any]:
     made.pure = getattr(np, ufunc.__name__, None) is ufunc  # Another's may do anything.
     made.can_fail = ufunc is np.power  # For integers, with a negative exponent.
     return made
+
+
+def _without_gaps(ufunc: Callable[..., Any], x: object, *, out: Any) -> None:
+    if out.flags.c_contiguous and np.asarray(x).flags.c_contiguous:
+        ufunc(x, out=out)
+    else:
+        out[...] = ufunc(x)
 
 
 def _check_power(check_range: Callable[..., None], base: object, exponent: int) -> None:

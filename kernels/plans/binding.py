@@ -51,7 +51,10 @@ def obtain(
         # A kernel may be a model's method or closure, so its plans go when it does.
         owners = [] if kernel.pure else [kernel]
         plans.keep(key, binding, [*owners, *options.identified], options.nbytes)
-        if kernel.pure and plans is context.plans and not options.identified:
+        is_tied = (
+            options.identified or "shape" in signature.attributes
+        )  # To objects, or to lengths.
+        if kernel.pure and plans is context.plans and not is_tied:
             plans.found_family(binding)
     return binding
 

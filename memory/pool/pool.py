@@ -38,6 +38,7 @@ _Waits: TypeAlias = list[tuple[Sequence[User], Callable[[], None] | None]] | Non
 _SEGMENT = 2 << 20  # The least that is asked of the system.
 _SPARE = 64 << 20  # Cache that may be kept beyond twice the peak.
 _MOST_BINS = 256
+_LIMIT_PER_ROOMY = 256 << 20  # A thousand times the largest block that has room to spare.
 _BYTE = np.dtype("uint8")
 _size = operator.attrgetter("size")
 
@@ -70,6 +71,7 @@ class Pool:
         # For the rest. The loop's thread takes it, and workers do for outputs of dynamic shape.
         self._lock = Lock(self._forget_cache)
         self._live: set[Block] = set()
+        self._roomy: set[Block] = set()  # Those of them that are larger than their buffers need.
         self._returned_parts: list[Lease] = []  # Left for the loop's thread to collect.
         self._bins: dict[tuple[Hashable, int], list[Block]] = {}
         self._parked = Parked()
@@ -109,6 +111,13 @@ class Pool:
         parts = self._lock.call(self._carve, lease, spans)
         lease.free()
         return parts
+
+    def has_room_to_spare(self) -> bool:
+        """Whether one more buffer may have a larger block than it needs."""
+        return len(self._roomy) < (self.limit - self._in_use) // _LIMIT_PER_ROOMY
+
+    def note_roomy(self, block: Block) -> None:
+        self._roomy.add(block)
 
     def owns(self, block: Block | None) -> bool:
         return block in self._live
@@ -229,6 +238,7 @@ class Pool:
         site, storage, base = rest.site, lease.storage, lease.base
         storage.shared = True
         self._live.remove(rest)
+        self._roomy.discard(rest)
         self._count(-rest.size)
         rest.layout = rest.array = None
         earlier = rest.users
@@ -300,6 +310,7 @@ class Pool:
             if lease.storage.writer is None and block.users:
                 users += block.users  # No write came that would have implied the earlier users.
             self._live.remove(block)
+            self._roomy.discard(block)
             lease.block = None
             self._count(-block.size)
             if lease.aliases is not None:

@@ -4,7 +4,9 @@ pickle keeps one object that is held twice. It would part a view of an array fro
 object from its `__dict__`.
 """
 
+import functools
 import weakref
+from types import GetSetDescriptorType
 from typing import TYPE_CHECKING, Any
 
 from millstream.streams.remote.namespace import adopt, apart
@@ -25,7 +27,7 @@ class GlobalsPickler(ScriptPickler):
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
-        if reduced is NotImplemented and _is_usual(type(value)) and hasattr(value, "__dict__"):
+        if reduced is NotImplemented and _is_usual(type(value)):  # type: ignore[arg-type]
             make, args, state, *items = value.__reduce_ex__(5)
             if state is None or state is vars(value):
                 return make, args, vars(value), *items, adopt
@@ -53,14 +55,15 @@ def _goes_apart(array: "HostArray", owner: "HostArray") -> bool:
     return False
 
 
+@functools.lru_cache(maxsize=256)
 def _is_usual(kind: type) -> bool:
-    """Whether it leaves its pickling to `object`."""
+    """Whether its instances have a plain `__dict__`, and leave their pickling to `object`."""
     hooks = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
-    is_registered = kind in ScriptPickler.dispatch_table
-    is_inherited = all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks)
-    return (
-        is_inherited
-        and not is_registered
-        and kind.__module__ != "builtins"
-        and type not in kind.__mro__
+    if any(getattr(kind, name, None) is not getattr(object, name, None) for name in hooks):
+        return False
+    found = next(
+        (vars(each)["__dict__"] for each in kind.__mro__ if "__dict__" in vars(each)), None
     )
+    is_special = kind.__module__ == "builtins" or type in kind.__mro__
+    is_registered = kind in ScriptPickler.dispatch_table
+    return type(found) is GetSetDescriptorType and not (is_special or is_registered)

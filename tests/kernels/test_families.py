@@ -83,3 +83,17 @@ async def test_an_output_that_is_too_large_is_refused_before_work_in_proportion_
 
     await program(10_000)
     assert await lines_run(program, 600_000) < 2 * await lines_run(program, 10_000)
+
+
+async def test_results_of_changing_length_take_no_more_of_a_tight_limit_than_they_need():
+    async with ms.open_device(memory_limit=1 << 20) as device:
+        x = device.zeros(1000)
+        kept = [x[: 1000 - cut] * 2 + 1 for cut in range(100)]
+        assert device.statistics().memory.in_use < 1.05 * sum(each.nbytes for each in kept)
+
+
+async def test_a_shape_that_is_an_attribute_is_always_checked():
+    async with ms.open_device() as device:
+        ms.ops.full((3,), 1.0, out=device.empty(3))
+        with pytest.raises(ms.ShapeError):
+            ms.ops.full((3,), 1.0, out=device.empty(5))

@@ -20,7 +20,8 @@ cdef inline int order_of(size_t size) noexcept:
 
 
 def house(list bases, Py_ssize_t alignment, may_follow):
-    cdef list vacant = [[] for _ in range(64)], slots = []  # The first is by order of size.
+    cdef list vacant = [[] for _ in range(64)]  # By the power of two that their size rounds up to.
+    cdef list slots = []
     cdef list ending = sorted(bases, key=operator.attrgetter("last"))
     cdef Py_ssize_t ended = 0, size, apart = 0, total = 0
     cdef Base base

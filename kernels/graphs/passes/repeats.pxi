@@ -2,7 +2,8 @@
 
 
 def without_repeats(list steps, set returned):
-    cdef dict latest = {}, names = {}  # The first has positions among those that are kept.
+    cdef dict latest = {}  # By the hash of a step, the position of the last such in `kept`.
+    cdef dict names = {}
     cdef list kept = [], dropped = []
     cdef GraphStep step
     cdef View view

@@ -5,6 +5,8 @@
 
 cdef enum:
     FEW_VIEWS = 6
+    FEW_SCATTERED_VIEWS = 256  # So many are declared one by one, if they average `MANY_RUNS`.
+    MANY_RUNS = 2048
     MANY_ELEMENTS = 256  # A larger view takes longer to mark than to look up.
 
 
@@ -39,17 +41,22 @@ cdef class Uses:
     cdef tuple declared(self, Base base):
         cdef View view
         cdef list reads = [], writes = []
-        cdef bint is_plain = len(self.views) <= FEW_VIEWS
-        for view, writing in zip(self.views, self.writing) if is_plain else ():
-            is_plain &= writing or not any([view.overlaps(each) for each in writes])
+        cdef Py_ssize_t count = len(self.views)
+        cdef bint are_few = count <= FEW_VIEWS, rereads = False
+        if not are_few and count <= FEW_SCATTERED_VIEWS:
+            are_few = sum([runs_of(view.layout) for view in self.views]) > MANY_RUNS * count
+        for view, writing in zip(self.views, self.writing) if are_few else ():
+            rereads |= not writing and any([view.overlaps(each) for each in writes])
             (writes if writing else reads).append(view)
-        if not is_plain:
-            reads, writes = self.marked(base)
+        if not are_few:
+            reads, writes = self.marked(base, True)
+        elif rereads:
+            reads, _ = self.marked(base, False)
         for view, writing in dict.fromkeys(self.unknown):
             (writes if writing else reads).append(view)
         return or_root(base, reads), or_root(base, writes)
 
-    cdef tuple marked(self, Base base):
+    cdef tuple marked(self, Base base, bint with_writes):
         """By a bit for each of the largest units that all the views are made of."""
         cdef View view = self.views[0]
         cdef Py_ssize_t low = view.offset, high = low, unit = 0, words, at
@@ -67,9 +74,18 @@ cdef class Uses:
                 view, marking.writing = <View>self.views[at], self.writing[at]
                 mark(&marking, view.layout, 0, (view.offset - low) // unit)
             reads = views_for(base, bits, words, low, unit)
-            return reads, views_for(base, bits + words, words, low, unit)
+            return reads, views_for(base, bits + words, words, low, unit) if with_writes else None
         finally:
             PyMem_Free(bits)
+
+
+cdef Py_ssize_t runs_of(Layout layout) noexcept:
+    """About how many stretches of bytes it has."""
+    cdef Py_ssize_t axis
+    for axis in range(layout.ndim):
+        if layout.lengths[axis] > 1 and magnitude(layout.steps[axis]) == layout.itemsize:
+            return layout.count // layout.lengths[axis]
+    return layout.count
 
 
 cdef struct Marking:
@@ -113,22 +129,30 @@ cdef inline void mark_run(Marking *marking, size_t start, size_t stop) noexcept:
 
 cdef list views_for(Base base, uint64_t *bits, Py_ssize_t words, Py_ssize_t low, Py_ssize_t unit):
     """One view of just those bytes, unless there are none."""
-    cdef list edges = []
+    cdef Py_ssize_t count = find_edges(bits, words, NULL)
+    if not count:
+        return []
+    edges = np.empty(count, np.int64)
+    find_edges(bits, words, <int64_t *>array_data(edges))
+    first = int(edges[0])
+    edges -= first
+    edges *= unit
+    layout = patterned(ByteSet(edges)) if count > 2 else layout_of((int(edges[1]),), np.dtype("u1"))
+    return [view_of(base, layout, low + first * unit)]
+
+
+cdef Py_ssize_t find_edges(uint64_t *bits, Py_ssize_t words, int64_t *edges) noexcept:
+    """Count the places where the bits change, and list them unless `edges` is NULL."""
     cdef uint64_t changes, before = 0
-    cdef Py_ssize_t word, bit
+    cdef Py_ssize_t count = 0, word, bit
     for word in range(words):
         changes, before, bit = bits[word] ^ (bits[word] << 1 | before), bits[word] >> 63, 0
         while changes:
-            if changes & 1:
-                edges.append((word * 64 + bit) * unit)
+            if changes & 1 and edges:
+                edges[count] = word * 64 + bit
+            count += changes & 1
             changes, bit = changes >> 1, bit + 1
-    if not edges:
-        return []
-    if len(edges) == 2:
-        layout = layout_of((edges[1] - edges[0],), np.dtype("uint8"))
-    else:
-        layout = patterned(ByteSet(np.array(edges, np.int64) - edges[0]))
-    return [view_of(base, layout, low + edges[0])]
+    return count
 
 
 def declared(list steps):

@@ -321,3 +321,23 @@ async def test_an_exception_inside_a_loop_arrives_as_itself(wrap, size, lowered)
     if wrap is ms.graph:
         assert "power" in lowered() or not ms.compiled
         assert any("'power' of a graph" in note for note in caught.value.__notes__)
+
+
+@pytest.mark.parametrize("name", ["negative", "isnan", "isinf", "isfinite", "signbit", "square"])
+@pytest.mark.parametrize("rows", [100, 30_000])
+async def test_short_rows_and_outputs_with_gaps_get_the_right_values(name, rows):
+    ufunc, numbers = getattr(np, name), np.random.default_rng(0)
+    values = numbers.choice([1.0, -2.0, np.nan, np.inf, -np.inf], (rows, 8))
+
+    def program(x, narrow, turned, out):
+        ufunc(x[:, :4], out=out[:, ::2])
+        return ufunc(x[:, :3]), ufunc(narrow * narrow[0]), ufunc(x), turned + 1, out
+
+    arrays = values, values[:, :3].copy(), values.copy("F"), np.zeros_like(ufunc(values))
+    *expected, out = program(*(each.copy("K") for each in arrays))
+    out[:, ::2] = ufunc(values[:, :4].copy())  # NumPy itself may get this one wrong.
+    async with ms.open_device() as device:
+        for way in (program, ms.graph(program)):
+            found = way(*map(device.default_stream.upload, arrays))
+            for buffer, array in zip(found, (*expected, out), strict=True):
+                assert bits(await buffer.numpy()) == bits(array)

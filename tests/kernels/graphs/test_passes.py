@@ -246,3 +246,12 @@ async def test_accesses_are_declared_to_the_byte_and_as_few_views(record, seed):
                 marked[start:stop] = True
         assert len(views) <= 6
         assert marked.tolist() == expected.ravel().repeat(4).tolist()
+
+
+async def test_columns_of_a_tall_matrix_are_declared_as_they_are(record):
+    def function(x):
+        for column in range(0, 16, 2):
+            x[:, column] *= 2
+
+    for views in declared(record(function, shape=(10_000, 16)).steps):
+        assert [view.layout.shape for view in views] == [(10_000,)] * 8

@@ -233,6 +233,13 @@ CASES = {
         second, options = [first["items"]], vars(first["options"])
         assert run(lambda: (second, options)) == ([[1]], {"n": 2})
     """,
+    "a class has its own idea of its attributes": """
+        class Slim:
+            __slots__ = ()
+            __dict__ = property(lambda self: {})
+        slim = Slim()
+        assert run(lambda: vars(slim)) == {}
+    """,
     "closures share a variable": """
         def counter():
             count = 0
