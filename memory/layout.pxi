@@ -23,16 +23,18 @@ cdef class Layout:
 
     cdef Layout kin(self):
         """One that stands for all with its dtype and its number of axes."""
-        if self.known_kin is None:
-            kin = layout_of((1,) * self.ndim, self.dtype)
+        cdef Py_ssize_t[INLINE_AXES] ones = [1, 1, 1, 1, 1, 1, 1, 1]
+        if self.known_kin is None and self.ndim <= INLINE_AXES:
+            kin = layout_with(self.dtype, self.ndim, ones, ones)
             if kin is self:
                 return self
             self.known_kin = kin
-        return self.known_kin
+        return self.known_kin or self
 
 
 cdef dict interned = {}
 cdef object interning = threading.RLock()
+cdef object acquire_interning = interning.acquire, release_interning = interning.release
 cdef object by_age = deque()
 cdef Py_ssize_t alignment = ALIGNMENT
 
@@ -50,7 +52,8 @@ cpdef Layout layout_of(tuple shape, dtype, tuple strides=None):
             own[axis], contiguous = strides[axis], False
         packed *= length or 1
     key = shape, dtype, tuple(own)
-    with interning:
+    acquire_interning()
+    try:
         found = interned.get(key)
         if found is None:
             made = new_layout(shape, dtype, key[2], contiguous)
@@ -59,6 +62,8 @@ cpdef Layout layout_of(tuple shape, dtype, tuple strides=None):
                 by_age.append(made)
                 sweep_layouts()
         return found
+    finally:
+        release_interning()
 
 
 cdef int sweep_layouts() except -1:

@@ -60,6 +60,10 @@ def _pairs(name: str) -> tuple[Callable[[T, Any], tuple[T, T]], ...]:
 class Operators(Elements, metaclass=Public):
     __slots__ = ()
 
+    __add__, __radd__, __iadd__ = _binary("add")
+    __sub__, __rsub__, __isub__ = _binary("subtract")
+    __mul__, __rmul__, __imul__ = _binary("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _binary("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floor_divide")
     __mod__, __rmod__, __imod__ = _binary("remainder")
     __pow__, __rpow__, __ipow__ = _binary("_power")

@@ -81,44 +81,6 @@ cdef class View:
                 return
         (<Operator?>owner.get_op("copyto")).assign(self.view_at(chosen, moved), values)
 
-    # As slots, the commonest operators are quicker than the rest, from `binary_operators`.
-
-    def __add__(self, other):
-        return operate(self, "add", (self, other), None)
-
-    def __radd__(self, other):
-        return operate(self, "add", (other, self), None)
-
-    def __iadd__(self, other):
-        return update(self, "add", other)
-
-    def __sub__(self, other):
-        return operate(self, "subtract", (self, other), None)
-
-    def __rsub__(self, other):
-        return operate(self, "subtract", (other, self), None)
-
-    def __isub__(self, other):
-        return update(self, "subtract", other)
-
-    def __mul__(self, other):
-        return operate(self, "multiply", (self, other), None)
-
-    def __rmul__(self, other):
-        return operate(self, "multiply", (other, self), None)
-
-    def __imul__(self, other):
-        return update(self, "multiply", other)
-
-    def __truediv__(self, other):
-        return operate(self, "divide", (self, other), None)
-
-    def __rtruediv__(self, other):
-        return operate(self, "divide", (other, self), None)
-
-    def __itruediv__(self, other):
-        return update(self, "divide", other)
-
     @property
     def T(self):
         if self.layout is None or self.scalar or not self.layout.is_inline:
@@ -299,10 +261,10 @@ cdef class Operator:
         raise NotImplementedError
 
 
-cdef bint is_real(operand) noexcept:
+cdef inline bint is_real(operand) noexcept:
     if isinstance(operand, View):
         return (<View>operand).layout is not None and (<View>operand).layout.kind != b"c"
-    return type(operand) in NUMBERS
+    return type(operand) is float or type(operand) in NUMBERS
 
 
 cdef operate(View view, str name, tuple operands, out):
@@ -313,15 +275,6 @@ cdef operate(View view, str name, tuple operands, out):
     ):
         return (<Operator>op).apply(operands, out)
     return view.op(name)(*operands) if out is None else view.op(name)(*operands, out=out)
-
-
-cdef update(View view, str name, other):
-    if view.layout is not None and view.scalar:
-        return operate(view, name, (view, other), None)
-    if view.scalar or view.read_only is not None:
-        return view.update(name, other)
-    operate(view, name, (view, other), view)
-    return view
 
 
 def unary_operator(str name):
@@ -339,6 +292,11 @@ def binary_operators(str name):
         return operate(self, name, (other, self), None)
 
     def in_place(View self not None, other):
-        return update(self, name, other)
+        if self.layout is not None and self.scalar:
+            return operate(self, name, (self, other), None)
+        if self.scalar or self.read_only is not None:
+            return self.update(name, other)
+        operate(self, name, (self, other), self)
+        return self
 
     return forward, reflected, in_place

@@ -51,9 +51,8 @@ def obtain(
         # A kernel may be a model's method or closure, so its plans go when it does.
         owners = [] if kernel.pure else [kernel]
         plans.keep(key, binding, [*owners, *options.identified], options.nbytes)
-        is_tied = (
-            options.identified or "shape" in signature.attributes
-        )  # To objects, or to lengths.
+        # Its attributes may tie a plan to some objects, or to its lengths.
+        is_tied = options.identified or "shape" in signature.attributes
         if kernel.pure and plans is context.plans and not is_tied:
             plans.found_family(binding)
     return binding

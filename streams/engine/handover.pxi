@@ -80,7 +80,9 @@ cdef void let_catch_up(Scheduler engine, Lane lane) noexcept:
         return
     engine.queued_small = 0
     lock()
-    cdef bint may_end_soon = lane.oldest is not None and lane.oldest.placement is not WORKER
+    cdef bint may_end_soon = lane.oldest is not None and (
+        lane.oldest.placement is not WORKER and lane.oldest.blocker is None
+    )
     cdef long long unfinished = engine.unfinished_count
     unlock()
     if may_end_soon and engine.executor.has_threads and not (engine.observers or inside()):

@@ -61,9 +61,8 @@ def _is_usual(kind: type) -> bool:
     hooks = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
     if any(getattr(kind, name, None) is not getattr(object, name, None) for name in hooks):
         return False
-    found = next(
-        (vars(each)["__dict__"] for each in kind.__mro__ if "__dict__" in vars(each)), None
-    )
+    spaces = map(vars, kind.__mro__)
+    found = next((space["__dict__"] for space in spaces if "__dict__" in space), None)
     is_special = kind.__module__ == "builtins" or type in kind.__mro__
     is_registered = kind in ScriptPickler.dispatch_table
     return type(found) is GetSetDescriptorType and not (is_special or is_registered)

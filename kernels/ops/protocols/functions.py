@@ -36,7 +36,7 @@ _OWN_CODE = frozenset(
 """NumPy's own code for these suits buffers, since it reads shapes or dtypes and takes views."""
 
 # These have no operand to dispatch on, and come here only when they are given `like=buffer`.
-_CREATING = (np.zeros, np.ones, np.empty, np.full, np.arange)
+_CREATING: set[object] = {np.zeros, np.ones, np.empty, np.full, np.arange}
 _CONVERTING = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
 _UPLOADED = (*_CONVERTING, np.eye, np.identity, np.tri)
 
@@ -70,9 +70,9 @@ class Functions:
         for kind in types:
             if kind is not Buffer and not issubclass(kind, (Buffer, np.ndarray)):
                 return NotImplemented  # Another library's array, which gets its turn.
-        if function in _CREATING:
-            keywords = {**keywords, "stream": stream_for(None, buffer)}
         if (translation := self._translations.get(function)) is not None:
+            if function in _CREATING:
+                keywords = {**keywords, "stream": stream_for(None, buffer)}
             if type(translation) is _Respelled and not keywords and len(args) == translation.least:
                 return translation.op(*args)
             return translation(*args, **keywords)
