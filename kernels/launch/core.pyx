@@ -245,7 +245,7 @@ cpdef start(
         node.routine = Routine.__new__(Routine)
         PyObject_GC_UnTrack(<void *>node.routine)
         node.routine.append(&sketch, None, ALL_ERRORS)
-        node.arrays = segments_of(operands, <View>made)
+        node.segments = segments_of(operands, <View>made)
     else:
         node.arrays = arrays_of(operands + scratch)
         node.out = arrays_of(outs) if binding.several else array_of(made)
@@ -332,13 +332,14 @@ cdef bint lay(Binding binding, tuple operands, View out, Sketch *sketch) except 
     return binding.recipe.lay(operands, sketch)
 
 
-cdef tuple segments_of(tuple operands, View out):
-    """What keeps their memory from going back to the system."""
-    cdef list found = [out.lease.block.segment]
+cdef segments_of(tuple operands, View out):
+    """What keeps their memory from going back to the system: one segment, or nested pairs."""
+    found = first = out.lease.block.segment
     for operand in operands:
-        if is_view(operand) and (<View>operand).lease is not out.lease:
-            found.append((<View>operand).lease.block.segment)
-    return tuple(found)
+        if is_view(operand) and (<View>operand).lease.block.segment is not first:
+            found = found, (<View>operand).lease.block.segment
+            PyObject_GC_UnTrack(<void *>found)
+    return found
 
 
 cdef bint needs_no_task(Launcher kernel, BaseContext context, tuple operands, out) except -1:
@@ -384,6 +385,7 @@ cdef class Launch(Node):
 
     cdef Binding binding
     cdef Routine routine
+    cdef object segments
     cdef tuple arrays
     cdef object out
     cdef object lending  # For a user's kernel, in place of the binding's call.
@@ -426,5 +428,5 @@ cdef class Launch(Node):
         return tiles.run(calls, None, self, threads)
 
     cdef void release(self) noexcept:
-        self.binding = self.routine = self.arrays = self.out = None
+        self.binding = self.routine = self.segments = self.arrays = self.out = None
         self.lending = self.kept = self.error = None
