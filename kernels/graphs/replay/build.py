@@ -111,5 +111,6 @@ class FirstRun(Run):
 
     def release(self) -> None:
         super().release()
-        self._roots = {}
+        # Without the GIL, a dict that the loop has made is freed only later, by the loop.
+        self._roots.clear()
         vars(self).pop("_builder", None)

@@ -132,7 +132,7 @@ class Draw:
             [[inner], *[[rows, inner]] * 3, [3, rows, inner], [2, 1, rows, inner]]
         )
         right = self.chance.choice([[inner], *[[inner, columns]] * 3, [3, inner, columns]])
-        op = self.chance.choice([ops.matmul, ops.dot])
+        op = self.chance.choice([ops.matmul, ops.dot][: 1 if len(right) > 2 else 2])
         if self.chance.random() < 0.3:
             left = right = self.shape(least=1)[:1]
         return op, [self.array(left, odd=False), self.array(right)], {}

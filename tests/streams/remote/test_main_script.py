@@ -259,7 +259,7 @@ CASES = {
             ways = [lambda: (whole, (1, 1)), lambda: (column, -2), lambda: (corner, (0, 0))]
             def add(way):
                 array, index = way()
-                array[index] += 1
+                array[index] += np.timedelta64(1, "s") if array.dtype.kind == "M" else 1
                 return int(np.asarray(array[index]).astype(int))
             assert [run(add, way) for way in ways[::order]] == [1, 2, 3]
     """,
