@@ -20,6 +20,7 @@ from millstream.streams import ambient
 from millstream.streams import locals as worker_locals
 from millstream.streams.checks import deadlock
 from millstream.streams.engine.core import Node, running
+from millstream.streams.engine.failure import Unwound
 from millstream.streams.engine.work import SUSPENDED
 from millstream.streams.loop.blocking import in_thread
 from millstream.streams.loop.current import current_bridge
@@ -255,7 +256,7 @@ def _at_exit() -> None:
     stuck = [node for node in list(_left_behind) if node.runner]
     for node in stuck:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(node.runner), ctypes.py_object(SystemExit)
+            ctypes.c_ulong(node.runner), ctypes.py_object(Unwound)
         )
     _still_running(stuck, _UNWINDING)
     for executor in list(_stopping):

@@ -17,7 +17,7 @@ from millstream.streams.engine.core import (
     next_id,
     running,
 )
-from millstream.streams.engine.failure import Failure, shed_frames, summary
+from millstream.streams.engine.failure import Failure, Unwound, shed_frames, summary
 from millstream.streams.engine.frontier import Frontier
 from millstream.streams.engine.work import (
     CANCELLED,
@@ -201,6 +201,8 @@ class Engine(Scheduler):
         if node.failure is None:
             if isinstance(error, Failure):
                 failure = error
+            elif isinstance(error, Unwound):
+                failure = Failure.cancellation(node)
             else:
                 if node.placement is Placement.SPOT and node.counted and not self.debug:
                     shed_frames(error)

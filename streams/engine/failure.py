@@ -47,6 +47,10 @@ class Failure:
         return BaseException.with_traceback(self.error, self.traceback)
 
 
+class Unwound(SystemExit):
+    """Raised in a task that is still running as the interpreter exits."""
+
+
 def cancelled(node: Node) -> TaskCancelled:
     return TaskCancelled(f"{node}, submitted at {where(node.site)}, was cancelled.")
 

@@ -90,9 +90,18 @@ def test_one_ctrl_c_drops_queued_work_and_waits_for_the_function_that_it_tells(l
         assert rest_of(process) == (["returned", "interrupted, with 1 thread"], "")
 
 
+POLLING = """
+def stubborn():
+    until_told()
+    while True:
+        time.sleep(0.001)
+"""
+
+
+@pytest.mark.parametrize("stubborn", ["", POLLING], ids=["blocked", "polling"])
 @pytest.mark.parametrize("loop", LOOPS)
-def test_a_second_ctrl_c_stops_the_wait_in_every_scope(loop):
-    with launched(INTERRUPTED.format("await stream.synchronize()"), loop) as process:
+def test_a_second_ctrl_c_stops_the_wait_in_every_scope(loop, stubborn):
+    with launched(stubborn + INTERRUPTED.format("await stream.synchronize()"), loop) as process:
         assert process.stdout.readline() == "running\n"
         process.send_signal(signal.SIGINT)
         assert process.stdout.readline() == "told\n"
