@@ -143,6 +143,11 @@ def complex_part(layout: Layout, imaginary: bool) -> Moved:
     return layout_of(layout.shape, dtype, layout.strides), moved
 
 
+def broadcasts(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(own in (1, full) for own, full in pairs)
+
+
 def broadcast(layout: Layout, shape: Shape) -> Moved:
     """To a shape that it can be broadcast to."""
     axes = zip(layout.shape, layout.strides, strict=True)

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from millstream.memory.layout import Layout, layout_of
 from millstream.memory.spec import Shape
+from millstream.memory.views import broadcast
 from millstream.streams.engine import helpers
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.failure import cancelled
@@ -79,7 +80,7 @@ def align(layouts: Sequence[Layout], shape: Shape) -> list[Layout]:
 
     The axes come in the order that they have in the memory of the last that repeats no element.
     """
-    columns = [_broadcast_strides(layout, shape) for layout in layouts]
+    columns = [broadcast(layout, shape)[0].strides for layout in layouts]
     axes = [each for each in zip(shape, *columns, strict=True) if each[0] > 1]
     full = [at for at, each in enumerate(layouts, 1) if each.shape == shape and not each.repeats]
     if full:
@@ -90,9 +91,3 @@ def align(layouts: Sequence[Layout], shape: Shape) -> list[Layout]:
         fewer.append((length * fewer.pop()[0] if follows else length, *strides))
     lengths, *every = zip(*fewer, strict=True)
     return [layout_of(lengths, old.dtype, new) for old, new in zip(layouts, every, strict=True)]
-
-
-def _broadcast_strides(layout: Layout, shape: Shape) -> Shape:
-    axes = zip(layout.shape, layout.strides, strict=True)
-    own = tuple(stride if length > 1 else 0 for length, stride in axes)
-    return (0,) * (len(shape) - len(own)) + own

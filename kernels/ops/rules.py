@@ -11,7 +11,7 @@ from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout, layout_of
 from millstream.memory.spec import DType, Shape, Spec, as_dtype, as_integers
-from millstream.memory.views import normalize_axes, out_of_bounds
+from millstream.memory.views import broadcasts, normalize_axes, out_of_bounds
 from millstream.streams.copies.transfers import snapshot
 from millstream.streams.task import Task
 
@@ -105,8 +105,7 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def check_broadcasts(shape: Shape, target: Shape) -> None:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    if len(shape) > len(target) or any(have not in (1, want) for have, want in pairs):
+    if not broadcasts(shape, target):
         raise ShapeError(f"Shape {shape} can't be broadcast to {target}.")
 
 

@@ -26,7 +26,8 @@ from millstream.kernels.signature import (
     spec_of,
 )
 from millstream.memory.layout import Layout, layout_like, layout_of
-from millstream.memory.spec import Shape, Spec
+from millstream.memory.spec import Spec
+from millstream.memory.views import broadcasts
 from millstream.streams.engine.core import running
 from millstream.streams.engine.helpers import most_threads
 from millstream.streams.engine.work import Kind
@@ -261,11 +262,6 @@ def _assemble(
         threads=most_threads(context.engine.executor) if is_divisible else 1,
         weight=tiles.weight(kernel.name),
     )
-
-
-def broadcasts(shape: Shape, target: Shape) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(own in (1, full) for own, full in pairs)
 
 
 def _workspace_layout(workspace: int | Spec) -> Layout:
