@@ -30,6 +30,12 @@ class Definition(Launcher):
     recipe: Callable[..., Recipe | None] | None = None
     """Finds the loops that its first implementation comes to. See `ops.recipes`."""
 
+    shape: Callable[..., Any] | None = None
+    """Set if the plan of its first implementation serves any lengths and strides.
+
+    It is like `infer`, but may give just the shape, or None for operands that need their own plan.
+    """
+
     squeezes = False
     """Whether its result's number of axes depends on its operands' lengths."""
 

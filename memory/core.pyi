@@ -42,6 +42,9 @@ class Layout:
     pattern: ByteSet | None  # See `patterned`.
     @property
     def spec(self) -> Spec: ...
+    @property
+    def arrangement(self) -> Hashable:
+        """Equal for layouts with as many axes that are alike once `compacted` to lengths of 3."""
 
 def layout_of(shape: Shape, dtype: DType, strides: Shape | None = None) -> Layout:
     """The layout with these strides, by default C order's."""

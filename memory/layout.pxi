@@ -6,6 +6,7 @@ cdef enum:
 
 cdef extern from *:
     Py_ssize_t Py_REFCNT(PyObject *value)
+    int set_field "PyObject_GenericSetAttr"(object holder, object name, object value) except -1
 
 
 @cython.final
@@ -13,7 +14,31 @@ cdef extern from *:
 cdef class Layout:
     @property
     def spec(self):
-        return Spec(self.shape, self.dtype, strides=self.strides)
+        made = new_instance(Spec)  # Its converters would find nothing to do, and take their time.
+        set_field(made, "shape", self.shape)
+        set_field(made, "dtype", self.dtype)
+        set_field(made, "strides", self.strides)
+        set_field(made, "weak", False)
+        return made
+
+    @property
+    def arrangement(self):
+        cdef Py_ssize_t axis, other, inner, extent
+        cdef unsigned long long found = 0, rank
+        if not self.is_inline:
+            return self
+        for axis in range(self.ndim):
+            found = found << 2 | min(self.lengths[axis], 3)
+            rank, inner, extent = 0, -1, self.itemsize
+            for other in range(self.ndim if self.lengths[axis] > 1 else 0):
+                if self.lengths[other] > 1 and is_inside(self, other, axis):
+                    rank += 1
+                    if self.steps[other] and (inner < 0 or is_inside(self, inner, other)):
+                        inner, extent = other, magnitude(self.steps[other]) * self.lengths[other]
+            found = found << 6 | rank << 3
+            if self.lengths[axis] > 1 and self.steps[axis]:
+                found |= 4 | (self.steps[axis] < 0) << 1 | (magnitude(self.steps[axis]) != extent)
+        return found
 
     def __reduce__(self):
         return layout_of, (self.shape, self.dtype, self.strides)
@@ -30,6 +55,12 @@ cdef class Layout:
                 return self
             self.known_kin = kin
         return self.known_kin or self
+
+
+cdef inline bint is_inside(Layout layout, Py_ssize_t axis, Py_ssize_t other) noexcept:
+    """Whether it comes later in `memory_order`."""
+    cdef Py_ssize_t gap = magnitude(layout.steps[other]) - magnitude(layout.steps[axis])
+    return gap > 0 or (gap == 0 and axis > other)
 
 
 cdef dict interned = {}

@@ -24,7 +24,11 @@ _MOST_ELEMENTS = 2**56  # Strides must fit in 63 bits.
 def as_integers(values: ShapeLike) -> Shape:
     """An int, or a sequence of them, as a tuple."""
     try:
-        if isinstance(values, Iterable) and getattr(values, "ndim", None) != 0:
+        if type(values) is int:
+            return (values,)
+        if type(values) is tuple or (
+            isinstance(values, Iterable) and getattr(values, "ndim", None) != 0
+        ):
             return tuple(map(operator.index, values))
         return (operator.index(values),)  # type: ignore[arg-type]
     except TypeError:
@@ -33,7 +37,7 @@ def as_integers(values: ShapeLike) -> Shape:
 
 def as_shape(shape: ShapeLike) -> Shape:
     lengths = as_integers(shape)
-    if any(length < 0 for length in lengths):
+    if lengths and min(lengths) < 0:
         raise ShapeError(f"A shape can't hold a negative length, as {lengths} does.")
     if len(lengths) > _MOST_AXES:
         raise ShapeError(f"A shape can have {_MOST_AXES} axes at most, not {len(lengths)}.")

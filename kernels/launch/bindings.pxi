@@ -28,13 +28,14 @@ cpdef bint takes_out_by_position(function) except -1:
 cdef class Binding:
     def __init__(
         self, name, call, layouts, outputs, scratch, cleans, several, *, built_in, alone,
-        backed_off, on_host, gates, check, recipe, by_block, threads, weight
+        backed_off, on_host, gates, check, recipe, family, by_block, threads, weight
     ):
         self.name, self.call, self.check, self.recipe, self.gates = name, call, check, recipe, gates
         self.outputs, self.scratch, self.cleans, self.several = outputs, scratch, cleans, several
         self.built_in, self.alone, self.backed_off = built_in, alone, backed_off
         self.on_host, self.by_block, self.threads, self.weight = on_host, by_block, threads, weight
         self.simple = len(outputs) == 1 and not (several or scratch or cleans)
+        self.family = family if self.simple else None
         self.by_position = self.simple and takes_out_by_position(call)
         self.has_eager_recipe = self.simple and recipe is not None and self.recipe.is_eager
         self.weigh(layouts[: len(layouts) - len(outputs)], 0)
@@ -69,13 +70,17 @@ cdef class Binding:
 
     cdef Binding fitted(self, tuple key):
         """For other lengths. None if those have to be planned."""
-        cdef Layout out = self.recipe.infer(key, key[1], (<Layout>self.outputs[0]).dtype)
-        if out is None:
+        cdef Layout out = None
+        if self.has_eager_recipe:  # It knows the commonest cases, and is ten times as quick.
+            out = self.recipe.infer(key, key[1], (<Layout>self.outputs[0]).dtype)
+        if out is None and (out := self.family.output(key[3:], key[1])) is None:
             return None
         cdef Binding made = Binding.__new__(Binding)
         made.name, made.call, made.check = self.name, self.call, self.check
         made.outputs, made.scratch, made.cleans, made.gates = (out,), (), (), ()
-        made.built_in = made.alone = made.on_host = made.simple = made.has_eager_recipe = True
+        made.alone = made.on_host = made.simple = True
+        made.built_in, made.has_eager_recipe = self.built_in, self.has_eager_recipe
+        made.family = self.family
         made.by_block, made.threads, made.weight = self.by_block, self.threads, self.weight
         made.recipe, made.by_position, made.key = self.recipe, self.by_position, key
         made.weigh(key, 3)
@@ -114,7 +119,7 @@ cdef class PlanIndex:
             self.recent[binding.place] = None
 
     def found_family(self, Binding binding not None):
-        if not (binding.has_eager_recipe and self.by_key.get(binding.key) is binding):
+        if binding.family is None or self.by_key.get(binding.key) is not binding:
             return
         family, like = family_of(binding.key), None
         if family is not None:

@@ -8,6 +8,7 @@ cdef class Binding:
     cdef readonly str name
     cdef readonly object call, placement, check, by_block
     cdef readonly Recipe recipe
+    cdef public object family
     cdef readonly tuple outputs, scratch, cleans, gates
     cdef readonly bint several, simple, by_position, built_in, on_host, is_shared
     cdef readonly long long nbytes, weight

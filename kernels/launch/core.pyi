@@ -8,6 +8,7 @@ from millstream.base.sites import Site
 from millstream.kernels.launch.call import KernelCall
 from millstream.kernels.loops.machine import Recipe
 from millstream.kernels.plans.cache import PlanCache
+from millstream.kernels.plans.family import Family
 from millstream.kernels.plans.ties import Tie
 from millstream.memory.buffer import Buffer
 from millstream.memory.core import Operator
@@ -42,6 +43,7 @@ class Binding:
     placement: Placement
     check: Callable[..., object] | None
     recipe: Recipe | None  # Its loops, which are run in place of `call` wherever they can be.
+    family: Family | None  # If its plan serves other lengths too.
     by_block: Callable[..., object] | None  # As `by_block(*pieces, out=piece)`.
     nbytes: int
     weight: int  # See `tiles.weight`.
@@ -69,6 +71,7 @@ class Binding:
         gates: tuple[Gate, ...],
         check: Callable[..., object] | None,
         recipe: Recipe | None,
+        family: Family | None,
         by_block: Callable[..., object] | None,
         threads: int,
         weight: int,
@@ -80,8 +83,8 @@ class Binding:
 class PlanIndex:
     """The part of a `PlanCache` that a hit needs, which takes no lock.
 
-    A family is all the launches of an op that differ only in lengths and strides. One binding with
-    a recipe serves them all, so they need no planning and take no room in the cache.
+    A family is all the launches of an op that differ only in lengths and strides. One binding
+    serves them all, so they need no planning and take no room in the cache.
     """
 
     by_key: dict[Hashable, Binding]

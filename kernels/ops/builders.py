@@ -96,6 +96,7 @@ def op(
     contiguous: bool = False,
     takes_out: bool = True,
     model: Callable[..., Any] | None = None,
+    shape: Callable[..., Any] | None = None,
     scalars: bool = True,
     can_fail: bool = False,
     casts_out: bool = False,
@@ -105,8 +106,8 @@ def op(
     """Make an op of a plan step. Operands after the first `required` may be None.
 
     `kind` is its class, which is needed if it doesn't return one buffer. See `Definition` for
-    `model`, `scalars`, `can_fail` and `casts_out`. With `memo`, what `arguments` makes of a call is
-    remembered, so it must not look into a buffer.
+    `model`, `shape`, `scalars`, `can_fail` and `casts_out`. With `memo`, what `arguments` makes of
+    a call is remembered, so it must not look into a buffer.
     """
 
     def make(planner: Callable[..., Any]) -> Op[Any]:
@@ -133,6 +134,7 @@ def op(
         made.can_fail, made.casts_out = can_fail, casts_out
         made.spellings = {} if memo else None
         made.model = model or (axis_order.elementwise if made.elementwise else None)
+        made.shape = shape or (infer if made.elementwise else None)
         made.planner(contiguous=contiguous)(
             _divisible(title, planned) if made.elementwise else planned
         )

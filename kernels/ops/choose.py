@@ -88,7 +88,15 @@ def _infer_round(x: Spec, *, decimals: int) -> Spec:
     return Spec(x.shape, rules.dtype_from(np.round, x, decimals=decimals and 1))
 
 
-@op(_round_arguments, _infer_round, Viewing, casting="same_kind", model=np.round, casts_out=True)
+@op(
+    _round_arguments,
+    _infer_round,
+    Viewing,
+    shape=lambda x, decimals: x,
+    casting="same_kind",
+    model=np.round,
+    casts_out=True,
+)
 def round(x: Spec, *, out: Spec, decimals: int) -> Plan:
     """Round to a number of decimals, halves to even."""
     if x.dtype.kind != "f":

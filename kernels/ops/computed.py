@@ -15,7 +15,7 @@ import numpy as np
 
 from millstream.base.errors import BoundsError, DTypeError, MillstreamError, UsageError
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.blas_turns import in_turn
+from millstream.kernels.ops.blas_turns import THREADED_PRODUCTS, in_turn
 from millstream.kernels.ops.builders import AnOp, Call, Op, op
 from millstream.kernels.plans.cache import Plan
 from millstream.memory.buffer import Buffer
@@ -71,8 +71,8 @@ def by_numpy(
 
     Args:
         trial: Attributes for the trial, in place of those that would make it large or not fit.
-        writes_out: Whether the function gives the same bits in a contiguous `out=`, which saves
-            copying its result.
+        writes_out: Whether the function gives its result in C order, and the same bits in such an
+            `out=`, which saves a copy.
         blas: For a function that calls BLAS, its multiplications, from the specs of the operands
             and the result.
     """
@@ -87,6 +87,14 @@ def by_numpy(
         if isinstance(shapes, list):
             return tuple(Spec(shape, each.dtype) for shape, each in zip(shapes, found, strict=True))
         return Spec(shapes, np.asarray(found).dtype)
+
+    def shape(*specs: Spec | None, **attributes: object) -> Any:
+        """A call that takes turns at BLAS needs a plan of its own."""
+        found: Any = rule(*specs, **attributes)
+        if blas is None:
+            return found
+        result = found if isinstance(found, Spec) else Spec(found, bool)
+        return None if blas(*specs, result) >= THREADED_PRODUCTS else found
 
     def plan(*specs: Spec | None, out: Any, **attributes: Any) -> Plan:
         compute = functools.partial(function, **attributes)
@@ -111,7 +119,7 @@ def by_numpy(
     if not options.get("elementwise"):
         options.setdefault("model", lambda *arrays, **given: function(*arrays, **given | small))
     options = {"name": name, "inline": inline, "casting": "same_kind", "can_fail": True, **options}
-    return op(arguments, infer, kind, **options)(plan)
+    return op(arguments, infer, kind, shape=shape, **options)(plan)
 
 
 def _try(

@@ -6,15 +6,20 @@ from typing import Any
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
+from millstream.base.sites import caller
+from millstream.kernels.launch.call import stream_for
 from millstream.kernels.ops import rules
-from millstream.kernels.ops.builders import Call, Route, Routed, op
+from millstream.kernels.ops.builders import Call, Op, Route, Routed, op
 from millstream.kernels.ops.copies import assign
 from millstream.kernels.plans.cache import Plan
-from millstream.memory.layout import layout_of, memory_order
+from millstream.memory.buffer import Buffer
+from millstream.memory.layout import Layout, dense, layout_of, memory_order
 from millstream.memory.spec import DType, Shape, Spec, as_dtype, as_shape
 from millstream.memory.views import is_in_order
 
 __all__ = ["arange", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
+
+_NUMBERS = (bool, int, float)
 
 
 def _full_arguments(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Call:
@@ -36,7 +41,27 @@ def _in_order(value: object, *, shape: Shape, dtype: object, order: Shape = ()) 
     return np.empty((2,) * len(order), bool).transpose(np.argsort(order).tolist())
 
 
-@op(_full_arguments, _infer_full, casting="same_kind", model=_in_order, scalars=False)
+class _Full(Op[Buffer]):
+    """Spreads a number over a buffer that it has allocated, so that a new shape needs no plan."""
+
+    def __call__(
+        self, /, *args: object, out: object = None, stream: object = None, **keywords: object
+    ) -> Buffer:
+        if out is None:
+            (value,), _, given = self.normalize(args, None, dict(keywords))
+            shape, dtype = given["shape"], given["dtype"]
+            if type(value) in _NUMBERS and dtype is not None and "add_to" not in given:
+                on = stream_for(stream)
+                layout = dense(shape, dtype, given.get("order") or tuple(range(len(shape))))
+                out = on.context.allocate(layout, on.reuse_strand, caller())
+                return super().__call__((), value, dtype, out=out, stream=on)
+        return super().__call__(*args, out=out, stream=stream, **keywords)
+
+
+_FILLS: dict[str, Any] = {"casting": "same_kind", "scalars": False}
+
+
+@op(_full_arguments, _infer_full, _Full, elementwise=True, memo=True, model=_in_order, **_FILLS)
 def full(value: Spec, *, out: Spec, **attributes: object) -> Plan:
     """An array filled with a value, which may be a buffer."""
     return Plan(assign, check=rules.range_check((value, out.dtype)))
@@ -59,9 +84,7 @@ def _alike(value: Any, like: Any, *, shape: Shape | None, dtype: object, order: 
     return np.empty_like(like, order=order, shape=shape and (2,) * len(shape))
 
 
-@op(
-    _like_arguments, _infer_like, name="full_like", casting="same_kind", model=_alike, scalars=False
-)
+@op(_like_arguments, _infer_like, name="full_like", model=_alike, **_FILLS)
 def fill_like(value: Spec, like: Spec, *, out: Spec, **attributes: object) -> Plan:
     check = rules.range_check((value, out.dtype))
     return Plan(lambda value, like, *, out: assign(value, out=out), check=check)
@@ -73,10 +96,11 @@ def _like(x: Any, value: Any, dtype: Any, order: Any, shape: Any) -> Route:
         return fill_like, (value, x, shape, dtype, order), {}
     # `x` is no operand here, so the launch neither waits for its values nor fails with them.
     shape = known.shape if shape is None else as_shape(shape)
-    layout = layout_of(known.shape, known.dtype, known.strides)
+    layout = known if type(known) is Layout else layout_of(known.shape, known.dtype, known.strides)
     if rules.order_attribute(order) == {}:
         same_axes = len(shape) == len(layout.shape)
-        order = memory_order(layout.shape, layout.strides) if same_axes else "C"
+        is_turned = same_axes and not layout.row_major
+        order = memory_order(layout.shape, layout.strides) if is_turned else "C"
     elif order == "A":
         order = "F" if is_in_order(layout, "F") and not layout.contiguous else "C"
     return full, (shape, value, known.dtype if dtype is None else dtype, order), {}

@@ -37,29 +37,29 @@ def _infer_take(x: Spec, indices: Spec, *, axis: int | None, mode: str) -> Spec:
     return result
 
 
-@op(_take_arguments, _infer_take, casting="same_kind", can_fail=True)
+@op(_take_arguments, _infer_take, shape=_infer_take, casting="same_kind", can_fail=True, memo=True)
 def take(x: Spec, indices: Spec, *, out: Spec, axis: int | None, mode: Any) -> Plan:
     """The elements at these indices along an axis, or with `axis=None` of the flattened array."""
-    along = rules.positive_axis(axis or 0, max(x.ndim, 1))
-    length = x.size if axis is None or not x.ndim else x.shape[along]
+    along, flattens = rules.positive_axis(axis or 0, max(x.ndim, 1)), axis is None and x.ndim != 1
 
-    def plain(x: Any, indices: Any, *, out: Any) -> None:
+    def run(x: Any, indices: Any, *, out: Any) -> None:
+        x = np.asarray(x)
+        length = x.size if flattens or not x.ndim else x.shape[along]
         if mode == "wrap" and length:  # NumPy wraps by subtracting, once for each turn.
-            indices = np.asarray(indices, rules.INDEX) % length
-        np.asarray(x).take(indices, axis, out, mode)
+            x.take(np.asarray(indices, rules.INDEX) % length, axis, out, mode)
+        elif mode != "raise":
+            x.take(indices, axis, out, mode)
+        elif not (x.flags.c_contiguous or flattens or x.size <= CHEAP_ELEMENTS):
+            # `take` would first copy the whole of `x`.
+            out[...] = x[(slice(None),) * along + (np.asarray(indices, rules.INDEX),)]
+        elif out.size <= CHEAP_ELEMENTS or not x.ndim:
+            x.take(indices, axis, out, mode)
+        else:
+            # In "raise" mode NumPy works in a copy of `out`, to leave that as it was if it fails.
+            rules.check_bounds(np.asarray(indices), length, along)
+            x.take(indices, axis, out, "wrap")
 
-    def packed(x: Any, indices: Any, *, out: Any) -> None:
-        # In "raise" mode NumPy works in a copy of `out`, to leave that as it was if it fails.
-        rules.check_bounds(np.asarray(indices), length, along)
-        x.take(indices, axis, out, "wrap")
-
-    def strided(x: Any, indices: Any, *, out: Any) -> None:
-        # `take` would first copy the whole of `x`.
-        out[...] = x[(slice(None),) * along + (np.asarray(indices, rules.INDEX),)]
-
-    if mode != "raise" or not x.ndim or max(x.size, out.size) <= CHEAP_ELEMENTS:
-        return Plan(plain)
-    return Plan(packed if rules.is_packed(x) or (axis is None and x.ndim > 1) else strided)
+    return Plan(run)
 
 
 def _along_arguments(x: object, indices: object, axis: object = -1) -> Call:
@@ -75,7 +75,14 @@ def _infer_along(x: Spec, indices: Spec, *, axis: int | None) -> Spec:
     return Spec(rules.broadcast(tuple(shape), indices.shape), x.dtype)
 
 
-@op(_along_arguments, _infer_along, casting="same_kind", model=np.take_along_axis, can_fail=True)
+@op(
+    _along_arguments,
+    _infer_along,
+    shape=_infer_along,
+    casting="same_kind",
+    model=np.take_along_axis,
+    can_fail=True,
+)
 def take_along_axis(x: Spec, indices: Spec, *, out: Spec, axis: int | None) -> Plan:
     """Pick from each line along an axis by its own indices, such as those from `argsort`."""
     return Plan(
@@ -102,7 +109,7 @@ def _chosen(x: object, *arrays: object, key: Pattern) -> Any:
 _GETITEM: dict[str, Any] = {"name": "getitem", "casting": "same_kind", "model": _chosen}
 
 
-@op(_as_given, _infer_getitem, can_fail=True, **_GETITEM)
+@op(_as_given, _infer_getitem, shape=_infer_getitem, can_fail=True, **_GETITEM)
 def gather(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Plan:
     """`x[key]`, for a key whose arrays all hold integers."""
     return Plan(lambda x, *arrays, out: np.copyto(out, np.asarray(x)[keys.join(key, arrays)]))

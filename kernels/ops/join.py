@@ -44,20 +44,26 @@ def _joined_dtype(parts: tuple[Spec, ...], dtype: DType | None, casting: str) ->
 
 
 def _infer_concatenate(*parts: Spec, axis: int | None, dtype: DType | None, casting: str) -> Spec:
-    return Spec(_joined_shape(parts, axis), _joined_dtype(parts, dtype, casting))
+    return Spec(_joined_shape(*parts, axis=axis), _joined_dtype(parts, dtype, casting))
 
 
-def _joined_shape(parts: tuple[Spec, ...], axis: int | None) -> Shape:
+def _joined_shape(*parts: Spec, axis: int | None, **casts: object) -> Shape:
     if axis is None:
         return (sum(part.size for part in parts),)
-    first = parts[0]
-    if not all(part.ndim for part in parts):
+    return _end_to_end([part.shape for part in parts], axis)
+
+
+def _end_to_end(shapes: list[Shape], axis: int) -> Shape:
+    if () in shapes:
         raise ShapeError("0-d arrays have no axis to join along. Use stack().")
-    axis = rules.positive_axis(axis, first.ndim)
-    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
-        raise ShapeError(f"The shapes must be equal, except along axis {axis}.")
-    length = sum(part.shape[axis] for part in parts)
-    return (*first.shape[:axis], length, *first.shape[axis + 1 :])
+    first = shapes[0]
+    axis = rules.positive_axis(axis, len(first))
+    before, length, after = first[:axis], 0, first[axis + 1 :]
+    for shape in shapes:
+        if len(shape) != len(first) or shape[:axis] != before or shape[axis + 1 :] != after:
+            raise ShapeError(f"The shapes must be equal, except along axis {axis}.")
+        length += shape[axis]
+    return (*before, length, *after)
 
 
 def _joining(function: Callable[..., Any]) -> dict[str, Any]:
@@ -69,7 +75,7 @@ def _joining(function: Callable[..., Any]) -> dict[str, Any]:
     return {"casting": "same_kind", "model": model, "casts_out": True}
 
 
-@op(_join_arguments, _infer_concatenate, **_joining(np.concatenate))
+@op(_join_arguments, _infer_concatenate, shape=_joined_shape, **_joining(np.concatenate))
 def concatenate(
     *parts: Spec, out: Spec, axis: int | None, dtype: DType | None, casting: str
 ) -> Plan:
@@ -83,17 +89,24 @@ def concatenate(
 concat = concatenate
 
 
-def _infer_stack(*parts: Spec, axis: int | None, dtype: DType | None, casting: str) -> Spec:
+def _stacked_shape(*parts: Spec, axis: int | None, **casts: object) -> Shape:
     shape = parts[0].shape
     if any(part.shape != shape for part in parts):
         raise ShapeError("The shapes must be equal.")
     axis = rules.positive_axis(rules.integer(axis), len(shape) + 1)
-    # NumPy makes arrays of Python scalars here, so they are not weak.
-    dtype = _joined_dtype(tuple(Spec(part.shape, part.dtype) for part in parts), dtype, casting)
-    return Spec((*shape[:axis], len(parts), *shape[axis:]), dtype)
+    return (*shape[:axis], len(parts), *shape[axis:])
 
 
-@op(_join_arguments, _infer_stack, **_joining(np.stack))
+def _stacked_dtype(parts: tuple[Spec, ...], dtype: DType | None, casting: str) -> DType:
+    """NumPy makes arrays of Python scalars here, so they are not weak."""
+    return _joined_dtype(tuple(Spec(part.shape, part.dtype) for part in parts), dtype, casting)
+
+
+def _infer_stack(*parts: Spec, axis: int | None, dtype: DType | None, casting: str) -> Spec:
+    return Spec(_stacked_shape(*parts, axis=axis), _stacked_dtype(parts, dtype, casting))
+
+
+@op(_join_arguments, _infer_stack, shape=_stacked_shape, **_joining(np.stack))
 def stack(*parts: Spec, out: Spec, axis: int, dtype: DType | None, casting: str) -> Plan:
     """Join arrays of one shape along a new axis."""
     before = (slice(None),) * rules.positive_axis(axis, out.ndim)
@@ -111,20 +124,24 @@ def _stacking(name: str, widened: Callable[[Shape], Shape], axis: int) -> Op[Buf
     def arguments(arrays: object, *, dtype: object = None, casting: str = "same_kind") -> Call:
         return _join_arguments(arrays, axis, dtype=dtype, casting=casting)
 
-    def infer(*parts: Spec, axis: int, **options: Any) -> Spec:
-        specs = [Spec(widened(part.shape), part.dtype) for part in parts]
-        return _infer_concatenate(*specs, axis=min(axis, specs[0].ndim - 1), **options)
+    def shape(*parts: Spec, axis: int, **casts: object) -> Shape:
+        shapes = [widened(part.shape) for part in parts]
+        return _end_to_end(shapes, min(axis, len(shapes[0]) - 1))
+
+    def infer(*parts: Spec, axis: int, dtype: DType | None, casting: str) -> Spec:
+        return Spec(shape(*parts, axis=axis), _stacked_dtype(parts, dtype, casting))
 
     def plan(*parts: Spec, out: Spec, axis: int, **options: object) -> Plan:
-        shapes, along = [widened(part.shape) for part in parts], min(axis, out.ndim - 1)
-        return Plan(
-            lambda *parts, out: np.concatenate(
-                list(map(np.reshape, parts, shapes)), along, out, casting="unsafe"
-            )
-        )
+        along = min(axis, out.ndim - 1)
+
+        def run(*parts: Any, out: Any) -> None:
+            arrays = [each.reshape(widened(each.shape)) for each in map(np.asarray, parts)]
+            np.concatenate(arrays, along, out, casting="unsafe")
+
+        return Plan(run)
 
     plan.__doc__ = f"`numpy.{name}`."
-    return op(arguments, infer, name=name, **_joining(getattr(np, name)))(plan)
+    return op(arguments, infer, name=name, shape=shape, **_joining(getattr(np, name)))(plan)
 
 
 hstack = _stacking("hstack", lambda shape: shape or (1,), axis=1)
@@ -136,27 +153,38 @@ def _tile_arguments(x: Any, reps: Any) -> Call:
     return (x,), {"reps": as_shape(reps)}
 
 
-def _tiling(x: Spec, reps: Shape) -> list[tuple[int, int]]:
+def _tiling(shape: Shape, reps: Shape) -> list[tuple[int, int]]:
     """The number of copies and their length, for each axis of the result."""
-    extra = len(reps) - x.ndim
-    return list(zip((1,) * -extra + reps, (1,) * extra + x.shape, strict=True))
+    extra = len(reps) - len(shape)
+    return list(zip((1,) * -extra + reps, (1,) * extra + shape, strict=True))
 
 
 def _infer_tile(x: Spec, *, reps: Shape) -> Spec:
-    return Spec([copies * length for copies, length in _tiling(x, reps)], x.dtype)
+    return Spec([copies * length for copies, length in _tiling(x.shape, reps)], x.dtype)
 
 
 def _tiled(x: Any, *, reps: Shape) -> Any:
     return np.tile(x, [min(each, 2) for each in reps])
 
 
-@op(_tile_arguments, _infer_tile, casting="same_kind", model=_tiled, scalars=False)
+@op(
+    _tile_arguments,
+    _infer_tile,
+    casting="same_kind",
+    model=_tiled,
+    shape=_infer_tile,
+    scalars=False,
+)
 def tile(x: Spec, *, out: Spec, reps: Shape) -> Plan:
     """Repeat the whole array, `reps` times along each axis."""
-    tiling = _tiling(x, reps)
-    source = [each for _, length in tiling for each in (1, length)]
-    target = [each for pair in tiling for each in pair]  # Splitting axes always gives a view.
-    return Plan(lambda x, *, out: np.copyto(out.reshape(target), np.reshape(x, source)))
+
+    def run(x: Any, *, out: Any) -> None:
+        tiling = _tiling(np.shape(x), reps)
+        source = [each for _, length in tiling for each in (1, length)]
+        target = [each for pair in tiling for each in pair]  # Splitting axes always gives a view.
+        np.copyto(out.reshape(target), np.reshape(x, source))
+
+    return Plan(run)
 
 
 def _repeat_arguments(x: object, repeats: object, axis: object = None) -> Call:

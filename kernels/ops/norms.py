@@ -47,18 +47,18 @@ def _maxima(block: Any) -> Any:
     return np.maximum.reduce(block, 1, keepdims=True)
 
 
-def _by_lines(step: Callable[..., object], x: Spec, out: Spec, axes: range, *, spares: int) -> Plan:
+def _by_lines(step: Callable[..., object], out: Spec, axes: range, *, spares: int) -> Plan:
     """A plan that calls `step(x, out, *scratch, *other_operands)` on blocks of whole lines.
 
     Each block has three axes: the middle one stands for `axes`, and the last for those after them.
     """
     if not out.size:
         return Plan(lambda *operands, out: None)
-    line = math.prod(x.shape[axes.start : axes.stop]), math.prod(x.shape[axes.stop :])
     dtype = rules.working(out.dtype)
 
     def run(x: Any, *others: Any, out: Any) -> None:
         on_block = with_scratch(lambda *arrays: step(*arrays, *others), dtype, spares)
+        line = math.prod(out.shape[axes.start : axes.stop]), math.prod(out.shape[axes.stop :])
         lines = np.asarray(x).reshape(-1, *line)
         in_blocks(on_block, [lines], out.reshape(-1, *line), math.prod(line))
 
@@ -90,7 +90,7 @@ def _infer_softmax(x: Spec, *, axis: int, dtype: DType | None) -> Spec:
     return Spec(x.shape, natural if dtype is None else dtype)
 
 
-@op(_softmax_arguments, _infer_softmax, **_ROWWISE)
+@op(_softmax_arguments, _infer_softmax, shape=_infer_softmax, **_ROWWISE)
 def softmax(x: Spec, *, out: Spec, axis: int, dtype: DType | None) -> Plan:
     """`exp(x)`, scaled to sum to 1 along an axis: by default the last."""
 
@@ -98,10 +98,10 @@ def softmax(x: Spec, *, out: Spec, axis: int, dtype: DType | None) -> Plan:
         np.exp(np.subtract(x, _maxima(x), out), out)
         out /= _sums(out)
 
-    return _by_lines(step, x, out, _along(x, axis), spares=0)
+    return _by_lines(step, out, _along(x, axis), spares=0)
 
 
-@op(_softmax_arguments, _infer_softmax, **_ROWWISE)
+@op(_softmax_arguments, _infer_softmax, shape=_infer_softmax, **_ROWWISE)
 def log_softmax(x: Spec, *, out: Spec, axis: int, dtype: DType | None) -> Plan:
     """The logarithm of `softmax`, accurate where that would round to zero."""
 
@@ -109,7 +109,7 @@ def log_softmax(x: Spec, *, out: Spec, axis: int, dtype: DType | None) -> Plan:
         np.exp(np.subtract(x, _maxima(x), out), spare)
         out -= np.log(_sums(spare))
 
-    return _by_lines(step, x, out, _along(x, axis), spares=1)
+    return _by_lines(step, out, _along(x, axis), spares=1)
 
 
 def _layer_norm_arguments(
@@ -139,7 +139,7 @@ def _infer_layer_norm(
     return Spec(x.shape, rules.floating(Spec((), dtype)))
 
 
-@op(_layer_norm_arguments, _infer_layer_norm, required=1, **_ROWWISE)
+@op(_layer_norm_arguments, _infer_layer_norm, shape=_infer_layer_norm, required=1, **_ROWWISE)
 def layer_norm(
     x: Spec,
     weight: Spec | None,
@@ -150,10 +150,10 @@ def layer_norm(
     eps: float,
 ) -> Plan:
     """Give the last axes a mean of 0 and a variance of 1, then scale and shift them."""
-    shape = normalized_shape or x.shape[-1:]
-    width = math.prod(shape)
+    axes = range(x.ndim - len(normalized_shape or x.shape[-1:]), x.ndim)
 
     def step(x: Any, out: Any, weight: Any, bias: Any) -> None:
+        width = x.shape[1]
         # The variance comes from the centred values: a difference of squares would cancel.
         rows = np.subtract(x, _sums(x) / width, out)[..., 0]
         squares = np.vecdot(rows, rows) if width <= _SHORT else np.square(rows).sum(1)
@@ -163,4 +163,4 @@ def layer_norm(
         if bias is not None:
             rows += bias.reshape(-1)
 
-    return _by_lines(step, x, out, range(x.ndim - len(shape), x.ndim), spares=0)
+    return _by_lines(step, out, axes, spares=0)

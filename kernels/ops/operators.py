@@ -46,6 +46,7 @@ def _of_scalars(
         lambda *operands: (operands, {}),
         lambda *specs: infer_ufunc(ufunc, *specs),
         name=f"scalar {usual.name}",
+        shape=lambda *specs: (),
         can_fail=True,
     )(lambda *specs, out: Plan(run))
 

@@ -22,6 +22,14 @@ __all__ = ["cov", "dot", "inner", "matmul", "outer", "tensordot", "trace", "vdot
 
 
 def _infer_matmul(a: Spec, b: Spec, *, dtype: DType | None = None) -> Spec:
+    return Spec(_product_shape(a, b), loop_dtypes(np.matmul, (a, b), dtype)[-1])
+
+
+def _small_product(a: Spec, b: Spec, **options: object) -> Shape | None:
+    return _product_shape(a, b) if matmul_products(a, b) < THREADED_PRODUCTS else None
+
+
+def _product_shape(a: Spec, b: Spec) -> Shape:
     if not (a.ndim and b.ndim):
         raise ShapeError("Each operand needs at least one axis. To scale, use multiply().")
     inner = b.shape[-2 if b.ndim > 1 else 0]
@@ -29,14 +37,21 @@ def _infer_matmul(a: Spec, b: Spec, *, dtype: DType | None = None) -> Spec:
         raise ShapeError(f"The left has {a.shape[-1]} columns, but the right has {inner} rows.")
     batch = rules.broadcast(a.shape[:-2], b.shape[:-2])
     columns = b.shape[-1:] if b.ndim > 1 else ()
-    return Spec((*batch, *a.shape[-2:-1], *columns), loop_dtypes(np.matmul, (a, b), dtype)[-1])
+    return *batch, *a.shape[-2:-1], *columns
 
 
 def _multiplied(a: Any, b: Any, **options: object) -> Any:
     return np.matmul(a, b)
 
 
-@op(ufunc_arguments(np.matmul), _infer_matmul, arity=2, casting="same_kind", model=_multiplied)
+@op(
+    ufunc_arguments(np.matmul),
+    _infer_matmul,
+    arity=2,
+    casting="same_kind",
+    model=_multiplied,
+    shape=_small_product,
+)
 def matmul(a: Spec, b: Spec, *, out: Spec, dtype: DType | None = None) -> Plan:
     """The matrix product, over any batch axes."""
     product: Any = np.matmul if dtype is None else functools.partial(np.matmul, dtype=dtype)

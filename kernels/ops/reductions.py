@@ -105,17 +105,24 @@ def _reduction(
             raise ShapeError("An axis that it reduces is empty, so there is no answer.")
         return Spec(reduced_shape(x, axis, keepdims), rules.dtype_from(function, x, **typed))
 
+    def shape(x: Spec, *, axis: Any, keepdims: bool, **others: object) -> Shape | None:
+        return None if needs_values and _is_reversed(x) else reduced_shape(x, axis, keepdims)
+
     def plan(x: Spec, *, out: Spec, axis: Any, **attributes: Any) -> Plan:
         chosen = run or function
         if widens and out.dtype != infer(x, axis=axis, **attributes).dtype:
             chosen = function
-        if needs_values and [stride for stride in x.strides or () if stride < 0]:
+        if needs_values and _is_reversed(x):
             # Given `out`, NumPy 2.1 misses the last value along a reversed axis.
             chosen = _copied(function)
         return Plan(functools.partial(chosen, axis=axis if x.ndim else None, **attributes))
 
     plan.__doc__ = f"`numpy.{function.__name__}`."
-    return op(arguments, infer, **_like(function), casts_out=widens)(plan)
+    return op(arguments, infer, **_like(function), shape=shape, casts_out=widens)(plan)
+
+
+def _is_reversed(x: Spec) -> bool:
+    return bool([stride for stride in x.strides or () if stride < 0])
 
 
 def _like(function: Callable[..., Any]) -> dict[str, Any]:
@@ -147,14 +154,16 @@ def _running(function: Callable[..., object]) -> Op[Buffer]:
 
     def infer(x: Spec, *, axis: int | None, dtype: DType | None) -> Spec:
         _axes(x, axis)
-        shape = x.shape if axis is not None and x.ndim else (x.size,)
-        return Spec(shape, rules.dtype_from(function, x, dtype=dtype))
+        return Spec(shape(x, axis=axis), rules.dtype_from(function, x, dtype=dtype))
+
+    def shape(x: Spec, *, axis: int | None, **others: object) -> Shape:
+        return x.shape if axis is not None and x.ndim else (x.size,)
 
     def plan(x: Spec, *, out: Spec, axis: int | None, dtype: DType | None) -> Plan:
         return Plan(functools.partial(function, axis=axis, dtype=dtype))
 
     plan.__doc__ = f"`numpy.{function.__name__}`."
-    return op(arguments, infer, **_like(function), casts_out=True)(plan)
+    return op(arguments, infer, **_like(function), shape=shape, casts_out=True)(plan)
 
 
 sum = _reduction(np.sum, _typed, np.add.reduce)

@@ -83,11 +83,13 @@ def known_dtype(operand: object) -> DType | None:
 def is_row_major(operand: object) -> bool:
     """Whether its axes are known to lie in C order."""
     found = known(operand)
-    return found is not None and layout_of(found.shape, found.dtype, found.strides).row_major
+    if isinstance(found, np.ndarray):
+        found = layout_of(found.shape, found.dtype, found.strides)
+    return found is not None and found.row_major
 
 
 def positive_axis(axis: int, ndim: int) -> int:
-    return normalize_axes((axis,), ndim)[0]
+    return axis if 0 <= axis < ndim else normalize_axes((axis,), ndim)[0]
 
 
 def positive_axes(axes: Any, ndim: int) -> Shape:
@@ -95,6 +97,8 @@ def positive_axes(axes: Any, ndim: int) -> Shape:
 
 
 def broadcast(*shapes: Shape) -> Shape:
+    if len(different := {*shapes} - {()}) < 2:
+        return different.pop() if different else ()
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:

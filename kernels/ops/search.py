@@ -40,7 +40,14 @@ def _infer_sort(x: Spec, *, axis: int | None, stable: bool) -> Spec:
     return x
 
 
-@op(_sort_arguments, _infer_sort, inline=False, casting="same_kind", model=np.sort)
+@op(
+    _sort_arguments,
+    _infer_sort,
+    shape=_infer_sort,
+    inline=False,
+    casting="same_kind",
+    model=np.sort,
+)
 def sort(x: Spec, *, out: Spec, axis: int | None, stable: bool) -> Plan:
     """A sorted copy: along the last axis by default, and with `axis=None` flattened."""
 
@@ -56,7 +63,7 @@ def _infer_argsort(x: Spec, *, axis: int | None, stable: bool) -> Spec:
     return _infer_sort(at_least_1d, axis=axis, stable=stable)
 
 
-@op(_sort_arguments, _infer_argsort, inline=False, casting="same_kind")
+@op(_sort_arguments, _infer_argsort, shape=_infer_argsort, inline=False, casting="same_kind")
 def argsort(x: Spec, *, out: Spec, axis: int | None, stable: bool) -> Plan:
     """The indices that would sort the array."""
     return Plan(lambda x, *, out: np.copyto(out, np.argsort(x, axis, stable=stable)))
@@ -72,7 +79,7 @@ def _infer_search(x: Spec, values: Spec, *, side: str) -> Spec:
     return Spec(values.shape, rules.INDEX)
 
 
-@op(_search_arguments, _infer_search, inline=False, casting="same_kind")
+@op(_search_arguments, _infer_search, shape=_infer_search, inline=False, casting="same_kind")
 def searchsorted(x: Spec, values: Spec, *, out: Spec, side: object) -> Plan:
     """Where each value would go in a sorted array, to keep it sorted."""
     return Plan(lambda x, values, *, out: np.copyto(out, x.searchsorted(values, side)))

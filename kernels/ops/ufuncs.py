@@ -13,7 +13,7 @@ from millstream.kernels.loops.lookup import MISSTRIDING
 from millstream.kernels.ops import rules
 from millstream.kernels.ops.builders import Call, Op, op
 from millstream.kernels.plans.cache import Plan
-from millstream.memory.spec import DType, Spec
+from millstream.memory.spec import DType, Shape, Spec
 
 _WEAK: dict[str, type] = {"i": int, "f": float, "c": complex}
 # These answer for any Python int, even one that the other operand's dtype can't hold.
@@ -47,6 +47,7 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Op[Any]:
         arity=ufunc.nin,
         outputs=ufunc.nout if ufunc.nout > 1 else None,
         elementwise=elementwise,
+        shape=_broadcast if elementwise else None,
         casting="same_kind",
         # Another library's special function may take any time over a thousand elements.
         inline=elementwise and getattr(np, ufunc.__name__, None) is ufunc and ufunc not in _SLOW,
@@ -55,6 +56,10 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Op[Any]:
     made.pure = getattr(np, ufunc.__name__, None) is ufunc  # Another's may do anything.
     made.can_fail = ufunc is np.power  # For integers, with a negative exponent.
     return made
+
+
+def _broadcast(*specs: Spec, dtype: DType | None = None) -> Shape:
+    return rules.broadcast(*[spec.shape for spec in specs])
 
 
 def _without_gaps(ufunc: Callable[..., Any], x: object, *, out: Any) -> None:

@@ -17,6 +17,7 @@ from millstream.kernels.loops import tiles
 from millstream.kernels.plans.adapters import Staging
 from millstream.kernels.plans.cache import Plan, PlanCache, release_plan
 from millstream.kernels.plans.context import KernelContext
+from millstream.kernels.plans.family import Family
 from millstream.kernels.selection import HOST, Choice, choices
 from millstream.kernels.signature import (
     Form,
@@ -53,7 +54,7 @@ def obtain(
         owners = [] if kernel.pure else [kernel]
         plans.keep(key, binding, [*owners, *options.identified], options.nbytes)
         # Its attributes may tie a plan to some objects, or to its lengths.
-        is_tied = options.identified or "shape" in signature.attributes
+        is_tied = options.identified or signature.attributes.get("shape")
         if kernel.pure and plans is context.plans and not is_tied:
             plans.found_family(binding)
     return binding
@@ -62,7 +63,8 @@ def obtain(
 def _bind(kernel: Definition, context: KernelContext, signature: Signature) -> Binding:
     kernel.check_call(len(signature.operands), signature.attributes)
     kinds = dict.fromkeys([*context.kernel_kinds, HOST])
-    for choice in choices(kernel.implementations, list(kinds), signature, context.allocator):
+    offered = choices(kernel.implementations, list(kinds), signature, context.allocator)
+    for choice in offered:
         results, several = _infer(kernel, choice.operands, signature)
         if not all(map(choice.takes, results)):
             continue
@@ -88,6 +90,8 @@ def _bind(kernel: Definition, context: KernelContext, signature: Signature) -> B
             raise
         if plan.release is not None:
             context.plans.release_with(binding, plan.release)
+        if len(offered) > 1:  # Other lengths may suit another implementation.
+            binding.family = None
         return binding
     given = ", ".join(_describe(form) for form in signature.operands)
     kind = context.engine.origin.kind
@@ -208,7 +212,7 @@ def _assemble(
         task = running.get()  # Which is this launch, if it is planned late.
         site = task.site if task is not None and task.kind is Kind.KERNEL else None
         warnings.warn_explicit(message, RuntimeWarning, *locate(site or caller()))
-    guarded = on_host and not kernel.inline
+    guarded = on_host and not (kernel.inline or kernel.pure)
     call = plan.run
     if not (on_host or kernel.inline):
         needs_out = bool(kernel.accumulates or kernel.bounded)
@@ -238,11 +242,14 @@ def _assemble(
     fills = len(outputs) == 1 and not (several or cleans or signature.adds or signature.written)
     fits = fills and all(broadcasts(each.shape, outputs[0].shape) for each in layouts)
     is_divisible = plan.divisible and unstaged and fits and workspace is None
-    recipe = None
-    if kernel.recipe is not None and unstaged and not guarded and len(outputs) == 1:
-        is_own = choice.implementation is kernel.implementations[0]
-        if is_own and outputs[0].dtype == results[0].dtype:
+    recipe = family = None
+    is_own = unstaged and not guarded and choice.implementation is kernel.implementations[0]
+    if is_own and len(outputs) == 1 and outputs[0].dtype == results[0].dtype:
+        if kernel.recipe is not None and kernel.inline:
             recipe = kernel.recipe(*signature.operands, out=outputs[0], **signature.attributes)
+        if kernel.shape is not None and kernel.plain:
+            contiguous = choice.implementation.contiguous
+            family = Family(kernel, signature, outputs[0].dtype, contiguous=contiguous)
     return Binding(
         kernel.name,
         call,
@@ -258,6 +265,7 @@ def _assemble(
         gates=kernel.gates,
         check=plan.check if has_scalars else None,
         recipe=recipe,
+        family=family,
         by_block=plan.run if is_divisible else None,
         threads=most_threads(context.engine.executor) if is_divisible else 1,
         weight=tiles.weight(kernel.name),

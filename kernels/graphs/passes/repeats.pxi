@@ -44,7 +44,7 @@ cdef bint only_fills(GraphStep step) except -1:
 
 cdef inline plan_of(KernelStep step):
     """It stands for the kernel and the attributes."""
-    return step.binding if step.binding.recipe is None else step.binding.recipe
+    return step.binding.family or step.binding
 
 
 cdef Py_ssize_t hash_step(KernelStep step) except? -1:
