@@ -21,25 +21,25 @@ class DynamicOutput:
 
     def __init__(self, pool: Pool, outline: Outline = _UNKNOWN) -> None:
         self._pool = pool
-        self._lease = pool.lease_unsized()
+        self.lease = pool.lease_unsized()
         self._shape = DynamicShape(pool.allocator)
-        self._outline = outline
-        self.region = self._lease.storage
+        self.pending = Pending(self._shape, outline)
+        self.region = self.lease.storage
 
     def buffer(self) -> Buffer:
         """The consumers' side."""
-        return Buffer.awaiting(self._lease, Pending(self._shape, self._outline))
+        return Buffer.awaiting(self.lease, self.pending)
 
     def allocate(self, layout: Layout, site: Site) -> Array:
         """From the running task. Raises OutOfMemoryError."""
         self._layout = layout
-        self._segment, self._base, array = self._pool.fill(self._lease, layout, site)
+        self._segment, self._base, array = self._pool.fill(self.lease, layout, site)
         return array
 
     def publish(self, smaller: Layout | None = None) -> None:
         """Make the shape known: the one allocated, or a smaller one of its leading elements."""
         if smaller is not None:
-            self._pool.shrink(self._lease, smaller)
+            self._pool.shrink(self.lease, smaller)
         self._shape.publish(self._segment, self._base, smaller or self._layout)
 
 

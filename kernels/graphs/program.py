@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from millstream.kernels.definition import Definition
 from millstream.kernels.graphs.core import Base, GraphStep, KernelStep, View, rename, renamed
-from millstream.kernels.plans.cache import PlanCache
+from millstream.kernels.launch.dynamic_call import DynamicCall
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
+from millstream.memory.pending import Outline
 from millstream.tracing.record.records import Label
 
 LaneName = tuple[str, int, int]
@@ -37,13 +37,9 @@ class DynamicStep(GraphStep):
 
     late = True
 
-    def __init__(
-        self, kernel: Definition, plans: PlanCache | None, allocates: bool, **common: Any
-    ) -> None:
-        super().__init__(**common)
-        self.kernel, self.plans = kernel, plans
-        self.attributes: Mapping[str, Any] = {}
-        self.allocates = allocates  # Whether it makes its outputs, rather than being given them.
+    def __init__(self, call: DynamicCall, **common: Any) -> None:
+        super().__init__(label=call.label, gates=call.kernel.gates, **common)
+        self.call, self.kernel = call, call.kernel
 
     @property
     def lent(self) -> list[View]:
@@ -136,6 +132,18 @@ class Program:
     def lent(self) -> set[Base]:
         """Those that share memory with no other, since a user's kernel may keep an array of one."""
         return {view.base for step in self.steps if step.effects for view in step.lent}
+
+    @property
+    def outlines(self) -> dict[Base, Outline]:
+        """Of the bases of dynamic shape that its kernels allocate."""
+        if not self.has(DynamicStep):
+            return {}
+        return {
+            out.base: outline
+            for step in self.steps
+            if type(step) is DynamicStep
+            for out, outline in zip(step.outs, step.call.outlines, strict=False)
+        }
 
     @property
     def communicates(self) -> bool:

@@ -8,20 +8,15 @@ import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.base.sites import Site
-from millstream.kernels.axis_order import arranged
-from millstream.kernels.definition import Definition
 from millstream.kernels.launch.call import KernelCall, pack
-from millstream.kernels.launch.core import Binding
-from millstream.kernels.launch.outlines import outlines
-from millstream.kernels.plans.binding import check_out, obtain
+from millstream.kernels.launch.dynamic_call import DynamicCall, places_of
+from millstream.kernels.plans.binding import check_out
 from millstream.kernels.plans.cache import PlanCache
-from millstream.kernels.plans.context import context_of
-from millstream.kernels.signature import Signature, attributes_key, keep_attributes, spec_of
 from millstream.memory.allocator import Array
 from millstream.memory.buffer import Buffer
 from millstream.memory.core import Aliases, Lending, watch
 from millstream.memory.layout import Layout, dense, layout_like, layout_of, memory_order
-from millstream.memory.pending import Outline, Pending, Placed
+from millstream.memory.pending import Pending, Placed
 from millstream.memory.spec import as_dtype, as_integers
 from millstream.memory.subclasses import check_plain
 from millstream.streams.dynamic_output import DynamicOutput
@@ -33,115 +28,32 @@ from millstream.tracing.record.records import Label
 _CLEAN = Label("atomic_clean", "kernel")
 
 
-def launch_dynamic(call: KernelCall, plans: PlanCache | None) -> Task:
-    work, outs, several = prepare_dynamic(call, plans)
-    call.intake.commit(work)
-    return call.stream.put(work, call.site, pack(outs, several))
-
-
-def prepare_dynamic(call: KernelCall, plans: PlanCache | None) -> tuple[Work, list[Buffer], bool]:
-    """The work, its outputs, and whether they are a tuple."""
-    kernel, stream = call.kernel, call.stream
-    work = DynamicLaunch(call, plans)
-    if call.outs is not None:
-        outs, several = list(call.outs), len(call.outs) > 1
-    else:
-        foreseen, several = work.foresee(call)
-        work.outputs = [DynamicOutput(stream.context.pool, outline) for outline in foreseen]
-        outs = [as_result(kernel, output.buffer()) for output in work.outputs]
-    if not kernel.pure:
-        given = (*call.operands, *outs)
-        work.watches = [watch(each.lease) if isinstance(each, Buffer) else None for each in given]
-    work.count = len(outs)
-    work.reads, work.writes = call.accesses(outs)
-    work.gates = kernel.gates
-    return work, outs, several
-
-
-def as_result(kernel: Definition, out: Buffer) -> Buffer:
-    """Mark a new output as a scalar, if it is one or may turn out to be."""
-    out.scalar = kernel.scalars and not out.outline().ndim
-    return out
+def launch_dynamic(request: KernelCall, plans: PlanCache | None) -> Task:
+    stream, given = request.stream, request.outs
+    call = DynamicCall(request, plans, aliased=request.aliased)
+    work = DynamicLaunch(call, places_of(request.operands), given and places_of(given))
+    work.outputs = [DynamicOutput(stream.context.pool, outline) for outline in call.outlines]
+    outs = given or [call.result(output.buffer()) for output in work.outputs]
+    if not call.kernel.pure:
+        every = (*request.operands, *outs)
+        work.watches = [watch(each.lease) if isinstance(each, Buffer) else None for each in every]
+    work.reads, work.writes = request.accesses(outs)
+    work.inputs, work.gates = request.intake.inputs, call.kernel.gates
+    request.intake.commit(work)
+    return stream.put(work, request.site, pack(outs, call.several))
 
 
 class DynamicLaunch(Work):
-    count = 0
-    outputs: Sequence[DynamicOutput] = ()
+    outputs: Sequence[DynamicOutput] = ()  # One for each of its call's outlines.
     watches: Sequence[Aliases | None] = ()  # For a user's kernel: the operands', then the outputs'.
 
-    def __init__(self, call: KernelCall, plans: PlanCache | None) -> None:
-        kernel = self._kernel = call.kernel
-        known = [buffer.layout for buffer in call.buffers if buffer.layout is not None]
-        label = Label(kernel.name, "kernel", known, sum(layout.nbytes for layout in known))
-        super().__init__(label, Kind.KERNEL, Placement.WORKER)
-        self.inputs = call.intake.inputs
-        self._context = context_of(call.stream)
-        self._plans = plans
-        self._operands = [
-            each.place() if isinstance(each, Buffer) else each for each in call.operands
-        ]
-        self._outs = None if call.outs is None else [out.place() for out in call.outs]
-        self._value_positions = call.value_positions
-        self._direct = kernel.infer is not None and not kernel.bounded  # It writes `out` itself.
-        self._signature = Signature(
-            (),
-            keep_attributes(call.attributes),
-            written=call.written,
-            adds=call.adds,
-            aliased=self._direct and call.aliased,
-        )
-        attributes_key(self._signature.attributes)  # Refuses a buffer among the attributes.
-        kernel.check_call(len(self._operands), call.attributes)
+    def __init__(self, call: DynamicCall, operands: list[Any], outs: Sequence[Any] | None) -> None:
+        """The operands are places and scalars, and `outs` has the places of `out=`."""
+        super().__init__(call.label, Kind.KERNEL, Placement.WORKER)
+        self._call, self._kernel, self._context = call, call.kernel, call.context
+        self._operands, self._outs, self._binding = operands, outs, call.binding
+        self._count = len(call.outlines if outs is None else outs)
         self._leases: list[Any] = []  # Scratch, held until the task ends.
-        self._binding: Binding | None = None
-        unknown = any(type(each) is Pending for each in (*self._operands, *(self._outs or ())))
-        valued = any(type(self._operands[place]) is Placed for place in self._value_positions)
-        if not (unknown or valued):
-            self._binding = self._bind(self._operands, self._outs)  # So its errors come at submit.
-
-    def foresee(self, call: KernelCall) -> tuple[list[Outline], bool]:
-        """What is certain of each output, and whether they are a tuple."""
-        kernel, binding = self._kernel, self._binding
-        if binding is None or kernel.infer is None:
-            count, several = self._declared()
-            if kernel.pure:
-                return outlines(kernel, call.operands, self._signature.attributes, count), several
-            return [Outline(contiguous=kernel.infer is not None)] * count, several
-        # A user's bounded kernel may return a shape with any number of axes.
-        ranked = kernel.pure or not kernel.bounded
-        return [
-            Outline(each.dtype, len(each.shape) if ranked else None, each.contiguous)
-            for each in self._in_order(binding.outputs)
-        ], binding.several
-
-    def _in_order(self, layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
-        """A bounded op fills its outputs in C order, and they are rearranged afterwards."""
-        kernel, signature = self._kernel, self._signature
-        if not kernel.bounded:
-            return layouts
-        return arranged(kernel, signature.operands, signature.attributes, layouts)
-
-    def _declared(self) -> tuple[int, bool]:
-        declared = self._kernel.outputs
-        if callable(declared):
-            specs = [
-                None if type(each) is Pending else spec_of(_form(each)) for each in self._operands
-            ]
-            declared = declared(*specs, **self._signature.attributes)
-        return 1 if declared is None else declared, bool(declared)
-
-    def _bind(self, operands: list[Any], outs: Sequence[Any] | None) -> Binding:
-        signature = self._signature
-        signature.operands = tuple(map(_form, operands))
-        if outs and self._direct:
-            signature.outs = tuple(out.layout for out in outs)
-        signature.values = {place: self._value(operands[place]) for place in self._value_positions}
-        return obtain(self._kernel, self._context, signature, self._plans)
-
-    def _value(self, operand: object) -> Any:
-        if type(operand) is not Placed:
-            return operand
-        return np.array(self._context.allocator.to_host(operand.array))[()]
 
     def reads_as_it_writes(self) -> bool:
         return not self._kernel.pure
@@ -151,7 +63,7 @@ class DynamicLaunch(Work):
         operands = [each.resolve() if type(each) is Pending else each for each in self._operands]
         outs = None if self._outs is None else [out.resolve() for out in self._outs]
         if self._binding is None:
-            self._binding = self._bind(operands, outs)
+            self._binding = self._call.bind(operands, outs)
         self._run_bound(node, operands, outs)
 
     def _run_bound(self, node: Node, operands: list[Any], outs: Sequence[Placed] | None) -> None:
@@ -165,11 +77,11 @@ class DynamicLaunch(Work):
             self._check_count(len(layouts))
         node.relabel(self, self._binding.label)
 
-        final = self._in_order(layouts)
+        final = self._call.in_order(operands, layouts)
         if outs is None and final == layouts:
             # Not by `zip`: stopped halfway, CPython's can hide an output from the collector.
             targets = [self.outputs[at].allocate(each, site) for at, each in enumerate(layouts)]
-        elif outs is not None and self._direct:
+        elif outs is not None and self._call.writes_out:
             targets = [out.array for out in outs]
         else:
             targets = [self._temporary(layout, site) for layout in layouts]
@@ -196,9 +108,7 @@ class DynamicLaunch(Work):
         count, own = len(self._operands), [watch(lease) for lease in self._leases]
         outputs = own[:staged] or self.watches[count : count + targets]
         watches = [*self.watches[:count], *own[staged:], *outputs]
-        return Lending(
-            self._binding.call, self._context.allocator, watches, self._signature.written
-        )
+        return Lending(self._binding.call, self._context.allocator, watches, self._call.written)
 
     def _clean(self, node: Node, arrays: Sequence[Array]) -> None:
         """The outputs don't exist until this task runs, so their clean is a part of it."""
@@ -214,21 +124,21 @@ class DynamicLaunch(Work):
         return self._leases[-1].block.array
 
     def _check_count(self, count: int) -> None:
-        if count != self.count:
+        if count != self._count:
             raise UsageError(
-                f"{self._kernel.name!r} has {count} outputs here, but {self.count} were expected "
+                f"{self._kernel.name!r} has {count} outputs here, but {self._count} were expected "
                 f"when it was submitted. Declare them with @ms.kernel(outputs={count})."
             )
 
     def _returned(self, result: Any) -> list[tuple[Layout, Any]]:
         """The arrays that a kernel with no `infer` has returned."""
-        if result is None and self.count and not self._signature.written:
+        if result is None and self._count and not self._call.written:
             raise DTypeError(
                 f"Kernel {self._kernel.name!r} returned None. Return its result, give it infer= "
                 "and write into `out`, or declare @ms.kernel(outputs=0)."
             )
         if result is None:
-            results = [np.empty(0)] * self.count
+            results = [np.empty(0)] * self._count
         else:
             results = list(result) if isinstance(result, tuple) else [result]
         self._check_count(len(results))
@@ -299,10 +209,6 @@ class DynamicLaunch(Work):
     def release(self) -> None:
         self.outputs = self.watches = ()
         self._leases.clear()
-        self._binding = self._outs = self._plans = None
+        self._binding = self._outs = None
         self._operands = []
-        self._signature.values = {}
-
-
-def _form(operand: object) -> Any:
-    return operand.layout if type(operand) is Placed else type(operand)
+        vars(self).pop("_call", None)

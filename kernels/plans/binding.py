@@ -42,13 +42,14 @@ def obtain(
     if signature.values and kernel.infer is not None:
         # A plan is made for the shapes that the values give, and never for the values.
         inferred = _infer(kernel, signature.operands, signature)
-    signature = attrs.evolve(signature, attributes=keep_attributes(signature.attributes))
     options = attributes_key(signature.attributes)
-    key = signature.key(kernel.token, options, inferred)
-    if plans is None or plans is context.plans:
-        plans, key = context.plans, key if kernel.caches_plans else None
-    binding = plans.find(key)
+    is_cached = kernel.caches_plans or not (plans is None or plans is context.plans)
+    plans = context.plans if plans is None else plans
+    binding = plans.find(signature.key(kernel.token, options, inferred) if is_cached else None)
     if binding is None:
+        signature = attrs.evolve(signature, attributes=keep_attributes(signature.attributes))
+        options = attributes_key(signature.attributes)  # So that it shares the kept arrays' bytes.
+        key = signature.key(kernel.token, options, inferred) if is_cached else None
         binding = _bind(kernel, context, signature)
         # A kernel may be a model's method or closure, so its plans go when it does.
         owners = [] if kernel.pure else [kernel]

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from millstream.base.contexts import bracket
@@ -30,7 +29,7 @@ from millstream.kernels.graphs.record.placeholders import (
     refusal,
 )
 from millstream.kernels.launch.call import KernelCall, pack
-from millstream.kernels.launch.dynamic import DynamicLaunch, as_result
+from millstream.kernels.launch.dynamic_call import DynamicCall
 from millstream.kernels.launch.request import LaunchRequest
 from millstream.kernels.plans.binding import obtain
 from millstream.kernels.plans.cache import PlanCache
@@ -219,7 +218,9 @@ class Recorder(Tape):
         attributes = keep_attributes(request.attributes)
         options = attributes_key(attributes)
         step, out = (self._dynamic_launch if request.is_dynamic else self._call)(request, plans)
-        step.written, step.adds, step.attributes = request.written, request.adds, attributes
+        step.written, step.adds = request.written, request.adds
+        if isinstance(step, KernelStep):
+            step.attributes = attributes  # Its plan holds some of them only weakly.
         step.shares = tuple(id(each) for each in (*options.identified, *options.unknown))
         self.nbytes += options.nbytes
         step.effects = not (kernel.pure and step.outs) or bool(step.shares)
@@ -277,13 +278,17 @@ class Recorder(Tape):
         """An output that its step is to allocate."""
         return self._unknown(Base("dynamic", None), outline)
 
+    def _is_aliased(self, request: KernelCall) -> bool:
+        """Placeholders never share a lease, so the request can't see that arguments overlap."""
+        kernel = request.kernel
+        if not request.outs or (kernel.elementwise and not kernel.accumulates):
+            return False
+        inputs = [self.view(each) for each in request.buffers]
+        return any(self.view(out).overlaps(each) for out in request.outs for each in inputs)
+
     def _call(self, request: KernelCall, plans: PlanCache | None) -> tuple[KernelStep, Any]:
         kernel, signature = request.kernel, request.signature()
-        if request.outs and not (kernel.elementwise and not kernel.accumulates):
-            # Placeholders never share a lease, so the request can't see that arguments overlap.
-            inputs = [self.view(each) for each in request.buffers]
-            aliased = any(self.view(out).overlaps(each) for out in request.outs for each in inputs)
-            signature = attrs.evolve(signature, aliased=aliased)
+        signature.aliased = self._is_aliased(request)
         binding = obtain(kernel, self.context, signature, plans)
         operands = tuple(request.operands)
         if binding.check is not None:
@@ -297,25 +302,16 @@ class Recorder(Tape):
     def _dynamic_launch(
         self, request: KernelCall, plans: PlanCache | None
     ) -> tuple[DynamicStep, Any]:
-        kernel = request.kernel
-        trial = DynamicLaunch(request, plans)  # It raises what a submit would.
-        if request.outs is None:
-            foreseen, several = trial.foresee(request)
-            buffers = [as_result(kernel, self._dynamic(each)) for each in foreseen]
-        else:
-            buffers, several = list(request.outs), len(request.outs) > 1
+        call = DynamicCall(request, plans, aliased=self._is_aliased(request))
+        buffers = request.outs or [call.result(self._dynamic(each)) for each in call.outlines]
         step = DynamicStep(
-            kernel,
-            plans,
-            allocates=not request.outs,
-            label=trial.label,
+            call,
             operands=[self.view(e) if isinstance(e, Buffer) else e for e in request.operands],
             outs=[self.view(buffer) for buffer in buffers],
-            gates=kernel.gates,
             settings=self.settings(),
             **self._origin(request.stream, request.site),
         )
-        return step, pack(buffers, several)
+        return step, pack(buffers, call.several)
 
     def _unknown(self, base: Base, outline: Outline) -> Buffer:
         pending = Pending(DynamicShape(self.context.allocator), outline)

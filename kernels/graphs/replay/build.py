@@ -6,8 +6,9 @@ from typing import Any
 
 from millstream.base.errors import OutOfMemoryError
 from millstream.kernels.graphs import passes
-from millstream.kernels.graphs.core import Base, survey
+from millstream.kernels.graphs.core import Base, GraphStep, survey
 from millstream.kernels.graphs.program import Anchor, CollectiveStep, Program
+from millstream.kernels.graphs.replay import dynamic_steps
 from millstream.kernels.graphs.replay.interpreter import Code, Run
 from millstream.kernels.graphs.replay.table import ArrayTable, Roots
 from millstream.memory.allocator import Allocator
@@ -26,22 +27,37 @@ class Build:
         self, name: str, program: Program, skip: Collection[str], allocator: Allocator
     ) -> None:
         self.program, self.reports = program, passes.optimise(program, skip)
-        self.table = ArrayTable(allocator)
+        self.table, self.lent, self.outlines = ArrayTable(allocator), program.lent, program.outlines
+        used = survey(program.steps)
+        # The arena goes last, so that it and an output of its size don't swap blocks at each call.
+        bases = dict.fromkeys(view.base for view in program.results)
+        bases |= dict.fromkeys([base.home or base for base in used])
+        if not program.segments:  # Otherwise they pass from one task to another.
+            for base in self.outlines.keys() - program.returned:
+                bases.pop(base, None)
+        self.fresh = [base for base in bases if base.kind == "temporary" or base in self.outlines]
+        self.own = [base for base in bases if base.kind in ("temporary", "dynamic")]
+
+        # An asynchronous device may still be using them, and so may another branch.
+        frees_early = not (program.segments or program.asynchronous) and program.on_host
+        spent: dict[GraphStep, list[Base]] = {}
+        for base in used if self.outlines else ():
+            if base in self.outlines and base not in bases:
+                spent.setdefault(program.steps[base.last], []).append(base)
+
+        def late(step: GraphStep) -> Any:
+            freed = spent.get(step, []) if frees_early else None
+            return dynamic_steps.compiled(step, self.table, self.lent, freed)
+
         self.by_segment = {
-            segment: Code(name, segment.steps, self.table)
+            segment: Code(name, segment.steps, self.table, late)
             for segment in program.segments or ()
             if not isinstance(segment.steps[0], CollectiveStep)
         }
         # A segment waits only for earlier ones, so they can all be run in a row too.
         self.code = [*self.by_segment.values()]
         if not program.segments:
-            self.code = [Code(name, program.steps, self.table)]
-        # The arena goes last, so that it and an output of its size don't swap blocks at each call.
-        bases = dict.fromkeys(view.base for view in program.results)
-        bases |= dict.fromkeys([base.home or base for base in survey(program.steps)])
-        self.fresh = [base for base in bases if base.kind == "temporary"]
-        self.own = [base for base in bases if base.kind in ("temporary", "dynamic")]
-        self.lent = program.lent
+            self.code = [Code(name, program.steps, self.table, late)]
 
 
 class Builder:
@@ -77,7 +93,9 @@ class FirstRun(Run):
         super().__init__(label, Placement.DEVICE, gates)
         self._builder, self._context, self._results = builder, context, results
         self._room = context.pool.limit - context.pool.statistics().in_use
-        self._roots: dict[Base, Any] = {base: Anchor.of(each) for base, each in roots.items()}
+        self._roots: dict[Base, Any] = {
+            base: Anchor.of(each) for base, each in roots.items() if base.layout
+        }
         lent = roots | {base: base.buffer for base in captured or () if base.buffer is not None}
         self.watches = {} if captured is None else {b: watch(e.lease) for b, e in lent.items()}
 
@@ -87,7 +105,7 @@ class FirstRun(Run):
             if recorded in roots:
                 roots[view.base], watches[view.base] = roots[recorded], watches.get(recorded)
         for base in build.fresh:
-            if base not in roots:
+            if base.layout is not None and base not in roots:
                 roots[base] = root = self._allocate(base, node)
                 is_lent = base in build.lent and isinstance(root, Buffer)
                 watches[base] = watch(roots[base].lease) if is_lent else None

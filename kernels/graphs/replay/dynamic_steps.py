@@ -1,53 +1,117 @@
-"""Steps that each replay makes anew from its buffers, just as an eager call would."""
+"""Steps of dynamic shape, which each replay plans and allocates for as it comes to them."""
 
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from contextvars import copy_context
+from typing import Any, Protocol
 
-from millstream.kernels.graphs.core import GraphStep, View
-from millstream.kernels.graphs.program import (
-    CollectiveStep,
-    DynamicStep,
-    UploadStep,
-)
-from millstream.kernels.graphs.replay.table import Roots, buffer_of
-from millstream.kernels.launch.call import KernelCall
-from millstream.kernels.launch.dynamic import prepare_dynamic
-from millstream.streams.calls.operands import Operands
-from millstream.streams.copies import transfers
-from millstream.streams.core import BaseStream
-from millstream.streams.engine.work import Work
-
-
-def prepare(step: GraphStep, stream: BaseStream, roots: Roots) -> Work:
-    """The work of a step of dynamic shape. The outputs that it allocates are added to `roots`."""
-    allocates = isinstance(step, DynamicStep) and step.allocates
-    outs = () if allocates else tuple(buffer_of(out, roots) for out in step.outs)
-    if isinstance(step, UploadStep):
-        return transfers.Upload(step.values, outs[0], stream.context.allocator)
-    if not isinstance(step, DynamicStep):
-        return transfers.Clean(outs, stream.context.allocator)
-    call = KernelCall(
-        step.kernel, Operands(stream, step.site), dict(step.attributes), outs or None, step.adds
-    )
-    call.operands, call.written = _operands(step, roots), tuple(step.written)
-    work, buffers, _ = prepare_dynamic(call, step.plans)
-    if allocates:
-        roots.update(zip((out.base for out in step.outs), buffers, strict=True))
-    return work
+from millstream.kernels.graphs.core import Base, GraphStep, View
+from millstream.kernels.graphs.program import Anchor, DynamicStep, UploadStep
+from millstream.kernels.graphs.replay.table import ArrayTable, Pass, Watches
+from millstream.kernels.launch.dynamic import DynamicLaunch
+from millstream.memory.buffer import Buffer
+from millstream.memory.core import watch
+from millstream.memory.pending import DynamicShape, Outline, Pending, Placed
+from millstream.memory.pool.pool import Pool
+from millstream.streams.copies.transfers import check_fits
+from millstream.streams.dynamic_output import DynamicOutput
 
 
-def communicate(step: CollectiveStep, stream: BaseStream, roots: Roots) -> None:
-    """Submit a collective. The outputs that it allocates are added to `roots`."""
-    operands, keywords = _operands(step, roots), dict(step.keywords)
-    if step.has_counts:
-        keywords["counts"] = operands.pop()
-    if step.outs and not step.allocates:
-        keywords["out"] = [buffer_of(out, roots) for out in step.outs]
-    args = tuple(operands) or (None,) * step.count
-    made = step.collective.submit_to(stream, args, keywords, step.site).out
-    if step.allocates:
-        buffers = made if isinstance(made, tuple) else (made,)
-        roots.update(zip((out.base for out in step.outs), buffers, strict=True))
+class DynamicBases:
+    """Where one replay has its bases of dynamic shape.
+
+    Only those that something outside its task will use have to exist when it is submitted.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._roots: dict[Base, Pending] = {}
+        self._outputs: dict[Base, DynamicOutput] = {}  # They keep its own bases allocated.
+
+    def adopt(self, base: Base, buffer: Buffer) -> None:
+        """The base is a buffer that something else fills."""
+        if (pending := buffer.pending) is None:
+            segment, start, _ = Anchor.of(buffer)
+            shape = DynamicShape(self._pool.allocator, segment, start, buffer.layout)
+            pending = Pending(shape, buffer.outline())
+        self._roots[base] = pending
+
+    def output(self, base: Base, outline: Outline) -> DynamicOutput:
+        if base not in self._outputs:
+            self._outputs[base] = DynamicOutput(self._pool, outline)
+            self._roots[base] = self._outputs[base].pending
+        return self._outputs[base]
+
+    def place(self, view: View) -> Placed:
+        """Once its base has been written."""
+        base = view.base
+        if base not in self._roots:
+            assert base.buffer is not None
+            self.adopt(base, base.buffer)
+        pending = self._roots[base]
+        for step, outline in view.chain.steps() if view.chain else ():
+            pending = pending.view(step, outline)
+        return pending.resolve()
+
+    def release(self, bases: Collection[Base]) -> None:
+        for base in bases:
+            self._outputs.pop(base, None)
 
 
-def _operands(step: GraphStep, roots: Roots) -> list[Any]:
-    return [buffer_of(each, roots) if type(each) is View else each for each in step.operands]
+class DynamicPass(Pass, Protocol):
+    dynamic: DynamicBases
+    launches: list[DynamicLaunch]  # To be released when its task has ended.
+
+
+def compiled(
+    step: GraphStep, table: ArrayTable, lent: Collection[Base], spent: Sequence[Base] | None
+) -> Callable[[list[Any], DynamicPass], None]:
+    """`spent` has the bases that no later step uses. It is None if nothing is to be freed yet."""
+    allocator = table.allocator
+    allocates = isinstance(step, DynamicStep) and bool(step.call.outlines)
+    outs = () if allocates else step.outs
+    slots = {v: table.slot(v) for v in (*step.operands, *outs) if type(v) is View and v.layout}
+
+    def places(views: Sequence[Any], arrays: list[Any], run: DynamicPass) -> list[Any]:
+        def place(view: View) -> Placed:
+            if view.layout is None:
+                return run.dynamic.place(view)
+            return Placed(view.layout, view.offset, arrays[slots[view]])
+
+        return [place(each) if type(each) is View else each for each in views]
+
+    def fill(arrays: list[Any], run: DynamicPass) -> None:
+        for layout, _, array in places(outs, arrays, run):
+            if isinstance(step, UploadStep):
+                check_fits(step.values, layout)
+                allocator.from_host(array, step.values)
+            else:
+                allocator.zero(array)
+        run.dynamic.release(spent or ())
+
+    def launch(arrays: list[Any], run: DynamicPass) -> None:
+        assert isinstance(step, DynamicStep)
+        targets = places(outs, arrays, run) if outs else None
+        work = DynamicLaunch(step.call, places(step.operands, arrays, run), targets)
+        run.launches.append(work)
+        if allocates:
+            work.outputs = _outputs(step, run.dynamic, lent, run.watches)
+        if not step.kernel.pure:
+            given = (*step.operands, *step.outs)
+            work.watches = [run.watches.get(e.base) if type(e) is View else None for e in given]
+        copy_context().run(work.run, run.node)
+        if spent is not None:
+            run.launches.pop().release()
+            run.dynamic.release(spent)
+
+    return launch if isinstance(step, DynamicStep) else fill
+
+
+def _outputs(
+    step: DynamicStep, dynamic: DynamicBases, lent: Collection[Base], watches: Watches
+) -> list[DynamicOutput]:
+    outputs = []
+    for out, outline in zip(step.outs, step.call.outlines, strict=True):
+        outputs.append(dynamic.output(out.base, outline))
+        if out.base in lent and out.base not in watches:
+            watches[out.base] = watch(outputs[-1].lease)
+    return outputs

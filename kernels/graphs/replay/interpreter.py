@@ -4,15 +4,16 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextvars import copy_context
 from operator import length_hint
 from typing import Any
 
 from millstream.kernels.graphs.core import Base, GraphStep, KernelStep, Listing, View
 from millstream.kernels.graphs.program import Anchor, CleanStep, CopyStep, FusedStep, UploadStep
+from millstream.kernels.graphs.replay.dynamic_steps import DynamicBases
 from millstream.kernels.graphs.replay.fused import Fused
 from millstream.kernels.graphs.replay.table import ArrayTable, Watches, lending
 from millstream.kernels.launch.core import placement_of, takes_out_by_position
+from millstream.kernels.launch.dynamic import DynamicLaunch
 from millstream.kernels.loops import lookup
 from millstream.kernels.loops.machine import Elementwise, Recipe, Routine
 from millstream.memory.layout import layout_of
@@ -44,23 +45,29 @@ _CHEAP_NS = _SPOT_NS / _BATCH
 class Code:
     """A run of steps, compiled against a table. Any number of replays can use it at once."""
 
-    def __init__(self, name: str, steps: list[GraphStep], table: ArrayTable) -> None:
-        self.late: list[tuple[int, GraphStep]] = []  # Each with the slot for its work.
+    def __init__(
+        self, name: str, steps: list[GraphStep], table: ArrayTable, late: Callable[[GraphStep], Any]
+    ) -> None:
+        """`late` compiles a step of dynamic shape."""
         self._listing = Listing(table.origin, _copies_of)  # Its routines need it kept.
-        instructions = list(self._compile(steps, table))
+        instructions = list(self._compile(steps, table, late))
         self.batches = list(_batched(instructions))
         self.label = Label(name, "kernel", (), sum([step.nbytes for step in steps]))
         called = [each[-1] for each in instructions if each[0] != _LOOPS]
         bindings = [step.binding for step in called if isinstance(step, KernelStep)]
+        dynamic = [step for step in called if step.late]
+        self.unsized = [out.base for step in dynamic for out in step.outs if out.layout is None]
         self.placement = placement_of(
             cheap=sum(map(_nanoseconds, instructions)) <= _SPOT_NS,
             built_in=all(each.built_in for each in bindings),
-            native=not (self.late or any(each.placement is Placement.WORKER for each in bindings)),
+            native=not (dynamic or any(each.placement is Placement.WORKER for each in bindings)),
             nbytes=self.label.nbytes,
         )
         self.gates = gates_of(called)
 
-    def _compile(self, steps: list[GraphStep], table: ArrayTable) -> Iterator[Instruction]:
+    def _compile(
+        self, steps: list[GraphStep], table: ArrayTable, late: Callable[[GraphStep], Any]
+    ) -> Iterator[Instruction]:
         position = 0
         while position < len(steps):
             if table.allocator.on_host:
@@ -73,8 +80,7 @@ class Code:
                 elif isinstance(step, FusedStep):
                     yield _other(Fused(step, table, self._listing), step)
                 elif step.late:
-                    self.late.append((table.reserve(), step))
-                    yield _perform(*self.late[-1])
+                    yield _other(step.wrap(late(step)), step)
                 else:
                     yield _copy(step, table) if isinstance(step, CopyStep) else _fill(step, table)
             position += 1
@@ -129,10 +135,6 @@ def _batched(instructions: list[Instruction]) -> Iterator[Batch]:
     for cheap, run in itertools.groupby(instructions, lambda each: _nanoseconds(each) <= _CHEAP_NS):
         while batch := list(itertools.islice(run, _BATCH if cheap else 1)):
             yield batch, not cheap and _drops_gil(batch[0][-1])
-
-
-def _perform(slot: int, step: GraphStep) -> Instruction:
-    return _other(step.wrap(lambda arrays, run: run.perform(arrays[slot])), step)
 
 
 def _fill(step: GraphStep, table: ArrayTable) -> Instruction:
@@ -199,12 +201,14 @@ class Run(Work):
     """One replay's pass through some code, which it has to be given before it runs."""
 
     node: Node
+    dynamic: DynamicBases
 
     def __init__(self, label: Label, placement: Placement, gates: Sequence[Gate]) -> None:
         super().__init__(label, Kind.KERNEL, placement)
         self.gates = gates
         self._code: Sequence[Code] = ()
         self._parts: list[tuple[Label, int, int]] | None = None
+        self.launches: list[DynamicLaunch] = []
 
     def load(self, code: Sequence[Code], table: list[Any], watches: Watches) -> None:
         self._code, self._table, self.watches = code, table, watches
@@ -230,10 +234,6 @@ class Run(Work):
         if self._parts is not None:
             self._end_part()
         return self._go()
-
-    def perform(self, work: Work) -> None:
-        """Run other work as a step."""
-        copy_context().run(work.run, self.node)
 
     def _go(self) -> object:
         table, node, clock = self._table, self.node, time.perf_counter_ns
@@ -281,8 +281,11 @@ class Run(Work):
 
     def release(self) -> None:
         for code in self._code:
-            for slot, _ in code.late:
-                self._table[slot].release()
+            if code.unsized:
+                self.dynamic.release(code.unsized)
+        while self.launches:
+            self.launches.pop().release()
+        vars(self).pop("dynamic", None)
         self._code = ()
         self._table = []
         self._batches = iter(())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from millstream.kernels.graphs.call import Call
-from millstream.kernels.graphs.core import Base, GraphStep, KernelStep, View, declared
+from millstream.kernels.graphs.core import Base, GraphStep, View, declared
 from millstream.kernels.graphs.program import (
     CollectiveStep,
     LaneName,
@@ -15,15 +15,15 @@ from millstream.kernels.graphs.program import (
     lane_title,
 )
 from millstream.kernels.graphs.record.results import Returned
-from millstream.kernels.graphs.replay import dynamic_steps
 from millstream.kernels.graphs.replay.branch_streams import Branch
 from millstream.kernels.graphs.replay.build import Build, Builder, FirstRun
+from millstream.kernels.graphs.replay.dynamic_steps import DynamicBases
 from millstream.kernels.graphs.replay.interpreter import Code, Run, gates_of
 from millstream.kernels.graphs.replay.table import Roots, Watches, buffer_of, region_of
+from millstream.memory.buffer import Buffer
 from millstream.memory.core import Region, watch
 from millstream.streams.calls.operands import Operands
 from millstream.streams.context import DeviceContext
-from millstream.streams.core import BaseStream
 from millstream.streams.engine.branches import Fork
 from millstream.streams.engine.core import Outcome
 from millstream.streams.engine.failure import Failure
@@ -69,6 +69,7 @@ class Recording:
     ) -> None:
         self._arguments, self._returned = program.arguments, returned
         self._recorded_results = program.results
+        self._outlines = program.outlines
         reads, writes = declared(program.steps)
         self._reads, self._writes = _Regions.of(reads), _Regions.of(writes)
         shapes = [view.layout for view in (*(b.root for b in self._arguments), *program.results)]
@@ -90,21 +91,22 @@ class Recording:
         intake, stream = call.intake, call.stream
         roots = dict(zip(self._arguments, call.buffers, strict=True))
         build = self._builder.built
-        work: Work
+        if build is not None and build.program.segments:
+            return self._fork(build, call, roots)
+        work: Run
         if build is None:
             results = self._recorded_results
             bases = [view.base for view in results]
             own = [base for base in dict.fromkeys(bases) if not base.external]
-            _allocate(own, intake, roots)
+            dynamic = self._allocate(own, intake, roots)
             first = self._builder, stream.context, roots, bases, self._captured
             work = FirstRun(self._label, self._gates, *first)
-        elif build.program.segments:
-            return self._fork(build, call, roots)
         else:
             results, own = build.program.results, build.own
-            _allocate(build.fresh, intake, roots)
+            dynamic = self._allocate(build.fresh, intake, roots)
             table, watches = build.table.fill(roots), _watches(build, roots)
-            work = _run(build.code[0], table, self._label, stream, roots, watches)
+            work = _run(build.code[0], table, self._label, watches)
+        work.dynamic = dynamic
         self._declare(work, roots, intake)
         work.writes = [*work.writes, *[roots[base].region for base in own]]
         return self._put(work, call, roots, results)
@@ -116,7 +118,7 @@ class Recording:
         added: dict[Segment, Outcome] = {}
         remaining = iter(build.program.segments or ())
         try:
-            _allocate(build.fresh, intake, roots)
+            dynamic = self._allocate(build.fresh, intake, roots)
             table, watches = build.table.fill(roots), _watches(build, roots)
             self._declare(fork, roots, intake)
             for segment in remaining:
@@ -125,10 +127,15 @@ class Recording:
                 branch = branches[segment.lane]
                 branch.after = [added[each] for each in segment.after]
                 if isinstance(step := segment.steps[0], CollectiveStep):
-                    dynamic_steps.communicate(step, branch, roots)
+                    for base, buffer in _communicate(step, branch, roots):
+                        roots[base] = buffer
+                        watches[base] = watch(buffer.lease) if base in build.lent else None
+                        dynamic.adopt(base, buffer)
                 else:
                     code = build.by_segment[segment]
-                    branch.put(_run(code, table, code.label, stream, roots, watches), site)
+                    run = _run(code, table, code.label, watches)
+                    run.dynamic = dynamic
+                    branch.put(run, site)
                 added[segment] = branch.last
             fork.join()
             fork.writes = [*fork.writes, *[roots[base].region for base in build.own]]
@@ -142,6 +149,20 @@ class Recording:
             raise
         fork.bind(task.node)
         return task
+
+    def _allocate(self, bases: Sequence[Base], intake: Operands, roots: Roots) -> DynamicBases:
+        """Add a buffer for each of these to the arguments."""
+        context, lane = intake.stream.context, intake.stream.reuse_strand
+        dynamic = DynamicBases(context.pool)
+        for base in self._arguments:
+            if base.layout is None:
+                dynamic.adopt(base, roots[base])
+        for base in bases:
+            if base.layout is None:
+                roots[base] = dynamic.output(base, self._outlines[base]).buffer()
+            else:
+                roots[base] = context.allocate(base.layout, lane, intake.site)
+        return dynamic
 
     def _declare(self, work: Work, roots: Roots, intake: Operands) -> None:
         """Tell the work what it touches of the caller's, and submit the uploads that it needs."""
@@ -163,26 +184,32 @@ class Recording:
 def _can_wait(program: Program, effects: Sequence[GraphStep], context: DeviceContext) -> bool:
     """Whether a replay can be submitted before the passes have run.
 
-    It can't if it has to submit collectives or steps of dynamic shape, or if the user's kernels
-    may count on running side by side. Nor does it pay with no worker that computes.
+    It can't if it has collectives, which take their places in their groups' order at submit, or if
+    the user's kernels may count on running side by side. Nor does it pay with no worker to compute.
     """
     if not (program.on_host and context.engine.executor.has_threads) or program.asynchronous:
         return False
-    is_late = any(step.late for step in program.steps if type(step) is not KernelStep)
-    is_dynamic = any(base.layout is None for base in program.arguments)
-    is_dynamic |= any(view.layout is None for view in program.results)
-    return not (is_late or is_dynamic) and len({step.stream for step in effects}) <= 1
+    return not program.communicates and len({step.stream for step in effects}) <= 1
 
 
-def _allocate(bases: Sequence[Base], intake: Operands, roots: Roots) -> None:
-    allocate, lane = intake.stream.context.allocate, intake.stream.reuse_strand
-    for base in bases:
-        assert base.layout is not None
-        roots[base] = allocate(base.layout, lane, intake.site)
+def _communicate(step: CollectiveStep, stream: Branch, roots: Roots) -> list[tuple[Base, Buffer]]:
+    """Submit a collective. Returns the outputs that it has allocated."""
+    operands = [buffer_of(each, roots) for each in step.operands]
+    keywords = dict(step.keywords)
+    if step.has_counts:
+        keywords["counts"] = operands.pop()
+    if step.outs and not step.allocates:
+        keywords["out"] = [buffer_of(out, roots) for out in step.outs]
+    args = tuple(operands) or (None,) * step.count
+    made = step.collective.submit_to(stream, args, keywords, step.site).out
+    if not step.allocates:
+        return []
+    buffers = made if isinstance(made, tuple) else (made,)
+    return list(zip((out.base for out in step.outs), buffers, strict=True))
 
 
 def _watches(build: Build, roots: Roots) -> Watches:
-    """Those of dynamic shape are left to the steps that use them, which are made anew."""
+    """Those that don't exist yet are added as they are made."""
     if not build.lent:
         return {}
     buffers = {
@@ -191,11 +218,7 @@ def _watches(build: Build, roots: Roots) -> Watches:
     return {base: watch(each.lease) for base, each in buffers.items() if each is not None}
 
 
-def _run(
-    code: Code, table: list[Any], label: Label, stream: BaseStream, roots: Roots, watches: Watches
-) -> Run:
-    for slot, step in code.late:
-        table[slot] = dynamic_steps.prepare(step, stream, roots)
+def _run(code: Code, table: list[Any], label: Label, watches: Watches) -> Run:
     run = Run(label, code.placement, code.gates)
     run.load((code,), table, watches)
     return run
