@@ -3,7 +3,7 @@
 import math
 
 from millstream.kernels.graphs.core import GraphStep, KernelStep
-from millstream.kernels.graphs.passes.order import MOST_VIEWS, conflicts, predecessors
+from millstream.kernels.graphs.passes.order import by_effects, conflicts, predecessors
 from millstream.kernels.graphs.program import (
     CollectiveStep,
     DynamicStep,
@@ -32,7 +32,7 @@ def assign(program: Program) -> str:
     if not program.asynchronous and _may_gain(program.steps):
         costs = [cost(step) if _leaves_cores(step) else 0 for step in program.steps]
         if sum(costs) >= 2 * WORTHWHILE:
-            _spread(program.steps, costs, by_stream=communicates)
+            _spread(program, costs, by_stream=communicates)
     lanes = {step.lane for step in program.steps}
     talking = sum(lane is not None and lane[0] == "comm" for lane in lanes)
     if len(lanes) <= 1:
@@ -53,13 +53,13 @@ def _by_round(program: Program) -> list[GraphStep]:
     Collectives stay in their order.
     """
     steps, interleaved = program.steps, program.interleaved
-    data, every = conflicts(steps), predecessors(steps)
+    data = conflicts(program)
     talks = [isinstance(step, CollectiveStep) for step in steps]
     rounds: list[int] = []
     latest = 0  # The round of the last step that must keep its order.
-    for position, before in enumerate(every):
+    for position, ordered in enumerate(by_effects(steps)):
         number = latest if talks[position] or interleaved else 0
-        for other in before:
+        for other in data[position] | ordered:
             waits = talks[other] and (other in data[position] or not talks[position])
             number = max(number, rounds[other] + waits)
         rounds.append(number)
@@ -67,9 +67,9 @@ def _by_round(program: Program) -> list[GraphStep]:
     return [steps[position] for position in sorted(range(len(steps)), key=rounds.__getitem__)]
 
 
-def _spread(steps: list[GraphStep], costs: list[float], *, by_stream: bool) -> None:
+def _spread(program: Program, costs: list[float], *, by_stream: bool) -> None:
     """A step follows its latest predecessor, unless that lane is busy and its branch is long."""
-    before = predecessors(steps, MOST_VIEWS)
+    steps, before = program.steps, predecessors(program)
     weights = list(costs)  # With the longest run of steps that wait for nothing else.
     for position in reversed(range(len(steps))):
         if len(before[position]) == 1:

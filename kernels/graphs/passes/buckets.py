@@ -6,8 +6,8 @@ the collectives, their sizes, and whether an all-reduce needs the result of one 
 
 from collections.abc import Hashable
 
-from millstream.kernels.graphs.core import GraphStep
-from millstream.kernels.graphs.passes.order import conflicts, predecessors
+from millstream.kernels.graphs.core import Base, GraphStep, View
+from millstream.kernels.graphs.passes.order import by_effects
 from millstream.kernels.graphs.program import (
     CollectiveStep,
     Program,
@@ -21,31 +21,63 @@ BUCKET_BYTES = 1 << 20
 _MOST_MEMBERS = 128
 
 
+class _Tainted:
+    """Some steps, and the bytes that they use. It is exact, since all the ranks must agree."""
+
+    def __init__(self) -> None:
+        self.positions: set[int] = set()
+        self._read: dict[Base, dict[View, None]] = {}
+        self._written: dict[Base, dict[View, None]] = {}
+
+    def add(self, position: int, step: GraphStep) -> None:
+        self.positions.add(position)
+        for views, known in ((step.reads, self._read), (step.writes, self._written)):
+            for view in views:
+                known.setdefault(view.base, {})[view] = None
+
+    def shares_bytes(self, step: GraphStep) -> bool:
+        """Whether the step conflicts with one of them. The likeliest are tried first."""
+        pairs = [(view, self._written) for view in (*step.reads, *step.writes)]
+        pairs += [(view, self._read) for view in step.writes]
+        uses = [
+            (view, known[base])
+            for view, known in pairs
+            for base in (view.base, *view.base.aliases)
+            if base in known
+        ]
+        if any(view in others or _meets_root(view, others) for view, others in uses):
+            return True
+        return any(view.overlaps(other) for view, others in uses for other in reversed(others))
+
+
+def _meets_root(view: View, others: dict[View, None]) -> bool:
+    return view.base.root in others and view.overlaps(view.base.root)
+
+
 def fill(program: Program) -> str:
     if not program.communicates:
         return "no all-reduces"
     steps, interleaved = program.steps, program.interleaved
-    data, every = conflicts(steps), predecessors(steps)
     buckets: list[list[CollectiveStep]] = []
     order: list[GraphStep] = []
-    deferred: list[
-        GraphStep
-    ] = []  # Those that need the open bucket, and so must come after all of it.
-    tainted: set[int] = set()  # Their positions, and its members'.
-    for position, step in enumerate(steps):
+    deferred: list[GraphStep] = []  # They need the open bucket, and so come after all of it.
+    tainted = _Tainted()  # Those, and the bucket's members.
+    for position, (step, ordered) in enumerate(zip(steps, by_effects(steps), strict=True)):
         if isinstance(step, CollectiveStep):
-            if not (buckets and _fits(buckets[-1], step)) or data[position] & tainted:
+            if not (buckets and _fits(buckets[-1], step)) or tainted.shares_bytes(step):
                 order += deferred
                 buckets.append([])
-                deferred, tainted = [], set()
+                deferred, tainted = [], _Tainted()
             buckets[-1].append(step)
             order.append(step)
-        elif every[position] & tainted or (interleaved and deferred):
+        elif (
+            ordered & tainted.positions or (interleaved and deferred) or tainted.shares_bytes(step)
+        ):
             deferred.append(step)
         else:
             order.append(step)
             continue
-        tainted.add(position)
+        tainted.add(position, step)
 
     fused = [bucket for bucket in buckets if len(bucket) > 1]
     if not fused:

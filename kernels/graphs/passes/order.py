@@ -1,13 +1,12 @@
 """Which steps must come before which."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 import attrs
 
 from millstream.kernels.graphs.core import Base, GraphStep, View
-from millstream.kernels.graphs.program import (
-    CollectiveStep,
-)
+from millstream.kernels.graphs.program import CollectiveStep, Program
 
 MOST_VIEWS = 32
 """Of one base, to tell apart. With no limit, every step may be compared with every other."""
@@ -19,18 +18,20 @@ class _Users:
     readers: list[int] = attrs.field(factory=list)
 
 
-def conflicts(steps: Sequence[GraphStep], most_views: int | None = None) -> list[set[int]]:
+def conflicts(program: Program) -> list[set[int]]:
     """For each step, the earlier ones that share bytes with it, and so must end before it.
 
-    A step that finds more than `most_views` of a base in use is taken to write all of that.
+    A step that finds too many views of a base in use is taken to write all of that, unless the
+    collectives are interleaved: a wait that isn't needed could then deadlock.
     """
+    most_views = math.inf if program.interleaved else MOST_VIEWS
     history: dict[Base, dict[View, _Users]] = {}
     found = []
-    for position, step in enumerate(steps):
+    for position, step in enumerate(program.steps):
         before: set[int] = set()
         accesses = [(view, False) for view in step.reads] + [(view, True) for view in step.writes]
-        for base in {view.base for view, _ in accesses} if most_views else ():
-            if len(history.get(base, ())) > (most_views or 0):
+        for base in {view.base for view, _ in accesses}:
+            if len(history.get(base, ())) > most_views:
                 for users in history.pop(base).values():
                     before.update(users.readers, () if users.writer is None else (users.writer,))
                 accesses.append((View(base, None), True))
@@ -50,14 +51,19 @@ def conflicts(steps: Sequence[GraphStep], most_views: int | None = None) -> list
     return found
 
 
-def predecessors(steps: Sequence[GraphStep], most_views: int | None = None) -> list[set[int]]:
-    """The conflicts, and the order that each recorded stream gave to its steps with effects.
+def predecessors(program: Program) -> list[set[int]]:
+    pairs = zip(conflicts(program), by_effects(program.steps), strict=True)
+    return [data | effects for data, effects in pairs]
+
+
+def by_effects(steps: Sequence[GraphStep]) -> list[set[int]]:
+    """For each step with effects, the earlier ones that its recorded stream put before it.
 
     Collectives are in one order and kernels in another, so that a kernel which only one rank runs
     can't change that rank's buckets. A barrier is in both. Steps that share an object keep their
     order on whichever streams they are, and so does a kernel whose stream has waited for another.
     """
-    found = conflicts(steps, most_views)
+    found: list[set[int]] = [set() for _ in steps]
     last: dict[Hashable, int] = {}
     kernels = {(step.stream, False) for step in steps}
     for position, step in enumerate(steps):

@@ -4,7 +4,7 @@ import math
 
 from millstream.kernels.graphs.core import GraphStep
 from millstream.kernels.graphs.passes.branches import cost
-from millstream.kernels.graphs.passes.order import MOST_VIEWS, predecessors
+from millstream.kernels.graphs.passes.order import predecessors
 from millstream.kernels.graphs.program import (
     CollectiveStep,
     LaneName,
@@ -24,7 +24,7 @@ def cut(program: Program) -> str:
         return "none"
     # Steps that were recorded on different streams must not queue behind each other's collectives.
     lanes = [step.lane or ("branch", step.stream, 0) for step in steps]
-    before = predecessors(steps, None if program.communicates else MOST_VIEWS)
+    before = predecessors(program)
     if not program.interleaved:
         _gather(steps, lanes, before)
     waits, clocks = _waits(lanes, before)
