@@ -51,7 +51,7 @@ def run(
     jobs = 1 if threads == 1 else int(min(count, max(4 * threads, work.nanoseconds / _JOB_NS)))
     found: list[tuple[int, int]] = []
 
-    def job(thread: int, number: int) -> None:
+    def job(number: int) -> None:
         start, stop = count * number // jobs, count * (number + 1) // jobs
         found.extend(work.run_tiles(origins, node, start, stop))
         if node.cancel_requested:

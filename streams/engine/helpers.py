@@ -10,7 +10,7 @@ from collections.abc import Callable
 from millstream.streams.engine.core import Executor, Node
 from millstream.streams.engine.work import PENDING, Kind, Placement, Work, marker_label
 
-Job = Callable[[int, int], object]
+Job = Callable[[int], object]
 
 # The threads take turns at the GIL between blocks, and more than this would mostly queue for it.
 _MOST_THREADS = 8
@@ -38,14 +38,14 @@ class Helper(Work):
 def share(
     node: Node, blocks: int, job: Job, *, threads: int, then: Callable[[], object] = lambda: None
 ) -> object:
-    """From the task's `run`: call `job(thread, block)` for each block, on numbered threads.
+    """From the task's `run`: call `job(block)` for each block, on up to so many threads.
 
     Returns None if that is all done. Otherwise returns PENDING, for `run` to return: a helper will
     call `then()`, as the rest of `run`, and end the task with its outcome.
     """
     if threads == 1 or blocks == 1:
         for block in range(blocks):
-            job(0, block)
+            job(block)
         return None
     return None if _Crew(node, blocks, job, threads, then).lead() else PENDING
 
@@ -61,7 +61,7 @@ class _Crew:
         self._blocks = blocks
         self._job = job
         self._then = then
-        self._vacant = list(range(1, min(threads, blocks)))  # The leader pops, and helpers append.
+        self._vacant = [None] * (min(threads, blocks) - 1)  # The leader pops, and helpers append.
         self._error: BaseException | None = None
         self._lock = threading.Lock()  # For these two.
         self._next = 0
@@ -70,7 +70,7 @@ class _Crew:
     def lead(self) -> bool:
         """On the task's own thread, which stays until no block is left to take."""
         self._recruit()
-        return self._work(0, self._take(), self._recruit)
+        return self._work(self._take(), self._recruit)
 
     def join(self) -> int | None:
         """A helper's first block, if it isn't too late for one."""
@@ -81,11 +81,11 @@ class _Crew:
             self._next += 1
             return self._next - 1
 
-    def help(self, thread: int, block: int) -> None:
+    def help(self, block: int) -> None:
         try:
             # It leaves as soon as another task wants its worker or its core.
-            if not self._work(thread, block, lambda: self._engine.executor.spare() >= 0):
-                self._vacant.append(thread)
+            if not self._work(block, lambda: self._engine.executor.spare() >= 0):
+                self._vacant.append(None)
             elif (result := self._then()) is not PENDING:
                 self._engine.resolve(self._node, result)
         except BaseException as error:
@@ -98,11 +98,11 @@ class _Crew:
             self._next += 1
             return self._next - 1
 
-    def _work(self, thread: int, block: int | None, stays: Callable[[], bool]) -> bool:
+    def _work(self, block: int | None, stays: Callable[[], bool]) -> bool:
         """Returns whether this thread is the last to stop, and if so raises the first error."""
         try:
             while block is not None and self._error is None:
-                self._job(thread, block)
+                self._job(block)
                 block = self._take() if stays() else None
         except BaseException as error:
             if self._error is None:
@@ -121,15 +121,15 @@ class _Crew:
     def _recruit(self) -> bool:
         engine = self._engine
         while self._vacant and self._blocks - self._next > 1 and engine.executor.spare() > 0:
-            engine.assist(self._node, _Hand(self, self._vacant.pop()))
+            self._vacant.pop()
+            engine.assist(self._node, _Hand(self))
         return True
 
 
 class _Hand(Helper):
-    def __init__(self, crew: _Crew, thread: int) -> None:
+    def __init__(self, crew: _Crew) -> None:
         super().__init__(lambda: None)
         self._crew = crew
-        self._thread = thread
         self._block: int | None = None
 
     def arrive(self) -> None:
@@ -139,4 +139,4 @@ class _Hand(Helper):
     def run(self, node: Node) -> None:
         self.arrive()
         if self._block is not None:
-            self._crew.help(self._thread, self._block)
+            self._crew.help(self._block)

@@ -222,7 +222,7 @@ async def test_a_launch_that_workers_share_is_never_taken_for_a_cheap_one(monkey
 
     def share(node, blocks, job, *, threads, then):
         """As when a helper is still at work after the leader has run out of blocks."""
-        finish.append(lambda: node.engine.resolve(node, [job(0, n) for n in range(blocks)]))
+        finish.append(lambda: node.engine.resolve(node, [job(n) for n in range(blocks)]))
         return PENDING
 
     monkeypatch.setattr("millstream.streams.engine.helpers.share", share)
