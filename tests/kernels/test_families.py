@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import millstream as ms
+from millstream.kernels.ops.ufuncs import from_ufunc
 from support.growth import lines_run
 
 CALLS = {
@@ -27,6 +28,26 @@ CALLS = {
     "outer": lambda a, b: np.outer(a[0], b[:, 0]),
     "add.outer": lambda a, b: np.add.outer(a, b[0]),
     "a scalar's power": lambda a, b: a[0, 0] ** b[0, 0] + a[0, 0] ** 3,
+    "a batch of products": lambda a, b: a[:, None] @ b.T,
+    "concatenate": lambda a, b: np.concatenate((a, b), axis=1),
+    "stack": lambda a, b: np.stack((a, b), axis=1),
+    "hstack": lambda a, b: np.hstack((a, b)),
+    "column_stack": lambda a, b: np.column_stack((a[0], b.T)),
+    "tile": lambda a, b: np.tile(a, (2, 1, 3)),
+    "cumsum": lambda a, b: np.cumsum(a, axis=0),
+    "diff": lambda a, b: np.diff(a, prepend=b),
+    "roll": lambda a, b: np.roll(a, 1, axis=0),
+    "pad": lambda a, b: np.pad(a, 1),
+    "triu": lambda a, b: np.triu(a),
+    "round": lambda a, b: np.round(a, 2),
+    "sort": lambda a, b: np.sort(a, axis=0),
+    "median": lambda a, b: np.median(a, axis=0),
+    "einsum": lambda a, b: np.einsum("ij,kj->ki", a, b),
+    "rows by index": lambda a, b: a[np.argsort(a[:, 0])],
+    "columns by index": lambda a, b: a[:, np.argsort(a[0])],
+    "take_along_axis": lambda a, b: np.take_along_axis(a, np.argsort(a, axis=1), axis=1),
+    "zeros_like": lambda a, b: np.zeros_like(a),
+    "full_like": lambda a, b: np.full_like(a, 3, dtype="int16"),
 }
 
 
@@ -61,6 +82,46 @@ async def test_each_launch_of_a_family_gives_numpys_result_or_is_refused(name):
             else:
                 result = await CALLS[name](*[view(buffer, *form) for form in forms]).numpy()
                 assert described(result) == described(expected), forms
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+async def test_a_call_is_planned_only_for_its_first_shapes(is_turned):
+    calls = [*CALLS.values(), lambda a, b: ms.ops.softmax(a.copy()), lambda a, b: np.fft.rfft(a)]
+    async with ms.open_device() as device:
+        whole = device.default_stream.upload(np.random.default_rng(0).random((40, 40)))
+        whole = whole.T if is_turned else whole
+        misses = []
+        for length in range(4, 12):
+            for call in calls:
+                call(whole[:length, : length + 1], whole[1 : length + 1, : length + 1])
+            misses.append(device.statistics().plans.misses)
+    assert misses[1] == misses[-1]
+
+
+@pytest.mark.parametrize("name", ["softmax", "layer_norm"])
+async def test_a_plan_for_rows_serves_rows_of_any_width(name):
+    op, values = getattr(ms.ops, name), np.random.default_rng(0).random((3, 5000))
+    async with ms.open_device() as device, ms.open_device() as other:
+        for width in (7, 5000, 1, 64):
+            other.plans.clear()
+            results = [
+                op(each.default_stream.upload(values[:, :width])) for each in (device, other)
+            ]
+            assert described(await results[0].numpy()) == described(await results[1].numpy())
+
+
+async def test_another_implementation_is_asked_about_each_new_shape():
+    op, asked = from_ufunc(np.negative, name="opposite"), []
+
+    @op.planner()
+    def only_long(x, *, out):
+        asked.append(x.size)
+        return NotImplemented if x.size < 10 else ms.Plan(lambda x, *, out: out.fill(7))
+
+    async with ms.open_device() as device:
+        x = device.default_stream.upload(np.ones(20))
+        assert [(await op(x[:length]).numpy())[0] for length in (3, 4, 20)] == [-1, -1, 7]
+    assert asked == [3, 4, 20]
 
 
 async def test_new_lengths_are_not_planned_and_hold_little_memory():

@@ -58,6 +58,36 @@ async def test_the_passes_run_once_on_a_worker_for_all_the_calls_that_came_befor
     assert optimisers != [threading.get_ident()]
 
 
+def thinned(x):
+    for step in range(50):
+        x = x[x > step] + 0.5
+        x[:1] = 99
+    return x, x.sum()
+
+
+@pytest.mark.parametrize("is_given_dynamic", [False, True])
+async def test_the_passes_run_on_a_worker_for_dynamic_shapes_too(optimisers, is_given_dynamic):
+    graph, values = ms.graph(thinned), np.arange(100.0)
+    async with ms.open_device() as device:
+        hold, x = Hold(device.default_stream), device.default_stream.upload(values)
+        results = [graph(x[x >= 0] if is_given_dynamic else x) for _ in range(2)]
+        assert not optimisers
+        hold.release()
+        await device.synchronize()
+        for result in (*results, graph(x)):
+            for buffer, array in zip(result, thinned(values), strict=True):
+                assert_array_equal(await buffer.numpy(), array)
+        del results, result, buffer, x
+        assert device.statistics().memory.in_use == 0
+
+
+async def test_a_temporary_of_dynamic_shape_is_freed_after_its_last_use():
+    graph, values = ms.graph(thinned), np.full(10_000, 100.0)
+    async with ms.open_device(memory_limit=8 * values.nbytes):
+        for _ in range(2):
+            assert await graph(values)[1].numpy() == thinned(values)[1]
+
+
 async def test_a_later_call_runs_the_passes_if_the_first_was_cancelled():
     graph = ms.graph(substitute)
     async with ms.open_device() as device:
@@ -134,5 +164,20 @@ async def test_recording_and_the_passes_take_time_in_proportion_to_the_steps(wit
     async def program(rows):
         async with ms.open_device() as device:
             ms.graph(function).explain(*map(device.default_stream.upload, system(rows)))
+
+    await assert_linear(program, 100)
+
+
+async def test_the_passes_take_time_in_proportion_to_the_steps_between_collectives_too():
+    async def program(rows):
+        async def worker(comm):
+            def function(lower, x):
+                comm.all_reduce(x[:1], out=x[:1])
+                substitute(lower, x)
+                return comm.all_reduce(x)
+
+            ms.graph(function).explain(*map(comm.device.default_stream.upload, system(rows)))
+
+        await ms.run_ranks(worker, size=2)
 
     await assert_linear(program, 100)
