@@ -8,7 +8,7 @@ import numpy as np
 from millstream.base.errors import DTypeError, ShapeError
 from millstream.base.sites import caller
 from millstream.kernels.launch.call import stream_for
-from millstream.kernels.ops import rules
+from millstream.kernels.ops import recipes, rules
 from millstream.kernels.ops.builders import Call, Op, Route, Routed, op
 from millstream.kernels.ops.copies import assign
 from millstream.kernels.plans.cache import Plan
@@ -27,7 +27,7 @@ def _full_arguments(shape: Any, fill_value: Any, dtype: Any = None, order: Any =
     lengths = as_shape(shape)
     attributes = {"shape": lengths, "dtype": rules.optional_dtype(dtype)}
     axes = tuple(range(len(lengths)))
-    if type(order) is not tuple:
+    if type(order) is not tuple or sorted(order) != list(axes):
         order = axes[:: -1 if rules.one_of(order, "order", ("C", "F")) == "F" else 1]
     return (fill_value,), attributes if order == axes else {**attributes, "order": order}
 
@@ -41,27 +41,41 @@ def _in_order(value: object, *, shape: Shape, dtype: object, order: Shape = ()) 
     return np.empty((2,) * len(order), bool).transpose(np.argsort(order).tolist())
 
 
+_FILLS: dict[str, Any] = {"casting": "same_kind", "scalars": False}
+
+
+@op(
+    lambda value, dtype: ((value,), {"dtype": dtype}),
+    lambda value, *, dtype: Spec((), dtype),
+    name="full",
+    elementwise=True,
+)
+def _spread(value: Spec, *, out: Spec, dtype: DType) -> Plan:
+    return Plan(assign, check=rules.range_check((value, out.dtype)))
+
+
+_spread.recipe = recipes.full
+
+
 class _Full(Op[Buffer]):
-    """Spreads a number over a buffer that it has allocated, so that a new shape needs no plan."""
+    """A plan of its own is for one shape. So for a number, it allocates, and has that spread."""
 
     def __call__(
         self, /, *args: object, out: object = None, stream: object = None, **keywords: object
     ) -> Buffer:
-        if out is None:
-            (value,), _, given = self.normalize(args, None, dict(keywords))
-            shape, dtype = given["shape"], given["dtype"]
-            if type(value) in _NUMBERS and dtype is not None and "add_to" not in given:
-                on = stream_for(stream)
-                layout = dense(shape, dtype, given.get("order") or tuple(range(len(shape))))
-                out = on.context.allocate(layout, on.reuse_strand, caller())
-                return super().__call__((), value, dtype, out=out, stream=on)
-        return super().__call__(*args, out=out, stream=stream, **keywords)
+        (value,), _, given = self.normalize(args, out, dict(keywords))
+        shape, dtype = given["shape"], given["dtype"]
+        is_plain = type(value) in _NUMBERS and dtype is not None and "add_to" not in given
+        if out is not None or not (
+            is_plain and (on := stream_for(stream)).context.allocator.on_host
+        ):
+            return super().__call__(*args, out=out, stream=stream, **keywords)
+        layout = dense(shape, dtype, given.get("order") or tuple(range(len(shape))))
+        made = on.context.allocate(layout, on.reuse_strand, caller())
+        return _spread(value, dtype, out=made, stream=on)
 
 
-_FILLS: dict[str, Any] = {"casting": "same_kind", "scalars": False}
-
-
-@op(_full_arguments, _infer_full, _Full, elementwise=True, memo=True, model=_in_order, **_FILLS)
+@op(_full_arguments, _infer_full, _Full, model=_in_order, **_FILLS)
 def full(value: Spec, *, out: Spec, **attributes: object) -> Plan:
     """An array filled with a value, which may be a buffer."""
     return Plan(assign, check=rules.range_check((value, out.dtype)))

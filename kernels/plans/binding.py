@@ -55,7 +55,7 @@ def obtain(
         owners = [] if kernel.pure else [kernel]
         plans.keep(key, binding, [*owners, *options.identified], options.nbytes)
         # Its attributes may tie a plan to some objects, or to its lengths.
-        is_tied = options.identified or signature.attributes.get("shape")
+        is_tied = options.identified or "shape" in signature.attributes
         if kernel.pure and plans is context.plans and not is_tied:
             plans.found_family(binding)
     return binding
@@ -213,7 +213,9 @@ def _assemble(
         task = running.get()  # Which is this launch, if it is planned late.
         site = task.site if task is not None and task.kind is Kind.KERNEL else None
         warnings.warn_explicit(message, RuntimeWarning, *locate(site or caller()))
-    guarded = on_host and not (kernel.inline or kernel.pure)
+    is_first = choice.implementation is kernel.implementations[0]
+    # The program may have added an implementation to a built-in op.
+    guarded = on_host and not (is_first if kernel.pure else kernel.inline)
     call = plan.run
     if not (on_host or kernel.inline):
         needs_out = bool(kernel.accumulates or kernel.bounded)
@@ -244,7 +246,7 @@ def _assemble(
     fits = fills and all(broadcasts(each.shape, outputs[0].shape) for each in layouts)
     is_divisible = plan.divisible and unstaged and fits and workspace is None
     recipe = family = None
-    is_own = unstaged and not guarded and choice.implementation is kernel.implementations[0]
+    is_own = unstaged and is_first and not guarded
     if is_own and len(outputs) == 1 and outputs[0].dtype == results[0].dtype:
         if kernel.recipe is not None and kernel.inline:
             recipe = kernel.recipe(*signature.operands, out=outputs[0], **signature.attributes)

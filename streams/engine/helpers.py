@@ -61,7 +61,8 @@ class _Crew:
         self._blocks = blocks
         self._job = job
         self._then = then
-        self._vacant = [None] * (min(threads, blocks) - 1)  # The leader pops, and helpers append.
+        # An item for each helper that it could use. The leader pops and they append, with no lock.
+        self._vacant = [None] * (min(threads, blocks) - 1)
         self._error: BaseException | None = None
         self._lock = threading.Lock()  # For these two.
         self._next = 0

@@ -124,6 +124,18 @@ async def test_another_implementation_is_asked_about_each_new_shape():
     assert asked == [3, 4, 20]
 
 
+@pytest.mark.parametrize("ufunc", [np.add, np.gcd])
+async def test_the_programs_implementation_of_a_built_in_op_is_guarded_like_any_kernel(ufunc):
+    op = from_ufunc(ufunc, name="replaced")
+    op.implement(dtypes="int32")(lambda a, b, *, out: a * b)
+    op.implement(dtypes="int64")(lambda a, b, *, out: a.fill(0))
+    async with ms.open_device() as device:
+        x = device.default_stream.upload(np.int32([2, 3]))
+        assert (await op(x, x).numpy()).tolist() == [4, 9]
+        with pytest.raises(ValueError, match="read-only"):
+            await op(x.astype("int64"), x.astype("int64")).numpy()
+
+
 async def test_new_lengths_are_not_planned_and_hold_little_memory():
     async with ms.open_device() as device:
         x = device.zeros(1000)
@@ -158,3 +170,5 @@ async def test_a_shape_that_is_an_attribute_is_always_checked():
         ms.ops.full((3,), 1.0, out=device.empty(3))
         with pytest.raises(ms.ShapeError):
             ms.ops.full((3,), 1.0, out=device.empty(5))
+        with pytest.raises(ms.ShapeError):
+            ms.ops.ones((3,), out=device.empty((2, 3)))
