@@ -24,8 +24,8 @@ from millstream.scheduler.options import Options
 from millstream.streams import ambient
 from millstream.streams.engine.engine import Engine
 from millstream.streams.loop.bridge import Bridge
-from millstream.testing.loops.asyncio_loop import AsyncioLoop
-from millstream.testing.loops.lockstep import PATIENCE
+from millstream.testing.loops.asyncio.lockstep import PATIENCE
+from millstream.testing.loops.asyncio.loop import AsyncioLoop
 from millstream.testing.loops.protocol import Delay, Loop, LoopName, Turn
 from millstream.testing.loops.trio_loop import TrioLoop
 from millstream.testing.report.tasks import standstill

@@ -16,34 +16,20 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
-from concurrent.futures import Executor
-from typing import Any, NoReturn, TypeVarTuple
+from typing import Any, TypeVarTuple
 
 import sniffio
 
-from millstream.base.errors import UsageError
-from millstream.base.log import logger
-from millstream.base.sites import quote
 from millstream.streams.loop.asyncio_bridge import AsyncioBridge
-from millstream.testing.loops.asyncio_tasks import SerialFuture, SerialTask
-from millstream.testing.loops.lockstep import Lockstep
+from millstream.testing.loops.asyncio.failures import Failures
+from millstream.testing.loops.asyncio.tasks import Tasks, task_of
+from millstream.testing.loops.asyncio.threads import Threads
+from millstream.testing.loops.asyncio.world import World
 from millstream.testing.loops.protocol import Abandoned, Delay, Director, Loop, Outside, unwind
-from millstream.testing.places import calling_line, whereabouts
+from millstream.testing.places import whereabouts
 
 Ts = TypeVarTuple("Ts")
 
-_SOCKETS = (
-    *("add_reader", "add_writer", "connect_accepted_socket", "create_connection"),
-    *("create_datagram_endpoint", "create_server", "create_unix_connection", "create_unix_server"),
-    *("getaddrinfo", "getnameinfo", "sendfile", "sock_accept", "sock_connect", "sock_recv"),
-    *("sock_recv_into", "sock_recvfrom", "sock_recvfrom_into", "sock_sendall", "sock_sendfile"),
-    *("sock_sendto", "start_tls"),
-)
-_NEEDS = {
-    **dict.fromkeys(_SOCKETS, "socket"),
-    **dict.fromkeys(("connect_read_pipe", "connect_write_pipe"), "pipe"),
-    **dict.fromkeys(("subprocess_exec", "subprocess_shell"), "subprocess"),
-}
 _WITHOUT_A_LOOP = (
     "no running event loop",
     "no current event loop",
@@ -77,38 +63,12 @@ class _Bridge(AsyncioBridge):
         return lambda: None  # This loop is always wound down.
 
 
-class _Unreal(asyncio.AbstractEventLoop):
-    """The part of a loop's interface that has to do with the world outside."""
-
-    _director: Director
-
-    def _refuse(self, method: str, /, *args: object, **kwargs: object) -> NoReturn:
-        error = UsageError(
-            f"loop.{method}() needs a real {_NEEDS[method]}, which no schedule could govern.\n"
-            f"  {quote(calling_line())}\n"
-            "Put a fake in its place that awaits ms.testing.pause(). Call an ASGI app through an "
-            "in-process transport, such as httpx's ASGITransport."
-        )
-        self._director.refuse(error)
-        raise error
-
-    def _is_not_there(self, *args: object, **kwargs: object) -> bool:
-        return False
-
-    def _is_running_already(self, *args: object, **kwargs: object) -> NoReturn:
-        raise RuntimeError("This event loop is run by millstream.testing, and is already running.")
-
-
-for _name in _NEEDS:
-    setattr(_Unreal, _name, functools.partialmethod(_Unreal._refuse, _name))
-for _name in ("remove_reader", "remove_writer", "add_signal_handler", "remove_signal_handler"):
-    setattr(_Unreal, _name, _Unreal._is_not_there)
-for _name in ("run_forever", "run_until_complete", "stop", "close"):
-    setattr(_Unreal, _name, _Unreal._is_running_already)
-
-
-class AsyncioLoop(Loop, _Unreal):
+class AsyncioLoop(Tasks, Failures, Threads, World, Loop):
     def __init__(self, director: Director) -> None:
+        Tasks.__init__(self, director)
+        Failures.__init__(self)
+        Threads.__init__(self, director, self.next_number, self.rouse)
+        World.__init__(self, director)
         self._director = director
         self._ready: deque[_Handle] = deque()
         self._left = 0  # How many of those belong to the round that has begun.
@@ -117,17 +77,10 @@ class AsyncioLoop(Loop, _Unreal):
         self._overdue = 0  # How many timers in a row have been set for a time already reached.
         self._engaged = False  # Whether the director has a turn of ours, or one is being taken.
         self._serials = itertools.count()
-        self._numbers = itertools.count(1)
-        self._tasks: dict[int, tuple[asyncio.Task[Any], int]] = {}  # By id, with their numbers.
-        self._failed: list[weakref.ref[asyncio.Task[Any]]] = []
         self._swept: dict[int, int] = {}  # See `cancel_in_order`.
         self._generators = weakref.WeakKeyDictionary[AsyncGenerator[Any], None]()
         self._bell = threading.Event()
-        self._threads = Lockstep(director, self._numbers.__next__, self.rouse)
         self._main: asyncio.Task[None] | None = None
-        self._executor: Executor | None = None
-        self._factory: Any = None
-        self._handler: Any = None
         self._debug = self._closed = False
 
     # Running.
@@ -154,11 +107,11 @@ class AsyncioLoop(Loop, _Unreal):
             self._closed = True
             _set_running_loop(None)
             sys.set_asyncgen_hooks(*hooks)
-            self._threads.dismiss()
+            self.lockstep.dismiss()
 
     def _wind_down(self) -> None:
         """As `asyncio.run` does: cancel what is left, close generators, and wait for threads."""
-        while self._tasks or self._generators or self._threads.calls:
+        while self.tasks() or self._generators or self.lockstep.calls:
             if tasks := self.tasks():
                 for task in tasks:
                     task.cancel()
@@ -166,13 +119,8 @@ class AsyncioLoop(Loop, _Unreal):
             elif self._generators:
                 self._run_until_done([self.create_task(self.shutdown_asyncgens())])
             else:
-                self._run_while(lambda: self._threads.calls)
-        for held in self._failed:
-            # Its finalizer would tell, but only once nothing holds it.
-            if (failed := held()) is not None and failed._log_traceback:
-                message = "Task exception was never retrieved"
-                error = failed.exception()
-                self.call_exception_handler({"message": message, "exception": error})
+                self._run_while(lambda: self.lockstep.calls)
+        self.report_lost_failures()
 
     def _run_until_done(self, tasks: list[asyncio.Task[Any]]) -> None:
         waiting = [None] * len(tasks)
@@ -181,9 +129,9 @@ class AsyncioLoop(Loop, _Unreal):
         self._run_while(waiting.__len__)
 
     def _run_while(self, wanted: Callable[[], object]) -> None:
-        director, threads = self._director, self._threads
+        director = self._director
         while wanted() or self._left:
-            threads.settle()
+            self.lockstep.settle()
             self._offer()
             if not director.can_go_on():
                 if seconds := director.idle(self.next_deadline()):
@@ -237,7 +185,7 @@ class AsyncioLoop(Loop, _Unreal):
 
     def _take(self, handle: _Handle) -> None:
         self._pop()
-        task = _task_of(handle)
+        task = task_of(handle)
         try:
             if not handle.cancelled():
                 handle._run()
@@ -246,9 +194,8 @@ class AsyncioLoop(Loop, _Unreal):
         self._engaged = False
         self._swept.clear()
         if task is not None and task.done():
-            self._tasks.pop(id(task), None)
-            if task._log_traceback:
-                self._failed.append(weakref.ref(task))
+            self.retire(task)
+            self.watch(task)
 
     def arrive(self, handle: _Handle) -> None:
         """From any thread: have a callback run in the next round."""
@@ -269,26 +216,9 @@ class AsyncioLoop(Loop, _Unreal):
     def rouse(self) -> None:
         self._bell.set()
 
-    def tasks(self) -> list[asyncio.Task[Any]]:
-        for key in [key for key, (task, _) in self._tasks.items() if task.done()]:
-            del self._tasks[key]
-        return [task for task, _ in self._tasks.values()]
-
-    def number(self, turn: object = None) -> int:
-        task = asyncio.current_task(self) if turn is None else _task_of(turn)
-        if task is None or task.done():
-            return 0
-        if id(task) not in self._tasks:
-            self._tasks[id(task)] = task, next(self._numbers)
-        return self._tasks[id(task)][1]
-
-    def coroutine(self, turn: object) -> Any:
-        task = _task_of(turn)
-        return None if task is None else task.get_coro()
-
     def is_users_callback(self, turn: _Handle) -> bool:
         callback = turn._callback
-        if callback is None or callback is _END_OF_SLEEP or _task_of(turn) is not None:
+        if callback is None or callback is _END_OF_SLEEP or task_of(turn) is not None:
             return False
         return not str(getattr(callback, "__module__", "")).startswith("millstream.")
 
@@ -305,7 +235,7 @@ class AsyncioLoop(Loop, _Unreal):
         return any(each.sleeper is None and not each.cancelled() for _, _, each in self._timers)
 
     def outside(self, threads: Collection[threading.Thread]) -> Outside:
-        outside = self._threads.outside(threads)
+        outside = self.lockstep.outside(threads)
         return "surely" if self._arrivals else outside  # In this order, or one could slip between.
 
     @staticmethod
@@ -348,7 +278,7 @@ class AsyncioLoop(Loop, _Unreal):
         if threading.get_ident() == self._home:
             return self.call_soon(callback, *args, context=context)
         handle = self._handle(callback, args, context)
-        if not self._threads.send(functools.partial(self._append, handle)):
+        if not self.lockstep.send(functools.partial(self._append, handle)):
             self._arrivals.append(handle)
         self.rouse()
         return handle
@@ -385,42 +315,6 @@ class AsyncioLoop(Loop, _Unreal):
             self._director.withdraw(handle.delay)
         handle.sleeper = handle.delay = None
 
-    def create_future(self) -> asyncio.Future[Any]:
-        future = SerialFuture(loop=self)
-        future.serial = next(self._serials)
-        return future
-
-    def create_task(self, coro: Any, *, name: object = None, **options: Any) -> asyncio.Task[Any]:
-        task: asyncio.Task[Any]
-        options = {key: value for key, value in options.items() if value is not None}
-        if self._factory is None:
-            task = SerialTask(next(self._serials), coro, loop=self, **options)
-        else:
-            task = self._factory(self, coro, **options)
-        if name is not None:
-            task.set_name(name)
-        self.number(task)
-        return task
-
-    def run_in_executor(
-        self, executor: Any, func: Callable[[*Ts], Any], *args: *Ts
-    ) -> asyncio.Future[Any]:
-        future = self.create_future()
-        self._threads.call(
-            self._executor if executor is None else executor,
-            functools.partial(func, *args),
-            calling_line(),
-            lambda: not future.cancelled(),
-            lambda result, error: self.call_soon(_deliver, future, result, error),
-        )
-        return future
-
-    def set_default_executor(self, executor: Executor) -> None:
-        self._executor = executor
-
-    async def shutdown_default_executor(self, timeout: float | None = None) -> None:
-        pass
-
     async def shutdown_asyncgens(self) -> None:
         generators = list(self._generators)
         self._generators.clear()
@@ -434,37 +328,6 @@ class AsyncioLoop(Loop, _Unreal):
         if not self._closed:
             self.call_soon_threadsafe(self.create_task, generator.aclose())
 
-    def call_exception_handler(self, context: dict[str, Any]) -> None:
-        if self._handler is None or self._closed:
-            self.default_exception_handler(context)
-            return
-        try:
-            self._handler(self, context)
-        except Exception as error:
-            self.default_exception_handler({"message": "A handler failed", "exception": error})
-
-    def default_exception_handler(self, context: dict[str, Any]) -> None:
-        if self._closed:
-            return
-        error, future = context.get("exception"), context.get("future")
-        # Libraries commonly leave an error in a bare future, for waiters that there may not be.
-        if error is None or not (future is None or isinstance(future, asyncio.Task)):
-            logger.warning("%s: %r", context.get("message"), error)
-        else:
-            logger.error("%s", context.get("message"), exc_info=error)
-
-    def get_exception_handler(self) -> Any:
-        return self._handler
-
-    def set_exception_handler(self, handler: object) -> None:
-        self._handler = handler
-
-    def get_task_factory(self) -> Any:
-        return self._factory
-
-    def set_task_factory(self, factory: object) -> None:
-        self._factory = factory
-
     def get_debug(self) -> bool:
         return self._debug
 
@@ -476,20 +339,3 @@ class AsyncioLoop(Loop, _Unreal):
 
     def is_closed(self) -> bool:
         return self._closed
-
-
-def _task_of(turn: object) -> asyncio.Task[Any] | None:
-    """A task's steps and wake-ups are its own methods."""
-    owner = getattr(turn._callback, "__self__", None) if isinstance(turn, _Handle) else turn
-    return owner if isinstance(owner, asyncio.Task) else None
-
-
-def _deliver(future: asyncio.Future[Any], result: object, error: BaseException | None) -> None:
-    if future.cancelled():
-        return
-    if error is None:
-        future.set_result(result)
-    elif isinstance(error, StopIteration):  # A future refuses it.
-        future.set_exception(RuntimeError(f"A call on a thread raised {error!r}."))
-    else:
-        future.set_exception(error)

@@ -18,7 +18,7 @@ from typing import Any, Literal
 import attrs
 
 from millstream.base.sites import Site
-from millstream.testing.loops.anyio_workers import (
+from millstream.testing.loops.asyncio.anyio_workers import (
     busy_workers,
     dismiss,
     is_idle,
