@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, TypeVar, get_args
 
 import attrs
 
@@ -13,7 +13,7 @@ from millstream.base.errors import MillstreamError, UsageError
 from millstream.base.options import at_least
 from millstream.streams.engine.failure import summary
 from millstream.testing.errors import ReplayDiverged, ScheduleFailure
-from millstream.testing.loops.protocol import LoopName
+from millstream.testing.loops.protocol import Fault, LoopName
 from millstream.testing.report.story import Story
 from millstream.testing.run.audit import LOST
 from millstream.testing.run.stage import (
@@ -32,9 +32,8 @@ from millstream.testing.search.trial import Trial
 from millstream.tracing.trace import Trace, trace
 
 T = TypeVar("T")
-Fault: TypeAlias = Literal["fail", "cancel", "memory"]
 
-_FAULTS: tuple[Fault, ...] = ("fail", "cancel", "memory")
+_FAULTS: tuple[Fault, ...] = get_args(Fault)
 _LONGEST_STRING = 64
 _MOST_TRACED = 100_000
 

@@ -2,6 +2,7 @@
 
 import bisect
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from millstream.base.sites import quote
@@ -86,7 +87,7 @@ class DelayStep(Step):
 
     def __str__(self) -> str:
         delay = self.subject
-        who = "" if delay.kind == "thread" else f" of async task {delay.number}"
+        who = f" of async task {delay.number}" if delay.kind in ("pause", "sleep") else ""
         return f"{delay.what}{who}{f'  {quote(delay.site)}' if delay.site else ''}"
 
     def reluctance(self) -> int:
@@ -102,6 +103,21 @@ class TimerStep(Step):
 
     def reluctance(self) -> int:
         return 3
+
+
+class Option(Step):
+    """One way for the step that is being taken to go on. The first is the plainest."""
+
+    __slots__ = ("rare",)
+    subject: Callable[[int], str]
+
+    def __init__(self, actor: int, number: int, describe: Callable[[int], str], rare: bool) -> None:
+        super().__init__(actor, (4, number), describe)
+        self.rare = rare
+
+    def __str__(self) -> str:
+        number = self._order[1]
+        return self.subject(number) if number else "nothing out of the ordinary"
 
 
 _order = operator.attrgetter("_order")

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import math
 import threading
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Literal, Protocol, TypeAlias
@@ -12,6 +13,11 @@ from millstream.base.sites import Site
 from millstream.streams.loop.bridge import Bridge
 
 LoopName: TypeAlias = Literal["trio", "asyncio"]
+
+Fault: TypeAlias = Literal["fail", "cancel", "memory", "die", "disconnect"]
+
+VERSION = 4
+"""That of the schedules which are written today."""
 
 Turn: TypeAlias = Any
 """What a loop runs in one go: under trio a task, and under asyncio a callback's handle."""
@@ -24,12 +30,13 @@ Outside: TypeAlias = Literal["nothing", "perhaps", "surely"]
 class Delay:
     """A wait, other than for a device, that lasts until the director calls `end`."""
 
-    kind: Literal["pause", "sleep", "thread"]
-    number: int  # Of the async task that waits, or of the thread.
+    kind: Literal["pause", "sleep", "thread", "network"]
+    number: int  # Of the async task that waits, of the thread, or of the connection.
     end: Callable[[], object]
     what: str  # What `end` brings about, as in "the end of a pause".
     site: Site | None
     order: int = 0  # Of two that are as plain as each other, the lower goes first.
+    at_most: float = math.inf  # The most seconds that the clock may go on while it lasts.
 
 
 class Director(Protocol):
@@ -37,6 +44,8 @@ class Director(Protocol):
     """What the loop's clock shows."""
     jitter: bool
     """Whether a sleep that is due becomes a `Delay`."""
+    version: int
+    """Below `VERSION` while an old schedule is replayed, which must meet the steps that it did."""
 
     def add_task(self, turn: Turn) -> None:
         """The turn can be taken."""
@@ -48,6 +57,19 @@ class Director(Protocol):
 
     def withdraw(self, delay: Delay) -> None:
         """Nothing waits for it any more. It may have ended already."""
+
+    def choose(self, count: int, describe: Callable[[int], str], *, rare: bool = False) -> int:
+        """Which of `count` alternatives happens, in the middle of a step. The plainest is 0.
+
+        `describe` puts any other in words. A random search takes each as often as the next, unless
+        they are `rare`: then it mostly takes 0, so that it gets far into a series of such choices.
+        """
+
+    def strikes(self, kind: Fault, what: str) -> bool:
+        """Whether a fault strikes at this chance for one. `what` is as in "reset connection 2"."""
+
+    def dealt(self, error: BaseException) -> None:
+        """The error comes of a fault, so the program may pass it on, or one that it has caused."""
 
     def soon(self, chore: Callable[[], object]) -> None:
         """From any thread."""

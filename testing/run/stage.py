@@ -26,7 +26,7 @@ from millstream.streams.engine.engine import Engine
 from millstream.streams.loop.bridge import Bridge
 from millstream.testing.loops.asyncio.lockstep import PATIENCE
 from millstream.testing.loops.asyncio.loop import AsyncioLoop
-from millstream.testing.loops.protocol import Delay, Loop, LoopName, Turn
+from millstream.testing.loops.protocol import VERSION, Delay, Fault, Loop, LoopName, Turn
 from millstream.testing.loops.trio_loop import TrioLoop
 from millstream.testing.report.tasks import standstill
 
@@ -77,6 +77,7 @@ class Stage(World):
     """Sees the program to its end, or to where it is stuck. A subclass decides the order."""
 
     jitter = False
+    version = VERSION
 
     def __init__(self, loop: LoopName, ordering: Ordering | None = None) -> None:
         super().__init__()
@@ -101,6 +102,15 @@ class Stage(World):
     def add_delay(self, delay: Delay) -> None: ...
 
     def withdraw(self, delay: Delay) -> None:
+        pass
+
+    def choose(self, count: int, describe: Callable[[int], str], *, rare: bool = False) -> int:
+        return 0
+
+    def strikes(self, kind: Fault, what: str) -> bool:
+        return False
+
+    def dealt(self, error: BaseException) -> None:
         pass
 
     @abc.abstractmethod

@@ -12,7 +12,7 @@ import attrs
 
 from millstream.testing.causality import Footprint
 from millstream.testing.errors import ReplayDiverged
-from millstream.testing.steps import Step, TimerStep
+from millstream.testing.steps import Option, Step, TimerStep
 
 
 @attrs.define
@@ -25,6 +25,8 @@ class _Fork:
     wanted: set[int] = attrs.field(factory=set)
     tried: dict[int, Footprint | None] = attrs.field(factory=dict)
     steps: Sequence[Step] = ()  # In the latest run.
+    # For each set of options within the chosen step: which is taken, and how many there are.
+    answers: list[tuple[int, int]] = attrs.field(factory=list)
 
     @property
     def step(self) -> Step:
@@ -32,6 +34,18 @@ class _Fork:
 
     def untried(self) -> set[int]:
         return self.wanted - self.asleep - self.tried.keys() - {self.chosen}
+
+    def advance(self) -> bool:
+        """Turn to the next branch, if one is left: other options first, and then another step."""
+        while self.answers:
+            answer, count = self.answers.pop()
+            if answer + 1 < count:
+                self.answers.append((answer + 1, count))
+                return True
+        if untried := self.untried():
+            self.tried[self.chosen] = self.step.footprint
+            self.chosen = min(untried)
+        return bool(untried)
 
 
 class Exhaustive:
@@ -47,13 +61,9 @@ class Exhaustive:
         forks = self._forks
         if self.reduce:
             self._study()
-        while forks and not forks[-1].untried():
+        while forks and not forks[-1].advance():
             forks.pop()
-        if forks:
-            fork = forks[-1]
-            fork.tried[fork.chosen] = fork.step.footprint
-            fork.chosen = min(fork.untried())
-        elif self._begun:
+        if self._begun and not forks:
             return False
         self._begun = True
         self._known = max(0, len(forks) - 1)
@@ -65,6 +75,8 @@ class Exhaustive:
     def choose(self, steps: Sequence[Step]) -> int:
         if self._covered:
             return 0
+        if type(steps[0]) is Option:
+            return self._answer(len(steps))
         if self._depth and self.reduce:
             self._wake(self._forks[self._depth - 1])
         actors = [step.actor for step in steps]
@@ -82,13 +94,21 @@ class Exhaustive:
             self._forks.append(fork)
         fork = self._forks[self._depth]
         if fork.actors != actors:
-            raise ReplayDiverged(
-                "The program took different steps under the same choices, so its schedules can't "
-                "be listed. Seed its random numbers, and keep no state from one run to the next."
-            )
+            raise _diverged()
         fork.steps = list(steps)
         self._depth += 1
+        self._answered = 0
         return fork.chosen
+
+    def _answer(self, count: int) -> int:
+        answers = self._forks[self._depth - 1].answers
+        if self._answered == len(answers):
+            answers.append((0, count))
+        answer, expected = answers[self._answered]
+        if count != expected:
+            raise _diverged()
+        self._answered += 1
+        return answer
 
     def _wake(self, fork: _Fork) -> None:
         taken = _footprint(fork)
@@ -124,6 +144,13 @@ class Exhaustive:
             fork.wanted.update(offered.values())
         elif (fork.wanted | fork.asleep | fork.tried.keys()).isdisjoint(positions):
             fork.wanted.add(positions[0])
+
+
+def _diverged() -> ReplayDiverged:
+    return ReplayDiverged(
+        "The program took different steps under the same choices, so its schedules can't "
+        "be listed. Seed its random numbers, and keep no state from one run to the next."
+    )
 
 
 def _footprint(fork: _Fork) -> Footprint:

@@ -4,7 +4,9 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-from millstream.testing.steps import CallbackStep, Step, TaskStep
+from millstream.testing.steps import CallbackStep, Option, Step, TaskStep
+
+_SCALES = 7
 
 
 @runtime_checkable
@@ -21,18 +23,38 @@ class Policy(Protocol):
 # Of a generator's methods only `random` is promised to give the same values in every Python.
 
 
-class Uniform:
-    """Any step is as likely as any other."""
+class _Sampler:
+    """Chooses at random. Subclasses differ in how they order steps."""
 
     def begin(self, seed: int) -> bool:
         self._random = random.Random(seed).random
+        self._rates: dict[int, float] = {}  # How often each actor takes a rare option.
         return True
 
     def choose(self, steps: Sequence[Step]) -> int:
+        first = steps[0]
+        if type(first) is not Option:
+            return self._next(steps)
+        draw = self._random
+        if not first.rare:
+            return int(draw() * len(steps))
+        # Nothing says how long a series of chances will be, so each scale is as likely as any.
+        if first.actor not in self._rates:
+            self._rates[first.actor] = 0.5 ** (1 + int(draw() * _SCALES))
+        return 1 + int(draw() * (len(steps) - 1)) if draw() < self._rates[first.actor] else 0
+
+    def _next(self, steps: Sequence[Step]) -> int:
+        raise NotImplementedError
+
+
+class Uniform(_Sampler):
+    """Any step is as likely as any other."""
+
+    def _next(self, steps: Sequence[Step]) -> int:
         return int(self._random() * len(steps)) if len(steps) > 1 else 0
 
 
-class Priorities:
+class Priorities(_Sampler):
     """Probabilistic concurrency testing (PCT).
 
     Each actor draws a priority and the highest always goes, but at up to three random points the
@@ -45,12 +67,13 @@ class Priorities:
 
     def begin(self, seed: int) -> bool:
         self.horizon, self._choices = self._choices or self.horizon, 0
-        draw = self._random = random.Random(seed).random
+        super().begin(seed)
+        draw = self._random
         self._drops = {1 + int(draw() * self.horizon) for _ in range(int(draw() * 4))}
         self._priorities: dict[int, float] = {}
         return True
 
-    def choose(self, steps: Sequence[Step]) -> int:
+    def _next(self, steps: Sequence[Step]) -> int:
         if len(steps) == 1:
             return 0
         self._choices += 1
@@ -70,18 +93,17 @@ class Priorities:
         return leader
 
 
-class Lags:
+class Lags(_Sampler):
     """The loop is quick, and each thing that it waits for takes a random time of its own.
 
     Such a step draws a priority that it keeps, so one in every n + 1 is overtaken by n others.
     """
 
     def begin(self, seed: int) -> bool:
-        self._random = random.Random(seed).random
         self._priorities: dict[Step, float] = {}
-        return True
+        return super().begin(seed)
 
-    def choose(self, steps: Sequence[Step]) -> int:
+    def _next(self, steps: Sequence[Step]) -> int:
         priorities = self._priorities
         for step in steps:
             if step not in priorities:

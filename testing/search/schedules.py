@@ -6,8 +6,8 @@ Form 0 lists the choices that aren't the first step, each as a gap and a positio
 uniform policy's seed, form 2 is the seed and the horizon of PCT, and form 3 is the seed of `Lags`.
 
 Later versions have one more number in front, a set of flags. In version 2, 1 is `like_cpu`. Version
-3 adds 2 for asyncio, 4 for jitter and 8 for other delays, which form 3 needs. A schedule is written
-in the lowest version that can hold it.
+3 adds 2 for asyncio, 4 for jitter and 8 for other delays, which form 3 needs. In version 4, a run
+has more places where it makes a choice.
 """
 
 import base64
@@ -19,18 +19,17 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 import attrs
 
 from millstream.base.errors import UsageError
-from millstream.testing.loops.protocol import LoopName
+from millstream.testing.loops.protocol import VERSION, Fault, LoopName
 from millstream.testing.run.stage import Ordering
 from millstream.testing.search.policies import Lags, Policy, Priorities, Script, Uniform
 
-VERSION = 3
 MAX_STEPS = 200_000
 
-IncidentKind: TypeAlias = Literal["collect", "fail", "cancel", "memory"]
-_KINDS: tuple[IncidentKind, ...] = get_args(IncidentKind)
+IncidentKind: TypeAlias = Literal["collect"] | Fault
+_KINDS: tuple[IncidentKind, ...] = ("collect", *get_args(Fault))
 _ORDERINGS: tuple[Ordering | None, ...] = (None, "auto", "explicit")
 _LIKE_CPU, _ASYNCIO, _JITTER, _DELAYS = 1, 2, 4, 8
-_FLAGS_BELOW = {1: 1, 2: 2, 3: 16}  # By version.
+_FLAGS_BELOW = {1: 1, 2: 2, 3: 16, 4: 16}  # By version.
 
 
 class Incident(NamedTuple):
@@ -50,6 +49,7 @@ class Seeded(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class Schedule:
+    version: int = VERSION
     ordering: Ordering | None = None
     max_steps: int = MAX_STEPS
     like_cpu: bool = False  # See `World.like_cpu`.
@@ -87,9 +87,8 @@ class Schedule:
                 numbers += number - previous, self.choices[number]
         flags = _LIKE_CPU * self.like_cpu | _ASYNCIO * (self.loop == "asyncio")
         flags |= _JITTER * self.jitter | _DELAYS * self.delays
-        version = min(each for each, limit in _FLAGS_BELOW.items() if flags < limit)
-        packed = _pack([flags, *numbers] if flags else numbers)
-        return f"v{version}-{base64.b32encode(packed).decode().rstrip('=').lower()}"
+        packed = _pack([flags, *numbers] if self.version > 1 else numbers)
+        return f"v{self.version}-{base64.b32encode(packed).decode().rstrip('=').lower()}"
 
     @classmethod
     def parse(cls, text: object) -> "Schedule":
@@ -105,14 +104,14 @@ class Schedule:
                 numbers = _unpack(base64.b32decode(match[2] + padding, casefold=True))
                 flags = 0 if int(match[1]) == 1 else next(numbers)
                 if flags < _FLAGS_BELOW[int(match[1])]:
-                    return cls._read(flags, numbers)
+                    return cls._read(int(match[1]), flags, numbers)
         except (ValueError, IndexError, StopIteration):
             pass
         what = f"a schedule of version {match[1]}" if match else "a schedule"
         raise UsageError(f"{text!r} is not {what}. Pass a ScheduleFailure's .schedule, whole.")
 
     @classmethod
-    def _read(cls, flags: int, numbers: Iterator[int]) -> "Schedule":
+    def _read(cls, version: int, flags: int, numbers: Iterator[int]) -> "Schedule":
         ordering, limit, fingerprint, count = itertools.islice(numbers, 4)
         incidents = [Incident(_KINDS[next(numbers)], next(numbers)) for _ in range(count)]
         form, *rest = numbers
@@ -126,6 +125,7 @@ class Schedule:
         else:
             raise ValueError(form)
         return cls(
+            version=version,
             ordering=_ORDERINGS[ordering],
             max_steps=limit or MAX_STEPS,
             like_cpu=bool(flags & _LIKE_CPU),

@@ -20,7 +20,7 @@ from millstream.streams.checks import deadlock
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
 from millstream.testing.errors import InjectedFault
-from millstream.testing.loops.protocol import Delay, Turn
+from millstream.testing.loops.protocol import Delay, Fault, Turn
 from millstream.testing.report.story import Story
 from millstream.testing.run.audit import ECHOES, Audit, leak
 from millstream.testing.run.footprints import Footprints
@@ -33,6 +33,7 @@ from millstream.testing.steps import (
     DelayStep,
     DeviceStep,
     Lineup,
+    Option,
     Step,
     TaskStep,
     TimerStep,
@@ -70,7 +71,9 @@ class Trial(Stage):
         isolated_ranks: bool = False,
     ) -> None:
         super().__init__(schedule.loop, schedule.ordering)
+        self.version = schedule.version
         self.jitter = schedule.jitter
+        self._actor = 0
         self.like_cpu = schedule.like_cpu
         self._deals_faults = faults or any(kind != "collect" for kind, _ in schedule.incidents)
         self.steps = 0
@@ -217,6 +220,7 @@ class Trial(Stage):
                 self._end_step()
             step = self._pick(steps)
             subject, signature = step.subject, step.actor
+            self._actor = signature
             self.steps += 1
             if self._footprints is not None and not self.stopping:
                 self._footprints.begin(step, self.steps)
@@ -284,6 +288,8 @@ class Trial(Stage):
     def _latest(self) -> float:
         """How far the clock may go while the steps on offer wait."""
         latest = _FAR if self._busy_since is None else self._busy_since + LAG
+        for delay, step in self._delays.items():
+            latest = min(latest, step.began + delay.at_most)
         if self._waits and self.loop.next_deadline() <= latest:
             # A test that sleeps in place of I/O must not trip over a generous timeout, nor any
             # program over the one that collectives have.
@@ -306,9 +312,20 @@ class Trial(Stage):
             if position:
                 self._choices[self.forks] = position
             self.forks += 1
-        if self._story is not None:
+        if self._story is not None and type(steps[0]) is not Option:
             self._story.chose(self.steps + 1, steps, position)
         return position
+
+    def choose(self, count: int, describe: Callable[[int], str], *, rare: bool = False) -> int:
+        if count < 2 or self.version < 4 or self.stopping or not self.steps:
+            return 0
+        if self._footprints is not None:
+            self._footprints.saw_everything()
+        answer = self._ask([Option(self._actor, each, describe, rare) for each in range(count)])
+        self.fingerprint = (self.fingerprint * 1_000_003 + answer + 1) % 268_435_399
+        if answer:
+            self._tell(describe(answer))
+        return answer
 
     def _overrun(self) -> None:
         self._limit += self._schedule.max_steps
@@ -338,6 +355,15 @@ class Trial(Stage):
             return False
         self._incidents.remove((kind, ordinal))  # type: ignore[arg-type]
         return True
+
+    def strikes(self, kind: Fault, what: str) -> bool:
+        if struck := self._deals_faults and self._happens(kind):
+            self._tell(what)
+            self._injected.append(None)
+        return struck
+
+    def dealt(self, error: BaseException) -> None:
+        self._injected.append(error)
 
     def _perhaps_cancel(self, move: Move) -> None:
         node = move.node

@@ -325,7 +325,6 @@ def test_faults_are_dealt():
 
     explore(program, loop="asyncio", runs=10)
     schedule = failure_of(program, faults=["fail"]).schedule
-    assert schedule.startswith("v3-")
     with pytest.raises(ms.DeadlockError):
         replay(program, schedule)
 

@@ -454,7 +454,6 @@ async def counts_on_a_kernel_being_queued():
 
 def test_a_cpu_device_also_runs_small_kernels_on_the_spot_as_the_real_one_does():
     failure = failure_of(counts_on_a_kernel_being_queued)
-    assert failure.schedule.startswith("v2-")
     for schedule in (failure.schedule, "v2-aeaaaaaaaa"):
         with pytest.raises(AssertionError):
             replay(counts_on_a_kernel_being_queued, schedule)

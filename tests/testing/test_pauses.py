@@ -128,7 +128,6 @@ def test_a_bug_that_lockstep_hides_is_found_and_replays(name, io, jitter, loop):
     program = functools.partial(BUGS[name], io)
     with pytest.raises(ScheduleFailure) as caught:
         explore(program, loop=loop, jitter=jitter)
-    assert caught.value.schedule.startswith("v3-")
     with pytest.RaisesGroup(AssertionError):
         replay(program, caught.value.schedule)
 

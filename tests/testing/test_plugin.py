@@ -188,7 +188,7 @@ def test_they_work_beside_pytest_asyncio_and_anyio(project, plugin, setting, mar
         ("test_takes_an_async_fixture", "FAILED"),
     ], output
     assert "'<lambda>' on stream 'io'" in output and "kept.append(device.empty(4))" in output
-    assert "--millstream-replay=v3-" in output and "async fixture 'connection'" in output
+    assert "--millstream-replay=v4-" in output and "async fixture 'connection'" in output
 
 
 @pytest.mark.parametrize("home", ["conftest", "another_plugin"])

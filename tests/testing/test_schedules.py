@@ -32,7 +32,7 @@ def test_a_schedule_survives_its_string(schedule):
 
 def test_a_schedule_of_random_lags_survives_too():
     schedule = Schedule(delays=True, choices=Seeded(7, None, lags=True))
-    assert Schedule.parse(str(schedule)) == schedule and str(schedule).startswith("v3-")
+    assert Schedule.parse(str(schedule)) == schedule and str(schedule).startswith("v4-")
 
 
 @pytest.mark.parametrize("text", ["", "hello", "v1-", "v1-aaa", "v1-18", "v1-77777777", None, 7])
@@ -44,8 +44,8 @@ def test_what_is_no_schedule_is_refused(text):
 def test_another_version_is_refused_by_name():
     with pytest.raises(ms.UsageError, match="version 2"):
         ms.testing.replay(trio.lowlevel.checkpoint, "v2-aaaa")
-    with pytest.raises(ms.UsageError, match="version 4, and this millstream reads those up to 3"):
-        ms.testing.replay(trio.lowlevel.checkpoint, "v4-aaaa")
+    with pytest.raises(ms.UsageError, match="version 5, and this millstream reads those up to 4"):
+        ms.testing.replay(trio.lowlevel.checkpoint, "v5-aaaa")
 
 
 async def two_turns():
@@ -63,6 +63,7 @@ async def two_turns():
 def test_stored_schedules_of_version_1_are_still_read():
     assert ms.testing.replay(two_turns, "v1-aaakrd5ef4aaaaab") == "ba"
     assert Schedule.parse("v1-al2agyybaibqfqgea4ua") == Schedule(
+        version=1,
         ordering="explicit",
         max_steps=500,
         incidents=frozenset([Incident("cancel", 3)]),
