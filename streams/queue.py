@@ -23,6 +23,7 @@ from millstream.tracing.record.records import Track
 
 if TYPE_CHECKING:
     from millstream.streams.remote.pool import Pool
+    from millstream.streams.remote.simulated import SimulatedPool
 
 
 class Queue(Stream):
@@ -42,36 +43,34 @@ class Queue(Stream):
         self._open(context, lane, pinned=False)
         self._concurrency = concurrency
         self._marks: Sequence[Node] = ()  # The latest `record`, which stands for all before it.
-        self._pool: Pool | None = None
+        self._pool: Pool | SimulatedPool | None = None
         workers = context.engine.executor
-        if not isinstance(workers, Workers):
-            self._simulate(executor)
-        elif executor is None:
+        if isinstance(executor, Processes):
+            from millstream.streams.remote.jobs import Job
+
+            self._pool = self._open_pool(executor)
+            self.remote = functools.partial(Job, self._pool)
+        elif executor is not None:
+            from millstream.streams.remote.executors import work_for
+
+            self.remote = work_for(executor, is_simulated=not workers.has_threads)
+        elif isinstance(workers, Workers):
             retire_with(self, lane, workers.reserve(concurrency))
-        elif isinstance(executor, Processes):
-            self._open_pool(executor, workers)
-        else:
-            from millstream.streams.remote.executors import ExecutorWork
 
-            self.remote = functools.partial(ExecutorWork, executor)
+    def _open_pool(self, options: Processes) -> "Pool | SimulatedPool":
+        workers: Any = self._engine.executor
+        if not isinstance(workers, Workers):
+            from millstream.streams.remote.simulated import SimulatedPool
 
-    def _simulate(self, executor: Processes | Executor | None) -> None:
-        """Its functions stay ordinary ones."""
-        if isinstance(executor, Processes) and executor.initializer is not None:
-            from millstream.streams.remote.simulated import InitializedWork, Initializer
-
-            self.remote = functools.partial(InitializedWork, Initializer(executor))
-
-    def _open_pool(self, options: Processes, workers: Workers) -> None:
+            return SimulatedPool(workers, self._concurrency, options)
         check_platform()
-        from millstream.streams.remote.jobs import Job
         from millstream.streams.remote.pool import Pool
 
         blas_threads = workers.blas_share(self._concurrency)
-        pool = self._pool = Pool(self._engine, self.name, self._concurrency, options, blas_threads)
+        pool = Pool(self._engine, self.name, self._concurrency, options, blas_threads)
         workers.adopt(pool)
-        self.remote = functools.partial(Job, pool)
         retire_with(self, self.lane, pool.retire)
+        return pool
 
     @property
     def concurrency(self) -> int:
@@ -84,10 +83,11 @@ class Queue(Stream):
         """
         self._engine.check_open()
         await self._engine.bridge.checkpoint()
-        if self._pool is not None:
-            await self._pool.ready()
-        elif self.remote is not None and not self._engine.executor.has_threads:
-            await self.run(int)  # In the simulator, the initializer comes with the first call.
+        if self._pool is None:
+            return
+        if self._pool.options.initializer is not None and not self._engine.executor.has_threads:
+            await self.run(int)  # In the simulator, this stands for the time that they take.
+        await self._pool.ready()
 
     def _at_once(self) -> int:
         return self.concurrency

@@ -5,22 +5,19 @@ import fcntl
 import functools
 import importlib
 import os
-import pickle
 import select
 import signal
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
 
 from millstream.base import host
-from millstream.streams.remote import generators, namespace
+from millstream.streams.remote import namespace, state
 from millstream.streams.remote.arena import current_core
+from millstream.streams.remote.calls import open_call, pack_reply
 from millstream.streams.remote.channel import Channel, Frame, Message, Tag
 from millstream.streams.remote.generators import Unwound
-from millstream.streams.remote.pickles import open_request
 from millstream.streams.remote.relay import Relay
 from millstream.streams.remote.replies import Call, Reply, answer
 from millstream.streams.remote.settings import Follower
@@ -33,8 +30,6 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, UNWIND)
 # of sleeping, since waking up costs more than a small call.
 _BRISK = 300e-6
 _TINY = 150e-6  # From one request to the next.
-
-_SCALARS = frozenset({bool, float, int, type(None)})
 
 
 def serve(descriptor: int, lifeline: int) -> None:
@@ -88,7 +83,7 @@ class _Server:
             return
         self._is_calling = is_call = frame.tag == Tag.CALL
         load = self._call if is_call else self._preparation
-        how, message = answer(functools.partial(load, frame), _pack)
+        how, message = answer(functools.partial(load, frame), pack_reply)
         self._is_calling = False
         try:  # The process may be killed at any time.
             sys.stdout.flush()
@@ -115,19 +110,10 @@ class _Server:
         try:
             self._channel.send(how, message)
         except RuntimeError as error:  # A DeviceError: there is no room for it.
-            self._channel.send(Reply.RAISED, _pack((error, ""), ()))
+            self._channel.send(Reply.RAISED, pack_reply((error, ""), ()))
 
     def _call(self, frame: Frame) -> Call:
-        function, args, kwargs, only_read, errstate, through = open_request(frame.load())
-        if type(function) is str:
-            function = namespace.defined(function)
-        call = functools.partial(
-            through or generators.call, functools.partial(function, *args, **kwargs)
-        )
-        context = generators.shared_context.copy()
-        if errstate is not None:
-            context.run(_set_errstate, *errstate)
-        return functools.partial(context.run, call), only_read
+        return open_call(frame.load())
 
     def _preparation(self, frame: Frame) -> Call:
         if frame.tag == Tag.ASSIGN:
@@ -136,7 +122,7 @@ class _Server:
         settings, modules = frame.load()
         self._settings.follow(settings)
         with self._relay.importing():
-            generators.shared_context.run(_import_modules, modules)
+            state.current.context.run(_import_modules, modules)
         if modules:  # One may have set a level as it was imported, which the parent has changed.
             self._settings.set_levels(settings.levels)
         return bool, ()
@@ -171,22 +157,3 @@ def _leave_core(core: int) -> None:
         if others := (allowed := os.sched_getaffinity(0)) - {core}:
             os.sched_setaffinity(0, others)
             os.sched_setaffinity(0, allowed)
-
-
-def _set_errstate(modes: dict[str, Any], callback: Callable[..., object] | None) -> None:
-    import numpy as np
-
-    np.seterr(**modes)
-    np.seterrcall(callback)
-
-
-def _pack(value: object, only_read: Sequence[Any]) -> Message:
-    message = Message()
-    if type(value) in _SCALARS:
-        message.write(pickle.dumps(value, 5))
-        message.is_plain = True
-    else:
-        pickler = namespace.ReplyPickler(message, message.is_in_band)
-        pickler.dump_reply(value, only_read)
-        message.is_plain = pickler.is_plain
-    return message

@@ -1,5 +1,6 @@
 """A function as a task on a `concurrent.futures.Executor` that is the caller's."""
 
+import concurrent.futures
 import contextvars
 import functools
 import io
@@ -74,10 +75,7 @@ class ExecutorWork(FunctionWork):
         self._executor = executor
 
     def run(self, node: Node) -> object:
-        mark_running(node)
-        args, kwargs = self._arguments.fill()
-        function = functools.partial(self._function, *args, **kwargs)
-        call = self._call = _Call(self.label.name, function, self._arguments)
+        call = self._call = self._begin(node)
         try:
             future = self._future = self._executor.submit(call)
         except Exception as error:
@@ -116,13 +114,49 @@ class ExecutorWork(FunctionWork):
             engine.resolve(node, None, error)
             return
         try:
-            result, arrays = _unpack(self.label.name, future.result())
-            for ours, theirs in zip(self._arguments.written, arrays, strict=True):
-                if theirs is not ours:
-                    ours[...] = theirs
-            result = call.context.run(conclude, node, result, self._arguments)
+            result = self._conclude(node, call, future.result())
         except BaseException as failure:
             engine.resolve(node, None, failure)
         else:
             if result is not PENDING:
                 engine.resolve(node, result)
+
+    def _begin(self, node: Node) -> _Call:
+        mark_running(node)
+        args, kwargs = self._arguments.fill()
+        function = functools.partial(self._function, *args, **kwargs)
+        return _Call(self.label.name, function, self._arguments)
+
+    def _conclude(self, node: Node, call: _Call, reply: object) -> object:
+        result, arrays = _unpack(self.label.name, reply)
+        for ours, theirs in zip(self._arguments.written, arrays, strict=True):
+            if theirs is not ours:
+                ours[...] = theirs
+        return call.context.run(conclude, node, result, self._arguments)
+
+
+class _SimulatedWork(ExecutorWork):
+    """It is pickled as for the executor's processes, and then runs here."""
+
+    def run(self, node: Node) -> object:
+        from millstream.streams.remote.simulated import Interpreter
+
+        call = self._begin(node)
+        try:
+            data = pickle.dumps(call)
+        except Exception as error:
+            raise (call.refusal or error) from error
+        with Interpreter({}).entered():
+            reply = contextvars.Context().run(pickle.loads(data))
+        return self._conclude(node, call, reply)
+
+
+def work_for(
+    executor: Executor, *, is_simulated: bool
+) -> Callable[[Callable[..., object], Arguments], ExecutorWork] | None:
+    """What makes a function's work. None if it is to be an ordinary one of the simulator's."""
+    if not is_simulated:
+        return functools.partial(ExecutorWork, executor)
+    if isinstance(executor, concurrent.futures.ProcessPoolExecutor):
+        return functools.partial(_SimulatedWork, executor)
+    return None

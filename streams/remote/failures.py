@@ -1,7 +1,8 @@
 """The exception for a task whose call went wrong on its way to another process, there, or back."""
 
+import contextlib
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from millstream.base.errors import DeviceError, DTypeError, WorkerDied
@@ -57,6 +58,15 @@ def unpicklable(name: str, error: Exception) -> DTypeError:
         f"The call of {name!r} can't be pickled to go to another process "
         f"({type(error).__name__}: {error}). Pass plain data, and make the rest over there."
     )
+
+
+@contextlib.contextmanager
+def pickling(name: str) -> Iterator[None]:
+    """Around the pickling of the call of that name."""
+    try:
+        yield
+    except Exception as error:
+        raise unpicklable(name, error) from error
 
 
 def death(name: str | None, status: int) -> WorkerDied:

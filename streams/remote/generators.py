@@ -11,6 +11,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
+from millstream.streams.remote import state
+
 T = TypeVar("T")
 
 
@@ -24,15 +26,9 @@ class _Open(NamedTuple):
     thread: ThreadPoolExecutor | None  # None for the main one.
 
 
-_open: dict[int, _Open] = {}
-
-shared_context = contextvars.Context()
-"""Each call has a copy. As on a thread, what the call sets in that ends with it."""
-
-
 def call(function: Callable[[], T]) -> T:
     """Any call that is not an iterator's."""
-    if not _open or (thread := _free_thread()) is None:
+    if not state.current.iterators or (thread := _free_thread()) is None:
         return function()
     try:
         return _run_on(thread, contextvars.copy_context(), function)
@@ -42,18 +38,19 @@ def call(function: Callable[[], T]) -> T:
 
 def initialize(function: Callable[[], object]) -> None:
     """What it returns stays here, and what it sets in its context is for all later calls."""
-    shared_context.run(function)
+    state.current.context.run(function)
 
 
 def start(key: int, make: Callable[[], Iterable[object]]) -> tuple[object, ...]:
     """Open an iterator, and take its first step."""
-    _open[key] = _Open(_items_of(make), contextvars.copy_context(), _free_thread())
+    opened = _Open(_items_of(make), contextvars.copy_context(), _free_thread())
+    state.current.iterators[key] = opened
     return step(key)
 
 
 def step(key: int) -> tuple[object, ...]:
     """Its next item in a tuple, or else ()."""
-    if (found := _open.get(key)) is None:
+    if (found := state.current.iterators.get(key)) is None:
         return ()
     taken: tuple[object, ...] = ()
     try:
@@ -65,7 +62,7 @@ def step(key: int) -> tuple[object, ...]:
 
 
 def close(key: int) -> None:
-    if (found := _open.get(key)) is not None:
+    if (found := state.current.iterators.get(key)) is not None:
         try:
             _run_on(found.thread, found.context, found.items.close)
         finally:
@@ -77,13 +74,13 @@ def _items_of(make: Callable[[], Iterable[object]]) -> Generator[object]:
 
 
 def _forget(key: int) -> None:
-    if (thread := _open.pop(key).thread) is not None:
+    if (thread := state.current.iterators.pop(key).thread) is not None:
         thread.shutdown(wait=False)
 
 
 def _free_thread() -> ThreadPoolExecutor | None:
-    is_taken = any(each.thread is None for each in _open.values())
-    return ThreadPoolExecutor(1, "millstream") if is_taken else None
+    is_taken = any(each.thread is None for each in state.current.iterators.values())
+    return ThreadPoolExecutor(1, "millstream") if is_taken and state.current.has_threads else None
 
 
 def _run_on(

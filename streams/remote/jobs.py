@@ -16,8 +16,8 @@ from millstream.streams.engine.core import Node, next_id
 from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.work import NOT_YET, PENDING, Placement
 from millstream.streams.remote import generators, settings
-from millstream.streams.remote.channel import Frame, Message
-from millstream.streams.remote.failures import result_of, unpicklable
+from millstream.streams.remote.channel import Message
+from millstream.streams.remote.failures import pickling, result_of
 from millstream.streams.remote.requests import Errstate, Packed, Request, pack, pack_if_quick
 from millstream.streams.remote.versions import Script
 from millstream.tracing.record.records import Label
@@ -33,6 +33,7 @@ class Dispatcher(Protocol):
     """A job's pool."""
 
     lock: Lock
+    placement: Placement
 
     def submit(self, job: "Job") -> None: ...
     def withdraw(self, job: "Job") -> None: ...
@@ -44,9 +45,6 @@ class Assignee(Protocol):
     number: int
     job: "Job | None"
     iterators: set[int]
-
-    def hand_over(self) -> None: ...
-    def nudge(self) -> None: ...
 
 
 class Job(FunctionWork):
@@ -72,7 +70,7 @@ class Job(FunctionWork):
     def __init__(
         self, pool: Dispatcher, function: Callable[..., object], arguments: Arguments
     ) -> None:
-        super().__init__(function, arguments, Placement.LOOP)
+        super().__init__(function, arguments, pool.placement)
         self._pool = pool
 
     def run(self, node: Node) -> object:
@@ -118,17 +116,15 @@ class Job(FunctionWork):
         if self._refusal is not None:
             raise self._refusal
         request = self._filled()
-        try:
+        with pickling(self.label.name):
             self._packed = pack(request, self._arguments.written)
-        except Exception as error:
-            raise unpicklable(self.label.name, error) from error
         return self._packed
 
     def begin(self) -> None:
         self.node.started = self.node.engine.now()
 
-    def result_of(self, frame: Frame) -> object:
-        return result_of(self.label.name, frame.tag, functools.partial(frame.load, _own))
+    def result_of(self, how: int, load: Callable[[], object]) -> object:
+        return result_of(self.label.name, how, load)
 
     def hold(self) -> bool:
         """Keep its task from ending until `let_go`. False if it has been cancelled."""
@@ -180,11 +176,6 @@ class Job(FunctionWork):
     def _end(self) -> bool:
         self._is_over = True
         return not self.is_cancelled
-
-
-def _own(shared: memoryview) -> memoryview:
-    """NumPy asks for huge pages, which makes this twice as quick as a `bytearray` would be."""
-    return np.frombuffer(shared, np.uint8).copy().data
 
 
 class RemoteSteps:
@@ -242,8 +233,8 @@ class _Step(Job):
         super().__init__(steps.pool, function, arguments)
         self._steps = steps
 
-    def result_of(self, frame: Frame) -> object:
-        taken = super().result_of(frame)
+    def result_of(self, how: int, load: Callable[[], object]) -> object:
+        taken = super().result_of(how, load)
         if not taken:
             self._steps.retire()
         return taken

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
+from millstream.streams.remote import state
 from millstream.streams.remote.pickles import Pickler, open_request
 
 ABSENT = NotImplemented
@@ -16,10 +17,6 @@ Parts: TypeAlias = Mapping[int, object]
 
 Address: TypeAlias = tuple[str, str, int]
 """A part's global, its attribute if that global is a class, and its id."""
-
-_definitions: dict[str, object] = {}  # As they were sent, whatever a call has assigned since.
-_parts: dict[str, dict[str, Parts]] = {}
-_has_arrays_apart = False
 
 
 class Assignment(NamedTuple):
@@ -35,13 +32,13 @@ class Assignment(NamedTuple):
 
 
 def _assign(name: str, value: object, has_changed: bool, parts: dict[str, Parts | None]) -> None:
-    namespace = vars(sys.modules["__main__"])
-    _parts[name] = {
-        attribute: _parts[name][attribute] if each is None else each
+    namespace, had = vars(state.current.main), state.current.parts
+    had[name] = {
+        attribute: had[name][attribute] if each is None else each
         for attribute, each in parts.items()
     }
     if callable(value) or type(value) is object:
-        _definitions[name] = value
+        state.current.definitions[name] = value
     if value is ABSENT:
         namespace.pop(name, None)
     elif name.isidentifier() and (has_changed or name not in namespace):
@@ -51,12 +48,13 @@ def _assign(name: str, value: object, has_changed: bool, parts: dict[str, Parts 
 class _Unpickler(pickle.Unpickler):
     def persistent_load(self, address: Address) -> object:
         name, attribute, key = address
-        return _parts[name][attribute][key]
+        return state.current.parts[name][attribute][key]
 
 
 def assign_all(load: Callable[[type[pickle.Unpickler]], object]) -> None:
     """If one of the assignments fails to load, those before it are undone."""
-    tables: list[dict[str, Any]] = [vars(sys.modules["__main__"]), _definitions, _parts]
+    worker = state.current
+    tables: list[dict[str, Any]] = [vars(worker.main), worker.definitions, worker.parts]
     copies = [table.copy() for table in tables]
     try:
         open_request(load(_Unpickler))
@@ -72,7 +70,7 @@ class ReplyPickler(Pickler):
     """A sentinel of the script's goes back as the parent's own."""
 
     def reducer_override(self, value: Any) -> Any:
-        for name, each in _definitions.items() if type(value) is object else ():
+        for name, each in state.current.definitions.items() if type(value) is object else ():
             if each is value:
                 return _global, (name,)
         return super().reducer_override(value)
@@ -80,7 +78,8 @@ class ReplyPickler(Pickler):
 
 def explain(error: BaseException) -> None:
     """Add a note to what a call has raised, if `apart` may be the cause."""
-    if _has_arrays_apart and isinstance(error, ValueError) and "read-only" in str(error):
+    is_apart = state.current.has_arrays_apart
+    if is_apart and isinstance(error, ValueError) and "read-only" in str(error):
         error.add_note(
             "A global of the script's is a small slice of a huge array. A worker gets the slice "
             "without the rest, so both are read-only there. Make that slice a `.copy()`."
@@ -91,7 +90,7 @@ def explain(error: BaseException) -> None:
 
 
 def defined(name: str) -> Any:
-    return _definitions[name]
+    return state.current.definitions[name]
 
 
 def method_of(name: str, method: str) -> object:
@@ -99,20 +98,19 @@ def method_of(name: str, method: str) -> object:
 
 
 def new_function(code: CodeType, *rest: Any) -> FunctionType:
-    return FunctionType(code, vars(sys.modules["__main__"]), *rest)
+    return FunctionType(code, vars(state.current.main), *rest)
 
 
 def adopt(instance: object, attributes: dict[str, Any]) -> None:
     object.__setattr__(instance, "__dict__", attributes)
 
 
-def apart(make: Callable[..., Any], args: tuple[object, ...], state: object = None) -> object:
+def apart(make: Callable[..., Any], args: tuple[object, ...], contents: object = None) -> object:
     """An array that shares its memory in the parent, and here does not."""
-    global _has_arrays_apart
-    _has_arrays_apart = True
+    state.current.has_arrays_apart = True
     array = make(*args)
-    if state is not None:
-        array.__setstate__(state)
+    if contents is not None:
+        array.__setstate__(contents)
     array.flags.writeable = False
     return array
 

@@ -14,6 +14,7 @@ from millstream.base.log import log_error
 from millstream.base.native import Lock
 from millstream.streams.engine.core import next_id
 from millstream.streams.engine.engine import Engine
+from millstream.streams.engine.work import Placement
 from millstream.streams.loop.bridge import Flag
 from millstream.streams.remote.jobs import Job
 from millstream.streams.remote.options import Processes
@@ -33,6 +34,8 @@ _SHORT_LIFE = 1.0  # The seconds within which a worker's death, with no call mad
 
 class Pool:
     """Its workers start on demand. One that has been up is replaced as soon as it ends."""
+
+    placement = Placement.LOOP
 
     def __init__(
         self, engine: Engine, name: str, size: int, options: Processes, blas_threads: int | None
@@ -117,7 +120,7 @@ class Pool:
     def withdraw(self, job: Job) -> None:
         """It has been cancelled."""
         self._waiting.pop(job, None)
-        if (worker := job.worker) is not None and worker.job is job:
+        if isinstance(worker := job.worker, Worker) and worker.job is job:
             worker.hand_over()
             worker.nudge()
 

@@ -6,8 +6,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from millstream.streams.core import name_of
+from millstream.streams.engine.failure import add_note
+from millstream.streams.remote import generators
 from millstream.streams.remote.arrays import HostArray, Placed
 from millstream.streams.remote.channel import Message
+from millstream.streams.remote.failures import pickling
+from millstream.streams.remote.options import Processes
 from millstream.streams.remote.pickles import LARGE, is_importable, is_numpys, plain_request
 from millstream.streams.remote.script import Needs, ScriptPickler, name_in_script
 from millstream.streams.remote.versions import Script
@@ -47,6 +52,20 @@ def pack(request: Request, written: Sequence[HostArray] = ()) -> Packed:
     message.written = dict.fromkeys(each.span.buffer for each in placed)
     pickler.dump_request(tuple(request))
     return Packed(message, pickler.needs, placed)
+
+
+def initialize(options: Processes, number: int, call: Callable[[Packed, str], object]) -> None:
+    """Have a new worker run its initializer, if it has one. `call` is also given the name."""
+    if (initializer := options.initializer) is None:
+        return
+    name = name_of(initializer)
+    try:
+        with pickling(name):
+            packed = pack(Request(initializer, options.initargs, through=generators.initialize))
+        call(packed, name)
+    except Exception as error:
+        add_note(error, f"in the initializer of worker process {number}")
+        raise
 
 
 def pack_if_quick(request: Request, script: Script) -> Message | None:

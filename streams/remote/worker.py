@@ -8,6 +8,7 @@ at a time.
 
 import contextlib
 import contextvars
+import functools
 import math
 import pickle
 import queue
@@ -17,19 +18,20 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
+import numpy as np
+
 from millstream.base.log import log_error, logger
-from millstream.streams.core import name_of
 from millstream.streams.engine.engine import Engine
-from millstream.streams.engine.failure import Failure, add_note
+from millstream.streams.engine.failure import Failure
 from millstream.streams.engine.work import NOT_YET
-from millstream.streams.remote import generators, relay, settings
+from millstream.streams.remote import relay, settings
 from millstream.streams.remote.channel import FIRST_ASIDE, Frame, Message, Tag
-from millstream.streams.remote.failures import death, result_of, unpicklable
+from millstream.streams.remote.failures import death, pickling, result_of
 from millstream.streams.remote.jobs import Job
 from millstream.streams.remote.options import Processes
 from millstream.streams.remote.process import Process
 from millstream.streams.remote.replies import RETURNED
-from millstream.streams.remote.requests import Packed, Request, pack
+from millstream.streams.remote.requests import Packed, initialize
 from millstream.streams.remote.script import Needs
 from millstream.streams.remote.settings import Settings
 from millstream.streams.remote.versions import Script
@@ -209,7 +211,9 @@ class Worker:
     def _outcome(self, job: Job, frame: Frame) -> tuple[object, BaseException | None]:
         try:
             job.write_back()
-            return None if job.is_cancelled else job.result_of(frame), None
+            if job.is_cancelled:
+                return None, None
+            return job.result_of(frame.tag, functools.partial(frame.load, _own)), None
         except BaseException as error:
             if threading.current_thread() is not self.thread and not isinstance(error, Exception):
                 raise  # It is Ctrl-C. Only the worker's thread gets what a function has raised.
@@ -259,24 +263,15 @@ class Worker:
         self._check_wanted()
         self._process = Process(self._pool.environment(self.number))
         self._prepare(settings, Needs(), "")
-        if (initializer := self._options.initializer) is not None:
-            name = name_of(initializer)
-            try:
-                try:
-                    packed = pack(
-                        Request(initializer, self._options.initargs, through=generators.initialize)
-                    )
-                except Exception as error:
-                    raise unpicklable(name, error) from error
-                self._prepare(settings, packed.needs, name)
-                self._exchange(Tag.CALL, packed.message, name)
-            except Exception as error:
-                add_note(error, f"in the initializer of worker process {self.number}")
-                raise
+        initialize(self._options, self.number, functools.partial(self._call, settings))
         # So that it is as warm as the one that it replaces.
         (needs := Needs()).modules |= self._pool.modules
         self._prepare(settings, needs, "")
         self.came_up, self.is_up = time.monotonic(), True
+
+    def _call(self, settings: Settings, packed: Packed, name: str) -> None:
+        self._prepare(settings, packed.needs, name)
+        self._exchange(Tag.CALL, packed.message, name)
 
     def _serve(self) -> None:
         self._hand_back()
@@ -332,11 +327,9 @@ class Worker:
 
     def _prepare(self, settings: Settings, needs: Needs, name: str) -> None:
         """Bring the process up to date for a call. No cancellation cuts this short."""
-        try:
+        with pickling(name):
             update = self._script.lacks(needs)
             assignments = update.pack() if update.assignments else None
-        except Exception as error:
-            raise unpicklable(name, error) from error
         if settings is not self._settings or update.modules:
             (message := Message()).write(pickle.dumps((settings, sorted(update.modules))))
             self._exchange(Tag.PREPARE, message, name)
@@ -423,6 +416,11 @@ class Worker:
                 self._pool.name,
             )
         return process.end()
+
+
+def _own(shared: memoryview) -> memoryview:
+    """NumPy asks for huge pages, which makes this twice as quick as a `bytearray` would be."""
+    return np.frombuffer(shared, np.uint8).copy().data
 
 
 @contextlib.contextmanager

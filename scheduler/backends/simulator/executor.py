@@ -14,6 +14,7 @@ from millstream.memory.core import Storage
 from millstream.scheduler.backends.simulator.workers import Workers
 from millstream.scheduler.backends.simulator.world import Move, World
 from millstream.scheduler.transports.exchange import Exchange
+from millstream.streams.checks import deadlock
 from millstream.streams.engine.core import Executor, Node
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure
@@ -39,6 +40,7 @@ class Simulator(Executor):
         )
         # For memory that still had users when it was handed on: what to do at its next first use.
         self.before_use: dict[Storage, Callable[[], None]] = {}
+        self.has_values = world.shapes is None
         self._world = world
         self._behind: dict[Node, list[Node]] = {}  # The issued tasks that are ordered after it.
         self._workers = Workers(world, world.workers) if world.workers else None
@@ -136,8 +138,15 @@ class Simulator(Executor):
         return PENDING
 
     def _offer_end(self, node: Node, result: object, error: BaseException | None) -> None:
-        end = functools.partial(self.engine.resolve, result=result, error=error)
-        self._world.offer(Move("end", node, end), 0)
+        self.end_later(node, functools.partial(self.engine.resolve, node, result, error))
+
+    def end_later(self, node: Node, end: Callable[[], None]) -> None:
+        self._world.offer(Move("end", node, lambda _: end()), 0)
+
+    def kills_worker(self, node: Node, when: str, error: Exception) -> bool:
+        if struck := self._world.strikes("die", f"kill the process {when} {deadlock.name(node)}"):
+            self._world.dealt(error)
+        return struck
 
     @trio.lowlevel.disable_ki_protection
     def _call(self, node: Node) -> object:
@@ -145,7 +154,11 @@ class Simulator(Executor):
             return self._fail_or_call(node)
         if self._world.shapes and node.placement <= Placement.DEVICE and node.kind is Kind.KERNEL:
             return None
-        return self.engine.call_as_worker(self._fail_or_call, node)
+        started = node.started  # A call in a process notes its own start, after its cost is paid.
+        try:
+            return self.engine.call_as_worker(self._fail_or_call, node)
+        finally:
+            node.started = started
 
     def _fail_or_call(self, node: Node) -> object:
         if (error := self._world.fault(node)) is not None:

@@ -74,6 +74,13 @@ class World(abc.ABC):
         """An error for this task to fail with, in place of running."""
         return None
 
+    def strikes(self, kind: Literal["die"], what: str) -> bool:
+        """Whether a fault of that kind strikes at this chance. `what` is for the report."""
+        return False
+
+    def dealt(self, error: BaseException) -> None:  # noqa: B027
+        """The program gets this error because a fault has struck."""
+
     def allocating(self, site: Site) -> None:  # noqa: B027
         """A buffer is about to get memory. May raise OutOfMemoryError."""
 

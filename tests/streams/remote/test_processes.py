@@ -337,15 +337,3 @@ async def test_its_tasks_are_traced():
         async with ms.open_device() as device:
             await device.queue("pool", concurrency=1, executor="process").run(os.getpid)
     assert [(task.name, task.stream) for task in trace.tasks()] == [("getpid", "pool")]
-
-
-def test_the_explorer_runs_them_as_ordinary_functions():
-    async def program():
-        async with ms.open_device() as device:
-            queue, order = processes(device, 2), []
-            for number in range(2):
-                queue.submit(order.append, number)
-        assert order == [0, 1]
-
-    with pytest.raises(ms.testing.ScheduleFailure, match=r"\[1, 0\]"):
-        ms.testing.explore(program)

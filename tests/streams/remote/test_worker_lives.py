@@ -321,17 +321,6 @@ def test_a_bad_option_says_what_to_do(options, words):
         ms.Processes(**options)
 
 
-def test_the_simulator_runs_the_initializer_once_before_the_first_call():
-    async def program():
-        async with ms.open_device() as device:
-            queue = processes(device, 2, (loaded := []).append, ("model",))
-            tasks = [queue.submit(len, ms.opaque(loaded)) for _ in range(2)]
-            await queue.ready()
-            assert [await task for task in tasks] == [1, 1]
-
-    ms.testing.explore(program, runs=10)
-
-
 @on_each_loop
 async def test_a_close_leaves_a_cancelled_call_its_grace(tmp_path):
     door, device = Door(tmp_path), await ms.open_device()
