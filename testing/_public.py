@@ -1,6 +1,7 @@
 """Every name that `millstream.testing` exports."""
 
 from millstream.scheduler.backends.simulator.costs import CostInfo, CostModel
+from millstream.testing.cancellation import cancellable
 from millstream.testing.errors import InjectedFault, LeakError, ReplayDiverged, ScheduleFailure
 from millstream.testing.explorer import Exploration, explore, replay
 from millstream.testing.pauses import pause
@@ -19,6 +20,7 @@ __all__ = [
     "ScheduleFailure",
     "Simulation",
     "Step",
+    "cancellable",
     "explore",
     "pause",
     "replay",

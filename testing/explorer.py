@@ -34,7 +34,7 @@ from millstream.tracing.trace import Trace, trace
 T = TypeVar("T")
 
 _FAULTS: tuple[Fault, ...] = get_args(Fault)
-_LONGEST_STRING = 64
+_LONGEST_STRING = 100
 _MOST_TRACED = 100_000
 
 
@@ -174,7 +174,7 @@ def _failure(
 ) -> ScheduleFailure:
     schedule = found.taken if found.waited_outside else Shrinker(program, found).shrink()
     if seeded is not None and len(str(schedule)) > _LONGEST_STRING:
-        schedule = attrs.evolve(found.taken, choices=seeded)
+        schedule = attrs.evolve(found.taken, choices=seeded, answers={})
     story = Story()
     with trace(last=_MOST_TRACED) as recorded:
         again = Trial(schedule, schedule.policy(), story).run(program)

@@ -3,7 +3,7 @@
 import bisect
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from millstream.base.sites import quote
 from millstream.scheduler.backends.simulator.world import Move
@@ -105,19 +105,30 @@ class TimerStep(Step):
         return 3
 
 
+Place: TypeAlias = tuple[int, int]
+"""An actor, and how many questions it has had. Other actors' steps seldom change that."""
+
+
+class Question(NamedTuple):
+    """A call of `Director.choose`."""
+
+    place: Place
+    describe: Callable[[int], str]
+    rare: bool
+
+
 class Option(Step):
     """One way for the step that is being taken to go on. The first is the plainest."""
 
-    __slots__ = ("rare",)
-    subject: Callable[[int], str]
+    __slots__ = ()
+    subject: Question
 
-    def __init__(self, actor: int, number: int, describe: Callable[[int], str], rare: bool) -> None:
-        super().__init__(actor, (4, number), describe)
-        self.rare = rare
+    def __init__(self, question: Question, number: int) -> None:
+        super().__init__(question.place[0], (4, number), question)
 
     def __str__(self) -> str:
         number = self._order[1]
-        return self.subject(number) if number else "nothing out of the ordinary"
+        return self.subject.describe(number) if number else "nothing out of the ordinary"
 
 
 _order = operator.attrgetter("_order")

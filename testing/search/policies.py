@@ -1,12 +1,14 @@
 """Ways to choose the next step."""
 
+import abc
+import itertools
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-from millstream.testing.steps import CallbackStep, Option, Step, TaskStep
+from millstream.testing.steps import CallbackStep, Option, Place, Step, TaskStep
 
-_SCALES = 7
+_SCALES = 6
 
 
 @runtime_checkable
@@ -23,38 +25,53 @@ class Policy(Protocol):
 # Of a generator's methods only `random` is promised to give the same values in every Python.
 
 
-class _Sampler:
+class Sampler(abc.ABC):
     """Chooses at random. Subclasses differ in how they order steps."""
+
+    span = 0  # The most questions with rare options that any actor has had in one run.
 
     def begin(self, seed: int) -> bool:
         self._random = random.Random(seed).random
-        self._rates: dict[int, float] = {}  # How often each actor takes a rare option.
+        self._span = self.span
+        self._series: dict[int, Iterator[bool]] = {}
         return True
 
     def choose(self, steps: Sequence[Step]) -> int:
         first = steps[0]
         if type(first) is not Option:
             return self._next(steps)
+        if not first.subject.rare:
+            return int(self._random() * len(steps))
+        if first.actor not in self._series:
+            self._series[first.actor] = self._departures()
+        departs = next(self._series[first.actor])
+        return 1 + int(self._random() * (len(steps) - 1)) if departs else 0
+
+    def _departures(self) -> Iterator[bool]:
+        """Whether one actor takes each rare option that it is offered.
+
+        Half take one, anywhere in the longest series so far. The rest take them at a rate of any
+        scale, which suits short series, and bugs that need several.
+        """
         draw = self._random
-        if not first.rare:
-            return int(draw() * len(steps))
-        # Nothing says how long a series of chances will be, so each scale is as likely as any.
-        if first.actor not in self._rates:
-            self._rates[first.actor] = 0.5 ** (1 + int(draw() * _SCALES))
-        return 1 + int(draw() * (len(steps) - 1)) if draw() < self._rates[first.actor] else 0
+        target = 1 + int(draw() * self._span) if self._span and draw() < 0.5 else None
+        rate = 0.5 ** (1 + int(draw() * _SCALES))
+        for count in itertools.count(1):
+            self.span = max(self.span, count)
+            yield draw() < rate if target is None else count == target
 
-    def _next(self, steps: Sequence[Step]) -> int:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _next(self, steps: Sequence[Step]) -> int: ...
 
 
-class Uniform(_Sampler):
+class Uniform(Sampler):
     """Any step is as likely as any other."""
 
     def _next(self, steps: Sequence[Step]) -> int:
         return int(self._random() * len(steps)) if len(steps) > 1 else 0
 
 
-class Priorities(_Sampler):
+class Priorities(Sampler):
     """Probabilistic concurrency testing (PCT).
 
     Each actor draws a priority and the highest always goes, but at up to three random points the
@@ -93,7 +110,7 @@ class Priorities(_Sampler):
         return leader
 
 
-class Lags(_Sampler):
+class Lags(Sampler):
     """The loop is quick, and each thing that it waits for takes a random time of its own.
 
     Such a step draws a priority that it keeps, so one in every n + 1 is overtaken by n others.
@@ -114,10 +131,14 @@ class Lags(_Sampler):
 
 
 class Script:
-    """Takes the first step, but at the choices listed, which are numbered from 0."""
+    """Takes the first step, but at the choices listed, which are numbered from 0.
 
-    def __init__(self, choices: Mapping[int, int]) -> None:
+    Likewise it takes the first option, but for the answers listed.
+    """
+
+    def __init__(self, choices: Mapping[int, int], answers: Mapping[Place, int]) -> None:
         self._choices = choices
+        self._answers = answers
 
     def begin(self, seed: int) -> bool:
         self._number = -1
@@ -126,5 +147,7 @@ class Script:
     def choose(self, steps: Sequence[Step]) -> int:
         if len(steps) == 1:
             return 0
+        if type(first := steps[0]) is Option:
+            return min(self._answers.get(first.subject.place, 0), len(steps) - 1)
         self._number += 1
         return min(self._choices.get(self._number, 0), len(steps) - 1)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from millstream.testing.search.exhaustive import Exhaustive
-from millstream.testing.search.policies import Lags, Policy, Priorities, Uniform
+from millstream.testing.search.policies import Lags, Policy, Priorities, Sampler, Uniform
 from millstream.testing.search.schedules import Incident, IncidentKind, Seeded
 
 STRATEGIES = ("mixed", "random", "pct", "exhaustive")
@@ -58,9 +58,9 @@ class Search:
             if not policy.begin(seed):
                 return
             seeded = None
-            if isinstance(policy, Uniform | Priorities | Lags):
+            if isinstance(policy, Sampler):
                 horizon = policy.horizon if isinstance(policy, Priorities) else None
-                seeded = Seeded(seed, horizon, isinstance(policy, Lags))
+                seeded = Seeded(seed, horizon, isinstance(policy, Lags), policy.span)
             like_cpu = seeded is not None and seed % _CPU_EVERY == 0
             yield Attempt(policy, frozenset(self._incidents()), seeded, like_cpu)
 

@@ -6,8 +6,10 @@ Form 0 lists the choices that aren't the first step, each as a gap and a positio
 uniform policy's seed, form 2 is the seed and the horizon of PCT, and form 3 is the seed of `Lags`.
 
 Later versions have one more number in front, a set of flags. In version 2, 1 is `like_cpu`. Version
-3 adds 2 for asyncio, 4 for jitter and 8 for other delays, which form 3 needs. In version 4, a run
-has more places where it makes a choice.
+3 adds 2 for asyncio, 4 for jitter and 8 for other delays, which form 3 needs. In version 4 a run
+also takes options. After the incidents come the program's digest, and a count of the answers that
+aren't the first option, with the actor, the ordinal and the position of each. An actor n is written
+as 2n, or as -2n - 1 if it is negative. The forms with a seed end with the policy's span.
 """
 
 import base64
@@ -21,7 +23,8 @@ import attrs
 from millstream.base.errors import UsageError
 from millstream.testing.loops.protocol import VERSION, Fault, LoopName
 from millstream.testing.run.stage import Ordering
-from millstream.testing.search.policies import Lags, Policy, Priorities, Script, Uniform
+from millstream.testing.search.policies import Lags, Policy, Priorities, Sampler, Script, Uniform
+from millstream.testing.steps import Place
 
 MAX_STEPS = 200_000
 
@@ -45,6 +48,7 @@ class Seeded(NamedTuple):
     seed: int
     horizon: int | None  # Of PCT.
     lags: bool = False
+    span: int = 0  # See `Sampler`.
 
 
 @attrs.frozen(kw_only=True)
@@ -58,29 +62,36 @@ class Schedule:
     delays: bool = False  # Whether the search has met any pause, late sleep or thread.
     incidents: frozenset[Incident] = frozenset()
     choices: Mapping[int, int] | Seeded = attrs.field(factory=dict)
+    answers: Mapping[Place, int] = attrs.field(factory=dict)  # None is listed beside a seed.
     fingerprint: int = 0  # Of the steps that the run took.
+    digest: int = 0  # Of the program, if it failed.
 
     def policy(self) -> Policy:
         """One that makes these choices, ready for a run."""
         choices = self.choices
-        policy: Policy
-        if isinstance(choices, Seeded):
-            policy = Lags() if choices.lags else Uniform()
-            policy = policy if choices.horizon is None else Priorities(choices.horizon)
-            policy.begin(choices.seed)
-        else:
-            policy = Script(choices)
-            policy.begin(0)
-        return policy
+        if not isinstance(choices, Seeded):
+            script = Script(choices, self.answers)
+            script.begin(0)
+            return script
+        sampler: Sampler = Lags() if choices.lags else Uniform()
+        sampler = sampler if choices.horizon is None else Priorities(choices.horizon)
+        sampler.span = choices.span
+        sampler.begin(choices.seed)
+        return sampler
 
     def __str__(self) -> str:
         limit = 0 if self.max_steps == MAX_STEPS else self.max_steps
         numbers = [_ORDERINGS.index(self.ordering), limit, self.fingerprint, len(self.incidents)]
         for kind, ordinal in sorted(self.incidents):
             numbers += _KINDS.index(kind), ordinal
+        if self.version >= 4:
+            numbers += self.digest, len(self.answers)
+            for (actor, ordinal), answer in sorted(self.answers.items()):
+                numbers += max(2 * actor, -2 * actor - 1), ordinal, answer
         if isinstance(self.choices, Seeded):
-            seed, horizon, lags = self.choices
+            seed, horizon, lags, span = self.choices
             numbers += (3 if lags else 1, seed) if horizon is None else (2, seed, horizon)
+            numbers += [span] * (self.version >= 4)
         else:
             numbers.append(0)
             for previous, number in itertools.pairwise([0, *sorted(self.choices)]):
@@ -114,14 +125,20 @@ class Schedule:
     def _read(cls, version: int, flags: int, numbers: Iterator[int]) -> "Schedule":
         ordering, limit, fingerprint, count = itertools.islice(numbers, 4)
         incidents = [Incident(_KINDS[next(numbers)], next(numbers)) for _ in range(count)]
+        digest, count = itertools.islice(numbers, 2) if version >= 4 else (0, 0)
+        answers = {}
+        for _ in range(count):
+            actor, ordinal, answer = itertools.islice(numbers, 3)
+            answers[~(actor // 2) if actor % 2 else actor // 2, ordinal] = answer
         form, *rest = numbers
+        span = rest.pop() if form and version >= 4 else 0
         choices: Mapping[int, int] | Seeded
         if form == 0:
             choices = dict(zip(itertools.accumulate(rest[::2]), rest[1::2], strict=True))
         elif form == len(rest) <= 2:
-            choices = Seeded(rest[0], rest[1] if form == 2 else None)
+            choices = Seeded(rest[0], rest[1] if form == 2 else None, span=span)
         elif form == 3 and len(rest) == 1 and flags & _DELAYS:
-            choices = Seeded(rest[0], None, lags=True)
+            choices = Seeded(rest[0], None, lags=True, span=span)
         else:
             raise ValueError(form)
         return cls(
@@ -134,7 +151,9 @@ class Schedule:
             delays=bool(flags & _DELAYS),
             incidents=frozenset(incidents),
             choices=choices,
+            answers=answers,
             fingerprint=fingerprint,
+            digest=digest,
         )
 
 

@@ -3,11 +3,12 @@
 import itertools
 import traceback
 from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
 
 import attrs
 
 from millstream.testing.run.stage import Program, leaves
-from millstream.testing.search.schedules import Incident, Schedule
+from millstream.testing.search.schedules import Schedule
 from millstream.testing.search.trial import Trial
 
 # Counted, not timed, so that one seed always gives one schedule.
@@ -36,18 +37,34 @@ class Shrinker:
 
     def shrink(self) -> Schedule:
         self._drop_incidents()
+        self._attempt({})
+        self._drop_answers()
         # Most bugs need one step held back. Looking for it is far quicker than paring down a
         # random walk, in which each choice depends on all those before it.
         if not (self._attempt({}) or any(map(self._attempt, self._single_holds()))):
             self._drop_choices()
             self._lower_choices()
             self._drop_choices()
+        self._drop_answers()
         self._drop_incidents()
         return self.best
 
     def _drop_incidents(self) -> None:
         for incident in sorted(self.best.incidents):
-            self._attempt(self._choices(), self.best.incidents - {incident})
+            self._attempt(self._choices(), incidents=self.best.incidents - {incident})
+
+    def _drop_answers(self) -> None:
+        """Take them all out, then halves and so on, for a third of the runs at most."""
+        size, last = 2 * len(self.best.answers), len(self._tried) + self._runs // 3
+        while size := size // 2:
+            places = sorted(self.best.answers)
+            for start in range(0, len(places), size):
+                if len(self._tried) > last:
+                    return
+                gone = places[start : start + size]
+                kept = {at: each for at, each in self.best.answers.items() if at not in gone}
+                # An answer changes what follows, so choices that were made after it may be wrong.
+                self._attempt({}, answers=kept) or self._attempt(self._choices(), answers=kept)
 
     def _choices(self) -> Mapping[int, int]:
         assert isinstance(self.best.choices, Mapping)
@@ -83,21 +100,18 @@ class Shrinker:
             holds = ({number: position} for position in (1, 2) for number in numbers)
             yield from itertools.islice(holds, self._runs // 2)
 
-    def _attempt(
-        self, choices: Mapping[int, int], incidents: frozenset[Incident] | None = None
-    ) -> bool:
+    def _attempt(self, choices: Mapping[int, int], **changes: Any) -> bool:
         """Adopt the schedule if it fails in the same way, and is plainer."""
-        incidents = self.best.incidents if incidents is None else incidents
-        key = frozenset(choices.items()), incidents
+        schedule = attrs.evolve(self.best, choices=choices, **changes)
+        key = frozenset(choices.items()), frozenset(schedule.answers.items()), schedule.incidents
         if key in self._tried or len(self._tried) >= self._runs or self._steps > _MOST_STEPS:
             return False
         self._tried.add(key)
-        schedule = attrs.evolve(self.best, choices=choices, incidents=incidents)
         trial = Trial(schedule, schedule.policy()).run(self._program)
         self._steps += trial.steps
         if symptom(trial) != self._symptom or _rank(trial.taken) >= _rank(self.best):
             return False
-        self.best = trial.taken
+        self.best, self._forks = trial.taken, trial.forks
         return True
 
 
@@ -107,4 +121,5 @@ def _weight(choices: Mapping[int, int]) -> int:
 
 def _rank(schedule: Schedule) -> tuple[int, int, int]:
     assert isinstance(schedule.choices, Mapping)
-    return len(schedule.incidents), len(schedule.choices), _weight(schedule.choices)
+    departures = len(schedule.choices) + len(schedule.answers)
+    return len(schedule.incidents), departures, _weight(schedule.choices)

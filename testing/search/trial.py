@@ -34,6 +34,8 @@ from millstream.testing.steps import (
     DeviceStep,
     Lineup,
     Option,
+    Place,
+    Question,
     Step,
     TaskStep,
     TimerStep,
@@ -84,6 +86,8 @@ class Trial(Stage):
         self._story = story
         self._limit = schedule.max_steps
         self._choices: dict[int, int] = {}
+        self._answers: dict[Place, int] = {}
+        self._asked = collections.Counter[int]()
         self._incidents = set(schedule.incidents)  # Those yet to happen.
         self.fingerprint = 0
         self._audit = Audit()
@@ -113,6 +117,7 @@ class Trial(Stage):
             incidents=self._schedule.incidents - self._incidents,
             delays=self.met_delays,
             choices=self._choices,
+            answers=self._answers,
             fingerprint=self.fingerprint,
         )
 
@@ -308,11 +313,13 @@ class Trial(Stage):
         count = len(steps)
         if position not in range(count):
             raise UsageError(f"choose() must return a position among {count} steps: {position!r}.")
+        if type(steps[0]) is Option:
+            return position
         if count > 1:
             if position:
                 self._choices[self.forks] = position
             self.forks += 1
-        if self._story is not None and type(steps[0]) is not Option:
+        if self._story is not None:
             self._story.chose(self.steps + 1, steps, position)
         return position
 
@@ -321,9 +328,12 @@ class Trial(Stage):
             return 0
         if self._footprints is not None:
             self._footprints.saw_everything()
-        answer = self._ask([Option(self._actor, each, describe, rare) for each in range(count)])
+        question = Question((self._actor, self._asked[self._actor]), describe, rare)
+        self._asked[self._actor] += 1
+        answer = self._ask([Option(question, each) for each in range(count)])
         self.fingerprint = (self.fingerprint * 1_000_003 + answer + 1) % 268_435_399
         if answer:
+            self._answers[question.place] = answer
             self._tell(describe(answer))
         return answer
 

@@ -19,7 +19,9 @@ schedules = st.builds(
         st.builds(Incident, st.sampled_from(["collect", "fail", "cancel", "memory"]), numbers)
     ),
     choices=st.dictionaries(numbers, numbers)
-    | st.builds(Seeded, numbers, st.none() | numbers, st.just(False)),
+    | st.builds(Seeded, numbers, st.none() | numbers, st.just(False), numbers),
+    answers=st.dictionaries(st.tuples(st.integers(-500, 500), numbers), numbers),
+    digest=numbers,
     fingerprint=numbers,
 )
 

@@ -76,7 +76,8 @@ class AsyncioLoop(Tasks, Failures, Threads, World, Loop):
         self._timers: list[tuple[float, int, _Timer]] = []  # A heap.
         self._overdue = 0  # How many timers in a row have been set for a time already reached.
         self._engaged = False  # Whether the director has a turn of ours, or one is being taken.
-        self._serials = itertools.count()
+        self._serials = itertools.count(1)
+        self._doomed: set[object] = set()  # Tasks to cancel just before their next turns.
         self._swept: dict[int, int] = {}  # See `cancel_in_order`.
         self._generators = weakref.WeakKeyDictionary[AsyncGenerator[Any], None]()
         self._bell = threading.Event()
@@ -186,6 +187,9 @@ class AsyncioLoop(Tasks, Failures, Threads, World, Loop):
     def _take(self, handle: _Handle) -> None:
         self._pop()
         task = task_of(handle)
+        if task is not None and self._doomed and task in self._doomed:
+            self._doomed.remove(task)
+            task.cancel()
         try:
             if not handle.cancelled():
                 handle._run()
@@ -244,6 +248,9 @@ class AsyncioLoop(Tasks, Failures, Threads, World, Loop):
         return type(error) in kinds and any(words in str(error) for words in _WITHOUT_A_LOOP)
 
     # For its tasks.
+
+    def cancel_as_it_wakes(self, task: asyncio.Task[Any]) -> None:
+        self._doomed.add(task)
 
     def cancel_in_order(self, number: int, cancel: Callable[[], bool]) -> bool:
         """What that schedules goes before what has just been so scheduled for younger tasks."""
