@@ -4,6 +4,7 @@ import abc
 import contextlib
 import math
 import threading
+import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -114,6 +115,14 @@ class Loop(abc.ABC):
     @abc.abstractmethod
     def rouse(self) -> None:
         """From another thread: have the loop ask its director again."""
+
+    def has_this_thread(self) -> bool:
+        """From any other thread: whether it is in step with the run, and so shares its clock."""
+        return False
+
+    def sleep_on_thread(self, seconds: float) -> None:
+        """What `time.sleep` does on such a thread."""
+        time.sleep(seconds)
 
     @abc.abstractmethod
     def tasks(self) -> list[Any]:

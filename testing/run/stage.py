@@ -29,6 +29,7 @@ from millstream.testing.loops.asyncio.loop import AsyncioLoop
 from millstream.testing.loops.protocol import VERSION, Delay, Fault, Loop, LoopName, Turn
 from millstream.testing.loops.trio_loop import TrioLoop
 from millstream.testing.report.tasks import standstill
+from millstream.testing.run.clocks import virtual_time
 
 T = TypeVar("T")
 Program: TypeAlias = Callable[[], Awaitable[Any]]
@@ -131,8 +132,10 @@ class Stage(World):
     def perform(self, program: Program) -> None:
         self._thread = threading.get_ident()
         self._threads = set(threading.enumerate())
+        main = functools.partial(self._main, program)
         try:
-            contextvars.copy_context().run(self.loop.run, functools.partial(self._main, program))
+            with virtual_time(self, self.loop) if self.version >= 4 else contextlib.nullcontext():
+                contextvars.copy_context().run(self.loop.run, main)
         finally:
             stages.pop(getattr(self.loop, "bridge", None), None)  # type: ignore[arg-type]
             for device in [each for each in ambient.open_devices if each.engine in self._engines]:

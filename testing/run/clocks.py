@@ -1,0 +1,103 @@
+"""The time and the random numbers that a program sees during a run."""
+
+import datetime
+import functools
+import math
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from millstream.base.contexts import bracket
+from millstream.testing.loops.protocol import Director, Loop
+from millstream.testing.places import package
+from millstream.testing.run import diversions
+from millstream.testing.takeovers import Takeover
+
+_EPOCH = datetime.datetime(2025, 1, 1, tzinfo=datetime.UTC).timestamp()
+_ORIGINS = {"monotonic": 0.0, "perf_counter": 0.0, "time": _EPOCH}
+_KEEP_REAL_TIME = sys.stdlib_module_names | {"_pytest", "millstream", "trio"}
+_CLOCK_NAMES = frozenset({"_time", *_ORIGINS, *(f"{name}_ns" for name in _ORIGINS)})
+
+
+@bracket
+def virtual_time(director: Director, loop: Loop) -> Iterator[None]:
+    """Within this, the run's threads tell the time by its clock, and `random` is seeded."""
+    state = random.getstate()
+    random.seed(0)
+    with _takeover.by(_Clocks(director, loop), loop.has_this_thread):
+        yield
+    random.setstate(state)
+
+
+class _Clock:
+    """Like a real clock, it never shows one time twice, nor less than has passed.
+
+    So a program may divide by a duration, spin until a deadline, or check how long it has slept.
+    """
+
+    def __init__(self, origin: float) -> None:
+        self._read_at, self._shown = -1.0, origin - 1
+        self._tick = 0.0  # What a reading takes: at first next to nothing, and in a spin 1 µs.
+
+    def read(self, seconds: float) -> float:
+        self._tick = min(self._tick + 1e-9, 1e-6)
+        passed, self._read_at = seconds - self._read_at or self._tick, seconds
+        passed = max(passed, round(passed, 9))  # In floats, 0.7 + 0.1 - 0.7 is less than 0.1.
+        shown = self._shown + passed
+        self._shown = shown if shown - self._shown >= passed else math.nextafter(shown, math.inf)
+        return self._shown
+
+
+class _Clocks:
+    def __init__(self, director: Director, loop: Loop) -> None:
+        self._director, self._loop = director, loop
+        self._home = threading.get_ident()
+        self._clocks = {name: _Clock(origin) for name, origin in _ORIGINS.items()}
+        self._blocked = 0.0  # The seconds for which `time.sleep` has held up the loop's thread.
+
+    def stand_in(self, name: str, owner: Any) -> Callable[..., object]:
+        if name == "sleep":
+            return self._sleep
+        if name == "now":
+            return lambda tz=None: owner.fromtimestamp(self._read("time"), tz)
+        if name == "utcnow":
+            return lambda: owner.now(datetime.UTC).replace(tzinfo=None)
+        if name.endswith("_ns"):
+            return lambda: round(self._read(name.removesuffix("_ns")) * 1e9)
+        return functools.partial(self._read, name)
+
+    def _read(self, name: str) -> float:
+        return self._clocks[name].read(self._director.seconds + self._blocked)
+
+    def _sleep(self, seconds: float) -> None:
+        if threading.get_ident() != self._home:
+            self._loop.sleep_on_thread(seconds)
+            return
+        time.sleep(seconds)  # A thread outside the run may need the time.
+        self._blocked += seconds
+
+
+def _find_stand_in(name: str, owner: object) -> Callable[..., object] | None:
+    clocks = _takeover.owner()
+    if clocks is None or _needs_real_time(sys._getframe().f_back):
+        return None
+    return clocks.stand_in(name, owner)
+
+
+def _needs_real_time(caller: FrameType | None) -> bool:
+    """Whether it is machinery that times real waits, as `queue.Queue.get` does.
+
+    Its code must name a clock, or it only makes a call for the program, as `to_thread` does.
+    """
+    return caller is None or (
+        package(caller) in _KEEP_REAL_TIME and not _CLOCK_NAMES.isdisjoint(caller.f_code.co_names)
+    )
+
+
+_takeover = Takeover[_Clocks](
+    functools.partial(diversions.divert, _find_stand_in), diversions.restore
+)
