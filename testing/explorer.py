@@ -159,8 +159,7 @@ def _explore(
         ).run(program)
         if trial.failed:
             return _failure(program, trial, attempt.seeded, made, trace_dir)
-        search.chances |= trial.chances
-        search.met_delays = trial.met_delays
+        search.learn(trial)
         fingerprints.add(trial.fingerprint)
     return Exploration(made, len(fingerprints), exhausted=True)
 

@@ -78,7 +78,7 @@ class _Timed(Stage):
         return self._now
 
     def advance_to(self, seconds: float) -> None:
-        self.seconds = seconds
+        super().advance_to(seconds)
         self._now = max(self._now, round(seconds * 1e9))
 
     def returned(self) -> None:

@@ -12,6 +12,9 @@ from millstream.testing.causality import Footprint
 from millstream.testing.loops.protocol import Delay, Loop, Turn
 from millstream.testing.places import whereabouts
 
+LOOP, CLOCK = 0, 1
+"""As actors. Streams have the numbers above, and tasks, threads and connections those below."""
+
 _VERBS = {
     "issue": "the issue",
     "complete": "the completion",
@@ -97,6 +100,9 @@ class DelayStep(Step):
 class TimerStep(Step):
     __slots__ = ()
     subject: float
+
+    def __init__(self, deadline: float) -> None:
+        super().__init__(CLOCK, (3, 0), deadline)
 
     def __str__(self) -> str:
         return f"the clock reaching {self.subject:g} s"

@@ -148,8 +148,8 @@ class Loop(abc.ABC):
     def next_deadline(self) -> float: ...
 
     @abc.abstractmethod
-    def has_timeout(self) -> bool:
-        """Whether any timer is set, other than a sleep's."""
+    def next_timeout(self) -> float:
+        """The earliest deadline that is not a sleep's."""
 
     @abc.abstractmethod
     def outside(self, threads: Collection[threading.Thread]) -> Outside:

@@ -7,6 +7,7 @@ queue that hands over one task at a time.
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from typing import Any
@@ -93,12 +94,14 @@ class TrioLoop(Loop, trio.abc.Clock):
         deadline: float = self._runner.deadlines.next_deadline()
         return deadline
 
-    def has_timeout(self) -> bool:
+    def next_timeout(self) -> float:
         sleeps = {task._cancel_status._scope for task in self._runner.tasks if _sleeps(task)}
-        return any(
-            deadline == scope._registered_deadline and scope not in sleeps
+        deadlines = (
+            deadline
             for deadline, _, scope in self._runner.deadlines._heap
+            if deadline == scope._registered_deadline and scope not in sleeps
         )
+        return min(deadlines, default=math.inf)
 
     def outside(self, threads: Collection[threading.Thread]) -> Outside:
         if trio.to_thread.current_default_thread_limiter().borrowed_tokens:

@@ -218,7 +218,13 @@ class Stage(World):
         return 0
 
     def advance_to(self, seconds: float) -> None:
-        self.seconds = seconds
+        """Move the clock to a deadline.
+
+        It goes a hair further where rounding could make a sleep seem to have ended early.
+        """
+        now = self.seconds
+        is_exact = not now or not (now * 1024 % 1 or seconds * 1024 % 1) or self.version < 4
+        self.seconds = max(now, seconds if is_exact else seconds + 4 * math.ulp(seconds))
 
     def _expects_outside(self, *, has_timer: bool) -> bool:
         """Whether to wait, in real time, for something that no schedule governs."""

@@ -9,6 +9,7 @@ from typing import Protocol, runtime_checkable
 from millstream.testing.steps import CallbackStep, Option, Place, Step, TaskStep
 
 _SCALES = 6
+_LEAST_SPAN = 4
 
 
 @runtime_checkable
@@ -54,7 +55,7 @@ class Sampler(abc.ABC):
         scale, which suits short series, and bugs that need several.
         """
         draw = self._random
-        target = 1 + int(draw() * self._span) if self._span and draw() < 0.5 else None
+        target = 1 + int(draw() * max(self._span, _LEAST_SPAN)) if draw() < 0.5 else None
         rate = 0.5 ** (1 + int(draw() * _SCALES))
         for count in itertools.count(1):
             self.span = max(self.span, count)

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from millstream.testing.search.exhaustive import Exhaustive
+from millstream.testing.search.incidents import Incident, IncidentKind
 from millstream.testing.search.policies import Lags, Policy, Priorities, Sampler, Uniform
-from millstream.testing.search.schedules import Incident, IncidentKind, Seeded
+from millstream.testing.search.schedules import Seeded
+from millstream.testing.search.trial import Trial
 
 STRATEGIES = ("mixed", "random", "pct", "exhaustive")
 
@@ -24,7 +26,7 @@ class Attempt(NamedTuple):
 
 
 class Search:
-    """Yields attempts until none is left. The caller keeps `chances` and `met_delays` current."""
+    """Yields attempts until none is left. Have it `learn` from each before taking the next."""
 
     def __init__(
         self,
@@ -35,10 +37,24 @@ class Search:
     ) -> None:
         self.chances = collections.Counter[IncidentKind]()  # The most that any run has had.
         self.met_delays = False
+        self._takes_time = False  # Whether the program has waits whose lengths a timeout relies on.
         self._strategy = strategy
         self._random = random.Random(f"{seed}").random
         self.faults = faults
         self.isolated_ranks = isolated_ranks
+
+    def learn(self, trial: Trial) -> None:
+        self.chances |= trial.incidents.chances
+        self.met_delays = trial.met_delays
+        if not any(kind == "stall" for kind, _ in trial.taken.incidents):
+            self._takes_time |= trial.seconds > 0 or trial.clock.met_bounds
+
+    def _kinds(self) -> list[IncidentKind]:
+        """Those of the incidents to try, besides collections."""
+        kinds = list(self.faults)
+        if isinstance(self._strategy, str) and not self._takes_time:
+            kinds.append("stall")
+        return [kind for kind in kinds if self.chances[kind]]
 
     def __iter__(self) -> Iterator[Attempt]:
         if self._strategy == "exhaustive":
@@ -68,8 +84,7 @@ class Search:
         for _ in range(self._below(3)):
             yield Incident("collect", self._below(self.chances["collect"]))
         # One fault at most, so that its effects aren't hidden by another's. Some runs have none.
-        kinds = [kind for kind in self.faults if self.chances[kind]]
-        if kinds and self._below(8):
+        if (kinds := self._kinds()) and self._below(8):
             kind = kinds[self._below(len(kinds))]
             yield Incident(kind, self._below(self.chances[kind]))
 
@@ -78,7 +93,7 @@ class Search:
 
     def _every_order(self) -> Iterator[Attempt]:
         yield from _orders(frozenset())
-        for kind, chances in [(kind, self.chances[kind]) for kind in self.faults]:
+        for kind, chances in [(kind, self.chances[kind]) for kind in self._kinds()]:
             for ordinal in range(chances):
                 yield from _orders(frozenset([Incident(kind, ordinal)]))
 

@@ -16,30 +16,31 @@ import base64
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from typing import NamedTuple
 
 import attrs
 
 from millstream.base.errors import UsageError
-from millstream.testing.loops.protocol import VERSION, Fault, LoopName
+from millstream.testing.loops.protocol import VERSION, LoopName
 from millstream.testing.run.stage import Ordering
+from millstream.testing.search.incidents import Incident, IncidentKind
 from millstream.testing.search.policies import Lags, Policy, Priorities, Sampler, Script, Uniform
 from millstream.testing.steps import Place
 
 MAX_STEPS = 200_000
 
-IncidentKind: TypeAlias = Literal["collect"] | Fault
-_KINDS: tuple[IncidentKind, ...] = ("collect", *get_args(Fault))
+_KINDS: tuple[IncidentKind, ...] = (
+    "collect",
+    "fail",
+    "cancel",
+    "memory",
+    "die",
+    "disconnect",
+    "stall",
+)
 _ORDERINGS: tuple[Ordering | None, ...] = (None, "auto", "explicit")
 _LIKE_CPU, _ASYNCIO, _JITTER, _DELAYS = 1, 2, 4, 8
 _FLAGS_BELOW = {1: 1, 2: 2, 3: 16, 4: 16}  # By version.
-
-
-class Incident(NamedTuple):
-    """A garbage collection or a fault, at the chance for one that has this ordinal."""
-
-    kind: IncidentKind
-    ordinal: int
 
 
 class Seeded(NamedTuple):

@@ -30,7 +30,7 @@ class Shrinker:
         self.best = trial.taken
         self._program = program
         self._symptom = symptom(trial)
-        self._forks = trial.forks
+        self._forks = trial.choices.forks
         self._tried: set[Hashable] = set()
         self._runs = min(_MOST_RUNS, _MOST_STEPS // max(1, trial.steps))
         self._steps = 0
@@ -111,7 +111,7 @@ class Shrinker:
         self._steps += trial.steps
         if symptom(trial) != self._symptom or _rank(trial.taken) >= _rank(self.best):
             return False
-        self.best, self._forks = trial.taken, trial.forks
+        self.best, self._forks = trial.taken, trial.choices.forks
         return True
 
 

@@ -1,59 +1,47 @@
 """One run in which a policy chooses every step."""
 
-import collections
 import functools
 import gc
 import operator
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import attrs
 
-from millstream.base.contexts import bracket
-from millstream.base.errors import OutOfMemoryError, UsageError
-from millstream.base.sites import Site, quote
+from millstream.base.sites import Site
 from millstream.memory.core import Strand
 from millstream.scheduler.backends.kinds import Backend
 from millstream.scheduler.backends.simulator.world import Move
 from millstream.scheduler.options import MAX_TASKS, Options
-from millstream.streams.checks import deadlock
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
-from millstream.testing.errors import InjectedFault
 from millstream.testing.loops.protocol import Delay, Fault, Turn
 from millstream.testing.report.story import Story
-from millstream.testing.run.audit import ECHOES, Audit, leak
+from millstream.testing.run.audit import Audit, leak
 from millstream.testing.run.footprints import Footprints
 from millstream.testing.run.stage import Program, Stage, leaves
+from millstream.testing.search.choices import Choices
+from millstream.testing.search.clock import LAG, POLLING, Clock
 from millstream.testing.search.exhaustive import Exhaustive
+from millstream.testing.search.incidents import Incidents, collecting_only_on_demand
 from millstream.testing.search.policies import Policy
-from millstream.testing.search.schedules import IncidentKind, Schedule
+from millstream.testing.search.schedules import Schedule
 from millstream.testing.steps import (
+    CLOCK,
+    LOOP,
     CallbackStep,
     DelayStep,
     DeviceStep,
     Lineup,
-    Option,
-    Place,
-    Question,
     Step,
     TaskStep,
-    TimerStep,
 )
-
-LAG = 0.25
-"""How far, in seconds, the clock may get ahead of devices and threads that have work to do.
-
-Without any lag no timeout could beat a task. Without a bound every timeout could, however generous.
-"""
 
 _STEP_NS = 1000  # Each step takes a little of the devices' time, so that a trace shows the order.
 # A program that polls would never end if a policy always favoured it. So the step that has waited
 # longest goes after so many turns of async tasks in a row, and now and then in any case.
 _MOST_TURNS = 32
 _FAIR_EVERY = 1000
-_FAR = 1e18
-_CALLBACKS, _TIMER = 0, 1  # As actors. Streams have the numbers above, and tasks those below.
 _since = operator.attrgetter("_since")
 
 
@@ -75,36 +63,26 @@ class Trial(Stage):
         super().__init__(schedule.loop, schedule.ordering)
         self.version = schedule.version
         self.jitter = schedule.jitter
-        self._actor = 0
         self.like_cpu = schedule.like_cpu
-        self._deals_faults = faults or any(kind != "collect" for kind, _ in schedule.incidents)
+        self.met_delays = schedule.delays
         self.steps = 0
-        self.forks = 0  # The steps at which there was a choice.
-        self.chances = collections.Counter[IncidentKind]()
+        self.fingerprint = 0
+        self.choices = Choices(policy, story)
+        self.incidents = Incidents(self, schedule.incidents, self._tell, faults)
+        self.clock = Clock(self, self.incidents, self._awaits_peers, schedule.max_steps)
         self._schedule = schedule
-        self._policy = policy
         self._story = story
         self._limit = schedule.max_steps
-        self._choices: dict[int, int] = {}
-        self._answers: dict[Place, int] = {}
-        self._asked = collections.Counter[int]()
-        self._incidents = set(schedule.incidents)  # Those yet to happen.
-        self.fingerprint = 0
         self._audit = Audit()
         self._lost: BaseException | None = None
-        self._injected: list[BaseException | None] = []  # None for a cancellation.
         self._lineup = Lineup()
         self._actors: dict[Strand, int] = {}
-        self._delays: dict[Delay, DelayStep] = {}
-        self._waits = 0  # How many of those are pauses and sleeps, which keep nothing busy.
-        self.met_delays = schedule.delays
-        self._clock_step: Step | None = None
+        self._actor = CLOCK  # That of the latest step.
         # Trio runs all the tasks of a batch before any that becomes ready meanwhile.
         self._batch = 0
         self._batch_begun = False
         self._next_batch: list[Step] = []
         self._turns = 0
-        self._busy_since: float | None = None
         self._footprints: Footprints | None = None
         if isinstance(policy, Exhaustive) and policy.reduce:
             self._footprints = Footprints(self.loop, isolated_ranks=isolated_ranks)
@@ -114,15 +92,15 @@ class Trial(Stage):
         """The schedule that repeats this run."""
         return attrs.evolve(
             self._schedule,
-            incidents=self._schedule.incidents - self._incidents,
+            incidents=self._schedule.incidents - self.incidents.pending,
             delays=self.met_delays,
-            choices=self._choices,
-            answers=self._answers,
+            choices=self.choices.positions,
+            answers=self.choices.answers,
             fingerprint=self.fingerprint,
         )
 
     def run(self, program: Program, *, quiet: bool = True) -> "Trial":
-        with _collecting_only_on_demand(), self._audit.listening(quiet=quiet):
+        with collecting_only_on_demand(), self._audit.listening(quiet=quiet):
             self.perform(program)
         if self.error is None:
             self.error = self._lost = self._audit.lost()
@@ -131,13 +109,7 @@ class Trial(Stage):
     @property
     def failed(self) -> bool:
         """Whether it ended in an error, other than by passing on a fault that it was dealt."""
-        return not all(map(self._is_dealt, leaves(self.error)))
-
-    def _is_dealt(self, error: BaseException | None) -> bool:
-        if not self._injected or error is None or error is self._lost:
-            return False
-        dealt = any(error is each for each in self._injected)
-        return dealt or isinstance(error, ECHOES) or self._is_dealt(error.__cause__)
+        return self._lost is not None or not all(map(self.incidents.explains, leaves(self.error)))
 
     def now(self) -> int:
         return round(self.seconds * 1e9) + self.steps * _STEP_NS
@@ -170,7 +142,8 @@ class Trial(Stage):
         self._end_step()
         if self._footprints is not None:
             self._footprints.time_passes()
-        self.seconds = seconds
+        super().advance_to(seconds)
+        self._actor = CLOCK
         self.steps += 1
         if self.steps > self._limit:
             self._overrun()
@@ -185,7 +158,7 @@ class Trial(Stage):
         self._lineup.add(step, self.steps)
 
     def add_callbacks(self, call: Callable[[], None]) -> None:
-        self._lineup.add(CallbackStep(_CALLBACKS, (1, 0), call), self.steps)
+        self._lineup.add(CallbackStep(LOOP, (1, 0), call), self.steps)
 
     def add_task(self, turn: Turn) -> None:
         step = TaskStep(self.loop, turn)
@@ -196,18 +169,12 @@ class Trial(Stage):
             self._lineup.add(step, self.steps)
 
     def add_delay(self, delay: Delay) -> None:
-        step = self._delays[delay] = DelayStep(delay, self.seconds)
-        self._waits += delay.kind != "thread"
         self.met_delays = True
-        self._lineup.add(step, self.steps)
+        self._lineup.add(self.clock.add(delay), self.steps)
 
     def withdraw(self, delay: Delay) -> None:
-        if delay in self._delays:
-            self._lineup.remove(self._forget(delay))
-
-    def _forget(self, delay: Delay) -> Step:
-        self._waits -= delay.kind != "thread"
-        return self._delays.pop(delay)
+        if delay in self.clock.delays:
+            self._lineup.remove(self.clock.remove(delay))
 
     def has_steps(self) -> bool:
         return bool(self._lineup.steps)
@@ -221,11 +188,9 @@ class Trial(Stage):
                 self.do_chores()
             if not steps:
                 return None
-            if self._footprints is not None:
-                self._end_step()
             step = self._pick(steps)
             subject, signature = step.subject, step.actor
-            self._actor = signature
+            self._actor = step.actor
             self.steps += 1
             if self._footprints is not None and not self.stopping:
                 self._footprints.begin(step, self.steps)
@@ -233,8 +198,7 @@ class Trial(Stage):
                 self._overrun()
             if type(step) is DeviceStep:
                 signature += _checksum(subject.node.label.name)
-            if not self.stopping:
-                self.fingerprint = (self.fingerprint * 1_000_003 + signature + 1) % 268_435_399
+            self._sign(signature)
 
             if type(step) is TaskStep:
                 self._turns += step.opens_round
@@ -242,100 +206,84 @@ class Trial(Stage):
                 return subject
             self._turns = 0
             if type(step) is DeviceStep:
-                if self._deals_faults:
-                    self._perhaps_cancel(subject)
+                if self.incidents.deals_faults:
+                    self.incidents.perhaps_cancel(subject)
                 subject.action(subject.node)
             elif type(step) is CallbackStep:
                 subject()
             elif type(step) is DelayStep:
-                self._forget(subject)
+                if not self._batch:
+                    self._wait_until(self.clock.end_of(subject))
+                self.clock.remove(subject)
                 subject.end()
-            else:
-                self.seconds = max(self.seconds, subject)
+            elif self._batch or not self._wait_until(self.clock.short_of(subject)):
+                super().advance_to(subject)
                 return None
+
+    def _sign(self, signature: int) -> None:
+        if not self.stopping:
+            self.fingerprint = (self.fingerprint * 1_000_003 + signature + 1) % 268_435_399
+
+    def _wait_until(self, seconds: float | None) -> bool:
+        """Move the clock to where no timer is due. Returns whether there was a time to go to."""
+        if seconds is not None:
+            self.seconds = max(self.seconds, seconds)
+            if self._footprints is not None:
+                self._footprints.saw_everything()
+        return seconds is not None
 
     def _end_step(self) -> None:
         if self._footprints is not None:
             near = self.loop.next_deadline() <= self.seconds + LAG
-            self._footprints.end(timer_is_near=near, has_delays=bool(self._delays))
+            self._footprints.end(timer_is_near=near, has_delays=bool(self.clock.delays))
 
     def _pick(self, steps: list[Step]) -> Step:
-        lineup = self._lineup
-        if len(steps) == self._batch + self._waits:
-            self._busy_since = None
-        elif self._busy_since is None:
-            self._busy_since = self.seconds
-
-        spinning = self._turns >= _MOST_TURNS and self._busy_since is not None
-        if spinning or self.steps % _FAIR_EVERY == _FAIR_EVERY - 1:
-            oldest = min(steps, key=_since)
-            self._ask([oldest])
-            lineup.remove(oldest)
-            return oldest
-        if not self._batch:
-            if timer := self._timer(self._latest()):
+        lineup, clock, batch = self._lineup, self.clock, self._batch
+        timer = None
+        if batch and self.loop.opens_round and not self._batch_begun and self.version >= 4:
+            self._actor = LOOP
+            timer = clock.between_rounds()
+        if self._footprints is not None:
+            self._end_step()
+        clock.notice(len(steps) - batch)
+        if timer is None:
+            spinning = self._turns >= _MOST_TURNS and clock.busy_since is not None
+            if spinning or self.steps % _FAIR_EVERY == _FAIR_EVERY - 1:
+                oldest = min(steps, key=_since)
+                self._ask([oldest])
+                lineup.remove(oldest)
+                return oldest
+            if not batch and (timer := clock.while_waiting()):
                 position = self._ask([*steps, timer])
                 return timer if position == len(steps) else lineup.take(position)
-        # Async tasks that have long had only each other for company must be polling for a timer.
-        elif self._turns >= _FAIR_EVERY * self._batch and (timer := self._timer(_FAR)):
-            self._ask([timer])
-            return timer
-        return lineup.take(self._ask(steps))
-
-    def _timer(self, latest: float) -> Step | None:
-        deadline = self.loop.next_deadline()
-        if deadline > latest:
-            return None
-        if self._clock_step is None or self._clock_step.subject != deadline:
-            self._clock_step = TimerStep(_TIMER, (3, 0), deadline)
-        return self._clock_step
-
-    def _latest(self) -> float:
-        """How far the clock may go while the steps on offer wait."""
-        latest = _FAR if self._busy_since is None else self._busy_since + LAG
-        for delay, step in self._delays.items():
-            latest = min(latest, step.began + delay.at_most)
-        if self._waits and self.loop.next_deadline() <= latest:
-            # A test that sleeps in place of I/O must not trip over a generous timeout, nor any
-            # program over the one that collectives have.
-            kinds = {"sleep"} if self.jitter and self.loop.has_timeout() else set()
-            if any(map(_awaits_peers, self._engines)):
-                kinds = {"sleep", "pause"}
-            for delay, step in self._delays.items():
-                if delay.kind in kinds:
-                    return min(latest, step.began + LAG)
-        return latest
+            if batch and self._turns >= POLLING * batch:
+                timer = clock.for_pollers(self._turns // batch, self._turns)
+        if timer is None:
+            return lineup.take(self._ask(steps))
+        self._ask([timer])
+        return timer
 
     def _ask(self, steps: list[Step]) -> int:
-        if self.stopping:
-            return 0
-        position = self._policy.choose(steps)
-        count = len(steps)
-        if position not in range(count):
-            raise UsageError(f"choose() must return a position among {count} steps: {position!r}.")
-        if type(steps[0]) is Option:
-            return position
-        if count > 1:
-            if position:
-                self._choices[self.forks] = position
-            self.forks += 1
-        if self._story is not None:
-            self._story.chose(self.steps + 1, steps, position)
-        return position
+        return 0 if self.stopping else self.choices.of_step(self.steps + 1, steps)
 
     def choose(self, count: int, describe: Callable[[int], str], *, rare: bool = False) -> int:
         if count < 2 or self.version < 4 or self.stopping or not self.steps:
             return 0
         if self._footprints is not None:
             self._footprints.saw_everything()
-        question = Question((self._actor, self._asked[self._actor]), describe, rare)
-        self._asked[self._actor] += 1
-        answer = self._ask([Option(question, each) for each in range(count)])
-        self.fingerprint = (self.fingerprint * 1_000_003 + answer + 1) % 268_435_399
-        if answer:
-            self._answers[question.place] = answer
+        try:
+            answer = self.choices.of_option(self._actor, count, describe, rare)
+        except Exception as error:  # The policy's, which the program must not get to handle.
+            self.stop(error)
+            return 0
+        self._sign(answer)
+        if answer and self._story is not None:
             self._tell(describe(answer))
         return answer
+
+    def _awaits_peers(self) -> bool:
+        nodes = (node for engine in self._engines for node in engine.unfinished())
+        return any((work := node.work) and work.needs_peers() for node in nodes)
 
     def _overrun(self) -> None:
         self._limit += self._schedule.max_steps
@@ -352,79 +300,29 @@ class Trial(Stage):
             self._batch = len(waiting)
             for each in waiting:
                 self._lineup.add(each, self.steps)
-        if self._happens("collect"):
-            self._tell("collect garbage")
+        if self.incidents.happens("collect", lambda: "collect garbage"):
             gc.collect()
 
-    # Incidents.
-
-    def _happens(self, kind: IncidentKind) -> bool:
-        ordinal = self.chances[kind]
-        self.chances[kind] = ordinal + 1
-        if self.stopping or (kind, ordinal) not in self._incidents:
-            return False
-        self._incidents.remove((kind, ordinal))  # type: ignore[arg-type]
-        return True
+    # Faults.
 
     def strikes(self, kind: Fault, what: str) -> bool:
-        if struck := self._deals_faults and self._happens(kind):
-            self._tell(what)
-            self._injected.append(None)
-        return struck
+        return self.incidents.strikes(kind, lambda: what)
 
     def dealt(self, error: BaseException) -> None:
-        self._injected.append(error)
-
-    def _perhaps_cancel(self, move: Move) -> None:
-        node = move.node
-        if move.phase in ("issue", "start") and _is_victim(node) and self._happens("cancel"):
-            self._tell(f"cancel {deadlock.name(node)}")
-            self._injected.append(None)
-            node.engine.cancel(node)
+        self.incidents.deal(error)
 
     def fault(self, node: Node) -> BaseException | None:
-        if not (self._deals_faults and _is_victim(node) and self._happens("fail")):
-            return None
-        self._tell(f"fail {deadlock.name(node)}")
-        self._injected.append(InjectedFault(f"explore() made {node} fail."))
-        return self._injected[-1]
+        return self.incidents.perhaps_fail(node) if self.incidents.deals_faults else None
 
     def allocating(self, site: Site) -> None:
-        if self._deals_faults and self._happens("memory"):
-            self._tell(f"refuse memory to {quote(site)}")
-            error = OutOfMemoryError("explore() made this allocation find no memory.")
-            self._injected.append(error)
-            raise error
+        if self.incidents.deals_faults:
+            self.incidents.perhaps_refuse_memory(site)
 
     def _tell(self, incident: str) -> None:
         if self._story is not None:
             self._story.happened(self.steps, incident)
 
 
-def _awaits_peers(engine: Engine) -> bool:
-    return any((work := node.work) and work.needs_peers() for node in engine.unfinished())
-
-
-def _is_victim(node: Node) -> bool:
-    """Whether it is a task that the program submitted, and so could fail or be cancelled."""
-    return node.counted and not (node.done or node.exempt)
-
-
 @functools.lru_cache(maxsize=1024)
 def _checksum(name: str) -> int:
     return zlib.crc32(name.encode(errors="replace"))
-
-
-@bracket
-def _collecting_only_on_demand() -> Iterator[None]:
-    """Within this, a collection happens only when asked for, and sees only the run's objects."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.collect()
-        gc.unfreeze()
-        if was_enabled:
-            gc.enable()

@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import millstream as ms
-from millstream.testing.search.schedules import Incident, Schedule, Seeded
+from millstream.testing.search.incidents import Incident
+from millstream.testing.search.schedules import Schedule, Seeded
 
 numbers = st.integers(0, 2**40)
 schedules = st.builds(

@@ -8,9 +8,6 @@ offer, and what the director chooses is when other things end.
 import asyncio
 import contextvars
 import functools
-import heapq
-import itertools
-import math
 import sys
 import threading
 import weakref
@@ -24,6 +21,7 @@ from millstream.streams.loop.asyncio_bridge import AsyncioBridge
 from millstream.testing.loops.asyncio.failures import Failures
 from millstream.testing.loops.asyncio.tasks import Tasks, task_of
 from millstream.testing.loops.asyncio.threads import Threads
+from millstream.testing.loops.asyncio.timers import END_OF_SLEEP, Timers
 from millstream.testing.loops.asyncio.world import World
 from millstream.testing.loops.protocol import Abandoned, Delay, Director, Loop, Outside, unwind
 from millstream.testing.places import whereabouts
@@ -35,8 +33,6 @@ _WITHOUT_A_LOOP = (
     "no current event loop",
     "trio.run received unrecognized yield message",
 )
-_END_OF_SLEEP = vars(asyncio.futures)["_set_result_unless_cancelled"]
-_MOST_OVERDUE = 100
 _set_running_loop = asyncio._set_running_loop
 
 
@@ -45,13 +41,6 @@ class _Handle(asyncio.Handle):
 
     _callback: Any
     _run: Callable[[], None]
-
-
-class _Timer(asyncio.TimerHandle, _Handle):
-    __slots__ = ("delay", "sleeper")
-
-    sleeper: Any  # The task, if this ends its sleep.
-    delay: Delay | None  # Once it has overrun.
 
 
 class _Bridge(AsyncioBridge):
@@ -63,20 +52,18 @@ class _Bridge(AsyncioBridge):
         return lambda: None  # This loop is always wound down.
 
 
-class AsyncioLoop(Tasks, Failures, Threads, World, Loop):
+class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
     def __init__(self, director: Director) -> None:
         Tasks.__init__(self, director)
         Failures.__init__(self)
         Threads.__init__(self, director, self.next_number, self.rouse)
+        Timers.__init__(self, director, self.next_serial)
         World.__init__(self, director)
         self._director = director
         self._ready: deque[_Handle] = deque()
         self._left = 0  # How many of those belong to the round that has begun.
         self._arrivals: deque[_Handle] = deque()  # For the next round. Any thread appends.
-        self._timers: list[tuple[float, int, _Timer]] = []  # A heap.
-        self._overdue = 0  # How many timers in a row have been set for a time already reached.
         self._engaged = False  # Whether the director has a turn of ours, or one is being taken.
-        self._serials = itertools.count(1)
         self._doomed: set[object] = set()  # Tasks to cancel just before their next turns.
         self._swept: dict[int, int] = {}  # See `cancel_in_order`.
         self._generators = weakref.WeakKeyDictionary[AsyncGenerator[Any], None]()
@@ -154,7 +141,8 @@ class AsyncioLoop(Tasks, Failures, Threads, World, Loop):
                 self._poll()
                 if not ready:
                     return
-            if ready[0].cancelled():
+            # A round must open with a turn, for the director to move the clock before it.
+            if ready[0].cancelled() and (self._left or self._director.version < 4):
                 self._pop()
             else:
                 self._engaged, self.opens_round = True, not self._left
@@ -168,24 +156,24 @@ class AsyncioLoop(Tasks, Failures, Threads, World, Loop):
         self._ready.popleft()
 
     def _poll(self) -> None:
-        ready, timers = self._ready, self._timers
+        ready: deque[Any] = self._ready
         while self._arrivals:
             ready.append(self._arrivals.popleft())
-        while timers and timers[0][0] <= self._director.seconds:
-            _, serial, timer = heapq.heappop(timers)
+        for timer in self.take_due():
             if timer.sleeper is None or not self._director.jitter:
                 ready.append(timer)
             elif not timer.cancelled():
-                self._oversleep(timer, serial)
+                self._oversleep(timer)
 
-    def _oversleep(self, timer: _Timer, serial: int) -> None:
+    def _oversleep(self, timer: Any) -> None:
         place, wake = whereabouts(timer.sleeper.get_coro()), functools.partial(self.arrive, timer)
         number, site = self.number(timer.sleeper), place and place[1]
-        timer.delay = Delay("sleep", number, wake, "the end of a sleep", site, serial)
+        timer.delay = Delay("sleep", number, wake, "the end of a sleep", site, timer.serial)
         self._director.add_delay(timer.delay)
 
     def _take(self, handle: _Handle) -> None:
         self._pop()
+        self.turns += 1
         task = task_of(handle)
         if task is not None and self._doomed and task in self._doomed:
             self._doomed.remove(task)
@@ -222,21 +210,12 @@ class AsyncioLoop(Tasks, Failures, Threads, World, Loop):
 
     def is_users_callback(self, turn: _Handle) -> bool:
         callback = turn._callback
-        if callback is None or callback is _END_OF_SLEEP or task_of(turn) is not None:
+        if callback is None or callback is END_OF_SLEEP or task_of(turn) is not None:
             return False
         return not str(getattr(callback, "__module__", "")).startswith("millstream.")
 
     def has_users_callbacks(self) -> bool:
         return any(map(self.is_users_callback, [*self._ready, *self._arrivals]))
-
-    def next_deadline(self) -> float:
-        timers = self._timers
-        while timers and timers[0][2].cancelled():
-            heapq.heappop(timers)
-        return timers[0][0] if timers else math.inf
-
-    def has_timeout(self) -> bool:
-        return any(each.sleeper is None and not each.cancelled() for _, _, each in self._timers)
 
     def outside(self, threads: Collection[threading.Thread]) -> Outside:
         outside = self.lockstep.outside(threads)
@@ -267,9 +246,6 @@ class AsyncioLoop(Tasks, Failures, Threads, World, Loop):
 
     # Asyncio's interface.
 
-    def time(self) -> float:
-        return self._director.seconds
-
     def call_soon(
         self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.Handle:
@@ -298,29 +274,6 @@ class AsyncioLoop(Tasks, Failures, Threads, World, Loop):
     def _append(self, handle: _Handle) -> None:
         self._ready.append(handle)
         self._offer()
-
-    def call_later(
-        self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: object = None
-    ) -> asyncio.TimerHandle:
-        return self.call_at(self.time() + delay, callback, *args, context=context)
-
-    def call_at(
-        self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
-    ) -> asyncio.TimerHandle:
-        now = self.time()
-        # A real clock never stands still, and code that rounds may wait for it to pass a hair.
-        self._overdue = self._overdue + 1 if when <= now else 0
-        due = now + max(1e-9, math.ulp(now)) if self._overdue > _MOST_OVERDUE else when
-        timer = _Timer(when, callback, args, self, context)
-        timer.sleeper = asyncio.current_task(self) if callback is _END_OF_SLEEP else None
-        timer.delay = None
-        heapq.heappush(self._timers, (due, next(self._serials), timer))
-        return timer
-
-    def _timer_handle_cancelled(self, handle: Any) -> None:
-        if handle.delay is not None:
-            self._director.withdraw(handle.delay)
-        handle.sleeper = handle.delay = None
 
     async def shutdown_asyncgens(self) -> None:
         generators = list(self._generators)

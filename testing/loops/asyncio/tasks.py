@@ -63,6 +63,9 @@ class Tasks(asyncio.AbstractEventLoop):
     def next_number(self) -> int:
         return next(self._numbers)
 
+    def next_serial(self) -> int:
+        return next(self._hashes)
+
     def retire(self, task: asyncio.Task[Any]) -> None:
         """The task has taken its last turn."""
         self._tasks.pop(id(task), None)

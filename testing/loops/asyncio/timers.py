@@ -1,0 +1,138 @@
+"""The timers of an explored asyncio loop.
+
+On a real loop, timers that were each given a delay are never due at quite the same time, since the
+clock has moved between them. So they go off in the order that they were set, though perhaps not in
+one round. Those that were given one and the same deadline go off together, in any order.
+"""
+
+import asyncio
+import heapq
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVarTuple
+
+from millstream.testing.loops.protocol import Delay, Director
+
+Ts = TypeVarTuple("Ts")
+
+END_OF_SLEEP = vars(asyncio.futures)["_set_result_unless_cancelled"]
+_MOST_OVERDUE = 100
+_MOST_OPTIONS = 16
+# These read the clock only to see whether a deadline that they were given has passed.
+_CHECKS = frozenset({"Timeout.reschedule", "CancelScope._timeout"})
+
+
+class Timer(asyncio.TimerHandle):
+    __slots__ = ("delay", "serial", "sleeper", "turn")
+
+    serial: int
+    sleeper: Any  # The task, if this ends its sleep.
+    delay: Delay | None  # Once it has overrun.
+    turn: int | None  # That in which the clock was read for its deadline, if it was.
+
+
+class Timers(asyncio.AbstractEventLoop):
+    """The part of a loop that tells the time, and keeps callbacks until they are due."""
+
+    def __init__(self, director: Director, next_serial: Callable[[], int]) -> None:
+        self.turns = 0  # The loop counts them.
+        self._director = director
+        self._next_serial = next_serial
+        self._timers: list[tuple[float, int, Timer]] = []  # A heap.
+        self._overdue = 0  # How many timers in a row have been set for a time already reached.
+        self._read_in: int | None = None  # The turn of a reading that no timer has used.
+
+    def time(self) -> float:
+        caller = sys._getframe().f_back
+        if caller is None or caller.f_code.co_qualname not in _CHECKS:
+            self._read_in = self.turns
+        return self._director.seconds
+
+    def call_later(
+        self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: object = None
+    ) -> asyncio.TimerHandle:
+        self._read_in = self.turns
+        return self.call_at(self._director.seconds + delay, callback, *args, context=context)
+
+    def call_at(
+        self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
+    ) -> asyncio.TimerHandle:
+        now = self._director.seconds
+        # A real clock never stands still, and code that rounds may wait for it to pass a hair.
+        self._overdue = self._overdue + 1 if when <= now else 0
+        due = _a_hair_after(now) if self._overdue > _MOST_OVERDUE else when
+        timer = Timer(when, callback, args, self, context)
+        timer.serial, timer.delay = self._next_serial(), None
+        timer.sleeper = asyncio.current_task(self) if callback is END_OF_SLEEP else None
+        timer.turn, self._read_in = self.turns if self._read_in == self.turns else None, None
+        if when <= now and timer.turn is not None:
+            timer.turn = -1  # All such are due by the next round.
+        heapq.heappush(self._timers, (due, timer.serial, timer))
+        return timer
+
+    def _timer_handle_cancelled(self, handle: Any) -> None:
+        if handle.delay is not None:
+            self._director.withdraw(handle.delay)
+        handle.sleeper = handle.delay = None
+
+    def next_deadline(self) -> float:
+        timers = self._timers
+        while timers and timers[0][2].cancelled():
+            heapq.heappop(timers)
+        return timers[0][0] if timers else math.inf
+
+    def next_timeout(self) -> float:
+        live = (due for due, _, each in self._timers if not (each.sleeper or each.cancelled()))
+        return min(live, default=math.inf)
+
+    def take_due(self) -> list[Timer]:
+        """Those that go off in the round that is beginning, in order."""
+        timers, now = self._timers, self._director.seconds
+        due: list[Timer] = []
+        while timers and timers[0][0] <= now:
+            due.append(heapq.heappop(timers)[2])
+        if len(due) > 1 and self._director.version >= 4:
+            due = [timer for timer in due if not timer.cancelled()]
+            self._shuffle_ties(due)
+            self._put_off_some(due)
+        return due
+
+    def _shuffle_ties(self, due: list[Timer]) -> None:
+        for first, timer in enumerate(due):
+            tied = [each for each in due[first : first + _MOST_OPTIONS] if _ties(timer, each)]
+            if any(each.turn is None for each in tied[1:]) or timer.turn is None:
+                pick = self._director.choose(len(tied), _describe_tie)
+                due.insert(first, due.pop(first + pick))
+
+    def _put_off_some(self, due: list[Timer]) -> None:
+        """Sleeps keep in step with each other, but a timeout need not with anything."""
+        for at in range(1, len(due)):
+            before, timer = due[at - 1], due[at]
+            if (
+                0 <= (before.turn or -1) < (timer.turn or -1)
+                and not (before.sleeper and timer.sleeper)
+                and all(each.turn is not None for each in due[at:])
+                and self._director.choose(2, _describe_lateness, rare=True)
+            ):
+                later = _a_hair_after(self._director.seconds)
+                for each in due[at:]:
+                    heapq.heappush(self._timers, (later, each.serial, each))
+                del due[at:]
+                return
+
+
+def _ties(timer: Timer, other: Timer) -> bool:
+    return timer.when() == other.when()
+
+
+def _a_hair_after(seconds: float) -> float:
+    return seconds + max(1e-9, math.ulp(seconds))
+
+
+def _describe_tie(pick: int) -> str:
+    return f"of the timers that share a deadline, the next to go off overtakes {pick} older"
+
+
+def _describe_lateness(_: int) -> str:
+    return "a timer that was set a moment after another goes off in a later round"

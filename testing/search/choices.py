@@ -1,0 +1,47 @@
+"""Putting a run's choices to its policy, and keeping what it takes to repeat them."""
+
+import collections
+from collections.abc import Callable, Sequence
+
+from millstream.base.errors import UsageError
+from millstream.testing.report.story import Story
+from millstream.testing.search.policies import Policy
+from millstream.testing.steps import Option, Place, Question, Step
+
+
+class Choices:
+    def __init__(self, policy: Policy, story: Story | None) -> None:
+        self.forks = 0  # The steps at which there was a choice.
+        self.positions: dict[int, int] = {}  # By fork, where it was not the first step.
+        self.answers: dict[Place, int] = {}  # Where it was not the first option.
+        self._policy = policy
+        self._story = story
+        self._asked = collections.Counter[int]()
+
+    def of_step(self, number: int, steps: Sequence[Step]) -> int:
+        """The position of the step that is to have this number."""
+        position = self._policy.choose(steps)
+        count = len(steps)
+        if position not in range(count):
+            raise _out_of_range(position, count)
+        if count > 1:
+            if position:
+                self.positions[self.forks] = position
+            self.forks += 1
+        if self._story is not None:
+            self._story.chose(number, steps, position)
+        return position
+
+    def of_option(self, actor: int, count: int, describe: Callable[[int], str], rare: bool) -> int:
+        question = Question((actor, self._asked[actor]), describe, rare)
+        self._asked[actor] += 1
+        answer = self._policy.choose([Option(question, each) for each in range(count)])
+        if answer not in range(count):
+            raise _out_of_range(answer, count)
+        if answer:
+            self.answers[question.place] = answer
+        return answer
+
+
+def _out_of_range(position: object, count: int) -> UsageError:
+    return UsageError(f"choose() must return a position among {count} steps: {position!r}.")

@@ -1,0 +1,99 @@
+"""What befalls a run besides the order of its steps: faults, garbage collections and stalls."""
+
+import collections
+import gc
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple, TypeAlias
+
+from millstream.base.contexts import bracket
+from millstream.base.errors import OutOfMemoryError
+from millstream.base.sites import Site, quote
+from millstream.scheduler.backends.simulator.world import Move
+from millstream.streams.checks import deadlock
+from millstream.streams.engine.core import Node
+from millstream.testing.errors import InjectedFault
+from millstream.testing.loops.protocol import Fault
+from millstream.testing.run.audit import ECHOES
+from millstream.testing.run.stage import Stage
+
+IncidentKind: TypeAlias = Literal["collect", "stall"] | Fault
+
+
+class Incident(NamedTuple):
+    """It happens at the chance for its kind that has this ordinal."""
+
+    kind: IncidentKind
+    ordinal: int
+
+
+class Incidents:
+    """Those of one run. With `faults`, it counts the chances for faults even if none is planned."""
+
+    def __init__(
+        self, stage: Stage, planned: frozenset[Incident], tell: Callable[[str], None], faults: bool
+    ) -> None:
+        self.chances = collections.Counter[IncidentKind]()
+        self.pending = set(planned)
+        self.deals_faults = faults or any(kind not in ("collect", "stall") for kind, _ in planned)
+        self._stage = stage
+        self._tell = tell
+        self._struck = False
+        self._errors: list[BaseException] = []
+
+    def happens(self, kind: IncidentKind, describe: Callable[[], str]) -> bool:
+        ordinal = self.chances[kind]
+        self.chances[kind] = ordinal + 1
+        if self._stage.stopping or (kind, ordinal) not in self.pending:
+            return False
+        self.pending.remove(Incident(kind, ordinal))
+        self._tell(describe())
+        return True
+
+    def strikes(self, kind: Fault, describe: Callable[[], str]) -> bool:
+        struck = self.deals_faults and self.happens(kind, describe)
+        self._struck |= struck
+        return struck
+
+    def deal(self, error: BaseException) -> BaseException:
+        self._errors.append(error)
+        return error
+
+    def explains(self, error: BaseException | None) -> bool:
+        """Whether the error only passes on a fault."""
+        if not self._struck or error is None:
+            return False
+        is_dealt = any(error is each for each in self._errors)
+        return is_dealt or isinstance(error, ECHOES) or self.explains(error.__cause__)
+
+    def perhaps_cancel(self, move: Move) -> None:
+        if move.phase in ("issue", "start") and self._strikes_task("cancel", move.node):
+            move.node.engine.cancel(move.node)
+
+    def perhaps_fail(self, node: Node) -> BaseException | None:
+        if self._strikes_task("fail", node):
+            return self.deal(InjectedFault(f"explore() made {node} fail."))
+        return None
+
+    def perhaps_refuse_memory(self, site: Site) -> None:
+        if self.strikes("memory", lambda: f"refuse memory to {quote(site)}"):
+            raise self.deal(OutOfMemoryError("explore() made this allocation find no memory."))
+
+    def _strikes_task(self, kind: Fault, node: Node) -> bool:
+        """Only a task that the program submitted could fail or be cancelled."""
+        is_victim = node.counted and not (node.done or node.exempt)
+        return is_victim and self.strikes(kind, lambda: f"{kind} {deadlock.name(node)}")
+
+
+@bracket
+def collecting_only_on_demand() -> Iterator[None]:
+    """Within this, a collection happens only when asked for, and sees only the run's objects."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.unfreeze()
+        if was_enabled:
+            gc.enable()
