@@ -9,7 +9,7 @@ import inspect
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -40,6 +40,17 @@ _GLANCE = 0.01
 
 stages: dict[Bridge, "Stage"] = {}
 """Those whose programs are running, by their loops."""
+
+
+class Surrounded(abc.ABC):
+    """A program with things to do before and after each of its runs, outside the loop."""
+
+    @abc.abstractmethod
+    def set_up(self) -> None: ...
+
+    @abc.abstractmethod
+    def tear_down(self) -> None:
+        """What this raises is a failure of the run."""
 
 
 def check_program(program: object) -> None:
@@ -128,6 +139,23 @@ class Stage(World):
 
     def returned(self) -> None:
         """The program has ended, and the loop has yet to cancel what it left."""
+
+    @contextlib.contextmanager
+    def surrounding(self, program: object) -> Iterator[None]:
+        __tracebackhide__ = True
+        if not isinstance(program, Surrounded):
+            yield
+            return
+        program.set_up()
+        try:
+            yield
+        finally:
+            try:
+                program.tear_down()
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                self.error = self.error or error
 
     def perform(self, program: Program) -> None:
         self._thread = threading.get_ident()

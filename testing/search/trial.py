@@ -100,7 +100,8 @@ class Trial(Stage):
         )
 
     def run(self, program: Program, *, quiet: bool = True) -> "Trial":
-        with collecting_only_on_demand(), self._audit.listening(quiet=quiet):
+        listening = self._audit.listening(quiet=quiet)
+        with self.surrounding(program), collecting_only_on_demand(), listening:
             self.perform(program)
         if self.error is None:
             self.error = self._lost = self._audit.lost()

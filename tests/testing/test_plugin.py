@@ -1,12 +1,9 @@
 import re
-import subprocess
-import sys
-import textwrap
 
 import pytest
 
 SUITE = """
-import numpy as np, pytest, millstream as ms
+import numpy as np, pytest, trio, millstream as ms
 from millstream.testing import fixtures
 
 fixtures._GRACE = 0.05
@@ -52,32 +49,10 @@ async def test_skips():
     pytest.skip()
 
 @pytest.mark.explore
-async def test_takes_an_async_fixture(nursery):
-    pass
+async def test_takes_an_async_fixture(nursery, ones):
+    nursery.start_soon(trio.sleep_forever)
+    assert (await ones.numpy()).sum() == 4
 """
-
-
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # Others may import anything.
-
-    def run(files, *arguments):
-        for name, text in {"pytest.ini": "[pytest]\ntrio_mode = true", **files}.items():
-            (tmp_path / name).write_text(textwrap.dedent(text))
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-v",
-            "--assert=plain",
-            *arguments,
-            "-p",
-            "millstream",
-        ]
-        output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-        return re.findall(r"(?m)^\S+::(\w+)\S* ([A-Z]+)", output), output
-
-    return run
 
 
 def test_the_fixture_the_marker_and_the_options_work_beside_pytest_trio(project):
@@ -92,11 +67,10 @@ def test_the_fixture_the_marker_and_the_options_work_beside_pytest_trio(project)
         ("test_each_run_had_its_own_device", "PASSED"),
         ("test_order_bug", "FAILED"),
         ("test_skips", "SKIPPED"),
-        ("test_takes_an_async_fixture", "FAILED"),
+        ("test_takes_an_async_fixture", "PASSED"),
     ], output
     assert "'<lambda>' on stream 'io'" in output, output
     assert "kept.append(device.empty(4))" in output
-    assert "can't use the async fixture 'nursery'" in output
 
     arguments = re.search(r"Replay it with: pytest (.*)", output)[1].split()
     outcomes, output = project({}, *arguments, "-p", "trio")
@@ -145,7 +119,7 @@ async def test_explored(device):
 
 @pytest.mark.explore(runs=2)
 async def test_default_loop():
-    assert len(set(loops)) == 7 and sniffio.current_async_library() == {default!r}
+    assert len(set(loops)) == 7 and sniffio.current_async_library() == "asyncio"
 
 @pytest.mark.explore(loop="asyncio", jitter=True)
 async def test_order_bug():
@@ -160,20 +134,20 @@ async def test_takes_an_async_fixture(connection):
 
 
 @pytest.mark.parametrize(
-    ("plugin", "setting", "mark", "default"),
+    ("plugin", "setting", "mark"),
     [
-        ("asyncio", "asyncio_mode = strict", "asyncio", "asyncio"),
-        ("asyncio", "asyncio_mode = strict", "asyncio(loop_scope='module')", "asyncio"),
-        ("asyncio", "asyncio_mode = auto", "filterwarnings('error')", "trio"),
-        ("anyio", "", "anyio", "asyncio"),
+        ("asyncio", "asyncio_mode = strict", "asyncio"),
+        ("asyncio", "asyncio_mode = strict", "asyncio(loop_scope='module')"),
+        ("asyncio", "asyncio_mode = auto", "filterwarnings('error')"),
+        ("anyio", "", "anyio"),
     ],
     ids=["strict", "module loop", "auto", "anyio"],
 )
-def test_they_work_beside_pytest_asyncio_and_anyio(project, plugin, setting, mark, default):
+def test_they_work_beside_pytest_asyncio_and_anyio(project, plugin, setting, mark):
     fixture = "__import__('pytest_asyncio').fixture" if plugin == "asyncio" else "pytest.fixture"
     files = {
         "pytest.ini": f"[pytest]\n{setting}",
-        "test_it.py": ASYNCIO_SUITE.format(mark=mark, fixture=fixture, default=default),
+        "test_it.py": ASYNCIO_SUITE.format(mark=mark, fixture=fixture),
     }
     outcomes, output = project(files, "-p", plugin, "-p", "trio", "-Werror::RuntimeWarning")
     assert outcomes == [
@@ -185,10 +159,10 @@ def test_they_work_beside_pytest_asyncio_and_anyio(project, plugin, setting, mar
         ("test_explored", "PASSED"),
         ("test_default_loop", "PASSED"),
         ("test_order_bug", "FAILED"),
-        ("test_takes_an_async_fixture", "FAILED"),
+        ("test_takes_an_async_fixture", "PASSED"),
     ], output
     assert "'<lambda>' on stream 'io'" in output and "kept.append(device.empty(4))" in output
-    assert "--millstream-replay=v4-" in output and "async fixture 'connection'" in output
+    assert "--millstream-replay=v4-" in output
 
 
 @pytest.mark.parametrize("home", ["conftest", "another_plugin"])
