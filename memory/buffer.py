@@ -30,7 +30,7 @@ class Buffer(Operators):
     @property
     def shape_known(self) -> bool:
         """False until the task that decides a dynamic shape has ended."""
-        return self.known_layout() is not None
+        return self._asked_layout() is not None
 
     @property
     def shape(self) -> Shape:
@@ -59,7 +59,7 @@ class Buffer(Operators):
         return self._needed("size").nbytes
 
     def _needed(self, what: str) -> Layout:
-        layout = self.layout or self.known_layout()
+        layout = self.layout or self._asked_layout()
         if layout is None:
             raise ShapeError(
                 f"This buffer's {what} is not known yet, since it depends on values that are still "
@@ -67,6 +67,11 @@ class Buffer(Operators):
                 "without waiting, as a graph must, use np.count_nonzero(mask) or np.where."
             )
         return layout
+
+    def _asked_layout(self) -> Layout | None:
+        if self.pending is not None and self.lease.owner is not None:
+            self.lease.owner.asked()
+        return self.known_layout()
 
     def numpy(self) -> Coroutine[Any, Any, HostArray]:
         """Await a copy of the values as they are at this call, in the order of submission."""
@@ -257,6 +262,8 @@ class Buffer(Operators):
         state = "" if self.lease.owner is not None else ", freed"
         try:
             pending, layout = self.pending, self.layout
+            if pending is not None and self.lease.owner is not None:
+                self.lease.owner.asked()
             if pending is not None and pending.source.layout is not None:
                 layout = pending.resolve().layout
             return f"<Buffer {layout or 'of unknown shape'}{state}>"

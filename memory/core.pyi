@@ -238,6 +238,8 @@ class Owner:
         """Make the copy again after each write to its source."""
 
     def free(self, buffer: Any) -> None: ...
+    def asked(self) -> None:
+        """The program has asked for a dynamic shape, which tells how far the device has come."""
 
 class Operator:
     """An op that a buffer's operators can launch without a call in Python."""

@@ -204,11 +204,15 @@ class Device:
         self.engine.check_open()
         from millstream.memory.wrap import wrap
 
-        return wrap(self.context, self.context.after, array, caller())
+        buffer = wrap(self.context, self.context.after, array, caller())
+        for witness in self.engine.witnesses:
+            witness.wrapped(buffer.region.allocation(), buffer.array)
+        return buffer
 
     def trim(self) -> None:
         """Return cached memory to the system."""
         self.engine.check_thread()
+        self.engine.asked()
         self.context.pool.trim()
 
     async def synchronize(self) -> None:
@@ -231,10 +235,12 @@ class Device:
 
     def statistics(self) -> Statistics:
         """A frozen snapshot. From any thread."""
+        self.engine.asked()
         return statistics.take(self.context)
 
     def describe(self) -> str:
         """What each stream with unfinished tasks is doing or waiting for."""
+        self.engine.asked()
         return statistics.describe(self.engine)
 
     async def aclose(self, timeout: float | None = None) -> None:

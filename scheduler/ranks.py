@@ -186,6 +186,8 @@ class Crew:
             raise
 
     def cancel(self) -> None:
+        for device in self._devices.values():
+            device.engine.asked()
         for rank, cancel in list(self._running.items()):
             # Once is enough, and a rank that has failed is on its way out already.
             if rank not in self._cancelled and rank not in self.errors:

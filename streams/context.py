@@ -65,6 +65,9 @@ class DeviceContext(BaseContext):
         else:
             self.dependents.add_element(element)
 
+    def asked(self) -> None:
+        self.engine.asked()
+
     def add_mirror(self, mirror: Mirror) -> None:
         self.dependents.add_mirror(mirror)
 

@@ -10,6 +10,7 @@ from typing import Self
 from millstream.base.errors import UsageError
 from millstream.base.log import log_error
 from millstream.base.native import Lock
+from millstream.streams import ambient
 from millstream.streams.engine.core import Node, Owner, current_owner, next_id
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure
@@ -94,6 +95,8 @@ class Scope(Owner):
 
     def cancel(self) -> list[Node]:
         """Cancel all its tasks. Returns those that must be waited for all the same."""
+        for context in ambient.neighbours():
+            context.engine.asked()
         nodes = [node for node in self._unfinished() if not node.engine.halted]
         # The last go first, so that none starts because the one before it has gone.
         for node in reversed(nodes):

@@ -156,6 +156,8 @@ class Stream(BaseStream, metaclass=Public):
         self, work: object, args: tuple[object, ...], kwargs: dict[str, Any], site: Site
     ) -> concurrent.futures.Future[Any]:
         self._engine.check_process()
+        for witness in self._engine.witnesses:
+            witness.hooked()
         keep = self.context.keep if isinstance(work, Launchable) else as_of_now
         args, kwargs = keep((args, kwargs))
         return self.context.entrance.submit(lambda: submit_at(self, work, args, kwargs, site))
@@ -341,12 +343,14 @@ class Stream(BaseStream, metaclass=Public):
     def statistics(self) -> StreamStatistics:
         """A frozen snapshot. From any thread."""
         self._engine.check_process()
+        self._engine.asked()
         return StreamStatistics(*self.lane.figures(), self._restarts())
 
     def __copy__(self) -> Self:
         return self
 
     def __repr__(self) -> str:
+        self._engine.asked()
         return f"<{type(self).__name__} {self.name!r}, {self.lane.tasks} unfinished>"
 
     # A queue differs from a stream in the methods below.

@@ -40,9 +40,13 @@ class Event(Outcome, metaclass=Public):
 
     def done(self) -> bool:
         self._check_thread()
-        over = self.node.is_over(True)
+        node = self.node
+        engine = node.engine
+        if engine.witnesses:
+            engine.asked(node)
+        over = node.is_over(True)
         if over:
-            self.node.engine.see(self.node)
+            engine.see(node)
         return over
 
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
@@ -69,6 +73,8 @@ class Event(Outcome, metaclass=Public):
         call.fn = fn  # type: ignore[attr-defined]
         node.watch(call, True)
         node.owner.adopt_callback(node)
+        for witness in engine.witnesses:
+            witness.hooked()
 
     def remove_done_callback(self, fn: Callable[[Self], object]) -> int:
         """Take back `add_done_callback(fn)`. Returns how many calls that saves."""
@@ -93,6 +99,7 @@ class Event(Outcome, metaclass=Public):
         self.node.engine.check_thread()
 
     def __repr__(self) -> str:
+        self.node.engine.asked(self.node)
         state = "done" if self.node.done else "pending"
         return f"<Event on stream {self.node.track.name!r}, {state}>"
 
@@ -136,11 +143,15 @@ class Task(Event, _Future[T]):  # type: ignore[misc, type-var]
         Otherwise return False. A function that is running then sees `ms.cancel_requested()`.
         """
         self._check_thread()
+        self.node.engine.asked()
         return not self.node.dropped and self.node.engine.cancel(self.node)
 
     def cancelled(self) -> bool:
         """Whether it was cancelled, or skipped because a task that it needed was."""
-        failure = self.outcome.failure if self.node.done or self.node.dropped else None
+        node = self.node
+        if node.engine.witnesses:
+            node.engine.asked(node)
+        failure = self.outcome.failure if node.done or node.dropped else None
         return failure is not None and failure.excused is not None and self.done()
 
     def _require_done(self) -> None:
@@ -148,4 +159,5 @@ class Task(Event, _Future[T]):  # type: ignore[misc, type-var]
             raise InvalidStateError(f"{self.node} is not done. Await it first.")
 
     def __repr__(self) -> str:
+        self.node.engine.asked()
         return f"<Task {self.node}, {'cancelled' if self.node.dropped else self.node.state.word}>"

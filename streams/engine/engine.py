@@ -19,6 +19,7 @@ from millstream.streams.engine.core import (
 )
 from millstream.streams.engine.failure import Failure, Unwound, shed_frames, summary
 from millstream.streams.engine.frontier import Frontier
+from millstream.streams.engine.witness import Witness
 from millstream.streams.engine.work import (
     CANCELLED,
     DISCARDED,
@@ -51,6 +52,7 @@ class Engine(Scheduler):
         host = Track(origin, "host", concurrent=True)
         super().__init__(executor, bridge, root, host, debug, max_tasks)
         self.origin = origin
+        self.witnesses: tuple[Witness, ...] = ()  # Among its observers. A real run has none.
         self._pid = os.getpid()
         self._admits: Callable[[], bool] | None = None  # Which calls may submit while it closes.
         self._why_closed: str | None = None
@@ -228,10 +230,18 @@ class Engine(Scheduler):
 
     def attach(self, observer: Observer) -> None:
         self.observers.append(observer)
+        if isinstance(observer, Witness):
+            self.witnesses += (observer,)
 
     def detach(self, observer: Observer) -> None:
         if observer in self.observers:
             self.observers.remove(observer)
+            self.witnesses = tuple(each for each in self.witnesses if each is not observer)
+
+    def asked(self, node: Node | None = None) -> None:
+        """The program has asked how far this task has come, or if None, any of them."""
+        for witness in self.witnesses:
+            witness.asked(node)
 
     def synchronized(self, before: int) -> None:
         """The program has seen that all tasks with lower ids are over."""

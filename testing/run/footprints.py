@@ -13,18 +13,19 @@
 import collections
 from collections.abc import Hashable, Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 
-from millstream.streams.engine.core import Node, Observer
+from millstream.memory.core import Storage
+from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
 from millstream.streams.engine.failure import Failure
+from millstream.streams.engine.witness import Witness
 from millstream.streams.engine.work import Kind, Placement
 from millstream.testing.causality import Causality, Footprint
 from millstream.testing.loops.protocol import Loop
 from millstream.testing.places import await_frames, is_plumbing, package
-from millstream.testing.run.probes import Probes
 from millstream.testing.steps import (
     CallbackStep,
     DelayStep,
@@ -58,6 +59,7 @@ class _Taken:
     is_programs: bool = False
     position: _Position | None = None
     ended: bool = False  # Whether it has ended a task.
+    contents: Sequence[int] = ()  # Of wrapped memory before it, if it may run the program's code.
 
     @property
     def is_loops(self) -> bool:
@@ -71,14 +73,14 @@ class _Task:
     latest: _Taken | None
 
 
-class Footprints(Observer):
+class Footprints(Witness):
     """Call `begin` just before a step, and `end` once all that follows at once from it is done."""
 
     def __init__(self, loop: Loop, *, isolated_ranks: bool) -> None:
         self._loop = loop
         self._isolated = isolated_ranks
         self._causality = Causality()
-        self._probes = Probes()
+        self._wrapped: dict[Storage, Any] = {}  # Memory that the program can reach, as arrays.
         self._current: _Taken | None = None
         self._by_number: dict[int, _Taken] = {}
         self._by_actor: dict[int, _Taken] = {}
@@ -112,7 +114,7 @@ class Footprints(Observer):
         taken.causes.append(offerer)
         self._current = self._by_number[number] = self._by_actor[step.actor] = taken
         if taken.is_loops or taken.is_programs:
-            self._probes.start()
+            taken.contents = self._digest()
 
     def _begin_move(self, taken: _Taken, node: Node, phase: str) -> None:
         task = self._tasks.get(node)
@@ -123,7 +125,7 @@ class Footprints(Observer):
         taken.is_programs = phase == "run" and (node.kind is Kind.FUNCTION or self._wary)
         if node.gates and phase != "run":
             taken.footprint.writes.add((_GATES, taken.rank))
-        wrapped = self._probes.wrapped
+        wrapped = self._wrapped
         writes = node.writes if phase in ("issue", "start", "run") else ()
         if wrapped and any(region.allocation() in wrapped for region in writes):
             taken.footprint.reads |= {(_PROGRAM, None), (_PROGRAM, taken.rank)}
@@ -133,9 +135,8 @@ class Footprints(Observer):
         if taken is None:
             return
         footprint = taken.footprint
-        if taken.is_loops or taken.is_programs:
-            self._probes.stop()
-            self._read_probes(footprint)
+        if taken.contents and self._digest()[: len(taken.contents)] != taken.contents:
+            footprint.writes.add(_ANYTHING)  # Any kernel might read what the program has written.
         if taken.is_loops:
             crowded = self._count_async_tasks(taken)
             self._company = crowded or has_delays or self._loop.has_users_callbacks()
@@ -181,13 +182,8 @@ class Footprints(Observer):
         bridge = getattr(self._loop, "bridge", None)
         return 0 if bridge is None else len(bridge.calls)
 
-    def _read_probes(self, footprint: Footprint) -> None:
-        probes = self._probes
-        self._wary = self._wary or probes.has_hooks
-        # A marker ends with the last of whatever it waits for, which may be any of those.
-        if probes.saw_all or any(node.is_marker for node in probes.asked_of):
-            footprint.writes.add(_ANYTHING)
-        footprint.reads.update(self._tasks[each].name for each in probes.asked_of)
+    def _digest(self) -> list[int]:
+        return [hash(array.tobytes()) for array in self._wrapped.values()]
 
     def _count_async_tasks(self, taken: _Taken) -> bool:
         """Returns whether any rank has more than one. Also finds out whose code a turn has run."""
@@ -223,6 +219,19 @@ class Footprints(Observer):
     def failed(self, failure: Failure, node: Node) -> None:
         self._wary = True  # For `on_error`.
         self.saw_everything()
+
+    def asked(self, node: Node | None) -> None:
+        # A marker ends with the last of whatever it waits for, which may be any of those.
+        if node is None or node.is_marker:
+            self.saw_everything()
+        elif self._current is not None:
+            self._current.footprint.reads.add(self._tasks[node].name)
+
+    def hooked(self) -> None:
+        self._wary = True
+
+    def wrapped(self, storage: Storage, array: object) -> None:
+        self._wrapped[storage] = array
 
 
 def _position(coroutine: object) -> _Position:

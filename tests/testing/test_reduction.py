@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import cProfile
 import functools
 import itertools
 import os
@@ -118,6 +119,38 @@ def test_wrapped_memory_is_shared_with_the_program(loop, writer):
             return (await y.numpy())[0]
 
     assert search(program, loop=loop)[1] == {1, 2}
+
+
+@on_each_loop
+@pytest.mark.parametrize(
+    "look",
+    [
+        lambda stream, y: y.shape_known,
+        lambda stream, y: "unknown" in repr(y),
+        lambda stream, y: "0 unfinished" in repr(stream),
+        lambda stream, y: stream.statistics().succeeded == 1,
+    ],
+)
+def test_a_look_at_a_shape_or_a_stream_is_tried_on_both_sides_of_a_kernel(loop, look):
+    async def program():
+        async with ms.open_device() as device:
+            stream, x = device.stream(), device.zeros(2)
+            await device.synchronize()
+            y = ops.flatnonzero(x, stream=stream)
+            await device.stream().submit(int)
+            return look(stream, y)
+
+    assert search(program, loop=loop)[1] == {False, True}
+
+
+def test_a_profiler_sees_the_program_throughout():
+    async def program():
+        async with ms.open_device() as device:
+            await device.default_stream.run(abs, 1)
+
+    with cProfile.Profile() as profile:
+        assert explore(program, strategy="exhaustive").exhausted
+    assert program.__code__ in [entry.code for entry in profile.getstats()]
 
 
 class Script:
