@@ -50,14 +50,14 @@ class _Token:
 
 
 class AsyncioBridge(Bridge):
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, *, with_doorbell: bool = True) -> None:
         super().__init__()
         self._loop = weakref.proxy(loop)  # The table of bridges must not keep its keys alive.
         self._loop_ref = weakref.ref(loop)
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
         self._runner: Callable[[], asyncio.Runner | None] = lambda: None
         self._doorbell: Callable[[], doorbell.Doorbell | None] = lambda: None
-        if doorbell.AVAILABLE and isinstance(loop, asyncio.SelectorEventLoop):
+        if with_doorbell and doorbell.AVAILABLE and isinstance(loop, asyncio.SelectorEventLoop):
             self._doorbell = weakref.ref(bell := doorbell.Doorbell())
             contextvars.Context().run(loop.add_reader, bell.fd, self._on_ring, bell)
 

@@ -343,12 +343,12 @@ def test_ranks_are_simulated_on_the_loops_clock():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: asyncio.open_connection("127.0.0.1", 9), r"create_connection\(\).* socket"),
-        (lambda: asyncio.start_server(print, "127.0.0.1", 0), r"create_server\(\).* socket"),
+        (lambda: asyncio.get_running_loop().create_datagram_endpoint(int), "datagram socket"),
+        (lambda: asyncio.get_running_loop().add_reader(0, int), "file descriptor"),
         (lambda: asyncio.create_subprocess_exec("true"), r"subprocess_exec\(\).* subprocess"),
     ],
 )
-def test_sockets_and_subprocesses_are_refused_by_name_even_if_the_program_goes_on(call, words):
+def test_datagrams_and_subprocesses_are_refused_by_name_even_if_the_program_goes_on(call, words):
     async def program():
         with contextlib.suppress(Exception):
             await call()

@@ -58,7 +58,7 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
         Failures.__init__(self)
         Threads.__init__(self, director, self.next_number, self.rouse)
         Timers.__init__(self, director, self.next_serial)
-        World.__init__(self, director)
+        World.__init__(self, director, self.next_number, self.arrive)
         self._director = director
         self._ready: deque[_Handle] = deque()
         self._left = 0  # How many of those belong to the round that has begun.
@@ -74,8 +74,12 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
     # Running.
 
     def run(self, main: Callable[[], Awaitable[None]]) -> None:
+        with self.in_memory(self.has_this_thread):
+            self._run(main)
+
+    def _run(self, main: Callable[[], Awaitable[None]]) -> None:
         self._home = threading.get_ident()
-        self.bridge = bridge = _Bridge(self)
+        self.bridge = bridge = _Bridge(self, with_doorbell=False)
         bridge.install()
         sniffio.current_async_library_cvar.set(None)  # It may be left from a loop outside.
         hooks = sys.get_asyncgen_hooks()
