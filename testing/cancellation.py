@@ -58,7 +58,7 @@ class _Child(Coroutine[Any, Any, Any]):
         __tracebackhide__ = True
         return self._waits(self._coroutine.send(value))
 
-    def throw(self, *error: Any) -> object:  # type: ignore[override]
+    def throw(self, *error: Any) -> object:
         __tracebackhide__ = True
         return self._waits(self._coroutine.throw(*error))
 
@@ -89,7 +89,7 @@ class _Child(Coroutine[Any, Any, Any]):
     def _describe(self, moment: int) -> str:
         place = whereabouts(self._coroutine)
         line = f"  {quote(place[1])}" if place else ""
-        return f"cancel {self._coroutine.__name__}() {_MOMENTS[moment]}{line}"
+        return f"cancel {self.__name__}() {_MOMENTS[moment]}{line}"
 
 
 class _AsyncioChild(_Child):
@@ -126,7 +126,7 @@ class _TrioChild(_Child):
         self._error: BaseException | None = None
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._main, name=self._coroutine.__qualname__)
+                nursery.start_soon(self._main, name=self.__qualname__)
         finally:
             if self._error is not None:
                 raise self._error

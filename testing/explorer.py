@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
-from typing import Literal, TypeVar, get_args
+from typing import Literal, TypeVar
 
 import attrs
 
@@ -24,6 +24,7 @@ from millstream.testing.run.stage import (
     leaves,
     off_loop,
 )
+from millstream.testing.search.digest import digest
 from millstream.testing.search.policies import Policy
 from millstream.testing.search.runs import STRATEGIES, Search
 from millstream.testing.search.schedules import MAX_STEPS, Schedule, Seeded
@@ -33,7 +34,14 @@ from millstream.tracing.trace import Trace, trace
 
 T = TypeVar("T")
 
-_FAULTS: tuple[Fault, ...] = get_args(Fault)
+_FAULTS: dict[Fault, str] = {
+    "fail": "a task on a stream",
+    "cancel": "a task on a stream. For an async task, await ms.testing.cancellable(coroutine)",
+    "memory": "a buffer's allocation",
+    "die": "a process queue's worker",
+    "disconnect": "a connection under asyncio",
+}
+"""What each kind strikes."""
 _LONGEST_STRING = 100
 _MOST_TRACED = 100_000
 
@@ -75,8 +83,9 @@ def explore(
         ordering: Overrides that of every device.
         strategy: "mixed" takes "random" and "pct" in turns, and gives pauses random lengths.
             "exhaustive" lists every order that can differ, until `runs` is reached.
-        faults: True, or some of "fail", "cancel" and "memory". Most runs then get one such fault.
-            The program may pass it on, but must not hang or go wrong in any other way.
+        faults: True, or some of "fail", "cancel", "memory", "die" and "disconnect". Most runs then
+            get one such fault. The program may pass it on, but must not hang or go wrong in any
+            other way. A kind that is named must find something to strike.
         max_steps: A run that is longer counts as stuck.
         trace_dir: Where a failure's trace goes. By default, among the system's temporary files.
         loop: The event loop that the program is written for: "trio" or "asyncio".
@@ -101,13 +110,20 @@ def explore(
     outcome = off_loop(functools.partial(_explore, program, base, search, runs, trace_dir))
     if isinstance(outcome, ScheduleFailure):
         raise outcome
+    for kind in () if faults is True else search.faults:
+        if not search.chances[kind]:
+            raise UsageError(
+                f"The fault {kind!r} found nothing to strike in any run, so take it out of faults. "
+                f"It strikes {_FAULTS[kind]}."
+            )
     return outcome
 
 
 def replay(program: Callable[[], Awaitable[T]], schedule: str) -> T:
     """Run a program under a `ScheduleFailure`'s schedule. Raises what it raises.
 
-    Raises `ReplayDiverged` if it takes other steps than it did then, as it may once it is changed.
+    Raises `ReplayDiverged` if it takes other steps than it did then, as it may once it is changed,
+    or if it passes although it has not been changed.
     """
     __tracebackhide__ = True
     check_program(program)
@@ -120,6 +136,13 @@ def replay(program: Callable[[], Awaitable[T]], schedule: str) -> T:
             "program has changed, or it depends on something outside the schedule, such as random "
             "numbers, threads or an earlier run. Use explore() to test it afresh."
         ) from trial.error
+    if not trial.failed and wanted.digest == digest(program):
+        raise ReplayDiverged(
+            f"The run passed under schedule {schedule!r}, but no change to the program's own code "
+            "explains that. Either it depends on something outside the schedule, such as the order "
+            "of a set, the hash seed or an earlier run, or it was mended elsewhere, as in an "
+            "installed package. Use explore() to test it afresh."
+        ) from trial.error
     if trial.error is not None:
         raise trial.error
     result: T = trial.result
@@ -129,9 +152,10 @@ def replay(program: Callable[[], Awaitable[T]], schedule: str) -> T:
 def _fault_kinds(faults: object) -> list[Fault]:
     if isinstance(faults, bool):
         return list(_FAULTS) if faults else []
+    kinds = tuple(_FAULTS)
     given = [faults] if isinstance(faults, str) else faults
-    if not (isinstance(given, Collection) and all(kind in _FAULTS for kind in given)):
-        raise UsageError(f"faults must be True, False or some of {_FAULTS}, not {faults!r}.")
+    if not (isinstance(given, Collection) and all(kind in kinds for kind in given)):
+        raise UsageError(f"faults must be True, False or some of {kinds}, not {faults!r}.")
     return [kind for kind in _FAULTS if kind in given]
 
 
@@ -144,6 +168,7 @@ def _explore(
 ) -> Exploration | ScheduleFailure:
     fingerprints = set[int]()
     made = 0
+    first: Schedule | None = None
     for attempt in search:
         if made == runs:
             return Exploration(made, len(fingerprints), exhausted=False)
@@ -158,7 +183,8 @@ def _explore(
             isolated_ranks=search.isolated_ranks,
         ).run(program)
         if trial.failed:
-            return _failure(program, trial, attempt.seeded, made, trace_dir)
+            return _failure(program, trial, attempt.seeded, made, first, trace_dir)
+        first = first or trial.taken
         search.learn(trial)
         fingerprints.add(trial.fingerprint)
     return Exploration(made, len(fingerprints), exhausted=True)
@@ -169,19 +195,30 @@ def _failure(
     found: Trial,
     seeded: Seeded | None,
     run: int,
+    first: Schedule | None,
     trace_dir: str | os.PathLike[str] | None,
 ) -> ScheduleFailure:
-    schedule = found.taken if found.waited_outside else Shrinker(program, found).shrink()
+    """`first` is the schedule of run 1, if that passed."""
+    is_tainted = first is not None and Trial(first, first.policy()).run(program).failed
+    is_repeatable = not (is_tainted or found.waited_outside)
+    schedule = Shrinker(program, found).shrink() if is_repeatable else found.taken
     if seeded is not None and len(str(schedule)) > _LONGEST_STRING:
         schedule = attrs.evolve(found.taken, choices=seeded, answers={})
+    schedule = attrs.evolve(schedule, digest=digest(program))
     story = Story()
     with trace(last=_MOST_TRACED) as recorded:
         again = Trial(schedule, schedule.policy(), story).run(program)
     recurs = symptom(again) == symptom(found) and again.fingerprint == schedule.fingerprint
-    error = again.error if recurs else found.error
+    error = again.error if recurs and not is_tainted else found.error
 
     lines = [f"Run {run} failed with {_headline(error)}"]
-    if recurs:
+    if is_tainted:
+        lines.append(
+            "Run 1 passed, and its schedule now fails too. So the program depends on state that an "
+            "earlier run left, such as a global or a cache, or on something else outside the "
+            "schedule. Make its state anew in each run."
+        )
+    elif recurs:
         lines.append(str(story))
     else:
         lines.append(

@@ -23,6 +23,10 @@ def is_plumbing(frame: FrameType) -> bool:
     return package(frame) in _PLUMBING
 
 
+def is_installed(filename: str) -> bool:
+    return filename.startswith(_INSTALLED)
+
+
 def await_frames(awaitable: object) -> Iterator[FrameType]:
     """The frames of a suspended coroutine and of all that it awaits, outermost first."""
     while awaitable is not None:
@@ -56,7 +60,7 @@ def calling_line() -> Site:
 def _of_the_program(frames: Iterable[FrameType]) -> list[FrameType]:
     """Its own if there are any, or else those of the libraries that it uses."""
     theirs = [frame for frame in frames if not is_plumbing(frame)]
-    return [each for each in theirs if not each.f_code.co_filename.startswith(_INSTALLED)] or theirs
+    return [each for each in theirs if not is_installed(each.f_code.co_filename)] or theirs
 
 
 def _site(frame: FrameType) -> Site:

@@ -78,7 +78,8 @@ class _Clocks:
             self._loop.sleep_on_thread(seconds)
             return
         time.sleep(seconds)  # A thread outside the run may need the time.
-        self._blocked += seconds
+        if not self._director.blocks(seconds):
+            self._blocked += seconds
 
 
 def _find_stand_in(name: str, owner: object) -> Callable[..., object] | None:

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from millstream.testing.loops.protocol import Fault
 from millstream.testing.search.exhaustive import Exhaustive
 from millstream.testing.search.incidents import Incident, IncidentKind
 from millstream.testing.search.policies import Lags, Policy, Priorities, Sampler, Uniform
@@ -32,7 +33,7 @@ class Search:
         self,
         strategy: str | Policy,
         seed: int,
-        faults: Sequence[IncidentKind],
+        faults: Sequence[Fault],
         isolated_ranks: bool,
     ) -> None:
         self.chances = collections.Counter[IncidentKind]()  # The most that any run has had.
@@ -51,7 +52,7 @@ class Search:
 
     def _kinds(self) -> list[IncidentKind]:
         """Those of the incidents to try, besides collections."""
-        kinds = list(self.faults)
+        kinds: list[IncidentKind] = list(self.faults)
         if isinstance(self._strategy, str) and not self._takes_time:
             kinds.append("stall")
         return [kind for kind in kinds if self.chances[kind]]

@@ -83,6 +83,7 @@ class Trial(Stage):
         self._batch_begun = False
         self._next_batch: list[Step] = []
         self._turns = 0
+        self._in_turn = False
         self._footprints: Footprints | None = None
         if isinstance(policy, Exhaustive) and policy.reduce:
             self._footprints = Footprints(self.loop, isolated_ranks=isolated_ranks)
@@ -183,7 +184,7 @@ class Trial(Stage):
     # What does happen.
 
     def take_steps(self) -> Turn | None:
-        steps = self._lineup.steps
+        steps, self._in_turn = self._lineup.steps, False
         while True:
             if self._chores:
                 self.do_chores()
@@ -226,12 +227,16 @@ class Trial(Stage):
             self.fingerprint = (self.fingerprint * 1_000_003 + signature + 1) % 268_435_399
 
     def _wait_until(self, seconds: float | None) -> bool:
-        """Move the clock to where no timer is due. Returns whether there was a time to go to."""
+        """Move the clock within a step. Returns whether there was a time to go to."""
         if seconds is not None:
             self.seconds = max(self.seconds, seconds)
             if self._footprints is not None:
                 self._footprints.saw_everything()
         return seconds is not None
+
+    def blocks(self, seconds: float) -> bool:
+        # A function on a stream only runs on this thread for want of a worker.
+        return self._in_turn and self.version >= 4 and self._wait_until(self.seconds + seconds)
 
     def _end_step(self) -> None:
         if self._footprints is not None:
@@ -294,6 +299,7 @@ class Trial(Stage):
         )
 
     def _begin_turn(self) -> None:
+        self._in_turn = True
         self._batch -= 1
         self._batch_begun = self._batch > 0
         if not self._batch and self._next_batch:
