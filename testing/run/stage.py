@@ -52,6 +52,10 @@ class Surrounded(abc.ABC):
     def tear_down(self) -> None:
         """What this raises is a failure of the run."""
 
+    def functions(self) -> list[Callable[..., object]]:
+        """Those of the user's that it runs. A change to any of them may have mended it."""
+        return []
+
 
 def check_program(program: object) -> None:
     if inspect.iscoroutine(program):

@@ -19,6 +19,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 from millstream.testing.places import is_installed
+from millstream.testing.run.stage import Surrounded
 
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 _Named: TypeAlias = Iterator[tuple[str, Any]]
@@ -35,7 +36,9 @@ def digest(program: object) -> int:
 
 def _reach(program: object, variables: set[str]) -> _Named:
     """All that the program refers to, each with its name, but not by way of these."""
-    pending, seen = [("", program)], set()
+    roots = program.functions() if isinstance(program, Surrounded) else [program]
+    pending: list[tuple[str, object]] = [("", root) for root in roots]
+    seen = set()
     while pending:
         name, value = pending.pop()
         if name not in variables:

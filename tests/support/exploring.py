@@ -2,6 +2,7 @@
 
 import pytest
 
+import millstream as ms
 from millstream.testing import ScheduleFailure, explore
 
 each_loop = pytest.mark.parametrize("loop", ["trio", "asyncio"])
@@ -27,3 +28,15 @@ def every_outcome(program, **options):
     report, found = outcomes_of(program, **{"strategy": "exhaustive", "runs": 20_000, **options})
     assert report.exhausted
     return found
+
+
+async def two_appends():
+    log = []
+    async with ms.open_device() as device:
+        for name in "ab":
+            device.stream(name).submit(log.append, name)
+    return "".join(log)
+
+
+async def wants_a_first():
+    assert await two_appends() == "ab"

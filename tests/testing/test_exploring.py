@@ -1,6 +1,7 @@
+"""What a run is, and what makes it fail."""
+
 import asyncio
 import gc
-import itertools
 import math
 import re
 import threading
@@ -15,35 +16,9 @@ import trio.testing
 
 import millstream as ms
 from millstream.streams import ambient
-from millstream.testing import ScheduleFailure, explore, replay
+from millstream.testing import explore, replay
 from support import on_each_loop
-
-
-def failure_of(program, **options):
-    with pytest.raises(ScheduleFailure) as caught:
-        explore(program, **options)
-    return caught.value
-
-
-def outcomes_of(program, **options):
-    found = set()
-
-    async def recorded():
-        found.add(await program())
-
-    return explore(recorded, **options), found
-
-
-async def two_appends():
-    log = []
-    async with ms.open_device() as device:
-        for name in "ab":
-            device.stream(name).submit(log.append, name)
-    return "".join(log)
-
-
-async def wants_a_first():
-    assert await two_appends() == "ab"
+from support.exploring import failure_of, two_appends, wants_a_first
 
 
 def test_a_failure_tells_its_steps_its_replay_line_and_its_trace():
@@ -77,20 +52,6 @@ def test_a_task_that_a_loop_submits_for_the_program_has_the_programs_line(loop):
 
     lines = re.findall(r"(\w+\.py):\d+", str(failure_of(program, loop=loop).__cause__))
     assert lines == ["test_exploring.py"] * 2
-
-
-def test_one_seed_gives_one_series_of_runs_and_another_seed_another():
-    def series(seed):
-        logs = []
-
-        async def program():
-            logs.append(await two_appends())
-
-        explore(program, runs=30, seed=seed)
-        return logs
-
-    assert len(series(1)) == 30
-    assert series(1) == series(1) != series(2)
 
 
 def test_trio_tasks_and_cancellations_come_in_every_order_and_replay():
@@ -177,17 +138,6 @@ def test_the_clock_is_virtual_and_a_generous_timeout_never_fires():
     explore(program, runs=30)
 
 
-@pytest.mark.parametrize("strategy", ["random", "pct"])
-def test_a_program_that_polls_ends(strategy):
-    async def program():
-        async with ms.open_device() as device:
-            for task in [device.default_stream.submit(int), device.stream().submit(trio.sleep, 9)]:
-                while not task.done():
-                    await trio.sleep(0)
-
-    explore(program, runs=3, strategy=strategy)
-
-
 def test_a_stuck_program_is_a_deadlock_with_a_picture():
     async def program():
         async with ms.open_device() as device:
@@ -245,147 +195,6 @@ def test_a_logged_failure_that_is_retrieved_later_is_not_lost():
             assert isinstance(task.exception(), ValueError)
 
     explore(program, runs=10)
-
-
-@pytest.mark.parametrize(
-    ("fault", "error"),
-    [
-        ("fail", ms.testing.InjectedFault),
-        ("cancel", ms.TaskCancelled),
-        ("memory", ms.OutOfMemoryError),
-    ],
-)
-def test_a_fault_may_be_passed_on_but_must_not_break_the_program(fault, error):
-    async def careless():
-        balance = 0
-        try:
-            async with ms.open_device() as device:
-                balance += 1
-                await device.default_stream.upload(np.ones(4)).numpy()
-                balance -= 1
-        finally:
-            assert balance == 0
-
-    async def passes_it_on():
-        async with ms.open_device() as device:
-            await device.default_stream.upload(np.ones(4)).numpy()
-
-    explore(careless, runs=10)
-    explore(passes_it_on, runs=20, faults=[fault])
-    for strategy in ("mixed", "exhaustive"):
-        failure = failure_of(careless, faults=[fault], strategy=strategy, runs=1000)
-        with pytest.raises(AssertionError) as caught:
-            replay(careless, failure.schedule)
-        assert isinstance(caught.value.__context__, error)
-
-
-def test_exhaustive_search_covers_every_order_and_says_so():
-    async def program():
-        bodies, ends = [], []
-        async with ms.open_device() as device:
-            for name in "ab":
-                task = device.stream().submit(bodies.append, name)
-                task.add_done_callback(lambda task, name=name: ends.append(name))
-        return "".join(bodies), "".join(ends)
-
-    report, found = outcomes_of(program, strategy="exhaustive", runs=10_000)
-    assert report.exhausted and "all of them" in str(report)
-    assert found == set(itertools.product(["ab", "ba"], repeat=2))
-    assert explore(program, strategy="exhaustive", runs=report.runs).exhausted
-    assert not explore(program, strategy="exhaustive", runs=report.runs - 1).exhausted
-    assert not explore(program, runs=5).exhausted
-
-
-def test_skipping_commuting_steps_loses_no_outcome():
-    from millstream.testing.search.exhaustive import Exhaustive
-
-    async def program():
-        log = []
-        async with ms.open_device() as device:
-            first, second = (device.stream().submit(log.append, name) for name in "ab")
-            await trio.sleep(0)
-            seen = first.done(), second.cancel(), "".join(log)
-        return seen, "".join(log)
-
-    reduced, found = outcomes_of(program, strategy="exhaustive", runs=10_000)
-    full, expected = outcomes_of(program, strategy=Exhaustive(reduce=False), runs=10_000)
-    assert reduced.exhausted and full.exhausted
-    assert found == expected and len(found) > 10
-    assert reduced.runs < full.runs
-
-
-def test_pct_finds_a_bug_that_needs_one_stream_far_behind():
-    async def program():
-        log = []
-        async with ms.open_device() as device:
-            device.stream().submit(log.append, "slow")
-            for _ in range(15):
-                device.default_stream.submit(log.append, "fast")
-        assert log[-1] == "fast"
-
-    explore(program, strategy="random", runs=20)
-    assert str(failure_of(program, strategy="pct", runs=20)).count("hold back") == 1
-
-
-def test_a_long_random_walk_shrinks_to_the_one_step_that_matters():
-    async def program():
-        log = []
-        async with ms.open_device() as device:
-            streams = [device.stream() for _ in range(10)]
-            for number in range(200):
-                streams[number % 10].submit(log.append, number)
-        assert log.index(100) < log.index(103)
-
-    assert str(failure_of(program, strategy="random")).count("hold back") == 1
-
-
-def test_a_policy_of_ones_own_chooses_the_steps():
-    class AvoidStreamA:
-        def begin(self, seed):
-            return True
-
-        def choose(self, steps):
-            return min(range(len(steps)), key=lambda at: "stream 'a'" in str(steps[at]))
-
-    assert outcomes_of(two_appends, strategy=AvoidStreamA(), runs=3)[1] == {"ba"}
-
-
-def test_a_schedule_that_will_not_shrink_is_still_short(monkeypatch):
-    async def program():
-        log = []
-        async with ms.open_device() as device:
-            for number, stream in zip(range(60), itertools.cycle([device.stream() for _ in "abc"])):
-                stream.submit(log.append, number)
-        assert sum(a > b for a, b in itertools.pairwise(log)) < 10
-
-    monkeypatch.setattr("millstream.testing.search.shrink._MOST_RUNS", 5)
-    for strategy in ("random", "mixed"):
-        schedule = failure_of(program, strategy=strategy).schedule
-        assert len(schedule) < 40
-        with pytest.raises(AssertionError):
-            replay(program, schedule)
-
-
-def test_a_replay_that_diverges_says_so():
-    async def other():
-        await two_appends()
-        await trio.sleep(0)
-
-    schedule = failure_of(wants_a_first).schedule
-    with pytest.raises(ms.testing.ReplayDiverged, match="diverged"):
-        replay(other, schedule)
-    assert replay(two_appends, schedule) == "ba"
-
-
-def test_a_failure_that_does_not_recur_is_reported_as_such():
-    runs = itertools.count()
-
-    async def program():
-        assert next(runs) != 3
-
-    failure = failure_of(program)
-    assert failure.run == 4 and isinstance(failure.__cause__, AssertionError)
-    assert "went another way" in str(failure)
 
 
 @on_each_loop

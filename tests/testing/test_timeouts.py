@@ -1,0 +1,193 @@
+"""Where a timer may go off, and where it may not."""
+
+import asyncio
+import functools
+import itertools
+import time
+
+import anyio
+import pytest
+
+import millstream as ms
+from millstream.testing import explore, pause, replay, simulate
+from support.exploring import each_loop, every_outcome, failure_of
+
+
+async def checkpoints_passed(seconds, io, count=3):
+    """How far a task gets after its I/O, or -1 if that times out."""
+    passed = -1
+    with anyio.move_on_after(seconds):
+        await io()
+        for passed in range(count + 1):  # noqa: B007
+            await anyio.lowlevel.checkpoint()
+        return "all"
+    return passed
+
+
+async def on_a_stream():
+    async with ms.open_device() as device:
+        await device.default_stream.submit(int)
+
+
+async def nothing():
+    pass
+
+
+@each_loop
+@pytest.mark.parametrize(
+    ("seconds", "io", "jitter"),
+    [
+        (3600, pause, False),
+        (1, functools.partial(pause, 2), False),
+        (0.1, on_a_stream, False),
+        (0.1, functools.partial(anyio.sleep, 0.01), True),
+        (0.01, nothing, False),
+    ],
+    ids=["pause", "bounded", "stream", "jitter", "nothing"],
+)
+def test_a_timeout_lands_at_every_checkpoint(seconds, io, jitter, loop):
+    program = functools.partial(checkpoints_passed, seconds, io)
+    assert every_outcome(program, loop=loop, jitter=jitter) >= {1, 2, 3, "all"}
+
+
+@each_loop
+@pytest.mark.parametrize(("seconds", "io"), [(5, pause), (0.01, nothing)])
+def test_the_default_strategy_finds_a_late_checkpoint_and_it_replays(seconds, io, loop):
+    async def program():
+        assert await checkpoints_passed(seconds, io, count=8) != 6
+
+    failure = failure_of(program, loop=loop)
+    assert f"the clock reaches {seconds} s while the loop is busy" in str(failure)
+    with pytest.raises(AssertionError):
+        replay(program, failure.schedule)
+
+
+@each_loop
+@pytest.mark.parametrize(
+    ("seconds", "io"),
+    [
+        (1, nothing),
+        (1, on_a_stream),
+        (0.002, functools.partial(anyio.sleep, 0.001)),
+        (0.002, functools.partial(pause, at_most=0.001)),
+    ],
+    ids=["nothing", "stream", "sleep", "bounded"],
+)
+def test_a_timeout_that_is_longer_than_what_it_covers_never_fires(seconds, io, loop):
+    async def program():
+        await pause()  # However long this takes, the timeout has not begun.
+        return await checkpoints_passed(seconds, io)
+
+    assert every_outcome(program, loop=loop) == {"all"}
+
+
+@each_loop
+def test_much_work_trips_no_generous_timeout_and_a_spin_still_meets_its_own(loop):
+    async def program():
+        assert await checkpoints_passed(5, nothing, count=2500) == "all"
+        with anyio.move_on_after(0.3):
+            while True:
+                await anyio.lowlevel.checkpoint()
+
+    explore(program, loop=loop, runs=1)
+
+
+@each_loop
+def test_a_blocking_sleep_in_a_task_uses_up_a_timeout_but_not_one_on_a_stream(loop):
+    async def blocking():
+        time.sleep(0.002)
+
+    async def program():
+        async with ms.open_device() as device:
+            await device.default_stream.submit(time.sleep, 0.002)
+        assert anyio.current_time() == 0
+        return await checkpoints_passed(0.001, blocking)
+
+    assert every_outcome(program, loop=loop) <= {0, 1}
+
+
+@each_loop
+def test_bounded_pauses_add_up_in_a_row_but_not_side_by_side(loop):
+    async def in_a_row():
+        for _ in range(3):
+            began = anyio.current_time()
+            await pause(at_most=1)
+            assert anyio.current_time() - began <= 1
+
+    async def side_by_side():
+        async with anyio.create_task_group() as group:
+            for _ in range(2):
+                group.start_soon(pause, 1)
+
+    assert -1 in every_outcome(lambda: checkpoints_passed(2.5, in_a_row, 0), loop=loop)
+    assert every_outcome(lambda: checkpoints_passed(1.5, side_by_side, 0), loop=loop) == {"all"}
+
+
+@pytest.mark.parametrize("bound", [-1, "1", True, float("nan")])
+def test_a_bad_bound_is_named(bound):
+    with pytest.raises(ms.UsageError, match="at_most"):
+        anyio.run(pause, bound)
+
+
+@pytest.mark.parametrize("io", [pause, functools.partial(asyncio.sleep, 1)])
+def test_a_timeout_lands_in_the_same_round_as_a_result(io):
+    async def program():
+        result = asyncio.get_running_loop().create_future()
+
+        async def produce():
+            await io()
+            if not result.done():
+                result.set_result(None)
+
+        producer = asyncio.create_task(produce())
+        await asyncio.sleep(0)
+        try:
+            async with asyncio.timeout(1):
+                await result
+        except TimeoutError:
+            return "timed out" if result.cancelled() else "dropped"
+        finally:
+            await producer
+        return "taken"
+
+    assert every_outcome(program, loop="asyncio") == {"taken", "dropped", "timed out"}
+
+
+@pytest.mark.parametrize(
+    ("timeout", "orders"),
+    [
+        (lambda start: asyncio.timeout(1), {(0, 1, 2)}),
+        (lambda start: asyncio.timeout_at(start + 1), set(itertools.permutations(range(3)))),
+    ],
+    ids=["one delay", "one deadline"],
+)
+def test_only_timers_that_share_a_deadline_go_off_in_any_order(timeout, orders):
+    async def program():
+        start, log = asyncio.get_running_loop().time(), []
+
+        async def wait(number):
+            try:
+                async with timeout(start):
+                    await asyncio.Event().wait()
+            except TimeoutError:
+                log.append(number)
+
+        await asyncio.gather(*map(wait, range(3)))
+        return tuple(log)
+
+    assert every_outcome(program, loop="asyncio") == orders
+
+
+@each_loop
+def test_no_sleep_seems_to_end_early(loop):
+    async def program():
+        for seconds in (0.7, 0.1, 0.1, 0.1, 86400, 0.3, 1):
+            began = anyio.current_time()
+            for _ in range(10):
+                await anyio.sleep(seconds)
+            middle = anyio.current_time()
+            await anyio.sleep(seconds)
+            assert middle - began >= 10 * seconds and anyio.current_time() - middle >= seconds
+
+    explore(program, loop=loop, runs=1)
+    simulate(program, loop=loop)
