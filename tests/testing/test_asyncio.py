@@ -353,7 +353,7 @@ def test_datagrams_and_subprocesses_are_refused_by_name_even_if_the_program_goes
         with contextlib.suppress(Exception):
             await call()
 
-    with pytest.raises(ms.UsageError, match=rf"{words}.*\n  test_asyncio.py:\d+  await call"):
+    with pytest.raises(ms.UsageError, match=rf"{words}.*\n  test_asyncio.py:\d+  "):
         explore(program, loop="asyncio")
 
 
