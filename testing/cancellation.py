@@ -8,7 +8,6 @@ from typing import Any, TypeVar, overload
 import trio
 
 from millstream.base.errors import DTypeError
-from millstream.base.sites import quote
 from millstream.streams.loop.current import current_bridge
 from millstream.testing.loops.trio_loop import TrioLoop
 from millstream.testing.places import whereabouts
@@ -88,7 +87,7 @@ class _Child(Coroutine[Any, Any, Any]):
 
     def _describe(self, moment: int) -> str:
         place = whereabouts(self._coroutine)
-        line = f"  {quote(place[1])}" if place else ""
+        line = f"  {place}" if place else ""
         return f"cancel {self.__name__}() {_MOMENTS[moment]}{line}"
 
 

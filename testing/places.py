@@ -1,16 +1,23 @@
 """Which line of a program an async task, or a call, has come to."""
 
 import gc
+import os
+import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
+from typing import NamedTuple
 
-from millstream.base.sites import Site
+from millstream.base.sites import Site, quote
 
 _PLUMBING = frozenset({"anyio", "asyncio", "contextlib", "millstream", "outcome", "trio"})
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_STDLIB = re.escape(sysconfig.get_path("stdlib"))
+_INSTALLED = re.compile(rf"(.*[/\\](site|dist)-packages|{_STDLIB})[/\\]")
 _STAGE = "millstream.testing.run.stage"  # Beyond its frames are those of whoever began the run.
+# Most of anyio stands for the loop, but these have logic of their own, as any library does.
+_OF_ANYIO = ("anyio._core._synchronization", "anyio.functools", "anyio.streams")
+_MOST_OF_A_LIBRARY = 2
 _WRAPPERS = ("coroutine_wrapper", "async_generator_asend", "async_generator_athrow")
 
 
@@ -24,7 +31,14 @@ def is_plumbing(frame: FrameType) -> bool:
 
 
 def is_installed(filename: str) -> bool:
-    return filename.startswith(_INSTALLED)
+    return _INSTALLED.match(filename) is not None
+
+
+def cite(site: Site) -> str:
+    """`quote`, with a library's package in front, since `__init__.py` alone says little."""
+    filename = site[0].co_filename
+    root = _INSTALLED.match(filename)
+    return os.path.join(os.path.dirname(filename[root.end() :]) if root else "", quote(site))
 
 
 def await_frames(awaitable: object) -> Iterator[FrameType]:
@@ -41,20 +55,45 @@ def await_frames(awaitable: object) -> Iterator[FrameType]:
             awaitable = wrapped[0] if wrapped else None
 
 
-def whereabouts(coroutine: object) -> tuple[str, Site] | None:
-    """The name of the program's function that a task runs, and the line where it is."""
-    frames = _of_the_program(await_frames(coroutine))
-    return (frames[0].f_code.co_name, _site(frames[-1])) if frames else None
+class Place(NamedTuple):
+    """Where an async task is. As text, it has a line for each site."""
+
+    name: str  # Of the program's function that it runs.
+    site: Site  # The program's innermost line.
+    caller: Site | None  # If that is in another file than the function: the last line in this one.
+    library: Sequence[Site]  # The innermost lines of the installed libraries that it has called.
+
+    def __str__(self) -> str:
+        return "\nin ".join(map(cite, filter(None, (self.caller, self.site, *self.library))))
+
+
+def whereabouts(coroutine: object) -> Place | None:
+    frames = list(await_frames(coroutine))
+    if not (own := _of_the_program(frames)):
+        return None
+    last = own[-1]
+    caller = [each for each in own if each.f_globals is own[0].f_globals][-1]
+    below = frames[frames.index(last) + 1 :]
+    library = [each for each in below if not is_plumbing(each)][-_MOST_OF_A_LIBRARY:]
+    if not library and below and str(below[0].f_globals.get("__name__")).startswith(_OF_ANYIO):
+        library = below[:1]
+    return Place(
+        own[0].f_code.co_name,
+        _site(last),
+        None if caller is last else _site(caller),
+        [_site(each) for each in library],
+    )
 
 
 def calling_line() -> Site:
-    """The program's innermost line in the running task, or the caller's if it has none."""
+    """The program's innermost line in the running task, or else that of whatever called us."""
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_globals.get("__name__") != _STAGE:
         frames.append(frame)
         frame = frame.f_back
-    return _site((_of_the_program(reversed(frames)) or frames[:1])[-1])
+    others = [each for each in frames if package(each) != "millstream"]
+    return _site((_of_the_program(reversed(frames)) or others[:1] or frames[:1])[-1])
 
 
 def _of_the_program(frames: Iterable[FrameType]) -> list[FrameType]:

@@ -5,12 +5,11 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from millstream.base.sites import quote
 from millstream.scheduler.backends.simulator.world import Move
 from millstream.streams.checks import deadlock
 from millstream.testing.causality import Footprint
 from millstream.testing.loops.protocol import Delay, Loop, Turn
-from millstream.testing.places import whereabouts
+from millstream.testing.places import cite, whereabouts
 
 LOOP, CLOCK = 0, 1
 """As actors. Streams have the numbers above, and tasks, threads and connections those below."""
@@ -77,7 +76,7 @@ class TaskStep(Step):
         place = whereabouts(self._loop.coroutine(self.subject))
         if place is None:
             return f"a turn of async task {self._order[1]}"
-        return f"a turn of {place[0]}(), async task {self._order[1]}, from {quote(place[1])}"
+        return f"a turn of {place.name}(), async task {self._order[1]}, from {place}"
 
 
 class DelayStep(Step):
@@ -91,7 +90,7 @@ class DelayStep(Step):
     def __str__(self) -> str:
         delay = self.subject
         who = f" of async task {delay.number}" if delay.kind in ("pause", "sleep") else ""
-        return f"{delay.what}{who}{f'  {quote(delay.site)}' if delay.site else ''}"
+        return f"{delay.what}{who}{f'  {cite(delay.site)}' if delay.site else ''}"
 
     def reluctance(self) -> int:
         return 1

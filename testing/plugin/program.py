@@ -28,6 +28,9 @@ class TestProgram(Surrounded):
         self._item = item
         self._is_set_up = True
 
+    def functions(self) -> list[Callable[..., object]]:
+        return [self._item.stash[TEST], *run_fixtures.functions(self._item)]
+
     def set_up(self) -> None:
         if not self._is_set_up:
             run_fixtures.defer(self._item)

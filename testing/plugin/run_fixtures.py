@@ -41,6 +41,11 @@ def restore(item: pytest.Function) -> None:
     item._fixtureinfo = item.stash[_USUAL]
 
 
+def functions(item: pytest.Function) -> list[Callable[..., object]]:
+    """Those of all the test's fixtures, as they were written."""
+    return [each.func for found in item.stash[_USUAL].name2fixturedefs.values() for each in found]
+
+
 @attrs.frozen(eq=False)
 class _Deferred:
     """What pytest takes for such a fixture's value."""

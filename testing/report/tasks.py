@@ -1,9 +1,10 @@
 """Where a program's tasks stand, in words."""
 
+import collections
+import itertools
 import textwrap
 from collections.abc import Sequence
 
-from millstream.base.sites import quote
 from millstream.scheduler import statistics
 from millstream.streams.engine.engine import Engine
 from millstream.testing.loops.protocol import Loop
@@ -15,10 +16,16 @@ _MOST_DEVICES = 8
 
 def standstill(loop: Loop, engines: Sequence[Engine]) -> str:
     places = [place for task in loop.tasks() if (place := whereabouts(loop.coroutine(task)))]
-    lines = [f"  {name}() waits at {quote(site)}" for name, site in places[:_MOST_TASKS]]
-    if len(places) > _MOST_TASKS:
-        lines.append(f"  ... and {len(places) - _MOST_TASKS} more async tasks.")
-    return "\n".join([*lines, unfinished(engines) or "No task on a stream is unfinished."])
+    alike = collections.Counter(f"  {place.name}() waits at {place}" for place in places)
+    lines = []
+    for line, count in itertools.islice(alike.items(), _MOST_TASKS):
+        text = line.replace("\n", "\n    ")
+        lines += [text] * count if count <= 2 else [text, f"  ... and {count - 1} more like it."]
+    if rest := sum(itertools.islice(alike.values(), _MOST_TASKS, None)):
+        lines.append(f"  ... and {rest} more async tasks.")
+    if engines:
+        lines.append(unfinished(engines) or "No task on a stream is unfinished.")
+    return "\n".join(lines)
 
 
 def unfinished(engines: Sequence[Engine]) -> str:
