@@ -4,7 +4,6 @@ import abc
 import contextlib
 import math
 import threading
-import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -19,6 +18,15 @@ Fault: TypeAlias = Literal["fail", "cancel", "memory", "die", "disconnect"]
 
 VERSION = 4
 """That of the schedules which are written today."""
+
+LAG = 0.25
+"""How far, in seconds, the clock may get ahead of devices and threads that have work to do.
+
+Without any lag no timeout could beat a task. Without a bound every timeout could, however generous.
+"""
+
+PATIENCE = 2.0
+"""The real seconds to wait for a thread, or for I/O, before going on without it."""
 
 Turn: TypeAlias = Any
 """What a loop runs in one go: under trio a task, and under asyncio a callback's handle."""
@@ -47,6 +55,10 @@ class Director(Protocol):
     """Whether a sleep that is due becomes a `Delay`."""
     version: int
     """Below `VERSION` while an old schedule is replayed, which must meet the steps that it did."""
+    error: BaseException | None
+    """The run's outcome, once it has failed."""
+    waited_outside: bool
+    """Set once the run has waited for something that no schedule governs."""
 
     def add_task(self, turn: Turn) -> None:
         """The turn can be taken."""
@@ -86,6 +98,12 @@ class Director(Protocol):
     def idle(self, deadline: float) -> float:
         """Nothing can go on. Returns the real seconds to wait for I/O or other threads."""
 
+    def block_until(self, deadline: float) -> None:
+        """Move the clock in the middle of a step, which holds up the loop's thread until then."""
+
+    def give_up(self, headline: str) -> None:
+        """The program will never end by itself."""
+
     def stop(self, error: BaseException) -> None:
         """Make this the run's outcome, unless it has one, and cancel the program."""
 
@@ -104,6 +122,8 @@ class Loop(abc.ABC):
     """From when `main` starts."""
     opens_round = True
     """Whether the turn last added is the first of a pass of the loop over all that is ready."""
+    times_waits = False
+    """Whether the timeouts of locks, and of all that is built on them, go by the run's clock."""
 
     @abc.abstractmethod
     def run(self, main: Callable[[], Awaitable[None]]) -> None: ...
@@ -123,9 +143,17 @@ class Loop(abc.ABC):
         """From any other thread: whether it is in step with the run, and so shares its clock."""
         return False
 
-    def sleep_on_thread(self, seconds: float) -> None:
-        """What `time.sleep` does on such a thread."""
-        time.sleep(seconds)
+    def sleep(self, seconds: float) -> bool:
+        """Block the calling thread for so long by the run's clock. Returns False if it can't."""
+        return False
+
+    def settle(self) -> None:
+        """A step has been taken, and may have woken threads."""
+        return
+
+    def blocked_threads(self) -> list[Site]:
+        """Where the program's threads wait."""
+        return []
 
     @abc.abstractmethod
     def tasks(self) -> list[Any]:

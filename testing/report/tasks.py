@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from millstream.scheduler import statistics
 from millstream.streams.engine.engine import Engine
 from millstream.testing.loops.protocol import Loop
-from millstream.testing.places import whereabouts
+from millstream.testing.places import cite, whereabouts
 
 _MOST_TASKS = 20
 _MOST_DEVICES = 8
@@ -23,6 +23,7 @@ def standstill(loop: Loop, engines: Sequence[Engine]) -> str:
         lines += [text] * count if count <= 2 else [text, f"  ... and {count - 1} more like it."]
     if rest := sum(itertools.islice(alike.values(), _MOST_TASKS, None)):
         lines.append(f"  ... and {rest} more async tasks.")
+    lines += [f"  A thread waits at {cite(site)}" for site in loop.blocked_threads()[:_MOST_TASKS]]
     if engines:
         lines.append(unfinished(engines) or "No task on a stream is unfinished.")
     return "\n".join(lines)

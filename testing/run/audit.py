@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterator, Sequence
+from types import TracebackType
 
 from millstream.base.contexts import bracket
 from millstream.base.errors import CollectiveError, TaskCancelled
@@ -22,7 +23,7 @@ ECHOES = (CollectiveError, TaskCancelled)
 class Audit(Observer):
     def __init__(self) -> None:
         self._failures: dict[Failure, None] = {}
-        self._logged: list[BaseException] = []
+        self._logged: list[tuple[BaseException, TracebackType | None]] = []
 
     def failed(self, failure: Failure, node: Node) -> None:
         self._failures[failure] = None
@@ -36,7 +37,7 @@ class Audit(Observer):
             if threading.get_ident() != thread:
                 return True
             if record.exc_info and record.exc_info[1] is not None:
-                self._logged.append(record.exc_info[1])
+                self._logged.append((record.exc_info[1], record.exc_info[1].__traceback__))
             return not quiet
 
         logger.addFilter(note)
@@ -47,7 +48,11 @@ class Audit(Observer):
         """The first error that reached nothing but the log."""
         of_tasks = {id(failure.error) for failure in self._failures}
         errors = [each.error for each in self._failures if _is_lost(each)]
-        errors += [error for error in self._logged if id(error) not in of_tasks]
+        errors += [
+            error
+            for error, traceback in self._logged
+            if id(error) not in of_tasks and error.__traceback__ is traceback  # Or it was raised.
+        ]
         for error in errors:
             if not isinstance(error, ECHOES):
                 add_note(error, LOST)

@@ -20,6 +20,7 @@ from millstream.testing.takeovers import Takeover
 _EPOCH = datetime.datetime(2025, 1, 1, tzinfo=datetime.UTC).timestamp()
 _ORIGINS = {"monotonic": 0.0, "perf_counter": 0.0, "time": _EPOCH}
 _KEEP_REAL_TIME = sys.stdlib_module_names | {"_pytest", "millstream", "trio"}
+_TIME_LOCKS = frozenset({"concurrent", "queue", "threading"})
 _CLOCK_NAMES = frozenset({"_time", *_ORIGINS, *(f"{name}_ns" for name in _ORIGINS)})
 
 
@@ -74,29 +75,30 @@ class _Clocks:
         return self._clocks[name].read(self._director.seconds + self._blocked)
 
     def _sleep(self, seconds: float) -> None:
-        if threading.get_ident() != self._home:
-            self._loop.sleep_on_thread(seconds)
+        if 0 <= seconds < math.inf and self._loop.sleep(seconds):
             return
         time.sleep(seconds)  # A thread outside the run may need the time.
-        if not self._director.blocks(seconds):
+        if threading.get_ident() == self._home and not self._director.blocks(seconds):
             self._blocked += seconds
+
+    def is_real_for(self, caller: FrameType | None) -> bool:
+        """Whether it is machinery that times real waits, as `subprocess.run` does.
+
+        Its code must name a clock, or it only makes a call for the program, as `to_thread` does.
+        """
+        if caller is None:
+            return True
+        if package(caller) in _TIME_LOCKS and self._loop.times_waits:
+            return not self._loop.has_this_thread()
+        is_machinery = package(caller) in _KEEP_REAL_TIME
+        return is_machinery and not _CLOCK_NAMES.isdisjoint(caller.f_code.co_names)
 
 
 def _find_stand_in(name: str, owner: object) -> Callable[..., object] | None:
     clocks = _takeover.owner()
-    if clocks is None or _needs_real_time(sys._getframe().f_back):
+    if clocks is None or clocks.is_real_for(sys._getframe().f_back):
         return None
     return clocks.stand_in(name, owner)
-
-
-def _needs_real_time(caller: FrameType | None) -> bool:
-    """Whether it is machinery that times real waits, as `queue.Queue.get` does.
-
-    Its code must name a clock, or it only makes a call for the program, as `to_thread` does.
-    """
-    return caller is None or (
-        package(caller) in _KEEP_REAL_TIME and not _CLOCK_NAMES.isdisjoint(caller.f_code.co_names)
-    )
 
 
 _takeover = Takeover[_Clocks](

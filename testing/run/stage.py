@@ -24,9 +24,8 @@ from millstream.scheduler.options import Options
 from millstream.streams import ambient
 from millstream.streams.engine.engine import Engine
 from millstream.streams.loop.bridge import Bridge
-from millstream.testing.loops.asyncio.lockstep import PATIENCE
 from millstream.testing.loops.asyncio.loop import AsyncioLoop
-from millstream.testing.loops.protocol import VERSION, Delay, Fault, Loop, LoopName, Turn
+from millstream.testing.loops.protocol import PATIENCE, VERSION, Delay, Fault, Loop, LoopName, Turn
 from millstream.testing.loops.trio_loop import TrioLoop
 from millstream.testing.report.tasks import standstill
 from millstream.testing.run.clocks import virtual_time
@@ -260,6 +259,9 @@ class Stage(World):
         now = self.seconds
         is_exact = not now or not (now * 1024 % 1 or seconds * 1024 % 1) or self.version < 4
         self.seconds = max(now, seconds if is_exact else seconds + 4 * math.ulp(seconds))
+
+    def block_until(self, deadline: float) -> None:
+        self.advance_to(deadline)
 
     def _expects_outside(self, *, has_timer: bool) -> bool:
         """Whether to wait, in real time, for something that no schedule governs."""

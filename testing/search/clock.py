@@ -8,16 +8,10 @@ which is how a timeout comes to land at a checkpoint, or beside a result.
 import math
 from collections.abc import Callable
 
-from millstream.testing.loops.protocol import Delay
+from millstream.testing.loops.protocol import LAG, Delay
 from millstream.testing.run.stage import Stage
 from millstream.testing.search.incidents import Incidents
 from millstream.testing.steps import DelayStep, TimerStep
-
-LAG = 0.25
-"""How far, in seconds, the clock may get ahead of devices and threads that have work to do.
-
-Without any lag no timeout could beat a task. Without a bound every timeout could, however generous.
-"""
 
 STALL = 0.05
 """A timeout as short as this may go off between two rounds, if nothing else takes any time."""

@@ -15,13 +15,13 @@ from millstream.scheduler.backends.simulator.world import Move
 from millstream.scheduler.options import MAX_TASKS, Options
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
-from millstream.testing.loops.protocol import Delay, Fault, Turn
+from millstream.testing.loops.protocol import LAG, Delay, Fault, Turn
 from millstream.testing.report.story import Story
 from millstream.testing.run.audit import Audit, leak
 from millstream.testing.run.footprints import Footprints
 from millstream.testing.run.stage import Program, Stage, leaves
 from millstream.testing.search.choices import Choices
-from millstream.testing.search.clock import LAG, POLLING, Clock
+from millstream.testing.search.clock import POLLING, Clock
 from millstream.testing.search.exhaustive import Exhaustive
 from millstream.testing.search.incidents import Incidents, collecting_only_on_demand
 from millstream.testing.search.policies import Policy
@@ -60,8 +60,8 @@ class Trial(Stage):
         faults: bool = False,
         isolated_ranks: bool = False,
     ) -> None:
-        super().__init__(schedule.loop, schedule.ordering)
         self.version = schedule.version
+        super().__init__(schedule.loop, schedule.ordering)
         self.jitter = schedule.jitter
         self.like_cpu = schedule.like_cpu
         self.met_delays = schedule.delays
@@ -144,8 +144,13 @@ class Trial(Stage):
         self._end_step()
         if self._footprints is not None:
             self._footprints.time_passes()
-        super().advance_to(seconds)
         self._actor = CLOCK
+        self.block_until(seconds)
+
+    def block_until(self, deadline: float) -> None:
+        if self._footprints is not None:
+            self._footprints.saw_everything()
+        super().advance_to(deadline)
         self.steps += 1
         if self.steps > self._limit:
             self._overrun()
@@ -221,6 +226,8 @@ class Trial(Stage):
             elif self._batch or not self._wait_until(self.clock.short_of(subject)):
                 super().advance_to(subject)
                 return None
+            if self.version >= 4:
+                self.loop.settle()
 
     def _sign(self, signature: int) -> None:
         if not self.stopping:

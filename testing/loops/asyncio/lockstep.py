@@ -1,238 +1,295 @@
-"""The threads of `to_thread` and `run_in_executor`, kept in step with an explored asyncio loop.
+"""The threads of an explored asyncio program, which take turns with its loop.
 
-They are real, so that a call may block, or come back to the loop and wait for it. But the loop goes
-on only while each has ended or is blocked, and what they send it arrives when the director says.
+They are real, but only one of them or the loop runs at a time. A thread goes on until it has to
+wait, and the director says when it resumes. Waits are timed by the run's clock.
 """
 
-import concurrent.futures.thread
 import functools
-import sys
+import math
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Collection
-from concurrent.futures import Executor, ThreadPoolExecutor
-from types import FrameType
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
 
-import attrs
+from millstream.base.contexts import bracket
+from millstream.testing.loops.asyncio.outsiders import Outsiders
+from millstream.testing.loops.asyncio.runners import Runner, Signal, Wait
+from millstream.testing.loops.protocol import LAG, PATIENCE, Abandoned, Delay, Director
+from millstream.testing.places import calling_line, cite
 
-from millstream.base.sites import Site
-from millstream.testing.loops.asyncio.anyio_workers import (
-    busy_workers,
-    dismiss,
-    is_idle,
-    is_shared,
-    is_stopping,
-    is_worker,
-)
-from millstream.testing.loops.protocol import Delay, Director, Outside
+# Code takes no time. So that the clock can pass a thread which never waits for long, each sleep
+# takes a little, and a thread rests after so many steps.
+_SHORTEST_SLEEP = 1e-4
+_STEPS_PER_REST, _REST = 100, 0.01
 
-PATIENCE = 2.0
-"""The real seconds to wait for a thread, or for I/O, before going on without it."""
-
-_GLANCE = 50e-6
-_LONGEST_GLANCE = 0.005
-_WAIT = threading.Condition.wait.__code__  # Events, queues, semaphores and futures all end here.
-_IDLE_WORKER = vars(concurrent.futures.thread)["_worker"].__code__
+WORD = "the word from a call on a thread"
 
 
-@attrs.define(eq=False)
-class _Runner:
-    """One call on a thread, or all the calls of an anyio worker that belongs to the loop."""
-
-    number: int  # Until the loop has noticed a call of anyio's, 0.
-    site: Site | None
-    thread: threading.Thread | None = None  # Until its call has begun, None.
-    outbox: deque[Callable[[], object]] = attrs.field(factory=deque)  # The thread appends.
-    over: threading.Event = attrs.field(factory=threading.Event)  # Set after its last append.
-    offered: bool = False  # Whether the director has the first in its outbox.
-    loose: bool = False  # It has run for too long to be waited for.
-
-    def is_over(self) -> bool:
-        return self.over.is_set() or (self.thread is not None and not self.thread.is_alive())
-
-    def state(self) -> Literal["still", "timed", "running"]:
-        if self.is_over() or is_idle(self.thread):
-            return "still"
-        return "running" if self.thread is None else _state(self.thread)
-
-
-@attrs.define
-class _Pool:
-    """Calls take an executor's workers in the order that they came."""
-
-    free: float
-    line: deque[Callable[[], bool]] = attrs.field(factory=deque)  # Each says if it took one.
-
-    def admit(self) -> None:
-        while self.free and self.line:
-            self.free -= self.line.popleft()()
+class _Local(threading.local):
+    runner: Runner | None = None  # That of the calling thread, while it is in step.
 
 
 class Lockstep:
-    def __init__(
-        self, director: Director, next_number: Callable[[], int], rouse: Callable[[], None]
-    ) -> None:
-        self.calls = 0  # Those whose outcome the loop has yet to get.
-        self._runners: list[_Runner] = []  # Those that have begun, and may have more to send.
-        self._of_anyio: dict[threading.Thread, _Runner] = {}  # Any thread adds to it.
-        self._strangers = busy_workers()  # Their calls began before this run.
-        self._director = director
+    governs_all = True  # Or only the calls that the loop gives to threads.
+
+    def __init__(self, director: Director, next_number: Callable[[], int]) -> None:
+        self.director = director
+        self.posts: deque[Callable[[], object]] = deque()  # For the loop. Any thread appends.
+        self.bell = Signal()  # Rung by other threads, when they have left the loop something to do.
         self._next_number = next_number
-        self._rouse = rouse
-        self._pools: dict[Executor | None, _Pool] = {}
+        self._local = _Local()
+        self._home = Runner(0, calling_line())  # Stands for the loop's own thread.
+        self._runners: list[Runner] = []  # Any thread appends, and the loop's removes.
+        self._beats = 0  # Goes up for as long as the loop's thread attends to the others.
 
-    def call(
+    # From any thread.
+
+    def runner(self) -> Runner | None:
+        return self._local.runner
+
+    def has_this_thread(self) -> bool:
+        runner = self._local.runner
+        return runner is not None and not runner.free
+
+    @bracket
+    def aside(self) -> Iterator[None]:
+        """Within this, the calling thread really waits, and starts threads that are not in step."""
+        runner, self._local.runner = self._local.runner, None
+        yield
+        self._local.runner = runner
+
+    def new_runner(self, *, is_call: bool) -> Runner:
+        return Runner(self._next_number(), calling_line(), is_call)
+
+    def enlist(self, runner: Runner) -> None:
+        """A thread is on its way to `begin` it, or will be once it is no longer queued."""
+        self._runners.append(runner)
+        self._await(runner)
+
+    def wait(
         self,
-        executor: Executor | None,
-        function: Callable[[], object],
-        site: Site,
-        wanted: Callable[[], bool],
-        deliver: Callable[[object, BaseException | None], object],
-    ) -> None:
-        """Run `function` on a thread, unless it is no longer `wanted` when one is free for it."""
-        runner = _Runner(self._next_number(), site)
-        pool = self._pools.setdefault(executor, _Pool(getattr(executor, "_max_workers", 1e9)))
+        is_over: Callable[[], bool],
+        timeout: float | None = None,
+        what: str = "the end of a thread's wait",
+    ) -> bool | None:
+        """Returns whether it is over, or None if the thread is not in step and must really wait."""
+        deadline = math.inf if timeout is None else self.director.seconds + timeout
+        while self.has_this_thread():
+            if (over := is_over()) or self.director.seconds >= deadline:
+                return over
+            self._stop_at(Wait(what, calling_line(), is_over, deadline))
+        return None
 
-        def take_a_worker() -> bool:
-            if not wanted():
-                self.calls -= 1
-                return False
-            start = functools.partial(self._start, runner, executor, body)
-            what = "the body of a call on a thread"
-            self._director.add_delay(Delay("thread", runner.number, start, what, site))
-            return True
+    def sleep(self, seconds: float) -> bool:
+        """Returns False if the thread is not in step, and must really sleep."""
+        timeout = max(seconds, _SHORTEST_SLEEP)
+        return self.wait(Wait.never, timeout, "the end of a thread's sleep") is not None
 
-        def body() -> None:
-            runner.thread = threading.current_thread()
-            try:
-                runner.outbox.append(functools.partial(end, function(), None))
-            except BaseException as error:
-                runner.outbox.append(functools.partial(end, None, error))
-            runner.over.set()
-            self._rouse()
+    def give_way(self, what: str = "the next step of a thread") -> None:
+        """Others may go first, although the calling thread has nothing to wait for."""
+        if self.has_this_thread():
+            self._stop_at(Wait(what, calling_line()))
 
-        def end(result: object, error: BaseException | None) -> None:
-            self.calls -= 1
-            deliver(result, error)
-            pool.free += 1
-            pool.admit()
+    def post(self, arrive: Callable[[], object]) -> None:
+        """Have the loop's thread call this before it does anything more."""
+        runner = self._local.runner
+        in_the_program = runner is not None and not runner.returned
+        if in_the_program:
+            self.give_way("a thread's call to the loop")
+        self.posts.append(arrive)
+        self.bell.ring()
+        if in_the_program:
+            self.give_way("what follows a thread's call to the loop")
 
-        self.calls += 1
-        pool.line.append(take_a_worker)
-        pool.admit()
+    # From a runner's own thread.
 
-    def send(self, arrive: Callable[[], object]) -> bool:
-        """From any thread: have `arrive` called in its turn. False if the thread isn't of these."""
-        thread = threading.current_thread()
-        if is_worker(thread):
-            self._of_anyio.setdefault(thread, _Runner(0, None, thread)).outbox.append(arrive)
-            return True
-        for runner in self._runners.copy():
-            if runner.thread is thread and not runner.over.is_set():
-                runner.outbox.append(arrive)
-                return True
-        return False
+    def begin(self, runner: Runner, what: str) -> None:
+        runner.thread, self._local.runner = threading.current_thread(), runner
+        self._stop_at(Wait(what, runner.site, lambda: not runner.queued))
+
+    def returned(self, runner: Runner) -> None:
+        """Its call has an outcome. Handing that over is a step of its own."""
+        self._stop_at(Wait(WORD, runner.site))
+        runner.returned = True
+
+    def end(self, runner: Runner) -> None:
+        """From any thread, if it never began."""
+        if self._local.runner is runner:
+            self._local.runner = None
+        runner.end()
+        self.bell.ring()
+
+    def _stop_at(self, wait: Wait) -> None:
+        runner = self._local.runner
+        if runner is None or runner.free:
+            return
+        with self.aside():
+            if runner is self._home:
+                self._hold_up(wait)
+                return
+            runner.steps += 1
+            if self.governs_all and runner.steps % _STEPS_PER_REST == 0:
+                rested = self.director.seconds + _REST
+                self._park(runner, Wait(wait.what, wait.site, Wait.never, rested))
+            self._park(runner, wait)
+
+    def _park(self, runner: Runner, wait: Wait) -> None:
+        if runner.free:
+            return
+        runner.stop_at(wait)
+        self.bell.ring()
+        beats = self._beats
+        while not runner.await_turn():
+            # The loop's thread may be waiting for this one in a way that we can't see.
+            if beats == self._beats and wait.due(self.director.seconds) < math.inf:
+                runner.set_free()
+            beats = self._beats
+        if runner.doomed:
+            raise Abandoned
+
+    # From the loop's thread.
+
+    def take_charge(self) -> None:
+        self._local.runner = self._home
+        self._outsiders = Outsiders(self.director, self.bell)
 
     def settle(self) -> None:
-        """Wait until no thread can go on by itself, and offer what they have sent."""
-        self._notice_anyio()
-        if not self._runners:
+        """Wait until no thread runs, and offer the director those that could go on."""
+        if not (self._runners or self.posts):
             return
-        # One may wake another that has been looked at already.
-        while any([self._wait_for(runner) for runner in self._runners]):  # noqa: C419
-            pass
-        for thread in self._of_anyio.copy():
-            if is_idle(thread) and is_shared(thread):
-                self._of_anyio.pop(thread).over.set()  # Its next call may overtake this one's word.
-        self._runners = [each for each in self._runners if not each.is_over() or each.outbox]
+        with self.aside():
+            ready = self._gather()
         for runner in self._runners:
-            self._offer(runner)
+            if runner not in ready:
+                self._withdraw(runner)
+            elif runner.delay is None:
+                wait, resume = ready[runner], functools.partial(self._take_step, runner)
+                runner.delay = Delay("thread", runner.number, resume, wait.what, wait.site)
+                self.director.add_delay(runner.delay)
 
-    def outside(self, threads: Collection[threading.Thread]) -> Outside:
-        states = {runner.state() for runner in self._runners}
-        if "running" in states or any(runner.outbox for runner in self._runners):
-            return "surely"
-        ours = {runner.thread for runner in self._runners}
-        others = [thread for thread in threads if thread not in ours and not _is_spent(thread)]
-        return "perhaps" if "timed" in states or others else "nothing"
+    def take_posts(self) -> None:
+        while self.posts:
+            self.posts.popleft()()
+
+    def is_busy(self) -> bool:
+        return self.governs_all and bool(self._ready())
+
+    def next_deadline(self) -> float:
+        """When the next thread can go on, of those that the director has not been offered."""
+        now, deadline = self.director.seconds, math.inf
+        for runner in self._runners:
+            if runner.delay is None and (wait := runner.wait):
+                deadline = min(deadline, wait.due(now))
+        return deadline
+
+    def next_timeout(self) -> float:
+        return min((wait.deadline for wait in self.waits() if wait.is_timeout()), default=math.inf)
+
+    def waits(self) -> list[Wait]:
+        return [wait for runner in (self._home, *self._runners) if (wait := runner.wait)]
+
+    def await_outside(self, deadline: float, has_timeout: bool, woken: Callable[[], bool]) -> bool:
+        """Nothing in step can go on. Returns whether something else has changed that."""
+
+        def changed() -> bool:
+            self._beats += 1
+            return bool(self.posts or self._ready() or woken())
+
+        with self.aside():
+            in_step = {runner.thread for runner in self._runners if runner.wait}
+            left = deadline - self.director.seconds
+            # While a call is at work, no timeout comes sooner than it really would.
+            patience = left if has_timeout or left == math.inf else min(left, PATIENCE)
+            return self._outsiders.wait(in_step, changed, self.is_at_work, patience)
 
     def dismiss(self) -> None:
-        """The run is over. Anyio's workers would keep the interpreter from exiting."""
-        for thread in self._of_anyio.copy():
-            dismiss(thread)
+        """The run is over, and threads that outlive it go on by themselves."""
+        self._local.runner = None
+        for runner in self._runners:
+            wait, thread = runner.wait, runner.thread
+            # What would have ended its wait has failed, and it would keep Python from exiting.
+            if self.director.error and wait and wait.due(0) == math.inf:
+                runner.doomed = runner.is_call or not (thread and thread.daemon)
+            runner.set_free()
 
-    def _notice_anyio(self) -> None:
-        """A call that the last turn began is either still busy, or has sent its result."""
-        busy = busy_workers()
-        self._strangers &= busy
-        for thread in busy - self._strangers:
-            self._of_anyio.setdefault(thread, _Runner(0, None, thread))
-        for runner in self._of_anyio.copy().values():
-            if not runner.number:
-                runner.number = self._next_number()
-                self._runners.append(runner)
+    def is_at_work(self) -> bool:
+        return any(runner.is_call and runner.is_running() for runner in self._runners)
 
-    def _start(self, runner: _Runner, executor: Executor | None, body: Callable[[], None]) -> None:
-        self._runners.append(runner)
-        # A pool of threads may have set them up for the call. Any other executor is left out.
-        if isinstance(executor, ThreadPoolExecutor) and not executor._shutdown:
-            executor.submit(body)
-        else:
-            _CallThread(target=body, name="millstream to_thread", daemon=True).start()
+    def _gather(self) -> dict[Runner, Wait]:
+        """Wait until no thread runs, and return those that could go on."""
+        while True:
+            for runner in self._runners:
+                self._await(runner)
+            for runner in [runner for runner in self._runners if runner.ended]:
+                self._withdraw(runner)
+                self._runners.remove(runner)
+            self.take_posts()
+            ready = self._ready()
+            unasked = [runner for runner, wait in ready.items() if not wait.what]
+            if not unasked:
+                return ready
+            unasked[0].resume()
+
+    def _await(self, runner: Runner) -> None:
+        self._beats += 1
+        for _ in runner.await_stop():
+            self._beats += 1
+
+    def _ready(self) -> dict[Runner, Wait]:
+        now = self.director.seconds
+        waits = ((runner, runner.wait) for runner in self._runners)
+        return {runner: wait for runner, wait in waits if wait and wait.due(now) <= now}
+
+    def _withdraw(self, runner: Runner) -> None:
+        if runner.delay is not None:
+            self.director.withdraw(runner.delay)
+            runner.delay = None
+
+    def _take_step(self, runner: Runner) -> None:
+        runner.delay = None
+        if runner in self._ready():
+            runner.resume()
+            with self.aside():
+                self._await(runner)
         self.settle()
 
-    def _wait_for(self, runner: _Runner) -> bool:
-        """Returns whether there was anything to wait for."""
-        if runner.state() != "running":
-            runner.loose = False
-            return False
-        if runner.loose:
-            return False
-        glance, limit = _GLANCE, time.monotonic() + PATIENCE
-        while not runner.over.wait(glance) and runner.state() == "running":
-            glance = min(1.5 * glance, _LONGEST_GLANCE)
-            if time.monotonic() > limit:
-                runner.loose = True
-                break
-        return True
+    def _hold_up(self, wait: Wait) -> None:
+        """The loop's thread waits in the middle of a step, and so only other threads can go on."""
+        director, busy_since = self.director, self.director.seconds
+        self._home.wait = wait
+        try:
+            while True:
+                ready, now = self._gather(), director.seconds
+                options: list[tuple[str, Callable[[], None] | None]] = [
+                    (f"{each.what}  {cite(each.site)}", functools.partial(self._cut_in, runner))
+                    for runner, each in ready.items()
+                ]
+                dues = [each.due(now) for each in self.waits()]
+                later = min((due for due in dues if due > now), default=math.inf)
+                if wait.due(now) <= now:
+                    place = 0 if wait.is_over() else len(options)
+                    options.insert(place, (f"the loop goes on  {cite(wait.site)}", None))
+                elif not ready:
+                    busy_since = self._pass_time(wait, later)
+                    continue
+                elif later <= busy_since + LAG:
+                    advance = functools.partial(director.block_until, later)
+                    options.append((f"the clock reaches {later:g} s", advance))
+                names, actions = zip(*options, strict=True)
+                action = actions[director.choose(len(names), names.__getitem__)]
+                if action is None:
+                    return
+                action()
+        finally:
+            self._home.wait = None
 
-    def _offer(self, runner: _Runner) -> None:
-        if runner.outbox and not runner.offered:
-            runner.offered = True
-            arrive = functools.partial(self._arrive, runner)
-            what = "the word from a call on a thread"
-            self._director.add_delay(Delay("thread", runner.number, arrive, what, runner.site))
+    def _cut_in(self, runner: Runner) -> None:
+        self._withdraw(runner)
+        runner.resume()
 
-    def _arrive(self, runner: _Runner) -> None:
-        runner.offered = False
-        runner.outbox.popleft()()
-        self._offer(runner)
-
-
-class _CallThread(threading.Thread):
-    """Runs one call. It may outlive that by a moment."""
-
-
-def _frame(thread: threading.Thread) -> FrameType | None:
-    return sys._current_frames().get(thread.ident or 0)
-
-
-def _state(thread: threading.Thread) -> Literal["still", "timed", "running"]:
-    frame = _frame(thread)
-    if frame is None or frame.f_code is not _WAIT:
-        return "running"
-    # A waiter is on its condition's list from just before it blocks until it is notified.
-    names: dict[str, Any] = dict(frame.f_locals)
-    if "saved_state" not in names or names["waiter"] not in names["self"]._waiters:
-        return "running"
-    return "still" if names["timeout"] is None else "timed"
-
-
-def _is_spent(thread: threading.Thread) -> bool:
-    """Whether it is a worker that has nothing to do, or is on its way out."""
-    if isinstance(thread, _CallThread) or is_idle(thread) or is_stopping(thread):
-        return True
-    frame = _frame(thread)
-    return frame is None or frame.f_code is _IDLE_WORKER
+    def _pass_time(self, wait: Wait, deadline: float) -> float:
+        if not self.await_outside(deadline, self.next_timeout() < math.inf, wait.is_over):
+            if deadline == math.inf:
+                self.director.give_up("The program can go no further. It blocks its own loop.")
+                raise Abandoned
+            self.director.block_until(deadline)
+        return self.director.seconds

@@ -8,6 +8,7 @@ offer, and what the director chooses is when other things end.
 import asyncio
 import contextvars
 import functools
+import math
 import sys
 import threading
 import weakref
@@ -19,6 +20,7 @@ import sniffio
 
 from millstream.streams.loop.asyncio_bridge import AsyncioBridge
 from millstream.testing.loops.asyncio.failures import Failures
+from millstream.testing.loops.asyncio.sets import Sets
 from millstream.testing.loops.asyncio.tasks import Tasks, task_of
 from millstream.testing.loops.asyncio.threads import Threads
 from millstream.testing.loops.asyncio.timers import END_OF_SLEEP, Timers
@@ -52,11 +54,12 @@ class _Bridge(AsyncioBridge):
         return lambda: None  # This loop is always wound down.
 
 
-class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
+class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
     def __init__(self, director: Director) -> None:
         Tasks.__init__(self, director)
         Failures.__init__(self)
-        Threads.__init__(self, director, self.next_number, self.rouse)
+        Sets.__init__(self, director)
+        Threads.__init__(self, director, self.next_number)
         Timers.__init__(self, director, self.next_serial)
         World.__init__(self, director, self.next_number, self.arrive)
         self._director = director
@@ -67,14 +70,18 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
         self._doomed: set[object] = set()  # Tasks to cancel just before their next turns.
         self._swept: dict[int, int] = {}  # See `cancel_in_order`.
         self._generators = weakref.WeakKeyDictionary[AsyncGenerator[Any], None]()
-        self._bell = threading.Event()
         self._main: asyncio.Task[None] | None = None
         self._debug = self._closed = False
 
     # Running.
 
     def run(self, main: Callable[[], Awaitable[None]]) -> None:
-        with self.in_memory(self.has_this_thread):
+        with (
+            self.in_memory(self.has_this_thread),
+            self.keeping_threads_in_step(),
+            self.ordering_sets(),
+            self.watching_gathers(),
+        ):
             self._run(main)
 
     def _run(self, main: Callable[[], Awaitable[None]]) -> None:
@@ -99,11 +106,10 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
             self._closed = True
             _set_running_loop(None)
             sys.set_asyncgen_hooks(*hooks)
-            self.lockstep.dismiss()
 
     def _wind_down(self) -> None:
         """As `asyncio.run` does: cancel what is left, close generators, and wait for threads."""
-        while self.tasks() or self._generators or self.lockstep.calls:
+        while self.tasks() or self._generators or self.awaits_threads():
             if tasks := self.tasks():
                 for task in tasks:
                     task.cancel()
@@ -111,7 +117,7 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
             elif self._generators:
                 self._run_until_done([self.create_task(self.shutdown_asyncgens())])
             else:
-                self._run_while(lambda: self.lockstep.calls)
+                self._run_while(self.awaits_threads)
         self.report_lost_failures()
 
     def _run_until_done(self, tasks: list[asyncio.Task[Any]]) -> None:
@@ -123,12 +129,12 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
     def _run_while(self, wanted: Callable[[], object]) -> None:
         director = self._director
         while wanted() or self._left:
-            self.lockstep.settle()
+            self.settle()
             self._offer()
             if not director.can_go_on():
-                if seconds := director.idle(self.next_deadline()):
-                    self._bell.wait(seconds)
-                    self._bell.clear()
+                if not wanted():  # The last of the threads has just ended.
+                    return
+                self._idle()
                 continue
             _set_running_loop(None)  # A device's functions run now, and a worker has no loop.
             try:
@@ -137,6 +143,16 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
                 _set_running_loop(self)
             if handle is not None:
                 self._take(handle)
+
+    def _idle(self) -> None:
+        director, lockstep, deadline = self._director, self.lockstep, self.next_deadline()
+
+        def is_woken() -> bool:
+            return bool(self._arrivals) or director.can_go_on()
+
+        if not lockstep.await_outside(deadline, self.next_timeout() < math.inf, is_woken):
+            with lockstep.aside():
+                director.idle(deadline)
 
     def _offer(self) -> None:
         ready = self._ready
@@ -189,9 +205,10 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
             self._director.stop(error)
         self._engaged = False
         self._swept.clear()
-        if task is not None and task.done():
-            self.retire(task)
-            self.watch(task)
+        if task is not None:
+            handle._callback = None  # The director may keep the turn, and must not keep the task.
+            if task.done():
+                self.retire(task)
 
     def arrive(self, handle: _Handle) -> None:
         """From any thread: have a callback run in the next round."""
@@ -210,7 +227,7 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
                 task.cancel()
 
     def rouse(self) -> None:
-        self._bell.set()
+        self.lockstep.bell.ring()
 
     def is_users_callback(self, turn: _Handle) -> bool:
         callback = turn._callback
@@ -221,9 +238,14 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
     def has_users_callbacks(self) -> bool:
         return any(map(self.is_users_callback, [*self._ready, *self._arrivals]))
 
+    def next_deadline(self) -> float:
+        return min(super().next_deadline(), self.lockstep.next_deadline())
+
+    def next_timeout(self) -> float:
+        return min(super().next_timeout(), self.lockstep.next_timeout())
+
     def outside(self, threads: Collection[threading.Thread]) -> Outside:
-        outside = self.lockstep.outside(threads)
-        return "surely" if self._arrivals else outside  # In this order, or one could slip between.
+        return "nothing"  # The lockstep has waited for it already.
 
     @staticmethod
     def is_missed_by(error: BaseException) -> bool:
@@ -236,7 +258,7 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
         self._doomed.add(task)
 
     def cancel_in_order(self, number: int, cancel: Callable[[], bool]) -> bool:
-        """What that schedules goes before what has just been so scheduled for younger tasks."""
+        """For old schedules: put its turn before those of younger tasks, just cancelled."""
         ready, swept = self._ready, self._swept
         place = before = len(ready)
         cancelled = cancel()
@@ -254,6 +276,11 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
         self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.Handle:
         handle = self._handle(callback, args, context)
+        if threading.get_ident() != self._home:
+            self.check_thread()
+            return self.call_soon_threadsafe(callback, *args, context=context)
+        if self.lockstep.posts:
+            self.lockstep.take_posts()
         self._ready.append(handle)
         if not self._engaged:
             self._offer()
@@ -265,9 +292,7 @@ class AsyncioLoop(Tasks, Failures, Threads, Timers, World, Loop):
         if threading.get_ident() == self._home:
             return self.call_soon(callback, *args, context=context)
         handle = self._handle(callback, args, context)
-        if not self.lockstep.send(functools.partial(self._append, handle)):
-            self._arrivals.append(handle)
-        self.rouse()
+        self.lockstep.post(functools.partial(self._append, handle))
         return handle
 
     def _handle(self, callback: Any, args: Any, context: contextvars.Context | None) -> _Handle:

@@ -1,117 +1,92 @@
-"""Asyncio's tasks and futures, made to act alike in every run.
-
-Asyncio and anyio keep tasks in sets, which they go through to cancel or to start waiting. By
-default that order follows from addresses in memory, and no schedule could replay it.
-"""
+"""The tasks and futures of an explored asyncio loop."""
 
 import asyncio
 import itertools
 import sys
-from collections.abc import Callable, Coroutine
-from typing import Any, Protocol
+import weakref
+from collections.abc import Callable
+from typing import Any
 
+from millstream.testing.loops.asyncio.version3 import SerialFuture, SerialTask
 from millstream.testing.loops.protocol import Director
-from millstream.testing.places import package
 
-
-class Keeper(Protocol):
-    """The loop, as its tasks see it."""
-
-    def cancel_in_order(self, number: int, cancel: Callable[[], bool]) -> bool:
-        """Call `cancel`, which is one of several whose order is left to chance."""
-
-
-class SerialFuture(asyncio.Future[Any]):
-    __slots__ = ("serial",)
-
-    serial: int
-
-    def __hash__(self) -> int:
-        return self.serial
-
-
-class SerialTask(asyncio.Task[Any]):
-    def __init__(self, serial: int, coro: Coroutine[Any, Any, Any], **options: Any) -> None:
-        self._serial = serial
-        super().__init__(coro, **options)
-
-    def __hash__(self) -> int:
-        return self._serial
-
-    def cancel(self, msg: object = None) -> bool:
-        cancel = super().cancel
-        caller = sys._getframe().f_back
-        # Anyio comes to a task by way of sets of cancel scopes, whose hashes aren't ours to give.
-        if caller is not None and package(caller) == "anyio":
-            return self._keeper().cancel_in_order(self._serial, lambda: cancel(msg))
-        return cancel(msg)
-
-    def _keeper(self) -> Keeper:
-        keeper: Any = self.get_loop()
-        return keeper  # type: ignore[no-any-return]
+# The futures that these make carry the outcome of a task, or of a call on a thread.
+_RELAYS = asyncio.shield.__code__, asyncio.wrap_future.__code__
 
 
 class Tasks(asyncio.AbstractEventLoop):
-    """The part of a loop that makes tasks and futures, and knows which tasks are alive."""
+    """The part of a loop that makes tasks and futures, and knows which tasks are alive.
+
+    Like asyncio's own, it doesn't keep them alive.
+    """
+
+    watch: Callable[[asyncio.Future[Any]], None]
 
     def __init__(self, director: Director) -> None:
-        self._hashes = itertools.count()
-        self._numbers = itertools.count(1)
-        self._tasks: dict[int, tuple[asyncio.Task[Any], int]] = {}  # By id, with their numbers.
+        self.next_number = itertools.count(1).__next__
+        self.next_serial = itertools.count().__next__
+        self._tasks: dict[int, tuple[weakref.ref[asyncio.Task[Any]], int]] = {}  # By id.
         self._factory: Any = None
-
-    def next_number(self) -> int:
-        return next(self._numbers)
-
-    def next_serial(self) -> int:
-        return next(self._hashes)
+        self._task_class = asyncio.Task if director.version >= 4 else SerialTask
+        self._future_class = asyncio.Future if director.version >= 4 else SerialFuture
 
     def retire(self, task: asyncio.Task[Any]) -> None:
-        """The task has taken its last turn."""
+        """The task has ended."""
         self._tasks.pop(id(task), None)
+        self.watch(task)
 
     def tasks(self) -> list[asyncio.Task[Any]]:
-        for key in [key for key, (task, _) in self._tasks.items() if task.done()]:
-            del self._tasks[key]
-        return [task for task, _ in self._tasks.values()]
+        tasks = [held() for held, _ in list(self._tasks.values())]
+        return [task for task in tasks if task is not None and not task.done()]
 
     def number(self, turn: object = None) -> int:
         task = asyncio.current_task(self) if turn is None else task_of(turn)
         if task is None or task.done():
             return 0
-        if id(task) not in self._tasks:
-            self._tasks[id(task)] = task, next(self._numbers)
-        return self._tasks[id(task)][1]
+        tasks, key = self._tasks, id(task)
+        if key not in tasks:
+            tasks[key] = weakref.ref(task, lambda _: tasks.pop(key, None)), self.next_number()
+        return tasks[key][1]
 
     def coroutine(self, turn: object) -> Any:
         task = task_of(turn)
         return None if task is None else task.get_coro()
 
+    # Asyncio's interface.
+
     def create_future(self) -> asyncio.Future[Any]:
-        future = SerialFuture(loop=self)
-        future.serial = next(self._hashes)
+        future: asyncio.Future[Any] = self._future_class(loop=self)
+        caller = sys._getframe().f_back
+        if caller is not None and (caller.f_code is _RELAYS[0] or caller.f_code is _RELAYS[1]):
+            self.watch(future)
         return future
 
     def create_task(self, coro: Any, *, name: object = None, **options: Any) -> asyncio.Task[Any]:
         task: asyncio.Task[Any]
         options = {key: value for key, value in options.items() if value is not None}
         if self._factory is None:
-            task = SerialTask(next(self._hashes), coro, loop=self, **options)
+            task = self._task_class(coro, loop=self, name=name, **options)  # type: ignore[arg-type]
         else:
             task = self._factory(self, coro, **options)
-        if name is not None:
-            task.set_name(name)
-        self.number(task)
+            if name is not None:
+                task.set_name(name)
+        if task.done():  # It was started eagerly, and never needed a turn.
+            self.retire(task)
+        else:
+            self.number(task)
         return task
 
     def get_task_factory(self) -> Any:
         return self._factory
 
     def set_task_factory(self, factory: object) -> None:
+        if not (factory is None or callable(factory)):
+            raise TypeError("task factory must be a callable or None")
         self._factory = factory
 
 
 def task_of(turn: object) -> asyncio.Task[Any] | None:
     """A task's steps and wake-ups are its own methods."""
-    owner = getattr(turn._callback, "__self__", None) if isinstance(turn, asyncio.Handle) else turn
+    is_handle = isinstance(turn, asyncio.Handle)
+    owner = getattr(turn._callback, "__self__", None) if is_handle else turn  # type: ignore[attr-defined]
     return owner if isinstance(owner, asyncio.Task) else None

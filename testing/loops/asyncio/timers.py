@@ -35,6 +35,8 @@ class Timer(asyncio.TimerHandle):
 class Timers(asyncio.AbstractEventLoop):
     """The part of a loop that tells the time, and keeps callbacks until they are due."""
 
+    check_thread: Callable[[], None]
+
     def __init__(self, director: Director, next_serial: Callable[[], int]) -> None:
         self.turns = 0  # The loop counts them.
         self._director = director
@@ -58,6 +60,7 @@ class Timers(asyncio.AbstractEventLoop):
     def call_at(
         self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.TimerHandle:
+        self.check_thread()
         now = self._director.seconds
         # A real clock never stands still, and code that rounds may wait for it to pass a hair.
         self._overdue = self._overdue + 1 if when <= now else 0

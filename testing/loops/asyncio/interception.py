@@ -1,0 +1,169 @@
+"""How a run comes to hear that its program starts a thread, gives one a call, or waits for one.
+
+These patches are in place only during a run, and change nothing for threads that are not its own.
+"""
+
+import concurrent.futures
+import dis
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import FrameType
+from typing import Any, NamedTuple
+
+from millstream.base.contexts import bracket
+from millstream.base.log import logger
+from millstream.testing.loops.asyncio import anyio_workers, blocking
+from millstream.testing.loops.asyncio.lockstep import Lockstep
+from millstream.testing.loops.asyncio.pools import Pools
+from millstream.testing.loops.protocol import Abandoned
+from millstream.testing.places import package
+from millstream.testing.takeovers import Takeover
+
+# The threads that these start serve a pool, a process or another loop, and are left to themselves.
+_MACHINERY = frozenset({"anyio", "concurrent", "millstream", "multiprocessing", "subprocess"})
+_AWAIT, _CACHE = dis.opmap["GET_AWAITABLE"], dis.opmap["CACHE"]
+
+
+class _Run(NamedTuple):
+    lockstep: Lockstep
+    pools: Pools
+    excepthook: object  # If the program sets another, it sees to its threads' errors itself.
+
+
+@bracket
+def intercepting(loop: object, lockstep: Lockstep, pools: Pools) -> Iterator[None]:
+    for worker in filter(anyio_workers.is_worker, threading.enumerate()):
+        anyio_workers.attend(worker, _lockstep)
+    with _takeover.by(_Run(lockstep, pools, threading.excepthook), lockstep.has_this_thread):
+        lockstep.take_charge()
+        yield
+        lockstep.dismiss()
+    for worker in filter(anyio_workers.is_worker, threading.enumerate()):
+        anyio_workers.dismiss(worker, loop)
+
+
+def let_it_begin(lockstep: Lockstep) -> None:
+    """A thread may get to work before the call that set it going has returned.
+
+    That makes no difference if the caller awaits at once, and so adds no choice to a schedule.
+    """
+    caller: FrameType | None = sys._getframe()
+    while caller is not None and package(caller) == "millstream":
+        caller = caller.f_back
+    following = caller.f_code.co_code[caller.f_lasti + 2 :: 2] if caller else b""
+    if lockstep.governs_all and next((op for op in following if op != _CACHE), None) != _AWAIT:
+        lockstep.give_way()
+
+
+def _run() -> _Run | None:
+    run = _takeover.owner()
+    return run if run is not None and run.lockstep.has_this_thread() else None
+
+
+def _lockstep() -> Lockstep | None:
+    return run.lockstep if (run := _run()) else None
+
+
+def _wait(is_over: Callable[[], bool], timeout: float | None) -> bool | None:
+    return lockstep.wait(is_over, timeout) if (lockstep := _lockstep()) else None
+
+
+# Each of these stands in for a method, and gets the run and the real method first.
+
+
+def _start(run: _Run, really: Callable[..., None], thread: threading.Thread) -> None:
+    lockstep, caller = run.lockstep, sys._getframe(2)
+    if anyio_workers.is_worker(thread):
+        anyio_workers.attend(thread, _lockstep)
+    is_machinery = package(caller) in _MACHINERY and caller.f_globals["__package__"] != __package__
+    if is_machinery or thread.ident is not None or not lockstep.governs_all:
+        with lockstep.aside():
+            really(thread)
+        return
+    runner, body = lockstep.new_runner(is_call=False), thread.run
+
+    def run_in_step() -> None:
+        del thread.run
+        try:
+            lockstep.begin(runner, "the start of a thread")
+            body()
+        except Abandoned:
+            pass
+        except Exception as error:
+            if runner.free or threading.excepthook is not run.excepthook:
+                raise
+            lockstep.posts.append(
+                functools.partial(logger.error, "%s failed", thread.name, exc_info=error)
+            )
+        finally:
+            lockstep.end(runner)
+
+    thread.run = run_in_step  # type: ignore[method-assign]
+    with lockstep.aside():
+        really(thread)
+        lockstep.enlist(runner)
+    let_it_begin(lockstep)
+
+
+def _join(
+    run: _Run, really: Callable[..., None], thread: threading.Thread, timeout: float | None = None
+) -> None:
+    can_wait = thread is not threading.current_thread()
+    if can_wait and run.lockstep.wait(lambda: not thread.is_alive(), timeout) is not None:
+        timeout = 0
+    really(thread, timeout)
+
+
+def _submit(
+    run: _Run, really: Callable[..., Future[Any]], pool: object, /, *args: Any, **kwargs: Any
+) -> Future[Any]:
+    future = run.pools.submit(pool, really, *args, **kwargs)
+    let_it_begin(run.lockstep)
+    return future
+
+
+def _shutdown(
+    run: _Run,
+    really: Callable[..., None],
+    pool: object,
+    wait: bool = True,
+    *,
+    cancel_futures: bool = False,
+) -> None:
+    run.pools.shutdown(pool, really, wait, cancel_futures)
+
+
+def _method(stand_in: Callable[..., object], real: Callable[..., object]) -> Callable[..., object]:
+    def method(*args: object, **kwargs: object) -> object:
+        run = _run()
+        return real(*args, **kwargs) if run is None else stand_in(run, real, *args, **kwargs)
+
+    return method
+
+
+_originals: list[tuple[type, str, object]] = []
+
+
+def _patch() -> None:
+    blocking.divert(_wait)
+    stand_ins: list[tuple[type, str, Callable[..., object]]] = [
+        (threading.Thread, "start", _start),
+        (threading.Thread, "join", _join),
+    ]
+    for pool in (ThreadPoolExecutor, concurrent.futures.ProcessPoolExecutor):
+        stand_ins += (pool, "submit", _submit), (pool, "shutdown", _shutdown)
+    for owner, name, stand_in in stand_ins:
+        _originals.append((owner, name, real := getattr(owner, name)))
+        setattr(owner, name, _method(stand_in, real))
+
+
+def _restore() -> None:
+    blocking.restore()
+    while _originals:
+        setattr(*_originals.pop())
+
+
+_takeover = Takeover[_Run](_patch, _restore)

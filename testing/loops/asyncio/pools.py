@@ -1,0 +1,135 @@
+"""Calls on the executors of `concurrent.futures`, each of which is a runner of its own.
+
+The executors are the real ones, so they close, break and set up their workers as they always do.
+Which worker takes a call is no part of a schedule, since a pool may be older than the run.
+"""
+
+import concurrent.futures
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any
+
+import attrs
+
+from millstream.testing.loops.asyncio.lockstep import Lockstep
+from millstream.testing.loops.asyncio.runners import Runner
+from millstream.testing.loops.protocol import Abandoned
+
+BODY = "the body of a call on a thread"
+
+
+@attrs.define(eq=False)
+class _Call:
+    pool: Any  # None for the loop's own threads, of which there is one for each call.
+    runner: Runner
+    future: Future[Any] = attrs.field(factory=Future)  # The one that the program has.
+
+
+class _RemoteFuture(Future[Any]):
+    def __init__(self, real: Future[Any]) -> None:
+        super().__init__()
+        self._real = real
+
+    def cancel(self) -> bool:
+        return self._real.cancel() and super().cancel()
+
+
+class _CallThread(threading.Thread):
+    """A daemon, so that a call which never ends lets the interpreter exit."""
+
+    def __init__(self, target: Callable[[], None]) -> None:
+        super().__init__(target=target, name="millstream to_thread", daemon=True)
+
+
+class Pools:
+    def __init__(self, lockstep: Lockstep) -> None:
+        self._lockstep = lockstep
+        self._calls: dict[Executor, list[_Call]] = {}  # Those that are unfinished, oldest first.
+
+    def start(self, function: Callable[[], object]) -> Future[Any]:
+        """Run it on a thread of its own."""
+        call = _Call(None, self._lockstep.new_runner(is_call=True))
+        with self._lockstep.aside():
+            _CallThread(functools.partial(self._run, call, function)).start()
+            self._lockstep.enlist(call.runner)
+        return call.future
+
+    def submit(
+        self, pool: Any, really: Callable[..., Future[Any]], /, *args: Any, **kwargs: Any
+    ) -> Future[Any]:
+        lockstep, calls = self._lockstep, self._calls.setdefault(pool, [])
+        call = _Call(pool, lockstep.new_runner(is_call=True))
+        call.runner.queued = len(calls) >= pool._max_workers
+        with lockstep.aside():
+            if _is_remote(pool):
+                real = really(pool, *args, **kwargs)
+                call.future = _RemoteFuture(real)
+                calls.append(call)
+                await_real = lockstep.aside()(real.result)
+                _CallThread(functools.partial(self._run, call, await_real)).start()
+            else:
+                # The pool's own count can be off by a race, and it would then start no worker.
+                pool._idle_semaphore = threading.Semaphore(max(0, len(pool._threads) - len(calls)))
+                real = really(pool, self._run, call, lambda: args[0](*args[1:], **kwargs))
+                calls.append(call)
+                real.add_done_callback(functools.partial(self._pass_on_refusal, call))
+            lockstep.enlist(call.runner)
+        return call.future
+
+    def shutdown(self, pool: Any, really: Callable[..., None], wait: bool, cancel: bool) -> None:
+        lockstep, calls = self._lockstep, self._calls.get(pool, [])
+        if cancel and calls:
+            lockstep.give_way()
+            for call in calls.copy():
+                call.future.cancel()
+        with lockstep.aside():
+            really(pool, wait and _is_remote(pool), cancel_futures=cancel)
+        if wait:
+            lockstep.wait(lambda: not calls)
+            with lockstep.aside():
+                really(pool)
+
+    def _run(self, call: _Call, function: Callable[[], object]) -> None:
+        lockstep, future = self._lockstep, call.future
+        try:
+            lockstep.begin(call.runner, BODY)
+            if future.set_running_or_notify_cancel():
+                try:
+                    hand_over = functools.partial(future.set_result, function())
+                except Abandoned:
+                    raise
+                except BaseException as error:
+                    hand_over = functools.partial(future.set_exception, error)
+                lockstep.returned(call.runner)
+                hand_over()
+        except Abandoned:
+            pass
+        finally:
+            self._finish(call)
+            call = future = hand_over = None  # type: ignore[assignment]  # An error holds this frame.
+
+    def _pass_on_refusal(self, call: _Call, real: Future[Any]) -> None:
+        """A pool that breaks, or is told to drop its calls, ends them without running them."""
+        if call.runner.thread is not None:
+            return
+        if real.cancelled():
+            call.future.cancel()
+        elif call.future.set_running_or_notify_cancel():
+            call.future.set_exception(real.exception())
+        self._finish(call)
+
+    def _finish(self, call: _Call) -> None:
+        if call.pool is not None:
+            calls = self._calls[call.pool]
+            calls.remove(call)
+            for each in calls[: call.pool._max_workers]:
+                each.runner.queued = False
+        self._lockstep.end(call.runner)
+
+
+def _is_remote(pool: Executor) -> bool:
+    """Whether its calls run in another process or interpreter."""
+    of_interpreters = getattr(concurrent.futures, "InterpreterPoolExecutor", ())
+    return isinstance(pool, of_interpreters) or not isinstance(pool, ThreadPoolExecutor)

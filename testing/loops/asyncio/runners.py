@@ -1,0 +1,110 @@
+"""One thread's turns: how it is stopped and resumed, and what it waits for."""
+
+import contextlib
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import attrs
+
+from millstream.base.sites import Site
+from millstream.testing.loops.asyncio.blocking import really_acquire
+from millstream.testing.loops.protocol import PATIENCE, Delay
+from millstream.testing.places import package
+
+_GLANCE = 0.005
+
+
+class Signal:
+    """An event that clears itself as it is heard, and whose waits are always real."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # It has been rung already.
+            self._lock.release()
+
+    def wait(self, seconds: float) -> bool:
+        return really_acquire(self._lock, True, seconds)
+
+
+@attrs.frozen
+class Wait:
+    what: str  # As in a `Delay`. If it is empty, the thread resumes without the director's say.
+    site: Site
+    is_over: Callable[[], bool] = lambda: True
+    deadline: float = math.inf
+
+    @staticmethod
+    def never() -> bool:
+        return False
+
+    def due(self, now: float) -> float:
+        return now if self.is_over() else self.deadline
+
+    def is_timeout(self) -> bool:
+        return self.deadline < math.inf and self.is_over is not Wait.never
+
+
+@attrs.define(eq=False)
+class Runner:
+    """A thread that the program started, or one call on a worker of some pool."""
+
+    number: int
+    site: Site
+    is_call: bool = False
+    thread: threading.Thread | None = None  # Once it has begun.
+    wait: Wait | None = None  # Set by its thread, and cleared by whoever resumes it.
+    delay: Delay | None = None  # While the director has it on offer.
+    steps: int = 0
+    queued: bool = False  # It is a call, and its pool has no worker for it yet.
+    returned: bool = False  # It is a call, and only hands over its outcome from now on.
+    ended: bool = False
+    loose: bool = False  # It has run for too long, and nobody waits for its next stop.
+    free: bool = False  # It will never stop again.
+    doomed: bool = False  # It is to unwind as it resumes.
+    _turn: Signal = attrs.field(factory=Signal)
+    _stopped: Signal = attrs.field(factory=Signal)
+
+    def is_running(self) -> bool:
+        return self.wait is None and not (self.ended or self.queued)
+
+    def stop_at(self, wait: Wait) -> None:
+        self.wait, self.loose = wait, False
+        self._stopped.ring()
+
+    def await_turn(self) -> bool:
+        """Returns False if that takes long."""
+        return self.free or self._turn.wait(PATIENCE)
+
+    def resume(self) -> None:
+        self.wait = None
+        self._turn.ring()
+
+    def set_free(self) -> None:
+        self.free = True
+        self.resume()
+
+    def end(self) -> None:
+        self.ended = True
+        self._stopped.ring()
+
+    def await_stop(self) -> Iterator[None]:
+        """Yields now and then, until it has stopped or is left to run loose."""
+        limit = time.monotonic() + PATIENCE
+        while self.is_running() and not (self.loose or self.free):
+            if not self._stopped.wait(_GLANCE) and self.is_running():
+                self.loose = time.monotonic() > limit or self._runs_a_loop()
+                yield
+        if self.ended and self.thread is not None and not self.is_call:
+            self.thread.join(PATIENCE)  # So that `is_alive` doesn't depend on the machine's speed.
+
+    def _runs_a_loop(self) -> bool:
+        if self.is_call or self.thread is None:
+            return False
+        frame = sys._current_frames().get(self.thread.ident or 0)
+        return frame is not None and package(frame) == "selectors"

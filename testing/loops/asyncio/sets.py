@@ -1,0 +1,172 @@
+"""Sets of tasks and futures, in an order that the schedule decides.
+
+On a real loop that order follows from addresses in memory. So any order is possible, and none
+could be replayed. Here the sets that asyncio and anyio make can take every order. Those that the
+program makes go by hashes that count up or, if the schedule says so, down.
+"""
+
+import asyncio
+import contextlib
+import importlib
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType, ModuleType
+from typing import Any, TypeVar
+
+from millstream.testing.loops.asyncio import immutables
+from millstream.testing.loops.protocol import Director
+from millstream.testing.places import calling_line, cite, is_plumbing, package
+from millstream.testing.takeovers import Takeover
+
+T = TypeVar("T")
+
+_ANYIO = "anyio._backends._asyncio"
+_ALL_TASKS = vars(asyncio.tasks).get("_scheduled_tasks", vars(asyncio.tasks).get("_all_tasks"))
+_ADD_WEAKLY = weakref.WeakSet.add.__code__
+_TOP_HASH = 2**30 - 1
+_MOST_PLACES = 8  # That are offered for one member. Beyond that, no search could try every order.
+
+
+class Sets(asyncio.AbstractEventLoop):
+    """The part of a loop that stands in for addresses."""
+
+    tasks: Callable[[], list[asyncio.Task[Any]]]
+    has_this_thread: Callable[[], bool]
+
+    def __init__(self, director: Director) -> None:
+        self._director = director
+        self._hashes = 0
+        self._counts_down: int | None = None  # Until it first matters, None.
+
+    def ordering_sets(self) -> contextlib.AbstractContextManager[None]:
+        is_old = self._director.version < 4
+        return contextlib.nullcontext() if is_old else _takeover.by(self, lambda: False)
+
+    def next_hash(self, caller: FrameType | None) -> int:
+        serial, self._hashes = self._hashes, self._hashes + 1
+        if caller is None or not _is_for_the_program(caller):
+            return serial
+        if self._counts_down is None:
+            self._counts_down = self.vary(2, lambda _: "the program's sets of tasks run backwards")
+        return _TOP_HASH - serial if self._counts_down else serial
+
+    def vary(self, count: int, describe: Callable[[int], str]) -> int:
+        if not self.has_this_thread():
+            return 0
+        return self._director.choose(count, describe, rare=count > 4)
+
+    def shuffle_in(self, order: list[T], newcomers: Iterable[T]) -> list[T]:
+        def describe(places: int) -> str:
+            return f"a member of a set comes before {places} older  {cite(calling_line())}"
+
+        for each in newcomers:
+            places = self.vary(min(len(order) + 1, _MOST_PLACES), describe)
+            order.insert(len(order) - places, each)
+        return order
+
+
+def _is_for_the_program(caller: FrameType) -> bool:
+    """Whether the program may get to go through the set that it is filling."""
+    if caller.f_code.co_qualname.startswith("all_tasks"):
+        return True
+    return not (is_plumbing(caller) or package(caller) == "weakref")
+
+
+def _hash(future: Any) -> int:
+    """A future's hash must never change, so this stays in place. Other loops see no difference."""
+    loop = getattr(future, "_loop", None)
+    if not isinstance(loop, Sets):
+        return object.__hash__(future)
+    known: int | None = getattr(future, "_millstream_hash", None)
+    if known is None:
+        caller = sys._getframe().f_back
+        # Asyncio registers each task as it is made, and never looks it up there.
+        if caller and caller.f_code is _ADD_WEAKLY and caller.f_locals["self"] is _ALL_TASKS:
+            return object.__hash__(future)
+        known = future._millstream_hash = loop.next_hash(caller)
+    return known
+
+
+class _Set(set[Any]):
+    """Each member gets its place when the set is first gone through with it, and then keeps it."""
+
+    def __init__(self, loop: Sets) -> None:
+        self._loop = loop
+        self._placed: list[int] = []  # These hold ids, so as to keep nothing alive.
+        self._added: dict[int, None] = {}
+
+    def add(self, member: object) -> None:
+        if member not in self:
+            super().add(member)
+            self._added.pop(id(member), None)
+            self._added[id(member)] = None
+
+    def pop(self) -> Any:
+        for member in self:
+            self.remove(member)
+            return member
+        return super().pop()
+
+    def __iter__(self) -> Iterator[Any]:
+        members, added = {id(each): each for each in super().__iter__()}, self._added
+        placed = [key for key in self._placed if key in members and key not in added]
+        newcomers = [key for key in added if key in members]
+        merged = members.keys() - placed - added.keys()  # As by `update`.
+        newcomers += [key for key in members if key in merged]
+        self._placed, self._added = self._loop.shuffle_in(placed, newcomers), {}
+        # The real iterator raises if the set changes meanwhile.
+        return (members[key] for _, key in zip(super().__iter__(), placed, strict=True))
+
+    def __repr__(self) -> str:
+        return repr(set(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return set, (list(self),)
+
+
+def _make_set(*members: Iterable[Any]) -> Iterable[Any]:
+    """Takes the place of `set` in the modules that keep tasks in one."""
+    loop = _takeover.owner()
+    if loop is None:
+        return set(*members)
+    if not members:
+        return _Set(loop)
+    if not sys._getframe(1).f_code.co_qualname.startswith(("as_completed", "_AsCompleted")):
+        return set(*members)
+    # It starts coroutines in this order, and hands out in this order the futures that are done.
+    given = {id(each): each for each in members[0]}.values()
+    pending = [each for each in given if _is_pending(each)]
+    return pending + loop.shuffle_in([], [each for each in given if not _is_pending(each)])
+
+
+def _is_pending(awaitable: object) -> bool:
+    return asyncio.isfuture(awaitable) and not awaitable.done()
+
+
+def _make_list(tasks: Iterable[Any]) -> list[Any]:
+    """Takes the place of `list` in `all_tasks`, which copies the registry with it."""
+    loop, listed = _takeover.owner(), list(tasks)
+    ages = {id(task): age for age, task in enumerate(loop.tasks() if loop else ())}
+    return sorted(listed, key=lambda task: ages.get(id(task), len(ages)))
+
+
+_shadowed: list[tuple[ModuleType, str]] = []
+
+
+def _patch() -> None:
+    if vars(asyncio.Future).get("__hash__") is not _hash:
+        immutables.set_attribute(asyncio.Future, "__hash__", _hash)
+    _shadowed[:] = (asyncio.tasks, "list"), (asyncio.tasks, "set"), (asyncio.taskgroups, "set")
+    if "anyio" in sys.modules:
+        _shadowed.append((importlib.import_module(_ANYIO), "set"))
+    for module, name in _shadowed:
+        setattr(module, name, _make_list if name == "list" else _make_set)
+
+
+def _restore() -> None:
+    for module, name in _shadowed:
+        delattr(module, name)
+
+
+_takeover = Takeover[Sets](_patch, _restore)
