@@ -174,7 +174,11 @@ def _explore(
             return Exploration(made, len(fingerprints), exhausted=False)
         made += 1
         schedule = attrs.evolve(
-            base, incidents=attempt.incidents, like_cpu=attempt.like_cpu, delays=search.met_delays
+            base,
+            lead=attempt.lead,
+            incidents=attempt.incidents,
+            like_cpu=attempt.like_cpu,
+            delays=search.met_delays,
         )
         trial = Trial(
             schedule,

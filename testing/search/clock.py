@@ -2,7 +2,8 @@
 
 The program's own code takes no time. Time passes while the loop waits for something, and that may
 end just short of the next deadline. The timer then goes off before any of the loop's later rounds,
-which is how a timeout comes to land at a checkpoint, or beside a result.
+which is how a timeout comes to land at a checkpoint, or beside a result. A wait may also end
+so that a timer which is set afterwards goes off just beside an older one.
 """
 
 import math
@@ -11,7 +12,8 @@ from collections.abc import Callable
 from millstream.testing.loops.protocol import LAG, Delay
 from millstream.testing.run.stage import Stage
 from millstream.testing.search.incidents import Incidents
-from millstream.testing.steps import DelayStep, TimerStep
+from millstream.testing.search.schedules import Schedule
+from millstream.testing.steps import DelayStep, Step, TimerStep
 
 STALL = 0.05
 """A timeout as short as this may go off between two rounds, if nothing else takes any time."""
@@ -21,27 +23,36 @@ POLLING = 1000
 
 _BRINK = 1e-6  # How far short of a deadline the clock may stop.
 _FAR = 1e18
-_STOPS_SHORT = "but it stops just short of that"
 
 
 class Clock:
     """Keeps the delays that are under way. Only the stage sets the time."""
 
     def __init__(
-        self, stage: Stage, incidents: Incidents, awaits_peers: Callable[[], bool], max_steps: int
+        self,
+        stage: Stage,
+        incidents: Incidents,
+        awaits_peers: Callable[[], bool],
+        schedule: Schedule,
     ) -> None:
         self.delays: dict[Delay, DelayStep] = {}
         self.busy_since: float | None = None  # Since when devices or threads have had work to do.
         self.met_bounds = False  # Whether anything has had a bound on how long it may take.
+        self.leads: set[int] = set()  # Those that another run could try. See `Schedule.lead`.
         self._stage = stage
         self._loop = stage.loop
         self._incidents = incidents
         self._awaits_peers = awaits_peers
-        self._most_polls = max_steps // 8
+        self._most_polls = schedule.max_steps // 8
         self._waits = 0  # How many of the delays keep nothing busy.
         self._limits: dict[Delay, float] = {}  # When those with a bound must have ended.
         self._step: TimerStep | None = None
-        self._stopped_short = False
+        self._until = 0.0  # How long the loop's present wait may last.
+        self._lead = schedule.lead / 1e9
+        # The deadline that was next when the latest waits ended, and for each of those waits, when
+        # it ended and when it could have.
+        self._anchor = 0.0
+        self._ends: dict[float, float] = {}
         self._reach = 2 * _BRINK  # How far the clock may move between two rounds.
         self._slow: bool | None = None  # Whether pauses that have a bound last as long as they may.
 
@@ -68,8 +79,8 @@ class Clock:
 
     def while_waiting(self) -> TimerStep | None:
         """One that may overtake the steps on offer, none of which is the loop's."""
-        stopped_short, self._stopped_short = self._stopped_short, False
-        return None if stopped_short else self._timer(self._latest())
+        self._until = self._latest()
+        return self._timer(self._until)
 
     def between_rounds(self) -> TimerStep | None:
         """One that the schedule has go off before the loop's next round."""
@@ -123,27 +134,51 @@ class Clock:
                     return min(latest, step.began + LAG)
         return latest
 
-    # What the clock shows after a step that the loop has waited for.
+    # How long the loop has waited.
 
-    def short_of(self, deadline: float) -> float | None:
-        """Where the clock stops, if the schedule has something else end just before a deadline."""
-        stage = self._stage
-        if stage.version < 4 or deadline - stage.seconds <= self._reach:
-            return None
-        is_sleep = deadline != self._loop.next_timeout()
-        if is_sleep and stage.jitter:  # It can end before any round as it is.
-            return None
-        # A task gets far ahead only if many of its sleeps in a row end first.
-        self._stopped_short = bool(stage.choose(2, lambda _: _STOPS_SHORT, rare=is_sleep))
-        return deadline - _BRINK if self._stopped_short else None
+    def woken_by(self, step: Step) -> float:
+        """What the clock shows, now that a step which `while_waiting` saw has given it a turn."""
+        stage, deadline = self._stage, self._loop.next_deadline()
+        now, latest = stage.seconds, min(self._until, deadline) - _BRINK
+        is_pause = type(step) is DelayStep and step.subject.kind == "pause"
+        if latest - now <= _BRINK:
+            return now
+        if is_pause and step.subject.at_most < math.inf:
+            # Only if they take their time can several in a row outlast a timeout.
+            if self._slow is None:
+                self._slow = bool(stage.choose(2, lambda _: "pauses last as long as they may"))
+            if self._slow:
+                return latest
+        if deadline == math.inf:
+            return now
+        if deadline != self._anchor:
+            self._anchor, self._ends = deadline, {}
+        self._ends[now] = latest
+        times = [deadline - _BRINK] if deadline <= self._until else []
+        if self._lead:
+            times += (deadline - self._lead + margin for margin in (-_BRINK, _BRINK))
+        if not (times := [each for each in times if now < each <= latest]):
+            return now
+        is_timed = self._loop.next_timeout() < math.inf
+        # A sleep that overruns can end before any round as it is.
+        if stage.jitter and not is_timed:
+            return now
+        times.insert(0, now)
 
-    def end_of(self, delay: Delay) -> float | None:
-        """When a pause ends, if it takes its time. Several together may then outlast a timeout."""
-        if delay.kind != "pause" or not 0 < delay.at_most < math.inf:
-            return None
-        if self._slow is None:
-            self._slow = bool(self._stage.choose(2, lambda _: "pauses last as long as they may"))
-        return min(self._latest(), self._loop.next_deadline()) - _BRINK if self._slow else None
+        def describe(answer: int) -> str:
+            return f"the loop has waited until {times[answer]:.9g} s for {step}"
+
+        # Rare without timeouts, since a task gets far ahead only if many sleeps in a row end first.
+        return times[stage.choose(len(times), describe, rare=not is_timed)]
+
+    def reaches(self, deadline: float) -> None:
+        """A timer goes off. Had a wait before it been longer, it could have met an older timer."""
+        if deadline >= self._anchor:
+            self._ends = {}
+        elif self._ends and self._loop.next_timeout() <= self._anchor:
+            for end, latest in self._ends.items():
+                if self._anchor - (deadline - end) <= latest + 2 * _BRINK:
+                    self.leads.add(round((deadline - end) * 1e9))
 
 
 def _describe(deadline: float) -> str:

@@ -37,7 +37,7 @@ class Incidents:
         self.deals_faults = faults or any(kind not in ("collect", "stall") for kind, _ in planned)
         self._stage = stage
         self._tell = tell
-        self._struck = False
+        self._struck: set[Fault] = set()
         self._errors: list[BaseException] = []
 
     def happens(self, kind: IncidentKind, describe: Callable[[], str]) -> bool:
@@ -50,8 +50,8 @@ class Incidents:
         return True
 
     def strikes(self, kind: Fault, describe: Callable[[], str]) -> bool:
-        struck = self.deals_faults and self.happens(kind, describe)
-        self._struck |= struck
+        if struck := self.deals_faults and self.happens(kind, describe):
+            self._struck.add(kind)
         return struck
 
     def deal(self, error: BaseException) -> BaseException:
@@ -59,11 +59,16 @@ class Incidents:
         return error
 
     def explains(self, error: BaseException | None) -> bool:
-        """Whether the error only passes on a fault."""
-        if not self._struck or error is None:
-            return False
-        is_dealt = any(error is each for each in self._errors)
-        return is_dealt or isinstance(error, ECHOES) or self.explains(error.__cause__)
+        """Whether the error only passes on a fault, or was raised in place of one that does."""
+        # Libraries make errors of their own out of a reset, or out of the end of its stream.
+        echoes = (*ECHOES, ConnectionError, EOFError) if "disconnect" in self._struck else ECHOES
+        seen = set()
+        while self._struck and error is not None and id(error) not in seen:
+            if isinstance(error, echoes) or any(error is each for each in self._errors):
+                return True
+            seen.add(id(error))
+            error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
+        return False
 
     def perhaps_cancel(self, move: Move) -> None:
         if move.phase in ("issue", "start") and self._strikes_task("cancel", move.node):

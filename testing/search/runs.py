@@ -24,6 +24,7 @@ class Attempt(NamedTuple):
     incidents: frozenset[Incident]
     seeded: Seeded | None = None
     like_cpu: bool = False
+    lead: int = 0
 
 
 class Search:
@@ -39,6 +40,7 @@ class Search:
         self.chances = collections.Counter[IncidentKind]()  # The most that any run has had.
         self.met_delays = False
         self._takes_time = False  # Whether the program has waits whose lengths a timeout relies on.
+        self._leads: set[int] = set()
         self._strategy = strategy
         self._random = random.Random(f"{seed}").random
         self.faults = faults
@@ -47,7 +49,10 @@ class Search:
     def learn(self, trial: Trial) -> None:
         self.chances |= trial.incidents.chances
         self.met_delays = trial.met_delays
-        if not any(kind == "stall" for kind, _ in trial.taken.incidents):
+        taken = trial.taken
+        if not taken.lead and isinstance(self._strategy, str):
+            self._leads |= trial.clock.leads
+        if not any(kind == "stall" for kind, _ in taken.incidents):
             self._takes_time |= trial.seconds > 0 or trial.clock.met_bounds
 
     def _kinds(self) -> list[IncidentKind]:
@@ -79,7 +84,8 @@ class Search:
                 horizon = policy.horizon if isinstance(policy, Priorities) else None
                 seeded = Seeded(seed, horizon, isinstance(policy, Lags), policy.span)
             like_cpu = seeded is not None and seed % _CPU_EVERY == 0
-            yield Attempt(policy, frozenset(self._incidents()), seeded, like_cpu)
+            lead = self._lead()
+            yield Attempt(policy, frozenset(self._incidents()), seeded, like_cpu, lead)
 
     def _incidents(self) -> Iterator[Incident]:
         for _ in range(self._below(3)):
@@ -89,18 +95,24 @@ class Search:
             kind = kinds[self._below(len(kinds))]
             yield Incident(kind, self._below(self.chances[kind]))
 
+    def _lead(self) -> int:
+        leads = self._leads
+        return sorted(leads)[self._below(len(leads))] if leads and self._below(2) else 0
+
     def _below(self, limit: int) -> int:
         return int(self._random() * limit)
 
     def _every_order(self) -> Iterator[Attempt]:
         yield from _orders(frozenset())
+        for lead in sorted(self._leads):
+            yield from _orders(frozenset(), lead)
         for kind, chances in [(kind, self.chances[kind]) for kind in self._kinds()]:
             for ordinal in range(chances):
                 yield from _orders(frozenset([Incident(kind, ordinal)]))
 
 
-def _orders(incidents: frozenset[Incident]) -> Iterator[Attempt]:
+def _orders(incidents: frozenset[Incident], lead: int = 0) -> Iterator[Attempt]:
     # Which task an incident strikes depends on the order, so with one no two steps commute.
     policy = Exhaustive(reduce=not incidents)
     while policy.begin(0):
-        yield Attempt(policy, incidents)
+        yield Attempt(policy, incidents, lead=lead)

@@ -6,10 +6,12 @@ Form 0 lists the choices that aren't the first step, each as a gap and a positio
 uniform policy's seed, form 2 is the seed and the horizon of PCT, and form 3 is the seed of `Lags`.
 
 Later versions have one more number in front, a set of flags. In version 2, 1 is `like_cpu`. Version
-3 adds 2 for asyncio, 4 for jitter and 8 for other delays, which form 3 needs. In version 4 a run
-also takes options. After the incidents come the program's digest, and a count of the answers that
-aren't the first option, with the actor, the ordinal and the position of each. An actor n is written
-as 2n, or as -2n - 1 if it is negative. The forms with a seed end with the policy's span.
+3 adds 2 for asyncio, 4 for jitter and 8 for other delays, which form 3 needs.
+
+In version 4, a run also takes options. After the incidents come the lead, if flag 16 is set, the
+program's digest, and a count of the answers that aren't the first option, with the actor, the
+ordinal and the position of each. An actor n is written as 2n, or as -2n - 1 if it is negative. The
+forms with a seed end with the policy's span.
 """
 
 import base64
@@ -39,8 +41,8 @@ _KINDS: tuple[IncidentKind, ...] = (
     "stall",
 )
 _ORDERINGS: tuple[Ordering | None, ...] = (None, "auto", "explicit")
-_LIKE_CPU, _ASYNCIO, _JITTER, _DELAYS = 1, 2, 4, 8
-_FLAGS_BELOW = {1: 1, 2: 2, 3: 16, 4: 16}  # By version.
+_LIKE_CPU, _ASYNCIO, _JITTER, _DELAYS, _LEAD = 1, 2, 4, 8, 16
+_FLAGS_BELOW = {1: 1, 2: 2, 3: 16, 4: 32}  # By version.
 
 
 class Seeded(NamedTuple):
@@ -61,6 +63,7 @@ class Schedule:
     loop: LoopName = "trio"
     jitter: bool = False
     delays: bool = False  # Whether the search has met any pause, late sleep or thread.
+    lead: int = 0  # A wait may end so many nanoseconds before a deadline, as well as just before.
     incidents: frozenset[Incident] = frozenset()
     choices: Mapping[int, int] | Seeded = attrs.field(factory=dict)
     answers: Mapping[Place, int] = attrs.field(factory=dict)  # None is listed beside a seed.
@@ -86,6 +89,7 @@ class Schedule:
         for kind, ordinal in sorted(self.incidents):
             numbers += _KINDS.index(kind), ordinal
         if self.version >= 4:
+            numbers += [self.lead] * bool(self.lead)
             numbers += self.digest, len(self.answers)
             for (actor, ordinal), answer in sorted(self.answers.items()):
                 numbers += max(2 * actor, -2 * actor - 1), ordinal, answer
@@ -98,7 +102,7 @@ class Schedule:
             for previous, number in itertools.pairwise([0, *sorted(self.choices)]):
                 numbers += number - previous, self.choices[number]
         flags = _LIKE_CPU * self.like_cpu | _ASYNCIO * (self.loop == "asyncio")
-        flags |= _JITTER * self.jitter | _DELAYS * self.delays
+        flags |= _JITTER * self.jitter | _DELAYS * self.delays | _LEAD * bool(self.lead)
         packed = _pack([flags, *numbers] if self.version > 1 else numbers)
         return f"v{self.version}-{base64.b32encode(packed).decode().rstrip('=').lower()}"
 
@@ -126,6 +130,7 @@ class Schedule:
     def _read(cls, version: int, flags: int, numbers: Iterator[int]) -> "Schedule":
         ordering, limit, fingerprint, count = itertools.islice(numbers, 4)
         incidents = [Incident(_KINDS[next(numbers)], next(numbers)) for _ in range(count)]
+        lead = next(numbers) if flags & _LEAD else 0
         digest, count = itertools.islice(numbers, 2) if version >= 4 else (0, 0)
         answers = {}
         for _ in range(count):
@@ -150,6 +155,7 @@ class Schedule:
             loop="asyncio" if flags & _ASYNCIO else "trio",
             jitter=bool(flags & _JITTER),
             delays=bool(flags & _DELAYS),
+            lead=lead,
             incidents=frozenset(incidents),
             choices=choices,
             answers=answers,

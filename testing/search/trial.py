@@ -35,6 +35,7 @@ from millstream.testing.steps import (
     Lineup,
     Step,
     TaskStep,
+    TimerStep,
 )
 
 _STEP_NS = 1000  # Each step takes a little of the devices' time, so that a trace shows the order.
@@ -69,7 +70,7 @@ class Trial(Stage):
         self.fingerprint = 0
         self.choices = Choices(policy, story)
         self.incidents = Incidents(self, schedule.incidents, self._tell, faults)
-        self.clock = Clock(self, self.incidents, self._awaits_peers, schedule.max_steps)
+        self.clock = Clock(self, self.incidents, self._awaits_peers, schedule)
         self._schedule = schedule
         self._story = story
         self._limit = schedule.max_steps
@@ -150,7 +151,7 @@ class Trial(Stage):
     def block_until(self, deadline: float) -> None:
         if self._footprints is not None:
             self._footprints.saw_everything()
-        super().advance_to(deadline)
+        self._reach(deadline)
         self.steps += 1
         if self.steps > self._limit:
             self._overrun()
@@ -212,38 +213,45 @@ class Trial(Stage):
                 self._begin_turn()
                 return subject
             self._turns = 0
+            if type(step) is TimerStep:
+                self._reach(subject)
+                return None
+            was_waiting = not self._batch
             if type(step) is DeviceStep:
                 if self.incidents.deals_faults:
                     self.incidents.perhaps_cancel(subject)
                 subject.action(subject.node)
-            elif type(step) is CallbackStep:
-                subject()
             elif type(step) is DelayStep:
-                if not self._batch:
-                    self._wait_until(self.clock.end_of(subject))
                 self.clock.remove(subject)
                 subject.end()
-            elif self._batch or not self._wait_until(self.clock.short_of(subject)):
-                super().advance_to(subject)
-                return None
+            else:
+                subject()
             if self.version >= 4:
                 self.loop.settle()
+                if was_waiting and self._batch:
+                    self._actor = CLOCK
+                    self._wait_until(self.clock.woken_by(step))
 
     def _sign(self, signature: int) -> None:
         if not self.stopping:
             self.fingerprint = (self.fingerprint * 1_000_003 + signature + 1) % 268_435_399
 
-    def _wait_until(self, seconds: float | None) -> bool:
-        """Move the clock within a step. Returns whether there was a time to go to."""
-        if seconds is not None:
-            self.seconds = max(self.seconds, seconds)
+    def _reach(self, deadline: float) -> None:
+        self.clock.reaches(deadline)
+        super().advance_to(deadline)
+
+    def _wait_until(self, seconds: float) -> None:
+        """Move the clock within a step."""
+        if seconds > self.seconds:
+            self.seconds = seconds
             if self._footprints is not None:
                 self._footprints.saw_everything()
-        return seconds is not None
 
     def blocks(self, seconds: float) -> bool:
-        # A function on a stream only runs on this thread for want of a worker.
-        return self._in_turn and self.version >= 4 and self._wait_until(self.seconds + seconds)
+        # A function on a stream runs on this thread too, but only for want of a worker.
+        if self._in_turn:
+            self._wait_until(self.seconds + seconds)
+        return self._in_turn
 
     def _end_step(self) -> None:
         if self._footprints is not None:
@@ -259,6 +267,7 @@ class Trial(Stage):
         if self._footprints is not None:
             self._end_step()
         clock.notice(len(steps) - batch)
+        overtaker = None if batch else clock.while_waiting()
         if timer is None:
             spinning = self._turns >= _MOST_TURNS and clock.busy_since is not None
             if spinning or self.steps % _FAIR_EVERY == _FAIR_EVERY - 1:
@@ -266,9 +275,9 @@ class Trial(Stage):
                 self._ask([oldest])
                 lineup.remove(oldest)
                 return oldest
-            if not batch and (timer := clock.while_waiting()):
-                position = self._ask([*steps, timer])
-                return timer if position == len(steps) else lineup.take(position)
+            if overtaker:
+                position = self._ask([*steps, overtaker])
+                return overtaker if position == len(steps) else lineup.take(position)
             if batch and self._turns >= POLLING * batch:
                 timer = clock.for_pollers(self._turns // batch, self._turns)
         if timer is None:
@@ -282,14 +291,14 @@ class Trial(Stage):
     def choose(self, count: int, describe: Callable[[int], str], *, rare: bool = False) -> int:
         if count < 2 or self.version < 4 or self.stopping or not self.steps:
             return 0
-        if self._footprints is not None:
-            self._footprints.saw_everything()
         try:
             answer = self.choices.of_option(self._actor, count, describe, rare)
         except Exception as error:  # The policy's, which the program must not get to handle.
             self.stop(error)
             return 0
         self._sign(answer)
+        if answer and self._footprints is not None:
+            self._footprints.saw_everything()
         if answer and self._story is not None:
             self._tell(describe(answer))
         return answer

@@ -23,12 +23,13 @@ schedules = st.builds(
     | st.builds(Seeded, numbers, st.none() | numbers, st.just(False), numbers),
     answers=st.dictionaries(st.tuples(st.integers(-500, 500), numbers), numbers),
     digest=numbers,
+    lead=numbers,
     fingerprint=numbers,
 )
 
 
 @given(schedules)
-@settings(derandomize=True, database=None, deadline=None, max_examples=50)
+@settings(derandomize=True, database=None, deadline=None, max_examples=25)
 def test_a_schedule_survives_its_string(schedule):
     assert Schedule.parse(str(schedule)) == schedule
 

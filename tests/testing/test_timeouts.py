@@ -29,6 +29,11 @@ async def on_a_stream():
         await device.default_stream.submit(int)
 
 
+async def pause_and_sleep():
+    await pause()
+    await anyio.sleep(2)
+
+
 async def nothing():
     pass
 
@@ -42,8 +47,9 @@ async def nothing():
         (0.1, on_a_stream, False),
         (0.1, functools.partial(anyio.sleep, 0.01), True),
         (0.01, nothing, False),
+        (5, pause_and_sleep, False),
     ],
-    ids=["pause", "bounded", "stream", "jitter", "nothing"],
+    ids=["pause", "bounded", "stream", "jitter", "nothing", "sleep"],
 )
 def test_a_timeout_lands_at_every_checkpoint(seconds, io, jitter, loop):
     program = functools.partial(checkpoints_passed, seconds, io)
