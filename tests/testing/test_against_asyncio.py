@@ -98,8 +98,11 @@ class RealLoop(asyncio.SelectorEventLoop):
         self._default_executor = types.SimpleNamespace(submit=self._submit, shutdown=dict)
 
     def time(self):
-        self.now += ROUND / 100
         return self.now
+
+    def call_at(self, *args, **options):
+        self.now += ROUND / 4  # So no two timers are due at quite the same time.
+        return super().call_at(*args, **options)
 
     def outcome_of(self, script):
         with contextlib.closing(self):
@@ -124,9 +127,8 @@ class RealLoop(asyncio.SelectorEventLoop):
         return future
 
     def _select(self, timeout):
-        self.now += ROUND
-        timers = [timer.when() for timer in self._scheduled if not timer.cancelled()]
-        self.before_round(min(timers, default=None), is_idle=timeout != 0)
+        deadlines = sorted(timer.when() for timer in self._scheduled if not timer.cancelled())
+        self.before_round(deadlines, is_idle=timeout != 0)
         return []
 
     def _write_to_self(self):
@@ -153,8 +155,9 @@ class RandomDelays(RealLoop):
         while self.pending and self.draw.random() < 0.1:
             self.pending.pop(self.draw.randrange(len(self.pending)))()
 
-    def before_round(self, deadline, is_idle):
-        draw = self.draw
+    def before_round(self, deadlines, is_idle):
+        draw, deadline = self.draw, min(deadlines, default=None)
+        self.now += ROUND * draw.expovariate(1)
         if is_idle and self.pending and (deadline is None or draw.random() < 0.8):
             if deadline is not None:
                 near = deadline - draw.choice([0, 0, UNIT, 2 * UNIT]) + draw.uniform(-6, 3) * ROUND
@@ -162,7 +165,7 @@ class RandomDelays(RealLoop):
                 self.now = max(self.now, min(end, deadline))
             self.pending.pop(draw.randrange(len(self.pending)))()
         elif is_idle:
-            self.now = deadline
+            self.now = max(self.now, deadline)
 
 
 class Steered(RealLoop):
@@ -184,18 +187,15 @@ class Steered(RealLoop):
         while self.pending and (choice := self.choose(len(self.pending) + 1)):
             self.pending.pop(choice - 1)()
 
-    def before_round(self, deadline, is_idle):
-        deadlines = sorted(timer.when() for timer in self._scheduled if not timer.cancelled())
-        options = [*self.pending, *deadlines] if is_idle else [None, *deadlines]
+    def before_round(self, deadlines, is_idle):
+        options = [*self.pending, *deadlines] if is_idle else [self.now, *deadlines]
         if isinstance(option := options[self.choose(len(options))], float):
             self.now = max(self.now, option)
-        elif option is not None:
-            if deadline is not None:
-                self.now = max(
-                    self.now, deadline - (9, 0, UNIT / 2, UNIT * 1.5)[self.choose(4)] - 10 * ROUND
-                )
-            self.pending.remove(option)
-            option()
+            return
+        if deadlines and self.choose(2):
+            self.now = max(self.now, deadlines[0] - 10 * ROUND)
+        self.pending.remove(option)
+        option()
 
 
 def can_really_happen(script, goal):
