@@ -78,9 +78,6 @@ class Director(Protocol):
         they are `rare`: then it mostly takes 0, so that it gets far into a series of such choices.
         """
 
-    def blocks(self, seconds: float) -> bool:
-        """Code holds the loop's thread up for so long. Returns whether the clock has moved."""
-
     def strikes(self, kind: Fault, what: str) -> bool:
         """Whether a fault strikes at this chance for one. `what` is as in "reset connection 2"."""
 

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import math
 import threading
+import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from typing import Any
 
@@ -78,6 +79,14 @@ class TrioLoop(Loop, trio.abc.Clock):
     def rouse(self) -> None:
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(int)
+
+    def sleep(self, seconds: float) -> bool:
+        # A function on a stream runs on this thread too, but only for want of a worker.
+        if not trio.lowlevel.in_trio_task() or self._is_own(trio.lowlevel.current_task()):
+            return False
+        time.sleep(seconds)  # A real thread may need the time.
+        self._director.block_until(self._director.seconds + seconds)
+        return True
 
     def tasks(self) -> list[Task]:
         tasks = [task for task in self._runner.tasks if not self._is_own(task)]

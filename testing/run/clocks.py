@@ -78,7 +78,7 @@ class _Clocks:
         if 0 <= seconds < math.inf and self._loop.sleep(seconds):
             return
         time.sleep(seconds)  # A thread outside the run may need the time.
-        if threading.get_ident() == self._home and not self._director.blocks(seconds):
+        if threading.get_ident() == self._home:
             self._blocked += seconds
 
     def is_real_for(self, caller: FrameType | None) -> bool:

@@ -122,9 +122,6 @@ class Stage(World):
     def choose(self, count: int, describe: Callable[[int], str], *, rare: bool = False) -> int:
         return 0
 
-    def blocks(self, seconds: float) -> bool:
-        return False
-
     def strikes(self, kind: Fault, what: str) -> bool:
         return False
 

@@ -84,7 +84,6 @@ class Trial(Stage):
         self._batch_begun = False
         self._next_batch: list[Step] = []
         self._turns = 0
-        self._in_turn = False
         self._footprints: Footprints | None = None
         if isinstance(policy, Exhaustive) and policy.reduce:
             self._footprints = Footprints(self.loop, isolated_ranks=isolated_ranks)
@@ -190,7 +189,7 @@ class Trial(Stage):
     # What does happen.
 
     def take_steps(self) -> Turn | None:
-        steps, self._in_turn = self._lineup.steps, False
+        steps = self._lineup.steps
         while True:
             if self._chores:
                 self.do_chores()
@@ -246,12 +245,6 @@ class Trial(Stage):
             self.seconds = seconds
             if self._footprints is not None:
                 self._footprints.saw_everything()
-
-    def blocks(self, seconds: float) -> bool:
-        # A function on a stream runs on this thread too, but only for want of a worker.
-        if self._in_turn:
-            self._wait_until(self.seconds + seconds)
-        return self._in_turn
 
     def _end_step(self) -> None:
         if self._footprints is not None:
@@ -315,7 +308,6 @@ class Trial(Stage):
         )
 
     def _begin_turn(self) -> None:
-        self._in_turn = True
         self._batch -= 1
         self._batch_begun = self._batch > 0
         if not self._batch and self._next_batch:

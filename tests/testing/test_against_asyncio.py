@@ -169,7 +169,7 @@ class RandomDelays(RealLoop):
 
 
 class Steered(RealLoop):
-    """Anything may take any time. It takes the given turnings, and notes the others that it sees."""
+    """Anything may take any time. It takes the given turnings, and notes the others."""
 
     def __init__(self, script, goal, turnings, others):
         super().__init__()
