@@ -145,6 +145,7 @@ class Trial(Stage):
         if self._footprints is not None:
             self._footprints.time_passes()
         self._actor = CLOCK
+        self.clock.notice(0)
         self.block_until(seconds)
 
     def block_until(self, deadline: float) -> None:

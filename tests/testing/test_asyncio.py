@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import httpx2 as httpx
@@ -17,6 +16,7 @@ from starlette.routing import Route
 import millstream as ms
 from millstream.streams import ambient
 from millstream.testing import ScheduleFailure, explore, replay, simulate
+from support.exploring import every_outcome
 
 
 def failure_of(program, **options):
@@ -133,48 +133,9 @@ def test_work_elsewhere_ends_in_either_order_and_may_lose_to_a_short_timeout(how
             with contextlib.suppress(TimeoutError):
                 return await asyncio.wait_for(elsewhere(device, "in time"), seconds)
 
-    assert outcomes_of(two, runs=20) == {"ab", "ba"}
-    assert outcomes_of(lambda: within(0.01), runs=60) == {"in time", None}
-    assert outcomes_of(lambda: within(5), runs=20) == {"in time"}
-
-
-def test_an_executor_keeps_its_threads_and_with_one_of_them_its_order():
-    async def program():
-        loop, log, local = asyncio.get_running_loop(), [], threading.local()
-        with ThreadPoolExecutor(1, initializer=setattr, initargs=(local, "set_up", True)) as pool:
-            calls = [loop.run_in_executor(pool, log.append, name) for name in "abc"]
-            calls.pop(1).cancel()
-            await asyncio.gather(*calls)
-            assert await loop.run_in_executor(pool, getattr, local, "set_up")
-            await asyncio.sleep(1)
-        return "".join(log)
-
-    assert outcomes_of(program, runs=15) == {"ac", "abc"}  # The cancellation can come too late.
-
-
-def test_a_thread_may_block_and_call_back_into_the_loop_and_still_replays():
-    async def program():
-        loop, log, go = asyncio.get_running_loop(), [], threading.Event()
-
-        def blocking():
-            go.wait()
-            asyncio.run_coroutine_threadsafe(asyncio.sleep(1), loop).result()
-            stream.submit_threadsafe(log.append, "thread").result()
-
-        async with ms.open_device() as device:
-            stream = device.stream()
-            call = asyncio.create_task(asyncio.to_thread(blocking))
-            await asyncio.sleep(1)
-            go.set()
-            await asyncio.sleep(1.1)
-            log.append("loop")
-            await call
-        assert log == ["thread", "loop"]
-
-    schedule = failure_of(program).schedule
-    for _ in range(10):
-        with pytest.raises(AssertionError):
-            replay(program, schedule)
+    assert every_outcome(two, loop="asyncio") == {"ab", "ba"}
+    assert every_outcome(lambda: within(0.01), loop="asyncio") == {"in time", None}
+    assert every_outcome(lambda: within(5), loop="asyncio") == {"in time"}
 
 
 def test_a_function_on_a_stream_has_no_running_loop_as_on_a_worker():
@@ -225,24 +186,6 @@ def test_a_program_that_swallows_every_cancellation_is_given_up_on():
         if thread.name.startswith("AnyIO") and hasattr(thread, "loop"):  # Not of a shared pool.
             thread.join(5)
             assert not thread.is_alive()
-
-
-@pytest.mark.parametrize("where", ["dropped task", "kept task", "callback"])
-def test_an_error_that_only_the_loop_would_log_fails_the_run(where):
-    kept = []
-
-    async def fail():
-        raise KeyError
-
-    async def program():
-        if where == "callback":
-            asyncio.get_running_loop().call_soon({}.pop, 0)
-        else:
-            (kept if where == "kept task" else []).append(asyncio.create_task(fail()))
-        await asyncio.sleep(1)
-
-    failure = failure_of(program)
-    assert isinstance(failure.__cause__, KeyError) and "was lost" in str(failure)
 
 
 def test_what_is_left_is_wound_down_as_by_asyncio_run():

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 from millstream.testing.loops.asyncio.lockstep import Lockstep
-from millstream.testing.loops.asyncio.pools import BODY
 
 
 def is_worker(thread: threading.Thread) -> bool:
@@ -30,7 +29,7 @@ def attend(worker: Any, governing: Callable[[], Lockstep | None]) -> None:
         if item is None or (lockstep := governing()) is None:
             put(item)
             return
-        latest.append(call := _Call(lockstep, item[0]))
+        latest.append(call := _Call(lockstep, *item[:2]))
         with lockstep.aside():
             put((call, *item[1:]))
             lockstep.enlist(call.runner)
@@ -53,12 +52,12 @@ def dismiss(worker: Any, loop: object) -> None:
 class _Call:
     """Takes the place of a call's context."""
 
-    def __init__(self, lockstep: Lockstep, context: contextvars.Context) -> None:
-        self.lockstep, self.runner = lockstep, lockstep.new_runner(is_call=True)
+    def __init__(self, lockstep: Lockstep, context: contextvars.Context, function: object) -> None:
+        self.lockstep, self.runner = lockstep, lockstep.new_runner(function, is_call=True)
         self._context = context
 
     def run(self, function: Callable[..., object], *args: object) -> object:
-        self.lockstep.begin(self.runner, BODY if self.lockstep.governs_all else "")
+        self.lockstep.begin(self.runner, at_once=not self.lockstep.governs_all)
         try:
             return self._context.run(function, *args)
         finally:

@@ -83,12 +83,12 @@ def _start(run: _Run, really: Callable[..., None], thread: threading.Thread) -> 
         with lockstep.aside():
             really(thread)
         return
-    runner, body = lockstep.new_runner(is_call=False), thread.run
+    runner, body = lockstep.new_runner(_target(thread), is_call=False), thread.run
 
     def run_in_step() -> None:
         del thread.run
         try:
-            lockstep.begin(runner, "the start of a thread")
+            lockstep.begin(runner)
             body()
         except Abandoned:
             pass
@@ -108,6 +108,10 @@ def _start(run: _Run, really: Callable[..., None], thread: threading.Thread) -> 
     let_it_begin(lockstep)
 
 
+def _target(thread: threading.Thread) -> object:
+    return getattr(thread, "_target", None) or type(thread)
+
+
 def _join(
     run: _Run, really: Callable[..., None], thread: threading.Thread, timeout: float | None = None
 ) -> None:
@@ -118,9 +122,9 @@ def _join(
 
 
 def _submit(
-    run: _Run, really: Callable[..., Future[Any]], pool: object, /, *args: Any, **kwargs: Any
+    run: _Run, really: Callable[..., Future[Any]], pool: Any, fn: Any, /, *args: Any, **kwargs: Any
 ) -> Future[Any]:
-    future = run.pools.submit(pool, really, *args, **kwargs)
+    future = run.pools.submit(pool, really, functools.partial(fn, *args, **kwargs))
     let_it_begin(run.lockstep)
     return future
 

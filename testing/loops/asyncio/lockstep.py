@@ -4,6 +4,7 @@ They are real, but only one of them or the loop runs at a time. A thread goes on
 wait, and the director says when it resumes. Waits are timed by the run's clock.
 """
 
+import contextvars
 import functools
 import math
 import threading
@@ -14,14 +15,12 @@ from millstream.base.contexts import bracket
 from millstream.testing.loops.asyncio.outsiders import Outsiders
 from millstream.testing.loops.asyncio.runners import Runner, Signal, Wait
 from millstream.testing.loops.protocol import LAG, PATIENCE, Abandoned, Delay, Director
-from millstream.testing.places import calling_line, cite
+from millstream.testing.places import calling_line
 
 # Code takes no time. So that the clock can pass a thread which never waits for long, each sleep
 # takes a little, and a thread rests after so many steps.
 _SHORTEST_SLEEP = 1e-4
 _STEPS_PER_REST, _REST = 100, 0.01
-
-WORD = "the word from a call on a thread"
 
 
 class _Local(threading.local):
@@ -37,7 +36,7 @@ class Lockstep:
         self.bell = Signal()  # Rung by other threads, when they have left the loop something to do.
         self._next_number = next_number
         self._local = _Local()
-        self._home = Runner(0, calling_line())  # Stands for the loop's own thread.
+        self._home = Runner(0, "", None)  # Stands for the loop's own thread.
         self._runners: list[Runner] = []  # Any thread appends, and the loop's removes.
         self._beats = 0  # Goes up for as long as the loop's thread attends to the others.
 
@@ -57,8 +56,8 @@ class Lockstep:
         yield
         self._local.runner = runner
 
-    def new_runner(self, *, is_call: bool) -> Runner:
-        return Runner(self._next_number(), calling_line(), is_call)
+    def new_runner(self, function: object, *, is_call: bool) -> Runner:
+        return Runner(self._next_number(), _name(function), calling_line(), is_call)
 
     def enlist(self, runner: Runner) -> None:
         """A thread is on its way to `begin` it, or will be once it is no longer queued."""
@@ -102,13 +101,14 @@ class Lockstep:
 
     # From a runner's own thread.
 
-    def begin(self, runner: Runner, what: str) -> None:
+    def begin(self, runner: Runner, *, at_once: bool = False) -> None:
+        what = "" if at_once else f"the body of {runner.name}() on a thread"
         runner.thread, self._local.runner = threading.current_thread(), runner
         self._stop_at(Wait(what, runner.site, lambda: not runner.queued))
 
     def returned(self, runner: Runner) -> None:
         """Its call has an outcome. Handing that over is a step of its own."""
-        self._stop_at(Wait(WORD, runner.site))
+        self._stop_at(Wait(f"the word from {runner.name}() on a thread", runner.site))
         runner.returned = True
 
     def end(self, runner: Runner) -> None:
@@ -260,20 +260,20 @@ class Lockstep:
             while True:
                 ready, now = self._gather(), director.seconds
                 options: list[tuple[str, Callable[[], None] | None]] = [
-                    (f"{each.what}  {cite(each.site)}", functools.partial(self._cut_in, runner))
+                    (str(each), functools.partial(self._cut_in, runner))
                     for runner, each in ready.items()
                 ]
                 dues = [each.due(now) for each in self.waits()]
                 later = min((due for due in dues if due > now), default=math.inf)
                 if wait.due(now) <= now:
                     place = 0 if wait.is_over() else len(options)
-                    options.insert(place, (f"the loop goes on  {cite(wait.site)}", None))
+                    options.insert(place, ("the loop's thread going on", None))
                 elif not ready:
                     busy_since = self._pass_time(wait, later)
                     continue
                 elif later <= busy_since + LAG:
                     advance = functools.partial(director.block_until, later)
-                    options.append((f"the clock reaches {later:g} s", advance))
+                    options.append((f"the clock reaching {later:g} s", advance))
                 names, actions = zip(*options, strict=True)
                 action = actions[director.choose(len(names), names.__getitem__)]
                 if action is None:
@@ -293,3 +293,10 @@ class Lockstep:
                 raise Abandoned
             self.director.block_until(deadline)
         return self.director.seconds
+
+
+def _name(function: object) -> str:
+    while isinstance(function, functools.partial):  # `to_thread` gives a context's `run` one.
+        is_run = isinstance(getattr(function.func, "__self__", None), contextvars.Context)
+        function = function.args[0] if is_run and function.args else function.func
+    return getattr(function, "__name__", type(function).__name__)

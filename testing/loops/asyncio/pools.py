@@ -17,8 +17,6 @@ from millstream.testing.loops.asyncio.lockstep import Lockstep
 from millstream.testing.loops.asyncio.runners import Runner
 from millstream.testing.loops.protocol import Abandoned
 
-BODY = "the body of a call on a thread"
-
 
 @attrs.define(eq=False)
 class _Call:
@@ -50,21 +48,21 @@ class Pools:
 
     def start(self, function: Callable[[], object]) -> Future[Any]:
         """Run it on a thread of its own."""
-        call = _Call(None, self._lockstep.new_runner(is_call=True))
+        call = _Call(None, self._lockstep.new_runner(function, is_call=True))
         with self._lockstep.aside():
             _CallThread(functools.partial(self._run, call, function)).start()
             self._lockstep.enlist(call.runner)
         return call.future
 
     def submit(
-        self, pool: Any, really: Callable[..., Future[Any]], /, *args: Any, **kwargs: Any
+        self, pool: Any, really: Callable[..., Future[Any]], function: functools.partial[Any]
     ) -> Future[Any]:
         lockstep, calls = self._lockstep, self._calls.setdefault(pool, [])
-        call = _Call(pool, lockstep.new_runner(is_call=True))
+        call = _Call(pool, lockstep.new_runner(function, is_call=True))
         call.runner.queued = len(calls) >= pool._max_workers
         with lockstep.aside():
             if _is_remote(pool):
-                real = really(pool, *args, **kwargs)
+                real = really(pool, function.func, *function.args, **function.keywords)
                 call.future = _RemoteFuture(real)
                 calls.append(call)
                 await_real = lockstep.aside()(real.result)
@@ -72,7 +70,7 @@ class Pools:
             else:
                 # The pool's own count can be off by a race, and it would then start no worker.
                 pool._idle_semaphore = threading.Semaphore(max(0, len(pool._threads) - len(calls)))
-                real = really(pool, self._run, call, lambda: args[0](*args[1:], **kwargs))
+                real = really(pool, self._run, call, function)
                 calls.append(call)
                 real.add_done_callback(functools.partial(self._pass_on_refusal, call))
             lockstep.enlist(call.runner)
@@ -94,7 +92,7 @@ class Pools:
     def _run(self, call: _Call, function: Callable[[], object]) -> None:
         lockstep, future = self._lockstep, call.future
         try:
-            lockstep.begin(call.runner, BODY)
+            lockstep.begin(call.runner)
             if future.set_running_or_notify_cancel():
                 try:
                     hand_over = functools.partial(future.set_result, function())

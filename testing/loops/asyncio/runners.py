@@ -12,7 +12,7 @@ import attrs
 from millstream.base.sites import Site
 from millstream.testing.loops.asyncio.blocking import really_acquire
 from millstream.testing.loops.protocol import PATIENCE, Delay
-from millstream.testing.places import package
+from millstream.testing.places import cite, package
 
 _GLANCE = 0.005
 
@@ -35,13 +35,16 @@ class Signal:
 @attrs.frozen
 class Wait:
     what: str  # As in a `Delay`. If it is empty, the thread resumes without the director's say.
-    site: Site
+    site: Site | None
     is_over: Callable[[], bool] = lambda: True
     deadline: float = math.inf
 
     @staticmethod
     def never() -> bool:
         return False
+
+    def __str__(self) -> str:
+        return self.what if self.site is None else f"{self.what}  {cite(self.site)}"
 
     def due(self, now: float) -> float:
         return now if self.is_over() else self.deadline
@@ -55,7 +58,8 @@ class Runner:
     """A thread that the program started, or one call on a worker of some pool."""
 
     number: int
-    site: Site
+    name: str  # That of its function.
+    site: Site | None
     is_call: bool = False
     thread: threading.Thread | None = None  # Once it has begun.
     wait: Wait | None = None  # Set by its thread, and cleared by whoever resumes it.

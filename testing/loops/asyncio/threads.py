@@ -51,7 +51,7 @@ class Threads(asyncio.AbstractEventLoop):
         self.lockstep.settle()
 
     def blocked_threads(self) -> list[Site]:
-        return [wait.site for wait in self.lockstep.waits()]
+        return [wait.site for wait in self.lockstep.waits() if wait.site]
 
     def check_thread(self) -> None:
         """Fail the run if this is another thread, whose call would not wake a real loop."""

@@ -13,7 +13,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from millstream.testing.loops.asyncio.lockstep import WORD, Lockstep
+from millstream.testing.loops.asyncio.lockstep import Lockstep
 from millstream.testing.loops.asyncio.runners import Runner
 from millstream.testing.loops.protocol import Delay, Director
 from millstream.testing.places import package
@@ -88,7 +88,8 @@ class OldLockstep(Lockstep):
             self.settle()
 
         if outbox := self._outboxes[runner]:
-            self.director.add_delay(Delay("thread", runner.number, arrive, WORD, runner.site))
+            what = "a thread's call to the loop"
+            self.director.add_delay(Delay("thread", runner.number, arrive, what, runner.site))
 
     def is_at_work(self) -> bool:
         return bool(self._timed) or super().is_at_work()
