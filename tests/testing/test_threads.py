@@ -71,7 +71,7 @@ def test_a_timed_wait_takes_virtual_time(wait, where):
 
 
 @pytest.mark.parametrize(
-    ("timeout", "outcomes"), [(1, {False}), (60.1, {True}), (59.9, {True, False})]
+    ("timeout", "outcomes"), [(1, {False}), (59.9, {True, False}), (60.1, {True}), (99, {True})]
 )
 def test_a_threads_timeout_races_only_with_what_is_near(timeout, outcomes):
     async def program():
@@ -79,8 +79,7 @@ def test_a_threads_timeout_races_only_with_what_is_near(timeout, outcomes):
         asyncio.get_running_loop().call_later(60, answered.set)
         return await asyncio.to_thread(answered.wait, timeout)
 
-    assert every_outcome(program) >= outcomes
-    assert timeout != 1 or every_outcome(program) == {False}
+    assert every_outcome(program) == outcomes
 
 
 def test_threads_that_one_event_wakes_go_on_in_every_order():
@@ -247,7 +246,7 @@ def test_a_generous_timeout_waits_for_a_librarys_own_worker(kind):
         requests.put(None)
         worker.join()
 
-    every_outcome(program)
+    explore(program, loop="asyncio", runs=20)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/syscall"), reason="Only Linux tells.")
@@ -313,9 +312,8 @@ def test_threads_that_take_locks_in_opposite_orders_are_reported_and_unwound():
 
     error = failure_of(program).__cause__
     assert isinstance(error, ms.DeadlockError)
-    assert str(error).count("A thread waits at test_threads.py") == 2 and "with second" in str(
-        error
-    )
+    waits = [line for line in str(error).splitlines() if "A thread waits at test_" in line]
+    assert [line.endswith("with second:") for line in waits] == [True, True]
     for thread in threads:
         thread.join(30)
         assert not thread.is_alive()

@@ -32,6 +32,7 @@ class Sets(asyncio.AbstractEventLoop):
     """The part of a loop that stands in for addresses."""
 
     tasks: Callable[[], list[asyncio.Task[Any]]]
+    watch: Callable[[asyncio.Future[Any]], None]
     has_this_thread: Callable[[], bool]
 
     def __init__(self, director: Director) -> None:
@@ -85,6 +86,8 @@ def _hash(future: Any) -> int:
         if caller and caller.f_code is _ADD_WEAKLY and caller.f_locals["self"] is _ALL_TASKS:
             return object.__hash__(future)
         known = future._millstream_hash = loop.next_hash(caller)
+        if isinstance(future, asyncio.Task):  # This is all that a loop sees of a bare, eager one.
+            loop.watch(future)
     return known
 
 
