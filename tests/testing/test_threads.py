@@ -8,6 +8,7 @@ import queue
 import sys
 import threading
 import time
+from concurrent.futures import Future
 from time import sleep
 
 import anyio
@@ -104,6 +105,29 @@ def test_a_thread_may_get_to_work_before_start_returns():
         return log[0]
 
     assert every_outcome(program) == {"thread", "loop"}
+
+
+@pytest.mark.parametrize("waker", ["thread", "loop"])
+@pytest.mark.parametrize("how", ["event", "queue", "future"])
+def test_a_thread_may_go_on_before_the_one_that_woke_it(how, waker):
+    async def program():
+        event, items, future, log = threading.Event(), queue.Queue(), Future(), []
+        wait, wake = {
+            "event": (event.wait, lambda: event.set()),
+            "queue": (items.get, lambda: items.put(0)),
+            "future": (future.result, lambda: future.set_result(0)),
+        }[how]
+
+        def publish():
+            wake()
+            log.append("published")
+
+        reader = asyncio.create_task(asyncio.to_thread(lambda: (wait(), len(log))[1]))
+        await asyncio.sleep(1)
+        await asyncio.to_thread(publish) if waker == "thread" else publish()
+        return await reader
+
+    assert exploring.outcomes_of(program, loop="asyncio", runs=20)[1] == {0, 1}
 
 
 def test_a_thread_may_start_and_join_others():

@@ -68,8 +68,12 @@ class Failures(asyncio.AbstractEventLoop):
         if self._handler is None or self.is_closed():
             self.default_exception_handler(context)
             return
+        culprit: Any = context.get("task") or context.get("future") or context.get("handle")
         try:
-            self._handler(self, context)
+            if hasattr(culprit, "get_context"):  # Since Python 3.12.
+                culprit.get_context().run(self._handler, self, context)
+            else:
+                self._handler(self, context)
         except Exception as error:
             self.default_exception_handler({"message": "A handler failed", "exception": error})
 

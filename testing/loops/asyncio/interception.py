@@ -6,6 +6,7 @@ These patches are in place only during a run, and change nothing for threads tha
 import concurrent.futures
 import dis
 import functools
+import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from millstream.testing.loops.asyncio import anyio_workers, blocking
 from millstream.testing.loops.asyncio.lockstep import Lockstep
 from millstream.testing.loops.asyncio.pools import Pools
 from millstream.testing.loops.protocol import Abandoned
-from millstream.testing.places import package
+from millstream.testing.places import is_plumbing, package
 from millstream.testing.takeovers import Takeover
 
 # The threads that these start serve a pool, a process or another loop, and are left to themselves.
@@ -140,6 +141,14 @@ def _shutdown(
     run.pools.shutdown(pool, really, wait, cancel_futures)
 
 
+def _signal(run: _Run, really: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """A thread that this wakes may go on before the one that woke it does."""
+    before = run.lockstep.count_ready()
+    really(*args, **kwargs)
+    if run.lockstep.count_ready() > before and not is_plumbing(sys._getframe(2)):
+        run.lockstep.give_way("what follows a thread's waking of another")
+
+
 def _method(stand_in: Callable[..., object], real: Callable[..., object]) -> Callable[..., object]:
     def method(*args: object, **kwargs: object) -> object:
         run = _run()
@@ -156,6 +165,9 @@ def _patch() -> None:
     stand_ins: list[tuple[type, str, Callable[..., object]]] = [
         (threading.Thread, "start", _start),
         (threading.Thread, "join", _join),
+        (threading.Event, "set", _signal),
+        (queue.Queue, "put", _signal),
+        (Future, "set_result", _signal),
     ]
     for pool in (ThreadPoolExecutor, concurrent.futures.ProcessPoolExecutor):
         stand_ins += (pool, "submit", _submit), (pool, "shutdown", _shutdown)

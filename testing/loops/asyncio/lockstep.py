@@ -88,6 +88,9 @@ class Lockstep:
         if self.has_this_thread():
             self._stop_at(Wait(what, calling_line()))
 
+    def count_ready(self) -> int:
+        return len(self._ready())
+
     def post(self, arrive: Callable[[], object]) -> None:
         """Have the loop's thread call this before it does anything more."""
         runner = self._local.runner
@@ -169,9 +172,6 @@ class Lockstep:
     def take_posts(self) -> None:
         while self.posts:
             self.posts.popleft()()
-
-    def is_busy(self) -> bool:
-        return self.governs_all and bool(self._ready())
 
     def next_deadline(self) -> float:
         """When the next thread can go on, of those that the director has not been offered."""

@@ -7,6 +7,7 @@ program makes go by hashes that count up or, if the schedule says so, down.
 
 import asyncio
 import contextlib
+import functools
 import importlib
 import sys
 import weakref
@@ -21,7 +22,6 @@ from millstream.testing.takeovers import Takeover
 
 T = TypeVar("T")
 
-_ANYIO = "anyio._backends._asyncio"
 _ALL_TASKS = vars(asyncio.tasks).get("_scheduled_tasks", vars(asyncio.tasks).get("_all_tasks"))
 _ADD_WEAKLY = weakref.WeakSet.add.__code__
 _TOP_HASH = 2**30 - 1
@@ -154,6 +154,15 @@ def _make_list(tasks: Iterable[Any]) -> list[Any]:
     return sorted(listed, key=lambda task: ages.get(id(task), len(ages)))
 
 
+@functools.cache
+def _anyio() -> ModuleType | None:
+    """Imported ahead of the program, which may first do so in the middle of a run."""
+    try:
+        return importlib.import_module("anyio._backends._asyncio")
+    except ImportError:
+        return None
+
+
 _shadowed: list[tuple[ModuleType, str]] = []
 
 
@@ -161,8 +170,8 @@ def _patch() -> None:
     if vars(asyncio.Future).get("__hash__") is not _hash:
         immutables.set_attribute(asyncio.Future, "__hash__", _hash)
     _shadowed[:] = (asyncio.tasks, "list"), (asyncio.tasks, "set"), (asyncio.taskgroups, "set")
-    if "anyio" in sys.modules:
-        _shadowed.append((importlib.import_module(_ANYIO), "set"))
+    if (anyio := _anyio()) is not None:
+        _shadowed.append((anyio, "set"))
     for module, name in _shadowed:
         setattr(module, name, _make_list if name == "list" else _make_set)
 

@@ -37,7 +37,7 @@ class Threads(asyncio.AbstractEventLoop):
 
     def awaits_threads(self) -> bool:
         """As with `asyncio.run`, only calls on the default executor hold up the end for long."""
-        return bool(self._calls) or self.lockstep.is_busy()
+        return bool(self._calls or (self.lockstep.governs_all and self.lockstep.count_ready()))
 
     def has_this_thread(self) -> bool:
         return self.lockstep.has_this_thread()
