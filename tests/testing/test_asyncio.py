@@ -133,7 +133,7 @@ def test_work_elsewhere_ends_in_either_order_and_may_lose_to_a_short_timeout(how
             with contextlib.suppress(TimeoutError):
                 return await asyncio.wait_for(elsewhere(device, "in time"), seconds)
 
-    assert every_outcome(two, loop="asyncio") == {"ab", "ba"}
+    assert outcomes_of(two, runs=20) == {"ab", "ba"}
     assert every_outcome(lambda: within(0.01), loop="asyncio") == {"in time", None}
     assert every_outcome(lambda: within(5), loop="asyncio") == {"in time"}
 

@@ -37,7 +37,9 @@ WAYS = {
     "callback": lambda: asyncio.get_running_loop().call_soon({}.pop, 0),
 }
 if sys.version_info >= (3, 12):
-    WAYS |= {"eager": lambda: eagerly(fail()), "bare eager": lambda: eager_task(fail())}
+    WAYS["eager"] = lambda: eagerly(fail())
+if (3, 12) <= sys.version_info < (3, 14):  # Later, a loop sees nothing of it until it is dropped.
+    WAYS["bare eager"] = lambda: eager_task(fail())
 
 
 @pytest.mark.parametrize("is_kept", [False, True])

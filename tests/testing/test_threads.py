@@ -320,6 +320,13 @@ def test_a_thread_may_run_a_loop_of_its_own():
     assert simulate(program, loop="asyncio").result == "there"
 
 
+def test_and_so_may_a_call_whose_own_threads_are_then_no_steps():
+    def program():
+        return asyncio.to_thread(asyncio.run, asyncio.to_thread(int))
+
+    assert explore(program, loop="asyncio", strategy="exhaustive").runs == 1
+
+
 def test_threads_that_take_locks_in_opposite_orders_are_reported_and_unwound():
     threads = []
 

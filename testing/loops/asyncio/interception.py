@@ -24,7 +24,7 @@ from millstream.testing.places import is_plumbing, package
 from millstream.testing.takeovers import Takeover
 
 # The threads that these start serve a pool, a process or another loop, and are left to themselves.
-_MACHINERY = frozenset({"anyio", "concurrent", "millstream", "multiprocessing", "subprocess"})
+_MACHINERY = ("anyio", "concurrent", "millstream", "multiprocessing", "subprocess", "trio")
 _AWAIT, _CACHE = dis.opmap["GET_AWAITABLE"], dis.opmap["CACHE"]
 
 

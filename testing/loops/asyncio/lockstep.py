@@ -4,6 +4,7 @@ They are real, but only one of them or the loop runs at a time. A thread goes on
 wait, and the director says when it resumes. Waits are timed by the run's clock.
 """
 
+import asyncio
 import contextvars
 import functools
 import math
@@ -46,8 +47,11 @@ class Lockstep:
         return self._local.runner
 
     def has_this_thread(self) -> bool:
+        """One that runs a loop of its own is out of step for so long, since that loop is real."""
         runner = self._local.runner
-        return runner is not None and not runner.free
+        if runner is None or runner.free:
+            return False
+        return runner is self._home or asyncio._get_running_loop() is None
 
     @bracket
     def aside(self) -> Iterator[None]:
