@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from millstream.base.sites import Site, quote
 
-_PLUMBING = frozenset({"anyio", "asyncio", "contextlib", "millstream", "outcome", "trio"})
+_OF_LOOPS = ("anyio", "asyncio", "contextlib", "outcome", "trio")
+_PLUMBING = frozenset({*_OF_LOOPS, "concurrent", "queue", "threading", "millstream"})
 _STDLIB = re.escape(sysconfig.get_path("stdlib"))
 _INSTALLED = re.compile(rf"(.*[/\\](site|dist)-packages|{_STDLIB})[/\\]")
 _STAGE = "millstream.testing.run.stage"  # Beyond its frames are those of whoever began the run.
@@ -26,7 +27,7 @@ def package(frame: FrameType) -> str:
 
 
 def is_plumbing(frame: FrameType) -> bool:
-    """Whether it is of the event loop or of millstream, and so not the program's."""
+    """Whether it is of the event loop, of threads or of millstream, and so not the program's."""
     return package(frame) in _PLUMBING
 
 

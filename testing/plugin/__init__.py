@@ -1,13 +1,12 @@
 """The pytest plugin. Pytest loads it in every project, so it imports nothing until it is used."""
 
 import functools
-import inspect
 from collections.abc import Generator
 
 import pytest
 
 from millstream.testing.plugin import device_fixture, summary
-from millstream.testing.plugin.marks import TEST
+from millstream.testing.plugin.marks import PROGRAM, TIMEOUT
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -46,27 +45,24 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    is_marked = item.get_closest_marker("explore") is not None
-    is_wanted = is_marked or item.config.getoption("millstream_explore_all")
-    if not (is_wanted and isinstance(item, pytest.Function)):
-        return
-    from millstream.testing.plugin import exploring, run_fixtures
+    is_wanted = item.get_closest_marker("explore") or item.config.getoption(
+        "millstream_explore_all"
+    )
+    if is_wanted and isinstance(item, pytest.Function):
+        from millstream.testing.plugin import exploring
 
-    if TEST not in item.stash and (obstacle := exploring.obstacle(item)) is not None:
-        if is_marked:
-            item.warn(pytest.PytestWarning(f"{obstacle} This test will run once, as it is."))
-        inner = getattr(getattr(item.obj, "hypothesis", None), "inner_test", item.obj)
-        if inspect.iscoroutinefunction(inner):
-            item.stash[summary.NOT_EXPLORED] = obstacle
-        return
-    item.stash.setdefault(TEST, item.obj)  # An async plugin may wrap it in a run of its own loop.
-    run_fixtures.defer(item)
+        exploring.prepare(item)
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_timeout_set_timer(item: pytest.Item, settings: object) -> None:
+    item.stash[TIMEOUT] = settings
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
-    if not (isinstance(item, pytest.Function) and TEST in item.stash):
+    if not (isinstance(item, pytest.Function) and PROGRAM in item.stash):
         return (yield)
     from millstream.testing.plugin import exploring
 

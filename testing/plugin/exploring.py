@@ -12,7 +12,7 @@ import pytest
 from millstream.base.errors import UsageError
 from millstream.testing import ScheduleFailure, explore, replay
 from millstream.testing.plugin import summary
-from millstream.testing.plugin.marks import asyncio_loop_scope
+from millstream.testing.plugin.marks import PROGRAM, asyncio_loop_scope
 from millstream.testing.plugin.program import TestProgram
 from millstream.testing.run.stage import leaves
 
@@ -20,7 +20,19 @@ _RUN_OF_A_CASE = unittest.IsolatedAsyncioTestCase.run
 _VERDICTS = pytest.skip.Exception, pytest.xfail.Exception, pytest.exit.Exception, unittest.SkipTest
 
 
-def obstacle(item: pytest.Function) -> str | None:
+def prepare(item: pytest.Function) -> None:
+    """Before pytest sets the test up, which another plugin may have it do more than once."""
+    if PROGRAM in item.stash or (obstacle := _obstacle(item)) is None:
+        item.stash.setdefault(PROGRAM, TestProgram(item)).prepare()
+        return
+    if item.get_closest_marker("explore"):
+        item.warn(pytest.PytestWarning(f"{obstacle} This test will run once, as it is."))
+    inner = item.obj.hypothesis.inner_test if hasattr(item.obj, "hypothesis") else item.obj
+    if inspect.iscoroutinefunction(inner):
+        item.stash[summary.NOT_EXPLORED] = obstacle
+
+
+def _obstacle(item: pytest.Function) -> str | None:
     """Why the test can't be explored, if that shows before it runs."""
     if hasattr(item.obj, "hypothesis"):
         return "millstream doesn't explore Hypothesis's tests."
@@ -36,7 +48,7 @@ def run(item: pytest.Function, run_as_usual: Callable[[], None]) -> None:
     __tracebackhide__ = True
     if any(getattr(each, "__unittest_expecting_failure__", 0) for each in (item.cls, item.obj)):
         item.add_marker(pytest.mark.xfail(reason="expectedFailure", strict=True))
-    program, loop = TestProgram(item), _loop_of(item)
+    program, loop = item.stash[PROGRAM], _loop_of(item)
     if (marker := item.get_closest_marker("explore")) is not None:
         if marker.args:
             pytest.fail("The explore marker takes keywords, as in explore(runs=50).", pytrace=False)

@@ -1,13 +1,15 @@
 """What is known of a test: whether it is explored, and which async plugin would run it."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import pytest
 
-TEST = pytest.StashKey[Callable[..., Any]]()
-"""Only an explored test has this, its own async function."""
+PROGRAM = pytest.StashKey[Any]()
+"""Only an explored test has this, its `TestProgram`."""
+
+TIMEOUT = pytest.StashKey[object]()
+"""The settings with which pytest-timeout has started its timer."""
 
 
 def asyncio_loop_scope(item: pytest.Item) -> str | None:

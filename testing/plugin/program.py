@@ -5,7 +5,7 @@ import functools
 import inspect
 import shutil
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pytest
@@ -14,7 +14,7 @@ from _pytest.tmpdir import tmppath_result_key
 
 from millstream.base.errors import UsageError
 from millstream.testing.plugin import run_fixtures
-from millstream.testing.plugin.marks import TEST
+from millstream.testing.plugin.marks import TIMEOUT
 from millstream.testing.run.stage import Surrounded
 
 
@@ -26,14 +26,21 @@ class TestProgram(Surrounded):
 
     def __init__(self, item: pytest.Function) -> None:
         self._item = item
+        self._test = item.obj  # An async plugin is about to wrap it in a run of its own loop.
+        self._is_set_up = False
+        self._parameters = _contents(item.callspec.params if hasattr(item, "callspec") else {})
+
+    def prepare(self) -> None:
+        """Pytest is about to set the test up."""
+        run_fixtures.defer(self._item)
         self._is_set_up = True
 
     def functions(self) -> list[Callable[..., object]]:
-        return [self._item.stash[TEST], *run_fixtures.functions(self._item)]
+        return [self._test, *run_fixtures.functions(self._item)]
 
     def set_up(self) -> None:
         if not self._is_set_up:
-            run_fixtures.defer(self._item)
+            self.prepare()
             self._set_up_again()
         for name, value in self._item.funcargs.items():
             if isinstance(value, trio.abc.Clock | trio.abc.Instrument) and not _is_autojump(value):
@@ -41,6 +48,8 @@ class TestProgram(Surrounded):
                     f"The explorer runs trio with a clock of its own, and so can't use {name!r}. "
                     "That clock jumps ahead by itself, as autojump_clock does."
                 )
+            if name == "subtests" and type(value).__module__ == "_pytest.subtests":
+                vars(value)["test"] = _subtest
 
     def set_up_as_usual(self) -> None:
         """For the async plugin that would have run the test."""
@@ -58,8 +67,14 @@ class TestProgram(Surrounded):
         item, plugin = self._item, self._item.config.pluginmanager.get_plugin
         if (folder := item.funcargs.get("tmp_path")) and _is_pytests_own(item, "tmp_path"):
             shutil.rmtree(str(folder), ignore_errors=True)
-        if not isinstance(item.instance, unittest.TestCase | None):  # A TestCase is made anew.
-            vars(item.instance).clear()
+        if type(item.instance) is item.cls and not isinstance(item.instance, unittest.TestCase):
+            vars(item.instance).clear()  # Pytest makes a TestCase anew by itself.
+        for container, contents in self._parameters:
+            container.clear()
+            (container.extend if type(container) is list else container.update)(contents)
+        if TIMEOUT in item.stash:  # It is meant for one run.
+            item.ihook.pytest_timeout_cancel_timer(item=item)
+            item.ihook.pytest_timeout_set_timer(item=item, settings=item.stash[TIMEOUT])
         if capture := plugin("capturemanager"):
             capture.read_global_capture()
         item._initrequest()
@@ -76,9 +91,21 @@ class TestProgram(Surrounded):
             if isinstance(item.instance, unittest.IsolatedAsyncioTestCase):
                 await _run_case(item.instance, item.obj)
             else:
-                await item.stash[TEST](
-                    **{name: values[name] for name in item._fixtureinfo.argnames}
-                )
+                await self._test(**{name: values[name] for name in item._fixtureinfo.argnames})
+
+
+def _contents(parameters: Mapping[str, object]) -> list[tuple[Any, Any]]:
+    """Each list, dict and set among them, with a copy of what it now holds."""
+    found: dict[int, tuple[Any, Any]] = {}
+    pending: list[Any] = [*parameters.values()]
+    while pending:
+        value = pending.pop()
+        if type(value) in (list, dict, set) and id(value) not in found:
+            found[id(value)] = value, value.copy()
+        elif type(value) is not tuple:
+            continue
+        pending += value.values() if type(value) is dict else value
+    return list(found.values())
 
 
 def _is_autojump(clock: object) -> bool:
@@ -87,6 +114,12 @@ def _is_autojump(clock: object) -> bool:
 
 def _is_pytests_own(item: pytest.Function, fixture: str) -> bool:
     return item._fixtureinfo.name2fixturedefs[fixture][-1].func.__module__.startswith("_pytest.")
+
+
+@contextlib.contextmanager
+def _subtest(*args: object, **kwargs: object) -> Iterator[None]:
+    """Pytest's own would keep a failure from the explorer, and report each run's."""
+    yield
 
 
 async def _run_case(case: unittest.IsolatedAsyncioTestCase, test: Callable[[], Any]) -> None:

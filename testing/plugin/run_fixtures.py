@@ -9,10 +9,9 @@ shares them, whatever their scope.
 import contextlib
 import copy
 import dataclasses
-import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import attrs
 import pytest
@@ -50,10 +49,16 @@ def functions(item: pytest.Function) -> list[Callable[..., object]]:
 class _Deferred:
     """What pytest takes for such a fixture's value."""
 
-    definition: Definition
+    definition: Definition  # The copy.
     function: Callable[..., Any]
     arguments: Mapping[str, object]
-    finish: Callable[[], None]  # Calls what the fixture has given to `request.addfinalizer`.
+    request: Any
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"Fixture {self.definition.argname!r} needs the loop of an explored test, so "
+            "request.getfixturevalue() can't set it up. Name it as an argument."
+        )
 
 
 class _Definitions(dict[str, Sequence[Definition]]):
@@ -99,7 +104,7 @@ def _copy(definition: Definition) -> Definition:
         if "request" in definition.argnames:
             arguments["request"] = request
         function = resolve_fixture_function(definition, request)
-        return _Deferred(definition, function, arguments, functools.partial(own.finish, request))
+        return _Deferred(own, function, arguments, request)
 
     own, names = copy.copy(definition), tuple(dict.fromkeys([*definition.argnames, "request"]))
     vars(own).update(func=note, argnames=names, cached_result=None, _finalizers=[])
@@ -128,7 +133,9 @@ class Fixtures:
         if _is_nursery(given):  # As under pytest-trio, each that asks gets its own.
             return await self._enter(_nursery(), "nursery")
         if given not in self._values:
-            self._values[given] = await self._set_up(given)
+            value = self._values[given] = await self._set_up(given)
+            # For `request.getfixturevalue`, from now on.
+            given.definition.cached_result = value, given.definition.cache_key(given.request), None
         return self._values[given]
 
     async def _set_up(self, fixture: _Deferred) -> object:
@@ -136,7 +143,7 @@ class Fixtures:
         if fixture.function is _OPENS_DEVICE:
             return await self._stack.enter_async_context(open_device())
         arguments = await self.resolve(fixture.arguments)
-        self._stack.callback(fixture.finish)
+        self._stack.callback(fixture.definition.finish, fixture.request)  # Its `addfinalizer`s.
         function, name = fixture.function, fixture.definition.argname
         made = function(**arguments)
         if inspect.isgeneratorfunction(function):

@@ -43,7 +43,12 @@ def chosen(request):
 async def spare():
     return sniffio.current_async_library()
 
-async def test_fresh(client, log, chosen, tmp_path, monkeypatch, caplog, capsys):
+@pytest.fixture(params=[{{"items": [1]}}])
+def given(request):
+    return request.param["items"].pop()
+
+async def test_fresh(client, log, chosen, given, request, tmp_path, monkeypatch, caplog, capsys):
+    assert given == 1 and request.getfixturevalue("server") is client
     assert (client, log, chosen) == (["a"], [], "{loop}") and "RUN" not in os.environ
     assert not (caplog.records or capsys.readouterr().out or os.listdir(tmp_path))
     client.append(1), log.append(1), monkeypatch.setenv("RUN", "1"), (tmp_path / "file").touch()
@@ -127,7 +132,7 @@ def test_every_test_is_explored_with_fixtures_of_each_runs_own(project, setting)
 
 
 CASES = """
-import asyncio, sys, unittest, pytest, trio, millstream as ms
+import asyncio, sys, threading, unittest, pytest, trio, millstream as ms
 events = []
 
 async def race():
@@ -175,8 +180,13 @@ class TestCase(unittest.IsolatedAsyncioTestCase):
     async def test_e_skips(self):
         self.skipTest("No.")
 
-async def test_one_order():
-    await asyncio.sleep(0)
+timers = set()
+
+@pytest.mark.timeout(100, method="thread")
+async def test_one_order(subtests):
+    with subtests.test():
+        (timer,) = [each for each in threading.enumerate() if "pytest_timeout" in each.name][-1:]
+        assert timer not in timers and not timers.add(timer)
 
 @pytest.mark.trio
 async def test_steers_the_clock(mock_clock, nursery):
@@ -192,7 +202,7 @@ class TestProcess(unittest.IsolatedAsyncioTestCase):
 
 def test_cases_are_explored_and_the_summary_tells_what_was_not_even_under_xdist(project):
     files = {"pytest.ini": "[pytest]", "test_it.py": CASES}
-    _, output = project(files, "-p", "trio", "-p", "xdist", "-n1", *ALL)
+    _, output = project(files, "-p", "trio", "-p", "timeout", "-p", "xdist", "-n1", *ALL)
     assert re.findall(r"\] ([A-Z]+) \S+::test_(\w+)", output) == [
         ("PASSED", "a_passes"),
         ("PASSED", "b_was_cleaned_up"),
