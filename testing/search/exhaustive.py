@@ -55,6 +55,7 @@ class Exhaustive:
         self.reduce = reduce
         self._forks: list[_Fork] = []
         self._begun = False
+        self._runs = 0
         self._known = 0  # How many forks the latest run shared with the one before.
 
     def begin(self, seed: int) -> bool:
@@ -66,6 +67,7 @@ class Exhaustive:
         if self._begun and not forks:
             return False
         self._begun = True
+        self._runs += 1
         self._known = max(0, len(forks) - 1)
         self._depth = 0
         self._asleep: dict[Step, Footprint] = {}
@@ -89,12 +91,12 @@ class Exhaustive:
             # What is taken early has the fewest steps before it that it seems to race with.
             first = min(awake, key=lambda position: steps[position].reluctance())
             fork = _Fork(actors, first, asleep)
-            # The clock is on offer only between async tasks' turns, so no race would lead to it.
+            # The clock is on offer only while the loop waits, so no race would lead to it.
             fork.wanted = {at for at in awake if type(steps[at]) is TimerStep or not self.reduce}
             self._forks.append(fork)
         fork = self._forks[self._depth]
         if fork.actors != actors:
-            raise _diverged()
+            return self._diverged()
         fork.steps = list(steps)
         self._depth += 1
         self._answered = 0
@@ -106,9 +108,20 @@ class Exhaustive:
             answers.append((0, count))
         answer, expected = answers[self._answered]
         if count != expected:
-            raise _diverged()
+            return self._diverged()
         self._answered += 1
         return answer
+
+    def _diverged(self) -> int:
+        """The first run may differ from all others, as by filling a cache. Then start afresh."""
+        if self._runs != 2:
+            raise ReplayDiverged(
+                "The program took different steps under the same choices, so its schedules can't "
+                "be listed. Seed its random numbers, and keep no state from an earlier run."
+            )
+        self._forks.clear()
+        self._begun, self._covered = False, True
+        return 0
 
     def _wake(self, fork: _Fork) -> None:
         taken = _footprint(fork)
@@ -144,13 +157,6 @@ class Exhaustive:
             fork.wanted.update(offered.values())
         elif (fork.wanted | fork.asleep | fork.tried.keys()).isdisjoint(positions):
             fork.wanted.add(positions[0])
-
-
-def _diverged() -> ReplayDiverged:
-    return ReplayDiverged(
-        "The program took different steps under the same choices, so its schedules can't "
-        "be listed. Seed its random numbers, and keep no state from one run to the next."
-    )
 
 
 def _footprint(fork: _Fork) -> Footprint:

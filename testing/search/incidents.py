@@ -1,7 +1,9 @@
 """What befalls a run besides the order of its steps: faults, garbage collections and stalls."""
 
 import collections
+import errno
 import gc
+import os
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -60,11 +62,11 @@ class Incidents:
 
     def explains(self, error: BaseException | None) -> bool:
         """Whether the error only passes on a fault, or was raised in place of one that does."""
-        # Libraries make errors of their own out of a reset, or out of the end of its stream.
-        echoes = (*ECHOES, ConnectionError, EOFError) if "disconnect" in self._struck else ECHOES
         seen = set()
         while self._struck and error is not None and id(error) not in seen:
-            if isinstance(error, echoes) or any(error is each for each in self._errors):
+            if isinstance(error, ECHOES) or any(error is each for each in self._errors):
+                return True
+            if "disconnect" in self._struck and _tells_of_reset(error):
                 return True
             seen.add(id(error))
             error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
@@ -87,6 +89,13 @@ class Incidents:
         """Only a task that the program submitted could fail or be cancelled."""
         is_victim = node.counted and not (node.done or node.exempt)
         return is_victim and self.strikes(kind, lambda: f"{kind} {deadlock.name(node)}")
+
+
+def _tells_of_reset(error: BaseException) -> bool:
+    """Libraries make errors of their own out of a reset, and some only quote it."""
+    if isinstance(error, ConnectionError | EOFError):
+        return True
+    return not isinstance(error, AssertionError) and os.strerror(errno.ECONNRESET) in str(error)
 
 
 @bracket

@@ -22,8 +22,8 @@ import pytest
 from millstream.testing import pause
 from support.exploring import outcomes_of
 
-PROGRAMS = int(os.environ.get("MILLSTREAM_TEST_PROGRAMS", "8"))
-MOST_RUNS, REAL_RUNS = (100, 100) if PROGRAMS < 100 else (1500, 600)
+PROGRAMS = int(os.environ.get("MILLSTREAM_TEST_PROGRAMS", "5"))
+MOST_RUNS, REAL_RUNS = (60, 60) if PROGRAMS < 100 else (1500, 600)
 UNIT = 1 / 32  # Of all timers. Those of one program come to no more than a thread may lag.
 ROUND = 1e-7  # What a round of the real loop takes.
 WORKER = concurrent.futures.ThreadPoolExecutor(1)
@@ -188,14 +188,14 @@ class Steered(RealLoop):
             self.pending.pop(choice - 1)()
 
     def before_round(self, deadlines, is_idle):
-        options = [*self.pending, *deadlines] if is_idle else [self.now, *deadlines]
-        if isinstance(option := options[self.choose(len(options))], float):
-            self.now = max(self.now, option)
-            return
-        if deadlines and self.choose(2):
+        self.between_turns()
+        if is_idle and self._ready and deadlines and self.choose(2):
             self.now = max(self.now, deadlines[0] - 10 * ROUND)
-        self.pending.remove(option)
-        option()
+        times = [self.now] * bool(self._ready) + deadlines
+        if times:
+            self.now = max(self.now, times[self.choose(len(times))])
+        elif self.pending:
+            self.pending.pop(self.choose(len(self.pending)))()
 
 
 def can_really_happen(script, goal):

@@ -8,7 +8,7 @@ import trio.testing
 
 import millstream as ms
 from millstream.testing import explore, replay
-from support.exploring import failure_of, outcomes_of, two_appends
+from support.exploring import every_outcome, failure_of, outcomes_of, two_appends
 
 
 def test_one_seed_gives_one_series_of_runs_and_another_seed_another():
@@ -121,3 +121,17 @@ def test_a_schedule_that_will_not_shrink_is_still_short(monkeypatch):
         assert len(schedule) < 40
         with pytest.raises(AssertionError):
             replay(program, schedule)
+
+
+def test_exhaustive_search_starts_afresh_if_only_the_first_run_differs():
+    def after_waits(counts):
+        async def program():
+            for _ in range(next(counts)):
+                await ms.testing.pause()
+            return await two_appends()
+
+        return program
+
+    assert every_outcome(after_waits(itertools.chain([1], itertools.repeat(0)))) == {"ab", "ba"}
+    failure = failure_of(after_waits(itertools.count()), strategy="exhaustive")
+    assert isinstance(failure.__cause__, ms.testing.ReplayDiverged)
