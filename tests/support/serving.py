@@ -8,18 +8,30 @@ import httpx2 as httpx
 import uvicorn
 
 
+class StartupFailed(Exception):
+    pass
+
+
 @contextlib.asynccontextmanager
 async def client_of(app, **options):
     """Both ends keep their default timeouts."""
     listener = socket.create_server(("127.0.0.1", 0))
     url = "http://{}:{}".format(*listener.getsockname())
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, **options))
-    serving = asyncio.create_task(server.serve([listener]))
+
+    async def serve():
+        try:
+            await server.serve([listener])
+        except SystemExit:
+            raise StartupFailed from None
+
+    serving = asyncio.create_task(serve())
     try:
         # Without `verify`, each client would spend milliseconds on loading certificates.
         async with httpx.AsyncClient(base_url=url, verify=False, trust_env=False) as client:
             while not server.started:
-                await asyncio.sleep(0.1)
+                if (await asyncio.wait([serving], timeout=0.1))[0]:
+                    await serving
             yield client
     finally:
         server.should_exit = True

@@ -209,6 +209,8 @@ async def writing_to_a_peer_that_has_closed_fails_in_the_end():
                 client.write(b"?")
                 await client.drain()
                 await asyncio.sleep(0.001)
+        with contextlib.suppress(ConnectionError):
+            await client.wait_closed()
         return client.is_closing()
 
 

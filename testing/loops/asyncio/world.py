@@ -24,7 +24,7 @@ _NEEDS = {
 }
 _TAKE_SOCKETS = (
     *("connect_accepted_socket", "create_connection", "create_server", "create_unix_connection"),
-    *("create_unix_server", "sock_accept", "sock_connect", "sock_recv", "sock_recv_into"),
+    *("sock_accept", "sock_connect", "sock_recv", "sock_recv_into"),
     *("sock_recvfrom", "sock_recvfrom_into", "sock_sendall", "sock_sendfile", "sock_sendto"),
 )
 _FAKE_IT = "Put a fake in its place that awaits ms.testing.pause()."
@@ -107,6 +107,13 @@ class World(_Asyncios):
         infos = await super()._create_server_getaddrinfo(*args, **kwargs)  # type: ignore[misc]
         return [addresses.Info(*info) for info in infos]
 
+    async def create_unix_server(
+        self, protocol_factory: Any, path: Any = None, **options: Any
+    ) -> Any:
+        if path is not None:
+            self._board().take_path(path)
+        return await self._with_sockets("create_unix_server", protocol_factory, path, **options)
+
     async def _sock_sendfile_native(self, *args: object) -> NoReturn:
         raise asyncio.SendfileNotAvailableError("A socket in memory takes only bytes.")
 
@@ -118,8 +125,6 @@ class World(_Asyncios):
                     f"loop.{method}() got a real socket, which no schedule could govern.",
                     "Make a TCP or Unix stream socket inside the program, where it is in memory.",
                 )
-        if method == "create_unix_server" and (path := (*args, kwargs.get("path"))[1]):
-            self._board().unlink(path)  # Asyncio removes the file of any server before it.
         return getattr(super(), method)(*args, **kwargs)
 
     def _with_descriptor(self, method: str, /, file: Any, *args: object) -> None:

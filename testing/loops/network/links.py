@@ -23,8 +23,9 @@ class Link:
         self.ended = False  # Whether an ending has arrived.
         self.broken = False  # Whether that was a reset, or one has followed it.
         self.error = 0  # What the reader has yet to be told, as an errno.
+        self.is_struck = False  # Whether the fault is why it is reset.
         self.deserted = False  # Whether the reader has closed its socket.
-        self.ending: Literal["end", "reset"] | None = None  # Once the writer has sent one.
+        self.ending: Literal["close", "reset"] | None = None  # Once the writer has sent one.
         self.stir: Callable[[], object] = bool  # Tells the reader's socket that this has changed.
         self._director, self._number = director, number
         self._name, self._where = name, f"at the {reader} of {name}"
@@ -41,18 +42,16 @@ class Link:
         self._writes.append(data)
         self._set_out()
 
-    def end(self, ending: Literal["end", "reset"]) -> None:
+    def end(self, ending: Literal["close", "reset"]) -> None:
         if self.ending not in (ending, "reset"):
             self.ending = ending
             self._set_out()
 
-    def hurry(self) -> bool:
-        """Have the next thing arrive now. Returns whether anything was on its way."""
-        if self._delay is None:
-            return False
-        self._director.withdraw(self._delay)
-        self._delay.end()
-        return True
+    def hurry(self) -> None:
+        """Have the next thing arrive now, if any is on its way."""
+        if self._delay is not None:
+            self._director.withdraw(self._delay)
+            self._delay.end()
 
     def perhaps_strike(self) -> None:
         """A chance for the fault, which loses all that is on its way and resets both ends."""
@@ -60,6 +59,7 @@ class Link:
             return
         if self._director.strikes("disconnect", f"reset {self._name}"):
             for link in (self, self.back):
+                link.is_struck = True
                 link._writes.clear()
                 link.end("reset")
 
@@ -73,7 +73,7 @@ class Link:
             if self._delay is delay:  # Or else it has been hurried.
                 self._arrive()
 
-        what = f"the arrival of {'data' if self._writes else f'the {self.ending}'} {self._where}"
+        what = f"the arrival of {'data' if self._writes else f'a {self.ending}'} {self._where}"
         at_most = max(self._deadline - self._director.seconds, 0)
         self._delay = delay = Delay("network", self._number, end, what, None, at_most=at_most)
         self._director.add_delay(delay)

@@ -54,6 +54,7 @@ class MemorySocket(socket.socket):
         }
         self._name: Address = None
         self._peer: Address = None
+        self._title = ""  # Of its connection, in reports.
         self._incoming: Link | None = None  # Once it is connected.
         self._backlog: deque[MemorySocket] | None = None  # Once it listens.
         self._is_calling = self._is_refused = False
@@ -76,7 +77,7 @@ class MemorySocket(socket.socket):
             if self._backlog is not None:
                 return EVENT_READ * bool(self._backlog)
             return 0 if self._is_calling else EVENT_READ | EVENT_WRITE
-        can_write = incoming.broken or incoming.back.ending or self._room(incoming) > 0
+        can_write = incoming.broken or incoming.back.ending == "close" or self._room(incoming) > 0
         return EVENT_READ * bool(incoming.unread or incoming.ended) | EVENT_WRITE * bool(can_write)
 
     def fileno(self) -> int:
@@ -93,20 +94,12 @@ class MemorySocket(socket.socket):
             if self.timeout == 0 or flags & getattr(socket, "MSG_DONTWAIT", 0):
                 raise _error(errno.EAGAIN)
             self._changed.clear()
-            if not self._block():
+            # No step of the network's is taken while the loop's thread waits.
+            if threading.get_ident() == self._board.home and self._incoming is not None:
+                self._incoming.hurry()
+            if not self._changed.wait(self.timeout):
                 raise TimeoutError("timed out")
             self._check_open()
-
-    def _block(self) -> bool:
-        """Until something may have changed, or else the timeout."""
-        if threading.get_ident() != self._board.home:
-            return self._changed.wait(self.timeout)
-        if self._incoming is not None and self._incoming.hurry():
-            return True
-        if self.timeout is None:
-            problem = "A blocking socket would hold up the loop for ever, and its peer with it."
-            refuse(self._board.director, problem, "Use asyncio's streams, or call it on a thread.")
-        return False
 
     def _check_open(self) -> None:
         if self._number < 0:
@@ -180,6 +173,7 @@ class MemorySocket(socket.socket):
         name = self._resolve(address)
         if self._is_calling or self._incoming is not None:
             raise _error(errno.EALREADY if self._is_calling else errno.EISCONN)
+        self._title = self._board.entitle(name)
         if self.family not in ANY:
             if not self._call(name):
                 raise _NoSuchSocket(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED), name)
@@ -191,7 +185,7 @@ class MemorySocket(socket.socket):
             self._name = addresses.address(LOOPBACK[self.family], port)
         if self.timeout == 0:
             self._is_calling = True
-            self._board.dial(name, functools.partial(self._hear_back, name))
+            self._board.dial(self._title, functools.partial(self._hear_back, name))
             raise _error(errno.EINPROGRESS)
         if not self._call(name):
             error = _error(errno.ECONNREFUSED)
@@ -228,7 +222,8 @@ class MemorySocket(socket.socket):
         return True
 
     def join(self, server: "MemorySocket") -> None:
-        for end, link in zip((self, server), self._board.connect(self._peer), strict=True):
+        links = self._board.link(self._title or self._board.entitle(None))
+        for end, link in zip((self, server), links, strict=True):
             end._incoming, end._peer = link, end._peer or ""
             link.stir = functools.partial(self._board.stir, end._number)
         link.perhaps_strike()
@@ -254,10 +249,12 @@ class MemorySocket(socket.socket):
     def send(self, data: Any, flags: int = 0) -> int:
         self._wait_for(EVENT_WRITE, flags)
         incoming = self._connected()
-        if incoming.broken or incoming.back.ending == "end":
-            number, incoming.error = incoming.error, 0
-            raise _error(number or errno.EPIPE)
-        part = bytes(memoryview(data).cast("B")[: max(self._room(incoming), 0)])
+        if incoming.broken or incoming.back.ending == "close":
+            number = incoming.error or errno.EPIPE
+            if not incoming.is_struck:  # Or the next read would take the fault for a plain close.
+                incoming.error = 0
+            raise _error(number)
+        part = bytes(memoryview(data).cast("B")[: self._room(incoming)])
         if part and not incoming.back.ending:
             incoming.back.send(part)
         return len(part)
@@ -301,9 +298,12 @@ class MemorySocket(socket.socket):
     def shutdown(self, how: int) -> None:
         incoming = self._connected()
         if incoming.broken:
-            raise _error(errno.ENOTCONN)
+            error = _error(errno.ENOTCONN)
+            if incoming.is_struck:
+                self._board.director.dealt(error)  # It is no `ConnectionError`, as the others are.
+            raise error
         if how != socket.SHUT_RD:
-            incoming.back.end("end")
+            incoming.back.end("close")
         incoming.ended |= how != socket.SHUT_WR
         incoming.stir()
 
@@ -322,7 +322,7 @@ class MemorySocket(socket.socket):
             incoming.deserted, incoming.stir = True, bool
             if not (incoming.broken or incoming.back.deserted):
                 abruptly = incoming.unread or self._has(socket.SO_LINGER) == _AT_ONCE
-                incoming.back.end("reset" if abruptly else "end")
+                incoming.back.end("reset" if abruptly else "close")
 
 
 def _error(number: int) -> OSError:

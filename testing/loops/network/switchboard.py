@@ -89,10 +89,16 @@ class Switchboard:
         if isinstance(name, tuple) and not name[1]:
             name = addresses.address(name[0], self.free_port())
         self.check_free(descriptor, name)
+        if isinstance(name, str):
+            self.take_path(name)
         self._bound[descriptor] = name
-        if isinstance(name, str) and not name.startswith("\0"):
-            self._paths.add(name)
         return name
+
+    def take_path(self, path: Any) -> None:
+        """Take it from any socket that has it. A real file there is out of reach from now on."""
+        if not (name := os.fsdecode(path)).startswith("\0"):
+            self.unlink(name)
+            self._paths.add(name)
 
     def has_path(self, path: Any) -> bool:
         return os.fsdecode(path) in self._paths
@@ -130,13 +136,17 @@ class Switchboard:
 
     # Connections.
 
-    def dial(self, name: Address, hear_back: Callable[[], object]) -> None:
-        what, number = f"the answer to a connection to {_shown(name)}", self._next_number()
-        self.director.add_delay(Delay("network", number, hear_back, what, None, at_most=LATENCY))
+    def entitle(self, name: Address) -> str:
+        """What reports are to call a new connection to that address."""
+        return f"connection {next(self._connections)}{f' to {_shown(name)}' if name else ''}"
 
-    def connect(self, name: Address) -> tuple[Link, Link]:
+    def dial(self, title: str, hear_back: Callable[[], object]) -> None:
+        number, what = self._next_number(), f"the opening of {title}"
+        delay = Delay("network", number, hear_back, what, calling_line(), at_most=LATENCY)
+        self.director.add_delay(delay)
+
+    def link(self, title: str) -> tuple[Link, Link]:
         """What the client reads, and what the server does."""
-        title = f"connection {next(self._connections)}{f' to {_shown(name)}' if name else ''}"
         client, server = (
             Link(self.director, self._next_number(), title, each) for each in ("client", "server")
         )
