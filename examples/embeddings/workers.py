@@ -18,12 +18,16 @@ class ModelInProcesses:
         self.queue = device.queue("model", concurrency=lanes, executor=processes)
 
     async def warm_up(self):
-        await self.queue.ready()
+        await _at_most_twice(self.queue.ready)
 
     async def embed(self, planes):
-        with contextlib.suppress(ms.WorkerDied):  # It may have been no fault of this batch's.
-            return await self.queue.run(_embed, planes)
-        return await self.queue.run(_embed, planes)
+        return await _at_most_twice(self.queue.run, _embed, planes)
+
+
+async def _at_most_twice(call, *args):
+    with contextlib.suppress(ms.WorkerDied):  # It may have been no fault of this call's.
+        return await call(*args)
+    return await call(*args)
 
 
 # The rest runs in a worker, which has a device and an event loop of its own.

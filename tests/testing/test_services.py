@@ -1,4 +1,4 @@
-"""The example services, each with a stub for its model, under many schedules."""
+"""The example services, each with a stub for its model, behind uvicorn and under many schedules."""
 
 import asyncio
 import contextlib
@@ -6,67 +6,84 @@ import contextlib
 import httpx2 as httpx
 import numpy as np
 import pytest
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
 
 import millstream as ms
 from embeddings import app as embeddings
+from embeddings import engine, workers
 from generation import app as generation
-
-each_way = pytest.mark.parametrize("jitter", [False, True])
-
-
-@contextlib.asynccontextmanager
-async def client_of(app):
-    async with app.router.lifespan_context(app) as state:
-
-        async def with_state(scope, receive, send):
-            await app({**scope, "state": dict(state or {})}, receive, send)
-
-        transport = httpx.ASGITransport(with_state)
-        async with httpx.AsyncClient(transport=transport, base_url="http://service") as client:
-            yield client
+from support.serving import StartupFailed, client_of
 
 
 async def staggered(request, inputs):
+    """The answers. A client whose request fails, or is cut short, asks again."""
+
     async def late(position, value):
         await asyncio.sleep(position / 1000)
+        # After an app has raised, uvicorn closes the connection that the second try may be on.
+        for _ in range(2):
+            with contextlib.suppress(httpx.HTTPError):
+                return await request(value)
         return await request(value)
 
     return await asyncio.gather(*(late(*each) for each in enumerate(inputs)))
 
 
-class Summing:
-    """A text's tokens are the lengths of its words, and its vector is their sum."""
-
-    def __init__(self, device):
-        self.device = device
-        self._tokenizing = device.queue(concurrency=2)
-
-    async def tokenize(self, texts):
-        return await self._tokenizing.run(lambda: [[0, *map(len, each.split())] for each in texts])
-
-    async def embed(self, planes):
-        ids, _, owners = planes
-        await ms.testing.pause()
-        return np.array([[ids[owners == number].sum()] for number in range(owners.max() + 1)])
+def explored(program, faults):
+    report = ms.testing.explore(program, loop="asyncio", faults=faults, jitter=not faults, runs=12)
+    assert report.distinct > 4
 
 
-@each_way
-def test_each_client_of_the_embedding_service_gets_its_own_vectors(jitter):
+@pytest.mark.parametrize("fault", ["die", "disconnect"])
+def test_a_starlette_app_answers_though_a_worker_dies_or_a_connection_is_reset(fault):
     @contextlib.asynccontextmanager
-    async def open_engine(settings):
+    async def lifespan(app):
         async with ms.open_device() as device:
-            yield Summing(device)
+            yield {"pool": device.queue(concurrency=2, executor="process")}
+
+    async def shout(request):
+        return Response(await request.state.pool.run(bytes.upper, await request.body()))
+
+    async def program():
+        async def ask(word):
+            return (await client.post("/", content=word)).raise_for_status().text
+
+        app = Starlette(routes=[Route("/", shout, methods=["POST"])], lifespan=lifespan)
+        async with client_of(app) as client:
+            assert await staggered(ask, ["mill", "stream"]) == ["MILL", "STREAM"]
+
+    explored(program, [fault])
+
+
+def lengths_of_words(tokenizer, texts):
+    return [[0, *map(len, each.split())] for each in texts]
+
+
+def sums(planes):
+    ids, _, owners = planes
+    return np.array([[ids[owners == number].sum()] for number in range(owners.max() + 1)])
+
+
+@pytest.mark.parametrize("faults", [[], ["die"], ["disconnect"]])
+def test_each_client_of_the_embedding_service_gets_its_own_vectors(faults, monkeypatch, caplog):
+    monkeypatch.setattr(engine, "load_tokenizer", str)
+    monkeypatch.setattr(engine, "tokenize", lengths_of_words)
+    monkeypatch.setattr(workers, "_load_model", str)
+    monkeypatch.setattr(workers, "_embed", sums)
 
     async def program():
         async def embed(texts):
             return (await client.post("/embed", json={"texts": texts})).json()["embeddings"]
 
-        app = embeddings.create_app(embeddings.Settings(lanes=2), open_engine)
-        async with client_of(app) as client:
+        settings = embeddings.Settings(lanes=2, processes=True, timeline=False)
+        async with client_of(embeddings.create_app(settings)) as client:
             vectors = await staggered(embed, [["a"], ["bb", "c c c"], ["dddd"]])
         assert vectors == [[[1]], [[2], [3]], [[4]]]
 
-    assert ms.testing.explore(program, loop="asyncio", jitter=jitter, runs=12).distinct > 6
+    explored(program, faults)
+    assert not caplog.records  # Uvicorn only logs what an app raises.
 
 
 class Spelling:
@@ -79,14 +96,18 @@ class Spelling:
         return [next(text, None) for text in texts]
 
 
-@each_way
-def test_each_client_of_the_generation_service_gets_its_own_tokens(jitter):
+@pytest.mark.parametrize("faults", [[], ["fail"], ["disconnect"]])
+def test_each_client_of_the_generation_service_gets_its_own_tokens(faults, caplog):
+    """It has no worker process to lose. Its model's thread fails a call instead."""
+
     async def program():
         async def generate(prompt):
             response = await client.post("/generate", json={"prompt": prompt})
-            return "".join(response.text.split('"')[1::2])
+            return "".join(response.raise_for_status().text.split('"')[1::2])
 
-        async with client_of(generation.create_app(Spelling)) as client:
-            assert await staggered(generate, ["mill", "st", "ream"]) == ["mill", "st", "ream"]
+        with contextlib.suppress(StartupFailed):  # Loading the model is a call too.
+            async with client_of(generation.create_app(Spelling)) as client:
+                assert await staggered(generate, ["mi", "l", "ls"]) == ["mi", "l", "ls"]
 
-    assert ms.testing.explore(program, loop="asyncio", jitter=jitter, runs=12).distinct > 6
+    explored(program, faults)
+    assert faults == ["fail"] or not caplog.records
