@@ -1,13 +1,17 @@
-"""Real concurrency bugs in old releases of public asyncio libraries, each since fixed.
+"""Real concurrency bugs in public asyncio libraries. Pip installs each into a temporary folder.
 
-Pip installs the releases into a temporary folder. Each program is an ordinary test that sleeps in
-place of I/O. It is explored with jitter, and also just repeated on asyncio's own loop.
+The programs here are ordinary tests of old releases, which sleep in place of I/O. They are explored
+with jitter. Those in `current_bugs.py` are explored with `cancellable`, and on asyncio's own loop
+they get an `asyncio.timeout` of random length in its place. All are also repeated on that loop.
 """
 
 import asyncio
 import contextlib
 import functools
 import importlib
+import itertools
+import math
+import random
 import statistics
 import subprocess
 import sys
@@ -15,13 +19,15 @@ import tempfile
 from pathlib import Path
 
 import trio
+from current_bugs import IO, aiohttp_pool, anyio_consumers, httpcore_pool, janus_workers
 from harness import Row
 
 import millstream as ms
 
 SEEDS = 11
 RUNS = 1000
-IO = 0.001
+
+explore = functools.partial(ms.testing.explore, loop="asyncio", runs=RUNS)
 
 
 async def a_writer_is_alone(aiorwlock):
@@ -84,61 +90,102 @@ async def a_fresh_entry_stays_cached(async_lru):
     assert len(loads) == 2, loads
 
 
-BUGS = [
+MENDED = [
     ("aiorwlock", "1.1.0", "1.2.0", a_writer_is_alone, "a writer gets in beside a woken reader"),
     ("aiorwlock", "1.5.0", "1.5.1", a_timeout_leaves_it_locked, "a cancelled wait unlocks it"),
     ("async-lru", "2.4.0", "2.5.0", a_fresh_entry_stays_cached, "a stale failure evicts an entry"),
 ]
+CURRENT = [
+    ("httpcore", "1.0.9", httpcore_pool, TimeoutError, "a cancelled request leaks a pool slot"),
+    ("janus", "2.1.1", janus_workers, TimeoutError, "a cancelled getter swallows a wake-up"),
+    ("aiohttp", "3.14.5", aiohttp_pool, TimeoutError, "a cancelled waiter strands the next"),
+    ("anyio", "4.16.0", anyio_consumers, RuntimeError, "Condition.wait raises on a timeout"),
+]
 
 
-def load(folder, name, version):
-    target, module = Path(folder, f"{name}-{version}"), name.replace("-", "_")
+@contextlib.contextmanager
+def installed(folder, name, version):
+    """The release's module. It, and those that it needs, are forgotten afterwards."""
+    target = str(Path(folder, f"{name}-{version}"))
+    extra = "[asyncio]" if name == "httpcore" else ""
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", target]
-    subprocess.run([*pip, f"{name}=={version}"], check=True, capture_output=True)
-    sys.path.insert(0, str(target))
+    subprocess.run([*pip, f"{name}{extra}=={version}"], check=True, capture_output=True)
+    sys.path.insert(0, target)
     try:
-        return importlib.import_module(module)
+        module = importlib.import_module(name.replace("-", "_"))
+        assert module.__file__.startswith(target), f"Another {name} has been imported."
+        yield module
     finally:
-        sys.path.pop(0)
-        for each in [each for each in sys.modules if each.partition(".")[0] == module]:
-            del sys.modules[each]
+        sys.path.remove(target)
+        for key, each in list(sys.modules.items()):
+            if str(getattr(each, "__file__", "")).startswith(target):
+                del sys.modules[key]
 
 
-def runs_to_find(program, seed, folder):
-    try:
-        ms.testing.explore(
-            program, loop="asyncio", jitter=True, runs=RUNS, seed=seed, trace_dir=folder
-        )
-    except ms.testing.ScheduleFailure as failure:
-        if not isinstance(failure.__cause__, AssertionError):
-            raise
-        return failure.run
-    return float("inf")
+def runs_to_find(program, symptom, folder, **options):
+    """For each seed."""
+    for seed in range(SEEDS):
+        try:
+            explore(program, seed=seed, trace_dir=folder, **options)
+        except ms.testing.ScheduleFailure as failure:
+            if not isinstance(failure.__cause__, symptom):
+                raise
+            yield failure.run
+        else:
+            yield math.inf
 
 
-def failures_by_repetition(program):
-    failures = 0
-    for _ in range(RUNS):
+def repetitions(program, symptom):
+    """Whether each fails, on asyncio's own loop."""
+    while True:
         try:
             asyncio.run(program())
-        except AssertionError:
-            failures += 1
-    return failures
+        except symptom:
+            yield True
+        else:
+            yield False
 
 
-def measure(folder, name, old, fixed, test, bug):
-    buggy, mended = (functools.partial(test, load(folder, name, each)) for each in (old, fixed))
-    runs = [runs_to_find(buggy, seed, folder) for seed in range(SEEDS)]
-    passed = ms.testing.explore(mended, loop="asyncio", jitter=True, runs=RUNS, trace_dir=folder)
-    failures = failures_by_repetition(buggy)
+def row(work, runs, detail, ceiling):
+    detail = f"the most over {SEEDS} seeds; the median is {statistics.median(runs)}; {detail}"
+    return Row(work, max(runs), "runs to find", detail, ceiling=ceiling)
+
+
+def measure_mended(folder, name, old, fixed, test, bug):
+    with installed(folder, name, old) as library:
+        program = functools.partial(test, library)
+        runs = list(runs_to_find(program, AssertionError, folder, jitter=True))
+        failures = sum(itertools.islice(repetitions(program, AssertionError), RUNS))
+    with installed(folder, name, fixed) as library:
+        passed = explore(functools.partial(test, library), jitter=True, trace_dir=folder)
     detail = (
-        f"at most {max(runs)} over {SEEDS} seeds; a real loop fails {failures} "
-        f"of {RUNS:,} repetitions; {fixed} passes {passed.runs:,} schedules"
+        f"a real loop fails {failures} of {RUNS:,} repetitions; "
+        f"{fixed} passes {passed.runs:,} schedules"
     )
-    return Row(f"{name} {old}: {bug}", statistics.median(runs), "runs to find", detail, ceiling=200)
+    return row(f"{name} {old}: {bug}", runs, detail, ceiling=200)
+
+
+async def with_a_timeout(coroutine):
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(random.uniform(0, 10 * IO)):
+            return await coroutine
+
+
+def measure_current(folder, name, version, test, symptom, bug):
+    with installed(folder, name, version) as library:
+        # With nobody giving up it passes, so what is found is the cancellation's doing.
+        explore(functools.partial(test, library, lambda call: call), runs=200, trace_dir=folder)
+        program = functools.partial(test, library, ms.testing.cancellable)
+        runs = list(runs_to_find(program, symptom, folder))
+        real = repetitions(functools.partial(test, library, with_a_timeout), symptom)
+        first = next(itertools.compress(range(1, 20 * RUNS + 1), real), None)
+    detail = f"a real loop first fails at repetition {first}" if first else "**not confirmed**"
+    return row(f"{name} {version}: {bug}", runs, detail, ceiling=500)
 
 
 async def rows():
     with tempfile.TemporaryDirectory() as folder:
-        for bug in BUGS:
-            yield await trio.to_thread.run_sync(measure, folder, *bug)
+        for bug in MENDED:
+            yield await trio.to_thread.run_sync(measure_mended, folder, *bug)
+        for bug in CURRENT:
+            yield await trio.to_thread.run_sync(measure_current, folder, *bug)
