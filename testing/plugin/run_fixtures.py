@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 import attrs
 import pytest
@@ -72,8 +72,13 @@ class _Definitions(dict[str, Sequence[Definition]]):
 
     def get(self, name: str, default: Any = None) -> Any:
         if name not in self and (found := self._find(name)):
-            self[name] = [_copy(each) if self._needs_loop(each) else each for each in found]
+            self[name] = [
+                _copy(_as_written(each)) if self._needs_loop(each) else each for each in found
+            ]
         return super().get(name, default)
+
+    def copy(self) -> Self:
+        return self  # Pytest 8 asks for one, and a plain dict would find no more.
 
     def _find(self, name: str) -> Sequence[Definition]:
         manager = self._item.session._fixturemanager
@@ -97,6 +102,18 @@ class _Definitions(dict[str, Sequence[Definition]]):
         for found in (list(self._find(name)) for name in definition.argnames):
             bases += found[: found.index(definition) if definition in found else None][-1:]
         return bases
+
+
+def _as_written(definition: Definition) -> Definition:
+    """Up to version 1.0, pytest-asyncio wraps a fixture's function as it is collected."""
+    wrapper: Any = definition.func
+    is_its = getattr(wrapper, "__globals__", {}).get("__name__") == "pytest_asyncio.plugin"
+    if not (is_its and hasattr(wrapper, "__wrapped__")):
+        return definition
+    plain, names = copy.copy(definition), inspect.signature(wrapper).parameters
+    argnames = tuple(name for name in definition.argnames if name in names)
+    vars(plain).update(func=wrapper.__wrapped__, argnames=argnames)
+    return plain
 
 
 def _copy(definition: Definition) -> Definition:

@@ -98,9 +98,10 @@ def test_it_tells_what_got_ahead_of_a_slow_step_and_quotes_each_line_once(loop):
 def test_a_step_that_the_clock_overtakes_is_not_also_held_back():
     async def program():
         async with ms.open_device() as device:
-            task = device.stream().submit(int)
+            device.stream().submit((log := []).append, 1)
             await anyio.sleep(0.1)
-            assert task.done()
+            assert log
 
     report = str(failure_of(program))
-    assert "overtakes" in report and "hold back" not in report
+    overtaken = re.search(r"overtakes (the \w+ of)", report)[1]
+    assert f"hold back {overtaken}" not in report and f"only now, {overtaken}" in report
