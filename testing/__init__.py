@@ -13,7 +13,7 @@ else:
         if name == "__all__" or not name.startswith("_"):
             public = import_module("millstream.testing._public")
             if name == "__all__" or name in public.__all__:
-                return getattr(public, name)
+                return globals().setdefault(name, getattr(public, name))
         raise AttributeError(f"module 'millstream.testing' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -66,7 +66,7 @@ class TaskStep(Step):
 
     def __init__(self, loop: Loop, turn: Turn) -> None:
         number = loop.number(turn)
-        super().__init__(-number, (2, number), turn)
+        self.actor, self._order, self.subject, self.footprint = -number, (2, number), turn, None
         self._loop = loop
         self.opens_round = loop.opens_round
 
@@ -152,7 +152,7 @@ class Lineup:
 
     def add(self, step: Step, now: int) -> None:
         step._since = now
-        bisect.insort(self.steps, step, hi=self._prompt, key=_order)
+        bisect.insort(self.steps, step, 0, self._prompt, key=_order)
         self._prompt += 1
 
     def take(self, position: int) -> Step:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from millstream.base.errors import UsageError
 from millstream.testing.report.story import Story
-from millstream.testing.search.policies import Policy
+from millstream.testing.search.policies import Policy, Priorities, Script, Uniform
 from millstream.testing.steps import Option, Place, Question, Step
 
 
@@ -14,6 +14,8 @@ class Choices:
         self.forks = 0  # The steps at which there was a choice.
         self.positions: dict[int, int] = {}  # By fork, where it was not the first step.
         self.answers: dict[Place, int] = {}  # Where it was not the first option.
+        # Whether nothing need be told of a step that is the only one.
+        self.only_forks_matter = story is None and type(policy) in (Uniform, Priorities, Script)
         self._policy = policy
         self._story = story
         self._asked = collections.Counter[int]()
@@ -22,7 +24,7 @@ class Choices:
         """The position of the step that is to have this number."""
         position = self._policy.choose(steps)
         count = len(steps)
-        if position not in range(count):
+        if position != 0 and position not in range(count):
             raise _out_of_range(position, count)
         if count > 1:
             if position:

@@ -47,7 +47,7 @@ class Clock:
         self._waits = 0  # How many of the delays keep nothing busy.
         self._limits: dict[Delay, float] = {}  # When those with a bound must have ended.
         self._step: TimerStep | None = None
-        self._until = 0.0  # How long the loop's present wait may last.
+        self._until = 0.0  # How long the loop's present wait may last, if that matters.
         self._lead = schedule.lead / 1e9
         # The deadline that was next when the latest waits ended, and for each of those waits, when
         # it ended and when it could have.
@@ -79,8 +79,12 @@ class Clock:
 
     def while_waiting(self) -> TimerStep | None:
         """One that may overtake the steps on offer, none of which is the loop's."""
-        self._until = self._latest()
-        return self._timer(self._until)
+        deadline = self._loop.next_deadline()
+        if deadline == math.inf and not self._limits:
+            self._until = 0.0
+            return None
+        self._until = self._latest(deadline)
+        return self._timer(deadline) if deadline <= self._until else None
 
     def between_rounds(self) -> TimerStep | None:
         """One that the schedule has go off before the loop's next round."""
@@ -97,23 +101,20 @@ class Clock:
             self._reach = STALL
         return self._timer(deadline) if goes_off else None
 
-    def for_pollers(self, rounds: int, turns: int) -> TimerStep | None:
+    def for_pollers(self, turns: int, tasks: int) -> TimerStep | None:
         """One for tasks that have long had only each other for company."""
-        seconds, loop = self._stage.seconds, self._loop
+        seconds, loop, deadline = self._stage.seconds, self._loop, self._loop.next_deadline()
         # They may only have much to do, which must not trip a generous timeout.
         if (
             self._stage.version >= 4
             and turns < self._most_polls
-            and loop.next_deadline() - seconds > LAG * rounds / POLLING
+            and deadline - seconds > LAG * (turns // tasks) / POLLING
             and loop.next_timeout() < math.inf
         ):
             return None
-        return self._timer(self._bound())
+        return self._timer(deadline) if deadline <= self._bound() else None
 
-    def _timer(self, latest: float) -> TimerStep | None:
-        deadline = self._loop.next_deadline()
-        if deadline > latest:
-            return None
+    def _timer(self, deadline: float) -> TimerStep:
         if self._step is None or self._step.subject != deadline:
             self._step = TimerStep(deadline)
         return self._step
@@ -121,10 +122,10 @@ class Clock:
     def _bound(self) -> float:
         return min(self._limits.values(), default=_FAR)
 
-    def _latest(self) -> float:
+    def _latest(self, deadline: float) -> float:
         """How far the clock may go while the steps on offer wait."""
         latest = min(self._bound(), _FAR if self.busy_since is None else self.busy_since + LAG)
-        if self._waits and self._loop.next_deadline() <= latest:
+        if self._waits and deadline <= latest:
             # A test that sleeps in place of I/O must not trip over a generous timeout, nor any
             # program over the one that collectives have.
             is_timed = self._stage.jitter and self._loop.next_timeout() < math.inf
@@ -138,8 +139,11 @@ class Clock:
 
     def woken_by(self, step: Step) -> float:
         """What the clock shows, now that a step which `while_waiting` saw has given it a turn."""
-        stage, deadline = self._stage, self._loop.next_deadline()
-        now, latest = stage.seconds, min(self._until, deadline) - _BRINK
+        stage, now = self._stage, self._stage.seconds
+        if self._until <= now:
+            return now
+        deadline = self._loop.next_deadline()
+        latest = min(self._until, deadline) - _BRINK
         is_pause = type(step) is DelayStep and step.subject.kind == "pause"
         if latest - now <= _BRINK:
             return now

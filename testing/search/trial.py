@@ -262,22 +262,24 @@ class Trial(Stage):
             self._end_step()
         clock.notice(len(steps) - batch)
         overtaker = None if batch else clock.while_waiting()
-        if timer is None:
-            spinning = self._turns >= _MOST_TURNS and clock.busy_since is not None
-            if spinning or self.steps % _FAIR_EVERY == _FAIR_EVERY - 1:
-                oldest = min(steps, key=_since)
-                self._ask([oldest])
-                lineup.remove(oldest)
-                return oldest
-            if overtaker:
-                position = self._ask([*steps, overtaker])
-                return overtaker if position == len(steps) else lineup.take(position)
-            if batch and self._turns >= POLLING * batch:
-                timer = clock.for_pollers(self._turns // batch, self._turns)
-        if timer is None:
-            return lineup.take(self._ask(steps))
-        self._ask([timer])
-        return timer
+        if timer is not None:
+            return self._forced(timer)
+        spinning = self._turns >= _MOST_TURNS and clock.busy_since is not None
+        if spinning or self.steps % _FAIR_EVERY == _FAIR_EVERY - 1:
+            oldest = min(steps, key=_since)
+            lineup.remove(oldest)
+            return self._forced(oldest)
+        if overtaker:
+            position = self._ask([*steps, overtaker])
+            return overtaker if position == len(steps) else lineup.take(position)
+        if self._turns >= POLLING * batch > 0 and (timer := clock.for_pollers(self._turns, batch)):
+            return self._forced(timer)
+        is_plain = len(steps) == 1 and self.choices.only_forks_matter
+        return lineup.take(0 if is_plain else self._ask(steps))
+
+    def _forced(self, step: Step) -> Step:
+        self._ask([step])
+        return step
 
     def _ask(self, steps: list[Step]) -> int:
         return 0 if self.stopping else self.choices.of_step(self.steps + 1, steps)

@@ -13,6 +13,7 @@ from millstream.testing.run.stage import leaves
 HERE = Path(__file__).parent
 GALLERY = json.loads((HERE / "fixtures/gallery-version-1.json").read_text())
 CORE = json.loads((HERE / "fixtures/core-version-1.json").read_text())
+OPTIONS = json.loads((HERE / "fixtures/options-version-4.json").read_text())
 
 
 @pytest.mark.parametrize("name", GALLERY)
@@ -37,3 +38,11 @@ def test_a_program_that_uses_everything_does_not_diverge(name):
     }.get(name) or functools.partial(programs["generated"], int(name.rpartition("-")[2]))
     for schedule in CORE[name]:
         ms.testing.replay(program, schedule)
+
+
+@pytest.mark.parametrize("key", OPTIONS)
+def test_options_are_taken_again_whether_they_are_listed_or_seeded(key):
+    program = runpy.run_path(str(HERE / "fixtures/options_programs.py"))[key.split()[0]]
+    for schedule in OPTIONS[key]:
+        with pytest.raises(AssertionError):
+            ms.testing.replay(program, schedule)

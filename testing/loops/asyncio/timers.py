@@ -97,14 +97,16 @@ class Timers(asyncio.AbstractEventLoop):
             due.append(heapq.heappop(timers)[2])
         if len(due) > 1 and self._director.version >= 4:
             due = [timer for timer in due if not timer.cancelled()]
-            self._shuffle_ties(due)
-            self._put_off_some(due)
+            if any(timer.turn is None for timer in due):
+                self._shuffle_ties(due)
+            if not all(timer.sleeper for timer in due):
+                self._put_off_some(due)
         return due
 
     def _shuffle_ties(self, due: list[Timer]) -> None:
         for first, timer in enumerate(due):
             tied = [each for each in due[first : first + _MOST_OPTIONS] if _ties(timer, each)]
-            if any(each.turn is None for each in tied[1:]) or timer.turn is None:
+            if any(each.turn is None for each in tied):
                 pick = self._director.choose(len(tied), _describe_tie)
                 due.insert(first, due.pop(first + pick))
 
