@@ -33,7 +33,7 @@ async def cancellable(coroutine: Awaitable[Any], default: object = None) -> obje
     __tracebackhide__ = True
     if not inspect.isawaitable(coroutine):
         raise DTypeError(f"Pass a coroutine, as in cancellable(fetch(url)), not {coroutine!r}.")
-    stage = stages.get(current_bridge())
+    stage = stages.get(current_bridge()) if stages else None
     if stage is None:
         return await coroutine
     kind = _TrioChild if isinstance(stage.loop, TrioLoop) else _AsyncioChild
