@@ -1,5 +1,6 @@
 """Which line of a program an async task, or a call, has come to."""
 
+import functools
 import gc
 import os
 import re
@@ -31,6 +32,7 @@ def is_plumbing(frame: FrameType) -> bool:
     return package(frame) in _PLUMBING
 
 
+@functools.lru_cache(maxsize=1024)
 def is_installed(filename: str) -> bool:
     return _INSTALLED.match(filename) is not None
 
@@ -57,44 +59,46 @@ def await_frames(awaitable: object) -> Iterator[FrameType]:
 
 
 class Place(NamedTuple):
-    """Where an async task is. As text, it has a line for each site."""
+    """Where an async task is."""
 
     name: str  # Of the program's function that it runs.
     site: Site  # The program's innermost line.
-    caller: Site | None  # If that is in another file than the function: the last line in this one.
-    library: Sequence[Site]  # The innermost lines of the installed libraries that it has called.
+    trail: Sequence[Site]  # For a report: the lines that tell most, outermost first.
 
     def __str__(self) -> str:
-        return "\nin ".join(map(cite, filter(None, (self.caller, self.site, *self.library))))
+        return "\nin ".join(map(cite, self.trail))
 
 
 def whereabouts(coroutine: object) -> Place | None:
     frames = list(await_frames(coroutine))
     if not (own := _of_the_program(frames)):
         return None
-    last = own[-1]
-    caller = [each for each in own if each.f_globals is own[0].f_globals][-1]
-    below = frames[frames.index(last) + 1 :]
-    library = [each for each in below if not is_plumbing(each)][-_MOST_OF_A_LIBRARY:]
-    if not library and below and str(below[0].f_globals.get("__name__")).startswith(_OF_ANYIO):
-        library = below[:1]
-    return Place(
-        own[0].f_code.co_name,
-        _site(last),
-        None if caller is last else _site(caller),
-        [_site(each) for each in library],
-    )
+    # The last line in the file where the task began, and the program's last, if that is elsewhere.
+    trail = [each for each in own if each.f_globals is own[0].f_globals][-1:]
+    if own[-1] is not trail[0] and not is_installed(own[-1].f_code.co_filename):
+        trail.append(own[-1])
+    below = frames[frames.index(trail[-1]) + 1 :]
+    trail += [each for each in below if not is_plumbing(each)][-_MOST_OF_A_LIBRARY:] or [
+        each for each in below[:1] if str(each.f_globals.get("__name__")).startswith(_OF_ANYIO)
+    ]
+    return Place(own[0].f_code.co_name, _site(own[-1]), [_site(each) for each in trail])
 
 
 def calling_line() -> Site:
-    """The program's innermost line in the running task, or else that of whatever called us."""
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") != _STAGE:
-        frames.append(frame)
+    """The program's innermost line in the running task, or else a library's, or else the loop's."""
+    first = sys._getframe(1)
+    frame: FrameType | None = first
+    of_library = of_loop = None
+    while frame is not None and (module := frame.f_globals.get("__name__")) != _STAGE:
+        name = str(module).partition(".")[0]
+        if name not in _PLUMBING:
+            if not is_installed(frame.f_code.co_filename):
+                return _site(frame)
+            of_library = of_library or frame
+        elif name != "millstream":
+            of_loop = of_loop or frame
         frame = frame.f_back
-    others = [each for each in frames if package(each) != "millstream"]
-    return _site((_of_the_program(reversed(frames)) or others[:1] or frames[:1])[-1])
+    return _site(of_library or of_loop or first)
 
 
 def _of_the_program(frames: Iterable[FrameType]) -> list[FrameType]:
