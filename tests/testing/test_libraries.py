@@ -88,6 +88,23 @@ def test_a_client_may_pass_on_what_its_library_makes_of_a_reset(program):
     assert outcomes_of(program, loop="asyncio", faults=["disconnect"], runs=10)[1] <= {SHOUTED}
 
 
+def test_a_client_may_pass_on_a_reset_in_the_middle_of_a_body():
+    async def program():
+        async def serve(reader, writer):
+            with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+                await reader.readuntil(b"\r\n\r\n")
+                writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n")
+                for _ in range(9):
+                    await asyncio.sleep(1)
+                    writer.write(b"x")
+
+        await asyncio.start_server(serve, "localhost", 80)
+        async with aiohttp.request("GET", "http://localhost") as response:
+            return await response.read()
+
+    assert outcomes_of(program, loop="asyncio", faults=["disconnect"], runs=10)[1] == {b"x" * 9}
+
+
 def test_httpx_reuses_a_connection_until_uvicorn_has_closed_it():
     async def program():
         async def port():
