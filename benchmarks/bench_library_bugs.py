@@ -16,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import trio
@@ -184,8 +185,11 @@ def measure_current(folder, name, version, test, symptom, bug):
 
 
 async def rows():
-    with tempfile.TemporaryDirectory() as folder:
-        for bug in MENDED:
-            yield await trio.to_thread.run_sync(measure_mended, folder, *bug)
-        for bug in CURRENT:
-            yield await trio.to_thread.run_sync(measure_current, folder, *bug)
+    # Each has a process of its own, since a first run imports whichever anyio it finds.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, max_tasks_per_child=1) as pool,
+    ):
+        for measure, bugs in ((measure_mended, MENDED), (measure_current, CURRENT)):
+            for bug in bugs:
+                yield await trio.to_thread.run_sync(pool.submit(measure, folder, *bug).result)
