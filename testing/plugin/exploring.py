@@ -49,6 +49,9 @@ def run(item: pytest.Function, run_as_usual: Callable[[], None]) -> None:
     if any(getattr(each, "__unittest_expecting_failure__", 0) for each in (item.cls, item.obj)):
         item.add_marker(pytest.mark.xfail(reason="expectedFailure", strict=True))
     program, loop = item.stash[PROGRAM], _loop_of(item)
+    if (schedule := item.config.getoption("millstream_replay")) is not None:
+        replay(program, schedule)
+        return
     if (marker := item.get_closest_marker("explore")) is not None:
         if marker.args:
             pytest.fail("The explore marker takes keywords, as in explore(runs=50).", pytrace=False)
@@ -84,9 +87,6 @@ def _explore(
 ) -> None:
     __tracebackhide__ = True
     option = item.config.getoption
-    if (schedule := option("millstream_replay")) is not None:
-        replay(program, schedule)
-        return
     given = {name: option(f"millstream_{name}") for name in ("runs", "seed")}
     options.update((name, value) for name, value in given.items() if value is not None)
     try:
@@ -101,6 +101,5 @@ def _explore(
         command = ["pytest", test, *flags, f"--millstream-replay={failure.schedule}"]
         failure.replay_with(shlex.join(command))
         raise
-    item.stash[summary.HAD_ONE_ORDER] = report.distinct == 1 and (
-        report.exhausted or report.runs > 1
-    )
+    has_looked = report.exhausted or report.runs > 1
+    item.stash[summary.HAD_ONE_ORDER] = has_looked and report.distinct == 1
