@@ -146,6 +146,8 @@ class Trial(Stage):
             self._footprints.time_passes()
         self._actor = CLOCK
         self.clock.notice(0)
+        if self.version >= 4:  # Tasks that all wait are not polling.
+            self._turns = 0
         self.block_until(seconds)
 
     def block_until(self, deadline: float) -> None:
@@ -292,7 +294,8 @@ class Trial(Stage):
         except Exception as error:  # The policy's, which the program must not get to handle.
             self.stop(error)
             return 0
-        self._sign(answer)
+        if answer and rare:  # Any other that matters shows in the steps.
+            self._sign(answer)
         if answer and self._footprints is not None:
             self._footprints.saw_everything()
         if answer and self._story is not None:

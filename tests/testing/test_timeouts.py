@@ -99,6 +99,19 @@ def test_much_work_trips_no_generous_timeout_and_a_spin_still_meets_its_own(loop
 
 
 @each_loop
+def test_a_task_that_sleeps_again_and_again_is_not_taken_for_one_that_spins(loop):
+    async def program():
+        async with anyio.create_task_group() as group:
+            group.start_soon(anyio.sleep, 3600)
+            for _ in range(1100):
+                await anyio.sleep(0.001)
+            assert anyio.current_time() < 2
+            group.cancel_scope.cancel()
+
+    explore(program, loop=loop, runs=1)
+
+
+@each_loop
 def test_a_blocking_sleep_in_a_task_uses_up_a_timeout_but_not_one_on_a_stream(loop):
     async def blocking():
         time.sleep(0.002)
