@@ -25,6 +25,9 @@ LAG = 0.25
 Without any lag no timeout could beat a task. Without a bound every timeout could, however generous.
 """
 
+STALL = 0.05
+"""A timeout as short as this may go off between two rounds, if nothing else takes any time."""
+
 PATIENCE = 2.0
 """The real seconds to wait for a thread, or for I/O, before going on without it."""
 

@@ -9,14 +9,11 @@ so that a timer which is set afterwards goes off just beside an older one.
 import math
 from collections.abc import Callable
 
-from millstream.testing.loops.protocol import LAG, Delay
+from millstream.testing.loops.protocol import LAG, STALL, Delay
 from millstream.testing.run.stage import Stage
 from millstream.testing.search.incidents import Incidents
 from millstream.testing.search.schedules import Schedule
 from millstream.testing.steps import DelayStep, Step, TimerStep
-
-STALL = 0.05
-"""A timeout as short as this may go off between two rounds, if nothing else takes any time."""
 
 POLLING = 1000
 """After so many rounds with nothing else going on, async tasks must be polling for a timer."""

@@ -83,6 +83,20 @@ def test_a_threads_timeout_races_only_with_what_is_near(timeout, outcomes):
     assert every_outcome(program) == outcomes
 
 
+@pytest.mark.parametrize("between", ["nothing", "a checkpoint"])
+@pytest.mark.parametrize(("timeout", "outcomes"), [(0.01, {True, False}), (0.1, {True})])
+def test_a_short_timeout_of_a_threads_may_beat_a_busy_loop(timeout, outcomes, between):
+    async def program():
+        answered = threading.Event()
+        call = asyncio.get_running_loop().run_in_executor(None, answered.wait, timeout)
+        if between == "a checkpoint":
+            await asyncio.sleep(0)
+        answered.set()
+        return await call
+
+    assert every_outcome(program) == outcomes
+
+
 def test_threads_that_one_event_wakes_go_on_in_every_order():
     async def program():
         go, log = threading.Event(), []

@@ -5,7 +5,6 @@ wait, and the director says when it resumes. Waits are timed by the run's clock.
 """
 
 import asyncio
-import contextvars
 import functools
 import math
 import threading
@@ -14,8 +13,8 @@ from collections.abc import Callable, Iterator
 
 from millstream.base.contexts import bracket
 from millstream.testing.loops.asyncio.outsiders import Outsiders
-from millstream.testing.loops.asyncio.runners import Runner, Signal, Wait
-from millstream.testing.loops.protocol import LAG, PATIENCE, Abandoned, Delay, Director
+from millstream.testing.loops.asyncio.runners import Runner, Signal, Wait, name_of
+from millstream.testing.loops.protocol import LAG, PATIENCE, STALL, Abandoned, Delay, Director
 from millstream.testing.places import calling_line
 
 # Code takes no time. So that the clock can pass a thread which never waits for long, each sleep
@@ -40,6 +39,7 @@ class Lockstep:
         self._home = Runner(0, "", None)  # Stands for the loop's own thread.
         self._runners: list[Runner] = []  # Any thread appends, and the loop's removes.
         self._beats = 0  # Goes up for as long as the loop's thread attends to the others.
+        self._slack = STALL  # How much longer the loop may yet be slow.
 
     # From any thread.
 
@@ -61,7 +61,7 @@ class Lockstep:
         self._local.runner = runner
 
     def new_runner(self, function: object, *, is_call: bool) -> Runner:
-        return Runner(self._next_number(), _name(function), calling_line(), is_call)
+        return Runner(self._next_number(), name_of(function), calling_line(), is_call)
 
     def enlist(self, runner: Runner) -> None:
         """A thread is on its way to `begin` it, or will be once it is no longer queued."""
@@ -173,6 +173,26 @@ class Lockstep:
                 runner.delay = Delay("thread", runner.number, resume, wait.what, wait.site)
                 self.director.add_delay(runner.delay)
 
+    def slow_the_loop(self) -> bool:
+        """It has work to do, but a thread's short wait may run out first. Returns if one has."""
+        if not self._runners:
+            return False
+        now = self.director.seconds
+        near = [
+            (runner, wait)
+            for runner in self._runners
+            if (wait := runner.wait) and now < wait.due(now) <= now + self._slack
+        ]
+        pick = self.director.choose(
+            len(near) + 1, lambda at: f"the loop is slower than {near[at - 1][1]}", rare=True
+        )
+        if pick:
+            runner, wait = near[pick - 1]
+            self._slack -= wait.deadline - now
+            self.director.block_until(wait.deadline)
+            runner.resume()
+        return bool(pick)
+
     def take_posts(self) -> None:
         while self.posts:
             self.posts.popleft()()
@@ -270,6 +290,8 @@ class Lockstep:
                 dues = [each.due(now) for each in self.waits()]
                 later = min((due for due in dues if due > now), default=math.inf)
                 if wait.due(now) <= now:
+                    if self.slow_the_loop():
+                        continue
                     place = 0 if wait.is_over() else len(options)
                     options.insert(place, ("the loop's thread going on", None))
                 elif not ready:
@@ -297,10 +319,3 @@ class Lockstep:
                 raise Abandoned
             self.director.block_until(deadline)
         return self.director.seconds
-
-
-def _name(function: object) -> str:
-    while isinstance(function, functools.partial):  # `to_thread` gives a context's `run` one.
-        is_run = isinstance(getattr(function.func, "__self__", None), contextvars.Context)
-        function = function.args[0] if is_run and function.args else function.func
-    return getattr(function, "__name__", type(function).__name__)

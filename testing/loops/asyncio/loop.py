@@ -130,7 +130,6 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         director = self._director
         while wanted() or self._left:
             self.settle()
-            self._offer()
             if not director.can_go_on():
                 if not wanted():  # The last of the threads has just ended.
                     return
@@ -143,6 +142,12 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
                 _set_running_loop(self)
             if handle is not None:
                 self._take(handle)
+
+    def settle(self) -> None:
+        self.lockstep.settle()
+        self._offer()
+        while self._engaged and self.lockstep.slow_the_loop():
+            self.lockstep.settle()
 
     def _idle(self) -> None:
         director, lockstep, deadline = self._director, self.lockstep, self.next_deadline()

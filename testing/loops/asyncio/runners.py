@@ -1,6 +1,8 @@
 """One thread's turns: how it is stopped and resumed, and what it waits for."""
 
 import contextlib
+import contextvars
+import functools
 import math
 import sys
 import threading
@@ -112,3 +114,10 @@ class Runner:
             return False
         frame = sys._current_frames().get(self.thread.ident or 0)
         return frame is not None and package(frame) == "selectors"
+
+
+def name_of(function: object) -> str:
+    while isinstance(function, functools.partial):  # `to_thread` gives a context's `run` one.
+        is_run = isinstance(getattr(function.func, "__self__", None), contextvars.Context)
+        function = function.args[0] if is_run and function.args else function.func
+    return getattr(function, "__name__", type(function).__name__)

@@ -47,9 +47,6 @@ class Threads(asyncio.AbstractEventLoop):
         is_streams = threading.get_ident() == self._home and asyncio._get_running_loop() is None
         return not is_streams and self.lockstep.sleep(seconds)
 
-    def settle(self) -> None:
-        self.lockstep.settle()
-
     def blocked_threads(self) -> list[Site]:
         return [wait.site for wait in self.lockstep.waits() if wait.site]
 
