@@ -3,8 +3,7 @@
 import abc
 import contextlib
 import math
-import threading
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal, Protocol, TypeAlias
 
 import attrs
@@ -182,9 +181,9 @@ class Loop(abc.ABC):
     def next_timeout(self) -> float:
         """The earliest deadline that is not a sleep's."""
 
-    @abc.abstractmethod
-    def outside(self, threads: Collection[threading.Thread]) -> Outside:
-        """Given the living threads that have been started during the run."""
+    def outside(self) -> Outside:
+        """Asked when it is idle, unless it waits for such things by itself."""
+        return "nothing"
 
     @staticmethod
     @abc.abstractmethod

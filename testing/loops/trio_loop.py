@@ -10,7 +10,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import attrs
@@ -50,6 +50,7 @@ class TrioLoop(Loop, trio.abc.Clock):
         self._stranded: list[Task] = []
 
     def run(self, main: Callable[[], Awaitable[None]]) -> None:
+        self._older_threads = set(threading.enumerate())
         try:
             trio.run(self._main, main, clock=self)
         except trio.TrioInternalError as error:
@@ -112,9 +113,10 @@ class TrioLoop(Loop, trio.abc.Clock):
         )
         return min(deadlines, default=math.inf)
 
-    def outside(self, threads: Collection[threading.Thread]) -> Outside:
+    def outside(self) -> Outside:
         if trio.to_thread.current_default_thread_limiter().borrowed_tokens:
             return "surely"
+        threads = set(threading.enumerate()) - self._older_threads
         # Trio's workers bear this name only while they have nothing to do.
         busy = any(not thread.name.startswith("Trio thread") for thread in threads)
         return "perhaps" if busy or self.awaits_io() else "nothing"

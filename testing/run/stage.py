@@ -162,7 +162,6 @@ class Stage(World):
 
     def perform(self, program: Program) -> None:
         self._thread = threading.get_ident()
-        self._threads = set(threading.enumerate())
         main = functools.partial(self._main, program)
         try:
             with virtual_time(self, self.loop) if self.version >= 4 else contextlib.nullcontext():
@@ -264,7 +263,7 @@ class Stage(World):
         """Whether to wait, in real time, for something that no schedule governs."""
         if has_timer and self._out_of_patience:
             return False
-        outside = self.loop.outside(set(threading.enumerate()) - self._threads)
+        outside = self.loop.outside()
         if outside == "nothing":
             return bool(self._chores)  # A thread may have left one just before it ended.
         self.waited_outside = True

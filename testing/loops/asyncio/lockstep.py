@@ -37,7 +37,7 @@ class Lockstep:
         self._next_number = next_number
         self._local = _Local()
         self._home = Runner(0, "", None)  # Stands for the loop's own thread.
-        self._runners: list[Runner] = []  # Any thread appends, and the loop's removes.
+        self.runners: list[Runner] = []  # Any thread appends, and the loop's removes.
         self._beats = 0  # Goes up for as long as the loop's thread attends to the others.
         self._slack = STALL  # How much longer the loop may yet be slow.
 
@@ -65,7 +65,7 @@ class Lockstep:
 
     def enlist(self, runner: Runner) -> None:
         """A thread is on its way to `begin` it, or will be once it is no longer queued."""
-        self._runners.append(runner)
+        self.runners.append(runner)
         self._await(runner)
 
     def wait(
@@ -161,11 +161,9 @@ class Lockstep:
 
     def settle(self) -> None:
         """Wait until no thread runs, and offer the director those that could go on."""
-        if not (self._runners or self.posts):
-            return
         with self.aside():
             ready = self._gather()
-        for runner in self._runners:
+        for runner in self.runners:
             if runner not in ready:
                 self._withdraw(runner)
             elif runner.delay is None:
@@ -175,12 +173,10 @@ class Lockstep:
 
     def slow_the_loop(self) -> bool:
         """It has work to do, but a thread's short wait may run out first. Returns if one has."""
-        if not self._runners:
-            return False
         now = self.director.seconds
         near = [
             (runner, wait)
-            for runner in self._runners
+            for runner in self.runners
             if (wait := runner.wait) and now < wait.due(now) <= now + self._slack
         ]
         pick = self.director.choose(
@@ -200,7 +196,7 @@ class Lockstep:
     def next_deadline(self) -> float:
         """When the next thread can go on, of those that the director has not been offered."""
         now, deadline = self.director.seconds, math.inf
-        for runner in self._runners:
+        for runner in self.runners:
             if runner.delay is None and (wait := runner.wait):
                 deadline = min(deadline, wait.due(now))
         return deadline
@@ -209,26 +205,31 @@ class Lockstep:
         return min((wait.deadline for wait in self.waits() if wait.is_timeout()), default=math.inf)
 
     def waits(self) -> list[Wait]:
-        return [wait for runner in (self._home, *self._runners) if (wait := runner.wait)]
+        return [wait for runner in (self._home, *self.runners) if (wait := runner.wait)]
 
-    def await_outside(self, deadline: float, has_timeout: bool, woken: Callable[[], bool]) -> bool:
+    def await_outside(
+        self, deadline: float, next_timeout: Callable[[], float], woken: Callable[[], bool]
+    ) -> bool:
         """Nothing in step can go on. Returns whether something else has changed that."""
+        if not self.runners and threading.active_count() == 1:
+            return bool(self.posts) or woken()
 
         def changed() -> bool:
             self._beats += 1
             return bool(self.posts or self._ready() or woken())
 
         with self.aside():
-            in_step = {runner.thread for runner in self._runners if runner.wait}
+            in_step = {runner.thread for runner in self.runners if runner.wait}
             left = deadline - self.director.seconds
             # While a call is at work, no timeout comes sooner than it really would.
-            patience = left if has_timeout or left == math.inf else min(left, PATIENCE)
+            is_for_a_sleep = left < math.inf and next_timeout() == math.inf
+            patience = min(left, PATIENCE) if is_for_a_sleep else left
             return self._outsiders.wait(in_step, changed, self.is_at_work, patience)
 
     def dismiss(self) -> None:
         """The run is over, and threads that outlive it go on by themselves."""
         self._local.runner = None
-        for runner in self._runners:
+        for runner in self.runners:
             wait, thread = runner.wait, runner.thread
             # What would have ended its wait has failed, and it would keep Python from exiting.
             if self.director.error and wait and wait.due(0) == math.inf:
@@ -236,16 +237,16 @@ class Lockstep:
             runner.set_free()
 
     def is_at_work(self) -> bool:
-        return any(runner.is_call and runner.is_running() for runner in self._runners)
+        return any(runner.is_call and runner.is_running() for runner in self.runners)
 
     def _gather(self) -> dict[Runner, Wait]:
         """Wait until no thread runs, and return those that could go on."""
         while True:
-            for runner in self._runners:
+            for runner in self.runners:
                 self._await(runner)
-            for runner in [runner for runner in self._runners if runner.ended]:
+            for runner in [runner for runner in self.runners if runner.ended]:
                 self._withdraw(runner)
-                self._runners.remove(runner)
+                self.runners.remove(runner)
             self.take_posts()
             ready = self._ready()
             unasked = [runner for runner, wait in ready.items() if not wait.what]
@@ -260,7 +261,7 @@ class Lockstep:
 
     def _ready(self) -> dict[Runner, Wait]:
         now = self.director.seconds
-        waits = ((runner, runner.wait) for runner in self._runners)
+        waits = ((runner, runner.wait) for runner in self.runners)
         return {runner: wait for runner, wait in waits if wait and wait.due(now) <= now}
 
     def _withdraw(self, runner: Runner) -> None:
@@ -313,7 +314,7 @@ class Lockstep:
         runner.resume()
 
     def _pass_time(self, wait: Wait, deadline: float) -> float:
-        if not self.await_outside(deadline, self.next_timeout() < math.inf, wait.is_over):
+        if not self.await_outside(deadline, self.next_timeout, wait.is_over):
             if deadline == math.inf:
                 self.director.give_up("The program can go no further. It blocks its own loop.")
                 raise Abandoned

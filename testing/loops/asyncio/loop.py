@@ -8,12 +8,11 @@ offer, and what the director chooses is when other things end.
 import asyncio
 import contextvars
 import functools
-import math
 import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, TypeVarTuple
 
 import sniffio
@@ -25,7 +24,7 @@ from millstream.testing.loops.asyncio.tasks import Tasks, task_of
 from millstream.testing.loops.asyncio.threads import Threads
 from millstream.testing.loops.asyncio.timers import END_OF_SLEEP, Timers
 from millstream.testing.loops.asyncio.world import World
-from millstream.testing.loops.protocol import Abandoned, Delay, Director, Loop, Outside, unwind
+from millstream.testing.loops.protocol import Abandoned, Delay, Director, Loop, unwind
 from millstream.testing.places import whereabouts
 
 Ts = TypeVarTuple("Ts")
@@ -144,20 +143,22 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
                 self._take(handle)
 
     def settle(self) -> None:
-        self.lockstep.settle()
-        self._offer()
-        while self._engaged and self.lockstep.slow_the_loop():
-            self.lockstep.settle()
+        lockstep = self.lockstep
+        if lockstep.runners or lockstep.posts:
+            lockstep.settle()
+            self._offer()
+            while self._engaged and lockstep.slow_the_loop():
+                lockstep.settle()
+        elif not self._engaged:
+            self._offer()
 
     def _idle(self) -> None:
-        director, lockstep, deadline = self._director, self.lockstep, self.next_deadline()
+        deadline = self.next_deadline()
+        if not self.lockstep.await_outside(deadline, self.next_timeout, self._is_woken):
+            self._director.idle(deadline)
 
-        def is_woken() -> bool:
-            return bool(self._arrivals) or director.can_go_on()
-
-        if not lockstep.await_outside(deadline, self.next_timeout() < math.inf, is_woken):
-            with lockstep.aside():
-                director.idle(deadline)
+    def _is_woken(self) -> bool:
+        return bool(self._arrivals) or self._director.can_go_on()
 
     def _offer(self) -> None:
         ready = self._ready
@@ -244,13 +245,12 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         return any(map(self.is_users_callback, [*self._ready, *self._arrivals]))
 
     def next_deadline(self) -> float:
-        return min(super().next_deadline(), self.lockstep.next_deadline())
+        deadline = super().next_deadline()
+        return min(deadline, self.lockstep.next_deadline()) if self.lockstep.runners else deadline
 
     def next_timeout(self) -> float:
-        return min(super().next_timeout(), self.lockstep.next_timeout())
-
-    def outside(self, threads: Collection[threading.Thread]) -> Outside:
-        return "nothing"  # The lockstep has waited for it already.
+        timeout = super().next_timeout()
+        return min(timeout, self.lockstep.next_timeout()) if self.lockstep.runners else timeout
 
     @staticmethod
     def is_missed_by(error: BaseException) -> bool:

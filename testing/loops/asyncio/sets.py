@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import functools
 import importlib
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 _ALL_TASKS = vars(asyncio.tasks).get("_scheduled_tasks", vars(asyncio.tasks).get("_all_tasks"))
 _ADD_WEAKLY = weakref.WeakSet.add.__code__
-_TOP_HASH = 2**30 - 1
+_FIRST_HASH = 2**29 + 3  # In the middle of a small set's table, with room on both sides.
 _MOST_PLACES = 8  # That are offered for one member. Beyond that, no search could try every order.
 
 
@@ -37,20 +38,20 @@ class Sets(asyncio.AbstractEventLoop):
 
     def __init__(self, director: Director) -> None:
         self._director = director
-        self._hashes = 0
-        self._counts_down: int | None = None  # Until it first matters, None.
+        self._hashes, self._programs_hashes = itertools.count(), itertools.count()
+        self._step = 1
 
     def ordering_sets(self) -> contextlib.AbstractContextManager[None]:
         is_old = self._director.version < 4
         return contextlib.nullcontext() if is_old else _takeover.by(self, lambda: False)
 
     def next_hash(self, caller: FrameType | None) -> int:
-        serial, self._hashes = self._hashes, self._hashes + 1
         if caller is None or not _is_for_the_program(caller):
-            return serial
-        if self._counts_down is None:
-            self._counts_down = self.vary(2, lambda _: "the program's sets of tasks run backwards")
-        return _TOP_HASH - serial if self._counts_down else serial
+            return next(self._hashes)
+        serial = next(self._programs_hashes)
+        if serial == 1 and self.vary(2, lambda _: "the program's sets of tasks run backwards"):
+            self._step = -1
+        return _FIRST_HASH + serial * self._step
 
     def vary(self, count: int, describe: Callable[[int], str]) -> int:
         if not self.has_this_thread():
