@@ -97,6 +97,20 @@ def test_a_short_timeout_of_a_threads_may_beat_a_busy_loop(timeout, outcomes, be
     assert every_outcome(program) == outcomes
 
 
+def test_many_short_sleeps_trip_no_generous_timeout_however_often_the_loop_ticks():
+    def work():
+        for _ in range(20):
+            sleep(0.01)
+
+    async def program():
+        call = asyncio.create_task(asyncio.to_thread(work))
+        async with asyncio.timeout(1):
+            while not call.done():
+                await asyncio.sleep(0.1)
+
+    explore(program, loop="asyncio", runs=20)
+
+
 def test_threads_that_one_event_wakes_go_on_in_every_order():
     async def program():
         go, log = threading.Event(), []

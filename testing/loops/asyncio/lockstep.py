@@ -21,6 +21,7 @@ from millstream.testing.places import calling_line
 # takes a little, and a thread rests after so many steps.
 _SHORTEST_SLEEP = 1e-4
 _STEPS_PER_REST, _REST = 100, 0.01
+_OVERRUN = 0.25  # The share of its length that a wait adds to its thread's slack.
 
 
 class _Local(threading.local):
@@ -142,6 +143,8 @@ class Lockstep:
     def _park(self, runner: Runner, wait: Wait) -> None:
         if runner.free:
             return
+        due = wait.due(self.director.seconds)
+        runner.slack = min(runner.slack + _OVERRUN * (due - self.director.seconds), LAG)
         runner.stop_at(wait)
         self.bell.ring()
         beats = self._beats
@@ -152,6 +155,7 @@ class Lockstep:
             beats = self._beats
         if runner.doomed:
             raise Abandoned
+        runner.slack = max(runner.slack - max(self.director.seconds - due, 0), 0)
 
     # From the loop's thread.
 
@@ -169,6 +173,7 @@ class Lockstep:
             elif runner.delay is None:
                 wait, resume = ready[runner], functools.partial(self._take_step, runner)
                 runner.delay = Delay("thread", runner.number, resume, wait.what, wait.site)
+                runner.delay.at_most = runner.slack if self.governs_all else math.inf
                 self.director.add_delay(runner.delay)
 
     def slow_the_loop(self) -> bool:
@@ -298,7 +303,7 @@ class Lockstep:
                 elif not ready:
                     busy_since = self._pass_time(wait, later)
                     continue
-                elif later <= busy_since + LAG:
+                elif later <= busy_since + min(runner.slack for runner in ready):
                     advance = functools.partial(director.block_until, later)
                     options.append((f"the clock reaching {later:g} s", advance))
                 names, actions = zip(*options, strict=True)

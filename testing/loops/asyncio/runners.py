@@ -13,7 +13,7 @@ import attrs
 
 from millstream.base.sites import Site
 from millstream.testing.loops.asyncio.blocking import really_acquire
-from millstream.testing.loops.protocol import PATIENCE, Delay
+from millstream.testing.loops.protocol import LAG, PATIENCE, Delay
 from millstream.testing.places import cite, package
 
 _GLANCE = 0.005
@@ -67,6 +67,9 @@ class Runner:
     wait: Wait | None = None  # Set by its thread, and cleared by whoever resumes it.
     delay: Delay | None = None  # While the director has it on offer.
     steps: int = 0
+    # How late its next step may be. Lateness uses this up and waiting restores it, or a series of
+    # short sleeps could outlast any timeout.
+    slack: float = LAG
     queued: bool = False  # It is a call, and its pool has no worker for it yet.
     returned: bool = False  # It is a call, and only hands over its outcome from now on.
     ended: bool = False
