@@ -14,6 +14,7 @@ cdef extern from "Python.h":
     ctypedef struct PyCFunctionObject:
         PyMethodDef *m_ml
 
+    void *PyInterpreterState_Get()
     object PyObject_Vectorcall(object, PyObject **, size_t, PyObject *)
 
 ctypedef object (*WithKeywords)(object, PyObject **, Py_ssize_t, PyObject *)
@@ -27,9 +28,13 @@ cdef tuple builtins = (
 )
 cdef PyCFunction originals[COUNT]
 cdef object ask = None
+# Other interpreters share the functions' definitions, and must touch no object of this one's.
+cdef void *interpreter = PyInterpreterState_Get()
 
 
 cdef object call(int which, owner, PyObject *argument):
+    if PyInterpreterState_Get() != interpreter:
+        return originals[which](owner, argument)
     stand_in = ask(builtins[which].__name__, owner)
     if stand_in is None:
         return originals[which](owner, argument)
@@ -48,7 +53,7 @@ cdef object utcnow(owner, PyObject *none): return call(UTCNOW, owner, none)
 
 
 cdef object now(owner, PyObject **arguments, Py_ssize_t count, PyObject *names):
-    stand_in = ask("now", owner)
+    stand_in = ask("now", owner) if PyInterpreterState_Get() == interpreter else None
     if stand_in is None:
         return (<WithKeywords><void *>originals[NOW])(owner, arguments, count, names)
     return PyObject_Vectorcall(stand_in, arguments, count, names)

@@ -6,6 +6,7 @@ import functools
 import multiprocessing
 import operator
 import os
+import sys
 import threading
 import time
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
@@ -91,6 +92,16 @@ def test_a_process_pool_is_real_and_can_break():
                 await call(pool, os._exit, 1)
 
     explore(program, loop="asyncio", runs=1)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Pools of interpreters are new in 3.14.")
+def test_another_interpreter_has_real_locks_and_clocks():
+    async def program():
+        with concurrent.futures.InterpreterPoolExecutor(1) as pool:
+            return await call(pool, time.time)
+
+    before = time.time()
+    assert simulate(program, loop="asyncio").result == pytest.approx(before, abs=3600)
 
 
 def test_a_pool_that_is_older_than_the_run_takes_the_same_steps_as_a_new_one():

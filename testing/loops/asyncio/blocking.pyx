@@ -6,7 +6,7 @@ from _queue import Empty, SimpleQueue
 from _thread import LockType, RLock
 
 cdef extern from "Python.h":
-    ctypedef object (*PyCFunction)(object, PyObject *)
+    ctypedef PyObject *(*PyCFunction)(PyObject *, PyObject *)
 
     ctypedef struct PyMethodDef:
         PyCFunction ml_meth
@@ -15,32 +15,42 @@ cdef extern from "Python.h":
     ctypedef struct PyMethodDescrObject:
         PyMethodDef *d_method
 
-    enum: METH_FASTCALL, METH_METHOD, METH_NOARGS
+    enum: METH_FASTCALL, METH_KEYWORDS, METH_METHOD, METH_NOARGS, METH_O
 
     object PyDescr_NewMethod(PyTypeObject *, PyMethodDef *)
+    void *PyInterpreterState_Get()
     object PyObject_Vectorcall(object, PyObject **, size_t, PyObject *)
 
+# A method's C signature differs from one Python to the next, and its flags tell which it has. All
+# take the object and then up to four words, so a detour takes four, and reads only those it got.
+ctypedef PyObject *(*Method)(PyObject *, void *, void *, void *, void *) noexcept
+
+cdef enum:
+    LOCK_ACQUIRE, LOCK_ENTER, RLOCK_ACQUIRE, RLOCK_ENTER, RLOCK_RESTORE, QUEUE_GET, COUNT
+
+cdef tuple names = (
+    (LockType, "acquire"), (LockType, "__enter__"), (RLock, "acquire"), (RLock, "__enter__"),
+    (RLock, "_acquire_restore"), (SimpleQueue, "get"),
+)
+cdef PyMethodDef *definitions[COUNT]  # Python's own, through which every call goes.
+cdef PyMethodDef originals[COUNT]
+cdef list reals = []  # Methods like them that are never diverted.
+cdef void *interpreter = PyInterpreterState_Get()
 cdef object wait = None
 
+for which, (owner, name) in enumerate(names):
+    descriptor = vars(owner)[name]
+    definitions[which] = (<PyMethodDescrObject *>descriptor).d_method
+    originals[which] = definitions[which][0]
+    reals.append(PyDescr_NewMethod(<PyTypeObject *>owner, &originals[which]))
 
-cdef class Method:
-    cdef PyMethodDef *definition  # The interpreter's own, through which every call goes.
-    cdef PyMethodDef original
-    cdef PyCFunction detour
-    cdef object real  # A method like it that is never diverted.
-
-    def __init__(self, type owner, name):
-        descriptor = vars(owner)[name]
-        self.definition = (<PyMethodDescrObject *>descriptor).d_method
-        self.original = self.definition[0]
-        self.real = PyDescr_NewMethod(<PyTypeObject *>owner, &self.original)
-        self.detour = detour_for(self.original.ml_flags)
+really_acquire = reals[LOCK_ACQUIRE]
 
 
 # What the methods do. Bad arguments go to the real ones, which raise the errors.
 
 def acquire(lock, blocking=True, timeout=-1):
-    real = lock_acquire.real if type(lock) is LockType else rlock_acquire.real
+    real = reals[LOCK_ACQUIRE if type(lock) is LockType else RLOCK_ACQUIRE]
     if blocking and (timeout == -1 or timeout > 0):
         while not real(lock, False):
             over = wait(lambda: is_free(lock), None if timeout == -1 else timeout)
@@ -53,10 +63,17 @@ def acquire(lock, blocking=True, timeout=-1):
 cdef bint is_free(lock) except -1:
     if type(lock) is LockType:
         return not lock.locked()
-    if lock._is_owned() or not rlock_acquire.real(lock, False):
+    if lock._is_owned() or not reals[RLOCK_ACQUIRE](lock, False):
         return False
-    lock.release()
+    RLock.release(lock)
     return True
+
+
+def reacquire(lock, state):
+    """A condition takes its `RLock` back in this way, at the end of a wait."""
+    acquire(lock)
+    RLock.release(lock)
+    return reals[RLOCK_RESTORE](lock, state)
 
 
 def get(queue, block=True, timeout=None):
@@ -66,60 +83,62 @@ def get(queue, block=True, timeout=None):
             break
         if not over:
             raise Empty
-    return queue_get.real(queue, block, timeout)
+    return reals[QUEUE_GET](queue, block, timeout)
 
 
-cdef object reacquire(lock, PyObject *state):
-    """A condition takes its `RLock` back in this way, at the end of a wait."""
-    acquire(lock)
-    lock.release()
-    return rlock_restore.original.ml_meth(lock, state)
+cdef tuple stand_ins = (acquire, acquire, acquire, acquire, reacquire, get)
 
 
-# The C signature of each method differs from one Python to the next.
+# From C to those.
 
-cdef object stand_in(owner):
-    return (get if isinstance(owner, SimpleQueue) else acquire).__get__(owner)
-
-cdef object with_tuple(owner, tuple arguments, PyObject *keywords):
-    return stand_in(owner)(*arguments, **({} if keywords == NULL else <dict>keywords))
-
-cdef object with_nothing(owner, PyObject *none):
-    return stand_in(owner)()
-
-cdef object with_array(owner, PyObject **arguments, Py_ssize_t count, PyObject *names):
-    return PyObject_Vectorcall(stand_in(owner), arguments, count, names)
-
-cdef object with_class(owner, cls, PyObject **arguments, Py_ssize_t count, PyObject *names):
-    return with_array(owner, arguments, count, names)
-
-
-cdef PyCFunction detour_for(int flags) noexcept:
+cdef object call(int which, owner, void *a, void *b, void *c, void *d):
+    cdef int flags = originals[which].ml_flags
+    method = stand_ins[which].__get__(owner)
     if flags & METH_METHOD:
-        return <PyCFunction><void *>with_class
+        return PyObject_Vectorcall(method, <PyObject **>b, <size_t>c, <PyObject *>d)
     if flags & METH_FASTCALL:
-        return <PyCFunction><void *>with_array
-    return with_nothing if flags & METH_NOARGS else <PyCFunction><void *>with_tuple
+        return PyObject_Vectorcall(method, <PyObject **>a, <size_t>b, <PyObject *>c)
+    if flags & METH_NOARGS:
+        return method()
+    if flags & METH_O:
+        return method(<object>a)
+    return method(*<tuple>a, **<dict>b) if flags & METH_KEYWORDS and b else method(*<tuple>a)
 
 
-cdef Method lock_acquire = Method(LockType, "acquire"), rlock_acquire = Method(RLock, "acquire")
-cdef Method queue_get = Method(SimpleQueue, "get")
-cdef Method rlock_restore = Method(RLock, "_acquire_restore")
-rlock_restore.detour = reacquire
-cdef tuple methods = (
-    lock_acquire, Method(LockType, "__enter__"), rlock_acquire, Method(RLock, "__enter__"),
-    rlock_restore, queue_get,
-)
-really_acquire = lock_acquire.real
+ctypedef PyObject *(*Call)(int, PyObject *, void *, void *, void *, void *) noexcept
+
+cdef PyObject *detour(int which, PyObject *o, void *a, void *b, void *c, void *d) noexcept:
+    # Other interpreters share the definitions, and must touch no object of this one's.
+    if PyInterpreterState_Get() != interpreter:
+        return (<Method><void *>originals[which].ml_meth)(o, a, b, c, d)
+    return (<Call><void *>call)(which, o, a, b, c, d)
+
+
+# A C function isn't told which method it was called as, so each needs one of its own.
+cdef PyObject *lock_acquire(PyObject *o, void *a, void *b, void *c, void *d) noexcept:
+    return detour(LOCK_ACQUIRE, o, a, b, c, d)
+cdef PyObject *lock_enter(PyObject *o, void *a, void *b, void *c, void *d) noexcept:
+    return detour(LOCK_ENTER, o, a, b, c, d)
+cdef PyObject *rlock_acquire(PyObject *o, void *a, void *b, void *c, void *d) noexcept:
+    return detour(RLOCK_ACQUIRE, o, a, b, c, d)
+cdef PyObject *rlock_enter(PyObject *o, void *a, void *b, void *c, void *d) noexcept:
+    return detour(RLOCK_ENTER, o, a, b, c, d)
+cdef PyObject *rlock_restore(PyObject *o, void *a, void *b, void *c, void *d) noexcept:
+    return detour(RLOCK_RESTORE, o, a, b, c, d)
+cdef PyObject *queue_get(PyObject *o, void *a, void *b, void *c, void *d) noexcept:
+    return detour(QUEUE_GET, o, a, b, c, d)
+
+cdef Method detours[COUNT]
+detours[:] = [lock_acquire, lock_enter, rlock_acquire, rlock_enter, rlock_restore, queue_get]
 
 
 def divert(instead):
     global wait
     wait = instead
-    for method in methods:
-        (<Method>method).definition.ml_meth = (<Method>method).detour
+    for which in range(COUNT):
+        definitions[which].ml_meth = <PyCFunction><void *>detours[which]
 
 
 def restore():
-    for method in methods:
-        (<Method>method).definition.ml_meth = (<Method>method).original.ml_meth
+    for which in range(COUNT):
+        definitions[which].ml_meth = originals[which].ml_meth
