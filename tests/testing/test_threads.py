@@ -279,7 +279,7 @@ def test_a_thread_that_never_rests_lets_the_clock_pass():
 
 def serve(requests, nap):
     for loop, reply in iter(requests.get, None):
-        nap(0.005)
+        nap(0.001)
         loop.call_soon_threadsafe(reply.set)
 
 
@@ -305,7 +305,7 @@ def test_a_generous_timeout_waits_for_a_librarys_own_worker(kind):
 @pytest.mark.parametrize("kind", [queue.SimpleQueue, queue.Queue])
 def test_and_for_one_that_is_older_than_the_run(kind):
     worker = started(serve, requests := kind(), sleep)
-    explore(lambda: ask(requests), loop="asyncio", runs=3)
+    explore(lambda: ask(requests), loop="asyncio", runs=30)
     requests.put(None)
     worker.join()
 

@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 from millstream.base.log import logger
+from millstream.testing.loops.asyncio.tasks import TASKS
 from millstream.testing.places import whereabouts
 from millstream.testing.takeovers import Takeover
 
@@ -53,12 +54,12 @@ class Failures(asyncio.AbstractEventLoop):
         if message.endswith(_NEVER_RETRIEVED):
             # Libraries commonly leave an error in a bare future, for waiters that there may not be.
             future = context.get("future")
-            return isinstance(future, asyncio.Task) or hasattr(future, "_millstream_watched")
+            return isinstance(future, TASKS) or hasattr(future, "_millstream_watched")
         # Being raised gives an error another traceback: has anyone but its reporter had it since?
         origins = [
             traceback
             for held, traceback in list(self._watched.values())
-            if isinstance(task := held(), asyncio.Task) and task._exception is error
+            if isinstance(task := held(), TASKS) and task._exception is error
         ]
         return error is sys.exception() or not origins or id(error.__traceback__) in origins
 

@@ -25,6 +25,7 @@ from millstream.testing.takeovers import Takeover
 
 # The threads that these start serve a pool, a process or another loop, and are left to themselves.
 _MACHINERY = ("anyio", "concurrent", "millstream", "multiprocessing", "subprocess", "trio")
+_STARTING, _LIVING = vars(threading)["_limbo"], vars(threading)["_active"]
 _AWAIT, _CACHE = dis.opmap["GET_AWAITABLE"], dis.opmap["CACHE"]
 
 
@@ -116,10 +117,17 @@ def _target(thread: threading.Thread) -> object:
 def _join(
     run: _Run, really: Callable[..., None], thread: threading.Thread, timeout: float | None = None
 ) -> None:
-    can_wait = thread is not threading.current_thread()
-    if can_wait and run.lockstep.wait(lambda: not thread.is_alive(), timeout) is not None:
-        timeout = 0
-    really(thread, timeout)
+    if thread is not threading.current_thread():
+        is_gone = run.lockstep.wait(functools.partial(_is_gone, thread), timeout)
+        if is_gone is not None:
+            timeout = None if is_gone else 0
+    with run.lockstep.aside():
+        really(thread, timeout)
+
+
+def _is_gone(thread: threading.Thread) -> bool:
+    """`is_alive` holds for a moment after a thread has left the list in which we could see it."""
+    return thread not in _STARTING and _LIVING.get(thread.ident) is not thread
 
 
 def _submit(

@@ -215,6 +215,7 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
             handle._callback = None  # The director may keep the turn, and must not keep the task.
             if task.done():
                 self.retire(task)
+            del task  # Its error may hold this frame, and it would then outlive its last reference.
 
     def arrive(self, handle: _Handle) -> None:
         """From any thread: have a callback run in the next round."""

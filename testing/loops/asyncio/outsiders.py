@@ -33,7 +33,7 @@ class Outsiders:
         self._director, self._bell = director, bell
         self._home = threading.current_thread()
         # Where each waits when the program has given it nothing to do.
-        self._rests = {thread: _stack(thread) for thread in self._threads()}
+        self._rests = _stacks(self._threads())
 
     def wait(
         self,
@@ -49,14 +49,14 @@ class Outsiders:
         began = time.monotonic()
         while True:
             threads = [thread for thread in self._threads() if thread not in in_step]
-            stirred = list(filter(self._is_stirred, threads))
+            stirred = self._stirred(threads)
             at_work = is_at_work()
             waited = time.monotonic() - began
             if changed():  # Asked last, since a thread may leave word just before it rests.
                 return True
             if waited > PATIENCE:
                 _restless.update(thread for thread in stirred if _state(thread) == "running")
-                self._rests.update((thread, _stack(thread)) for thread in stirred)
+                self._rests.update(_stacks(stirred))
                 stirred = []
             if not (stirred or (at_work and waited < patience)):
                 return False
@@ -66,14 +66,21 @@ class Outsiders:
     def _threads(self) -> list[threading.Thread]:
         return [thread for thread in threading.enumerate() if thread is not self._home]
 
-    def _is_stirred(self, thread: threading.Thread) -> bool:
-        state = _state(thread)
-        if state == "running":
-            return thread not in _restless
-        _restless.discard(thread)
-        if state == "blocked" or thread in _WORKERS or type(thread).__module__.startswith(_POOLS):
-            return False
-        return _stack(thread) not in ([], self._rests.get(thread))
+    def _stirred(self, threads: list[threading.Thread]) -> list[threading.Thread]:
+        # One that moves while it is looked at may seem to be asleep in two different places.
+        before = _stacks(threads)
+        states = list(map(_state, threads))
+        after = _stacks(threads)
+        stirred = []
+        for thread, state in zip(threads, states, strict=True):
+            if state == "running" or before[thread] != after[thread]:
+                stirred += [thread] * (thread not in _restless)
+                continue
+            _restless.discard(thread)
+            is_idle = state == "blocked" or after[thread] in ([], self._rests.get(thread))
+            if not (is_idle or thread in _WORKERS or type(thread).__module__.startswith(_POOLS)):
+                stirred.append(thread)
+        return stirred
 
 
 def _state(thread: threading.Thread) -> Literal["running", "blocked", "other"]:
@@ -81,18 +88,28 @@ def _state(thread: threading.Thread) -> Literal["running", "blocked", "other"]:
     if thread.ident is None:
         return "running"  # It is being started.
     try:
-        with open(f"/proc/self/task/{thread.native_id}/syscall", "rb", buffering=0) as file:
-            number, *arguments = file.read(256).split()
+        number, *arguments = _read(thread, "syscall").split()
+        # One that is being woken still shows the call that it slept in, but has this state.
+        is_runnable = _read(thread, "stat").rpartition(b") ")[2].startswith(b"R")
     except (OSError, ValueError):
         return "other"
-    if number in (b"running", b"-1"):
+    if is_runnable or number in (b"running", b"-1"):
         return "running"
     return "blocked" if number == _FUTEX and arguments[3] == b"0x0" else "other"
 
 
-def _stack(thread: threading.Thread) -> _Stack:
+def _read(thread: threading.Thread, name: str) -> bytes:
+    with open(f"/proc/self/task/{thread.native_id}/{name}", "rb", buffering=0) as file:
+        return file.read(256)
+
+
+def _stacks(threads: list[threading.Thread]) -> dict[threading.Thread, _Stack]:
+    frames = sys._current_frames() if threads else {}
+    return {thread: _stack(frames.get(thread.ident or 0)) for thread in threads}
+
+
+def _stack(frame: FrameType | None) -> _Stack:
     stack: _Stack = []
-    frame: FrameType | None = sys._current_frames().get(thread.ident or 0)
     while frame is not None:
         if package(frame) != "millstream":
             stack.append((frame.f_code, frame.f_lasti))

@@ -33,6 +33,7 @@ class Sets(asyncio.AbstractEventLoop):
     """The part of a loop that stands in for addresses."""
 
     tasks: Callable[[], list[asyncio.Task[Any]]]
+    number: Callable[[object], int]
     watch: Callable[[asyncio.Future[Any]], None]
     has_this_thread: Callable[[], bool]
 
@@ -85,6 +86,8 @@ def _hash(future: Any) -> int:
         caller = sys._getframe().f_back
         # Asyncio registers each task as it is made, and never looks it up there.
         if caller and caller.f_code is _ADD_WEAKLY and caller.f_locals["self"] is _ALL_TASKS:
+            if _takeover.owner() is loop:
+                loop.number(future)  # A bare one would have no age until its first turn.
             return object.__hash__(future)
         known = future._millstream_hash = loop.next_hash(caller)
         if isinstance(future, asyncio.Task):  # This is all that a loop sees of a bare, eager one.

@@ -10,6 +10,9 @@ from typing import Any
 from millstream.testing.loops.asyncio.version3 import SerialFuture, SerialTask
 from millstream.testing.loops.protocol import Director
 
+TASKS: tuple[type[asyncio.Task[Any]], ...] = asyncio.Task, vars(asyncio.tasks)["_PyTask"]
+"""The second is written in Python, and libraries that patch tasks use it."""
+
 # The futures that these make carry the outcome of a task, or of a call on a thread.
 _RELAYS = asyncio.shield.__code__, asyncio.wrap_future.__code__
 
@@ -89,4 +92,4 @@ def task_of(turn: object) -> asyncio.Task[Any] | None:
     """A task's steps and wake-ups are its own methods."""
     is_handle = isinstance(turn, asyncio.Handle)
     owner = getattr(turn._callback, "__self__", None) if is_handle else turn  # type: ignore[attr-defined]
-    return owner if isinstance(owner, asyncio.Task) else None
+    return owner if isinstance(owner, TASKS) else None
