@@ -97,6 +97,15 @@ def test_a_short_timeout_of_a_threads_may_beat_a_busy_loop(timeout, outcomes, be
     assert every_outcome(program) == outcomes
 
 
+def test_a_wait_that_has_timed_out_may_return_only_after_the_event_is_set():
+    async def program():
+        answered = threading.Event()
+        asyncio.get_running_loop().call_later(1.1, answered.set)
+        return await asyncio.to_thread(lambda: (answered.wait(1), answered.is_set()))
+
+    assert every_outcome(program) == {(False, False), (False, True), (True, True)}
+
+
 def test_many_short_sleeps_trip_no_generous_timeout_however_often_the_loop_ticks():
     def work():
         for _ in range(20):

@@ -80,7 +80,9 @@ class Lockstep:
         while self.has_this_thread():
             if (over := is_over()) or self.director.seconds >= deadline:
                 return over
-            self._stop_at(Wait(what, calling_line(), is_over, deadline))
+            self._stop_at(wait := Wait(what, calling_line(), is_over, deadline))
+            if self._times_out_first(wait):
+                return False
         return None
 
     def sleep(self, seconds: float) -> bool:
@@ -125,6 +127,19 @@ class Lockstep:
             self._local.runner = None
         runner.end()
         self.bell.ring()
+
+    def _times_out_first(self, wait: Wait) -> bool:
+        """Woken close to its deadline, a thread may have given up already, unseen by the waker."""
+        runner, director = self._local.runner, self.director
+        if runner is None or runner.free or wait.deadline > runner.ready_at + self._slack:
+            return False
+        if runner.ready_at == math.inf or not wait.is_over():
+            return False
+        if not director.choose(2, lambda _: f"a timeout is just ahead of {wait}", rare=True):
+            return False
+        self._slack -= max(wait.deadline - director.seconds, 0)
+        director.block_until(wait.deadline)
+        return True
 
     def _stop_at(self, wait: Wait) -> None:
         runner = self._local.runner
@@ -254,6 +269,8 @@ class Lockstep:
                 self.runners.remove(runner)
             self.take_posts()
             ready = self._ready()
+            for runner in ready:
+                runner.ready_at = min(runner.ready_at, self.director.seconds)
             unasked = [runner for runner, wait in ready.items() if not wait.what]
             if not unasked:
                 return ready

@@ -66,6 +66,7 @@ class Runner:
     thread: threading.Thread | None = None  # Once it has begun.
     wait: Wait | None = None  # Set by its thread, and cleared by whoever resumes it.
     delay: Delay | None = None  # While the director has it on offer.
+    ready_at: float = math.inf  # When it could first have gone on from its latest wait.
     steps: int = 0
     # How late its next step may be. Lateness uses this up and waiting restores it, or a series of
     # short sleeps could outlast any timeout.
@@ -83,7 +84,7 @@ class Runner:
         return self.wait is None and not (self.ended or self.queued)
 
     def stop_at(self, wait: Wait) -> None:
-        self.wait, self.loose = wait, False
+        self.ready_at, self.loose, self.wait = math.inf, False, wait
         self._stopped.ring()
 
     def await_turn(self) -> bool:
