@@ -2,14 +2,17 @@
 
 import bisect
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
-from millstream.base.sites import quote
 from millstream.scheduler.backends.simulator.world import Move
 from millstream.streams.checks import deadlock
 from millstream.testing.causality import Footprint
 from millstream.testing.loops.protocol import Delay, Loop, Turn
-from millstream.testing.places import whereabouts
+from millstream.testing.places import cite, whereabouts
+
+LOOP, CLOCK = 0, 1
+"""As actors. Streams have the numbers above, and tasks, threads and connections those below."""
 
 _VERBS = {
     "issue": "the issue",
@@ -63,7 +66,7 @@ class TaskStep(Step):
 
     def __init__(self, loop: Loop, turn: Turn) -> None:
         number = loop.number(turn)
-        super().__init__(-number, (2, number), turn)
+        self.actor, self._order, self.subject, self.footprint = -number, (2, number), turn, None
         self._loop = loop
         self.opens_round = loop.opens_round
 
@@ -73,7 +76,7 @@ class TaskStep(Step):
         place = whereabouts(self._loop.coroutine(self.subject))
         if place is None:
             return f"a turn of async task {self._order[1]}"
-        return f"a turn of {place[0]}(), async task {self._order[1]}, from {quote(place[1])}"
+        return f"a turn of {place.name}(), async task {self._order[1]}, from {place}"
 
 
 class DelayStep(Step):
@@ -86,8 +89,8 @@ class DelayStep(Step):
 
     def __str__(self) -> str:
         delay = self.subject
-        who = "" if delay.kind == "thread" else f" of async task {delay.number}"
-        return f"{delay.what}{who}{f'  {quote(delay.site)}' if delay.site else ''}"
+        who = f" of async task {delay.number}" if delay.kind in ("pause", "sleep") else ""
+        return f"{delay.what}{who}{f'  {cite(delay.site)}' if delay.site else ''}"
 
     def reluctance(self) -> int:
         return 1
@@ -97,11 +100,40 @@ class TimerStep(Step):
     __slots__ = ()
     subject: float
 
+    def __init__(self, deadline: float) -> None:
+        super().__init__(CLOCK, (3, 0), deadline)
+
     def __str__(self) -> str:
         return f"the clock reaching {self.subject:g} s"
 
     def reluctance(self) -> int:
         return 3
+
+
+Place: TypeAlias = tuple[int, int]
+"""An actor, and how many questions it has had. Other actors' steps seldom change that."""
+
+
+class Question(NamedTuple):
+    """A call of `Director.choose`."""
+
+    place: Place
+    describe: Callable[[int], str]
+    rare: bool
+
+
+class Option(Step):
+    """One way for the step that is being taken to go on. The first is the plainest."""
+
+    __slots__ = ()
+    subject: Question
+
+    def __init__(self, question: Question, number: int) -> None:
+        super().__init__(question.place[0], (4, number), question)
+
+    def __str__(self) -> str:
+        number = self._order[1]
+        return self.subject.describe(number) if number else "nothing out of the ordinary"
 
 
 _order = operator.attrgetter("_order")
@@ -120,7 +152,7 @@ class Lineup:
 
     def add(self, step: Step, now: int) -> None:
         step._since = now
-        bisect.insort(self.steps, step, hi=self._prompt, key=_order)
+        bisect.insort(self.steps, step, 0, self._prompt, key=_order)
         self._prompt += 1
 
     def take(self, position: int) -> Step:

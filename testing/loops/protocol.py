@@ -2,8 +2,8 @@
 
 import abc
 import contextlib
-import threading
-from collections.abc import Awaitable, Callable, Collection
+import math
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal, Protocol, TypeAlias
 
 import attrs
@@ -12,6 +12,23 @@ from millstream.base.sites import Site
 from millstream.streams.loop.bridge import Bridge
 
 LoopName: TypeAlias = Literal["trio", "asyncio"]
+
+Fault: TypeAlias = Literal["fail", "cancel", "memory", "die", "disconnect"]
+
+VERSION = 4
+"""That of the schedules which are written today."""
+
+LAG = 0.25
+"""How far, in seconds, the clock may get ahead of devices and threads that have work to do.
+
+Without any lag no timeout could beat a task. Without a bound every timeout could, however generous.
+"""
+
+STALL = 0.05
+"""A timeout as short as this may go off between two rounds, if nothing else takes any time."""
+
+PATIENCE = 2.0
+"""The real seconds to wait for a thread, or for I/O, before going on without it."""
 
 Turn: TypeAlias = Any
 """What a loop runs in one go: under trio a task, and under asyncio a callback's handle."""
@@ -24,12 +41,13 @@ Outside: TypeAlias = Literal["nothing", "perhaps", "surely"]
 class Delay:
     """A wait, other than for a device, that lasts until the director calls `end`."""
 
-    kind: Literal["pause", "sleep", "thread"]
-    number: int  # Of the async task that waits, or of the thread.
+    kind: Literal["pause", "sleep", "thread", "network"]
+    number: int  # Of the async task that waits, of the thread, or of the connection.
     end: Callable[[], object]
     what: str  # What `end` brings about, as in "the end of a pause".
     site: Site | None
     order: int = 0  # Of two that are as plain as each other, the lower goes first.
+    at_most: float = math.inf  # The most seconds that the clock may go on while it lasts.
 
 
 class Director(Protocol):
@@ -37,6 +55,12 @@ class Director(Protocol):
     """What the loop's clock shows."""
     jitter: bool
     """Whether a sleep that is due becomes a `Delay`."""
+    version: int
+    """Below `VERSION` while an old schedule is replayed, which must meet the steps that it did."""
+    error: BaseException | None
+    """The run's outcome, once it has failed."""
+    waited_outside: bool
+    """Set once the run has waited for something that no schedule governs."""
 
     def add_task(self, turn: Turn) -> None:
         """The turn can be taken."""
@@ -49,6 +73,19 @@ class Director(Protocol):
     def withdraw(self, delay: Delay) -> None:
         """Nothing waits for it any more. It may have ended already."""
 
+    def choose(self, count: int, describe: Callable[[int], str], *, rare: bool = False) -> int:
+        """Which of `count` alternatives happens, in the middle of a step. The plainest is 0.
+
+        `describe` puts any other in words. A random search takes each as often as the next, unless
+        they are `rare`: then it mostly takes 0, so that it gets far into a series of such choices.
+        """
+
+    def strikes(self, kind: Fault, what: str) -> bool:
+        """Whether a fault strikes at this chance for one. `what` is as in "reset connection 2"."""
+
+    def dealt(self, error: BaseException) -> None:
+        """The error comes of a fault, so the program may pass it on, or one that it has caused."""
+
     def soon(self, chore: Callable[[], object]) -> None:
         """From any thread."""
 
@@ -59,6 +96,12 @@ class Director(Protocol):
 
     def idle(self, deadline: float) -> float:
         """Nothing can go on. Returns the real seconds to wait for I/O or other threads."""
+
+    def block_until(self, deadline: float) -> None:
+        """Move the clock in the middle of a step, which holds up the loop's thread until then."""
+
+    def give_up(self, headline: str) -> None:
+        """The program will never end by itself."""
 
     def stop(self, error: BaseException) -> None:
         """Make this the run's outcome, unless it has one, and cancel the program."""
@@ -78,6 +121,8 @@ class Loop(abc.ABC):
     """From when `main` starts."""
     opens_round = True
     """Whether the turn last added is the first of a pass of the loop over all that is ready."""
+    times_waits = False
+    """Whether the timeouts of locks, and of all that is built on them, go by the run's clock."""
 
     @abc.abstractmethod
     def run(self, main: Callable[[], Awaitable[None]]) -> None: ...
@@ -92,6 +137,22 @@ class Loop(abc.ABC):
     @abc.abstractmethod
     def rouse(self) -> None:
         """From another thread: have the loop ask its director again."""
+
+    def has_this_thread(self) -> bool:
+        """From any other thread: whether it is in step with the run, and so shares its clock."""
+        return False
+
+    def sleep(self, seconds: float) -> bool:
+        """Block the calling thread for so long by the run's clock. Returns False if it can't."""
+        return False
+
+    def settle(self) -> None:
+        """A step has been taken, and may have woken threads."""
+        return
+
+    def blocked_threads(self) -> list[Site]:
+        """Where the program's threads wait."""
+        return []
 
     @abc.abstractmethod
     def tasks(self) -> list[Any]:
@@ -117,12 +178,12 @@ class Loop(abc.ABC):
     def next_deadline(self) -> float: ...
 
     @abc.abstractmethod
-    def has_timeout(self) -> bool:
-        """Whether any timer is set, other than a sleep's."""
+    def next_timeout(self) -> float:
+        """The earliest deadline that is not a sleep's."""
 
-    @abc.abstractmethod
-    def outside(self, threads: Collection[threading.Thread]) -> Outside:
-        """Given the living threads that have been started during the run."""
+    def outside(self) -> Outside:
+        """Asked when it is idle, unless it waits for such things by itself."""
+        return "nothing"
 
     @staticmethod
     @abc.abstractmethod

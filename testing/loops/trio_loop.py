@@ -7,8 +7,10 @@ queue that hands over one task at a time.
 
 import contextlib
 import functools
+import math
 import threading
-from collections.abc import Awaitable, Callable, Collection, Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import attrs
@@ -48,6 +50,7 @@ class TrioLoop(Loop, trio.abc.Clock):
         self._stranded: list[Task] = []
 
     def run(self, main: Callable[[], Awaitable[None]]) -> None:
+        self._older_threads = set(threading.enumerate())
         try:
             trio.run(self._main, main, clock=self)
         except trio.TrioInternalError as error:
@@ -78,6 +81,14 @@ class TrioLoop(Loop, trio.abc.Clock):
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(int)
 
+    def sleep(self, seconds: float) -> bool:
+        # A function on a stream runs on this thread too, but only for want of a worker.
+        if not trio.lowlevel.in_trio_task() or self._is_own(trio.lowlevel.current_task()):
+            return False
+        time.sleep(seconds)  # A real thread may need the time.
+        self._director.block_until(self._director.seconds + seconds)
+        return True
+
     def tasks(self) -> list[Task]:
         tasks = [task for task in self._runner.tasks if not self._is_own(task)]
         return sorted(tasks, key=lambda task: task._counter)
@@ -93,16 +104,19 @@ class TrioLoop(Loop, trio.abc.Clock):
         deadline: float = self._runner.deadlines.next_deadline()
         return deadline
 
-    def has_timeout(self) -> bool:
+    def next_timeout(self) -> float:
         sleeps = {task._cancel_status._scope for task in self._runner.tasks if _sleeps(task)}
-        return any(
-            deadline == scope._registered_deadline and scope not in sleeps
+        deadlines = (
+            deadline
             for deadline, _, scope in self._runner.deadlines._heap
+            if deadline == scope._registered_deadline and scope not in sleeps
         )
+        return min(deadlines, default=math.inf)
 
-    def outside(self, threads: Collection[threading.Thread]) -> Outside:
+    def outside(self) -> Outside:
         if trio.to_thread.current_default_thread_limiter().borrowed_tokens:
             return "surely"
+        threads = set(threading.enumerate()) - self._older_threads
         # Trio's workers bear this name only while they have nothing to do.
         busy = any(not thread.name.startswith("Trio thread") for thread in threads)
         return "perhaps" if busy or self.awaits_io() else "nothing"

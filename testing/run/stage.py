@@ -9,7 +9,7 @@ import inspect
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -24,11 +24,11 @@ from millstream.scheduler.options import Options
 from millstream.streams import ambient
 from millstream.streams.engine.engine import Engine
 from millstream.streams.loop.bridge import Bridge
-from millstream.testing.loops.asyncio_loop import AsyncioLoop
-from millstream.testing.loops.lockstep import PATIENCE
-from millstream.testing.loops.protocol import Delay, Loop, LoopName, Turn
+from millstream.testing.loops.asyncio.loop import AsyncioLoop
+from millstream.testing.loops.protocol import PATIENCE, VERSION, Delay, Fault, Loop, LoopName, Turn
 from millstream.testing.loops.trio_loop import TrioLoop
 from millstream.testing.report.tasks import standstill
+from millstream.testing.run.clocks import virtual_time
 
 T = TypeVar("T")
 Program: TypeAlias = Callable[[], Awaitable[Any]]
@@ -39,6 +39,21 @@ _GLANCE = 0.01
 
 stages: dict[Bridge, "Stage"] = {}
 """Those whose programs are running, by their loops."""
+
+
+class Surrounded(abc.ABC):
+    """A program with things to do before and after each of its runs, outside the loop."""
+
+    @abc.abstractmethod
+    def set_up(self) -> None: ...
+
+    @abc.abstractmethod
+    def tear_down(self) -> None:
+        """What this raises is a failure of the run."""
+
+    def functions(self) -> list[Callable[..., object]]:
+        """Those of the user's that it runs. A change to any of them may have mended it."""
+        return []
 
 
 def check_program(program: object) -> None:
@@ -77,6 +92,7 @@ class Stage(World):
     """Sees the program to its end, or to where it is stuck. A subclass decides the order."""
 
     jitter = False
+    version = VERSION
 
     def __init__(self, loop: LoopName, ordering: Ordering | None = None) -> None:
         super().__init__()
@@ -103,6 +119,15 @@ class Stage(World):
     def withdraw(self, delay: Delay) -> None:
         pass
 
+    def choose(self, count: int, describe: Callable[[int], str], *, rare: bool = False) -> int:
+        return 0
+
+    def strikes(self, kind: Fault, what: str) -> bool:
+        return False
+
+    def dealt(self, error: BaseException) -> None:
+        pass
+
     @abc.abstractmethod
     def add_callbacks(self, call: Callable[[], None]) -> None:
         """The loop has callbacks to run."""
@@ -118,11 +143,29 @@ class Stage(World):
     def returned(self) -> None:
         """The program has ended, and the loop has yet to cancel what it left."""
 
+    @contextlib.contextmanager
+    def surrounding(self, program: object) -> Iterator[None]:
+        __tracebackhide__ = True
+        if not isinstance(program, Surrounded):
+            yield
+            return
+        program.set_up()
+        try:
+            yield
+        finally:
+            try:
+                program.tear_down()
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                self.error = self.error or error
+
     def perform(self, program: Program) -> None:
         self._thread = threading.get_ident()
-        self._threads = set(threading.enumerate())
+        main = functools.partial(self._main, program)
         try:
-            contextvars.copy_context().run(self.loop.run, functools.partial(self._main, program))
+            with virtual_time(self, self.loop) if self.version >= 4 else contextlib.nullcontext():
+                contextvars.copy_context().run(self.loop.run, main)
         finally:
             stages.pop(getattr(self.loop, "bridge", None), None)  # type: ignore[arg-type]
             for device in [each for each in ambient.open_devices if each.engine in self._engines]:
@@ -205,13 +248,22 @@ class Stage(World):
         return 0
 
     def advance_to(self, seconds: float) -> None:
-        self.seconds = seconds
+        """Move the clock to a deadline.
+
+        It goes a hair further where rounding could make a sleep seem to have ended early.
+        """
+        now = self.seconds
+        is_exact = not now or not (now * 1024 % 1 or seconds * 1024 % 1) or self.version < 4
+        self.seconds = max(now, seconds if is_exact else seconds + 4 * math.ulp(seconds))
+
+    def block_until(self, deadline: float) -> None:
+        self.advance_to(deadline)
 
     def _expects_outside(self, *, has_timer: bool) -> bool:
         """Whether to wait, in real time, for something that no schedule governs."""
         if has_timer and self._out_of_patience:
             return False
-        outside = self.loop.outside(set(threading.enumerate()) - self._threads)
+        outside = self.loop.outside()
         if outside == "nothing":
             return bool(self._chores)  # A thread may have left one just before it ended.
         self.waited_outside = True

@@ -12,7 +12,7 @@ import attrs
 
 from millstream.testing.causality import Footprint
 from millstream.testing.errors import ReplayDiverged
-from millstream.testing.steps import Step, TimerStep
+from millstream.testing.steps import Option, Step, TimerStep
 
 
 @attrs.define
@@ -25,6 +25,8 @@ class _Fork:
     wanted: set[int] = attrs.field(factory=set)
     tried: dict[int, Footprint | None] = attrs.field(factory=dict)
     steps: Sequence[Step] = ()  # In the latest run.
+    # For each set of options within the chosen step: which is taken, and how many there are.
+    answers: list[tuple[int, int]] = attrs.field(factory=list)
 
     @property
     def step(self) -> Step:
@@ -32,6 +34,18 @@ class _Fork:
 
     def untried(self) -> set[int]:
         return self.wanted - self.asleep - self.tried.keys() - {self.chosen}
+
+    def advance(self) -> bool:
+        """Turn to the next branch, if one is left: other options first, and then another step."""
+        while self.answers:
+            answer, count = self.answers.pop()
+            if answer + 1 < count:
+                self.answers.append((answer + 1, count))
+                return True
+        if untried := self.untried():
+            self.tried[self.chosen] = self.step.footprint
+            self.chosen = min(untried)
+        return bool(untried)
 
 
 class Exhaustive:
@@ -41,21 +55,19 @@ class Exhaustive:
         self.reduce = reduce
         self._forks: list[_Fork] = []
         self._begun = False
+        self._runs = 0
         self._known = 0  # How many forks the latest run shared with the one before.
 
     def begin(self, seed: int) -> bool:
         forks = self._forks
         if self.reduce:
             self._study()
-        while forks and not forks[-1].untried():
+        while forks and not forks[-1].advance():
             forks.pop()
-        if forks:
-            fork = forks[-1]
-            fork.tried[fork.chosen] = fork.step.footprint
-            fork.chosen = min(fork.untried())
-        elif self._begun:
+        if self._begun and not forks:
             return False
         self._begun = True
+        self._runs += 1
         self._known = max(0, len(forks) - 1)
         self._depth = 0
         self._asleep: dict[Step, Footprint] = {}
@@ -65,6 +77,8 @@ class Exhaustive:
     def choose(self, steps: Sequence[Step]) -> int:
         if self._covered:
             return 0
+        if type(steps[0]) is Option:
+            return self._answer(len(steps))
         if self._depth and self.reduce:
             self._wake(self._forks[self._depth - 1])
         actors = [step.actor for step in steps]
@@ -77,18 +91,37 @@ class Exhaustive:
             # What is taken early has the fewest steps before it that it seems to race with.
             first = min(awake, key=lambda position: steps[position].reluctance())
             fork = _Fork(actors, first, asleep)
-            # The clock is on offer only between async tasks' turns, so no race would lead to it.
+            # The clock is on offer only while the loop waits, so no race would lead to it.
             fork.wanted = {at for at in awake if type(steps[at]) is TimerStep or not self.reduce}
             self._forks.append(fork)
         fork = self._forks[self._depth]
         if fork.actors != actors:
-            raise ReplayDiverged(
-                "The program took different steps under the same choices, so its schedules can't "
-                "be listed. Seed its random numbers, and keep no state from one run to the next."
-            )
+            return self._diverged()
         fork.steps = list(steps)
         self._depth += 1
+        self._answered = 0
         return fork.chosen
+
+    def _answer(self, count: int) -> int:
+        answers = self._forks[self._depth - 1].answers
+        if self._answered == len(answers):
+            answers.append((0, count))
+        answer, expected = answers[self._answered]
+        if count != expected:
+            return self._diverged()
+        self._answered += 1
+        return answer
+
+    def _diverged(self) -> int:
+        """The first run may differ from all others, as by filling a cache. Then start afresh."""
+        if self._runs != 2:
+            raise ReplayDiverged(
+                "The program took different steps under the same choices, so its schedules can't "
+                "be listed. Seed its random numbers, and keep no state from an earlier run."
+            )
+        self._forks.clear()
+        self._begun, self._covered = False, True
+        return 0
 
     def _wake(self, fork: _Fork) -> None:
         taken = _footprint(fork)

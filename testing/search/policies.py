@@ -1,10 +1,15 @@
 """Ways to choose the next step."""
 
+import abc
+import itertools
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-from millstream.testing.steps import CallbackStep, Step, TaskStep
+from millstream.testing.steps import CallbackStep, Option, Place, Step, TaskStep
+
+_SCALES = 6
+_LEAST_SPAN = 4
 
 
 @runtime_checkable
@@ -21,18 +26,53 @@ class Policy(Protocol):
 # Of a generator's methods only `random` is promised to give the same values in every Python.
 
 
-class Uniform:
-    """Any step is as likely as any other."""
+class Sampler(abc.ABC):
+    """Chooses at random. Subclasses differ in how they order steps."""
+
+    span = 0  # The most questions with rare options that any actor has had in one run.
 
     def begin(self, seed: int) -> bool:
         self._random = random.Random(seed).random
+        self._span = self.span
+        self._series: dict[int, Iterator[bool]] = {}
         return True
 
     def choose(self, steps: Sequence[Step]) -> int:
+        first = steps[0]
+        if type(first) is not Option:
+            return self._next(steps)
+        if not first.subject.rare:
+            return int(self._random() * len(steps))
+        if first.actor not in self._series:
+            self._series[first.actor] = self._departures()
+        departs = next(self._series[first.actor])
+        return 1 + int(self._random() * (len(steps) - 1)) if departs else 0
+
+    def _departures(self) -> Iterator[bool]:
+        """Whether one actor takes each rare option that it is offered.
+
+        Half take one, anywhere in the longest series so far. The rest take them at a rate of any
+        scale, which suits short series, and bugs that need several.
+        """
+        draw = self._random
+        target = 1 + int(draw() * max(self._span, _LEAST_SPAN)) if draw() < 0.5 else None
+        rate = 0.5 ** (1 + int(draw() * _SCALES))
+        for count in itertools.count(1):
+            self.span = max(self.span, count)
+            yield draw() < rate if target is None else count == target
+
+    @abc.abstractmethod
+    def _next(self, steps: Sequence[Step]) -> int: ...
+
+
+class Uniform(Sampler):
+    """Any step is as likely as any other."""
+
+    def _next(self, steps: Sequence[Step]) -> int:
         return int(self._random() * len(steps)) if len(steps) > 1 else 0
 
 
-class Priorities:
+class Priorities(Sampler):
     """Probabilistic concurrency testing (PCT).
 
     Each actor draws a priority and the highest always goes, but at up to three random points the
@@ -45,12 +85,13 @@ class Priorities:
 
     def begin(self, seed: int) -> bool:
         self.horizon, self._choices = self._choices or self.horizon, 0
-        draw = self._random = random.Random(seed).random
+        super().begin(seed)
+        draw = self._random
         self._drops = {1 + int(draw() * self.horizon) for _ in range(int(draw() * 4))}
         self._priorities: dict[int, float] = {}
         return True
 
-    def choose(self, steps: Sequence[Step]) -> int:
+    def _next(self, steps: Sequence[Step]) -> int:
         if len(steps) == 1:
             return 0
         self._choices += 1
@@ -70,18 +111,17 @@ class Priorities:
         return leader
 
 
-class Lags:
+class Lags(Sampler):
     """The loop is quick, and each thing that it waits for takes a random time of its own.
 
     Such a step draws a priority that it keeps, so one in every n + 1 is overtaken by n others.
     """
 
     def begin(self, seed: int) -> bool:
-        self._random = random.Random(seed).random
         self._priorities: dict[Step, float] = {}
-        return True
+        return super().begin(seed)
 
-    def choose(self, steps: Sequence[Step]) -> int:
+    def _next(self, steps: Sequence[Step]) -> int:
         priorities = self._priorities
         for step in steps:
             if step not in priorities:
@@ -92,10 +132,14 @@ class Lags:
 
 
 class Script:
-    """Takes the first step, but at the choices listed, which are numbered from 0."""
+    """Takes the first step, but at the choices listed, which are numbered from 0.
 
-    def __init__(self, choices: Mapping[int, int]) -> None:
+    Likewise it takes the first option, but for the answers listed.
+    """
+
+    def __init__(self, choices: Mapping[int, int], answers: Mapping[Place, int]) -> None:
         self._choices = choices
+        self._answers = answers
 
     def begin(self, seed: int) -> bool:
         self._number = -1
@@ -104,5 +148,7 @@ class Script:
     def choose(self, steps: Sequence[Step]) -> int:
         if len(steps) == 1:
             return 0
+        if type(first := steps[0]) is Option:
+            return min(self._answers.get(first.subject.place, 0), len(steps) - 1)
         self._number += 1
         return min(self._choices.get(self._number, 0), len(steps) - 1)

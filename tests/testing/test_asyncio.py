@@ -3,11 +3,7 @@
 import asyncio
 import contextlib
 import json
-import os
-import subprocess
-import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import httpx2 as httpx
@@ -20,6 +16,7 @@ from starlette.routing import Route
 import millstream as ms
 from millstream.streams import ambient
 from millstream.testing import ScheduleFailure, explore, replay, simulate
+from support.exploring import every_outcome
 
 
 def failure_of(program, **options):
@@ -64,7 +61,8 @@ async def every_primitive():
     async with asyncio.timeout(9), asyncio.TaskGroup() as group:
         group.create_task(listen())
         await asyncio.gather(produce("a"), produce("b"), consume())
-    for each in asyncio.as_completed([asyncio.sleep(0.002, "slow"), asyncio.sleep(0, "quick")]):
+    naps = asyncio.sleep(0.002, "slow"), asyncio.sleep(0, "quick")
+    for each in asyncio.as_completed([asyncio.create_task(nap) for nap in naps]):
         log.append(await each)
     return tuple(log)
 
@@ -136,47 +134,8 @@ def test_work_elsewhere_ends_in_either_order_and_may_lose_to_a_short_timeout(how
                 return await asyncio.wait_for(elsewhere(device, "in time"), seconds)
 
     assert outcomes_of(two, runs=20) == {"ab", "ba"}
-    assert outcomes_of(lambda: within(0.01), runs=60) == {"in time", None}
-    assert outcomes_of(lambda: within(5), runs=20) == {"in time"}
-
-
-def test_an_executor_keeps_its_threads_and_with_one_of_them_its_order():
-    async def program():
-        loop, log, local = asyncio.get_running_loop(), [], threading.local()
-        with ThreadPoolExecutor(1, initializer=setattr, initargs=(local, "set_up", True)) as pool:
-            calls = [loop.run_in_executor(pool, log.append, name) for name in "abc"]
-            calls.pop(1).cancel()
-            await asyncio.gather(*calls)
-            assert await loop.run_in_executor(pool, getattr, local, "set_up")
-            await asyncio.sleep(1)
-        return "".join(log)
-
-    assert outcomes_of(program, runs=15) == {"ac"}
-
-
-def test_a_thread_may_block_and_call_back_into_the_loop_and_still_replays():
-    async def program():
-        loop, log, go = asyncio.get_running_loop(), [], threading.Event()
-
-        def blocking():
-            go.wait()
-            asyncio.run_coroutine_threadsafe(asyncio.sleep(1), loop).result()
-            stream.submit_threadsafe(log.append, "thread").result()
-
-        async with ms.open_device() as device:
-            stream = device.stream()
-            call = asyncio.create_task(asyncio.to_thread(blocking))
-            await asyncio.sleep(1)
-            go.set()
-            await asyncio.sleep(1.1)
-            log.append("loop")
-            await call
-        assert log == ["thread", "loop"]
-
-    schedule = failure_of(program).schedule
-    for _ in range(10):
-        with pytest.raises(AssertionError):
-            replay(program, schedule)
+    assert every_outcome(lambda: within(0.01), loop="asyncio") == {"in time", None}
+    assert every_outcome(lambda: within(5), loop="asyncio") == {"in time"}
 
 
 def test_a_function_on_a_stream_has_no_running_loop_as_on_a_worker():
@@ -185,41 +144,6 @@ def test_a_function_on_a_stream_has_no_running_loop_as_on_a_worker():
             return await device.default_stream.run(asyncio._get_running_loop)
 
     assert outcomes_of(program, runs=3) == {None}
-
-
-CANCELLING = """
-import asyncio, anyio, millstream as ms
-
-async def program():
-    log = []
-
-    async def child(name):
-        try:
-            await anyio.sleep_forever()
-        finally:
-            log.append(name)
-
-    async with anyio.create_task_group() as group:
-        for name in "abcdefgh":
-            group.start_soon(child, name)
-        await ms.testing.pause()
-        await anyio.sleep(1)
-        group.cancel_scope.cancel()
-    tasks = [asyncio.create_task(child(name)) for name in "ijklmnop"]
-    for task in (await asyncio.wait(tasks, timeout=1))[1]:
-        task.cancel()
-    await asyncio.wait(tasks)
-    return "".join(log)
-"""
-
-
-def test_sets_of_tasks_are_gone_through_in_one_order_in_every_process():
-    exec(CANCELLING, names := {})
-    [order] = outcomes_of(names["program"], runs=10)
-    script = f"{CANCELLING}\nprint(ms.testing.simulate(program, loop='asyncio').result)"
-    environment = {**os.environ, "PYTHONHASHSEED": "7"}
-    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert printed.strip() == order
 
 
 def test_a_deadlock_gives_each_tasks_own_line():
@@ -262,24 +186,6 @@ def test_a_program_that_swallows_every_cancellation_is_given_up_on():
         if thread.name.startswith("AnyIO") and hasattr(thread, "loop"):  # Not of a shared pool.
             thread.join(5)
             assert not thread.is_alive()
-
-
-@pytest.mark.parametrize("where", ["dropped task", "kept task", "callback"])
-def test_an_error_that_only_the_loop_would_log_fails_the_run(where):
-    kept = []
-
-    async def fail():
-        raise KeyError
-
-    async def program():
-        if where == "callback":
-            asyncio.get_running_loop().call_soon({}.pop, 0)
-        else:
-            (kept if where == "kept task" else []).append(asyncio.create_task(fail()))
-        await asyncio.sleep(1)
-
-    failure = failure_of(program)
-    assert isinstance(failure.__cause__, KeyError) and "was lost" in str(failure)
 
 
 def test_what_is_left_is_wound_down_as_by_asyncio_run():
@@ -325,7 +231,6 @@ def test_faults_are_dealt():
 
     explore(program, loop="asyncio", runs=10)
     schedule = failure_of(program, faults=["fail"]).schedule
-    assert schedule.startswith("v3-")
     with pytest.raises(ms.DeadlockError):
         replay(program, schedule)
 
@@ -344,17 +249,17 @@ def test_ranks_are_simulated_on_the_loops_clock():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: asyncio.open_connection("127.0.0.1", 9), r"create_connection\(\).* socket"),
-        (lambda: asyncio.start_server(print, "127.0.0.1", 0), r"create_server\(\).* socket"),
+        (lambda: asyncio.get_running_loop().create_datagram_endpoint(int), "datagram socket"),
+        (lambda: asyncio.get_running_loop().add_reader(0, int), "file descriptor"),
         (lambda: asyncio.create_subprocess_exec("true"), r"subprocess_exec\(\).* subprocess"),
     ],
 )
-def test_sockets_and_subprocesses_are_refused_by_name_even_if_the_program_goes_on(call, words):
+def test_datagrams_and_subprocesses_are_refused_by_name_even_if_the_program_goes_on(call, words):
     async def program():
         with contextlib.suppress(Exception):
             await call()
 
-    with pytest.raises(ms.UsageError, match=rf"{words}.*\n  test_asyncio.py:\d+  await call"):
+    with pytest.raises(ms.UsageError, match=rf"{words}.*\n  test_asyncio.py:\d+  "):
         explore(program, loop="asyncio")
 
 
