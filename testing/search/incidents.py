@@ -2,12 +2,10 @@
 
 import collections
 import errno
-import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
-from millstream.base.contexts import bracket
 from millstream.base.errors import OutOfMemoryError
 from millstream.base.sites import Site, quote
 from millstream.scheduler.backends.simulator.world import Move
@@ -96,18 +94,3 @@ def _tells_of_reset(error: BaseException) -> bool:
     if isinstance(error, ConnectionError | EOFError):
         return True
     return not isinstance(error, AssertionError) and os.strerror(errno.ECONNRESET) in str(error)
-
-
-@bracket
-def collecting_only_on_demand() -> Iterator[None]:
-    """Within this, a collection happens only when asked for, and sees only the run's objects."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.collect()
-        gc.unfreeze()
-        if was_enabled:
-            gc.enable()

@@ -19,11 +19,12 @@ from millstream.testing.loops.protocol import LAG, Delay, Fault, Turn
 from millstream.testing.report.story import Story
 from millstream.testing.run.audit import Audit, leak
 from millstream.testing.run.footprints import Footprints
+from millstream.testing.run.garbage import collecting_only_on_demand
 from millstream.testing.run.stage import Program, Stage, leaves
 from millstream.testing.search.choices import Choices
 from millstream.testing.search.clock import POLLING, Clock
 from millstream.testing.search.exhaustive import Exhaustive
-from millstream.testing.search.incidents import Incidents, collecting_only_on_demand
+from millstream.testing.search.incidents import Incidents
 from millstream.testing.search.policies import Policy
 from millstream.testing.search.schedules import Schedule
 from millstream.testing.steps import (
@@ -276,8 +277,9 @@ class Trial(Stage):
             return overtaker if position == len(steps) else lineup.take(position)
         if self._turns >= POLLING * batch > 0 and (timer := clock.for_pollers(self._turns, batch)):
             return self._forced(timer)
-        is_plain = len(steps) == 1 and self.choices.only_forks_matter
-        return lineup.take(0 if is_plain else self._ask(steps))
+        if self.stopping or (len(steps) == 1 and self.choices.only_forks_matter):
+            return lineup.take(0)
+        return lineup.take(self.choices.of_step(self.steps + 1, steps))
 
     def _forced(self, step: Step) -> Step:
         self._ask([step])

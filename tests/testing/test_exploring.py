@@ -17,6 +17,7 @@ import trio.testing
 import millstream as ms
 from millstream.streams import ambient
 from millstream.testing import explore, replay
+from millstream.testing.run import garbage
 from support import on_each_loop
 from support.exploring import failure_of, two_appends, wants_a_first
 
@@ -287,3 +288,17 @@ def test_a_cpu_device_also_shares_large_kernels_among_helpers():
 
     explore(program, runs=30)
     assert any(list(order) != sorted(order) for order in orders)
+
+
+def test_a_long_search_does_not_keep_what_its_runs_have_left(monkeypatch):
+    monkeypatch.setattr(garbage, "_RARITY", 0)
+    monkeypatch.setattr(garbage, "_LEAST_INTERVAL", 0)
+    monkeypatch.setattr(garbage, "_sweeper", garbage._Sweeper())
+    loops, alive = weakref.WeakSet(), []
+
+    async def program():
+        loops.add(asyncio.get_running_loop())
+        alive.append(len(loops))
+
+    explore(program, loop="asyncio", runs=6)
+    assert max(alive) <= 2

@@ -261,9 +261,11 @@ class Lockstep:
 
     def _gather(self) -> dict[Runner, Wait]:
         """Wait until no thread runs, and return those that could go on."""
+        self._beats += 1
         while True:
             for runner in self.runners:
-                self._await(runner)
+                if runner.wait is None:
+                    self._await(runner)
             for runner in [runner for runner in self.runners if runner.ended]:
                 self._withdraw(runner)
                 self.runners.remove(runner)

@@ -8,6 +8,7 @@ offer, and what the director chooses is when other things end.
 import asyncio
 import contextvars
 import functools
+import math
 import sys
 import threading
 import weakref
@@ -246,7 +247,7 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         return any(map(self.is_users_callback, [*self._ready, *self._arrivals]))
 
     def next_deadline(self) -> float:
-        deadline = super().next_deadline()
+        deadline = super().next_deadline() if self.timers else math.inf
         return min(deadline, self.lockstep.next_deadline()) if self.lockstep.runners else deadline
 
     def next_timeout(self) -> float:

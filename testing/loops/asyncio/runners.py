@@ -6,7 +6,6 @@ import functools
 import math
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -105,10 +104,11 @@ class Runner:
 
     def await_stop(self) -> Iterator[None]:
         """Yields now and then, until it has stopped or is left to run loose."""
-        limit = time.monotonic() + PATIENCE
+        waited = 0.0
         while self.is_running() and not (self.loose or self.free):
             if not self._stopped.wait(_GLANCE) and self.is_running():
-                self.loose = time.monotonic() > limit or self._runs_a_loop()
+                waited += _GLANCE
+                self.loose = waited > PATIENCE or self._runs_a_loop()
                 yield
         if self.ended and self.thread is not None and not self.is_call:
             self.thread.join(PATIENCE)  # So that `is_alive` doesn't depend on the machine's speed.

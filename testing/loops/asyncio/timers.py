@@ -41,7 +41,7 @@ class Timers(asyncio.AbstractEventLoop):
         self.turns = 0  # The loop counts them.
         self._director = director
         self._next_serial = next_serial
-        self._timers: list[tuple[float, int, Timer]] = []  # A heap.
+        self.timers: list[tuple[float, int, Timer]] = []  # A heap.
         self._overdue = 0  # How many timers in a row have been set for a time already reached.
         self._read_in: int | None = None  # The turn of a reading that no timer has used.
 
@@ -71,7 +71,7 @@ class Timers(asyncio.AbstractEventLoop):
         timer.turn, self._read_in = self.turns if self._read_in == self.turns else None, None
         if when <= now and timer.turn is not None:
             timer.turn = -1  # All such are due by the next round.
-        heapq.heappush(self._timers, (due, timer.serial, timer))
+        heapq.heappush(self.timers, (due, timer.serial, timer))
         return timer
 
     def _timer_handle_cancelled(self, handle: Any) -> None:
@@ -80,18 +80,18 @@ class Timers(asyncio.AbstractEventLoop):
         handle.sleeper = handle.delay = None
 
     def next_deadline(self) -> float:
-        timers = self._timers
+        timers = self.timers
         while timers and timers[0][2].cancelled():
             heapq.heappop(timers)
         return timers[0][0] if timers else math.inf
 
     def next_timeout(self) -> float:
-        live = (due for due, _, each in self._timers if not (each.sleeper or each.cancelled()))
+        live = (due for due, _, each in self.timers if not (each.sleeper or each.cancelled()))
         return min(live, default=math.inf)
 
     def take_due(self) -> list[Timer]:
         """Those that go off in the round that is beginning, in order."""
-        timers, now = self._timers, self._director.seconds
+        timers, now = self.timers, self._director.seconds
         due: list[Timer] = []
         while timers and timers[0][0] <= now:
             due.append(heapq.heappop(timers)[2])
@@ -122,7 +122,7 @@ class Timers(asyncio.AbstractEventLoop):
             ):
                 later = _a_hair_after(self._director.seconds)
                 for each in due[at:]:
-                    heapq.heappush(self._timers, (later, each.serial, each))
+                    heapq.heappush(self.timers, (later, each.serial, each))
                 del due[at:]
                 return
 
