@@ -11,7 +11,8 @@ ENGINE_TESTS += -k 'not (many_kills or dask or mpi- or over_torch or pytorchs_de
 	or trio-sim or asyncio-sim or uvloop)'
 # Without the GIL, each explored run scans the whole heap. So these run in a process of their own,
 # and the suites with the most runs are left out.
-EXPLORER_TESTS := $(filter-out %_gallery.py %_plugin.py %_reduction.py %_services.py, \
+EXPLORER_TESTS := $(filter-out %_gallery.py %_network.py %_plugin.py %_reduction.py \
+	%_services.py %_sockets.py %_whole_suites.py, \
 	$(wildcard tests/testing/test_*.py)) -k 'not loses_no_outcome'
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
 

@@ -67,7 +67,7 @@ def test_the_explorer_finds_their_orders(loop):
     async def program():
         order = []
         async with background(ms.to_thread, order.append, 0):
-            await ms.to_process(order.append, 1)
+            order.append(await ms.to_process(abs, 1))
         assert order == [0, 1]
 
     with pytest.raises(ms.testing.ScheduleFailure, match=r"\[1, 0\]"):

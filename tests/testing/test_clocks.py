@@ -62,7 +62,8 @@ def test_every_run_sees_the_same_times_and_random_numbers(loop):
 
     async def program():
         await anyio.sleep(random.random())
-        seen.append((*readings(), random.getrandbits(64)))
+        # Each reading takes a nanosecond or so, and Hypothesis times the garbage collector.
+        seen.append((*[round(each, 6) for each in readings()], random.getrandbits(64)))
 
     ms.testing.explore(program, loop=loop, runs=2)
     random.seed()
