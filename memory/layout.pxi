@@ -82,7 +82,7 @@ cpdef Layout layout_of(tuple shape, dtype, tuple strides=None):
         if strides is not None and not is_empty and length > 1 and strides[axis] != packed:
             own[axis], contiguous = strides[axis], False
         packed *= length or 1
-    key = shape, dtype, tuple(own)
+    key = shape, dtype, tuple(own), type(dtype)  # `long` equals `longlong`, but its scalars don't.
     acquire_interning()
     try:
         found = interned.get(key)
@@ -105,7 +105,7 @@ cdef int sweep_layouts() except -1:
         if len(interned) > least:
             layout = by_age.popleft()
             if Py_REFCNT(<PyObject *>layout) == 2:
-                del interned[layout.shape, layout.dtype, layout.strides]
+                del interned[layout.shape, layout.dtype, layout.strides, type(layout.dtype)]
             else:
                 by_age.append(layout)
     return 0
@@ -169,6 +169,10 @@ cdef int note_arrangement(Layout layout) except -1:
 cdef list recent_layouts = [None] * RECENT_LAYOUTS  # Found without making a tuple for a key.
 
 
+cdef inline bint is_same_dtype(one, other) except -1:
+    return one is other or (type(one) is type(other) and one == other)
+
+
 cdef Layout layout_with(dtype, Py_ssize_t ndim, Py_ssize_t *lengths, Py_ssize_t *steps):
     cdef size_t place = <size_t><PyObject *>dtype >> 4
     cdef Py_ssize_t axis
@@ -176,7 +180,7 @@ cdef Layout layout_with(dtype, Py_ssize_t ndim, Py_ssize_t *lengths, Py_ssize_t 
         place = (place * 31 + <size_t>lengths[axis]) * 31 + <size_t>steps[axis]
     place %= <size_t>RECENT_LAYOUTS
     cdef Layout found = <Layout>recent_layouts[place]
-    if found is not None and found.ndim == ndim and (found.dtype is dtype or found.dtype == dtype):
+    if found is not None and found.ndim == ndim and is_same_dtype(found.dtype, dtype):
         for axis in range(ndim):
             if found.lengths[axis] != lengths[axis]:
                 break

@@ -309,3 +309,10 @@ async def test_a_freed_part_is_reused_while_its_neighbour_is_still_in_use(device
     first.free()
     assert device.empty(4 * KIB, "uint8").lease.block is freed
     hold.release()
+
+
+async def test_a_buffer_keeps_its_own_dtype_of_two_that_are_equal():
+    async with ms.open_device() as device:
+        for kind in (np.longlong, np.long, np.longlong):
+            x = device.default_stream.upload(np.zeros((7, 11), kind))
+            assert x.dtype.type is x[1:, ::2].dtype.type is (await x.numpy()).dtype.type is kind
