@@ -82,12 +82,16 @@ cpdef Layout layout_of(tuple shape, dtype, tuple strides=None):
         if strides is not None and not is_empty and length > 1 and strides[axis] != packed:
             own[axis], contiguous = strides[axis], False
         packed *= length or 1
-    key = shape, dtype, tuple(own), type(dtype)  # `long` equals `longlong`, but its scalars don't.
+    return interned_layout(shape, dtype, tuple(own), contiguous)
+
+
+cdef Layout interned_layout(tuple shape, dtype, tuple strides, bint contiguous):
+    key = shape, dtype, strides, type(dtype)  # `long` equals `longlong`, but its scalars don't.
     acquire_interning()
     try:
         found = interned.get(key)
         if found is None:
-            made = new_layout(shape, dtype, key[2], contiguous)
+            made = new_layout(shape, dtype, strides, contiguous)
             found = interned.setdefault(key, made)
             if found is made:
                 by_age.append(made)
@@ -102,12 +106,13 @@ cdef int sweep_layouts() except -1:
     cdef Py_ssize_t least = max(<Py_ssize_t>SPARE_LAYOUTS, len(interned) - 2)
     cdef Layout layout
     for _ in range(16):
-        if len(interned) > least:
-            layout = by_age.popleft()
-            if Py_REFCNT(<PyObject *>layout) == 2:
-                del interned[layout.shape, layout.dtype, layout.strides, type(layout.dtype)]
-            else:
-                by_age.append(layout)
+        if len(interned) <= least:
+            break
+        layout = by_age.popleft()
+        if Py_REFCNT(<PyObject *>layout) == 2:
+            del interned[layout.shape, layout.dtype, layout.strides, type(layout.dtype)]
+        else:
+            by_age.append(layout)
     return 0
 
 
@@ -188,11 +193,29 @@ cdef Layout layout_with(dtype, Py_ssize_t ndim, Py_ssize_t *lengths, Py_ssize_t 
                 break
         else:
             return found
-    shape = tuple([lengths[axis] for axis in range(ndim)])
-    found = layout_of(shape, dtype, tuple([steps[axis] for axis in range(ndim)]))
+    found = find_layout(dtype, ndim, lengths, steps)
     if found.is_inline:
         recent_layouts[place] = found
     return found
+
+
+cdef Layout find_layout(dtype, Py_ssize_t ndim, Py_ssize_t *lengths, Py_ssize_t *steps):
+    """`layout_of`, for lengths that are those of an inline layout, or shorter."""
+    cdef Py_ssize_t own[2 * INLINE_AXES]
+    cdef Py_ssize_t axis, packed = dtype.itemsize
+    cdef bint contiguous = True, is_empty = False
+    for axis in range(ndim):
+        is_empty |= lengths[axis] == 0
+    for axis in reversed(range(ndim)):
+        own[axis] = packed if is_empty or lengths[axis] == 1 else steps[axis]
+        contiguous &= own[axis] == packed
+        packed *= lengths[axis] or 1
+    return interned_layout(as_tuple(lengths, ndim), dtype, as_tuple(own, ndim), contiguous)
+
+
+cdef inline tuple as_tuple(Py_ssize_t *numbers, Py_ssize_t count):
+    cdef Py_ssize_t at
+    return (numbers[0],) if count == 1 else tuple([numbers[at] for at in range(count)])
 
 
 cdef Layout packed_layout(dtype, Py_ssize_t ndim, Py_ssize_t *lengths):
