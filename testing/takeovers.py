@@ -3,11 +3,14 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from millstream.base.contexts import bracket
 
 T = TypeVar("T")
+
+_MISSING = object()
+_REPLACED = "_millstream_replaced"
 
 
 class Takeover(Generic[T]):
@@ -40,3 +43,29 @@ class Takeover(Generic[T]):
             if thread == threading.get_ident() or has_this_thread():
                 return owner if os.getpid() == self._process else None
         return None
+
+
+class Patches:
+    """Wraps attributes of modules and classes, and puts them back."""
+
+    def __init__(self) -> None:
+        self._originals: list[tuple[object, str, object]] = []
+
+    def wrap(self, owner: object, name: str, wrapper_of: Callable[[Any], Any]) -> None:
+        # A test that patches it during a run puts our wrapper back afterwards.
+        held = getattr(owner, name)
+        if type(left := getattr(held, _REPLACED, None)) is tuple and left[0] is held:
+            _put(owner, name, left[1])
+        original = vars(owner).get(name, _MISSING)
+        wrapper = wrapper_of(getattr(owner, name))
+        setattr(wrapper, _REPLACED, (wrapper, original))  # `functools.wraps` may copy this.
+        self._originals.append((owner, name, original))
+        setattr(owner, name, wrapper)
+
+    def restore(self) -> None:
+        while self._originals:
+            _put(*self._originals.pop())
+
+
+def _put(owner: object, name: str, value: object) -> None:
+    delattr(owner, name) if value is _MISSING else setattr(owner, name, value)

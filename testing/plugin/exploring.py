@@ -64,9 +64,23 @@ def run(item: pytest.Function, run_as_usual: Callable[[], None]) -> None:
             return
         except UsageError as refusal:
             reasons.append(str(refusal).partition("\n")[0])
+        except ScheduleFailure as failure:
+            if failure.run > 1 or not _was_refused(failure):
+                raise
+            reasons.insert(0, "It connects to a server that is outside the run.")
+            break
     item.stash[summary.NOT_EXPLORED] = reasons[0]
     program.set_up_as_usual()
     run_as_usual()
+
+
+def _was_refused(error: BaseException | None, depth: int = 20) -> bool:
+    """Whether a connection that was refused lies behind it."""
+    return depth > 0 and any(
+        isinstance(each, ConnectionRefusedError)
+        or _was_refused(each.__cause__ or each.__context__, depth - 1)
+        for each in leaves(error)
+    )
 
 
 def _loop_of(item: pytest.Function) -> str | None:

@@ -59,6 +59,7 @@ class _Clocks:
         self._home = threading.get_ident()
         self._clocks = {name: _Clock(origin) for name, origin in _ORIGINS.items()}
         self._blocked = 0.0  # The seconds for which `time.sleep` has held up the loop's thread.
+        self._began, self._real = time.monotonic(), 0.0
 
     def stand_in(self, name: str, owner: Any) -> Callable[..., object]:
         if name == "sleep":
@@ -72,7 +73,9 @@ class _Clocks:
         return functools.partial(self._read, name)
 
     def _read(self, name: str) -> float:
-        return self._clocks[name].read(self._director.seconds + self._blocked)
+        if self._director.waited_outside:  # What it waited for has taken real time.
+            self._real = time.monotonic() - self._began
+        return self._clocks[name].read(self._director.seconds + self._blocked + self._real)
 
     def _sleep(self, seconds: float) -> None:
         if 0 <= seconds < math.inf and self._loop.sleep(seconds):

@@ -4,8 +4,9 @@ A replay can take the steps that failed and yet pass, since the program may depe
 hash seed or what an earlier run left. So a failure's schedule holds a digest of the program's code.
 
 It covers what can be reached by name from the program's function, outside installed packages: other
-functions, classes, flags and plain arguments. It leaves out whatever a run might change. A change
-that it misses costs only a `ReplayDiverged`, whereas one that it imagined would let a replay pass.
+functions, classes, flags, and the numbers of a `partial`. It leaves out whatever a run might
+change. A change that it misses costs only a `ReplayDiverged`, whereas one that it imagined would
+let a replay pass.
 """
 
 import contextlib
@@ -77,16 +78,15 @@ def _used_by(function: FunctionType) -> _Named:
         yield from ((name, each) for name, each in named.items() if type(each) is FunctionType)
         return
     yield "", code
-    yield from ((str(at), each) for at, each in enumerate(function.__defaults__ or ()))
-    yield from (function.__kwdefaults__ or {}).items()
-    yield from named.items()
+    named |= {str(at): each for at, each in enumerate(function.__defaults__ or ())}
+    named |= function.__kwdefaults__ or {}
+    yield from ((name, each) for name, each in named.items() if not _is_number(each))
     names = set(_names(code))
     spaces = [function.__globals__]
     for space in spaces:
         for name in names & space.keys():
             each = space[name]
-            # A module's numbers and strings may have been computed as it was loaded.
-            if type(each) is bool or not _is_plain(each):
+            if not _is_number(each):
                 yield name, each
             if type(each) is ModuleType and _is_own(each):
                 spaces += [] if any(vars(each) is other for other in spaces) else [vars(each)]
@@ -109,9 +109,14 @@ def _is_foreign(space: dict[str, Any]) -> bool:
     return is_known or is_installed(str(space.get("__file__")))
 
 
-def _is_plain(value: Any) -> bool:
-    """Other strings, such as paths, tend to differ between processes."""
-    return type(value) in (bool, int, float) or (type(value) is str and value.isidentifier())
+def _is_plain(value: object) -> bool:
+    """A string may be a path, or have come out of a set, and so differ between processes."""
+    return type(value) in (bool, int, float)
+
+
+def _is_number(value: object) -> bool:
+    """One that a function finds around it may have been computed, from an address say."""
+    return type(value) in (int, float)
 
 
 def _fact(name: str, value: object) -> str | None:

@@ -138,3 +138,12 @@ def test_a_run_inside_a_run_has_a_clock_of_its_own(loop):
         return ms.testing.simulate(inner, loop=loop).result, time.monotonic()
 
     assert ms.testing.simulate(outer, loop=loop).result == pytest.approx((5, YEAR), abs=1e-3)
+
+
+def test_time_that_a_thread_has_slept_has_passed(loop):
+    async def program():
+        start = time.monotonic()
+        await anyio.to_thread.run_sync(time.sleep, 0.05)
+        assert time.monotonic() - start >= 0.05
+
+    ms.testing.explore(program, loop=loop, runs=1)

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import multiprocessing
 import os
 import socket
+import socketserver
 import tempfile
 import urllib.request
 
@@ -255,3 +257,38 @@ def test_a_socket_that_blocks_the_loop_for_ever_is_a_deadlock():
     served = []
     assert isinstance(failure_of(program, loop="asyncio").__cause__, ms.DeadlockError)
     assert served
+
+
+def test_multiprocessing_reaches_its_own_processes():
+    async def program():
+        with multiprocessing.get_context("spawn").Manager() as manager:
+            return len(manager.list("abc"))
+
+    assert run_once(program) == 3
+
+
+def test_a_server_that_selects_on_a_thread_is_refused():
+    async def program():
+        with socketserver.TCPServer((HERE, 0), socketserver.BaseRequestHandler) as server:
+            await asyncio.to_thread(server.serve_forever)
+
+    with pytest.raises(ms.UsageError, match="can't wait in a selector"):
+        run_once(program)
+
+
+def test_a_tests_own_patch_answers_and_leaves_none_of_ours_to_pile_up(monkeypatch):
+    real = socket.getaddrinfo
+
+    async def resolves():
+        return socket.getaddrinfo("localhost", 80)
+
+    async def patches():
+        patch.setattr(socket, "getaddrinfo", None)
+
+    for _ in range(2):
+        with monkeypatch.context() as patch:
+            run_once(patches)
+    run_once(resolves)
+    assert socket.getaddrinfo is real
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args: "faked")
+    assert run_once(resolves) == "faked"

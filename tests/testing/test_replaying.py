@@ -131,3 +131,16 @@ def test_a_replay_under_another_hash_seed_does_not_pass(tmp_path):
     for seed in itertools.takewhile(lambda _: len(seeds) < 2, itertools.count()):
         seeds[output(seed, "-Sc", "print(next(iter({'ant', 'bee'})))")] = seed
     assert output(seeds["ant"], script, output(seeds["bee"], script)) == "ReplayDiverged"
+
+
+@pytest.mark.parametrize("values", [("ant", "bee"), (1, 2)])
+def test_a_value_in_a_closure_may_have_come_by_chance_and_is_no_mend(values):
+    def program_with(value):
+        async def program():
+            assert value != values[0]
+
+        return program
+
+    schedule = failure_of(program_with(values[0])).schedule
+    with pytest.raises(ms.testing.ReplayDiverged):
+        replay(program_with(values[1]), schedule)

@@ -436,3 +436,24 @@ def test_a_thread_that_outlives_the_run_goes_on_by_itself():
     assert answers.get(timeout=30) == "later"
     thread.join()
     assert (threading.Thread.start, sys.getprofile()) == before
+
+
+def test_a_failed_run_unwinds_a_thread_that_polls():
+    threads, stop = [], threading.Event()
+
+    def poll():
+        while not stop.wait(0.1):
+            pass
+
+    async def program():
+        threads.append(threading.Thread(target=poll, daemon=False))
+        threads[-1].start()
+        await asyncio.sleep(0.35)
+        raise KeyError
+
+    failure_of(program)
+    for thread in threads:
+        thread.join(10)
+    alive = [thread for thread in threads if thread.is_alive()]
+    stop.set()
+    assert not alive

@@ -131,7 +131,7 @@ def test_every_test_is_explored_with_fixtures_of_each_runs_own(project, setting)
 
 
 CASES = """
-import asyncio, sys, threading, unittest, pytest, trio, millstream as ms
+import asyncio, socket, sys, threading, unittest, pytest, trio, millstream as ms
 events = []
 
 async def race():
@@ -196,6 +196,11 @@ async def test_steers_the_clock(mock_clock, nursery):
 class TestProcess(unittest.IsolatedAsyncioTestCase):
     async def test_starts_one(self):
         await (await asyncio.create_subprocess_exec(sys.executable, "-ISc", "")).wait()
+
+    async def test_uses_a_real_server(self):
+        (await asyncio.open_connection(*LISTENER.getsockname()))[1].close()
+
+LISTENER = socket.create_server(("127.0.0.1", 0))
 """
 
 
@@ -211,7 +216,8 @@ def test_cases_are_explored_and_the_summary_tells_what_was_not_even_under_xdist(
         ("PASSED", "one_order"),
         ("PASSED", "steers_the_clock"),
         ("PASSED", "starts_one"),
+        ("PASSED", "uses_a_real_server"),
     ], output
     assert "test_c_order_bug --millstream-replay=" in output
     assert re.search(r"1 test had only one order =+\ntest_it.py::test_one_order\nNothing", output)
-    assert re.search(r"2 tests ran once, unexplored =+\n.*'mock_clock'.*\n.*subprocess", output)
+    assert re.search(r"3 tests ran once.*\n.*'mock_clock'.*\n.*subprocess.*\n.*outside the", output)

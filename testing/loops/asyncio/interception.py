@@ -21,7 +21,7 @@ from millstream.testing.loops.asyncio.lockstep import Lockstep
 from millstream.testing.loops.asyncio.pools import Pools
 from millstream.testing.loops.protocol import Abandoned
 from millstream.testing.places import is_plumbing, package
-from millstream.testing.takeovers import Takeover
+from millstream.testing.takeovers import Patches, Takeover
 
 # The threads that these start serve a pool, a process or another loop, and are left to themselves.
 _MACHINERY = ("anyio", "concurrent", "millstream", "multiprocessing", "subprocess", "trio")
@@ -165,7 +165,7 @@ def _method(stand_in: Callable[..., object], real: Callable[..., object]) -> Cal
     return method
 
 
-_originals: list[tuple[type, str, object]] = []
+_patches = Patches()
 
 
 def _patch() -> None:
@@ -180,14 +180,12 @@ def _patch() -> None:
     for pool in (ThreadPoolExecutor, concurrent.futures.ProcessPoolExecutor):
         stand_ins += (pool, "submit", _submit), (pool, "shutdown", _shutdown)
     for owner, name, stand_in in stand_ins:
-        _originals.append((owner, name, real := getattr(owner, name)))
-        setattr(owner, name, _method(stand_in, real))
+        _patches.wrap(owner, name, functools.partial(_method, stand_in))
 
 
 def _restore() -> None:
     blocking.restore()
-    while _originals:
-        setattr(*_originals.pop())
+    _patches.restore()
 
 
 _takeover = Takeover[_Run](_patch, _restore)

@@ -252,7 +252,7 @@ class Lockstep:
         for runner in self.runners:
             wait, thread = runner.wait, runner.thread
             # What would have ended its wait has failed, and it would keep Python from exiting.
-            if self.director.error and wait and wait.due(0) == math.inf:
+            if self.director.error and wait and not wait.is_over():
                 runner.doomed = runner.is_call or not (thread and thread.daemon)
             runner.set_free()
 

@@ -105,6 +105,7 @@ def _read(thread: threading.Thread, name: str) -> bytes:
 
 def _stacks(threads: list[threading.Thread]) -> dict[threading.Thread, _Stack]:
     frames = sys._current_frames() if threads else {}
+    frames.pop(threading.get_ident(), None)  # Or this frame and all the others would be a cycle.
     return {thread: _stack(frames.get(thread.ident or 0)) for thread in threads}
 
 

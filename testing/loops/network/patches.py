@@ -11,14 +11,13 @@ from millstream.testing.loops.network import addresses
 from millstream.testing.loops.network.sockets import MemorySocket
 from millstream.testing.loops.network.switchboard import Switchboard
 from millstream.testing.places import package
-from millstream.testing.takeovers import Takeover
+from millstream.testing.takeovers import Patches, Takeover
 
 _UNIX = getattr(socket, "AF_UNIX", socket.AF_INET)
 _FAMILIES = (socket.AF_INET, socket.AF_INET6, _UNIX)
 _KIND = 0xF  # The bits of a socket's type that aren't flags.
 # These make pairs to wake a real loop, or to talk to a process.
 _KEEP_REAL_PAIRS = sys.stdlib_module_names | {"millstream", "trio"}
-_MISSING = object()
 
 _Board = Callable[[], Switchboard]  # Most runs never need theirs.
 
@@ -28,24 +27,23 @@ def _takeover(*patches: tuple[Any, str, Callable[..., Any]]) -> Takeover[_Board]
 
     That gets the run's switchboard and the call's arguments, and may return `NotImplemented`.
     """
-    originals: list[tuple[Any, str, object]] = []
+    made = Patches()
 
     def patch() -> None:
         for owner, name, stand_in in patches:
-            originals.append((owner, name, vars(owner).get(name, _MISSING)))
-            setattr(owner, name, functools.partial(call, stand_in, getattr(owner, name)))
+            made.wrap(owner, name, functools.partial(wrapper_of, stand_in))
+
+    def wrapper_of(stand_in: Callable[..., Any], real: Any) -> Callable[..., Any]:
+        return functools.partial(call, stand_in, real)
 
     def call(stand_in: Callable[..., Any], real: Any, /, *args: object, **kwargs: object) -> Any:
         board = takeover.owner()
-        result = NotImplemented if board is None else stand_in(board, *args, **kwargs)
+        # A test's own fake of a function is left to answer.
+        is_fake = getattr(real, "__module__", None) != "socket" and type(real) is not type(len)
+        result = NotImplemented if board is None or is_fake else stand_in(board, *args, **kwargs)
         return real(*args, **kwargs) if result is NotImplemented else result
 
-    def restore() -> None:
-        while originals:
-            owner, name, original = originals.pop()
-            delattr(owner, name) if original is _MISSING else setattr(owner, name, original)
-
-    takeover = Takeover[_Board](patch, restore)
+    takeover = Takeover[_Board](patch, made.restore)
     return takeover
 
 
@@ -55,6 +53,8 @@ def _socket(board: _Board, cls: type, /, *args: Any, **kwargs: Any) -> object:
     family, kind = given.get("family", socket.AF_INET), given.get("type", socket.SOCK_STREAM)
     is_stream = family in _FAMILIES and kind & _KIND == socket.SOCK_STREAM
     if cls is not socket.socket or "fileno" in given or not is_stream:
+        return NotImplemented
+    if package(sys._getframe(2)) == "multiprocessing":  # Its peer is another process.
         return NotImplemented
     return MemorySocket(board(), family, given.get("proto", 0))
 

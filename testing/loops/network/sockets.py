@@ -5,6 +5,7 @@ import functools
 import os
 import socket
 import struct
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from millstream.testing.loops.network.addresses import ANY, LOOPBACK, Address
 from millstream.testing.loops.network.links import Link
 from millstream.testing.loops.network.readiness import Descriptor
 from millstream.testing.loops.network.switchboard import Switchboard, refuse
+from millstream.testing.places import package
 
 _BUFFER = 256 << 10  # For sending, and as much again for receiving.
 _AT_ONCE = struct.pack("ii", 1, 0)  # As `SO_LINGER`, it has a close reset the connection.
@@ -81,6 +83,9 @@ class MemorySocket(socket.socket):
         return EVENT_READ * bool(incoming.unread or incoming.ended) | EVENT_WRITE * bool(can_write)
 
     def fileno(self) -> int:
+        if threading.get_ident() != self._board.home and _is_for_a_selector():
+            problem = "A thread can't wait in a selector for a socket in memory."
+            refuse(self._board.director, problem, "Serve on the loop, as start_server does.")
         if self._number >= 0:
             self._descriptor.show(bool(self.events() & EVENT_READ))
         return self._number
@@ -311,9 +316,9 @@ class MemorySocket(socket.socket):
         """The base class calls this once the socket, and each file made of it, is closed."""
         if self._number < 0:
             return
-        self._board.remove(self._number)
+        number, self._number = self._number, -1  # First, so that Ctrl-C can't have it closed twice.
+        self._board.remove(number)
         self._descriptor.close()
-        self._number = -1
         self.stir()
         for waiting in self._backlog or ():
             waiting.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _AT_ONCE)
@@ -323,6 +328,12 @@ class MemorySocket(socket.socket):
             if not (incoming.broken or incoming.back.deserted):
                 abruptly = incoming.unread or self._has(socket.SO_LINGER) == _AT_ONCE
                 incoming.back.end("reset" if abruptly else "close")
+
+
+def _is_for_a_selector() -> bool:
+    """Whether one has asked for the descriptor, of the socket or of a server that has it."""
+    caller = sys._getframe(2)
+    return "selectors" in (package(caller), caller.f_back and package(caller.f_back))
 
 
 def _error(number: int) -> OSError:
