@@ -29,6 +29,8 @@ MODULES = {
 }
 DIRECTIVES = {"auto_pickle": False, "freethreading_compatible": True, "language_level": 3}
 FLAGS = ["-O2", "-g0", "-fno-strict-aliasing", "-Werror=incompatible-pointer-types"]
+if sys.platform == "linux":  # A launch makes dozens of short calls into the interpreter.
+    FLAGS += ["-fno-plt"]
 LOOP_FLAGS = ["-O3"]  # The casts are to be vectorized.
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
 

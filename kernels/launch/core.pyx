@@ -216,6 +216,7 @@ cpdef start(
     context.engine.check_submitter()
     if binding.check is not None:
         binding.check(*(operands if kernel.pure else arrays_of(operands)))
+    cdef bint is_new = made is None
     if made is None and binding.several:
         made = allocate(stream, binding.outputs, site, kernel.scalars)
     elif made is None and binding.outputs:
@@ -228,7 +229,7 @@ cpdef start(
     )
     error = None
     cdef bint is_direct = is_quick and call is None and outcome is None
-    if is_direct and needs_no_task(kernel, context, operands, made):
+    if is_direct and needs_no_task(kernel, context, operands, made, is_new):
         try:
             run_at_once(binding, stream, operands, <View>made, &sketch if is_laid else NULL)
             return made
@@ -342,14 +343,18 @@ cdef segments_of(tuple operands, View out):
     return found
 
 
-cdef bint needs_no_task(Launcher kernel, BaseContext context, tuple operands, out) except -1:
+cdef bint needs_no_task(
+    Launcher kernel, BaseContext context, tuple operands, out, bint is_new
+) except -1:
     """Whether it would run to its end inside its submit, with nothing else to notice."""
     if not (kernel.pure and context.engine.is_quiet()):
         return False
     for operand in operands:
         if is_view(operand) and (<View>operand).lease.storage.marks:
             return False
-    return not ((<View>out).lease.storage.marks or context.dependents.may_lie_in(<View>out))
+    if (<View>out).lease.storage.marks:
+        return False
+    return is_new or not context.dependents.may_lie_in(<View>out)
 
 
 cdef int run_at_once(
