@@ -4,7 +4,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from millstream.streams.engine.core import Gate
 
 defined: "weakref.WeakValueDictionary[str, Definition]" = weakref.WeakValueDictionary()
 """The latest kernel of each name."""
+
+Resolved: TypeAlias = tuple["Definition", tuple[Any, ...], Any, dict[str, Any]]
+"""A kernel, its operands, its output or the layout of a new one, and its attributes."""
 
 
 class Definition(Launcher):
@@ -78,6 +81,9 @@ class Definition(Launcher):
         if named is not None and out is not None:
             raise UsageError(f"{self.name!r} was given its output twice. Leave out= out.")
         return tuple(operands), out if named is None else named, dict(attributes)
+
+    def resolve(self, args: Sequence[object], out: object, keywords: dict[str, Any]) -> Resolved:
+        return self, *self.normalize(args, out, keywords)
 
     def check_call(self, operands: int, attributes: Mapping[str, object]) -> None:
         """Raise at submit if the kernel's own function could never take these arguments."""

@@ -31,7 +31,7 @@ from millstream.streams.task import Task
 Function = TypeVar("Function", bound=Callable[..., Any])
 DTypes = DTypeLike | Iterable[DTypeLike | tuple[DTypeLike, ...]]
 
-_NATIVE_FIELDS = ("arguments", "arity", "elementwise", "plain", "pure", "scalars", "token")
+_NATIVE_FIELDS = ("arguments", "arity", "elementwise", "plain", "pure", "scalars", "token", "view")
 
 
 class Kernel(Definition, Launchable, metaclass=Public):
@@ -164,6 +164,8 @@ class Kernel(Definition, Launchable, metaclass=Public):
     ) -> Prepared:
         """Plan a launch now, and hold the plan. A `Spec` can stand for a contiguous operand."""
         return Prepared(self, stream, args, out, attributes)
+
+    _stream_for = staticmethod(stream_for)
 
     def _request(
         self,

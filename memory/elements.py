@@ -52,7 +52,7 @@ class Elements(View):
         """`self[key] = values`, for any key."""
         basic = views.basic_key(key)
         if basic is None:
-            self.op("setitem")(self, key, values)
+            self.op("_assign")(self, key, values)
             return
         target = self.derive(views.indexing(basic), self.outline(views.axes_added(basic)))
         # `x[key] += y` has changed the view in place by the time that Python assigns it back.

@@ -105,11 +105,19 @@ class PlanIndex:
         """A new binding for this key, if its family has one."""
 
 class Launcher(Operator):
-    """The two ways to launch a kernel. A subclass has `normalize` and `_request`."""
+    """The two ways to launch a kernel. A subclass has `resolve`, `_stream_for` and `_request`."""
 
     token: object  # Stands for it in plan keys, until its implementations change.
     arguments: Callable[..., tuple[Sequence[Any], dict[str, Any]]] | None
-    spellings: dict[Hashable, Any] | None  # What `arguments` has made of earlier calls.
+    spellings: dict[Hashable, Any] | None
+    """What `resolve` has made of earlier calls, if that may be remembered.
+
+    It then goes only by a buffer's dtype and number of axes, and by whether it is a scalar, empty
+    or in C order. With `reads_lengths`, it may go by all of the layout.
+    """
+    reads_lengths: bool
+    view: Callable[..., Buffer | None] | None
+    """Gives what a call with no `out=` returns in place of a launch's output, or else None."""
     elementwise: bool
     plain: bool  # Whether a launch needs nothing but a cached plan and its one output.
     pure: bool  # Whether it is known only to compute its outputs, and to keep no array.

@@ -9,6 +9,7 @@ cimport cython
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.math cimport signbit
 
 from millstream.base.native cimport caller, enter, inside, leave, lock, raise_held, unlock
 from millstream.kernels.loops.machine cimport (
@@ -46,15 +47,15 @@ cdef object Buffer = PublicBuffer, Task = PublicTask
 cdef enum:
     AT_ONCE_NS = 10_000  # Loops that take less are run inside their submit, on an idle device.
     TILE_ELEMENTS = 16 << 10
-    MOST_SPELLINGS = 256
 
 include "bindings.pxi"
+include "spellings.pxi"
 
 
 cdef class Launcher(Operator):
-    cdef public object token, arguments
+    cdef public object token, arguments, view
     cdef public dict spellings
-    cdef public bint plain, pure, elementwise, scalars
+    cdef public bint plain, pure, elementwise, scalars, reads_lengths
     cdef tuple assigning  # The dtype that `assign` last had, and the options for it.
 
     def __call__(self, /, *args, out=None, stream=None, **attributes):
@@ -83,58 +84,43 @@ cdef class Launcher(Operator):
         self, tuple args, out, stream, dict attributes, site, PlanIndex plans, Outcome task
     ):
         """Returns the output, or the task if it is given one to fill in."""
+        cdef Launcher kernel = self
+        cdef Resolved call
+        cdef list buffers
         options = None
         if self.arguments is not None and (attributes or len(args) != self.arity):
-            args, out, attributes, options = self.respell(args, out, attributes or {})
+            buffers = []
+            call = resolved(self, args, out, attributes or {}, buffers)
+            # A buffer that is no operand still says which device is meant.
+            if call.kernel is not self or type(call.out) is Layout:
+                stream = self.choose_stream(stream, buffers, args, attributes or {}, out)
+            kernel, args, out = call.kernel, call.operands, call.out
+            attributes, options = call.attributes, call.options
+            if type(out) is Layout:
+                out = allocate_for(stream, out, site)
         elif attributes:
             options = options_of(attributes)
+        if kernel.view is not None and out is None and task is None:
+            first = args[0].out if isinstance(args[0], Task) else args[0]
+            if is_view(first):
+                view = kernel.view(first, *args[1:], **(attributes or {}))
+                if view is not None:
+                    return view
         made = None
         if options is not False:
-            made = relaunch(self, args, out, stream, options, site, plans, task)
+            made = relaunch(kernel, args, out, stream, options, site, plans, task)
         if made is not None:
             return made if task is None else task.with_outputs(Task, made)
-        requested = self._request(args, out, stream, attributes or {}, site, plans)
+        requested = kernel._request(args, out, stream, attributes or {}, site, plans)
         return requested.out if task is None else requested
 
-    cdef tuple respell(self, tuple args, out, dict keywords):
-        """The operands, the output, the attributes and their options."""
-        spelling = None if self.spellings is None else spelling_of(args, keywords)
-        known = None if spelling is None else self.spellings.get(spelling)
-        buffers = None if spelling is None else tuple([each for each in args if is_view(each)])
-        if known is not None:
-            return buffers, out, known[0], known[1]
-        operands, named, attributes = self.normalize(args, out, keywords)
-        options = options_of(attributes) if attributes else None
-        if spelling is not None and named is out and [*map(id, operands)] == [*map(id, buffers)]:
-            if len(self.spellings) >= MOST_SPELLINGS:
-                self.spellings.clear()
-            self.spellings[spelling] = attributes, options
-        return operands, named, attributes, options
-
-
-cdef tuple spelling_of(tuple args, dict keywords):
-    """A key for all of a call but its buffers. None unless the rest is simple."""
-    cdef list items = []
-    for each in args:
-        if is_view(each):
-            items.append(Ellipsis)
-        elif not spell(items, each):
-            return None
-    for name, each in keywords.items():
-        items += (Ellipsis, name)
-        if not spell(items, each):
-            return None
-    return tuple(items)
-
-
-cdef bint spell(list items, value) except -1:
-    kind = type(value)
-    items += (kind, value)
-    if kind is tuple:
-        return all([type(each) is int for each in value])
-    return value is None or kind is int or kind is bool or kind is str or kind is type or (
-        isinstance(value, np.dtype) and value.isbuiltin == 1
-    )
+    cdef BaseStream choose_stream(self, given, list buffers, tuple args, dict keywords, out):
+        if isinstance(given, BaseStream):
+            return given
+        owner = (<View>buffers[0]).lease.owner if buffers and given is None else None
+        if owner is None:
+            return self._stream_for(given, *args, *keywords.values(), out)
+        return BaseContext.current_stream(owner)
 
 
 cdef options_of(dict attributes):
@@ -268,6 +254,14 @@ cpdef start(
     if is_direct and is_laid:
         let_catch_up(context.engine, stream.lane)
     return made
+
+
+cdef allocate_for(BaseStream stream, Layout layout, site):
+    """An output whose layout the op has chosen, where its plan doesn't."""
+    stream.context.engine.check_submitter()
+    if stream.context.sink is None:
+        return allocate_one(stream, layout, site, False)
+    return stream.context.sink.allocate(stream.context, layout, site)
 
 
 cdef tuple allocate(BaseStream stream, tuple layouts, site, bint scalars):

@@ -261,14 +261,21 @@ cdef int raise_pending() except -1:
     return -1 if PyErr_Occurred() else 0
 
 
+cdef out_of_range(Nest *nest, char *index):
+    return out_of_bounds((<Py_ssize_t *>index)[0], nest.rows, nest.indexed_axis)
+
+
 cdef int run_sketch(Sketch *sketch) except -1:
     """At once, with the GIL. Its places are absolute."""
     cdef int at, errors
+    cdef char *index
     ms_take_errors()
     for at in range(sketch.count):
-        perform(&sketch.nests[at], NULL)
+        index = perform(&sketch.nests[at], NULL)
         errors = ms_take_errors()
         raise_pending()
+        if index:
+            raise out_of_range(&sketch.nests[at], index)
         if errors and sketch.nests[at].name:
             give_errors(<bytes>sketch.nests[at].name, errors)
     return 0

@@ -291,6 +291,20 @@ cdef class Indexed(Recipe):
 
     def __init__(self, Loop loop, int axis, bint scatters):
         self.loop, self.axis, self.scatters = loop, axis, scatters
+        self.is_eager = not scatters
+
+    cdef Layout infer(self, tuple forms, Layout out, dtype):
+        cdef Layout table = <Layout>forms[3], ids = <Layout>forms[4]
+        cdef Py_ssize_t lengths[MOST_AXES]
+        cdef Py_ssize_t axis, ndim = table.ndim - 1 + ids.ndim
+        if not (table.is_inline and ids.is_inline and ndim <= MOST_AXES):
+            return None
+        for axis in range(table.ndim):
+            if axis != self.axis:
+                lengths[axis if axis < self.axis else axis - 1 + ids.ndim] = table.lengths[axis]
+        for axis in range(ids.ndim):
+            lengths[self.axis + axis] = ids.lengths[axis]
+        return packed_result(out, dtype, ndim, lengths)
 
     cdef bint lay(self, tuple operands, Sketch *sketch) except -1:
         cdef Place *ids = &sketch.places[1]

@@ -222,7 +222,7 @@ cdef int complain(Routine routine, Nest *nest, int errors, char *index) except -
     try:
         raise_pending()
         if index:
-            raise out_of_bounds((<Py_ssize_t *>index)[0], nest.rows, nest.indexed_axis)
+            raise out_of_range(nest, index)
         if nest.owner < 0:
             report_errors(<bytes>nest.name, errors)
         else:

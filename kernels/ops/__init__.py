@@ -2,7 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-from millstream.kernels.ops import docstrings, numeric, operators, protocols, recipes, renewals
+from millstream.kernels.ops import (
+    docstrings,
+    index,
+    numeric,
+    operators,
+    protocols,
+    recipes,
+    renewals,
+)
 from millstream.kernels.ops import fft as fft
 from millstream.kernels.ops import linalg as linalg
 from millstream.kernels.ops.activations import *  # noqa: F403
@@ -32,9 +40,10 @@ _ops: dict[str, Any] = {
 _array_ufunc = protocols.Ufuncs(_ops).call
 _array_function = protocols.Functions(_ops).call
 _by_numpys = protocols.as_they_are(_ops)
+_assign = index.assign
 _power = operators.power
 of_scalars = operators.OF_SCALARS
-_imag = numeric.imag.launch
+_imag = numeric.imag.copying
 _follow_reshape = renewals.reshape
 _follow_astype = renewals.astype
 _follow_if_real = renewals.if_real

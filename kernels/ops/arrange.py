@@ -86,7 +86,11 @@ def _pad(array: Any, pad_width: Any, **options: Any) -> Any:
     return np.pad(array, pad_width, **given)
 
 
-@computed(_pad, trial={"pad_width": 0}, scalars=False)
+def _padded(array: Any, **options: Any) -> Any:
+    return np.pad(array, 1)
+
+
+@computed(_pad, trial={"pad_width": 0}, model=_padded, scalars=False)
 def pad(
     array: Spec,
     pad_width: object,

@@ -7,24 +7,24 @@ import attrs
 import numpy as np
 
 from millstream.base.errors import DTypeError, MillstreamError
-from millstream.base.sites import Site
+from millstream.base.sites import caller
 from millstream.kernels import axis_order
+from millstream.kernels.definition import Resolved
 from millstream.kernels.kernel import Kernel
 from millstream.kernels.launch.call import stream_for
+from millstream.kernels.launch.core import Launcher
 from millstream.kernels.ops.bfloat16 import infer_widened, needs_widening, plan_widened
 from millstream.kernels.ops.docstrings import Documented
 from millstream.kernels.ops.recipes import UNEVEN
 from millstream.kernels.plans.cache import Plan
 from millstream.memory.buffer import Buffer
 from millstream.memory.spec import Spec
-from millstream.streams.core import BaseStream, Launchable
-from millstream.streams.stream import Stream
-from millstream.streams.task import Task
+from millstream.streams.core import Launchable
 
 Call: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 """An op's operands and attributes, in the one form that its implementations see."""
 
-Route: TypeAlias = tuple["Op[Buffer]", tuple[Any, ...], dict[str, Any]]
+Route: TypeAlias = tuple["Op[Any]", tuple[Any, ...], dict[str, Any]]
 """An op, and the arguments and keywords to call it with."""
 
 # NumPy has other code, with other results, for when their later operands are one number. A piece
@@ -48,24 +48,12 @@ class Viewing(Op[Buffer]):
     Called on a buffer, with no `out=`, it does so too. Submitted, it is a task that makes a copy.
     """
 
-    view: Callable[..., Buffer | None]
-    """Of the operands and attributes. None if NumPy would copy."""
-
-    def __call__(
-        self, /, *args: object, out: object = None, stream: object = None, **keywords: object
-    ) -> Buffer:
-        if out is None:
-            (x, *others), named, attributes = self.normalize(args, out, dict(keywords))
-            x = x.out if isinstance(x, Task) else x
-            viewed = named is None and isinstance(x, Buffer)
-            if viewed and (view := self.view(x, *others, **attributes)) is not None:
-                return view
-        return self.launch(*args, out=out, stream=stream, **keywords)
-
-    def launch(self, /, *args: object, **keywords: object) -> Buffer:
-        return Op.__call__(self, *args, **keywords)
+    def copying(self, /, *args: object, stream: object = None, **keywords: Any) -> Buffer:
+        made: Buffer = self.submit_to(stream_for(stream, *args), args, keywords, caller()).out
+        return made
 
     def views(self, view: Callable[..., Buffer | None]) -> None:
+        """`view` gets the operands and attributes, and returns None if NumPy would copy."""
         self.view = view
 
 
@@ -100,14 +88,13 @@ def op(
     scalars: bool = True,
     can_fail: bool = False,
     casts_out: bool = False,
-    memo: bool = False,
     **options: Any,
 ) -> Callable[[Callable[..., Any]], Op[Any]]:
     """Make an op of a plan step. Operands after the first `required` may be None.
 
     `kind` is its class, which is needed if it doesn't return one buffer. See `Definition` for
-    `model`, `shape`, `scalars`, `can_fail` and `casts_out`. With `memo`, what `arguments` makes of
-    a call is remembered, so it must not look into a buffer.
+    `model`, `shape`, `scalars`, `can_fail` and `casts_out`. If the op is `plain`, what
+    `arguments` makes of a call is remembered, so it must not look at a buffer's lengths.
     """
 
     def make(planner: Callable[..., Any]) -> Op[Any]:
@@ -132,7 +119,7 @@ def op(
         made = kind(title, infer=checked, arguments=arguments, inline=inline, **options)
         made.pure, made.scalars = True, scalars
         made.can_fail, made.casts_out = can_fail, casts_out
-        made.spellings = {} if memo else None
+        made.spellings = {} if made.plain else None
         made.model = model or (axis_order.elementwise if made.elementwise else None)
         made.shape = shape or (infer if made.elementwise else None)
         made.planner(contiguous=contiguous)(
@@ -164,36 +151,33 @@ def _divisible(name: str, planner: Callable[..., Plan]) -> Callable[..., Plan]:
     return plan
 
 
-class Routed(Launchable, Documented):
+class Routed(Launcher, Launchable, Documented):
     """An op that is a launch of another. Its function picks that one, and the arguments for it."""
 
+    arguments: Callable[..., Any]
+    _stream_for = staticmethod(stream_for)
+
     def __init__(self, route: Callable[..., Route]) -> None:
-        self.name = route.__name__
-        self._route = route
+        self.name, self.arguments, self.arity = route.__name__, route, -1
+        self.spellings, self.reads_lengths = {}, True
         self.document(self.name, route.__doc__, route, ["out"])
 
-    def __call__(
-        self, /, *args: object, stream: Stream | None = None, **keywords: object
-    ) -> Buffer:
-        chosen = stream_for(stream, *args, *keywords.values())
-        kernel, args, keywords = self._resolve(args, keywords)
-        return kernel(*args, stream=chosen, **keywords)
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **keywords: Any) -> Buffer: ...
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.arguments,)
 
     def __repr__(self) -> str:
         return f"<Op {self.name!r}>"
 
-    def submit_to(
-        self, stream: BaseStream, args: tuple[object, ...], kwargs: dict[str, Any], site: Site
-    ) -> Task:
-        kernel, args, kwargs = self._resolve(args, kwargs)
-        return kernel.submit_to(stream, args, kwargs, site)
-
-    def _resolve(self, args: tuple[object, ...], keywords: dict[str, Any]) -> Route:
-        out = keywords.pop("out", None)
+    def resolve(self, args: Sequence[object], out: object, keywords: dict[str, Any]) -> Resolved:
         try:
-            kernel, args, keywords = self._route(*args, **keywords)
+            route: Route = self.arguments(*args, **keywords)
         except TypeError as error:
             if isinstance(error, MillstreamError):
                 raise
             raise DTypeError(f"{error}.") from None
-        return kernel, args, {**keywords, "out": out}
+        kernel, args, keywords = route
+        return kernel.resolve(args, keywords.pop("out", out), keywords)

@@ -45,7 +45,7 @@ def computed(
         name = options.pop("name", rule.__name__)
         parameters = _Parameters(name, inspect.signature(rule))
         call, shapes = parameters.calling(function), parameters.calling(rule)
-        options.update(memo=True, arity=parameters.arity)
+        options.update(arity=parameters.arity)
         return by_numpy(
             name, call, parameters, shapes, kind, required=parameters.required, **options
         )
@@ -116,8 +116,7 @@ def by_numpy(
         return Plan(run)
 
     plan.__doc__ = f"`numpy.{name}`."
-    if not options.get("elementwise"):
-        options.setdefault("model", lambda *arrays, **given: function(*arrays, **given | small))
+    options.setdefault("model", lambda *arrays, **given: function(*arrays, **given | small))
     options = {"name": name, "inline": inline, "casting": "same_kind", "can_fail": True, **options}
     return op(arguments, infer, kind, shape=shape, **options)(plan)
 

@@ -67,7 +67,7 @@ def _copied(x: Any, *, order: Any = "K", **others: object) -> Any:
     return np.empty_like(x, order=order)
 
 
-@op(_copy_arguments, lambda x, order="K": x, arity=1, memo=True, model=_copied, **_COPYING)
+@op(_copy_arguments, lambda x, order="K": x, arity=1, model=_copied, **_COPYING)
 def copy(x: Spec, *, out: Spec, order: str = "K") -> Plan:
     """A copy, whose axes lie in memory as those of `x` do, unless `order` says otherwise."""
     return Plan(assign, check=rules.range_check((x, out.dtype)))
@@ -92,7 +92,7 @@ def _contiguous(x: Buffer) -> Buffer | None:
         return x if ndim else x.view_by(views.at_least_1d, None, True)
     if x.layout is not None:
         return None
-    copy = ascontiguousarray.launch(x)
+    copy = ascontiguousarray.copying(x)
     copy.mirror(OF_DYNAMIC_SHAPE, "_follow_reshape", x, ((-1,), True))
     return copy
 
@@ -113,7 +113,7 @@ def _infer_astype(x: Spec, *, dtype: DType, casting: str, **others: object) -> S
     return Spec(x.shape, dtype)
 
 
-@op(_astype_arguments, _infer_astype, Viewing, memo=True, model=_copied, **_COPYING)
+@op(_astype_arguments, _infer_astype, Viewing, model=_copied, **_COPYING)
 def astype(x: Spec, *, out: Spec, dtype: DType, **others: object) -> Plan:
     """A copy in another dtype. With `copy=False`, `x` itself if it needs no change."""
     return Plan(assign, check=rules.range_check((x, dtype)))
@@ -128,7 +128,7 @@ def _unchanged(
     own, _, contiguous = x.outline()
     layout = x.layout
     if own is None or (layout is None and not (order == "K" or (order == "C" and contiguous))):
-        result = astype.launch(x, dtype, order, casting=casting)
+        result = astype.copying(x, dtype, order, casting=casting)
         result.mirror(OF_DYNAMIC_SHAPE, "_follow_astype", x, (order,))
         return result
     return x if own == dtype and (layout is None or views.is_in_order(layout, order)) else None

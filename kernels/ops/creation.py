@@ -1,14 +1,14 @@
 """Ops that make arrays."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError
-from millstream.base.sites import caller
-from millstream.kernels.launch.call import stream_for
-from millstream.kernels.ops import recipes, rules
+from millstream.kernels.definition import Resolved
+from millstream.kernels.ops import rules
 from millstream.kernels.ops.builders import Call, Op, Route, Routed, op
 from millstream.kernels.ops.copies import assign
 from millstream.kernels.plans.cache import Plan
@@ -44,40 +44,23 @@ def _in_order(value: object, *, shape: Shape, dtype: object, order: Shape = ()) 
 _FILLS: dict[str, Any] = {"casting": "same_kind", "scalars": False}
 
 
-@op(
-    lambda value, dtype: ((value,), {"dtype": dtype}),
-    lambda value, *, dtype: Spec((), dtype),
-    name="full",
-    elementwise=True,
-)
-def _spread(value: Spec, *, out: Spec, dtype: DType) -> Plan:
-    return Plan(assign, check=rules.range_check((value, out.dtype)))
-
-
-_spread.recipe = recipes.full
-
-
 class _Full(Op[Buffer]):
-    """A plan of its own is for one shape. So for a number, it allocates, and has that spread."""
+    """A plan for one shape serves no other. So a number is spread over an output made for it."""
 
-    def __call__(
-        self, /, *args: object, out: object = None, stream: object = None, **keywords: object
-    ) -> Buffer:
-        (value,), _, given = self.normalize(args, out, dict(keywords))
+    def resolve(self, args: Sequence[object], out: object, keywords: dict[str, Any]) -> Resolved:
+        (value,), out, given = self.normalize(args, out, keywords)
         shape, dtype = given["shape"], given["dtype"]
-        is_plain = type(value) in _NUMBERS and dtype is not None and "add_to" not in given
-        if out is not None or not (
-            is_plain and (on := stream_for(stream)).context.allocator.on_host
-        ):
-            return super().__call__(*args, out=out, stream=stream, **keywords)
-        layout = dense(shape, dtype, given.get("order") or tuple(range(len(shape))))
-        made = on.context.allocate(layout, on.reuse_strand, caller())
-        return _spread(value, dtype, out=made, stream=on)
+        if out is None and type(value) in _NUMBERS and dtype is not None and "add_to" not in given:
+            out = dense(shape, dtype, given.get("order") or tuple(range(len(shape))))
+            given = {"shape": (), "dtype": dtype}
+        return self, (value,), out, given
 
 
-@op(_full_arguments, _infer_full, _Full, model=_in_order, **_FILLS)
-def full(value: Spec, *, out: Spec, **attributes: object) -> Plan:
+@op(_full_arguments, _infer_full, _Full, model=_in_order, elementwise=True, **_FILLS)
+def full(value: Spec, *, out: Spec, shape: Shape, **attributes: object) -> Plan:
     """An array filled with a value, which may be a buffer."""
+    if shape not in ((), out.shape):
+        raise ShapeError(f"'full' gives shape {shape}, but its output buffer has {out.shape}.")
     return Plan(assign, check=rules.range_check((value, out.dtype)))
 
 

@@ -8,15 +8,19 @@ from millstream.base.errors import BoundsError, DTypeError, ShapeError
 from millstream.kernels.launch.core import CHEAP_ELEMENTS
 from millstream.kernels.ops import keys, rules
 from millstream.kernels.ops.builders import Call, Op, Route, Routed, op
+from millstream.kernels.ops.choose import where
 from millstream.kernels.ops.keys import Pattern
 from millstream.kernels.ops.search import fill_leading
 from millstream.kernels.plans.cache import Plan
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.spec import Shape, Spec
+from millstream.streams.task import Task
 
 __all__ = ["getitem", "setitem", "take", "take_along_axis"]
 
 _SAMPLE, _SHORT_RUN = 512, 16
+_ALL = slice(None)
+_KINDS_THAT_TAKE: dict[type, str] = {bool: "biuf", int: "iuf", float: "f"}
 
 
 def _take_arguments(
@@ -39,7 +43,7 @@ def _infer_take(x: Spec, indices: Spec, *, axis: int | None, mode: str) -> Spec:
     return result
 
 
-@op(_take_arguments, _infer_take, shape=_infer_take, casting="same_kind", can_fail=True, memo=True)
+@op(_take_arguments, _infer_take, shape=_infer_take, casting="same_kind", can_fail=True)
 def take(x: Spec, indices: Spec, *, out: Spec, axis: int | None, mode: Any) -> Plan:
     """The elements at these indices along an axis, or with `axis=None` of the flattened array."""
     along, flattens = rules.positive_axis(axis or 0, max(x.ndim, 1)), axis is None and x.ndim != 1
@@ -140,7 +144,7 @@ def _is_scattered(mask: Any) -> bool:
 
 
 @Routed
-def getitem(x: object, key: object) -> Route:
+def getitem(x: Any, key: object) -> Route:
     """`x[key]`, as a copy. With a mask in the key, the shape is dynamic."""
     pattern, arrays = keys.split(key)
     dtypes = [rules.known_dtype(each) for each in arrays]
@@ -150,7 +154,15 @@ def getitem(x: object, key: object) -> Route:
     rows = pattern == (keys.ARRAY,) and layout is not None and layout.size and layout.shape
     if rows and rules.is_row_major(x) and rules.is_row_major(arrays[0]):  # `take` gives C order.
         return take, (x, arrays[0], 0), {}
+    if layout is not None and any(type(item) is slice and item != _ALL for item in pattern):
+        # So one plan serves any slices, and sees the lengths that decide the order of the axes.
+        x = x.out if isinstance(x, Task) else x
+        x = x[tuple(e if e is ... or type(e) is slice else _ALL for e in pattern if e is not None)]
+        pattern = tuple(_ALL if type(item) is slice else item for item in pattern)
     return gather, (x, *arrays), {"key": pattern}
+
+
+getitem.reads_lengths = False
 
 
 def _setitem_arguments(x: object, key: object, values: object) -> Call:
@@ -178,3 +190,14 @@ def setitem(x: Spec, values: Spec, *arrays: Spec, key: Pattern) -> Plan:
         x[keys.join(key, indices)] = rules.apart(values, x)
 
     return Plan(run, check=rules.range_check((None, None), (values, x.dtype)))
+
+
+@Routed
+def assign(x: Buffer, key: object, values: object) -> Route:
+    """`x[key] = values`. A number under a mask is an elementwise choice, which a graph can fuse."""
+    layout, mask = x.layout, key.layout if isinstance(key, Buffer) else None
+    if layout and mask and (mask.dtype.kind, mask.shape) == ("b", layout.shape) and layout.shape:
+        kinds = _KINDS_THAT_TAKE.get(type(values), "")
+        if layout.dtype.kind in kinds and layout.dtype.isnative:
+            return where, (key, values, x), {"out": x}
+    return setitem, (x, key, values), {}

@@ -53,7 +53,7 @@ def _copy(x: Form, *masked: Form, out: Layout, order: str = "K", **_: object) ->
     return Elementwise(lookup.cast(source, out.dtype) if is_plain else None)
 
 
-def full(value: Form, *, out: Layout, **_: object) -> Recipe | None:
+def _full(value: Form, *, out: Layout, **_: object) -> Recipe | None:
     return _copy(value, out=out)
 
 
@@ -147,7 +147,7 @@ _RULES: dict[str, Any] = {
     "any": functools.partial(_reduce, np.logical_or),
     "clip": _clip,
     "dot": functools.partial(_product, is_dot=True),
-    "full": full,
+    "full": _full,
     "matmul": functools.partial(_product, is_dot=False),
     "max": functools.partial(_reduce, np.maximum),
     "mean": functools.partial(_reduce, np.mean),

@@ -129,7 +129,7 @@ def _like(function: Callable[..., Any]) -> dict[str, Any]:
     def model(x: Any, *, ddof: float = 0, dtype: object = None, **attributes: Any) -> Any:
         return function(x.real, **attributes)
 
-    return {"name": function.__name__, "casting": "same_kind", "model": model, "memo": True}
+    return {"name": function.__name__, "casting": "same_kind", "model": model}
 
 
 def _mean(x: Any, *, out: Any, axis: Shape | None, dtype: DType | None, keepdims: bool) -> None:

@@ -1,5 +1,6 @@
 """Reductions that skip NaNs, medians, quantiles and histograms."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +72,12 @@ def _ranked(
     return q.shape + _untyped(a, axis, keepdims=keepdims)
 
 
+@functools.wraps(_ranked)
+def _ranked_without_nans(a: Spec, q: Spec, **options: Any) -> Shape:
+    """For an empty array, NumPy gives one NaN however many quantiles are asked for."""
+    return _ranked(a, q, **options)[0 if a.size else q.ndim :]
+
+
 def _running(a: Spec, axis: object = None, dtype: object = None, out: object = None) -> Shape:
     return a.shape if axis is not None and a.ndim else (a.size,)
 
@@ -105,9 +112,9 @@ cumulative_prod = _op(np.cumulative_prod, _cumulative)
 median = _op(np.median, _untyped)
 nanmedian = _op(np.nanmedian, _untyped)
 quantile = _op(np.quantile, _ranked)
-nanquantile = _op(np.nanquantile, _ranked)
+nanquantile = _op(np.nanquantile, _ranked_without_nans)
 percentile = _op(np.percentile, _ranked)
-nanpercentile = _op(np.nanpercentile, _ranked)
+nanpercentile = _op(np.nanpercentile, _ranked_without_nans)
 
 
 def _histogram_arguments(*operands: object, bins: int | str | None, density: bool) -> Call:

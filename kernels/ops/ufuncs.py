@@ -26,6 +26,7 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Op[Any]:
     if not isinstance(ufunc, np.ufunc):
         raise DTypeError(f"from_ufunc() takes a ufunc, not {ufunc!r}. For that, use ms.kernel().")
     elementwise = ufunc.signature is None
+    is_numpys = getattr(np, ufunc.__name__, None) is ufunc  # Another's may do anything.
 
     def plan(*specs: Spec, out: object, dtype: DType | None = None) -> Plan:
         run: Any = ufunc if dtype is None else functools.partial(ufunc, dtype=dtype)
@@ -40,20 +41,22 @@ def from_ufunc(ufunc: np.ufunc, *, name: str | None = None) -> Op[Any]:
         return Plan(run, check=check)
 
     plan.__doc__ = f"`{ufunc.__name__}`, with the arguments and results of the ufunc."
+    infer = functools.partial(infer_ufunc, ufunc)
     made = op(
         ufunc_arguments(ufunc),
-        functools.partial(infer_ufunc, ufunc),
+        infer,
         name=name or ufunc.__name__,
         arity=ufunc.nin,
         outputs=ufunc.nout if ufunc.nout > 1 else None,
         elementwise=elementwise,
-        shape=_broadcast if elementwise else None,
+        shape=_broadcast if elementwise else infer,
+        model=ufunc if is_numpys and not elementwise else None,
         casting="same_kind",
         # Another library's special function may take any time over a thousand elements.
-        inline=elementwise and getattr(np, ufunc.__name__, None) is ufunc and ufunc not in _SLOW,
+        inline=elementwise and is_numpys and ufunc not in _SLOW,
     )(plan)
     made.ufunc = ufunc if elementwise else None
-    made.pure = getattr(np, ufunc.__name__, None) is ufunc  # Another's may do anything.
+    made.pure = is_numpys
     made.can_fail = ufunc is np.power  # For integers, with a negative exponent.
     return made
 

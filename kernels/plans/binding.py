@@ -55,7 +55,7 @@ def obtain(
         owners = [] if kernel.pure else [kernel]
         plans.keep(key, binding, [*owners, *options.identified], options.nbytes)
         # Its attributes may tie a plan to some objects, or to its lengths.
-        is_tied = options.identified or "shape" in signature.attributes
+        is_tied = options.identified or np.size(signature.attributes.get("shape", ()))
         if kernel.pure and plans is context.plans and not is_tied:
             plans.found_family(binding)
     return binding

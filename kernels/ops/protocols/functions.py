@@ -48,7 +48,7 @@ def as_they_are(ops: Mapping[str, Any]) -> dict[Function, Op[Any]]:
     return {
         function: op
         for name, op in ops.items()
-        if type(op) is Op and op.arity > 0 and callable(function := vars(np).get(name))
+        if isinstance(op, Op) and op.arity > 0 and callable(function := vars(np).get(name))
         if function is not np.outer
     }
 

@@ -75,3 +75,11 @@ async def test_a_line_of_nans_fails_the_task_that_needs_an_index(cases):
     index = ops.nanargmax(hide_shape(np.full(3, np.nan)))
     with pytest.raises(ValueError, match="All-NaN"):
         await index.numpy()
+
+
+@pytest.mark.filterwarnings("ignore:Mean of empty slice")
+@pytest.mark.parametrize("axis", [None, 0, 1])
+async def test_an_empty_array_has_numpys_one_quantile_without_nans(cases, axis):
+    empty = np.zeros((0, 3))
+    found = np.nanquantile(cases.stream.upload(empty), [0.1, 0.2], axis)
+    assert_close(await found.numpy(), np.asarray(np.nanquantile(empty, [0.1, 0.2], axis)))
