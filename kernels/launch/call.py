@@ -1,6 +1,6 @@
 """A kernel call in its general form, checked and put in order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import attrs
@@ -43,6 +43,14 @@ def _device_of(values: Sequence[object]) -> DeviceContext | None:
         if type(value) is tuple and (device := _device_of(value)) is not None:
             return device
     return None
+
+
+def may_overlap(first: Buffer, second: Buffer) -> bool:
+    if first.lease is not second.lease:
+        return False
+    if not (isinstance(first.layout, Layout) and isinstance(second.layout, Layout)):
+        return True
+    return overlap(first.layout, second.layout, second.offset - first.offset)
 
 
 @attrs.define
@@ -113,14 +121,13 @@ class KernelCall:
     def value_positions(self) -> list[int]:
         return [place for place in self.kernel.value_operands if place < len(self.operands)]
 
-    @property
-    def aliased(self) -> bool:
+    def is_aliased(self, overlaps: Callable[[Buffer, Buffer], bool] = may_overlap) -> bool:
         """Whether the kernel might overwrite an operand that it has yet to read."""
         if self.outs is None or (self.kernel.elementwise and not self.kernel.accumulates):
             return False
-        return any(may_overlap(out, each) for out in self.outs for each in self.buffers)
+        return any(overlaps(out, each) for out in self.outs for each in self.buffers)
 
-    def signature(self) -> Signature:
+    def signature(self, aliased: bool) -> Signature:
         """Of a launch whose shapes are known."""
         return Signature(
             tuple(map(_form, self.operands)),
@@ -128,7 +135,7 @@ class KernelCall:
             None if self.outs is None else tuple(map(_form, self.outs)),
             self.written,
             self.adds,
-            self.aliased,
+            aliased,
             {place: self.operands[place] for place in self.value_positions},
         )
 
@@ -165,14 +172,6 @@ def _outs(stream: BaseStream, out: object) -> tuple[Buffer, ...] | None:
         if any(may_overlap(each, other) for other in known):
             raise UsageError("A kernel's outputs must not share memory. Give each its own buffer.")
     return outs
-
-
-def may_overlap(first: Buffer, second: Buffer) -> bool:
-    if first.lease is not second.lease:
-        return False
-    if not (isinstance(first.layout, Layout) and isinstance(second.layout, Layout)):
-        return True
-    return overlap(first.layout, second.layout, second.offset - first.offset)
 
 
 def pack(outputs: Sequence[object], several: bool) -> Any:

@@ -29,8 +29,8 @@ _CLEAN = Label("atomic_clean", "kernel")
 
 
 def launch_dynamic(request: KernelCall, plans: PlanCache | None) -> Task:
+    call = DynamicCall(request, plans, aliased=request.is_aliased())
     stream, given = request.stream, request.outs
-    call = DynamicCall(request, plans, aliased=request.aliased)
     work = DynamicLaunch(call, places_of(request.operands), given and places_of(given))
     work.outputs = [DynamicOutput(stream.context.pool, outline) for outline in call.outlines]
     outs = given or [call.result(output.buffer()) for output in work.outputs]

@@ -14,13 +14,17 @@ from millstream.kernels.plans.cache import PlanCache
 from millstream.kernels.plans.context import context_of
 from millstream.kernels.signature import Form, Signature, attributes_key, keep_attributes, spec_of
 from millstream.memory.buffer import Buffer
-from millstream.memory.layout import Layout
+from millstream.memory.layout import Layout, layout_of
 from millstream.memory.pending import Outline, Pending, Placed
 from millstream.tracing.record.records import Label
 
 
 class DynamicCall:
-    """Making it raises all that can be told at submit. It never changes afterwards."""
+    """Making it raises all that can be told at submit. It never changes afterwards.
+
+    If the result is sure to be one number, it gives the call an `out=` for that. So what is
+    computed from a reduction of a dynamic shape has a known shape again.
+    """
 
     outlines: Sequence[Outline] = ()
     """What is certain of each output that a launch allocates. With `out=`, there are none."""
@@ -47,6 +51,12 @@ class DynamicCall:
             self.outlines, self.several = self._foresee(call, operands)
         else:
             self.several = len(call.outs) > 1
+        if kernel.pure and kernel.plain and self.outlines and not self.several:
+            dtype, ndim, _ = self.outlines[0]
+            if ndim == 0 and dtype is not None:
+                strand = call.stream.reuse_strand
+                out = self.context.allocate(layout_of((), dtype), strand, call.site)
+                call.outs, self.outlines = (self.result(out),), ()
 
     def bind(self, operands: Sequence[Any], outs: Sequence[Placed] | None) -> Binding:
         """The operands are scalars, and the places of known shapes."""

@@ -21,7 +21,8 @@ class LaunchRequest:
         call, outcome = self.call, Outcome()
         if call.is_dynamic:
             return launch_dynamic(call, self.plans)
-        binding = obtain(call.kernel, context_of(call.stream), call.signature(), self.plans)
+        signature = call.signature(call.is_aliased())
+        binding = obtain(call.kernel, context_of(call.stream), signature, self.plans)
         operands = tuple(call.operands)
         given = pack(call.outs, binding.several) if call.outs else None
         out = start(call.kernel, binding, call.stream, operands, given, call.site, outcome, call)

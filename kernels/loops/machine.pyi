@@ -62,8 +62,11 @@ class Product(Recipe):
 
 @final
 class Indexed(Recipe):
-    def __init__(self, loop: Loop, axis: int, scatters: bool) -> None:
-        """The second operand picks rows: those of the output if it `scatters`, else the first's."""
+    def __init__(self, loop: Loop, axis: int, table: int, picked: int) -> None:
+        """The second operand picks rows of the array at `table`, which is the first or the output.
+
+        `picked` has a bit for each of the loop's arrays that is that row.
+        """
 
 @final
 class Origins:

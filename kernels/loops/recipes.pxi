@@ -205,7 +205,7 @@ cdef class Product(Recipe):
         cdef Place *places[3]
         cdef Axis batches[MOST_AXES]
         cdef int at, axis
-        if not are_usable_and_apart(sketch):
+        if not are_usable_and_apart(sketch, 2):
             return False
         for at in range(3):
             places[at] = &sketch.places[at]
@@ -253,9 +253,9 @@ cdef class Product(Recipe):
         return True
 
 
-cdef bint are_usable_and_apart(Sketch *sketch) noexcept:
-    """Of two operands, which are arrays, and the output."""
-    cdef Place *out = &sketch.places[2]
+cdef bint are_usable_and_apart(Sketch *sketch, int output) noexcept:
+    """Of the first two operands, which are arrays, and the output."""
+    cdef Place *out = &sketch.places[output]
     cdef int at
     for at in range(2):
         if not (is_usable(&sketch.places[at]) and is_usable(out)):
@@ -286,14 +286,15 @@ cdef inline double multiplications(Layout a, Layout b) noexcept:
 @cython.final
 cdef class Indexed(Recipe):
     cdef Loop loop
-    cdef int axis
-    cdef bint scatters
+    cdef int axis, table, picked
 
-    def __init__(self, Loop loop, int axis, bint scatters):
-        self.loop, self.axis, self.scatters = loop, axis, scatters
-        self.is_eager = not scatters
+    def __init__(self, Loop loop, int axis, int table, int picked):
+        self.loop, self.axis, self.table, self.picked = loop, axis, table, picked
+        self.is_eager = True
 
     cdef Layout infer(self, tuple forms, Layout out, dtype):
+        if self.table:
+            return None
         cdef Layout table = <Layout>forms[3], ids = <Layout>forms[4]
         cdef Py_ssize_t lengths[MOST_AXES]
         cdef Py_ssize_t axis, ndim = table.ndim - 1 + ids.ndim
@@ -308,13 +309,15 @@ cdef class Indexed(Recipe):
 
     cdef bint lay(self, tuple operands, Sketch *sketch) except -1:
         cdef Place *ids = &sketch.places[1]
-        cdef Place *table = &sketch.places[2 if self.scatters else 0]
-        cdef Place *other = &sketch.places[0 if self.scatters else 2]
+        cdef Place *table = &sketch.places[self.table]
+        cdef Place *other = &sketch.places[0 if self.table else 2]
         cdef Place *places[MOST_ARRAYS]
         cdef int arrays = self.loop.inner.arrays, at, axis
-        if not are_usable_and_apart(sketch):
+        if not are_usable_and_apart(sketch, self.table or 2):
             return False
-        places[0], places[1], places[2], places[arrays] = table, other, table, ids
+        for at in range(arrays):
+            places[at] = table if self.picked >> at & 1 else other
+        places[arrays] = ids
 
         # The axes of `take(table, ids, axis)`: the table's before, the indices', the table's after.
         cdef Layout rows = <Layout>table.layout, numbers = <Layout>ids.layout
@@ -322,16 +325,20 @@ cdef class Indexed(Recipe):
         cdef Axis axes[2 * MOST_AXES]
         if ndim >= MOST_AXES or (<Layout>other.layout).ndim > ndim:
             return False
+        cdef bint is_picking
         for axis in range(ndim):
-            axes[axis].strides[1] = stride_along(<Layout>other.layout, ndim - 1 - axis)
-            if self.axis <= axis < inner:
+            is_picking = self.axis <= axis < inner
+            if is_picking:
                 own = axis - self.axis
-                axes[axis].length, axes[axis].strides[0] = numbers.lengths[own], 0
             else:
                 own = axis if axis < self.axis else axis + 1 - numbers.ndim
-                axes[axis].length, axes[axis].strides[0] = rows.lengths[own], rows.steps[own]
-            axes[axis].strides[2] = axes[axis].strides[0]
-            axes[axis].strides[arrays] = numbers.steps[own] if self.axis <= axis < inner else 0
+            axes[axis].length = numbers.lengths[own] if is_picking else rows.lengths[own]
+            axes[axis].strides[arrays] = numbers.steps[own] if is_picking else 0
+            for at in range(arrays):
+                if places[at] is other:
+                    axes[axis].strides[at] = stride_along(<Layout>other.layout, ndim - 1 - axis)
+                else:
+                    axes[axis].strides[at] = 0 if is_picking else rows.steps[own]
         cdef int after = merge_axes(axes + inner, ndim - inner, arrays + 1)
         cdef int count = merge_axes(axes, inner, arrays + 1)
         if not after:
@@ -341,7 +348,7 @@ cdef class Indexed(Recipe):
         for axis in range(after):
             axes[count + axis] = axes[inner + axis]
         cdef Nest *nest = begin_nest(sketch, self.loop, places, arrays + 1)
-        nest.indexed = 0b101 if self.scatters else 0b1
+        nest.indexed = self.picked
         nest.rows, nest.row_stride = rows.lengths[self.axis], rows.steps[self.axis]
         nest.indexed_axis = self.axis
         return end_nest(sketch, nest, self.loop, axes, count + after)

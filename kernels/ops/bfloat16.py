@@ -15,18 +15,10 @@ from millstream.memory.spec import DType, Spec, bfloat16, is_bfloat16
 
 _HALF, _SINGLE = np.dtype("float16"), np.dtype("float32")
 _ONLY_MOVE = {
-    *(
-        "ascontiguousarray",
-        "astype",
-        "broadcast_to",
-        "column_stack",
-        "concatenate",
-        "copy",
-        "copyto",
-        "diag",
-    ),
-    *("diagonal", "full", "full_like", "getitem", "hstack", "repeat", "roll", "stack", "take"),
-    *("sliding_window_view", "take_along_axis", "tile", "vstack", "where", "nan_to_num"),
+    *("ascontiguousarray", "astype", "broadcast_to", "column_stack", "concatenate", "copy"),
+    *("copyto", "diag", "diagonal", "full", "full_like", "getitem", "hstack", "nan_to_num"),
+    *("repeat", "roll", "setitem", "sliding_window_view", "stack", "take", "take_along_axis"),
+    *("tile", "vstack", "where"),
 }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from millstream.base.errors import BoundsError, DTypeError, ShapeError
 from millstream.kernels.launch.core import CHEAP_ELEMENTS
 from millstream.kernels.ops import keys, rules
-from millstream.kernels.ops.builders import Call, Op, Route, Routed, op
+from millstream.kernels.ops.builders import Call, Route, Routed, op
 from millstream.kernels.ops.choose import where
 from millstream.kernels.ops.keys import Pattern
 from millstream.kernels.ops.search import fill_leading
@@ -166,30 +166,41 @@ getitem.reads_lengths = False
 
 
 def _setitem_arguments(x: object, key: object, values: object) -> Call:
-    if not isinstance(x, Buffer | Writes):
+    target = x.buffer if isinstance(x, Writes) else x
+    if not isinstance(target, Buffer):
         raise DTypeError(f"setitem() changes a Buffer, not a {type(x).__name__}.")
     pattern, arrays = keys.split(key)
-    return (x if isinstance(x, Writes) else Writes(x), values, *arrays), {"key": pattern}
+    # What the key spares is kept, so the output is read too.
+    return (values, *arrays, target), {"key": pattern, "out": target}
 
 
-def infer_setitem(x: Spec, values: Spec, *arrays: Spec, key: Pattern) -> None:
+def infer_setitem(values: Spec, *operands: Spec, key: Pattern) -> Spec:
+    *arrays, x = operands
     shape = keys.selected_shape(x, key, arrays)
     if not any(each.dtype.kind == "b" for each in arrays):
         extra = max(0, values.ndim - len(shape))
         ones = values.shape[:extra] == (1,) * extra
         rules.check_broadcasts(values.shape[extra:] if ones else values.shape, shape)
+    return Spec(x.shape, x.dtype)
 
 
-@op(_setitem_arguments, infer_setitem, Op[None], inline=False, outputs=0, takes_out=False)
-def setitem(x: Spec, values: Spec, *arrays: Spec, key: Pattern) -> Plan:
-    """`x[key] = values`, in place."""
+@op(
+    _setitem_arguments,
+    infer_setitem,
+    elementwise=True,
+    divides=False,
+    takes_out=False,
+    can_fail=True,
+)
+def setitem(values: Spec, *operands: Spec, out: Spec, key: Pattern) -> Plan:
+    """`x[key] = values`, in place. Returns `x`."""
 
-    def run(x: Any, values: Any, *arrays: Any) -> None:
+    def run(values: Any, *operands: Any, out: Any) -> None:
         # NumPy walks indices in the order of their memory, and of repeated ones the last must win.
-        indices = [np.asarray(rules.apart(each, x), order="C") for each in arrays]
-        x[keys.join(key, indices)] = rules.apart(values, x)
+        indices = [np.asarray(rules.apart(each, out), order="C") for each in operands[:-1]]
+        out[keys.join(key, indices)] = rules.apart(values, out)
 
-    return Plan(run, check=rules.range_check((None, None), (values, x.dtype)))
+    return Plan(run, check=rules.range_check((values, out.dtype)))
 
 
 @Routed

@@ -14,6 +14,7 @@ from millstream.kernels.definition import Definition
 from millstream.kernels.loops import lookup
 from millstream.kernels.loops.machine import Elementwise, Indexed, Product, Recipe, Reduction
 from millstream.kernels.ops.blas_turns import THREADED_PRODUCTS
+from millstream.kernels.ops.keys import ARRAY, Pattern
 from millstream.kernels.signature import Form
 from millstream.memory.layout import Layout
 from millstream.memory.spec import Shape, as_integers
@@ -126,14 +127,21 @@ def _take(x: Form, ids: Form, *, out: Layout, axis: int | None, mode: str) -> Re
     if not (isinstance(x, Layout) and _is_index(ids) and x.shape and mode == "raise"):
         return None
     loop = None if axis is None and len(x.shape) > 1 else lookup.cast(x.dtype, x.dtype)
-    return loop and Indexed(loop, (axis or 0) % len(x.shape), scatters=False)
+    return loop and Indexed(loop, (axis or 0) % len(x.shape), table=0, picked=0b01)
 
 
 def _scatter_add(values: Form, ids: Form, *, out: Layout, size: int) -> Recipe | None:
     if not (isinstance(values, Layout) and values.dtype == out.dtype and _is_index(ids)):
         return None
     loop = lookup.of_ufunc(np.add, out.dtype, out.dtype, out=out.dtype)
-    return Indexed(loop, 0, scatters=True) if loop and loop.exact else None
+    return Indexed(loop, 0, table=2, picked=0b101) if loop and loop.exact else None
+
+
+def _setitem(values: Form, *others: Form, out: Layout, key: Pattern) -> Recipe | None:
+    if not (isinstance(values, Layout) and values.dtype == out.dtype and _is_index(others[0])):
+        return None
+    loop = lookup.cast(out.dtype, out.dtype) if key == (ARRAY,) else None
+    return loop and Indexed(loop, 0, table=3, picked=0b10)
 
 
 def _is_index(form: Form) -> bool:
@@ -155,6 +163,7 @@ _RULES: dict[str, Any] = {
     "prod": functools.partial(_reduce, np.multiply),
     "relu": _relu,
     "scatter_add": _scatter_add,
+    "setitem": _setitem,
     "sum": functools.partial(_reduce, np.add),
     "take": _take,
     "where": _where,

@@ -278,17 +278,12 @@ class Recorder(Tape):
         """An output that its step is to allocate."""
         return self._unknown(Base("dynamic", None), outline)
 
-    def _is_aliased(self, request: KernelCall) -> bool:
-        """Placeholders never share a lease, so the request can't see that arguments overlap."""
-        kernel = request.kernel
-        if not request.outs or (kernel.elementwise and not kernel.accumulates):
-            return False
-        inputs = [self.view(each) for each in request.buffers]
-        return any(self.view(out).overlaps(each) for out in request.outs for each in inputs)
+    def _overlap(self, first: Buffer, second: Buffer) -> bool:
+        """Placeholders never share a lease, so a request can't see that arguments overlap."""
+        return self.view(first).overlaps(self.view(second))
 
     def _call(self, request: KernelCall, plans: PlanCache | None) -> tuple[KernelStep, Any]:
-        kernel, signature = request.kernel, request.signature()
-        signature.aliased = self._is_aliased(request)
+        kernel, signature = request.kernel, request.signature(request.is_aliased(self._overlap))
         binding = obtain(kernel, self.context, signature, plans)
         operands = tuple(request.operands)
         if binding.check is not None:
@@ -302,7 +297,7 @@ class Recorder(Tape):
     def _dynamic_launch(
         self, request: KernelCall, plans: PlanCache | None
     ) -> tuple[DynamicStep, Any]:
-        call = DynamicCall(request, plans, aliased=self._is_aliased(request))
+        call = DynamicCall(request, plans, aliased=request.is_aliased(self._overlap))
         buffers = request.outs or [call.result(self._dynamic(each)) for each in call.outlines]
         step = DynamicStep(
             call,

@@ -65,7 +65,7 @@ def _at(ufunc: np.ufunc, name: str) -> Op[None]:
 
     def infer(x: Spec, *others: Spec, key: keys.Pattern) -> None:
         loop_dtypes(ufunc, (x, *others[:count]), None)
-        infer_setitem(x, others[0] if count else Spec((), x.dtype), *others[count:], key=key)
+        infer_setitem(others[0] if count else Spec((), x.dtype), *others[count:], x, key=key)
 
     def plan(*specs: Spec, key: keys.Pattern) -> Plan:
         def run(x: Any, *others: Any) -> None:

@@ -60,6 +60,40 @@ async def test_setitem_matches_numpy(cases):
         assert_close(await x.numpy(), expected, case=repr(key))
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, ms.graph], ids=["eager", "graph"])
+async def test_rows_are_set_and_taken_by_a_buffer_of_indices(cases, wrap):
+    def exchange(x, ids, values):
+        x[ids] = values
+        return x[ids[::-1]]
+
+    for _ in range(60):
+        x = cases.array((4, *cases.pick((), (3,), (2, 20))), "float32")
+        ids = cases.random.integers(-4, 4, cases.pick((1,), (6,), (2, 3)))
+        shape = ids.shape + x.shape[1:]
+        values = cases.array(cases.pick(shape, shape[1:], (1, *shape[1:]), (1, *shape)), "float32")
+        buffers = [cases.strided(each) for each in (x, ids, values)]
+        assert_close(await wrap(exchange)(*buffers).numpy(), exchange(x, ids, values))
+        assert_close(await buffers[0].numpy(), x)
+
+
+async def test_setting_a_row_that_is_out_of_bounds_fails_the_task(cases):
+    x, ids = cases.stream.upload(np.zeros(3)), cases.stream.upload([0, 3])
+    x[ids] = x[:2] + 1
+    with pytest.raises(IndexError, match="3"):
+        await x.numpy()
+
+
+async def test_a_reduction_of_a_selection_has_a_known_shape(cases):
+    def centred(x):
+        result = x - x[x > 1].mean()
+        assert result.shape == (4,)
+        return result
+
+    x = cases.stream.upload(np.arange(4.0))
+    for run in (centred, ms.graph(centred)):
+        assert (await run(x).numpy()).tolist() == [-2.5, -1.5, -0.5, 0.5]
+
+
 async def test_integer_keys_give_a_known_shape_and_masks_a_known_dtype(cases):
     x = cases.stream.upload(np.zeros((4, 5, 6), "float32"))
     assert x[[0, 1], :, [[2], [3], [4]]].shape == (3, 2, 5)

@@ -105,18 +105,19 @@ def _select(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Run | None:
 
 
 @implements(ops.setitem)
-def _setitem(x: Spec, values: Spec, *arrays: Spec, key: Pattern) -> Run | None:
+def _setitem(values: Spec, *operands: Spec, out: Spec, key: Pattern) -> Run | None:
+    arrays = operands[:-1]
     if not (_is_plain(key, arrays) and any(each.ndim for each in arrays)):
         return None
-    dtype = x.dtype
+    dtype = out.dtype
     may_repeat = values.size > 1 and any(each.dtype.kind != "b" for each in arrays)
 
-    def run(x: Any, values: Any, *arrays: Any) -> None:
-        values = bits(values, dtype, x.device)
-        values, *apart = (_apart(each, x) for each in (values, *arrays))
-        index = _tensor_key(x, key, apart)
+    def run(values: Any, *operands: Any, out: Any) -> None:
+        values = bits(values, dtype, out.device)
+        values, *apart = (_apart(each, out) for each in (values, *operands[:-1]))
+        index = _tensor_key(out, key, apart)
         try:
-            signed(x)[index] = _last_wins(x, index, values) if may_repeat else values
+            signed(out)[index] = _last_wins(out, index, values) if may_repeat else values
         except RuntimeError as error:
             if "shape" not in str(error) and "size" not in str(error):
                 raise
