@@ -54,6 +54,7 @@ class Definition(Launcher):
     outputs: int | Callable[..., int | None] | None
     value_operands: tuple[int, ...]
     bounded: bool
+    elementwise: bool
     gates: tuple[Gate, ...]
     per_worker: Callable[[], AbstractContextManager[Any]] | None
     caches_plans: bool

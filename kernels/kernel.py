@@ -31,7 +31,7 @@ from millstream.streams.task import Task
 Function = TypeVar("Function", bound=Callable[..., Any])
 DTypes = DTypeLike | Iterable[DTypeLike | tuple[DTypeLike, ...]]
 
-_NATIVE_FIELDS = ("arguments", "arity", "elementwise", "plain", "pure", "scalars", "token", "view")
+_NATIVE_FIELDS = ("arguments", "arity", "may_alias", "plain", "pure", "scalars", "token", "view")
 
 
 class Kernel(Definition, Launchable, metaclass=Public):
@@ -106,6 +106,7 @@ class Kernel(Definition, Launchable, metaclass=Public):
         self.per_worker = per_worker
         self.caches_plans = cache
         self.elementwise = elementwise
+        self.may_alias = elementwise and not accumulates
         self.casting = casting
         self.inline = inline
         self.arguments = arguments

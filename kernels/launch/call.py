@@ -123,7 +123,7 @@ class KernelCall:
 
     def is_aliased(self, overlaps: Callable[[Buffer, Buffer], bool] = may_overlap) -> bool:
         """Whether the kernel might overwrite an operand that it has yet to read."""
-        if self.outs is None or (self.kernel.elementwise and not self.kernel.accumulates):
+        if self.outs is None or self.kernel.may_alias:
             return False
         return any(overlaps(out, each) for out in self.outs for each in self.buffers)
 

@@ -118,7 +118,7 @@ class Launcher(Operator):
     reads_lengths: bool
     view: Callable[..., Buffer | None] | None
     """Gives what a call with no `out=` returns in place of a launch's output, or else None."""
-    elementwise: bool
+    may_alias: bool  # Whether its plan copes with an output that overlaps an operand.
     plain: bool  # Whether a launch needs nothing but a cached plan and its one output.
     pure: bool  # Whether it is known only to compute its outputs, and to keep no array.
     scalars: bool  # Whether a new output with no axes is a scalar.

@@ -55,7 +55,7 @@ include "spellings.pxi"
 cdef class Launcher(Operator):
     cdef public object token, arguments, view
     cdef public dict spellings
-    cdef public bint plain, pure, elementwise, scalars, reads_lengths
+    cdef public bint plain, pure, may_alias, scalars, reads_lengths
     cdef tuple assigning  # The dtype that `assign` last had, and the options for it.
 
     def __call__(self, /, *args, out=None, stream=None, **attributes):
@@ -154,7 +154,7 @@ cdef relaunch(
             view = <View>operand
             if view.layout is None or (has_buffer and view.lease.owner is not owner):
                 return None
-            if out is not None and not kernel.elementwise:
+            if out is not None and not kernel.may_alias:
                 if view.lease.storage is (<View>out).lease.storage:
                     return None
             owner, has_buffer = view.lease.owner, True
@@ -172,7 +172,7 @@ cdef relaunch(
     sink = context.sink
     # Only the general path sees that arguments overlap, or makes a task that stands for a step.
     if sink is not None:
-        if outcome is not None or not kernel.pure or (out is not None and not kernel.elementwise):
+        if outcome is not None or not kernel.pure or (out is not None and not kernel.may_alias):
             return None
     if has_scalar and not kernel.pure and context.dependents.any_left():
         return None  # It may be an element, which `Operands.lent` has to see.

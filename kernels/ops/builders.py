@@ -88,15 +88,13 @@ def op(
     scalars: bool = True,
     can_fail: bool = False,
     casts_out: bool = False,
-    divides: bool = True,
     **options: Any,
 ) -> Callable[[Callable[..., Any]], Op[Any]]:
     """Make an op of a plan step. Operands after the first `required` may be None.
 
     `kind` is its class, which is needed if it doesn't return one buffer. See `Definition` for
     `model`, `shape`, `scalars`, `can_fail` and `casts_out`. If the op is `plain`, what
-    `arguments` makes of a call is remembered, so it must not look at a buffer's lengths. An
-    elementwise op `divides` unless it is so only in that its output may overlap its operands.
+    `arguments` makes of a call is remembered, so it must not look at a buffer's lengths.
     """
 
     def make(planner: Callable[..., Any]) -> Op[Any]:
@@ -125,7 +123,7 @@ def op(
         made.model = model or (axis_order.elementwise if made.elementwise else None)
         made.shape = shape or (infer if made.elementwise else None)
         made.planner(contiguous=contiguous)(
-            _divisible(title, planned) if made.elementwise and divides else planned
+            _divisible(title, planned) if made.elementwise else planned
         )
         outputs = ["out"] * takes_out + ["add_to"] * bool(made.accumulates)
         made.document(title, planner.__doc__, arguments, outputs)

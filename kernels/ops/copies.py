@@ -168,6 +168,8 @@ def copyto(src: Spec, *masked: Spec, out: Spec, dtype: DType | None, casting: st
     """Copy `src` into `dst`, broadcast and cast, where `where` holds. Returns `dst`."""
 
     def under_mask(src: Any, mask: Any, dst: Any, *, out: Any) -> None:
+        if dst is not out:  # The output may be staged.
+            np.copyto(out, dst)
         src, mask = (rules.apart(each, out) for each in (src, mask))
         np.copyto(out, src, "unsafe", mask)
 

@@ -44,12 +44,19 @@ def _in_order(value: object, *, shape: Shape, dtype: object, order: Shape = ()) 
 _FILLS: dict[str, Any] = {"casting": "same_kind", "scalars": False}
 
 
+def _check_output(shape: Shape, given: Shape) -> None:
+    if shape != given:
+        raise ShapeError(f"'full' gives shape {shape}, but its output buffer has {given}.")
+
+
 class _Full(Op[Buffer]):
     """A plan for one shape serves no other. So a number is spread over an output made for it."""
 
     def resolve(self, args: Sequence[object], out: object, keywords: dict[str, Any]) -> Resolved:
         (value,), out, given = self.normalize(args, out, keywords)
         shape, dtype = given["shape"], given["dtype"]
+        if not shape and (target := rules.known(out)) is not None:
+            _check_output(shape, target.shape)
         if out is None and type(value) in _NUMBERS and dtype is not None and "add_to" not in given:
             out = dense(shape, dtype, given.get("order") or tuple(range(len(shape))))
             given = {"shape": (), "dtype": dtype}
@@ -59,8 +66,7 @@ class _Full(Op[Buffer]):
 @op(_full_arguments, _infer_full, _Full, model=_in_order, elementwise=True, **_FILLS)
 def full(value: Spec, *, out: Spec, shape: Shape, **attributes: object) -> Plan:
     """An array filled with a value, which may be a buffer."""
-    if shape not in ((), out.shape):
-        raise ShapeError(f"'full' gives shape {shape}, but its output buffer has {out.shape}.")
+    _check_output(shape or out.shape, out.shape)
     return Plan(assign, check=rules.range_check((value, out.dtype)))
 
 

@@ -14,7 +14,6 @@ from millstream.kernels.ops.search import fill_leading
 from millstream.kernels.plans.cache import Plan
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.spec import Shape, Spec
-from millstream.streams.task import Task
 
 __all__ = ["getitem", "setitem", "take", "take_along_axis"]
 
@@ -154,9 +153,8 @@ def getitem(x: Any, key: object) -> Route:
     rows = pattern == (keys.ARRAY,) and layout is not None and layout.size and layout.shape
     if rows and rules.is_row_major(x) and rules.is_row_major(arrays[0]):  # `take` gives C order.
         return take, (x, arrays[0], 0), {}
-    if layout is not None and any(type(item) is slice and item != _ALL for item in pattern):
+    if isinstance(x, Buffer) and layout and any(type(e) is slice and e != _ALL for e in pattern):
         # So one plan serves any slices, and sees the lengths that decide the order of the axes.
-        x = x.out if isinstance(x, Task) else x
         x = x[tuple(e if e is ... or type(e) is slice else _ALL for e in pattern if e is not None)]
         pattern = tuple(_ALL if type(item) is slice else item for item in pattern)
     return gather, (x, *arrays), {"key": pattern}
@@ -187,8 +185,7 @@ def infer_setitem(values: Spec, *operands: Spec, key: Pattern) -> Spec:
 @op(
     _setitem_arguments,
     infer_setitem,
-    elementwise=True,
-    divides=False,
+    shape=infer_setitem,
     takes_out=False,
     can_fail=True,
 )
@@ -196,11 +193,17 @@ def setitem(values: Spec, *operands: Spec, out: Spec, key: Pattern) -> Plan:
     """`x[key] = values`, in place. Returns `x`."""
 
     def run(values: Any, *operands: Any, out: Any) -> None:
+        *arrays, x = operands
+        if x is not out:  # The output may be staged.
+            np.copyto(out, x)
         # NumPy walks indices in the order of their memory, and of repeated ones the last must win.
-        indices = [np.asarray(rules.apart(each, out), order="C") for each in operands[:-1]]
+        indices = [np.asarray(rules.apart(each, out), order="C") for each in arrays]
         out[keys.join(key, indices)] = rules.apart(values, out)
 
     return Plan(run, check=rules.range_check((values, out.dtype)))
+
+
+setitem.may_alias = True
 
 
 @Routed

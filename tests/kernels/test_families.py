@@ -176,5 +176,6 @@ async def test_a_shape_that_is_an_attribute_is_always_checked():
         ms.ops.full((3,), 1.0, out=device.empty(3))
         with pytest.raises(ms.ShapeError):
             ms.ops.full((3,), 1.0, out=device.empty(5))
-        with pytest.raises(ms.ShapeError):
-            ms.ops.ones((3,), out=device.empty((2, 3)))
+        for shape in (3, ()):
+            with pytest.raises(ms.ShapeError):
+                ms.ops.ones(shape, out=device.empty((2, 3)))

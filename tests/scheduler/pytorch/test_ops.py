@@ -267,3 +267,14 @@ async def test_a_small_op_ignores_the_autocast_that_its_caller_is_in(device):
     with torch.autocast("cpu"):
         product = x @ x
     assert await product.numpy() == pytest.approx(3 * 1.001**2)
+
+
+@on_real_devices
+async def test_assignment_keeps_the_rest_of_a_view_that_runs_backwards(device):
+    x = device.default_stream.upload(np.arange(1.0, 7))
+    x[::-1][[0, 2]] = -1
+    x[::-1][None, ..., [1]] = -2  # Which is left to the CPU.
+    assert (await x.numpy()).tolist() == [1, 2, 3, -1, -2, -1]
+    x[:0][[9]] = 1
+    with pytest.raises(IndexError):
+        await device.synchronize()

@@ -113,8 +113,11 @@ def _setitem(values: Spec, *operands: Spec, out: Spec, key: Pattern) -> Run | No
     may_repeat = values.size > 1 and any(each.dtype.kind != "b" for each in arrays)
 
     def run(values: Any, *operands: Any, out: Any) -> None:
+        *arrays, x = operands
+        if x.data_ptr() != out.data_ptr():  # The output is staged.
+            out.copy_(x)
         values = bits(values, dtype, out.device)
-        values, *apart = (_apart(each, out) for each in (values, *operands[:-1]))
+        values, *apart = (_apart(each, out) for each in (values, *arrays))
         index = _tensor_key(out, key, apart)
         try:
             signed(out)[index] = _last_wins(out, index, values) if may_repeat else values
