@@ -93,7 +93,7 @@ def is_kept_as_itself(value: object) -> bool:
 
 def transform(value: object, chosen: Callable[[Any], bool], change: Callable[[Any], object]) -> Any:
     """A copy of the value, with `change` applied to what is `chosen` in it."""
-    if type(value) in _ATOMS:
+    if type(value) in _ATOMS or (type(value) is tuple and {*map(type, value)} <= _ATOMS):
         return value
     return rewrite(value, chosen, change, value_parts, copy_all=True)
 

@@ -29,6 +29,8 @@ class DynamicCall:
     outlines: Sequence[Outline] = ()
     """What is certain of each output that a launch allocates. With `out=`, there are none."""
 
+    _in_order: tuple[Layout, ...] | None = None  # The outputs of a binding that is made at submit.
+
     def __init__(self, call: KernelCall, plans: PlanCache | None, *, aliased: bool) -> None:
         kernel = self.kernel = call.kernel
         known = [buffer.layout for buffer in call.buffers if buffer.layout is not None]
@@ -38,7 +40,7 @@ class DynamicCall:
         self._plans, self._value_positions = plans, call.value_positions
         self._adds, self._aliased = call.adds, aliased and self.writes_out
         self._attributes = keep_attributes(call.attributes)
-        attributes_key(self._attributes)  # Refuses a buffer among them.
+        self._options = attributes_key(self._attributes)
         kernel.check_call(len(call.operands), call.attributes)
 
         self.binding: Binding | None = None  # If it depends on no shape or value that is to come.
@@ -47,6 +49,7 @@ class DynamicCall:
         unknown = any(type(each) is Pending for each in (*operands, *(outs or ())))
         if not (unknown or any(type(operands[at]) is Placed for at in self._value_positions)):
             self.binding = self.bind(operands, outs)
+            self._in_order = self.in_order(operands, self.binding.outputs)
         if call.outs is None:
             self.outlines, self.several = self._foresee(call, operands)
         else:
@@ -69,12 +72,12 @@ class DynamicCall:
             self._aliased,
             {at: self._value(operands[at]) for at in self._value_positions},
         )
-        return obtain(self.kernel, self.context, signature, self._plans)
+        return obtain(self.kernel, self.context, signature, self._options, self._plans)
 
     def in_order(self, operands: Sequence[Any], results: tuple[Layout, ...]) -> tuple[Layout, ...]:
         """A bounded op fills its outputs in C order, and they are rearranged afterwards."""
-        if not self.kernel.bounded:
-            return results
+        if self._in_order is not None or not self.kernel.bounded:
+            return self._in_order or results
         return arranged(self.kernel, [*map(_form, operands)], self._attributes, results)
 
     def _foresee(self, call: KernelCall, operands: list[Any]) -> tuple[list[Outline], bool]:
@@ -83,7 +86,9 @@ class DynamicCall:
         if binding is None or kernel.infer is None:
             count, several = self._declared(operands)
             if kernel.pure:
-                return outlines(kernel, call.operands, self._attributes, count), several
+                return outlines(
+                    kernel, call.operands, self._attributes, self._options, count
+                ), several
             return [Outline(contiguous=kernel.infer is not None)] * count, several
         # A user's bounded kernel may return a shape with any number of axes.
         ranked = kernel.pure or not kernel.bounded

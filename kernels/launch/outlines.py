@@ -12,7 +12,8 @@ import numpy as np
 from millstream.base.errors import MillstreamError
 from millstream.kernels.axis_order import arranged
 from millstream.kernels.definition import Definition
-from millstream.kernels.signature import attributes_key, spec_of
+from millstream.kernels.signature import spec_of
+from millstream.kernels.values import Key
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout, layout_of
 from millstream.memory.pending import Outline
@@ -23,11 +24,14 @@ _kept: dict[Hashable, list[Outline]] = {}
 
 
 def outlines(
-    kernel: Definition, operands: Sequence[object], attributes: Mapping[str, object], count: int
+    kernel: Definition,
+    operands: Sequence[object],
+    attributes: Mapping[str, object],
+    options: Key,
+    count: int,
 ) -> list[Outline]:
     """Of a built-in op's `count` results. Its operands are buffers and scalars."""
     forms = tuple(_form(each) for each in operands)
-    options = attributes_key(attributes)
     if options.unknown or options.identified or options.nbytes > 256:
         return _outlines(kernel, forms, attributes, count)
     key = kernel.token, forms, tuple(options.items)

@@ -14,7 +14,7 @@ from millstream.kernels.launch.core import Binding
 from millstream.kernels.plans.binding import obtain
 from millstream.kernels.plans.cache import PlanCache
 from millstream.kernels.plans.context import context_of
-from millstream.kernels.signature import SCALARS, Form, Signature, keep_attributes
+from millstream.kernels.signature import SCALARS, Form, Signature, attributes_key, keep_attributes
 from millstream.memory.buffer import Buffer, Writes
 from millstream.memory.layout import Layout, layout_of
 from millstream.memory.spec import Spec, as_dtype
@@ -73,7 +73,7 @@ class Prepared(Launchable):
             values={place: args[place] for place in kernel.value_operands if place < len(args)},
         )
         self._plans = _OwnPlans(kernel.name, forms)
-        obtain(kernel, self._context, signature, self._plans)
+        obtain(kernel, self._context, signature, attributes_key(attributes), self._plans)
 
     def __call__(
         self, /, *args: object, out: object = None, stream: object = None, add_to: object = None

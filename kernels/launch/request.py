@@ -6,6 +6,7 @@ from millstream.kernels.launch.dynamic import launch_dynamic
 from millstream.kernels.plans.binding import obtain
 from millstream.kernels.plans.cache import PlanCache
 from millstream.kernels.plans.context import context_of
+from millstream.kernels.signature import attributes_key
 from millstream.streams.engine.core import Outcome
 from millstream.streams.task import Task
 
@@ -22,7 +23,8 @@ class LaunchRequest:
         if call.is_dynamic:
             return launch_dynamic(call, self.plans)
         signature = call.signature(call.is_aliased())
-        binding = obtain(call.kernel, context_of(call.stream), signature, self.plans)
+        options = attributes_key(call.attributes)
+        binding = obtain(call.kernel, context_of(call.stream), signature, options, self.plans)
         operands = tuple(call.operands)
         given = pack(call.outs, binding.several) if call.outs else None
         out = start(call.kernel, binding, call.stream, operands, given, call.site, outcome, call)

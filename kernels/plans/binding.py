@@ -26,6 +26,7 @@ from millstream.kernels.signature import (
     keep_attributes,
     spec_of,
 )
+from millstream.kernels.values import Key
 from millstream.memory.layout import Layout, layout_like, layout_of
 from millstream.memory.spec import Spec
 from millstream.memory.views import broadcasts
@@ -35,14 +36,17 @@ from millstream.streams.engine.work import Kind
 
 
 def obtain(
-    kernel: Definition, context: KernelContext, signature: Signature, plans: PlanCache | None = None
+    kernel: Definition,
+    context: KernelContext,
+    signature: Signature,
+    options: Key,
+    plans: PlanCache | None,
 ) -> Binding:
-    """The binding for this signature, from the cache if it is there."""
+    """The binding, from the cache if it is there. `options` is the key of the attributes."""
     inferred = None
     if signature.values and kernel.infer is not None:
         # A plan is made for the shapes that the values give, and never for the values.
         inferred = _infer(kernel, signature.operands, signature)
-    options = attributes_key(signature.attributes)
     is_cached = kernel.caches_plans or not (plans is None or plans is context.plans)
     plans = context.plans if plans is None else plans
     binding = plans.find(signature.key(kernel.token, options, inferred) if is_cached else None)

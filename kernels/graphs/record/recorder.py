@@ -284,7 +284,7 @@ class Recorder(Tape):
 
     def _call(self, request: KernelCall, plans: PlanCache | None) -> tuple[KernelStep, Any]:
         kernel, signature = request.kernel, request.signature(request.is_aliased(self._overlap))
-        binding = obtain(kernel, self.context, signature, plans)
+        binding = obtain(kernel, self.context, signature, attributes_key(request.attributes), plans)
         operands = tuple(request.operands)
         if binding.check is not None:
             binding.check(
