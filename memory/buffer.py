@@ -174,7 +174,9 @@ class Buffer(Operators):
 
     def ravel(self, order: str = "C") -> Self:
         """With one axis: a view if the buffer is contiguous in that order, and otherwise a copy."""
-        return (self.T if _is_fortran(order) else self).reshaped((-1,), needs_contiguous=True)
+        source = self.T if _is_fortran(order) else self
+        view = source.reshaped_plainly((-1,))
+        return source.reshaped((-1,), needs_contiguous=True) if view is None else view
 
     def flatten(self, order: str = "C") -> Self:
         """A copy with one axis."""

@@ -269,13 +269,16 @@ cdef int run_sketch(Sketch *sketch) except -1:
     """At once, with the GIL. Its places are absolute."""
     cdef int at, errors
     cdef char *index
-    ms_take_errors()
+    cdef Nest *nest
     for at in range(sketch.count):
-        index = perform(&sketch.nests[at], NULL)
-        errors = ms_take_errors()
+        nest = &sketch.nests[at]
+        if nest.name:
+            ms_take_errors()
+        index = perform(nest, NULL)
+        errors = ms_take_errors() if nest.name else 0
         raise_pending()
         if index:
-            raise out_of_range(&sketch.nests[at], index)
-        if errors and sketch.nests[at].name:
-            give_errors(<bytes>sketch.nests[at].name, errors)
+            raise out_of_range(nest, index)
+        if errors:
+            give_errors(<bytes>nest.name, errors)
     return 0
