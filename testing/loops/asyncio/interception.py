@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from millstream.base.contexts import bracket
 from millstream.base.log import logger
+from millstream.testing.interrupts import deferring_interrupts
 from millstream.testing.loops.asyncio import anyio_workers, blocking
 from millstream.testing.loops.asyncio.lockstep import Lockstep
 from millstream.testing.loops.asyncio.pools import Pools
@@ -39,12 +40,13 @@ class _Run(NamedTuple):
 def intercepting(loop: object, lockstep: Lockstep, pools: Pools) -> Iterator[None]:
     for worker in filter(anyio_workers.is_worker, threading.enumerate()):
         anyio_workers.attend(worker, _lockstep)
-    with _takeover.by(_Run(lockstep, pools, threading.excepthook), lockstep.has_this_thread):
+    run = _Run(lockstep, pools, threading.excepthook)
+    with deferring_interrupts(lockstep.interrupt), _takeover.by(run, lockstep.has_this_thread):
         lockstep.take_charge()
         yield
         lockstep.dismiss()
-    for worker in filter(anyio_workers.is_worker, threading.enumerate()):
-        anyio_workers.dismiss(worker, loop)
+        for worker in filter(anyio_workers.is_worker, threading.enumerate()):
+            anyio_workers.dismiss(worker, loop)
 
 
 def let_it_begin(lockstep: Lockstep) -> None:
@@ -95,6 +97,8 @@ def _start(run: _Run, really: Callable[..., None], thread: threading.Thread) -> 
         except Abandoned:
             pass
         except Exception as error:
+            if runner.doomed:  # Being unwound in the middle of a wait has tripped it up.
+                return
             if runner.free or threading.excepthook is not run.excepthook:
                 raise
             lockstep.posts.append(

@@ -41,6 +41,7 @@ class Lockstep:
         self.runners: list[Runner] = []  # Any thread appends, and the loop's removes.
         self._beats = 0  # Goes up for as long as the loop's thread attends to the others.
         self._slack = STALL  # How much longer the loop may yet be slow.
+        self._interrupt: KeyboardInterrupt | None = None
 
     # From any thread.
 
@@ -95,6 +96,10 @@ class Lockstep:
         if self.has_this_thread():
             self._stop_at(Wait(what, calling_line()))
 
+    def interrupt(self, error: KeyboardInterrupt) -> None:
+        """Have the loop's thread raise this, as soon as no other is in the middle of a step."""
+        self._interrupt = error
+
     def count_ready(self) -> int:
         return len(self._ready())
 
@@ -115,6 +120,8 @@ class Lockstep:
         what = "" if at_once else f"the body of {runner.name}() on a thread"
         runner.thread, self._local.runner = threading.current_thread(), runner
         self._stop_at(Wait(what, runner.site, lambda: not runner.queued))
+        if runner.doomed:  # The run ended while it was queued.
+            raise Abandoned
 
     def returned(self, runner: Runner) -> None:
         """Its call has an outcome. Handing that over is a step of its own."""
@@ -236,6 +243,8 @@ class Lockstep:
 
         def changed() -> bool:
             self._beats += 1
+            if self._interrupt is not None:
+                raise self._interrupt
             return bool(self.posts or self._ready() or woken())
 
         with self.aside():
@@ -252,7 +261,7 @@ class Lockstep:
         for runner in self.runners:
             wait, thread = runner.wait, runner.thread
             # What would have ended its wait has failed, and it would keep Python from exiting.
-            if self.director.error and wait and not wait.is_over():
+            if self._interrupt or (self.director.error and wait and not wait.is_over()):
                 runner.doomed = runner.is_call or not (thread and thread.daemon)
             runner.set_free()
 
@@ -269,6 +278,8 @@ class Lockstep:
             for runner in [runner for runner in self.runners if runner.ended]:
                 self._withdraw(runner)
                 self.runners.remove(runner)
+            if self._interrupt is not None:
+                raise self._interrupt
             self.take_posts()
             ready = self._ready()
             for runner in ready:
