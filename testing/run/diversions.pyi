@@ -11,7 +11,9 @@ def divert(asked: Callable[[str, Any], Callable[..., object] | None]) -> None:
     """Until `restore`, each call first asks for a stand-in, and is a real one if there is none.
 
     `asked` gets the function's name, and its module or class. The functions are `time.monotonic`,
-    `perf_counter`, `time`, their `_ns` twins and `sleep`, and `datetime.now` and `utcnow`.
+    `perf_counter`, `time`, their `_ns` twins and `sleep`, and `datetime.now`, `utcnow` and `today`.
+    `time.gmtime`, `localtime`, `ctime`, `asctime` and `strftime` ask for that of `time`, if they are
+    given no time.
     """
 
 def restore() -> None: ...

@@ -1,7 +1,10 @@
 """What the clocks of `time`, and `random`, show inside a run and outside it."""
 
+import calendar
 import dataclasses
 import datetime
+import email.utils
+import logging
 import queue
 import random
 import threading
@@ -13,13 +16,16 @@ import anyio
 import pytest
 
 import millstream as ms
+from millstream.testing.run import clocks
 
-pytestmark = [
-    pytest.mark.parametrize("loop", ["trio", "asyncio"]),
-    pytest.mark.filterwarnings("ignore:.*utcnow:DeprecationWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*utcnow:DeprecationWarning")
 
 YEAR = 365 * 24 * 3600
+
+
+@pytest.fixture(params=["trio", "asyncio"])
+def loop(request):
+    return request.param
 
 
 @dataclasses.dataclass
@@ -33,6 +39,10 @@ def readings():
         *(time.monotonic_ns() / 1e9, time.perf_counter_ns() / 1e9, time.time_ns() / 1e9),
         datetime.datetime.now(tz=datetime.UTC).timestamp(),
         datetime.datetime.utcnow().replace(tzinfo=datetime.UTC).timestamp(),
+        *(calendar.timegm(time.gmtime()), time.mktime(time.localtime(None))),
+        *(time.mktime(time.strptime(text)) for text in (time.ctime(), time.asctime())),
+        datetime.datetime.fromisoformat(time.strftime("%Y-%m-%d %H:%M:%S")).timestamp(),
+        email.utils.parsedate_to_datetime(email.utils.formatdate(usegmt=True)).timestamp(),
     ]
 
 
@@ -46,6 +56,18 @@ def test_every_clock_follows_the_loops_however_the_program_came_by_it(loop):
 
     ms.testing.explore(program, loop=loop, runs=2)
     ms.testing.simulate(program, loop=loop)
+
+
+def test_a_time_that_is_given_is_kept_and_so_is_that_of_a_log_record(loop):
+    async def program():
+        await anyio.sleep(100 * YEAR)
+        assert datetime.date.today().year > 2100
+        assert time.strftime("%Y", time.gmtime(0)) == "1970"
+        with pytest.raises(TypeError):
+            time.asctime(None)
+        return logging.makeLogRecord({}).created
+
+    assert ms.testing.simulate(program, loop=loop).result == pytest.approx(time.time(), abs=3600)
 
 
 def test_a_clock_that_is_passed_to_a_stream_is_virtual(loop):
@@ -147,3 +169,11 @@ def test_time_that_a_thread_has_slept_has_passed(loop):
         assert time.monotonic() - start >= 0.05
 
     ms.testing.explore(program, loop=loop, runs=1)
+
+
+def test_a_fixture_that_really_waits_for_a_deadline_gets_there(monkeypatch):
+    monkeypatch.setattr(clocks, "PATIENCE", 0.001)
+    with clocks.Clocks().outside_the_run():
+        deadline = time.monotonic() + 0.01
+        threading.Event().wait(0.011)
+        assert deadline < time.monotonic() < 3600
