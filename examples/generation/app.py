@@ -10,6 +10,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
 import millstream as ms
+from generation.worker import Worker
 
 logger = logging.getLogger("generation")
 
@@ -25,31 +26,25 @@ def load_model():
     return Model(os.environ.get("MODEL", "distilbert/distilgpt2"))
 
 
-def create_app(load_model=load_model):
+def create_app(load_model=load_model, own_process=False):
     @contextlib.asynccontextmanager
     async def lifespan(app):
         async with ms.open_device(on_error=log) as device:
-            stream = device.stream("model", pinned=True)
-            model = await stream.run(load_model)
-            # Whoever is waiting for a token when the model is free shares its next step.
-            step = stream.batched(model.step, max_size=16, max_wait=0.002)
-            yield {"device": device, "stream": stream, "model": model, "step": step}
+            yield {"device": device, "worker": await Worker.start(device, load_model, own_process)}
 
     app = FastAPI(lifespan=lifespan)
 
     @app.post("/generate")
     async def generate(query: Query, request: Request):
-        state = request.state
+        worker = request.state.worker
         try:
-            text = await state.stream.run(state.model.begin, query.prompt, query.max_tokens)
+            text = await worker.begin(query.prompt, query.max_tokens)
         except ValueError as error:
             raise HTTPException(413, str(error)) from None
 
         # When the client leaves, the server cancels this, and the text is in no further step.
         async def events():
-            for _ in range(query.max_tokens):
-                if (news := await state.step(text)) is None:
-                    break
+            async for news in worker.extend(text, query.max_tokens):
                 yield f"data: {json.dumps(news)}\n\n"
             yield "event: end\ndata: null\n\n"
 
@@ -66,4 +61,4 @@ def log(error):
     logger.error("A step failed after its clients had left.", exc_info=error)
 
 
-app = create_app()
+app = create_app(own_process=os.environ.get("WORKER") == "process")

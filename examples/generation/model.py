@@ -1,40 +1,34 @@
 """A causal language model from transformers, which takes one greedy step for many texts at once."""
 
-import dataclasses
-
 import torch
 import transformers
-
-
-@dataclasses.dataclass(eq=False)
-class Text:
-    """One client's text so far, with the attention keys and values of what the model has read."""
-
-    tokens: list[int]
-    start: int  # Where the prompt ends.
-    cache: list | None = None  # For each layer, the keys and the values.
-    sent: int = 0  # Characters.
 
 
 class Model:
     def __init__(self, name):
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self._network = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+        # By a text's key, each layer's attention keys and values for what the model has read of it.
+        self._caches = {}
 
-    def begin(self, prompt, max_tokens):
+    def encode(self, prompt, max_tokens):
         tokens = self._tokenizer.encode(prompt)
         room = self._network.config.max_position_embeddings
         if len(tokens) + max_tokens > room:
             raise ValueError(f"The prompt has {len(tokens)} tokens, and the whole may have {room}.")
-        return Text(tokens, len(tokens))
+        return tokens
+
+    def keep_only(self, keys):
+        self._caches = {key: cache for key, cache in self._caches.items() if key in keys}
 
     @torch.inference_mode()
     def step(self, texts):
         """Add a token to each text. Returns the new characters of each, or None if it has ended."""
-        # Prompts differ too much in length to share a pass. Those under way all take one.
-        under_way = [text for text in texts if text.cache is not None]
+        # Prompts differ too much in length to share a pass. Those under way all take one. A text
+        # that was begun in a process which has died is read anew, like a prompt.
+        under_way = [text for text in texts if text.key in self._caches]
         for text in texts:
-            if text.cache is None:
+            if text.key not in self._caches:
                 self._extend([text], len(text.tokens))
         if under_way:
             self._extend(under_way, 1)
@@ -45,10 +39,11 @@ class Model:
         lengths = torch.tensor([len(text.tokens) for text in texts])
         pads = (lengths.max() - lengths).tolist()
         cache = transformers.DynamicCache()
-        for layer in range(len(texts[0].cache or ())):
+        caches = [self._caches.get(text.key, ()) for text in texts]
+        for layer in range(len(caches[0])):
             pairs = [
-                [torch.nn.functional.pad(part, (0, 0, pad, 0)) for part in text.cache[layer]]
-                for text, pad in zip(texts, pads, strict=True)
+                [torch.nn.functional.pad(part, (0, 0, pad, 0)) for part in own[layer]]
+                for own, pad in zip(caches, pads, strict=True)
             ]
             cache.update(*map(torch.stack, zip(*pairs, strict=True)), layer)
         output = self._network(
@@ -59,7 +54,7 @@ class Model:
             logits_to_keep=1,
         )
         for row, (text, pad) in enumerate(zip(texts, pads, strict=True)):
-            text.cache = [
+            self._caches[text.key] = [
                 (each.keys[row, :, pad:], each.values[row, :, pad:]) for each in cache.layers
             ]
             text.tokens.append(int(output.logits[row, -1].argmax()))

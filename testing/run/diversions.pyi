@@ -12,8 +12,8 @@ def divert(asked: Callable[[str, Any], Callable[..., object] | None]) -> None:
 
     `asked` gets the function's name, and its module or class. The functions are `time.monotonic`,
     `perf_counter`, `time`, their `_ns` twins and `sleep`, and `datetime.now`, `utcnow` and `today`.
-    `time.gmtime`, `localtime`, `ctime`, `asctime` and `strftime` ask for that of `time`, if they are
-    given no time.
+    `time.gmtime`, `localtime`, `ctime`, `asctime` and `strftime` ask for that of `time`, if they
+    are given no time.
     """
 
 def restore() -> None: ...

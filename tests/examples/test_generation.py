@@ -72,8 +72,14 @@ def model():
 
 
 def test_clients_share_steps_and_each_gets_what_generate_gives(model, monkeypatch):
-    step, sizes = model.step, []
-    monkeypatch.setattr(model, "step", lambda texts: sizes.append(len(texts)) or step(texts))
+    def step(texts):
+        sizes.append(len(texts))
+        if len(sizes) == 5:
+            model.keep_only(())  # As a new process has no caches.
+        return really_step(texts)
+
+    really_step, sizes = model.step, []
+    monkeypatch.setattr(model, "step", step)
     with serving(model) as port, concurrent.futures.ThreadPoolExecutor(3) as clients:
         texts = list(clients.map(text_of, [port] * 3, PROMPTS, PROMPTS.values()))
         with generating(port, "word " * 700, 500) as response:
@@ -92,10 +98,14 @@ class Patient:
     def __init__(self):
         self.steps = []
 
-    def begin(self, prompt, max_tokens):
+    def encode(self, prompt, max_tokens):
         return prompt
 
+    def keep_only(self, keys):
+        self.kept = keys
+
     def step(self, texts):
+        texts = [text.tokens for text in texts]
         self.steps.append(texts)
         deadline = time.monotonic() + PATIENCE
         while self.steps == [["leaver"]] * 2 and not ms.cancel_requested():
@@ -111,3 +121,4 @@ def test_a_client_that_leaves_costs_no_more_steps():
             assert response.readline() == b'data: "leaver"\n'
         assert text_of(port, "stayer", 3) == "stayer" * 3
     assert sum(texts.count("leaver") for texts in model.steps) <= 2
+    assert len(model.kept) == 1

@@ -4,12 +4,8 @@ import asyncio
 import contextlib
 import socket
 
-import httpx2 as httpx
+import httpx
 import uvicorn
-
-
-class StartupFailed(Exception):
-    pass
 
 
 @contextlib.asynccontextmanager
@@ -18,14 +14,7 @@ async def client_of(app, **options):
     listener = socket.create_server(("127.0.0.1", 0))
     url = "http://{}:{}".format(*listener.getsockname())
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, **options))
-
-    async def serve():
-        try:
-            await server.serve([listener])
-        except SystemExit:
-            raise StartupFailed from None
-
-    serving = asyncio.create_task(serve())
+    serving = asyncio.create_task(server.serve([listener]))
     try:
         # Without `verify`, each client would spend milliseconds on loading certificates.
         async with httpx.AsyncClient(base_url=url, verify=False, trust_env=False) as client:

@@ -6,7 +6,7 @@ import json
 import threading
 
 import anyio
-import httpx2 as httpx
+import httpx
 import pytest
 import trio
 from starlette.applications import Starlette

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-import httpx2 as httpx
+import httpx
 import numpy as np
 import pytest
 from starlette.applications import Starlette
@@ -14,7 +14,7 @@ import millstream as ms
 from embeddings import app as embeddings
 from embeddings import engine, workers
 from generation import app as generation
-from support.serving import StartupFailed, client_of
+from support.serving import client_of
 
 
 async def staggered(request, inputs):
@@ -89,25 +89,27 @@ def test_each_client_of_the_embedding_service_gets_its_own_vectors(faults, monke
 class Spelling:
     """Gives a prompt back, a letter at each step."""
 
-    def begin(self, prompt, max_tokens):
-        return iter(prompt)
+    def encode(self, prompt, max_tokens):
+        return list(prompt)
+
+    def keep_only(self, keys):
+        pass
 
     def step(self, texts):
-        return [next(text, None) for text in texts]
+        return [text.tokens.pop(0) if text.tokens else None for text in texts]
 
 
-@pytest.mark.parametrize("faults", [[], ["fail"], ["disconnect"]])
-def test_each_client_of_the_generation_service_gets_its_own_tokens(faults, caplog):
-    """It has no worker process to lose. Its model's thread fails a call instead."""
-
+@pytest.mark.parametrize(
+    ("own_process", "faults"), [(False, []), (True, ["die"]), (False, ["disconnect"])]
+)
+def test_each_client_of_the_generation_service_gets_its_own_tokens(own_process, faults, caplog):
     async def program():
         async def generate(prompt):
             response = await client.post("/generate", json={"prompt": prompt})
             return "".join(response.raise_for_status().text.split('"')[1::2])
 
-        with contextlib.suppress(StartupFailed):  # Loading the model is a call too.
-            async with client_of(generation.create_app(Spelling)) as client:
-                assert await staggered(generate, ["mi", "l", "ls"]) == ["mi", "l", "ls"]
+        async with client_of(generation.create_app(Spelling, own_process)) as client:
+            assert await staggered(generate, ["mi", "l", "ls"]) == ["mi", "l", "ls"]
 
     explored(program, faults)
-    assert faults == ["fail"] or not caplog.records
+    assert not caplog.records
