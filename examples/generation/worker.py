@@ -33,14 +33,14 @@ class Worker:
         if own_process:
             processes = ms.Processes(_load, (load_model,), grace=GRACE)
             queue = device.queue("model", concurrency=1, executor=processes)
-            await queue.ready()
+            await _at_most_twice(queue.ready)
         else:
             queue = device.stream("model", pinned=True)
             await queue.run(_load, load_model)
         return cls(device, queue)
 
     async def begin(self, prompt, max_tokens):
-        return await self._run(_begin, prompt, max_tokens)
+        return await _at_most_twice(self._queue.run, _begin, prompt, max_tokens)
 
     async def extend(self, text, max_tokens):
         """Yields the new characters of each token. Once it is cancelled, it is in no more steps."""
@@ -55,12 +55,13 @@ class Worker:
             self._wanted.remove(text.key)
 
     async def _step_all(self, texts):
-        return await self._run(_step, texts, set(self._wanted))
+        return await _at_most_twice(self._queue.run, _step, texts, set(self._wanted))
 
-    async def _run(self, function, *args):
-        with contextlib.suppress(ms.WorkerDied):  # It may have been no fault of this call's.
-            return await self._queue.run(function, *args)
-        return await self._queue.run(function, *args)
+
+async def _at_most_twice(call, *args):
+    with contextlib.suppress(ms.WorkerDied):  # It may have been no fault of this call's.
+        return await call(*args)
+    return await call(*args)
 
 
 # The rest runs where the model is.
