@@ -14,8 +14,8 @@ from typing import Any
 from millstream.base.contexts import bracket
 from millstream.testing.loops.protocol import PATIENCE, Director, Loop
 from millstream.testing.places import package
-from millstream.testing.run import diversions
-from millstream.testing.takeovers import Takeover
+from millstream.testing.run import diversions, random_state
+from millstream.testing.takeovers import Diversion, Takeover
 
 _EPOCH = datetime.datetime(2025, 1, 1, tzinfo=datetime.UTC).timestamp()
 _ORIGINS = {"monotonic": 0.0, "perf_counter": 0.0, "time": _EPOCH}
@@ -26,16 +26,18 @@ _KEEP_REAL_TIME = sys.stdlib_module_names | _KEEP_REAL_DATE
 _DATES = frozenset({"now", "time", "time_ns", "today", "utcnow"})
 _TIME_LOCKS = frozenset({"concurrent", "queue", "threading"})
 _CLOCK_NAMES = frozenset({"_time", *_ORIGINS, *(f"{name}_ns" for name in _ORIGINS)})
+_SHARED = vars(random)["_inst"]  # The generator behind the module's functions.
+_SEEDED = random_state.get_state(random.Random(0))
 
 
 @bracket
 def virtual_time(director: Director, loop: Loop) -> Iterator[None]:
     """Within this, the run's threads tell the time by its clock, and `random` is seeded."""
-    state = random.getstate()
-    random.seed(0)
+    state = random_state.get_state(_SHARED)
+    random_state.set_state(_SHARED, _SEEDED)
     with _takeover.by(Clocks(director, loop), loop.has_this_thread):
         yield
-    random.setstate(state)
+    random_state.set_state(_SHARED, state)
 
 
 class _Clock:
@@ -75,7 +77,7 @@ class Clocks:
             return
         self._loop, self._blocked = None, self._blocked + self._real
         self._began, self._real = time.monotonic(), 0.0
-        with _takeover.by(self, lambda: False):
+        with _takeover.by(self):
             yield
 
     def hand_over(self) -> "Clocks":
@@ -135,6 +137,4 @@ def _find_stand_in(name: str, owner: object) -> Callable[..., object] | None:
     return clocks.stand_in(name, owner)
 
 
-_takeover = Takeover[Clocks](
-    functools.partial(diversions.divert, _find_stand_in), diversions.restore
-)
+_takeover = Takeover[Clocks](Diversion(diversions, _find_stand_in))

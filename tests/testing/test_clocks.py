@@ -83,9 +83,11 @@ def test_every_run_sees_the_same_times_and_random_numbers(loop):
     seen = []
 
     async def program():
+        assert random.getstate() == random.Random(0).getstate()
         await anyio.sleep(random.random())
         # Each reading takes a nanosecond or so, and Hypothesis times the garbage collector.
         seen.append((*[round(each, 6) for each in readings()], random.getrandbits(64)))
+        random.gauss()  # It keeps a second number for the next call.
 
     ms.testing.explore(program, loop=loop, runs=2)
     random.seed()

@@ -114,6 +114,14 @@ def test_futures_of_other_loops_keep_their_hashes():
     loop.close()
 
 
+def test_a_task_that_outlives_its_run_can_still_be_found_in_a_set():
+    async def program():
+        return set(naps())
+
+    tasks = simulate(program, loop="asyncio").result
+    assert [task in tasks for task in tasks] == [True] * 3
+
+
 EVERY_KIND = """
 import asyncio, random, millstream as ms
 from asyncio import Future, Task, all_tasks

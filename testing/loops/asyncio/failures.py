@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import sys
 import weakref
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from millstream.base.log import logger
 from millstream.testing.loops.asyncio.tasks import TASKS
 from millstream.testing.places import whereabouts
-from millstream.testing.takeovers import Takeover
+from millstream.testing.takeovers import Patch, Takeover
 
 _NEVER_RETRIEVED = "exception was never retrieved"
 _DESTROYED = "Task was destroyed but it is pending!"
@@ -34,7 +33,7 @@ class Failures(asyncio.AbstractEventLoop):
             self._watched[key] = held, id(traceback)
 
     def watching_gathers(self) -> contextlib.AbstractContextManager[None]:
-        return _takeover.by(self, lambda: False)
+        return _takeover.by(self)
 
     def report_lost_failures(self) -> None:
         """The program is over. A future's finalizer would tell, but only once nothing holds it."""
@@ -116,7 +115,4 @@ def _fail_gather(future: asyncio.Future[Any], error: BaseException) -> None:
         loop.watch(future)
 
 
-_takeover = Takeover[Failures](
-    functools.partial(setattr, _GATHERING, "set_exception", _fail_gather),
-    functools.partial(delattr, _GATHERING, "set_exception"),
-)
+_takeover = Takeover[Failures](Patch(_GATHERING, "set_exception", lambda _: _fail_gather))

@@ -3,14 +3,13 @@
 These patches are in place only during a run, and change nothing for threads that are not its own.
 """
 
-import concurrent.futures
 import dis
 import functools
 import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from millstream.testing.loops.asyncio.lockstep import Lockstep
 from millstream.testing.loops.asyncio.pools import Pools
 from millstream.testing.loops.protocol import Abandoned
 from millstream.testing.places import is_plumbing, package
-from millstream.testing.takeovers import Patches, Takeover
+from millstream.testing.takeovers import Diversion, Patch, Takeover
 
 # The threads that these start serve a pool, a process or another loop, and are left to themselves.
 _MACHINERY = ("anyio", "concurrent", "millstream", "multiprocessing", "subprocess", "trio")
@@ -155,41 +154,32 @@ def _shutdown(
 
 def _signal(run: _Run, really: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     """A thread that this wakes may go on before the one that woke it does."""
-    before = run.lockstep.count_ready()
+    before = None if is_plumbing(sys._getframe(2)) else run.lockstep.count_ready()
     really(*args, **kwargs)
-    if run.lockstep.count_ready() > before and not is_plumbing(sys._getframe(2)):
+    if before is not None and run.lockstep.count_ready() > before:
         run.lockstep.give_way("what follows a thread's waking of another")
 
 
-def _method(stand_in: Callable[..., object], real: Callable[..., object]) -> Callable[..., object]:
-    def method(*args: object, **kwargs: object) -> object:
-        run = _run()
-        return real(*args, **kwargs) if run is None else stand_in(run, real, *args, **kwargs)
+def _patch(owner: type, name: str, stand_in: Callable[..., object]) -> Patch:
+    def wrapper_of(real: Callable[..., object]) -> Callable[..., object]:
+        def method(*args: object, **kwargs: object) -> object:
+            run = _run()
+            return real(*args, **kwargs) if run is None else stand_in(run, real, *args, **kwargs)
 
-    return method
+        return method
 
-
-_patches = Patches()
-
-
-def _patch() -> None:
-    blocking.divert(_wait)
-    stand_ins: list[tuple[type, str, Callable[..., object]]] = [
-        (threading.Thread, "start", _start),
-        (threading.Thread, "join", _join),
-        (threading.Event, "set", _signal),
-        (queue.Queue, "put", _signal),
-        (Future, "set_result", _signal),
-    ]
-    for pool in (ThreadPoolExecutor, concurrent.futures.ProcessPoolExecutor):
-        stand_ins += (pool, "submit", _submit), (pool, "shutdown", _shutdown)
-    for owner, name, stand_in in stand_ins:
-        _patches.wrap(owner, name, functools.partial(_method, stand_in))
+    return Patch(owner, name, wrapper_of)
 
 
-def _restore() -> None:
-    blocking.restore()
-    _patches.restore()
-
-
-_takeover = Takeover[_Run](_patch, _restore)
+_takeover = Takeover[_Run](
+    Diversion(blocking, _wait),
+    _patch(threading.Thread, "start", _start),
+    _patch(threading.Thread, "join", _join),
+    _patch(threading.Event, "set", _signal),
+    _patch(queue.Queue, "put", _signal),
+    _patch(Future, "set_result", _signal),
+    _patch(ThreadPoolExecutor, "submit", _submit),
+    _patch(ThreadPoolExecutor, "shutdown", _shutdown),
+    _patch(ProcessPoolExecutor, "submit", _submit),
+    _patch(ProcessPoolExecutor, "shutdown", _shutdown),
+)

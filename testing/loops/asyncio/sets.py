@@ -13,13 +13,13 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any, TypeVar
 
 from millstream.testing.loops.asyncio import immutables
 from millstream.testing.loops.protocol import Director
 from millstream.testing.places import calling_line, cite, is_plumbing, package
-from millstream.testing.takeovers import Takeover
+from millstream.testing.takeovers import Patch, Takeover
 
 T = TypeVar("T")
 
@@ -43,8 +43,10 @@ class Sets(asyncio.AbstractEventLoop):
         self._step = 1
 
     def ordering_sets(self) -> contextlib.AbstractContextManager[None]:
-        is_old = self._director.version < 4
-        return contextlib.nullcontext() if is_old else _takeover.by(self, lambda: False)
+        if self._director.version < 4:
+            return contextlib.nullcontext()
+        _prepare()
+        return _takeover.by(self)
 
     def next_hash(self, caller: FrameType | None) -> int:
         if caller is None or not _is_for_the_program(caller):
@@ -77,7 +79,7 @@ def _is_for_the_program(caller: FrameType) -> bool:
 
 
 def _hash(future: Any) -> int:
-    """A future's hash must never change, so this stays in place. Other loops see no difference."""
+    """Takes the place of `Future.__hash__`. The futures of other loops keep their usual hashes."""
     loop = getattr(future, "_loop", None)
     if not isinstance(loop, Sets):
         return object.__hash__(future)
@@ -159,30 +161,18 @@ def _make_list(tasks: Iterable[Any]) -> list[Any]:
 
 
 @functools.cache
-def _anyio() -> ModuleType | None:
-    """Imported ahead of the program, which may first do so in the middle of a run."""
-    try:
-        return importlib.import_module("anyio._backends._asyncio")
-    except ImportError:
-        return None
+def _prepare() -> None:
+    """Before the first run."""
+    # This is never undone. A future may outlive its run in a set or a dict, such as a global set of
+    # background tasks, and with another hash it could no longer be found or removed there.
+    immutables.set_attribute(asyncio.Future, "__hash__", _hash)
+    modules = [asyncio.tasks, asyncio.taskgroups]
+    with contextlib.suppress(ImportError):  # The program may first import it in mid-run.
+        modules.append(importlib.import_module("anyio._backends._asyncio"))
+    _takeover.changes = (
+        Patch(asyncio.tasks, "list", lambda _: _make_list),
+        *(Patch(module, "set", lambda _: _make_set) for module in modules),
+    )
 
 
-_shadowed: list[tuple[ModuleType, str]] = []
-
-
-def _patch() -> None:
-    if vars(asyncio.Future).get("__hash__") is not _hash:
-        immutables.set_attribute(asyncio.Future, "__hash__", _hash)
-    _shadowed[:] = (asyncio.tasks, "list"), (asyncio.tasks, "set"), (asyncio.taskgroups, "set")
-    if (anyio := _anyio()) is not None:
-        _shadowed.append((anyio, "set"))
-    for module, name in _shadowed:
-        setattr(module, name, _make_list if name == "list" else _make_set)
-
-
-def _restore() -> None:
-    for module, name in _shadowed:
-        delattr(module, name)
-
-
-_takeover = Takeover[Sets](_patch, _restore)
+_takeover = Takeover[Sets]()

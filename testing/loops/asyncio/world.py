@@ -53,7 +53,8 @@ class World(_Asyncios):
     ) -> None:
         self._director = director
         self._arrive = arrive
-        self._board = functools.cache(lambda: self._open_network(next_number))
+        self._number_connection = next_number
+        self._network: Switchboard | None = None
         self._undo = contextlib.ExitStack()
 
     @bracket
@@ -64,6 +65,11 @@ class World(_Asyncios):
             yield
 
     # The network.
+
+    def _board(self) -> Switchboard:
+        if self._network is None:
+            self._network = self._open_network(self._number_connection)
+        return self._network
 
     def _open_network(self, next_number: Callable[[], int]) -> Switchboard:
         if self.is_closed():

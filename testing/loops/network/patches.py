@@ -11,7 +11,7 @@ from millstream.testing.loops.network import addresses
 from millstream.testing.loops.network.sockets import MemorySocket
 from millstream.testing.loops.network.switchboard import Switchboard
 from millstream.testing.places import package
-from millstream.testing.takeovers import Patches, Takeover
+from millstream.testing.takeovers import Patch, Takeover
 
 _UNIX = getattr(socket, "AF_UNIX", socket.AF_INET)
 _FAMILIES = (socket.AF_INET, socket.AF_INET6, _UNIX)
@@ -27,11 +27,6 @@ def _takeover(*patches: tuple[Any, str, Callable[..., Any]]) -> Takeover[_Board]
 
     That gets the run's switchboard and the call's arguments, and may return `NotImplemented`.
     """
-    made = Patches()
-
-    def patch() -> None:
-        for owner, name, stand_in in patches:
-            made.wrap(owner, name, functools.partial(wrapper_of, stand_in))
 
     def wrapper_of(stand_in: Callable[..., Any], real: Any) -> Callable[..., Any]:
         return functools.partial(call, stand_in, real)
@@ -43,7 +38,9 @@ def _takeover(*patches: tuple[Any, str, Callable[..., Any]]) -> Takeover[_Board]
         result = NotImplemented if board is None or is_fake else stand_in(board, *args, **kwargs)
         return real(*args, **kwargs) if result is NotImplemented else result
 
-    takeover = Takeover[_Board](patch, made.restore)
+    takeover = Takeover[_Board](
+        *(Patch(owner, name, functools.partial(wrapper_of, each)) for owner, name, each in patches)
+    )
     return takeover
 
 
