@@ -36,6 +36,22 @@ def test_one_worker_keeps_its_setup_and_its_order_and_a_cancellation_may_be_late
     assert exploring.outcomes_of(program, loop="asyncio", runs=30)[1] == {"ac", "abc"}
 
 
+def test_a_thread_of_the_default_executor_serves_many_calls_but_only_one_run():
+    local, threads = threading.local(), []
+
+    async def program():
+        assert not await call(None, hasattr, local, "used")
+        await call(None, setattr, local, "used", True)
+        await asyncio.sleep(1)
+        assert await call(None, hasattr, local, "used")
+        threads.append(await call(None, threading.current_thread))
+
+    explore(program, loop="asyncio", runs=3)
+    for thread in threads:
+        thread.join(10)
+        assert not thread.is_alive()
+
+
 def test_leaving_a_with_block_waits_for_the_calls_in_either_order():
     async def program():
         log = []

@@ -7,13 +7,13 @@ wait, and the director says when it resumes. Waits are timed by the run's clock.
 import asyncio
 import functools
 import math
+import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from millstream.base.contexts import bracket
 from millstream.testing.loops.asyncio.outsiders import Outsiders
-from millstream.testing.loops.asyncio.runners import Runner, Signal, Wait, name_of
+from millstream.testing.loops.asyncio.runners import Runner, Signal, Wait, Worker, name_of
 from millstream.testing.loops.protocol import LAG, PATIENCE, STALL, Abandoned, Delay, Director
 from millstream.testing.places import calling_line
 
@@ -22,10 +22,22 @@ from millstream.testing.places import calling_line
 _SHORTEST_SLEEP = 1e-4
 _STEPS_PER_REST, _REST = 100, 0.01
 _OVERRUN = 0.25  # The share of its length that a wait adds to its thread's slack.
+_has_stopped = operator.attrgetter("wait")
 
 
 class _Local(threading.local):
     runner: Runner | None = None  # That of the calling thread, while it is in step.
+
+
+class _Aside:
+    def __init__(self, local: _Local) -> None:
+        self._local = local
+
+    def __enter__(self) -> None:
+        self._runner, self._local.runner = self._local.runner, None
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._local.runner = self._runner
 
 
 class Lockstep:
@@ -39,6 +51,7 @@ class Lockstep:
         self._local = _Local()
         self._home = Runner(0, "", None)  # Stands for the loop's own thread.
         self.runners: list[Runner] = []  # Any thread appends, and the loop's removes.
+        self.idle: list[Worker] = []  # Those of the default executor that wait for a call.
         self._beats = 0  # Goes up for as long as the loop's thread attends to the others.
         self._slack = STALL  # How much longer the loop may yet be slow.
         self._interrupt: KeyboardInterrupt | None = None
@@ -55,12 +68,9 @@ class Lockstep:
             return False
         return runner is self._home or asyncio._get_running_loop() is None
 
-    @bracket
-    def aside(self) -> Iterator[None]:
+    def aside(self) -> _Aside:
         """Within this, the calling thread really waits, and starts threads that are not in step."""
-        runner, self._local.runner = self._local.runner, None
-        yield
-        self._local.runner = runner
+        return _Aside(self._local)
 
     def new_runner(self, function: object, *, is_call: bool) -> Runner:
         return Runner(self._next_number(), name_of(function), calling_line(), is_call)
@@ -69,6 +79,12 @@ class Lockstep:
         """A thread is on its way to `begin` it, or will be once it is no longer queued."""
         self.runners.append(runner)
         self._await(runner)
+
+    def enlist_stopped(self, runner: Runner, thread: threading.Thread) -> None:
+        """Like `enlist`, with no wait for the thread, which is to `go_on` in place of `begin`."""
+        runner.thread, runner.steps = thread, 1
+        self._stop(runner, _first_wait(runner))
+        self.runners.append(runner)
 
     def wait(
         self,
@@ -117,11 +133,14 @@ class Lockstep:
     # From a runner's own thread.
 
     def begin(self, runner: Runner, *, at_once: bool = False) -> None:
-        what = "" if at_once else f"the body of {runner.name}() on a thread"
         runner.thread, self._local.runner = threading.current_thread(), runner
-        self._stop_at(Wait(what, runner.site, lambda: not runner.queued))
+        self._stop_at(_first_wait(runner, at_once))
         if runner.doomed:  # The run ended while it was queued.
             raise Abandoned
+
+    def go_on(self, runner: Runner) -> None:
+        self._await_turn(runner)
+        self._local.runner = runner
 
     def returned(self, runner: Runner) -> None:
         """Its call has an outcome. Handing that over is a step of its own."""
@@ -163,21 +182,27 @@ class Lockstep:
             self._park(runner, wait)
 
     def _park(self, runner: Runner, wait: Wait) -> None:
-        if runner.free:
-            return
-        due = wait.due(self.director.seconds)
-        runner.slack = min(runner.slack + _OVERRUN * (due - self.director.seconds), LAG)
+        if not runner.free:
+            self._stop(runner, wait)
+            self.bell.ring()
+            self._await_turn(runner)
+
+    def _stop(self, runner: Runner, wait: Wait) -> None:
+        runner.due = wait.due(now := self.director.seconds)
+        runner.slack = min(runner.slack + _OVERRUN * (runner.due - now), LAG)
         runner.stop_at(wait)
-        self.bell.ring()
+
+    def _await_turn(self, runner: Runner) -> None:
         beats = self._beats
         while not runner.await_turn():
             # The loop's thread may be waiting for this one in a way that we can't see.
-            if beats == self._beats and wait.due(self.director.seconds) < math.inf:
+            wait = runner.wait
+            if beats == self._beats and wait and wait.due(self.director.seconds) < math.inf:
                 runner.set_free()
             beats = self._beats
         if runner.doomed:
             raise Abandoned
-        runner.slack = max(runner.slack - max(self.director.seconds - due, 0), 0)
+        runner.slack = max(runner.slack - max(self.director.seconds - runner.due, 0), 0)
 
     # From the loop's thread.
 
@@ -187,8 +212,7 @@ class Lockstep:
 
     def settle(self) -> None:
         """Wait until no thread runs, and offer the director those that could go on."""
-        with self.aside():
-            ready = self._gather()
+        ready = self._gather()
         for runner in self.runners:
             if runner not in ready:
                 self._withdraw(runner)
@@ -206,6 +230,8 @@ class Lockstep:
             for runner in self.runners
             if (wait := runner.wait) and now < wait.due(now) <= now + self._slack
         ]
+        if not near:
+            return False
         pick = self.director.choose(
             len(near) + 1, lambda at: f"the loop is slower than {near[at - 1][1]}", rare=True
         )
@@ -238,7 +264,7 @@ class Lockstep:
         self, deadline: float, next_timeout: Callable[[], float], woken: Callable[[], bool]
     ) -> bool:
         """Nothing in step can go on. Returns whether something else has changed that."""
-        if not self.runners and threading.active_count() == 1:
+        if not self.runners and threading.active_count() == 1 + len(self.idle):
             return bool(self.posts) or woken()
 
         def changed() -> bool:
@@ -248,7 +274,7 @@ class Lockstep:
             return bool(self.posts or self._ready() or woken())
 
         with self.aside():
-            in_step = {runner.thread for runner in self.runners if runner.wait}
+            in_step = {runner.thread for runner in self.runners if runner.wait} | {*self.idle}
             left = deadline - self.director.seconds
             # While a call is at work, no timeout comes sooner than it really would.
             is_for_a_sleep = left < math.inf and next_timeout() == math.inf
@@ -264,6 +290,8 @@ class Lockstep:
             if self._interrupt or (self.director.error and wait and not wait.is_over()):
                 runner.doomed = runner.is_call or not (thread and thread.daemon)
             runner.set_free()
+        while self.idle:
+            self.idle.pop().give(bool)
 
     def is_at_work(self) -> bool:
         return any(runner.is_call and runner.is_running() for runner in self.runners)
@@ -272,22 +300,30 @@ class Lockstep:
         """Wait until no thread runs, and return those that could go on."""
         self._beats += 1
         while True:
-            for runner in self.runners:
-                if runner.wait is None:
-                    self._await(runner)
-            for runner in [runner for runner in self.runners if runner.ended]:
-                self._withdraw(runner)
-                self.runners.remove(runner)
+            if self.posts or not all(map(_has_stopped, self.runners)):
+                with self.aside():
+                    self._await_all()
             if self._interrupt is not None:
                 raise self._interrupt
-            self.take_posts()
-            ready = self._ready()
-            for runner in ready:
-                runner.ready_at = min(runner.ready_at, self.director.seconds)
-            unasked = [runner for runner, wait in ready.items() if not wait.what]
-            if not unasked:
+            ready, now = self._ready(), self.director.seconds
+            unasked = None
+            for runner, wait in ready.items():
+                if now < runner.ready_at:
+                    runner.ready_at = now
+                if not (wait.what or unasked):
+                    unasked = runner
+            if unasked is None:
                 return ready
-            unasked[0].resume()
+            unasked.resume()
+
+    def _await_all(self) -> None:
+        for runner in self.runners:
+            if runner.wait is None:
+                self._await(runner)
+        for runner in [runner for runner in self.runners if runner.ended]:
+            self._withdraw(runner)
+            self.runners.remove(runner)
+        self.take_posts()
 
     def _await(self, runner: Runner) -> None:
         self._beats += 1
@@ -296,8 +332,7 @@ class Lockstep:
 
     def _ready(self) -> dict[Runner, Wait]:
         now = self.director.seconds
-        waits = ((runner, runner.wait) for runner in self.runners)
-        return {runner: wait for runner, wait in waits if wait and wait.due(now) <= now}
+        return {each: wait for each in self.runners if (wait := each.wait) and wait.due(now) <= now}
 
     def _withdraw(self, runner: Runner) -> None:
         if runner.delay is not None:
@@ -306,7 +341,7 @@ class Lockstep:
 
     def _take_step(self, runner: Runner) -> None:
         runner.delay = None
-        if runner in self._ready():
+        if runner.wait and runner.wait.due(self.director.seconds) <= self.director.seconds:
             runner.resume()
             with self.aside():
                 self._await(runner)
@@ -355,3 +390,8 @@ class Lockstep:
                 raise Abandoned
             self.director.block_until(deadline)
         return self.director.seconds
+
+
+def _first_wait(runner: Runner, at_once: bool = False) -> Wait:
+    what = "" if at_once else f"the body of {runner.name}() on a thread"
+    return Wait(what, runner.site, lambda: not runner.queued)

@@ -14,13 +14,13 @@ from typing import Any
 import attrs
 
 from millstream.testing.loops.asyncio.lockstep import Lockstep
-from millstream.testing.loops.asyncio.runners import Runner
+from millstream.testing.loops.asyncio.runners import Runner, Worker
 from millstream.testing.loops.protocol import Abandoned
 
 
 @attrs.define(eq=False)
 class _Call:
-    pool: Any  # None for the loop's own threads, of which there is one for each call.
+    pool: Any  # None for the loop's own threads.
     runner: Runner
     future: Future[Any] = attrs.field(factory=Future)  # The one that the program has.
 
@@ -34,24 +34,22 @@ class _RemoteFuture(Future[Any]):
         return self._real.cancel() and super().cancel()
 
 
-class _CallThread(threading.Thread):
-    """A daemon, so that a call which never ends lets the interpreter exit."""
-
-    def __init__(self, target: Callable[[], None]) -> None:
-        super().__init__(target=target, name="millstream to_thread", daemon=True)
-
-
 class Pools:
     def __init__(self, lockstep: Lockstep) -> None:
         self._lockstep = lockstep
         self._calls: dict[Executor, list[_Call]] = {}  # Those that are unfinished, oldest first.
 
     def start(self, function: Callable[[], object]) -> Future[Any]:
-        """Run it on a thread of its own."""
-        call = _Call(None, self._lockstep.new_runner(function, is_call=True))
-        with self._lockstep.aside():
-            _CallThread(functools.partial(self._run, call, function)).start()
-            self._lockstep.enlist(call.runner)
+        """Run it on one of the loop's own threads, which like a real loop's serve call after call.
+
+        None serves another run, since what a call leaves in a `threading.local` would show there.
+        """
+        lockstep = self._lockstep
+        call = _Call(None, lockstep.new_runner(function, is_call=True))
+        with lockstep.aside():
+            worker = lockstep.idle.pop() if lockstep.idle else Worker()
+        lockstep.enlist_stopped(call.runner, worker)
+        worker.give(functools.partial(self._run, call, function))
         return call.future
 
     def submit(
@@ -65,8 +63,8 @@ class Pools:
                 real = really(pool, function.func, *function.args, **function.keywords)
                 call.future = _RemoteFuture(real)
                 calls.append(call)
-                await_real = lockstep.aside()(real.result)
-                _CallThread(functools.partial(self._run, call, await_real)).start()
+                await_real = functools.partial(self._await_remote, real)
+                Worker().give(functools.partial(self._run, call, await_real))
             else:
                 # The pool's own count can be off by a race, and it would then start no worker.
                 pool._idle_semaphore = threading.Semaphore(max(0, len(pool._threads) - len(calls)))
@@ -89,10 +87,16 @@ class Pools:
             with lockstep.aside():
                 really(pool)
 
-    def _run(self, call: _Call, function: Callable[[], object]) -> None:
-        lockstep, future = self._lockstep, call.future
+    def _await_remote(self, real: Future[Any]) -> object:
+        with self._lockstep.aside():
+            return real.result()
+
+    def _run(self, call: _Call, function: Callable[[], object]) -> bool:
+        """Returns whether its thread is to wait for another call of the loop's."""
+        lockstep, future, runner = self._lockstep, call.future, call.runner
+        is_reusable = call.pool is None and lockstep.governs_all
         try:
-            lockstep.begin(call.runner)
+            lockstep.go_on(runner) if call.pool is None else lockstep.begin(runner)
             if future.set_running_or_notify_cancel():
                 try:
                     hand_over = functools.partial(future.set_result, function())
@@ -100,13 +104,16 @@ class Pools:
                     raise
                 except BaseException as error:
                     hand_over = functools.partial(future.set_exception, error)
-                lockstep.returned(call.runner)
+                lockstep.returned(runner)
                 hand_over()
         except Abandoned:
             pass
         finally:
+            if is_reusable and not runner.free and isinstance(runner.thread, Worker):
+                lockstep.idle.append(runner.thread)
             self._finish(call)
             call = future = hand_over = None  # type: ignore[assignment]  # An error holds this frame.
+        return is_reusable and not runner.free  # Asked again, since the run may have just ended.
 
     def _pass_on_refusal(self, call: _Call, real: Future[Any]) -> None:
         """A pool that breaks, or is told to drop its calls, ends them without running them."""

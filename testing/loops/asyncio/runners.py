@@ -1,6 +1,5 @@
 """One thread's turns: how it is stopped and resumed, and what it waits for."""
 
-import contextlib
 import contextvars
 import functools
 import math
@@ -26,14 +25,16 @@ class Signal:
         self._lock.acquire()
 
     def ring(self) -> None:
-        with contextlib.suppress(RuntimeError):  # It has been rung already.
+        try:
             self._lock.release()
+        except RuntimeError:  # It has been rung already.
+            return
 
     def wait(self, seconds: float) -> bool:
         return really_acquire(self._lock, True, seconds)
 
 
-@attrs.frozen
+@attrs.define(eq=False)
 class Wait:
     what: str  # As in a `Delay`. If it is empty, the thread resumes without the director's say.
     site: Site | None
@@ -66,6 +67,7 @@ class Runner:
     wait: Wait | None = None  # Set by its thread, and cleared by whoever resumes it.
     delay: Delay | None = None  # While the director has it on offer.
     ready_at: float = math.inf  # When it could first have gone on from its latest wait.
+    due: float = 0.0  # When its latest wait was to end, as of its beginning.
     steps: int = 0
     # How late its next step may be. Lateness uses this up and waiting restores it, or a series of
     # short sleeps could outlast any timeout.
@@ -118,6 +120,24 @@ class Runner:
             return False
         frame = sys._current_frames().get(self.thread.ident or 0)
         return frame is not None and package(frame) == "selectors"
+
+
+class Worker(threading.Thread):
+    """Runs jobs until one returns False. As a daemon, it lets Python exit if one never ends."""
+
+    def __init__(self) -> None:
+        super().__init__(name="millstream to_thread", daemon=True)
+        self._jobs: list[Callable[[], bool]] = []
+        self._given = Signal()
+        self.start()
+
+    def give(self, job: Callable[[], bool]) -> None:
+        self._jobs.append(job)
+        self._given.ring()
+
+    def run(self) -> None:
+        while self._given.wait(-1) and self._jobs.pop()():
+            pass
 
 
 def name_of(function: object) -> str:
