@@ -139,6 +139,7 @@ class Lockstep:
             raise Abandoned
 
     def go_on(self, runner: Runner) -> None:
+        """Wait for the first turn of one that was enlisted as stopped."""
         self._await_turn(runner)
         self._local.runner = runner
 
@@ -291,7 +292,7 @@ class Lockstep:
                 runner.doomed = runner.is_call or not (thread and thread.daemon)
             runner.set_free()
         while self.idle:
-            self.idle.pop().give(bool)
+            self.idle.pop().give(lambda: False)
 
     def is_at_work(self) -> bool:
         return any(runner.is_call and runner.is_running() for runner in self.runners)

@@ -96,7 +96,10 @@ class Pools:
         lockstep, future, runner = self._lockstep, call.future, call.runner
         is_reusable = call.pool is None and lockstep.governs_all
         try:
-            lockstep.go_on(runner) if call.pool is None else lockstep.begin(runner)
+            if call.pool is None:
+                lockstep.go_on(runner)
+            else:
+                lockstep.begin(runner)
             if future.set_running_or_notify_cancel():
                 try:
                     hand_over = functools.partial(future.set_result, function())
