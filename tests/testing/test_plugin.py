@@ -32,8 +32,8 @@ async def test_explored(device, number):
     runs.append(device)
     assert await device.default_stream.submit(abs, number) == 1
 
-def test_each_run_had_its_own_device(request):
-    assert len(set(runs)) == (request.config.getoption("millstream_runs") or 7)
+def test_each_run_had_its_own_device():
+    assert len(set(runs)) == 12  # The option overrides the marker.
 
 class TestMethod:
     @pytest.mark.explore
@@ -56,7 +56,8 @@ async def test_takes_an_async_fixture(nursery, ones):
 
 
 def test_the_fixture_the_marker_and_the_options_work_beside_pytest_trio(project):
-    outcomes, output = project({"test_it.py": SUITE}, "-p", "trio")
+    options = "--millstream-runs=12", "--millstream-seed=5"
+    outcomes, output = project({"test_it.py": SUITE}, "-p", "trio", *options)
     assert outcomes == [
         ("test_clean", "PASSED"),
         ("test_leaks_a_task", "FAILED"),
@@ -76,10 +77,6 @@ def test_the_fixture_the_marker_and_the_options_work_beside_pytest_trio(project)
     outcomes, output = project({}, *arguments, "-p", "trio")
     assert outcomes == [("test_order_bug", "FAILED")]
     assert "AssertionError: ['b', 'a']" in output and "ScheduleFailure" not in output
-
-    options = "--millstream-runs=3", "--millstream-seed=5"
-    outcomes, output = project({}, "-k", "explored or each_run", *options)
-    assert [outcome for _, outcome in outcomes] == ["PASSED", "PASSED"], output
 
 
 ASYNCIO_SUITE = """
