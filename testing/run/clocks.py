@@ -14,7 +14,7 @@ from typing import Any
 from millstream.base.contexts import bracket
 from millstream.testing.loops.protocol import PATIENCE, Director, Loop
 from millstream.testing.places import package
-from millstream.testing.run import diversions, random_state
+from millstream.testing.run import diversions
 from millstream.testing.takeovers import Diversion, Takeover
 
 _EPOCH = datetime.datetime(2025, 1, 1, tzinfo=datetime.UTC).timestamp()
@@ -26,18 +26,16 @@ _KEEP_REAL_TIME = sys.stdlib_module_names | _KEEP_REAL_DATE
 _DATES = frozenset({"now", "time", "time_ns", "today", "utcnow"})
 _TIME_LOCKS = frozenset({"concurrent", "queue", "threading"})
 _CLOCK_NAMES = frozenset({"_time", *_ORIGINS, *(f"{name}_ns" for name in _ORIGINS)})
-_SHARED = vars(random)["_inst"]  # The generator behind the module's functions.
-_SEEDED = random_state.get_state(random.Random(0))
 
 
 @bracket
 def virtual_time(director: Director, loop: Loop) -> Iterator[None]:
     """Within this, the run's threads tell the time by its clock, and `random` is seeded."""
-    state = random_state.get_state(_SHARED)
-    random_state.set_state(_SHARED, _SEEDED)
+    state = random.getstate()
+    random.seed(0)
     with _takeover.by(Clocks(director, loop), loop.has_this_thread):
         yield
-    random_state.set_state(_SHARED, state)
+    random.setstate(state)
 
 
 class _Clock:
