@@ -11,9 +11,10 @@ import attrs
 
 from millstream.base.errors import MillstreamError, UsageError
 from millstream.base.options import at_least
+from millstream.scheduler.backends.simulator.world import Fault
 from millstream.streams.engine.failure import summary
 from millstream.testing.errors import ReplayDiverged, ScheduleFailure
-from millstream.testing.loops.protocol import Fault, LoopName
+from millstream.testing.loops.protocol import LoopName
 from millstream.testing.report.story import Story
 from millstream.testing.run.audit import LOST
 from millstream.testing.run.stage import (
@@ -105,9 +106,9 @@ def explore(
             raise UsageError(f"{name} must be True or False, not {flag!r}.")
     max_steps = at_least(1, "max_steps", max_steps)
     base = Schedule(ordering=ordering, max_steps=max_steps, loop=check_loop(loop), jitter=jitter)
-    search = Search(strategy, seed, _fault_kinds(faults), isolated_ranks)
+    search = Search(base, strategy, seed, _fault_kinds(faults), isolated_ranks)
     runs = at_least(1, "runs", runs)
-    outcome = off_loop(functools.partial(_explore, program, base, search, runs, trace_dir))
+    outcome = off_loop(functools.partial(_explore, program, search, runs, trace_dir))
     if isinstance(outcome, ScheduleFailure):
         raise outcome
     for kind in () if faults is True else search.faults:
@@ -161,7 +162,6 @@ def _fault_kinds(faults: object) -> list[Fault]:
 
 def _explore(
     program: Program,
-    base: Schedule,
     search: Search,
     runs: int,
     trace_dir: str | os.PathLike[str] | None,
@@ -173,21 +173,14 @@ def _explore(
         if made == runs:
             return Exploration(made, len(fingerprints), exhausted=False)
         made += 1
-        schedule = attrs.evolve(
-            base,
-            lead=attempt.lead,
-            incidents=attempt.incidents,
-            like_cpu=attempt.like_cpu,
-            delays=search.met_delays,
-        )
         trial = Trial(
-            schedule,
+            attempt.schedule,
             attempt.policy,
             faults=bool(search.faults),
             isolated_ranks=search.isolated_ranks,
         ).run(program)
         if trial.failed:
-            return _failure(program, trial, attempt.seeded, made, first, trace_dir)
+            return _failure(program, trial, attempt.schedule, made, first, trace_dir)
         first = first or trial.taken
         search.learn(trial)
         fingerprints.add(trial.fingerprint)
@@ -197,7 +190,7 @@ def _explore(
 def _failure(
     program: Program,
     found: Trial,
-    seeded: Seeded | None,
+    planned: Schedule,
     run: int,
     first: Schedule | None,
     trace_dir: str | os.PathLike[str] | None,
@@ -206,8 +199,8 @@ def _failure(
     is_tainted = first is not None and Trial(first, first.policy()).run(program).failed
     is_repeatable = not (is_tainted or found.waited_outside)
     schedule = Shrinker(program, found).shrink() if is_repeatable else found.taken
-    if seeded is not None and len(str(schedule)) > _LONGEST_STRING:
-        schedule = attrs.evolve(found.taken, choices=seeded, answers={})
+    if isinstance(planned.choices, Seeded) and len(str(schedule)) > _LONGEST_STRING:
+        schedule = attrs.evolve(found.taken, choices=planned.choices, answers=planned.answers)
     schedule = attrs.evolve(schedule, digest=digest(program))
     story = Story()
     with trace(last=_MOST_TRACED) as recorded:

@@ -114,12 +114,19 @@ Place: TypeAlias = tuple[int, int]
 """An actor, and how many questions it has had. Other actors' steps seldom change that."""
 
 
+class Chance:
+    """For an option that may be taken only in a run like an earlier one, which passed it by."""
+
+    is_open = True  # Until the rest of that run shows that it must not be taken.
+
+
 class Question(NamedTuple):
     """A call of `Director.choose`."""
 
     place: Place
     describe: Callable[[int], str]
     rare: bool
+    chance: Chance | None
 
 
 class Option(Step):

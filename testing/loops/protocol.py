@@ -9,11 +9,10 @@ from typing import Any, Literal, Protocol, TypeAlias
 import attrs
 
 from millstream.base.sites import Site
+from millstream.scheduler.backends.simulator.world import Fault
 from millstream.streams.loop.bridge import Bridge
 
 LoopName: TypeAlias = Literal["trio", "asyncio"]
-
-Fault: TypeAlias = Literal["fail", "cancel", "memory", "die", "disconnect"]
 
 VERSION = 4
 """That of the schedules which are written today."""
@@ -25,7 +24,10 @@ Without any lag no timeout could beat a task. Without a bound every timeout coul
 """
 
 STALL = 0.05
-"""A timeout as short as this may go off between two rounds, if nothing else takes any time."""
+"""A timeout as short as this may go off between any two rounds: the loop may be that slow."""
+
+BRINK = 1e-6
+"""How far short of a deadline the clock may stop."""
 
 PATIENCE = 2.0
 """The real seconds to wait for a thread, or for I/O, before going on without it."""
@@ -69,6 +71,9 @@ class Director(Protocol):
         """Devices have left calls for the loop, which may come between any two turns."""
 
     def add_delay(self, delay: Delay) -> None: ...
+
+    def add_short_timeout(self, deadline: float, is_set: Callable[[], bool]) -> None:
+        """A timer has been set that `is_short`, and is not a sleep's."""
 
     def withdraw(self, delay: Delay) -> None:
         """Nothing waits for it any more. It may have ended already."""
@@ -178,8 +183,11 @@ class Loop(abc.ABC):
     def next_deadline(self) -> float: ...
 
     @abc.abstractmethod
+    def timeouts(self) -> list[float]:
+        """The deadlines that are not of sleeps, in any order."""
+
     def next_timeout(self) -> float:
-        """The earliest deadline that is not a sleep's."""
+        return min(self.timeouts(), default=math.inf)
 
     def outside(self) -> Outside:
         """Asked when it is idle, unless it waits for such things by itself."""
@@ -189,6 +197,11 @@ class Loop(abc.ABC):
     @abc.abstractmethod
     def is_missed_by(error: BaseException) -> bool:
         """Whether that is how a program for this loop fails under another."""
+
+
+def is_short(seconds: float) -> bool:
+    """Whether a timer that is due so soon may go off in a stall. It allows for rounding."""
+    return 0 < seconds < STALL + 1e-7
 
 
 def unwind(coroutine: Any) -> None:

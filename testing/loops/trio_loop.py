@@ -8,18 +8,28 @@ queue that hands over one task at a time.
 import contextlib
 import functools
 import math
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import attrs
 import trio
-from trio._core._run import GLOBAL_RUN_CONTEXT
+from trio._core._run import GLOBAL_RUN_CONTEXT, Deadlines
 from trio.lowlevel import Task
 
 from millstream.streams.loop.trio_bridge import TrioBridge
-from millstream.testing.loops.protocol import Abandoned, Delay, Director, Loop, Outside, unwind
+from millstream.testing.loops.protocol import (
+    Abandoned,
+    Delay,
+    Director,
+    Loop,
+    Outside,
+    is_short,
+    unwind,
+)
 from millstream.testing.places import await_frames, whereabouts
 
 _FOR_EVER = 1e9
@@ -35,6 +45,21 @@ class _Bridge(TrioBridge):
 
     def wake_loop(self) -> None:
         self._director.soon(functools.partial(self._director.add_callbacks, self.answer))
+
+
+class _Deadlines(Deadlines):
+    """Tells the director of short timeouts."""
+
+    def __init__(self, director: Director) -> None:
+        super().__init__()
+        self._director = director
+
+    def add(self, deadline: float, cancel_scope: trio.CancelScope) -> None:
+        Deadlines.add(self, deadline, cancel_scope)
+        if is_short(deadline - self._director.seconds) and not _is_in_sleep():
+            self._director.add_short_timeout(
+                deadline, lambda: cancel_scope._registered_deadline == deadline
+            )
 
 
 class TrioLoop(Loop, trio.abc.Clock):
@@ -104,14 +129,10 @@ class TrioLoop(Loop, trio.abc.Clock):
         deadline: float = self._runner.deadlines.next_deadline()
         return deadline
 
-    def next_timeout(self) -> float:
+    def timeouts(self) -> list[float]:
         sleeps = {task._cancel_status._scope for task in self._runner.tasks if _sleeps(task)}
-        deadlines = (
-            deadline
-            for deadline, _, scope in self._runner.deadlines._heap
-            if deadline == scope._registered_deadline and scope not in sleeps
-        )
-        return min(deadlines, default=math.inf)
+        scopes = {scope for _, _, scope in self._runner.deadlines._heap} - sleeps
+        return [due for scope in scopes if (due := scope._registered_deadline) < math.inf]
 
     def outside(self) -> Outside:
         if trio.to_thread.current_default_thread_limiter().borrowed_tokens:
@@ -138,6 +159,7 @@ class TrioLoop(Loop, trio.abc.Clock):
     def start_clock(self) -> None:
         self._runner = GLOBAL_RUN_CONTEXT.runner
         self._runner.runq = self
+        self._runner.deadlines = _Deadlines(self._director)
 
     def current_time(self) -> float:
         return self._director.seconds
@@ -196,6 +218,14 @@ class TrioLoop(Loop, trio.abc.Clock):
         for task in list(self._oversleeping):
             if (around := task._cancel_status.parent) and around.effectively_cancelled:
                 self._wake(task)
+
+
+def _is_in_sleep() -> bool:
+    """Whether the calling task is beginning a sleep."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _SLEEP:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _sleeps(task: Task) -> bool:

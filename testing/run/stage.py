@@ -25,10 +25,11 @@ from millstream.streams import ambient
 from millstream.streams.engine.engine import Engine
 from millstream.streams.loop.bridge import Bridge
 from millstream.testing.loops.asyncio.loop import AsyncioLoop
-from millstream.testing.loops.protocol import PATIENCE, VERSION, Delay, Fault, Loop, LoopName, Turn
+from millstream.testing.loops.protocol import PATIENCE, VERSION, Delay, Loop, LoopName, Turn
 from millstream.testing.loops.trio_loop import TrioLoop
 from millstream.testing.report.tasks import standstill
 from millstream.testing.run.clocks import virtual_time
+from millstream.testing.steps import Chance
 
 T = TypeVar("T")
 Program: TypeAlias = Callable[[], Awaitable[Any]]
@@ -116,17 +117,21 @@ class Stage(World):
     @abc.abstractmethod
     def add_delay(self, delay: Delay) -> None: ...
 
+    def add_short_timeout(self, deadline: float, is_set: Callable[[], bool]) -> None:
+        pass
+
     def withdraw(self, delay: Delay) -> None:
         pass
 
-    def choose(self, count: int, describe: Callable[[int], str], *, rare: bool = False) -> int:
+    def choose(
+        self,
+        count: int,
+        describe: Callable[[int], str],
+        *,
+        rare: bool = False,
+        chance: Chance | None = None,
+    ) -> int:
         return 0
-
-    def strikes(self, kind: Fault, what: str) -> bool:
-        return False
-
-    def dealt(self, error: BaseException) -> None:
-        pass
 
     @abc.abstractmethod
     def add_callbacks(self, call: Callable[[], None]) -> None:

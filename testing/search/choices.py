@@ -1,22 +1,28 @@
 """Putting a run's choices to its policy, and keeping what it takes to repeat them."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from millstream.base.errors import UsageError
 from millstream.testing.report.story import Story
+from millstream.testing.search.exhaustive import Exhaustive
 from millstream.testing.search.policies import Policy, Priorities, Script, Uniform
-from millstream.testing.steps import Option, Place, Question, Step
+from millstream.testing.steps import Chance, Option, Place, Question, Step
 
 
 class Choices:
-    def __init__(self, policy: Policy, story: Story | None) -> None:
+    """Of the chances, a run takes those that are `given`, unless its policy is exhaustive."""
+
+    def __init__(self, policy: Policy, given: Mapping[Place, int], story: Story | None) -> None:
         self.forks = 0  # The steps at which there was a choice.
         self.positions: dict[int, int] = {}  # By fork, where it was not the first step.
         self.answers: dict[Place, int] = {}  # Where it was not the first option.
+        # Those passed by since the last that was taken, with each answer that would take them.
+        self.chances: list[tuple[Chance, Place, int]] = []
         # Whether nothing need be told of a step that is the only one.
         self.only_forks_matter = story is None and type(policy) in (Uniform, Priorities, Script)
         self._policy = policy
+        self._given = given
         self._story = story
         self._asked = collections.Counter[int]()
 
@@ -34,10 +40,22 @@ class Choices:
             self._story.chose(number, steps, position)
         return position
 
-    def of_option(self, actor: int, count: int, describe: Callable[[int], str], rare: bool) -> int:
-        question = Question((actor, self._asked[actor]), describe, rare)
+    def of_option(
+        self,
+        actor: int,
+        count: int,
+        describe: Callable[[int], str],
+        rare: bool,
+        chance: Chance | None,
+    ) -> int:
+        question = Question((actor, self._asked[actor]), describe, rare, chance)
         self._asked[actor] += 1
-        answer = self._policy.choose([Option(question, each) for each in range(count)])
+        if chance is None or isinstance(self._policy, Exhaustive):
+            answer = self._policy.choose([Option(question, each) for each in range(count)])
+        elif answer := min(self._given.get(question.place, 0), count - 1):
+            self.chances.clear()
+        else:
+            self.chances += ((chance, question.place, each) for each in range(1, count))
         if answer not in range(count):
             raise _out_of_range(answer, count)
         if answer:

@@ -1,63 +1,56 @@
 """How far the clock of a run may move, and when.
 
-The program's own code takes no time. Time passes while the loop waits for something, and that may
-end just short of the next deadline. The timer then goes off before any of the loop's later rounds,
-which is how a timeout comes to land at a checkpoint, or beside a result. A wait may also end
-so that a timer which is set afterwards goes off just beside an older one.
+Time passes while the loop waits for something, and that may end just short of the next deadline.
+The timer then goes off before any of the loop's later rounds, which is how a timeout comes to land
+at a checkpoint, or beside a result. A wait may also end so that a timer which is set afterwards
+goes off just beside an older one. The program's own code takes no time, except in a stall.
 """
 
 import math
 from collections.abc import Callable
 
-from millstream.testing.loops.protocol import LAG, STALL, Delay
+from millstream.testing.loops.protocol import BRINK, LAG, Delay
 from millstream.testing.run.stage import Stage
-from millstream.testing.search.incidents import Incidents
 from millstream.testing.search.schedules import Schedule
+from millstream.testing.search.stalls import Stalls
 from millstream.testing.steps import DelayStep, Step, TimerStep
 
 POLLING = 1000
 """After so many rounds with nothing else going on, async tasks must be polling for a timer."""
 
-_BRINK = 1e-6  # How far short of a deadline the clock may stop.
 _FAR = 1e18
 
 
 class Clock:
     """Keeps the delays that are under way. Only the stage sets the time."""
 
-    def __init__(
-        self,
-        stage: Stage,
-        incidents: Incidents,
-        awaits_peers: Callable[[], bool],
-        schedule: Schedule,
-    ) -> None:
+    def __init__(self, stage: Stage, awaits_peers: Callable[[], bool], schedule: Schedule) -> None:
         self.delays: dict[Delay, DelayStep] = {}
         self.busy_since: float | None = None  # Since when devices or threads have had work to do.
-        self.met_bounds = False  # Whether anything has had a bound on how long it may take.
+        self.stalls = Stalls(stage)
         self.leads: set[int] = set()  # Those that another run could try. See `Schedule.lead`.
         self._stage = stage
         self._loop = stage.loop
-        self._incidents = incidents
         self._awaits_peers = awaits_peers
         self._most_polls = schedule.max_steps // 8
         self._waits = 0  # How many of the delays keep nothing busy.
         self._limits: dict[Delay, float] = {}  # When those with a bound must have ended.
         self._step: TimerStep | None = None
         self._until = 0.0  # How long the loop's present wait may last, if that matters.
-        self._lead = schedule.lead / 1e9
+        self.lead = schedule.lead / 1e9
         # The deadline that was next when the latest waits ended, and for each of those waits, when
         # it ended and when it could have.
         self._anchor = 0.0
         self._ends: dict[float, float] = {}
-        self._reach = 2 * _BRINK  # How far the clock may move between two rounds.
         self._slow: bool | None = None  # Whether pauses that have a bound last as long as they may.
 
     def add(self, delay: Delay) -> DelayStep:
         step = self.delays[delay] = DelayStep(delay, self._stage.seconds)
         self._waits += delay.kind != "thread"
         if delay.at_most < math.inf:
-            self._limits[delay], self.met_bounds = step.began + delay.at_most, True
+            # A timeout around a pause may have lost time to a stall already.
+            lost = self.stalls.seconds if delay.kind == "pause" else 0
+            self._limits[delay] = step.began + max(delay.at_most - lost, 0)
         return step
 
     def remove(self, delay: Delay) -> DelayStep:
@@ -70,7 +63,7 @@ class Clock:
         if others == self._waits:
             self.busy_since = None
         elif self.busy_since is None:
-            self.busy_since, self.met_bounds = self._stage.seconds, True
+            self.busy_since = self._stage.seconds
 
     # The timer that may go off.
 
@@ -86,17 +79,12 @@ class Clock:
     def between_rounds(self) -> TimerStep | None:
         """One that the schedule has go off before the loop's next round."""
         stage, deadline = self._stage, self._loop.next_deadline()
-        if not 0 < deadline - stage.seconds <= STALL:
-            return None
-        if deadline - stage.seconds <= self._reach:
+        if 0 < deadline - stage.seconds <= 2 * BRINK:
             goes_off = stage.choose(2, lambda _: _describe(deadline), rare=True)
-        elif goes_off := (
-            not stage.seconds
-            and deadline == self._loop.next_timeout()
-            and self._incidents.happens("stall", lambda: _describe(deadline))
-        ):
-            self._reach = STALL
-        return self._timer(deadline) if goes_off else None
+            return self._timer(deadline) if goes_off else None
+        if self.stalls.timeouts and (until := self.stalls.perhaps_stall(_describe)):
+            return self._timer(until)
+        return None
 
     def for_pollers(self, turns: int, tasks: int) -> TimerStep | None:
         """One for tasks that have long had only each other for company."""
@@ -140,9 +128,9 @@ class Clock:
         if self._until <= now:
             return now
         deadline = self._loop.next_deadline()
-        latest = min(self._until, deadline) - _BRINK
+        latest = min(self._until, deadline) - BRINK
         is_pause = type(step) is DelayStep and step.subject.kind == "pause"
-        if latest - now <= _BRINK:
+        if latest - now <= BRINK:
             return now
         if is_pause and step.subject.at_most < math.inf:
             # Only if they take their time can several in a row outlast a timeout.
@@ -155,9 +143,9 @@ class Clock:
         if deadline != self._anchor:
             self._anchor, self._ends = deadline, {}
         self._ends[now] = latest
-        times = [deadline - _BRINK] if deadline <= self._until else []
-        if self._lead:
-            times += (deadline - self._lead + margin for margin in (-_BRINK, _BRINK))
+        times = [deadline - BRINK] if deadline <= self._until else []
+        if self.lead:
+            times += (deadline - self.lead + margin for margin in (-BRINK, BRINK))
         if not (times := [each for each in times if now < each <= latest]):
             return now
         is_timed = self._loop.next_timeout() < math.inf
@@ -178,9 +166,9 @@ class Clock:
             self._ends = {}
         elif self._ends and self._loop.next_timeout() <= self._anchor:
             for end, latest in self._ends.items():
-                if self._anchor - (deadline - end) <= latest + 2 * _BRINK:
+                if self._anchor - (deadline - end) <= latest + 2 * BRINK:
                     self.leads.add(round((deadline - end) * 1e9))
 
 
 def _describe(deadline: float) -> str:
-    return f"the clock reaches {deadline:g} s while the loop is busy"
+    return f"the clock reaches {deadline:.9g} s while the loop is busy"

@@ -12,7 +12,16 @@ import attrs
 
 from millstream.testing.causality import Footprint
 from millstream.testing.errors import ReplayDiverged
-from millstream.testing.steps import Option, Step, TimerStep
+from millstream.testing.steps import Chance, Option, Step, TimerStep
+
+
+@attrs.define
+class _Answer:
+    """Which is taken of a set of options within a step."""
+
+    count: int
+    allowed: bool  # Whether any but the first may be. For a `Chance`, once a run has left it open.
+    taken: int = 0
 
 
 @attrs.define
@@ -25,8 +34,7 @@ class _Fork:
     wanted: set[int] = attrs.field(factory=set)
     tried: dict[int, Footprint | None] = attrs.field(factory=dict)
     steps: Sequence[Step] = ()  # In the latest run.
-    # For each set of options within the chosen step: which is taken, and how many there are.
-    answers: list[tuple[int, int]] = attrs.field(factory=list)
+    answers: list[_Answer] = attrs.field(factory=list)  # Within the chosen step.
 
     @property
     def step(self) -> Step:
@@ -38,10 +46,11 @@ class _Fork:
     def advance(self) -> bool:
         """Turn to the next branch, if one is left: other options first, and then another step."""
         while self.answers:
-            answer, count = self.answers.pop()
-            if answer + 1 < count:
-                self.answers.append((answer + 1, count))
+            answer = self.answers[-1]
+            if answer.allowed and answer.taken + 1 < answer.count:
+                answer.taken += 1
                 return True
+            self.answers.pop()
         if untried := self.untried():
             self.tried[self.chosen] = self.step.footprint
             self.chosen = min(untried)
@@ -57,11 +66,15 @@ class Exhaustive:
         self._begun = False
         self._runs = 0
         self._known = 0  # How many forks the latest run shared with the one before.
+        self._chances: list[tuple[Chance, _Answer]] = []  # Those of the latest run.
 
     def begin(self, seed: int) -> bool:
         forks = self._forks
         if self.reduce:
             self._study()
+        while self._chances:
+            chance, answer = self._chances.pop()
+            answer.allowed |= chance.is_open
         while forks and not forks[-1].advance():
             forks.pop()
         if self._begun and not forks:
@@ -78,7 +91,7 @@ class Exhaustive:
         if self._covered:
             return 0
         if type(steps[0]) is Option:
-            return self._answer(len(steps))
+            return self._answer(len(steps), steps[0].subject.chance)
         if self._depth and self.reduce:
             self._wake(self._forks[self._depth - 1])
         actors = [step.actor for step in steps]
@@ -102,15 +115,17 @@ class Exhaustive:
         self._answered = 0
         return fork.chosen
 
-    def _answer(self, count: int) -> int:
+    def _answer(self, count: int, chance: Chance | None) -> int:
         answers = self._forks[self._depth - 1].answers
         if self._answered == len(answers):
-            answers.append((0, count))
-        answer, expected = answers[self._answered]
-        if count != expected:
+            answers.append(_Answer(count, allowed=chance is None))
+        answer = answers[self._answered]
+        if count != answer.count:
             return self._diverged()
+        if chance is not None:
+            self._chances.append((chance, answer))
         self._answered += 1
-        return answer
+        return answer.taken
 
     def _diverged(self) -> int:
         """The first run may differ from all others, as by filling a cache. Then start afresh."""

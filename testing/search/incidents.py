@@ -1,4 +1,4 @@
-"""What befalls a run besides the order of its steps: faults, garbage collections and stalls."""
+"""What befalls a run besides the order of its steps: faults and garbage collections."""
 
 import collections
 import errno
@@ -8,15 +8,14 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from millstream.base.errors import OutOfMemoryError
 from millstream.base.sites import Site, quote
-from millstream.scheduler.backends.simulator.world import Move
+from millstream.scheduler.backends.simulator.world import Fault, Move
 from millstream.streams.checks import deadlock
 from millstream.streams.engine.core import Node
 from millstream.testing.errors import InjectedFault
-from millstream.testing.loops.protocol import Fault
 from millstream.testing.run.audit import ECHOES
 from millstream.testing.run.stage import Stage
 
-IncidentKind: TypeAlias = Literal["collect", "stall"] | Fault
+IncidentKind: TypeAlias = Literal["collect"] | Fault
 
 
 class Incident(NamedTuple):
@@ -34,7 +33,7 @@ class Incidents:
     ) -> None:
         self.chances = collections.Counter[IncidentKind]()
         self.pending = set(planned)
-        self.deals_faults = faults or any(kind not in ("collect", "stall") for kind, _ in planned)
+        self.deals_faults = faults or any(kind != "collect" for kind, _ in planned)
         self._stage = stage
         self._tell = tell
         self._struck: set[Fault] = set()

@@ -6,12 +6,15 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from millstream.testing.loops.protocol import Fault
+import attrs
+
+from millstream.scheduler.backends.simulator.world import Fault
 from millstream.testing.search.exhaustive import Exhaustive
 from millstream.testing.search.incidents import Incident, IncidentKind
 from millstream.testing.search.policies import Lags, Policy, Priorities, Sampler, Uniform
-from millstream.testing.search.schedules import Seeded
+from millstream.testing.search.schedules import Schedule, Seeded
 from millstream.testing.search.trial import Trial
+from millstream.testing.steps import Place
 
 STRATEGIES = ("mixed", "random", "pct", "exhaustive")
 
@@ -21,10 +24,7 @@ _CPU_EVERY = 3
 
 class Attempt(NamedTuple):
     policy: Policy  # Ready for the run.
-    incidents: frozenset[Incident]
-    seeded: Seeded | None = None
-    like_cpu: bool = False
-    lead: int = 0
+    schedule: Schedule  # Its choices are `Seeded` if the policy's can be told so.
 
 
 class Search:
@@ -32,15 +32,16 @@ class Search:
 
     def __init__(
         self,
+        base: Schedule,
         strategy: str | Policy,
         seed: int,
         faults: Sequence[Fault],
         isolated_ranks: bool,
     ) -> None:
         self.chances = collections.Counter[IncidentKind]()  # The most that any run has had.
-        self.met_delays = False
-        self._takes_time = False  # Whether the program has waits whose lengths a timeout relies on.
+        self._base = base
         self._leads: set[int] = set()
+        self._stalls: list[tuple[Place, int]] = []  # Answers that would add one to the latest run.
         self._strategy = strategy
         self._random = random.Random(f"{seed}").random
         self.faults = faults
@@ -48,19 +49,15 @@ class Search:
 
     def learn(self, trial: Trial) -> None:
         self.chances |= trial.incidents.chances
-        self.met_delays = trial.met_delays
-        taken = trial.taken
-        if not taken.lead and isinstance(self._strategy, str):
+        if trial.met_delays and not self._base.delays:
+            self._base = attrs.evolve(self._base, delays=True)
+        if not trial.clock.lead and isinstance(self._strategy, str):
             self._leads |= trial.clock.leads
-        if not any(kind == "stall" for kind, _ in taken.incidents):
-            self._takes_time |= trial.seconds > 0 or trial.clock.met_bounds
+        self._stalls = [(at, pick) for chance, at, pick in trial.choices.chances if chance.is_open]
 
-    def _kinds(self) -> list[IncidentKind]:
-        """Those of the incidents to try, besides collections."""
-        kinds: list[IncidentKind] = list(self.faults)
-        if isinstance(self._strategy, str) and not self._takes_time:
-            kinds.append("stall")
-        return [kind for kind in kinds if self.chances[kind]]
+    def _kinds(self) -> list[Fault]:
+        """Those of the faults that have found something to strike."""
+        return [kind for kind in self.faults if self.chances[kind]]
 
     def __iter__(self) -> Iterator[Attempt]:
         if self._strategy == "exhaustive":
@@ -74,18 +71,28 @@ class Search:
 
     def _samples(self, policies: Sequence[Policy]) -> Iterator[Attempt]:
         for policy in itertools.cycle(policies):
-            if self._strategy == "mixed" and isinstance(policy, Lags) and not self.met_delays:
+            if self._strategy == "mixed" and isinstance(policy, Lags) and not self._base.delays:
                 continue
             seed = self._below(2**32)
             if not policy.begin(seed):
                 return
-            seeded = None
-            if isinstance(policy, Sampler):
-                horizon = policy.horizon if isinstance(policy, Priorities) else None
-                seeded = Seeded(seed, horizon, isinstance(policy, Lags), policy.span)
-            like_cpu = seeded is not None and seed % _CPU_EVERY == 0
-            lead = self._lead()
-            yield Attempt(policy, frozenset(self._incidents()), seeded, like_cpu, lead)
+            lead, incidents = self._lead(), frozenset(self._incidents())
+            if not isinstance(policy, Sampler):
+                yield Attempt(policy, attrs.evolve(self._base, incidents=incidents))
+                continue
+            horizon = policy.horizon if isinstance(policy, Priorities) else None
+            schedule = attrs.evolve(
+                self._base,
+                lead=lead,
+                incidents=incidents,
+                like_cpu=seed % _CPU_EVERY == 0,
+                choices=Seeded(seed, horizon, isinstance(policy, Lags), policy.span),
+            )
+            yield Attempt(policy, schedule)
+            while self._stalls and self._below(2):
+                place, answer = self._stalls[self._below(len(self._stalls))]
+                schedule = attrs.evolve(schedule, answers={**schedule.answers, place: answer})
+                yield Attempt(schedule.policy(), schedule)
 
     def _incidents(self) -> Iterator[Incident]:
         for _ in range(self._below(3)):
@@ -103,16 +110,15 @@ class Search:
         return int(self._random() * limit)
 
     def _every_order(self) -> Iterator[Attempt]:
-        yield from _orders(frozenset())
+        yield from self._orders(frozenset())
         for lead in sorted(self._leads):
-            yield from _orders(frozenset(), lead)
+            yield from self._orders(frozenset(), lead)
         for kind, chances in [(kind, self.chances[kind]) for kind in self._kinds()]:
             for ordinal in range(chances):
-                yield from _orders(frozenset([Incident(kind, ordinal)]))
+                yield from self._orders(frozenset([Incident(kind, ordinal)]))
 
-
-def _orders(incidents: frozenset[Incident], lead: int = 0) -> Iterator[Attempt]:
-    # Which task an incident strikes depends on the order, so with one no two steps commute.
-    policy = Exhaustive(reduce=not incidents)
-    while policy.begin(0):
-        yield Attempt(policy, incidents, lead=lead)
+    def _orders(self, incidents: frozenset[Incident], lead: int = 0) -> Iterator[Attempt]:
+        # Which task an incident strikes depends on the order, so with one no two steps commute.
+        policy = Exhaustive(reduce=not incidents)
+        while policy.begin(0):
+            yield Attempt(policy, attrs.evolve(self._base, incidents=incidents, lead=lead))

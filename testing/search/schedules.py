@@ -31,15 +31,7 @@ from millstream.testing.steps import Place
 
 MAX_STEPS = 200_000
 
-_KINDS: tuple[IncidentKind, ...] = (
-    "collect",
-    "fail",
-    "cancel",
-    "memory",
-    "die",
-    "disconnect",
-    "stall",
-)
+_KINDS: tuple[IncidentKind, ...] = ("collect", "fail", "cancel", "memory", "die", "disconnect")
 _ORDERINGS: tuple[Ordering | None, ...] = (None, "auto", "explicit")
 _LIKE_CPU, _ASYNCIO, _JITTER, _DELAYS, _LEAD = 1, 2, 4, 8, 16
 _FLAGS_BELOW = {1: 1, 2: 2, 3: 16, 4: 32}  # By version.
@@ -66,7 +58,7 @@ class Schedule:
     lead: int = 0  # A wait may end so many nanoseconds before a deadline, as well as just before.
     incidents: frozenset[Incident] = frozenset()
     choices: Mapping[int, int] | Seeded = attrs.field(factory=dict)
-    answers: Mapping[Place, int] = attrs.field(factory=dict)  # None is listed beside a seed.
+    answers: Mapping[Place, int] = attrs.field(factory=dict)  # Beside a seed, only the stalls.
     fingerprint: int = 0  # Of the steps that the run took.
     digest: int = 0  # Of the program, if it failed.
 

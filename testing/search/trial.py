@@ -11,11 +11,11 @@ import attrs
 from millstream.base.sites import Site
 from millstream.memory.core import Strand
 from millstream.scheduler.backends.kinds import Backend
-from millstream.scheduler.backends.simulator.world import Move
+from millstream.scheduler.backends.simulator.world import Fault, Move
 from millstream.scheduler.options import MAX_TASKS, Options
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
-from millstream.testing.loops.protocol import LAG, Delay, Fault, Turn
+from millstream.testing.loops.protocol import LAG, Delay, Turn
 from millstream.testing.report.story import Story
 from millstream.testing.run.audit import Audit, leak
 from millstream.testing.run.footprints import Footprints
@@ -31,6 +31,7 @@ from millstream.testing.steps import (
     CLOCK,
     LOOP,
     CallbackStep,
+    Chance,
     DelayStep,
     DeviceStep,
     Lineup,
@@ -69,9 +70,9 @@ class Trial(Stage):
         self.met_delays = schedule.delays
         self.steps = 0
         self.fingerprint = 0
-        self.choices = Choices(policy, story)
+        self.choices = Choices(policy, schedule.answers, story)
         self.incidents = Incidents(self, schedule.incidents, self._tell, faults)
-        self.clock = Clock(self, self.incidents, self._awaits_peers, schedule)
+        self.clock = Clock(self, self._awaits_peers, schedule)
         self._schedule = schedule
         self._story = story
         self._limit = schedule.max_steps
@@ -183,7 +184,12 @@ class Trial(Stage):
         self.met_delays = True
         self._lineup.add(self.clock.add(delay), self.steps)
 
+    def add_short_timeout(self, deadline: float, is_set: Callable[[], bool]) -> None:
+        self.clock.stalls.add(deadline, is_set)
+
     def withdraw(self, delay: Delay) -> None:
+        if self.clock.stalls.timeouts and delay.kind == "pause":
+            self.clock.stalls.pause_ended(delay.at_most)
         if delay in self.clock.delays:
             self._lineup.remove(self.clock.remove(delay))
 
@@ -288,16 +294,24 @@ class Trial(Stage):
     def _ask(self, steps: list[Step]) -> int:
         return 0 if self.stopping else self.choices.of_step(self.steps + 1, steps)
 
-    def choose(self, count: int, describe: Callable[[int], str], *, rare: bool = False) -> int:
+    def choose(
+        self,
+        count: int,
+        describe: Callable[[int], str],
+        *,
+        rare: bool = False,
+        chance: Chance | None = None,
+    ) -> int:
         if count < 2 or self.version < 4 or self.stopping or not self.steps:
             return 0
         try:
-            answer = self.choices.of_option(self._actor, count, describe, rare)
+            answer = self.choices.of_option(self._actor, count, describe, rare, chance)
         except Exception as error:  # The policy's, which the program must not get to handle.
             self.stop(error)
             return 0
         if answer and rare:  # Any other that matters shows in the steps.
             self._sign(answer)
+            self.clock.stalls.interrupted()
         if answer and self._footprints is not None:
             self._footprints.saw_everything()
         if answer and self._story is not None:

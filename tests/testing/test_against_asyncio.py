@@ -11,7 +11,6 @@ import collections
 import concurrent.futures
 import contextlib
 import functools
-import itertools
 import os
 import random
 import selectors
@@ -20,11 +19,16 @@ import types
 import pytest
 
 from millstream.testing import pause
+from millstream.testing.loops.asyncio.timers import END_OF_SLEEP
+from millstream.testing.loops.protocol import STALL
 from support.exploring import outcomes_of
 
-PROGRAMS = int(os.environ.get("MILLSTREAM_TEST_PROGRAMS", "5"))
-MOST_RUNS, REAL_RUNS = (60, 60) if PROGRAMS < 100 else (1500, 600)
-UNIT = 1 / 32  # Of all timers. Those of one program come to no more than a thread may lag.
+PROGRAMS = int(os.environ.get("MILLSTREAM_TEST_PROGRAMS", "0"))
+# Each of these programs is quick to search, and has a timeout and something that takes time.
+SEEDS = range(PROGRAMS) or (190, 232, 236, 313, 357, 395, 436, 1268)
+MOST_RUNS, REAL_RUNS = (1500, 600) if PROGRAMS else (400, 60)
+UNIT = 1 / 32  # A program's timers come to no more than a thread may lag.
+LONG = 1.75 * UNIT  # Unlike a timeout of one unit, this is too long for a stall.
 ROUND = 1e-7  # What a round of the real loop takes.
 WORKER = concurrent.futures.ThreadPoolExecutor(1)
 
@@ -39,9 +43,12 @@ class Script:
             guard = draw.choice([None, "timeout", "timeout", "wait_for"])
             kinds = ["io", "io", "yield", "yield", "thread", "set", "put", "cancel", "soon"]
             kinds += ["get", "take"] if guard else []  # These may wait for ever.
-            kinds += ["sleep"] * 2 * name  # Without jitter, two tasks' sleeps would keep in step.
+            kinds += [
+                "sleep",
+                "nap",
+            ] * name  # Without jitter, two tasks' sleeps would keep in step.
             steps = [draw.choice(kinds) for _ in range(draw.choice([2, 3, 3, 4]))]
-            self.tasks.append((guard, UNIT * draw.choice([1, 2]), steps))
+            self.tasks.append((guard, draw.choice([UNIT, LONG]), steps))
 
     async def run(self, io):
         self.io, self.log = io, []
@@ -70,6 +77,8 @@ class Script:
                     await asyncio.sleep(0)
                 case "sleep":
                     await asyncio.sleep(UNIT)
+                case "nap":
+                    await asyncio.sleep(UNIT / 2)
                 case "thread":
                     await asyncio.to_thread(int)
                 case "set" if not self.future.done():
@@ -145,27 +154,44 @@ class Watched(collections.deque):
 
 
 class RandomDelays(RealLoop):
-    """The program's code is quick. Its waits take any time, but most end close to a deadline."""
+    """Waits take any time, and a round may use up a short timeout. Most end close to a deadline."""
 
     def __init__(self, draw):
         super().__init__()
-        self.draw = draw
+        self.draw, self.short = draw, []
+
+    def call_at(self, when, callback, *args, **options):
+        timer = super().call_at(when, callback, *args, **options)
+        if when - self.now <= STALL and callback is not END_OF_SLEEP:
+            self.short.append(timer)
+        return timer
 
     def between_turns(self):
+        # Once a round has been drawn up, its first turn begins at once.
+        if self.has_begun:
+            self.end_some()
+        self.has_begun = True
+
+    def end_some(self):
         while self.pending and self.draw.random() < 0.1:
             self.pending.pop(self.draw.randrange(len(self.pending)))()
 
     def before_round(self, deadlines, is_idle):
         draw, deadline = self.draw, min(deadlines, default=None)
+        short = [timer.when() for timer in self.short if not timer.cancelled()]
         self.now += ROUND * draw.expovariate(1)
         if is_idle and self.pending and (deadline is None or draw.random() < 0.8):
             if deadline is not None:
-                near = deadline - draw.choice([0, 0, UNIT, 2 * UNIT]) + draw.uniform(-6, 3) * ROUND
+                near = deadline - UNIT * draw.choice([0, 0, 0.5, 1]) + draw.uniform(-6, 3) * ROUND
                 end = draw.choice([0, draw.uniform(self.now, deadline), near, near, near])
                 self.now = max(self.now, min(end, deadline))
             self.pending.pop(draw.randrange(len(self.pending)))()
         elif is_idle:
             self.now = max(self.now, deadline)
+        elif short and draw.random() < 0.15:
+            self.now = max(self.now, draw.choice(short) + draw.uniform(-3, 3) * ROUND)
+        self.end_some()
+        self.has_begun = False
 
 
 class Steered(RealLoop):
@@ -189,8 +215,8 @@ class Steered(RealLoop):
 
     def before_round(self, deadlines, is_idle):
         self.between_turns()
-        if is_idle and self._ready and deadlines and self.choose(2):
-            self.now = max(self.now, deadlines[0] - 10 * ROUND)
+        if is_idle and self._ready and deadlines and (choice := self.choose(4)):
+            self.now = max(self.now, deadlines[0] - (choice - 1) * UNIT / 2 - 10 * ROUND)
         times = [self.now] * bool(self._ready) + deadlines
         if times:
             self.now = max(self.now, times[self.choose(len(times))])
@@ -207,15 +233,14 @@ def can_really_happen(script, goal):
     return False
 
 
-@pytest.mark.parametrize("seed", range(PROGRAMS))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_an_exhaustive_search_reaches_all_real_outcomes_and_no_others(seed):
-    for script in map(Script, itertools.count(1000 * seed)):
-        program = functools.partial(script.run, pause)
-        report, explored = outcomes_of(
-            program, loop="asyncio", strategy="exhaustive", runs=MOST_RUNS
-        )
-        if report.exhausted and len(explored) > 1:
-            break
+    script = Script(seed)
+    program = functools.partial(script.run, pause)
+    report, explored = outcomes_of(program, loop="asyncio", strategy="exhaustive", runs=MOST_RUNS)
+    if PROGRAMS and not report.exhausted:
+        pytest.skip("It has too many orders.")
+    assert report.exhausted
     draw = random.Random(seed)
     real = {RandomDelays(draw).outcome_of(script) for _ in range(REAL_RUNS)}
     assert not real - explored, script.tasks

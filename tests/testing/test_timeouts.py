@@ -1,6 +1,7 @@
 """Where a timer may go off, and where it may not."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import time
@@ -9,7 +10,7 @@ import anyio
 import pytest
 
 import millstream as ms
-from millstream.testing import explore, pause, replay, simulate
+from millstream.testing import cancellable, explore, pause, replay, simulate
 from support.exploring import each_loop, every_outcome, failure_of
 
 
@@ -48,8 +49,9 @@ async def nothing():
         (0.1, functools.partial(anyio.sleep, 0.01), True),
         (0.01, nothing, False),
         (5, pause_and_sleep, False),
+        (0.01, functools.partial(anyio.sleep, 0.001), False),
     ],
-    ids=["pause", "bounded", "stream", "jitter", "nothing", "sleep"],
+    ids=["pause", "bounded", "stream", "jitter", "nothing", "sleep", "short sleep"],
 )
 def test_a_timeout_lands_at_every_checkpoint(seconds, io, jitter, loop):
     program = functools.partial(checkpoints_passed, seconds, io)
@@ -60,10 +62,11 @@ def test_a_timeout_lands_at_every_checkpoint(seconds, io, jitter, loop):
 @pytest.mark.parametrize(("seconds", "io"), [(5, pause), (0.01, nothing)])
 def test_the_default_strategy_finds_a_late_checkpoint_and_it_replays(seconds, io, loop):
     async def program():
+        await anyio.sleep(1)
         assert await checkpoints_passed(seconds, io, count=8) != 6
 
     failure = failure_of(program, loop=loop)
-    assert f"the clock reaches {seconds} s while the loop is busy" in str(failure)
+    assert f"the clock reaches {1 + seconds} s while the loop is busy" in str(failure)
     with pytest.raises(AssertionError):
         replay(program, failure.schedule)
 
@@ -74,7 +77,7 @@ def test_the_default_strategy_finds_a_late_checkpoint_and_it_replays(seconds, io
     [
         (1, nothing),
         (1, on_a_stream),
-        (0.002, functools.partial(anyio.sleep, 0.001)),
+        (0.1, functools.partial(anyio.sleep, 0.099)),
         (0.002, functools.partial(pause, at_most=0.001)),
     ],
     ids=["nothing", "stream", "sleep", "bounded"],
@@ -85,6 +88,88 @@ def test_a_timeout_that_is_longer_than_what_it_covers_never_fires(seconds, io, l
         return await checkpoints_passed(seconds, io)
 
     assert every_outcome(program, loop=loop) == {"all"}
+
+
+async def after_a_sleep(body):
+    await anyio.sleep(1)
+    return await body()
+
+
+async def after_a_bounded_pause(body):
+    await pause(at_most=0.001)
+    return await body()
+
+
+async def beside(other, body):
+    async with anyio.create_task_group() as group:
+        group.start_soon(other)
+        return await body()
+
+
+async def within_a_long_timeout(body):
+    with anyio.fail_after(0.06):
+        return await body()
+
+
+@each_loop
+@pytest.mark.parametrize(
+    "setting",
+    [
+        after_a_sleep,
+        after_a_bounded_pause,
+        functools.partial(beside, functools.partial(anyio.sleep, 0.001)),
+        functools.partial(beside, functools.partial(pause, 0.001)),
+        within_a_long_timeout,
+    ],
+    ids=["after a sleep", "after a pause", "beside a sleep", "beside a pause", "nested"],
+)
+def test_a_short_timeout_lands_at_every_checkpoint_whatever_else_takes_time(setting, loop):
+    body = functools.partial(checkpoints_passed, 0.05, nothing, 2)
+    assert every_outcome(lambda: setting(body), loop=loop) >= {1, 2, "all"}
+
+
+def test_two_short_timeouts_go_off_in_one_round():
+    async def program():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.02) as outer, asyncio.timeout(0.01) as inner:
+                for _ in range(2):
+                    await asyncio.sleep(0)
+        return outer.expired(), inner.expired()
+
+    assert every_outcome(program, loop="asyncio") == {(False, False), (False, True), (True, True)}
+
+
+@each_loop
+@pytest.mark.parametrize("strategy", ["mixed", "exhaustive"])
+def test_a_short_timeout_spares_a_shorter_pause_that_has_yet_to_begin(strategy, loop):
+    async def request():
+        with anyio.fail_after(0.002):
+            for _ in range(2):
+                await anyio.lowlevel.checkpoint()
+            await pause(at_most=0.001)
+
+    explore(lambda: cancellable(request()), loop=loop, strategy=strategy, runs=40)
+
+
+@each_loop
+def test_a_stall_for_another_timeout_trips_none_around_a_bounded_pause(loop):
+    async def program():
+        with anyio.fail_after(1.01):
+            before = await checkpoints_passed(0.05, nothing, 1)
+            await pause(at_most=1)
+            await checkpoints_passed(0.05, nothing, 1)
+        return before
+
+    assert every_outcome(program, loop=loop) >= {1, "all"}
+
+
+@each_loop
+def test_a_search_of_retries_under_a_short_timeout_comes_to_an_end(loop):
+    async def program():
+        while await checkpoints_passed(0.05, nothing, 0) != "all":
+            pass
+
+    assert every_outcome(program, loop=loop) == {None}
 
 
 @each_loop

@@ -19,6 +19,8 @@ from millstream.streams.loop.bridge import Bridge
 Phase: TypeAlias = Literal["issue", "complete", "start", "run", "end"]
 """A kernel or copy is issued and then completes. Any other task starts, runs and ends."""
 
+Fault: TypeAlias = Literal["fail", "cancel", "memory", "die", "disconnect"]
+
 
 @attrs.define(eq=False)
 class Move:
@@ -74,7 +76,7 @@ class World(abc.ABC):
         """An error for this task to fail with, in place of running."""
         return None
 
-    def strikes(self, kind: Literal["die"], what: str) -> bool:
+    def strikes(self, kind: Fault, what: str) -> bool:
         """Whether a fault of that kind strikes at this chance. `what` is for the report."""
         return False
 

@@ -65,6 +65,9 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         self._director = director
         self._ready: deque[_Handle] = deque()
         self._left = 0  # How many of those belong to the round that has begun.
+        self._polled = (
+            0  # How many came from outside to end an idle wait, until their round begins.
+        )
         self._arrivals: deque[_Handle] = deque()  # For the next round. Any thread appends.
         self._engaged = False  # Whether the director has a turn of ours, or one is being taken.
         self._doomed: set[object] = set()  # Tasks to cancel just before their next turns.
@@ -168,6 +171,7 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
                 self._poll()
                 if not ready:
                     return
+                self._polled = len(ready) if self._director.version >= 4 else 0
             # A round must open with a turn, for the director to move the clock before it.
             if ready[0].cancelled() and (self._left or self._director.version < 4):
                 self._pop()
@@ -177,10 +181,17 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
 
     def _pop(self) -> None:
         if not self._left:
-            self._poll()
-            self._left = len(self._ready)
+            self._begin_round()
         self._left -= 1
         self._ready.popleft()
+
+    def _begin_round(self) -> None:
+        ready = self._ready
+        # On a real loop, no task that I/O wakes has its turn behind the timers of the same round.
+        late = [ready.pop() for _ in range(len(ready) - self._polled)] if self._polled else ()
+        self._poll()
+        self._left, self._polled = len(ready), 0
+        ready.extend(reversed(late))
 
     def _poll(self) -> None:
         ready: deque[Any] = self._ready
@@ -250,9 +261,9 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         deadline = super().next_deadline() if self.timers else math.inf
         return min(deadline, self.lockstep.next_deadline()) if self.lockstep.runners else deadline
 
-    def next_timeout(self) -> float:
-        timeout = super().next_timeout()
-        return min(timeout, self.lockstep.next_timeout()) if self.lockstep.runners else timeout
+    def timeouts(self) -> list[float]:
+        of_threads = self.lockstep.next_timeout() if self.lockstep.runners else math.inf
+        return super().timeouts() + [of_threads] * (of_threads < math.inf)
 
     @staticmethod
     def is_missed_by(error: BaseException) -> bool:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVarTuple
 
-from millstream.testing.loops.protocol import Delay, Director
+from millstream.testing.loops.protocol import Delay, Director, is_short
 
 Ts = TypeVarTuple("Ts")
 
@@ -72,6 +72,8 @@ class Timers(asyncio.AbstractEventLoop):
         if when <= now and timer.turn is not None:
             timer.turn = -1  # All such are due by the next round.
         heapq.heappush(self.timers, (due, timer.serial, timer))
+        if callback is not END_OF_SLEEP and is_short(when - now):
+            self._director.add_short_timeout(when, lambda: not timer.cancelled())
         return timer
 
     def _timer_handle_cancelled(self, handle: Any) -> None:
@@ -85,9 +87,8 @@ class Timers(asyncio.AbstractEventLoop):
             heapq.heappop(timers)
         return timers[0][0] if timers else math.inf
 
-    def next_timeout(self) -> float:
-        live = (due for due, _, each in self.timers if not (each.sleeper or each.cancelled()))
-        return min(live, default=math.inf)
+    def timeouts(self) -> list[float]:
+        return [due for due, _, each in self.timers if not (each.sleeper or each.cancelled())]
 
     def take_due(self) -> list[Timer]:
         """Those that go off in the round that is beginning, in order."""
