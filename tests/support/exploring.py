@@ -24,6 +24,10 @@ def outcomes_of(program, **options):
     return explore(recorded, **options), found
 
 
+def some_outcomes(program, **options):
+    return outcomes_of(program, **options)[1]
+
+
 def every_outcome(program, **options):
     report, found = outcomes_of(program, **{"strategy": "exhaustive", "runs": 20_000, **options})
     assert report.exhausted

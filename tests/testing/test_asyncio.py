@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import threading
 
@@ -15,24 +16,12 @@ from starlette.routing import Route
 
 import millstream as ms
 from millstream.streams import ambient
-from millstream.testing import ScheduleFailure, explore, replay, simulate
+from millstream.testing import explore, replay, simulate
+from support import exploring
 from support.exploring import every_outcome
 
-
-def failure_of(program, **options):
-    with pytest.raises(ScheduleFailure) as caught:
-        explore(program, loop="asyncio", **options)
-    return caught.value
-
-
-def outcomes_of(program, runs=60, **options):
-    found = set()
-
-    async def recorded():
-        found.add(await program())
-
-    explore(recorded, loop="asyncio", runs=runs, **options)
-    return found
+failure_of = functools.partial(exploring.failure_of, loop="asyncio")
+outcomes_of = functools.partial(exploring.some_outcomes, loop="asyncio", runs=60)
 
 
 async def every_primitive():

@@ -19,7 +19,7 @@ from millstream.streams import ambient
 from millstream.testing import explore, replay
 from millstream.testing.run import garbage
 from support import on_each_loop
-from support.exploring import failure_of, two_appends, wants_a_first
+from support.exploring import each_loop, failure_of, two_appends, wants_a_first
 
 
 def test_a_failure_tells_its_steps_its_replay_line_and_its_trace():
@@ -45,7 +45,7 @@ def test_a_failure_that_needs_no_order_gives_its_diagnosis_first_and_no_steps():
     assert [line.split()[0] for line in rest.splitlines()[1:]] == ["Replay", "See"]
 
 
-@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+@each_loop
 def test_a_task_that_a_loop_submits_for_the_program_has_the_programs_line(loop):
     async def program():
         async with ms.open_device() as device, anyio.create_task_group() as group:

@@ -8,10 +8,10 @@ import anyio
 import pytest
 
 import millstream as ms
-from millstream.testing import ScheduleFailure, explore, pause, replay, simulate
+from millstream.testing import explore, pause, replay, simulate
 from support import on_each_loop
+from support.exploring import each_loop, every_outcome, failure_of, some_outcomes
 
-each_loop = pytest.mark.parametrize("loop", ["trio", "asyncio"])
 STORED = json.loads((Path(__file__).parent / "fixtures/pauses-version-3.json").read_text())
 
 
@@ -26,16 +26,6 @@ async def together(*functions):
     async with anyio.create_task_group() as group:
         for function in functions:
             group.start_soon(function)
-
-
-def outcomes_of(program, runs=40, **options):
-    found = set()
-
-    async def recorded():
-        found.add(await program())
-
-    explore(recorded, runs=runs, **options)
-    return found
 
 
 # Three bugs from the SCTBench suite, with `io` wherever a thread could be preempted.
@@ -126,16 +116,14 @@ BUGS = {bug.__name__: bug for bug in (bluetooth_driver, two_stage, stack)}
 def test_a_bug_that_lockstep_hides_is_found_and_replays(name, io, jitter, loop):
     explore(functools.partial(BUGS[name], nap), loop=loop, runs=10)
     program = functools.partial(BUGS[name], io)
-    with pytest.raises(ScheduleFailure) as caught:
-        explore(program, loop=loop, jitter=jitter)
+    failure = failure_of(program, loop=loop, jitter=jitter)
     with pytest.RaisesGroup(AssertionError):
-        replay(program, caught.value.schedule)
+        replay(program, failure.schedule)
 
 
 @each_loop
 def test_exhaustive_search_covers_pauses(loop):
-    with pytest.raises(ScheduleFailure):
-        explore(functools.partial(bluetooth_driver, pause), strategy="exhaustive", loop=loop)
+    failure_of(functools.partial(bluetooth_driver, pause), strategy="exhaustive", loop=loop)
 
 
 @pytest.mark.parametrize("key", STORED)
@@ -165,7 +153,7 @@ def test_another_task_may_get_far_ahead_in_steps_or_in_time(io, jitter, loop, co
         await together(slow, far)
         return log[0]
 
-    assert outcomes_of(program, runs=20, loop=loop, jitter=jitter) == {"slow", "far"}
+    assert some_outcomes(program, runs=20, loop=loop, jitter=jitter) == {"slow", "far"}
 
 
 @each_loop
@@ -179,7 +167,7 @@ def test_a_pause_may_outlast_any_timeout_and_a_sleep_a_short_one(io, seconds, ou
             await io()
         return scope.cancelled_caught
 
-    assert outcomes_of(program, loop=loop, jitter=True, strategy="exhaustive") == outcomes
+    assert every_outcome(program, loop=loop, jitter=True) == outcomes
 
 
 @each_loop
@@ -194,7 +182,7 @@ def test_a_cancellation_cuts_the_overrun_short(io, jitter, loop):
             began = anyio.current_time()
         return anyio.current_time() - began
 
-    assert outcomes_of(program, loop=loop, jitter=jitter) == {0}
+    assert some_outcomes(program, runs=40, loop=loop, jitter=jitter) == {0}
 
 
 @each_loop

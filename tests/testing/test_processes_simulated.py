@@ -14,17 +14,15 @@ import pytest
 
 import millstream as ms
 from millstream.testing import ScheduleFailure, explore, replay, simulate
+from support.exploring import some_outcomes
 
 
 def outcomes(program, **options):
-    found = set()
-
-    async def recorded():
+    async def on_a_device():
         async with ms.open_device() as device:
-            found.add(await program(device))
+            return await program(device)
 
-    explore(recorded, **{"strategy": "exhaustive", "loop": "asyncio", **options})
-    return found
+    return some_outcomes(on_a_device, **{"strategy": "exhaustive", "loop": "asyncio", **options})
 
 
 async def attempt(call):

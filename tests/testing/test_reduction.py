@@ -17,19 +17,11 @@ import millstream as ms
 from millstream import ops
 from millstream.testing import explore
 from millstream.testing.search.exhaustive import Exhaustive
+from support.exploring import each_loop, outcomes_of
 
 PROGRAMS = int(os.environ.get("MILLSTREAM_REDUCED_PROGRAMS", 10))
 MOST_RUNS = int(os.environ.get("MILLSTREAM_UNREDUCED_RUNS", 300))
-on_each_loop = pytest.mark.parametrize("loop", ["trio", "asyncio"])
-
-
-def search(program, runs=100, strategy="exhaustive", **options):
-    found = set()
-
-    async def recorded():
-        found.add(await program())
-
-    return explore(recorded, strategy=strategy, runs=runs, **options), found
+search = functools.partial(outcomes_of, strategy="exhaustive", runs=100)
 
 
 async def leave(device, tasks):
@@ -45,7 +37,7 @@ async def await_each(device, tasks):
         await task
 
 
-@on_each_loop
+@each_loop
 @pytest.mark.parametrize("wait", [leave, synchronize, await_each])
 @pytest.mark.parametrize(("streams", "length", "orders"), [(2, 2, 6), (3, 1, 6)])
 def test_functions_on_a_few_streams_take_every_order_in_few_runs(
@@ -62,7 +54,7 @@ def test_functions_on_a_few_streams_take_every_order_in_few_runs(
     assert report.exhausted and len(found) == orders
 
 
-@on_each_loop
+@each_loop
 @pytest.mark.parametrize("wait", [leave, synchronize, await_each])
 def test_independent_kernels_take_one_run(loop, wait):
     async def program():
@@ -76,7 +68,7 @@ def test_independent_kernels_take_one_run(loop, wait):
     assert explore(program, strategy="exhaustive", runs=1, loop=loop).exhausted
 
 
-@on_each_loop
+@each_loop
 def test_an_all_reduce_on_four_isolated_ranks_finishes(loop):
     async def worker(comm):
         x = comm.device.default_stream.upload(np.full(3, comm.rank + 1.0))
@@ -88,7 +80,7 @@ def test_an_all_reduce_on_four_isolated_ranks_finishes(loop):
     assert explore(program, strategy="exhaustive", isolated_ranks=True, loop=loop).exhausted
 
 
-@on_each_loop
+@each_loop
 def test_ranks_that_are_not_isolated_may_share_anything(loop):
     async def program():
         log = []
@@ -104,7 +96,7 @@ def test_ranks_that_are_not_isolated_may_share_anything(loop):
     assert report.exhausted and len(found) == 1
 
 
-@on_each_loop
+@each_loop
 @pytest.mark.parametrize("writer", ["kernel", "program"])
 def test_wrapped_memory_is_shared_with_the_program(loop, writer):
     async def program():
@@ -121,7 +113,7 @@ def test_wrapped_memory_is_shared_with_the_program(loop, writer):
     assert search(program, loop=loop)[1] == {1, 2}
 
 
-@on_each_loop
+@each_loop
 @pytest.mark.parametrize(
     "look",
     [
@@ -252,7 +244,7 @@ async def alone(script):
     return tuple(script.log)
 
 
-@on_each_loop
+@each_loop
 def test_isolated_ranks_still_take_every_order_within_each(loop):
     async def worker(comm):
         log, device = [], comm.device
@@ -270,17 +262,19 @@ def test_isolated_ranks_still_take_every_order_within_each(loop):
     assert report.exhausted and found == set(itertools.product(each, repeat=2))
 
 
-@on_each_loop
+@each_loop
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_it_reaches_exactly_the_outcomes_of_the_unreduced_search(loop, seed):
     script = Script(seed)
     # The unreduced search must be able to finish.
     while True:
         program = functools.partial(alone, script)
-        full, expected = search(program, MOST_RUNS, Exhaustive(reduce=False), loop=loop)
+        full, expected = search(
+            program, runs=MOST_RUNS, strategy=Exhaustive(reduce=False), loop=loop
+        )
         if full.exhausted:
             break
         seed += 100_000
         script = Script(seed)
-    reduced, found = search(program, full.runs, loop=loop)
+    reduced, found = search(program, runs=full.runs, loop=loop)
     assert reduced.exhausted and found == expected, (script.steps, script.companion)

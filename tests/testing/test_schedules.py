@@ -1,37 +1,38 @@
+import random
+
 import pytest
 import trio
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import millstream as ms
 from millstream.testing.search.incidents import Incident
 from millstream.testing.search.schedules import Schedule, Seeded
 
-numbers = st.integers(0, 2**40)
-schedules = st.builds(
-    Schedule,
-    ordering=st.sampled_from([None, "auto", "explicit"]),
-    max_steps=st.integers(1, 2**40),
-    like_cpu=st.booleans(),
-    loop=st.sampled_from(["trio", "asyncio"]),
-    jitter=st.booleans(),
-    delays=st.booleans(),
-    incidents=st.frozensets(
-        st.builds(Incident, st.sampled_from(["collect", "fail", "cancel", "memory"]), numbers)
-    ),
-    choices=st.dictionaries(numbers, numbers)
-    | st.builds(Seeded, numbers, st.none() | numbers, st.just(False), numbers),
-    answers=st.dictionaries(st.tuples(st.integers(-500, 500), numbers), numbers),
-    digest=numbers,
-    lead=numbers,
-    fingerprint=numbers,
-)
+
+def any_schedule(draw):
+    def number():
+        return draw.getrandbits(draw.choice([0, 1, 7, 8, 14, 15, 40]))
+
+    def some(make):
+        return [make() for _ in range(draw.randrange(4))]
+
+    kinds = ["collect", "fail", "cancel", "memory", "die", "disconnect"]
+    seeded = Seeded(number(), draw.choice([None, number()]), span=number())
+    return Schedule(
+        ordering=draw.choice([None, "auto", "explicit"]),
+        max_steps=1 + number(),
+        loop=draw.choice(["trio", "asyncio"]),
+        incidents=frozenset(some(lambda: Incident(draw.choice(kinds), number()))),
+        choices=draw.choice([seeded, dict(some(lambda: (number(), number())))]),
+        answers=dict(some(lambda: ((draw.randint(-500, 500), number()), number()))),
+        **{name: draw.random() < 0.5 for name in ("like_cpu", "jitter", "delays")},
+        **{name: number() for name in ("digest", "lead", "fingerprint")},
+    )
 
 
-@given(schedules)
-@settings(derandomize=True, database=None, deadline=None, max_examples=25)
-def test_a_schedule_survives_its_string(schedule):
-    assert Schedule.parse(str(schedule)) == schedule
+def test_a_schedule_survives_its_string():
+    for seed in range(200):
+        schedule = any_schedule(random.Random(seed))
+        assert Schedule.parse(str(schedule)) == schedule
 
 
 def test_a_schedule_of_random_lags_survives_too():
