@@ -170,7 +170,7 @@ class Lineup:
         self._prompt = self._prompt - position - 1 if self._prompt > position else 0
         return steps.pop(0)
 
-    def remove(self, step: Step) -> None:
+    def remove(self, step: Step) -> Step:
         position = self.steps.index(step)
-        del self.steps[position]
         self._prompt -= position < self._prompt
+        return self.steps.pop(position)

@@ -69,6 +69,7 @@ class TrioLoop(Loop, trio.abc.Clock):
         self._director = director
         self._own: list[Task] = []  # Trio's own tasks, whose order is no choice.
         self._runner: Any = None
+        self._deadlines = _Deadlines(director)
         self._scope = trio.CancelScope()
         self._numbers: dict[Task, int] = {}
         self._oversleeping: dict[Task, Delay] = {}
@@ -126,12 +127,11 @@ class TrioLoop(Loop, trio.abc.Clock):
         return turn.coro
 
     def next_deadline(self) -> float:
-        deadline: float = self._runner.deadlines.next_deadline()
-        return deadline
+        return self._deadlines.next_deadline()
 
     def timeouts(self) -> list[float]:
         sleeps = {task._cancel_status._scope for task in self._runner.tasks if _sleeps(task)}
-        scopes = {scope for _, _, scope in self._runner.deadlines._heap} - sleeps
+        scopes = {scope for _, _, scope in self._deadlines._heap} - sleeps
         return [due for scope in scopes if (due := scope._registered_deadline) < math.inf]
 
     def outside(self) -> Outside:
@@ -143,7 +143,7 @@ class TrioLoop(Loop, trio.abc.Clock):
         return "perhaps" if busy or self.awaits_io() else "nothing"
 
     def awaits_io(self) -> bool:
-        counts = attrs.asdict(self._runner.io_manager.statistics())
+        counts = attrs.asdict(self._runner.io_manager.statistics(), recurse=False)
         waiting = sum(count for name, count in counts.items() if name.startswith("tasks_waiting"))
         return bool(waiting > 1)  # Trio itself always waits on one socket.
 
@@ -159,7 +159,7 @@ class TrioLoop(Loop, trio.abc.Clock):
     def start_clock(self) -> None:
         self._runner = GLOBAL_RUN_CONTEXT.runner
         self._runner.runq = self
-        self._runner.deadlines = _Deadlines(self._director)
+        self._runner.deadlines = self._deadlines
 
     def current_time(self) -> float:
         return self._director.seconds

@@ -235,7 +235,7 @@ class Stage(World):
         return bool(self._chores) or self.has_steps()
 
     def next_task(self) -> Turn | None:
-        if self.can_go_on():
+        if self._idle_since is not None and self.can_go_on():
             self._idle_since = None
         try:
             return self.take_steps()

@@ -1,12 +1,11 @@
 """Putting a run's choices to its policy, and keeping what it takes to repeat them."""
 
-import collections
 from collections.abc import Callable, Mapping, Sequence
 
 from millstream.base.errors import UsageError
 from millstream.testing.report.story import Story
 from millstream.testing.search.exhaustive import Exhaustive
-from millstream.testing.search.policies import Policy, Priorities, Script, Uniform
+from millstream.testing.search.policies import Policy, Priorities, Sampler, Script, Uniform
 from millstream.testing.steps import Chance, Option, Place, Question, Step
 
 
@@ -19,16 +18,21 @@ class Choices:
         self.answers: dict[Place, int] = {}  # Where it was not the first option.
         # Those passed by since the last that was taken, with each answer that would take them.
         self.chances: list[tuple[Chance, Place, int]] = []
-        # Whether nothing need be told of a step that is the only one.
-        self.only_forks_matter = story is None and type(policy) in (Uniform, Priorities, Script)
+        # Whether the policy or the story is to be told even of a step that is the only one.
+        self.hears_every_step = story is not None or type(policy) not in (
+            Uniform,
+            Priorities,
+            Script,
+        )
+        self._choose_step = policy.choose_step if isinstance(policy, Sampler) else policy.choose
         self._policy = policy
         self._given = given
         self._story = story
-        self._asked = collections.Counter[int]()
+        self._asked: dict[int, int] = {}  # How many questions each actor has had.
 
     def of_step(self, number: int, steps: Sequence[Step]) -> int:
         """The position of the step that is to have this number."""
-        position = self._policy.choose(steps)
+        position = self._choose_step(steps)
         count = len(steps)
         if position != 0 and position not in range(count):
             raise _out_of_range(position, count)
@@ -48,8 +52,9 @@ class Choices:
         rare: bool,
         chance: Chance | None,
     ) -> int:
-        question = Question((actor, self._asked[actor]), describe, rare, chance)
-        self._asked[actor] += 1
+        ordinal = self._asked.get(actor, 0)
+        self._asked[actor] = ordinal + 1
+        question = Question((actor, ordinal), describe, rare, chance)
         if chance is None or isinstance(self._policy, Exhaustive):
             answer = self._policy.choose([Option(question, each) for each in range(count)])
         elif answer := min(self._given.get(question.place, 0), count - 1):

@@ -26,14 +26,15 @@ class Clock:
 
     def __init__(self, stage: Stage, awaits_peers: Callable[[], bool], schedule: Schedule) -> None:
         self.delays: dict[Delay, DelayStep] = {}
-        self.busy_since: float | None = None  # Since when devices or threads have had work to do.
+        self.waits = 0  # How many of those keep nothing busy.
+        # Since when devices or threads have had work to do. The trial sets it before each step.
+        self.busy_since: float | None = None
         self.stalls = Stalls(stage)
         self.leads: set[int] = set()  # Those that another run could try. See `Schedule.lead`.
         self._stage = stage
         self._loop = stage.loop
         self._awaits_peers = awaits_peers
         self._most_polls = schedule.max_steps // 8
-        self._waits = 0  # How many of the delays keep nothing busy.
         self._limits: dict[Delay, float] = {}  # When those with a bound must have ended.
         self._step: TimerStep | None = None
         self._until = 0.0  # How long the loop's present wait may last, if that matters.
@@ -46,7 +47,7 @@ class Clock:
 
     def add(self, delay: Delay) -> DelayStep:
         step = self.delays[delay] = DelayStep(delay, self._stage.seconds)
-        self._waits += delay.kind != "thread"
+        self.waits += delay.kind != "thread"
         if delay.at_most < math.inf:
             # A timeout around a pause may have lost time to a stall already.
             lost = self.stalls.seconds if delay.kind == "pause" else 0
@@ -54,16 +55,9 @@ class Clock:
         return step
 
     def remove(self, delay: Delay) -> DelayStep:
-        self._waits -= delay.kind != "thread"
+        self.waits -= delay.kind != "thread"
         self._limits.pop(delay, None)
         return self.delays.pop(delay)
-
-    def notice(self, others: int) -> None:
-        """There are so many steps on offer, besides the loop's turns."""
-        if others == self._waits:
-            self.busy_since = None
-        elif self.busy_since is None:
-            self.busy_since = self._stage.seconds
 
     # The timer that may go off.
 
@@ -76,9 +70,9 @@ class Clock:
         self._until = self._latest(deadline)
         return self._timer(deadline) if deadline <= self._until else None
 
-    def between_rounds(self) -> TimerStep | None:
+    def between_rounds(self, deadline: float) -> TimerStep | None:
         """One that the schedule has go off before the loop's next round."""
-        stage, deadline = self._stage, self._loop.next_deadline()
+        stage = self._stage
         if 0 < deadline - stage.seconds <= 2 * BRINK:
             goes_off = stage.choose(2, lambda _: _describe(deadline), rare=True)
             return self._timer(deadline) if goes_off else None
@@ -110,7 +104,7 @@ class Clock:
     def _latest(self, deadline: float) -> float:
         """How far the clock may go while the steps on offer wait."""
         latest = min(self._bound(), _FAR if self.busy_since is None else self.busy_since + LAG)
-        if self._waits and deadline <= latest:
+        if self.waits and deadline <= latest:
             # A test that sleeps in place of I/O must not trip over a generous timeout, nor any
             # program over the one that collectives have.
             is_timed = self._stage.jitter and self._loop.next_timeout() < math.inf

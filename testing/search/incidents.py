@@ -1,7 +1,7 @@
 """What befalls a run besides the order of its steps: faults and garbage collections."""
 
-import collections
 import errno
+import gc
 import os
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
@@ -16,6 +16,8 @@ from millstream.testing.run.audit import ECHOES
 from millstream.testing.run.stage import Stage
 
 IncidentKind: TypeAlias = Literal["collect"] | Fault
+KINDS: tuple[IncidentKind, ...] = ("collect", "fail", "cancel", "memory", "die", "disconnect")
+"""A schedule's string has their positions here."""
 
 
 class Incident(NamedTuple):
@@ -31,7 +33,7 @@ class Incidents:
     def __init__(
         self, stage: Stage, planned: frozenset[Incident], tell: Callable[[str], None], faults: bool
     ) -> None:
-        self.chances = collections.Counter[IncidentKind]()
+        self.chances = dict.fromkeys(KINDS, 0)
         self.pending = set(planned)
         self.deals_faults = faults or any(kind != "collect" for kind, _ in planned)
         self._stage = stage
@@ -39,7 +41,7 @@ class Incidents:
         self._struck: set[Fault] = set()
         self._errors: list[BaseException] = []
 
-    def happens(self, kind: IncidentKind, describe: Callable[[], str]) -> bool:
+    def _happens(self, kind: IncidentKind, describe: Callable[[], str]) -> bool:
         ordinal = self.chances[kind]
         self.chances[kind] = ordinal + 1
         if self._stage.stopping or (kind, ordinal) not in self.pending:
@@ -49,7 +51,7 @@ class Incidents:
         return True
 
     def strikes(self, kind: Fault, describe: Callable[[], str]) -> bool:
-        if struck := self.deals_faults and self.happens(kind, describe):
+        if struck := self.deals_faults and self._happens(kind, describe):
             self._struck.add(kind)
         return struck
 
@@ -68,6 +70,12 @@ class Incidents:
             seen.add(id(error))
             error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
         return False
+
+    def perhaps_collect(self) -> None:
+        if not self.pending:
+            self.chances["collect"] += 1
+        elif self._happens("collect", lambda: "collect garbage"):
+            gc.collect()
 
     def perhaps_cancel(self, move: Move) -> None:
         if move.phase in ("issue", "start") and self._strikes_task("cancel", move.node):

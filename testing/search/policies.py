@@ -1,7 +1,9 @@
 """Ways to choose the next step."""
 
 import abc
+import collections
 import itertools
+import operator
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, runtime_checkable
@@ -10,6 +12,7 @@ from millstream.testing.steps import CallbackStep, Option, Place, Step, TaskStep
 
 _SCALES = 6
 _LEAST_SPAN = 4
+_actor = operator.attrgetter("actor")
 
 
 @runtime_checkable
@@ -40,7 +43,7 @@ class Sampler(abc.ABC):
     def choose(self, steps: Sequence[Step]) -> int:
         first = steps[0]
         if type(first) is not Option:
-            return self._next(steps)
+            return self.choose_step(steps)
         if not first.subject.rare:
             return int(self._random() * len(steps))
         if first.actor not in self._series:
@@ -62,13 +65,13 @@ class Sampler(abc.ABC):
             yield draw() < rate if target is None else count == target
 
     @abc.abstractmethod
-    def _next(self, steps: Sequence[Step]) -> int: ...
+    def choose_step(self, steps: Sequence[Step]) -> int: ...
 
 
 class Uniform(Sampler):
     """Any step is as likely as any other."""
 
-    def _next(self, steps: Sequence[Step]) -> int:
+    def choose_step(self, steps: Sequence[Step]) -> int:
         return int(self._random() * len(steps)) if len(steps) > 1 else 0
 
 
@@ -88,27 +91,18 @@ class Priorities(Sampler):
         super().begin(seed)
         draw = self._random
         self._drops = {1 + int(draw() * self.horizon) for _ in range(int(draw() * 4))}
-        self._priorities: dict[int, float] = {}
+        self._priorities: dict[int, float] = collections.defaultdict(draw)
         return True
 
-    def _next(self, steps: Sequence[Step]) -> int:
+    def choose_step(self, steps: Sequence[Step]) -> int:
         if len(steps) == 1:
             return 0
         self._choices += 1
-        if self._choices in self._drops:
-            self._priorities[steps[self._leader(steps)].actor] = -self._choices
-        return self._leader(steps)
-
-    def _leader(self, steps: Sequence[Step]) -> int:
         priorities = self._priorities
-        leader, highest = 0, None
-        for position, step in enumerate(steps):
-            priority = priorities.get(step.actor)
-            if priority is None:
-                priority = priorities[step.actor] = self._random()
-            if highest is None or priority > highest:
-                leader, highest = position, priority
-        return leader
+        if self._choices in self._drops:
+            priorities[max(map(_actor, steps), key=priorities.__getitem__)] = -self._choices
+        ranks = [*map(priorities.__getitem__, map(_actor, steps))]
+        return ranks.index(max(ranks))
 
 
 class Lags(Sampler):
@@ -121,12 +115,12 @@ class Lags(Sampler):
         self._priorities: dict[Step, float] = {}
         return super().begin(seed)
 
-    def _next(self, steps: Sequence[Step]) -> int:
+    def choose_step(self, steps: Sequence[Step]) -> int:
         priorities = self._priorities
-        for step in steps:
-            if step not in priorities:
-                priorities[step] = self._random() + isinstance(step, TaskStep | CallbackStep)
-        position = max(range(len(steps)), key=lambda at: priorities[steps[at]])
+        for step in itertools.filterfalse(priorities.__contains__, steps):
+            priorities[step] = self._random() + (type(step) in (TaskStep, CallbackStep))
+        ranks = [*map(priorities.__getitem__, steps)]
+        position = ranks.index(max(ranks))
         del priorities[steps[position]]
         return position
 

@@ -1,6 +1,5 @@
 """Which runs to make: the policy and the incidents of each."""
 
-import collections
 import itertools
 import random
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ import attrs
 
 from millstream.scheduler.backends.simulator.world import Fault
 from millstream.testing.search.exhaustive import Exhaustive
-from millstream.testing.search.incidents import Incident, IncidentKind
+from millstream.testing.search.incidents import KINDS, Incident
 from millstream.testing.search.policies import Lags, Policy, Priorities, Sampler, Uniform
 from millstream.testing.search.schedules import Schedule, Seeded
 from millstream.testing.search.trial import Trial
@@ -38,7 +37,7 @@ class Search:
         faults: Sequence[Fault],
         isolated_ranks: bool,
     ) -> None:
-        self.chances = collections.Counter[IncidentKind]()  # The most that any run has had.
+        self.chances = dict.fromkeys(KINDS, 0)  # The most that any run has had.
         self._base = base
         self._leads: set[int] = set()
         self._stalls: list[tuple[Place, int]] = []  # Answers that would add one to the latest run.
@@ -48,7 +47,9 @@ class Search:
         self.isolated_ranks = isolated_ranks
 
     def learn(self, trial: Trial) -> None:
-        self.chances |= trial.incidents.chances
+        for kind, count in trial.incidents.chances.items():
+            if count > self.chances[kind]:
+                self.chances[kind] = count
         if trial.met_delays and not self._base.delays:
             self._base = attrs.evolve(self._base, delays=True)
         if not trial.clock.lead and isinstance(self._strategy, str):

@@ -25,13 +25,12 @@ import attrs
 from millstream.base.errors import UsageError
 from millstream.testing.loops.protocol import VERSION, LoopName
 from millstream.testing.run.stage import Ordering
-from millstream.testing.search.incidents import Incident, IncidentKind
+from millstream.testing.search.incidents import KINDS, Incident
 from millstream.testing.search.policies import Lags, Policy, Priorities, Sampler, Script, Uniform
 from millstream.testing.steps import Place
 
 MAX_STEPS = 200_000
 
-_KINDS: tuple[IncidentKind, ...] = ("collect", "fail", "cancel", "memory", "die", "disconnect")
 _ORDERINGS: tuple[Ordering | None, ...] = (None, "auto", "explicit")
 _LIKE_CPU, _ASYNCIO, _JITTER, _DELAYS, _LEAD = 1, 2, 4, 8, 16
 _FLAGS_BELOW = {1: 1, 2: 2, 3: 16, 4: 32}  # By version.
@@ -79,7 +78,7 @@ class Schedule:
         limit = 0 if self.max_steps == MAX_STEPS else self.max_steps
         numbers = [_ORDERINGS.index(self.ordering), limit, self.fingerprint, len(self.incidents)]
         for kind, ordinal in sorted(self.incidents):
-            numbers += _KINDS.index(kind), ordinal
+            numbers += KINDS.index(kind), ordinal
         if self.version >= 4:
             numbers += [self.lead] * bool(self.lead)
             numbers += self.digest, len(self.answers)
@@ -121,7 +120,7 @@ class Schedule:
     @classmethod
     def _read(cls, version: int, flags: int, numbers: Iterator[int]) -> "Schedule":
         ordering, limit, fingerprint, count = itertools.islice(numbers, 4)
-        incidents = [Incident(_KINDS[next(numbers)], next(numbers)) for _ in range(count)]
+        incidents = [Incident(KINDS[next(numbers)], next(numbers)) for _ in range(count)]
         lead = next(numbers) if flags & _LEAD else 0
         digest, count = itertools.islice(numbers, 2) if version >= 4 else (0, 0)
         answers = {}

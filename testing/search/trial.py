@@ -1,7 +1,7 @@
 """One run in which a policy chooses every step."""
 
 import functools
-import gc
+import math
 import operator
 import zlib
 from collections.abc import Callable
@@ -69,11 +69,11 @@ class Trial(Stage):
         self.like_cpu = schedule.like_cpu
         self.met_delays = schedule.delays
         self.steps = 0
-        self.fingerprint = 0
         self.choices = Choices(policy, schedule.answers, story)
         self.incidents = Incidents(self, schedule.incidents, self._tell, faults)
         self.clock = Clock(self, self._awaits_peers, schedule)
         self._schedule = schedule
+        self._signatures: list[int] = []  # Of the steps, and of the rare options that were taken.
         self._story = story
         self._limit = schedule.max_steps
         self._audit = Audit()
@@ -89,6 +89,13 @@ class Trial(Stage):
         self._footprints: Footprints | None = None
         if isinstance(policy, Exhaustive) and policy.reduce:
             self._footprints = Footprints(self.loop, isolated_ranks=isolated_ranks)
+
+    @property
+    def fingerprint(self) -> int:
+        fingerprint = 0
+        for signature in self._signatures:
+            fingerprint = (fingerprint * 1_000_003 + signature + 1) % 268_435_399
+        return fingerprint
 
     @property
     def taken(self) -> Schedule:
@@ -147,7 +154,7 @@ class Trial(Stage):
         if self._footprints is not None:
             self._footprints.time_passes()
         self._actor = CLOCK
-        self.clock.notice(0)
+        self.clock.busy_since = None
         if self.version >= 4:  # Tasks that all wait are not polling.
             self._turns = 0
         self.block_until(seconds)
@@ -165,7 +172,9 @@ class Trial(Stage):
     def offer(self, move: Move, delay: int) -> None:
         node = move.node
         # A stream's issuing runs ahead of its completions, and so is an actor apart.
-        actor = self._actors.setdefault(node.strand, 2 * len(self._actors) + 2)
+        actor = self._actors.get(node.strand)
+        if actor is None:
+            actor = self._actors[node.strand] = 2 * len(self._actors) + 2
         step = DeviceStep(actor + (move.phase == "complete"), (0, node.id), move)
         self._lineup.add(step, self.steps)
 
@@ -199,38 +208,40 @@ class Trial(Stage):
     # What does happen.
 
     def take_steps(self) -> Turn | None:
-        steps = self._lineup.steps
+        steps, footprints = self._lineup.steps, self._footprints
         while True:
             if self._chores:
                 self.do_chores()
             if not steps:
                 return None
             step = self._pick(steps)
-            subject, signature = step.subject, step.actor
-            self._actor = step.actor
+            subject = step.subject
+            self._actor = signature = step.actor
             self.steps += 1
-            if self._footprints is not None and not self.stopping:
-                self._footprints.begin(step, self.steps)
+            if footprints is not None and not self.stopping:
+                footprints.begin(step, self.steps)
             if self.steps > self._limit:
                 self._overrun()
-            if type(step) is DeviceStep:
+            kind = type(step)
+            if kind is DeviceStep:
                 signature += _checksum(subject.node.label.name)
-            self._sign(signature)
+            if not self.stopping:
+                self._signatures.append(signature)
 
-            if type(step) is TaskStep:
+            if kind is TaskStep:
                 self._turns += step.opens_round
                 self._begin_turn()
                 return subject
             self._turns = 0
-            if type(step) is TimerStep:
+            if kind is TimerStep:
                 self._reach(subject)
                 return None
             was_waiting = not self._batch
-            if type(step) is DeviceStep:
+            if kind is DeviceStep:
                 if self.incidents.deals_faults:
                     self.incidents.perhaps_cancel(subject)
                 subject.action(subject.node)
-            elif type(step) is DelayStep:
+            elif kind is DelayStep:
                 self.clock.remove(subject)
                 subject.end()
             else:
@@ -240,10 +251,6 @@ class Trial(Stage):
                 if was_waiting and self._batch:
                     self._actor = CLOCK
                     self._wait_until(self.clock.woken_by(step))
-
-    def _sign(self, signature: int) -> None:
-        if not self.stopping:
-            self.fingerprint = (self.fingerprint * 1_000_003 + signature + 1) % 268_435_399
 
     def _reach(self, deadline: float) -> None:
         self.clock.reaches(deadline)
@@ -262,37 +269,44 @@ class Trial(Stage):
             self._footprints.end(timer_is_near=near, has_delays=bool(self.clock.delays))
 
     def _pick(self, steps: list[Step]) -> Step:
-        lineup, clock, batch = self._lineup, self.clock, self._batch
-        timer = None
-        if batch and self.loop.opens_round and not self._batch_begun and self.version >= 4:
+        """Take the next step out of the lineup, unless it is the clock's."""
+        clock, batch, offered = self.clock, self._batch, steps
+        if len(steps) == batch + clock.waits:
+            clock.busy_since = None
+        elif clock.busy_since is None:
+            clock.busy_since = self.seconds
+        if not batch:
+            if timer := clock.while_waiting():
+                offered = [*steps, timer]
+        elif self.loop.opens_round and (deadline := self.loop.next_deadline()) < math.inf:
             self._actor = LOOP
-            timer = clock.between_rounds()
+            if not self._batch_begun and (timer := clock.between_rounds(deadline)):
+                offered = [timer]
         if self._footprints is not None:
             self._end_step()
-        clock.notice(len(steps) - batch)
-        overtaker = None if batch else clock.while_waiting()
-        if timer is not None:
-            return self._forced(timer)
-        spinning = self._turns >= _MOST_TURNS and clock.busy_since is not None
-        if spinning or self.steps % _FAIR_EVERY == _FAIR_EVERY - 1:
-            oldest = min(steps, key=_since)
-            lineup.remove(oldest)
-            return self._forced(oldest)
-        if overtaker:
-            position = self._ask([*steps, overtaker])
-            return overtaker if position == len(steps) else lineup.take(position)
+        if self._turns >= _MOST_TURNS or self.steps % _FAIR_EVERY == _FAIR_EVERY - 1:
+            offered = self._made_fair(offered)
+        position = 0
+        if (len(offered) > 1 or self.choices.hears_every_step) and not self.stopping:
+            position = self.choices.of_step(self.steps + 1, offered)
+        if offered is steps:
+            return self._lineup.take(position)
+        step = offered[position]
+        if type(step) is TimerStep:
+            return step
+        return self._lineup.take(position) if len(offered) > 1 else self._lineup.remove(step)
+
+    def _made_fair(self, offered: list[Step]) -> list[Step]:
+        """What is left on offer once a step, or a timer, may have waited for too long."""
+        clock, batch = self.clock, self._batch
+        if type(offered[0]) is TimerStep:
+            return offered
+        is_spinning = self._turns >= _MOST_TURNS and clock.busy_since is not None
+        if is_spinning or self.steps % _FAIR_EVERY == _FAIR_EVERY - 1:
+            return [min(self._lineup.steps, key=_since)]
         if self._turns >= POLLING * batch > 0 and (timer := clock.for_pollers(self._turns, batch)):
-            return self._forced(timer)
-        if self.stopping or (len(steps) == 1 and self.choices.only_forks_matter):
-            return lineup.take(0)
-        return lineup.take(self.choices.of_step(self.steps + 1, steps))
-
-    def _forced(self, step: Step) -> Step:
-        self._ask([step])
-        return step
-
-    def _ask(self, steps: list[Step]) -> int:
-        return 0 if self.stopping else self.choices.of_step(self.steps + 1, steps)
+            return [timer]
+        return offered
 
     def choose(
         self,
@@ -310,7 +324,7 @@ class Trial(Stage):
             self.stop(error)
             return 0
         if answer and rare:  # Any other that matters shows in the steps.
-            self._sign(answer)
+            self._signatures.append(answer)
             self.clock.stalls.interrupted()
         if answer and self._footprints is not None:
             self._footprints.saw_everything()
@@ -337,8 +351,7 @@ class Trial(Stage):
             self._batch = len(waiting)
             for each in waiting:
                 self._lineup.add(each, self.steps)
-        if self.incidents.happens("collect", lambda: "collect garbage"):
-            gc.collect()
+        self.incidents.perhaps_collect()
 
     # Faults.
 

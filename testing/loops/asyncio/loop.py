@@ -6,7 +6,6 @@ offer, and what the director chooses is when other things end.
 """
 
 import asyncio
-import contextvars
 import functools
 import math
 import sys
@@ -133,7 +132,7 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         director = self._director
         while wanted() or self._left:
             self.settle()
-            if not director.can_go_on():
+            if not (self._engaged or director.can_go_on()):
                 if not wanted():  # The last of the threads has just ended.
                     return
                 self._idle()
@@ -153,7 +152,7 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
             self._offer()
             while self._engaged and lockstep.slow_the_loop():
                 lockstep.settle()
-        elif not self._engaged:
+        elif not self._engaged and (self._ready or self._arrivals or self.timers):
             self._offer()
 
     def _idle(self) -> None:
@@ -197,6 +196,8 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         ready: deque[Any] = self._ready
         while self._arrivals:
             ready.append(self._arrivals.popleft())
+        if not self.timers or self.timers[0][0] > self._director.seconds:
+            return
         for timer in self.take_due():
             if timer.sleeper is None or not self._director.jitter:
                 ready.append(timer)
@@ -293,12 +294,14 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
     def call_soon(
         self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.Handle:
-        handle = self._handle(callback, args, context)
+        if self._closed:
+            raise RuntimeError("Event loop is closed")
         if threading.get_ident() != self._home:
             self.check_thread()
             return self.call_soon_threadsafe(callback, *args, context=context)
         if self.lockstep.posts:
             self.lockstep.take_posts()
+        handle = _Handle(callback, args, self, context)
         self._ready.append(handle)
         if not self._engaged:
             self._offer()
@@ -307,16 +310,11 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
     def call_soon_threadsafe(
         self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.Handle:
-        if threading.get_ident() == self._home:
+        if self._closed or threading.get_ident() == self._home:
             return self.call_soon(callback, *args, context=context)
-        handle = self._handle(callback, args, context)
+        handle = _Handle(callback, args, self, context)
         self.lockstep.post(functools.partial(self._append, handle))
         return handle
-
-    def _handle(self, callback: Any, args: Any, context: contextvars.Context | None) -> _Handle:
-        if self._closed:
-            raise RuntimeError("Event loop is closed")
-        return _Handle(callback, args, self, context)
 
     def _append(self, handle: _Handle) -> None:
         self._ready.append(handle)
