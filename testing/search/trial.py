@@ -128,6 +128,10 @@ class Trial(Stage):
     def opened(self, engine: Engine) -> None:
         super().opened(engine)
         engine.attach(self._audit)
+        if self.version < 4:
+            from millstream.testing.run.version3 import OldProcesses  # It is slow to import.
+
+            engine.attach(OldProcesses())
         if self._footprints is not None:
             self._footprints.opened(engine)
 
@@ -228,7 +232,7 @@ class Trial(Stage):
             if not self.stopping:
                 self._signatures.append(signature)
 
-            if kind is TaskStep:
+            if type(step) is TaskStep:
                 self._turns += step.opens_round
                 self._begin_turn()
                 return subject

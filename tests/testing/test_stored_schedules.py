@@ -5,6 +5,7 @@ import json
 import runpy
 from pathlib import Path
 
+import anyio
 import pytest
 
 import millstream as ms
@@ -13,6 +14,7 @@ from millstream.testing.run.stage import leaves
 HERE = Path(__file__).parent
 GALLERY = json.loads((HERE / "fixtures/gallery-version-1.json").read_text())
 CORE = json.loads((HERE / "fixtures/core-version-1.json").read_text())
+PROCESSES = json.loads((HERE / "fixtures/processes-version-3.json").read_text())
 OPTIONS = json.loads((HERE / "fixtures/options-version-4.json").read_text())
 
 
@@ -38,6 +40,21 @@ def test_a_program_that_uses_everything_does_not_diverge(name):
     }.get(name) or functools.partial(programs["generated"], int(name.rpartition("-")[2]))
     for schedule in CORE[name]:
         ms.testing.replay(program, schedule)
+
+
+def test_a_running_call_in_a_process_is_still_not_cancelled():
+    async def program():
+        async with ms.open_device() as device:
+            queue = device.queue(concurrency=1, executor="process")
+            tasks = [queue.submit(abs, -number) for number in range(2)]
+            await ms.testing.pause()
+            log = [tasks[0].cancel()]
+            with anyio.move_on_after(0.1):
+                log.append(await queue.run(abs, -2))
+            log.append(await tasks[1])
+        return " ".join(map(str, log))
+
+    assert {each: ms.testing.replay(program, each) for each in PROCESSES} == PROCESSES
 
 
 @pytest.mark.parametrize("key", OPTIONS)
