@@ -8,6 +8,8 @@ from millstream.testing.search.exhaustive import Exhaustive
 from millstream.testing.search.policies import Policy, Priorities, Sampler, Script, Uniform
 from millstream.testing.steps import Chance, Option, Place, Question, Step
 
+_HEED_ONLY_FORKS = Uniform, Priorities, Script
+
 
 class Choices:
     """Of the chances, a run takes those that are `given`, unless its policy is exhaustive."""
@@ -19,11 +21,7 @@ class Choices:
         # Those passed by since the last that was taken, with each answer that would take them.
         self.chances: list[tuple[Chance, Place, int]] = []
         # Whether the policy or the story is to be told even of a step that is the only one.
-        self.hears_every_step = story is not None or type(policy) not in (
-            Uniform,
-            Priorities,
-            Script,
-        )
+        self.hears_every_step = story is not None or type(policy) not in _HEED_ONLY_FORKS
         self._choose_step = policy.choose_step if isinstance(policy, Sampler) else policy.choose
         self._policy = policy
         self._given = given

@@ -226,8 +226,7 @@ class Trial(Stage):
                 footprints.begin(step, self.steps)
             if self.steps > self._limit:
                 self._overrun()
-            kind = type(step)
-            if kind is DeviceStep:
+            if type(step) is DeviceStep:
                 signature += _checksum(subject.node.label.name)
             if not self.stopping:
                 self._signatures.append(signature)
@@ -236,7 +235,7 @@ class Trial(Stage):
                 self._turns += step.opens_round
                 self._begin_turn()
                 return subject
-            self._turns = 0
+            self._turns, kind = 0, type(step)
             if kind is TimerStep:
                 self._reach(subject)
                 return None

@@ -102,6 +102,7 @@ class RealLoop(asyncio.SelectorEventLoop):
     def __init__(self):
         super().__init__(selectors.SelectSelector())
         self.now, self.pending = 0.0, []  # What ends each I/O and each call on a thread.
+        self.moment, self._clock_resolution = ROUND, 1e-14
         self._selector.select = self._select
         self._ready = Watched(self.between_turns)
         self._default_executor = types.SimpleNamespace(submit=self._submit, shutdown=dict)
@@ -110,7 +111,9 @@ class RealLoop(asyncio.SelectorEventLoop):
         return self.now
 
     def call_at(self, *args, **options):
-        self.now += ROUND / 4  # So no two timers are due at quite the same time.
+        # No two timers are due at quite the same time, and setting more doesn't close their gap.
+        self.moment /= 3
+        self.now += self.moment
         return super().call_at(*args, **options)
 
     def outcome_of(self, script):
