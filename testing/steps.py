@@ -114,12 +114,19 @@ Place: TypeAlias = tuple[int, int]
 """An actor, and how many questions it has had. Other actors' steps seldom change that."""
 
 
+class Chance:
+    """For an option that may be taken only in a run like an earlier one, which passed it by."""
+
+    is_open = True  # Until the rest of that run shows that it must not be taken.
+
+
 class Question(NamedTuple):
     """A call of `Director.choose`."""
 
     place: Place
     describe: Callable[[int], str]
     rare: bool
+    chance: Chance | None
 
 
 class Option(Step):
@@ -163,7 +170,7 @@ class Lineup:
         self._prompt = self._prompt - position - 1 if self._prompt > position else 0
         return steps.pop(0)
 
-    def remove(self, step: Step) -> None:
+    def remove(self, step: Step) -> Step:
         position = self.steps.index(step)
-        del self.steps[position]
         self._prompt -= position < self._prompt
+        return self.steps.pop(position)

@@ -1,22 +1,23 @@
-"""What befalls a run besides the order of its steps: faults, garbage collections and stalls."""
+"""What befalls a run besides the order of its steps: faults and garbage collections."""
 
-import collections
 import errno
+import gc
 import os
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
 from millstream.base.errors import OutOfMemoryError
 from millstream.base.sites import Site, quote
-from millstream.scheduler.backends.simulator.world import Move
+from millstream.scheduler.backends.simulator.world import Fault, Move
 from millstream.streams.checks import deadlock
 from millstream.streams.engine.core import Node
 from millstream.testing.errors import InjectedFault
-from millstream.testing.loops.protocol import Fault
 from millstream.testing.run.audit import ECHOES
 from millstream.testing.run.stage import Stage
 
-IncidentKind: TypeAlias = Literal["collect", "stall"] | Fault
+IncidentKind: TypeAlias = Literal["collect"] | Fault
+KINDS: tuple[IncidentKind, ...] = ("collect", "fail", "cancel", "memory", "die", "disconnect")
+"""A schedule's string has their positions here."""
 
 
 class Incident(NamedTuple):
@@ -32,15 +33,15 @@ class Incidents:
     def __init__(
         self, stage: Stage, planned: frozenset[Incident], tell: Callable[[str], None], faults: bool
     ) -> None:
-        self.chances = collections.Counter[IncidentKind]()
+        self.chances = dict.fromkeys(KINDS, 0)
         self.pending = set(planned)
-        self.deals_faults = faults or any(kind not in ("collect", "stall") for kind, _ in planned)
+        self.deals_faults = faults or any(kind != "collect" for kind, _ in planned)
         self._stage = stage
         self._tell = tell
         self._struck: set[Fault] = set()
         self._errors: list[BaseException] = []
 
-    def happens(self, kind: IncidentKind, describe: Callable[[], str]) -> bool:
+    def _happens(self, kind: IncidentKind, describe: Callable[[], str]) -> bool:
         ordinal = self.chances[kind]
         self.chances[kind] = ordinal + 1
         if self._stage.stopping or (kind, ordinal) not in self.pending:
@@ -50,7 +51,7 @@ class Incidents:
         return True
 
     def strikes(self, kind: Fault, describe: Callable[[], str]) -> bool:
-        if struck := self.deals_faults and self.happens(kind, describe):
+        if struck := self.deals_faults and self._happens(kind, describe):
             self._struck.add(kind)
         return struck
 
@@ -69,6 +70,12 @@ class Incidents:
             seen.add(id(error))
             error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
         return False
+
+    def perhaps_collect(self) -> None:
+        if not self.pending:
+            self.chances["collect"] += 1
+        elif self._happens("collect", lambda: "collect garbage"):
+            gc.collect()
 
     def perhaps_cancel(self, move: Move) -> None:
         if move.phase in ("issue", "start") and self._strikes_task("cancel", move.node):

@@ -6,7 +6,6 @@ offer, and what the director chooses is when other things end.
 """
 
 import asyncio
-import contextvars
 import functools
 import math
 import sys
@@ -65,6 +64,9 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         self._director = director
         self._ready: deque[_Handle] = deque()
         self._left = 0  # How many of those belong to the round that has begun.
+        self._polled = (
+            0  # How many came from outside to end an idle wait, until their round begins.
+        )
         self._arrivals: deque[_Handle] = deque()  # For the next round. Any thread appends.
         self._engaged = False  # Whether the director has a turn of ours, or one is being taken.
         self._doomed: set[object] = set()  # Tasks to cancel just before their next turns.
@@ -130,7 +132,7 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         director = self._director
         while wanted() or self._left:
             self.settle()
-            if not director.can_go_on():
+            if not (self._engaged or director.can_go_on()):
                 if not wanted():  # The last of the threads has just ended.
                     return
                 self._idle()
@@ -150,7 +152,7 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
             self._offer()
             while self._engaged and lockstep.slow_the_loop():
                 lockstep.settle()
-        elif not self._engaged:
+        elif not self._engaged and (self._ready or self._arrivals or self.timers):
             self._offer()
 
     def _idle(self) -> None:
@@ -168,6 +170,7 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
                 self._poll()
                 if not ready:
                     return
+                self._polled = len(ready) if self._director.version >= 4 else 0
             # A round must open with a turn, for the director to move the clock before it.
             if ready[0].cancelled() and (self._left or self._director.version < 4):
                 self._pop()
@@ -177,15 +180,24 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
 
     def _pop(self) -> None:
         if not self._left:
-            self._poll()
-            self._left = len(self._ready)
+            self._begin_round()
         self._left -= 1
         self._ready.popleft()
+
+    def _begin_round(self) -> None:
+        ready = self._ready
+        # On a real loop, no task that I/O wakes has its turn behind the timers of the same round.
+        late = [ready.pop() for _ in range(len(ready) - self._polled)] if self._polled else ()
+        self._poll()
+        self._left, self._polled = len(ready), 0
+        ready.extend(reversed(late))
 
     def _poll(self) -> None:
         ready: deque[Any] = self._ready
         while self._arrivals:
             ready.append(self._arrivals.popleft())
+        if not self.timers or self.timers[0][0] > self._director.seconds:
+            return
         for timer in self.take_due():
             if timer.sleeper is None or not self._director.jitter:
                 ready.append(timer)
@@ -250,9 +262,9 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         deadline = super().next_deadline() if self.timers else math.inf
         return min(deadline, self.lockstep.next_deadline()) if self.lockstep.runners else deadline
 
-    def next_timeout(self) -> float:
-        timeout = super().next_timeout()
-        return min(timeout, self.lockstep.next_timeout()) if self.lockstep.runners else timeout
+    def timeouts(self) -> list[float]:
+        of_threads = self.lockstep.next_timeout() if self.lockstep.runners else math.inf
+        return super().timeouts() + [of_threads] * (of_threads < math.inf)
 
     @staticmethod
     def is_missed_by(error: BaseException) -> bool:
@@ -282,12 +294,14 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
     def call_soon(
         self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.Handle:
-        handle = self._handle(callback, args, context)
+        if self._closed:
+            raise RuntimeError("Event loop is closed")
         if threading.get_ident() != self._home:
             self.check_thread()
             return self.call_soon_threadsafe(callback, *args, context=context)
         if self.lockstep.posts:
             self.lockstep.take_posts()
+        handle = _Handle(callback, args, self, context)
         self._ready.append(handle)
         if not self._engaged:
             self._offer()
@@ -296,16 +310,11 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
     def call_soon_threadsafe(
         self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.Handle:
-        if threading.get_ident() == self._home:
+        if self._closed or threading.get_ident() == self._home:
             return self.call_soon(callback, *args, context=context)
-        handle = self._handle(callback, args, context)
+        handle = _Handle(callback, args, self, context)
         self.lockstep.post(functools.partial(self._append, handle))
         return handle
-
-    def _handle(self, callback: Any, args: Any, context: contextvars.Context | None) -> _Handle:
-        if self._closed:
-            raise RuntimeError("Event loop is closed")
-        return _Handle(callback, args, self, context)
 
     def _append(self, handle: _Handle) -> None:
         self._ready.append(handle)
