@@ -24,6 +24,7 @@ from millstream.scheduler.options import Options
 from millstream.streams import ambient
 from millstream.streams.engine.engine import Engine
 from millstream.streams.loop.bridge import Bridge
+from millstream.testing.interrupts import deferring_interrupts
 from millstream.testing.loops.asyncio.loop import AsyncioLoop
 from millstream.testing.loops.protocol import PATIENCE, VERSION, Delay, Loop, LoopName, Turn
 from millstream.testing.loops.trio_loop import TrioLoop
@@ -81,6 +82,7 @@ def _not_a_program(program: object) -> DTypeError:
     )
 
 
+@deferring_interrupts()
 def off_loop(function: Callable[[], T]) -> T:
     """Call a function that runs a loop: on another thread, if this one is running one already."""
     if not trio.lowlevel.in_trio_run() and asyncio._get_running_loop() is None:
@@ -169,7 +171,10 @@ class Stage(World):
         self._thread = threading.get_ident()
         main = functools.partial(self._main, program)
         try:
-            with virtual_time(self, self.loop) if self.version >= 4 else contextlib.nullcontext():
+            with (
+                deferring_interrupts(lambda error: self.soon(lambda: self.stop(error))),
+                virtual_time(self, self.loop) if self.version >= 4 else contextlib.nullcontext(),
+            ):
                 contextvars.copy_context().run(self.loop.run, main)
         finally:
             stages.pop(getattr(self.loop, "bridge", None), None)  # type: ignore[arg-type]

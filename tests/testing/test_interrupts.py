@@ -3,11 +3,13 @@
 import _thread
 import asyncio
 import contextlib
+import gc
 import signal
 import sys
 import threading
 import time
 
+import anyio
 import pytest
 
 from millstream.testing import explore, simulate
@@ -110,3 +112,17 @@ def test_a_program_may_signal_itself_and_cope():
         return "coped"
 
     assert simulate(program, loop="asyncio").result == "coped"
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+@pytest.mark.parametrize("place", ["listening", "apply", "take_steps", "restore", "learn"])
+def test_one_that_lands_in_the_explorer_ends_the_run_and_leaves_the_process_as_it_was(place, loop):
+    async def program():
+        await anyio.sleep(1)
+        ended.append(True)
+
+    ended, before = [], time.time()
+    with pytest.raises(KeyboardInterrupt), ctrl_c_as_it_enters(place, 1):
+        explore(program, loop=loop, runs=3)
+    assert len(ended) == (place in ("restore", "learn"))
+    assert gc.isenabled() and time.time() == pytest.approx(before, abs=3600)
