@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from millstream.base.contexts import bracket
-from millstream.testing.places import is_installed, is_plumbing
+from millstream.testing.places import is_installed, is_plumbing, package
 
 _SENDERS = frozenset({"kill", "killpg", "pthread_kill", "raise_signal"})
+_WAITERS = frozenset({"concurrent", "queue", "threading"})
 
 # Only the main thread sets these two.
 _is_hearing = False
@@ -58,7 +59,15 @@ def _hear(number: int, frame: FrameType | None) -> None:
     _heard = heard = KeyboardInterrupt()
     for listener in _listeners.copy():
         listener(heard)
+    while frame is not None and _only_waits(frame):
+        frame = frame.f_back
     while frame is not None and not is_plumbing(frame):
         if not is_installed(frame.f_code.co_filename):
             raise heard
         frame = frame.f_back
+
+
+def _only_waits(frame: FrameType) -> bool:
+    """Whether it may be in a real wait for its caller, which a deferral would only prolong."""
+    stands_for_sleep = package(frame) == "millstream" and frame.f_code.co_name.endswith("sleep")
+    return stands_for_sleep or package(frame) in _WAITERS

@@ -35,7 +35,7 @@ class Patch:
             # A test that patches it during a run puts our wrapper back afterwards.
             if type(left := getattr(held, _REPLACED, None)) is tuple and left[0] is held:
                 self._original = left[1]
-                self.restore()
+                self._put_back()
             self._wrapped = getattr(owner, name, _MISSING)
             self._original = vars(owner).get(name, _MISSING)
             self._wrapper = wrapper = self._wrapper_of(self._wrapped)
@@ -43,6 +43,11 @@ class Patch:
         setattr(owner, name, self._wrapper)
 
     def restore(self) -> None:
+        # A test may have undone a patch of its own that was beneath ours, and so ours too.
+        if vars(self._owner).get(self._name) is self._wrapper:
+            self._put_back()
+
+    def _put_back(self) -> None:
         if self._original is _MISSING:
             delattr(self._owner, self._name)
         else:

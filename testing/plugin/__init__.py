@@ -54,16 +54,6 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         exploring.prepare(item)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, object, object]:
-    __tracebackhide__ = True
-    # The node of a fixture with a wider scope is not the test, and has no program.
-    if (program := request.node.stash.get(PROGRAM, None)) is None:
-        return (yield)
-    with program.on_the_runs_clock():
-        return (yield)
-
-
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_timeout_set_timer(item: pytest.Item, settings: object) -> None:
     item.stash[TIMEOUT] = settings

@@ -15,10 +15,7 @@ from _pytest.tmpdir import tmppath_result_key
 from millstream.base.errors import UsageError
 from millstream.testing.plugin import run_fixtures
 from millstream.testing.plugin.marks import TIMEOUT
-from millstream.testing.run.clocks import Clocks
 from millstream.testing.run.stage import Surrounded
-
-_IN_REAL_TIME = "v1-", "v2-", "v3-"  # The schedules from before runs had virtual clocks.
 
 
 class TestProgram(Surrounded):
@@ -31,19 +28,12 @@ class TestProgram(Surrounded):
         self._item = item
         self._test = item.obj  # An async plugin is about to wrap it in a run of its own loop.
         self._is_set_up = False
-        self._clocks: Clocks | None = None  # None while fixtures are to keep the real time.
         self._parameters = _contents(item.callspec.params if hasattr(item, "callspec") else {})
 
     def prepare(self) -> None:
         """Pytest is about to set the test up."""
         run_fixtures.defer(self._item)
         self._is_set_up = True
-        replayed = self._item.config.getoption("millstream_replay") or ""
-        self._clocks = None if replayed.strip().startswith(_IN_REAL_TIME) else Clocks()
-
-    def on_the_runs_clock(self) -> contextlib.AbstractContextManager[None]:
-        """For a plain fixture, so that what it reads can be compared with what the test does."""
-        return self._clocks.outside_the_run() if self._clocks else contextlib.nullcontext()
 
     def functions(self) -> list[Callable[..., object]]:
         return [self._test, *run_fixtures.functions(self._item)]
@@ -70,9 +60,7 @@ class TestProgram(Surrounded):
     def tear_down(self) -> None:
         item, self._is_set_up = self._item, False
         item.stash.setdefault(tmppath_result_key, {})["call"] = False  # So that `tmp_path` stays.
-        with self.on_the_runs_clock():
-            self._clocks = None
-            item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]
+        item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]
 
     def _set_up_again(self) -> None:
         """What the run before has left goes, so that a report shows the failing run's alone."""
@@ -97,7 +85,7 @@ class TestProgram(Surrounded):
 
     async def __call__(self) -> None:
         __tracebackhide__ = True
-        item, self._clocks = self._item, self._clocks and self._clocks.hand_over()
+        item = self._item
         async with contextlib.AsyncExitStack() as stack:
             values = await run_fixtures.Fixtures(stack).resolve(item.funcargs)
             if isinstance(item.instance, unittest.IsolatedAsyncioTestCase):

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from millstream.base.contexts import bracket
-from millstream.testing.loops.protocol import PATIENCE, Director, Loop
+from millstream.testing.loops.protocol import Director, Loop
 from millstream.testing.places import package
 from millstream.testing.run import diversions
 from millstream.testing.takeovers import Diversion, Takeover
@@ -33,7 +33,7 @@ def virtual_time(director: Director, loop: Loop) -> Iterator[None]:
     """Within this, the run's threads tell the time by its clock, and `random` is seeded."""
     state = random.getstate()
     random.seed(0)
-    with _takeover.by(Clocks(director, loop), loop.has_this_thread):
+    with _takeover.by(_Clocks(director, loop), loop.has_this_thread):
         yield
     random.setstate(state)
 
@@ -57,32 +57,13 @@ class _Clock:
         return self._shown
 
 
-class Clocks:
-    """Those of one run. With no director, those of its set-up, which stand at the run's start."""
-
-    def __init__(self, director: Director | None = None, loop: Loop | None = None) -> None:
+class _Clocks:
+    def __init__(self, director: Director, loop: Loop) -> None:
         self._director, self._loop = director, loop
         self._home = threading.get_ident()
         self._clocks = {name: _Clock(origin) for name, origin in _ORIGINS.items()}
         self._blocked = 0.0  # The seconds for which `time.sleep` has held up the loop's thread.
         self._began, self._real = time.monotonic(), 0.0
-
-    @bracket
-    def outside_the_run(self) -> Iterator[None]:
-        """Within this, the calling thread tells the time by them, and its waits are real."""
-        if _takeover.owner() is self:
-            yield
-            return
-        self._loop, self._blocked = None, self._blocked + self._real
-        self._began, self._real = time.monotonic(), 0.0
-        with _takeover.by(self):
-            yield
-
-    def hand_over(self) -> "Clocks":
-        """At a run's start: have its clocks go on from what these show, and return them."""
-        run = _takeover.owner() or self
-        run._clocks, run._blocked = self._clocks, self._blocked + self._real
-        return run
 
     def stand_in(self, name: str, owner: Any) -> Callable[..., object]:
         if name == "sleep":
@@ -98,17 +79,12 @@ class Clocks:
         return functools.partial(self._read, name)
 
     def _read(self, name: str) -> float:
-        director = self._director
-        # What it waited for has taken real time. Outside the run, only a long wait can be noticed.
-        if self._loop is None or (director and director.waited_outside):
-            real = time.monotonic() - self._began
-            if self._loop is not None or real > PATIENCE:
-                self._real = real
-        seconds = director.seconds if director else 0.0
-        return self._clocks[name].read(seconds + self._blocked + self._real)
+        if self._director.waited_outside:  # What it waited for has taken real time.
+            self._real = time.monotonic() - self._began
+        return self._clocks[name].read(self._director.seconds + self._blocked + self._real)
 
     def _sleep(self, seconds: float) -> None:
-        if 0 <= seconds < math.inf and self._loop is not None and self._loop.sleep(seconds):
+        if 0 <= seconds < math.inf and self._loop.sleep(seconds):
             return
         time.sleep(seconds)  # A thread outside the run may need the time.
         if threading.get_ident() == self._home:
@@ -122,7 +98,7 @@ class Clocks:
         """
         if caller is None:
             return True
-        if package(caller) in _TIME_LOCKS and self._loop is not None and self._loop.times_waits:
+        if package(caller) in _TIME_LOCKS and self._loop.times_waits:
             return not self._loop.has_this_thread()
         is_machinery = package(caller) in (_KEEP_REAL_DATE if name in _DATES else _KEEP_REAL_TIME)
         return is_machinery and not _CLOCK_NAMES.isdisjoint(caller.f_code.co_names)
@@ -135,4 +111,4 @@ def _find_stand_in(name: str, owner: object) -> Callable[..., object] | None:
     return clocks.stand_in(name, owner)
 
 
-_takeover = Takeover[Clocks](Diversion(diversions, _find_stand_in))
+_takeover = Takeover[_Clocks](Diversion(diversions, _find_stand_in))

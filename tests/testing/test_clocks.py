@@ -16,7 +16,6 @@ import anyio
 import pytest
 
 import millstream as ms
-from millstream.testing.run import clocks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*utcnow:DeprecationWarning")
 
@@ -171,11 +170,3 @@ def test_time_that_a_thread_has_slept_has_passed(loop):
         assert time.monotonic() - start >= 0.05
 
     ms.testing.explore(program, loop=loop, runs=1)
-
-
-def test_a_fixture_that_really_waits_for_a_deadline_gets_there(monkeypatch):
-    monkeypatch.setattr(clocks, "PATIENCE", 0.001)
-    with clocks.Clocks().outside_the_run():
-        deadline = time.monotonic() + 0.01
-        threading.Event().wait(0.011)
-        assert deadline < time.monotonic() < 3600

@@ -44,12 +44,21 @@ def test_a_thread_of_the_default_executor_serves_many_calls_but_only_one_run():
         await call(None, setattr, local, "used", True)
         await asyncio.sleep(1)
         assert await call(None, hasattr, local, "used")
+        assert not any(thread.is_alive() for thread in threads)
         threads.append(await call(None, threading.current_thread))
 
     explore(program, loop="asyncio", runs=3)
-    for thread in threads:
-        thread.join(10)
-        assert not thread.is_alive()
+    assert not threads[-1].is_alive()
+
+
+def test_shutting_the_default_executor_down_ends_its_threads():
+    async def program():
+        threads = await asyncio.gather(*(call(None, threading.current_thread) for _ in range(2)))
+        await asyncio.get_running_loop().shutdown_default_executor()
+        for thread in threads:
+            thread.join()
+
+    explore(program, loop="asyncio", runs=20)
 
 
 def test_leaving_a_with_block_waits_for_the_calls_in_either_order():

@@ -126,3 +126,16 @@ def test_one_that_lands_in_the_explorer_ends_the_run_and_leaves_the_process_as_i
         explore(program, loop=loop, runs=3)
     assert len(ended) == (place in ("restore", "learn"))
     assert gc.isenabled() and time.time() == pytest.approx(before, abs=3600)
+
+
+@pytest.mark.parametrize("wait", [time.sleep, lambda seconds: threading.Event().wait(seconds)])
+def test_one_cuts_short_a_real_wait_of_the_programs(wait):
+    async def program():
+        threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        wait(30)
+        ended.append(True)
+
+    ended = []
+    with pytest.raises(KeyboardInterrupt):
+        explore(program, runs=1)
+    assert not ended

@@ -8,6 +8,7 @@ import socket
 import socketserver
 import tempfile
 import urllib.request
+from unittest import mock
 
 import psutil
 import pytest
@@ -292,3 +293,14 @@ def test_a_tests_own_patch_answers_and_leaves_none_of_ours_to_pile_up(monkeypatc
     assert socket.getaddrinfo is real
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args: "faked")
     assert run_once(resolves) == "faked"
+
+
+def test_a_mock_that_ends_within_a_run_is_not_put_back():
+    async def program():
+        with mock.patch("os.remove"):
+            async with await asyncio.start_server(print, "127.0.0.1", 0):
+                pass
+
+    before = os.remove
+    ms.testing.simulate(program, loop="asyncio")
+    assert os.remove is before

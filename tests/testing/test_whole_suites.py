@@ -8,22 +8,13 @@ import pytest
 ALL = "--millstream-explore-all", "--millstream-runs=8"
 
 FIXTURES = """
-import logging, os, time, anyio, pytest, sniffio, millstream as ms
+import logging, os, anyio, pytest, sniffio, millstream as ms
 events = []
 {mark}
 
 @pytest.fixture(scope="module")
 def shared():
     events.append("shared")
-    return time.time()
-
-@pytest.fixture
-def began(shared):
-    start = time.time()
-    time.sleep(0.001)
-    yield start
-    assert start != pytest.approx(shared, abs=1e6)
-    assert 60.001 <= time.time() - start < 70
 
 @pytest.fixture
 def log(request, shared):
@@ -65,10 +56,6 @@ async def test_fresh(client, log, chosen, given, request, tmp_path, monkeypatch,
 
 def test_each_run_was_torn_down_in_order():
     assert events == ["shared", *["-client", "stop", "-server", "-log"] * 8]
-
-async def test_clock(began):
-    assert 0.001 <= time.time() - began < 10
-    await anyio.sleep(60)
 
 class TestClass:
     @{fixture}
@@ -129,7 +116,6 @@ def test_every_test_is_explored_with_fixtures_of_each_runs_own(project, setting)
     assert outcomes == [
         ("test_fresh", "PASSED"),
         ("test_each_run_was_torn_down_in_order", "PASSED"),
-        ("test_clock", "PASSED"),
         ("test_overrides", "PASSED"),
         ("test_order_bug", "FAILED"),
         ("test_skips", "SKIPPED"),

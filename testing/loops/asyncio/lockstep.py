@@ -291,8 +291,12 @@ class Lockstep:
             if self._interrupt or (self.director.error and wait and not wait.is_over()):
                 runner.doomed = runner.is_call or not (thread and thread.daemon)
             runner.set_free()
-        while self.idle:
-            self.idle.pop().give(lambda: False)
+        self.retire_idle()
+
+    def retire_idle(self) -> None:
+        with self.aside():
+            while self.idle:
+                self.idle.pop().retire()
 
     def is_at_work(self) -> bool:
         return any(runner.is_call and runner.is_running() for runner in self.runners)

@@ -64,9 +64,7 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         self._director = director
         self._ready: deque[_Handle] = deque()
         self._left = 0  # How many of those belong to the round that has begun.
-        self._polled = (
-            0  # How many came from outside to end an idle wait, until their round begins.
-        )
+        self._polled = 0  # How many came from outside to end an idle wait, until their round.
         self._arrivals: deque[_Handle] = deque()  # For the next round. Any thread appends.
         self._engaged = False  # Whether the director has a turn of ours, or one is being taken.
         self._doomed: set[object] = set()  # Tasks to cancel just before their next turns.

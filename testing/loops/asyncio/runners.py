@@ -135,6 +135,11 @@ class Worker(threading.Thread):
         self._jobs.append(job)
         self._given.ring()
 
+    def retire(self) -> None:
+        """It must have no job, or be at the very end of one."""
+        self.give(bool)
+        self.join()
+
     def run(self) -> None:
         while self._given.wait(-1) and self._jobs.pop()():
             pass

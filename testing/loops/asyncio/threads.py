@@ -98,3 +98,4 @@ class Threads(asyncio.AbstractEventLoop):
         if self._calls:
             wait = functools.partial(concurrent.futures.wait, list(self._calls), timeout)
             await asyncio.wrap_future(self._pools.start(wait), loop=self)
+        self.lockstep.retire_idle()
