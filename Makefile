@@ -7,13 +7,14 @@ ENGINE_TESTS := tests/streams tests/memory tests/api/test_build.py \
 	$(wildcard tests/kernels/test_*.py) tests/kernels/collectives tests/kernels/graphs \
 	$(filter-out %_mpi.py %_over_torch.py,$(wildcard tests/scheduler/test_*.py))
 # What is slow and the same in every build, and the settings that have no threads of their own.
+# Without the GIL, each explored run scans the whole heap, so long searches are among them.
 ENGINE_TESTS += -k 'not (many_kills or dask or mpi- or over_torch or pytorchs_devices \
-	or trio-sim or asyncio-sim or uvloop)'
-# Without the GIL, each explored run scans the whole heap. So these run in a process of their own,
-# and the suites with the most runs are left out.
-EXPLORER_TESTS := $(filter-out %_gallery.py %_network.py %_plugin.py %_reduction.py \
-	%_services.py %_sockets.py %_whole_suites.py, \
-	$(wildcard tests/testing/test_*.py)) -k 'not loses_no_outcome'
+	or trio-sim or asyncio-sim or uvloop or in_every_order or no_schedule or any_schedule \
+	or explorer_finds)'
+# Those of the explorer's suites that have threads, or patch the interpreter. They run in a process
+# of their own, whose heap is small.
+EXPLORER_TESTS := $(patsubst %,tests/testing/test_%.py, \
+	clocks executors exploring interrupts outside_threads sets stored_threads threads)
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
 
 # A strict editable install links each file, so it is repeated only when the set of files changes,
