@@ -261,7 +261,7 @@ cdef allocate_for(BaseStream stream, Layout layout, site):
     stream.context.engine.check_submitter()
     if stream.context.sink is None:
         return allocate_one(stream, layout, site, False)
-    return stream.context.sink.allocate(stream.context, layout, site)
+    return stream.context.allocate(layout, stream.reuse_strand, site)
 
 
 cdef tuple allocate(BaseStream stream, tuple layouts, site, bint scalars):

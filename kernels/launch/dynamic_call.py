@@ -76,8 +76,10 @@ class DynamicCall:
 
     def in_order(self, operands: Sequence[Any], results: tuple[Layout, ...]) -> tuple[Layout, ...]:
         """A bounded op fills its outputs in C order, and they are rearranged afterwards."""
-        if self._in_order is not None or not self.kernel.bounded:
-            return self._in_order or results
+        if self._in_order is not None:
+            return self._in_order
+        if not self.kernel.bounded:
+            return results
         return arranged(self.kernel, [*map(_form, operands)], self._attributes, results)
 
     def _foresee(self, call: KernelCall, operands: list[Any]) -> tuple[list[Outline], bool]:
@@ -86,9 +88,8 @@ class DynamicCall:
         if binding is None or kernel.infer is None:
             count, several = self._declared(operands)
             if kernel.pure:
-                return outlines(
-                    kernel, call.operands, self._attributes, self._options, count
-                ), several
+                found = outlines(kernel, call.operands, self._attributes, self._options, count)
+                return found, several
             return [Outline(contiguous=kernel.infer is not None)] * count, several
         # A user's bounded kernel may return a shape with any number of axes.
         ranked = kernel.pure or not kernel.bounded

@@ -182,13 +182,7 @@ def infer_setitem(values: Spec, *operands: Spec, key: Pattern) -> Spec:
     return Spec(x.shape, x.dtype)
 
 
-@op(
-    _setitem_arguments,
-    infer_setitem,
-    shape=infer_setitem,
-    takes_out=False,
-    can_fail=True,
-)
+@op(_setitem_arguments, infer_setitem, shape=infer_setitem, takes_out=False, can_fail=True)
 def setitem(values: Spec, *operands: Spec, out: Spec, key: Pattern) -> Plan:
     """`x[key] = values`, in place. Returns `x`."""
 

@@ -35,7 +35,7 @@ from millstream.kernels.plans.binding import obtain
 from millstream.kernels.plans.cache import PlanCache
 from millstream.kernels.plans.context import KernelContext
 from millstream.kernels.signature import attributes_key, keep_attributes
-from millstream.kernels.values import keep
+from millstream.kernels.values import Key, keep
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
 from millstream.memory.core import Lease
@@ -217,7 +217,11 @@ class Recorder(Tape):
         request.intake.commit(None)
         attributes = keep_attributes(request.attributes)
         options = attributes_key(attributes)
-        step, out = (self._dynamic_launch if request.is_dynamic else self._call)(request, plans)
+        step, out = (
+            self._dynamic_launch(request, plans)
+            if request.is_dynamic
+            else self._call(request, options, plans)
+        )
         step.written, step.adds = request.written, request.adds
         if isinstance(step, KernelStep):
             step.attributes = attributes  # Its plan holds some of them only weakly.
@@ -282,9 +286,11 @@ class Recorder(Tape):
         """Placeholders never share a lease, so a request can't see that arguments overlap."""
         return self.view(first).overlaps(self.view(second))
 
-    def _call(self, request: KernelCall, plans: PlanCache | None) -> tuple[KernelStep, Any]:
+    def _call(
+        self, request: KernelCall, options: Key, plans: PlanCache | None
+    ) -> tuple[KernelStep, Any]:
         kernel, signature = request.kernel, request.signature(request.is_aliased(self._overlap))
-        binding = obtain(kernel, self.context, signature, attributes_key(request.attributes), plans)
+        binding = obtain(kernel, self.context, signature, options, plans)
         operands = tuple(request.operands)
         if binding.check is not None:
             binding.check(
