@@ -53,7 +53,6 @@ class Definition(Launcher):
     accumulates: bool | Sequence[int]
     outputs: int | Callable[..., int | None] | None
     value_operands: tuple[int, ...]
-    bounded: bool
     elementwise: bool
     gates: tuple[Gate, ...]
     per_worker: Callable[[], AbstractContextManager[Any]] | None

@@ -31,7 +31,9 @@ from millstream.streams.task import Task
 Function = TypeVar("Function", bound=Callable[..., Any])
 DTypes = DTypeLike | Iterable[DTypeLike | tuple[DTypeLike, ...]]
 
-_NATIVE_FIELDS = ("arguments", "arity", "may_alias", "plain", "pure", "scalars", "token", "view")
+_NATIVE_FIELDS = (
+    *("arguments", "arity", "bounded", "may_alias", "plain", "pure", "scalars", "token", "view"),
+)
 
 
 class Kernel(Definition, Launchable, metaclass=Public):

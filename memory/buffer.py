@@ -12,7 +12,7 @@ from millstream.memory import views
 from millstream.memory.allocator import HostArray
 from millstream.memory.layout import Layout
 from millstream.memory.operators import Operators
-from millstream.memory.pending import Outline
+from millstream.memory.outline import Outline
 from millstream.memory.read_only import AS_IN_NUMPY, OF_DYNAMIC_SHAPE
 from millstream.memory.spec import DType, Shape, ShapeLike, as_integers
 
@@ -266,7 +266,7 @@ class Buffer(Operators):
             pending, layout = self.pending, self.layout
             if pending is not None and self.lease.owner is not None:
                 self.lease.owner.asked()
-            if pending is not None and pending.source.layout is not None:
+            if pending is not None and pending.is_published:
                 layout = pending.resolve().layout
             return f"<Buffer {layout or 'of unknown shape'}{state}>"
         except ShapeError:

@@ -11,7 +11,7 @@ cdef class Layout:
     cdef readonly object pattern
     cdef Py_ssize_t ndim, itemsize, alignment
     cdef char kind  # Its dtype's.
-    cdef Layout known_kin
+    cdef Layout known_kin, known_element
     # The rest holds only if it `is_inline`: not empty, not huge, and with few axes.
     cdef bint is_inline
     cdef Py_ssize_t count, lowest, highest  # Its `size`, `low` and `high`.
@@ -70,6 +70,7 @@ cdef class Storage(Region):
     cpdef Region region(self, Layout layout, Py_ssize_t offset)
     cpdef list unfinished(self, where=*)
     cpdef dissolve(self)
+    cdef bint is_idle(self) noexcept
     cdef renew(self, strand)
 
 @cython.final
@@ -127,22 +128,54 @@ cdef class Lease:
     cdef Returns returns
     cdef Lease earlier
     cdef bint is_returned
+    cdef bint is_orphan  # Whether its last buffer has gone, and nothing else refers to it.
     cdef char *known_address
     cdef Py_ssize_t least, most  # Once freed, it may serve other layouts whose size is in this range.
     cdef char *address(self) except? NULL
     cdef int relabel(self, Layout layout) except -1
 
-cdef Lease obtain_lease(Returns returns, Owner owner, Layout layout, strand, site)
+cdef Lease obtain_lease(Owner owner, Layout layout, strand, site, bint may_wait)
+
+@cython.final
+cdef class Placed:
+    cdef readonly Layout layout
+    cdef readonly Py_ssize_t offset
+    cdef char *address  # Of its first element. NULL unless it is in the host's memory.
+    cdef object known_array, allocator, segment
+    cdef Py_ssize_t start  # In the segment.
+    cdef get_array(self)
+    cdef Placed moved(self, Layout layout, Py_ssize_t distance)
+
+@cython.final
+cdef class Pending:
+    cdef readonly object outline
+    cdef Pending root, parent  # None for the output itself.
+    cdef object step  # From its parent's layout to its own.
+    cdef Placed found  # Under the mutex.
+    cpdef Placed resolve(self)
+    cdef Placed get_found(self)
+    cdef Placed note(self, Placed place)
+
+@cython.final
+cdef class DynamicOutput:
+    cdef readonly Lease lease
+    cdef readonly Pending pending
+    cdef Owner owner
+    cdef Placed place
+    cdef Placed reserve(self, Layout layout, site)
+    cpdef publish(self, Layout smaller=*)
 
 cdef class View:
     cdef public Lease lease
     cdef public Layout layout
-    cdef public object pending, read_only, was_pending
+    cdef public Pending pending
+    cdef public object read_only, was_pending
     cdef public bint scalar
     cdef public Py_ssize_t offset
     cdef Region known_region
     cdef object known_array
     cdef object __weakref__
+    cpdef place(self)
     cpdef Region region_of(self, Layout layout, Py_ssize_t offset)
     cdef Region get_region(self)
     cdef get_array(self)
@@ -160,12 +193,11 @@ cdef class Dependents:
     cdef bint may_lie_in_any(self, tuple regions) except -1
 
 cdef class Owner:
-    cdef public object allocator
+    cdef public object allocator, pool
+    cdef public Returns reusable
     cdef public Dependents dependents
     cdef object loaded_ops
-    cdef dict ops_by_name
     cdef get_ops(self)
-    cdef get_op(self, str name)
     cdef int check_caller(self) except -1
 
 cdef class Operator:

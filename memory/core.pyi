@@ -16,7 +16,6 @@ from millstream.memory.history.byteset import ByteSet
 from millstream.memory.history.extents import Extents
 from millstream.memory.history.footprints import Footprint
 from millstream.memory.history.marks import Mark
-from millstream.memory.pending import Pending
 from millstream.memory.pool.blocks import Block
 from millstream.memory.read_only import Mirror, ReadOnly
 from millstream.memory.spec import DType, Shape, Spec

@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """A buffer's layout, its views and its history. `core.pyi` says what each name does."""
 
 cimport cython
@@ -6,7 +7,7 @@ from cpython.object cimport PyObject
 from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 from cpython.weakref cimport PyWeakref_NewRef
 
-from millstream.base.native cimport array_data, lock, new_instance, unlock
+from millstream.base.native cimport array_data, inside, lock, new_instance, unlock
 
 import threading
 import weakref
@@ -24,5 +25,7 @@ include "layout.pxi"
 include "history.pxi"
 include "many_views.pxi"
 include "lease.pxi"
+include "places.pxi"
 include "view.pxi"
+include "operators.pxi"
 include "aliases.pxi"

@@ -8,9 +8,9 @@ from millstream.base.errors import ClosedError, ShapeError, UsageError
 from millstream.base.native import Lock
 from millstream.base.sites import caller, updates_an_item
 from millstream.memory import views
-from millstream.memory.core import Lease, Owner, View
+from millstream.memory.core import DynamicOutput, Lease, Owner, Pending, Placed, View
 from millstream.memory.layout import Layout, compacted
-from millstream.memory.pending import Outline, Pending, Placed
+from millstream.memory.outline import Outline
 from millstream.memory.read_only import CHOSEN_BY_BUFFER, ELEMENT, OF_DYNAMIC_SHAPE, Mirror
 from millstream.memory.spec import Shape
 
@@ -34,6 +34,10 @@ class Elements(View):
         buffer = cls(lease, None)
         buffer.pending = pending
         return buffer
+
+    @classmethod
+    def of_output(cls, output: DynamicOutput) -> Self:
+        return cls.awaiting(output.lease, output.pending)
 
     def select(self, key: object) -> Self:
         """`self[key]`, for any key."""
@@ -124,12 +128,6 @@ class Elements(View):
         op: Callable[..., Self] = (self.scalar and ops.of_scalars.get(name)) or getattr(ops, name)
         return op
 
-    def place(self) -> Placed | Pending:
-        if self.pending is not None:
-            return self.pending
-        assert self.layout is not None
-        return Placed(self.layout, self.offset, self.array)
-
     def is_same(self, other: "Elements") -> bool:
         """Whether both are known to be the very same elements."""
         same_place = self.layout is other.layout and self.offset == other.offset
@@ -152,7 +150,7 @@ class Elements(View):
 
     def known_layout(self) -> Layout | None:
         pending = self.pending
-        if pending is not None and pending.source.layout is not None:
+        if pending is not None and pending.is_published:
             _learning.call(self._learn, pending, pending.resolve())
         return self.layout
 

@@ -146,6 +146,12 @@ cdef class Storage(Region):
             self.views, views.many, views.few = None, None, []
             views.known.clear()
 
+    cdef bint is_idle(self) noexcept:
+        for reader in self.readers.values():
+            if not (<User>reader).done:
+                return False
+        return self.writer is None or self.writer.done
+
     cdef renew(self, strand):
         """Forget its users, so as to serve a new allocation on `strand`. Returns the last of them.
 

@@ -148,7 +148,7 @@ cdef Layout new_layout(tuple shape, dtype, tuple strides, bint contiguous):
 
 
 def patterned(pattern):
-    cdef Layout made = new_layout((int(pattern.edges[-1]),), np.dtype("uint8"), (1,), False)
+    cdef Layout made = new_layout((int(pattern.edges[len(pattern.edges) - 1]),), np.dtype("uint8"), (1,), False)
     made.pattern, made.nbytes, made.is_inline = pattern, len(pattern), False
     return made
 
@@ -327,4 +327,8 @@ cdef Layout index_plainly(Layout layout, key, Py_ssize_t *moved):
         moved[0] = 0
     if has_ellipsis and not ndim:  # Its result is no scalar.
         return None
-    return layout_with(layout.dtype, ndim, lengths, steps)
+    if ndim or not layout.ndim:
+        return layout_with(layout.dtype, ndim, lengths, steps)
+    if layout.known_element is None:
+        layout.known_element = layout_with(layout.dtype, 0, lengths, steps)
+    return layout.known_element

@@ -37,9 +37,6 @@ cdef class Lease:
         if self.owner is not None:
             give_back(self)
 
-    def return_again(self):
-        give_back(self)
-
     def __del__(self):
         if self.block is not None:
             give_back(self)
@@ -79,30 +76,34 @@ cdef int give_back(Lease lease) except -1:
     return 0
 
 
-cdef Lease obtain_lease(Returns returns, Owner owner, Layout layout, strand, site):
-    """For a launch's result. `returns` is the pool's, or None if it has to see every allocation."""
+cdef Lease obtain_lease(Owner owner, Layout layout, strand, site, bint may_wait):
+    """For a launch's result. The arguments are as for `Pool.allocate`."""
+    cdef Returns returns = None if inside() else owner.reusable
     cdef Py_ssize_t size = layout.padded if layout.is_inline and layout.kind != b"V" else 0
     cdef Py_ssize_t room
     cdef bint is_varying = False
     cdef Lease lease = None
     if returns is not None:
-        lease = reuse(returns, owner, layout, size, strand, site, &is_varying)
-    if lease is not None:
+        lease = take_fitting(returns, layout, size, may_wait, &is_varying)
+    if lease is not None and (lease := renewed(lease, owner, layout, strand, site)) is not None:
         return lease
     if is_varying and owner.pool.has_room_to_spare():
         # It gets room for the next lengths too, which are then spared the pool.
         room = max(<Py_ssize_t>LEAST_ROOM, 2 * size)
-        lease = allocate_sparing(returns, owner, packed_layout(BYTE, 1, &room), strand, site)
+        roomy = packed_layout(BYTE, 1, &room)
+        lease = allocate_sparing(returns, owner, roomy, strand, site, may_wait)
         lease.least, lease.most = 1 if room == LEAST_ROOM else room // 4, room
         lease.relabel(layout)
         owner.pool.note_roomy(lease.block)
     else:
-        lease = allocate_sparing(returns, owner, layout, strand, site)
+        lease = allocate_sparing(returns, owner, layout, strand, site, may_wait)
         lease.least = lease.most = size
     return lease
 
 
-cdef Lease allocate_sparing(Returns returns, Owner owner, Layout layout, strand, site):
+cdef Lease allocate_sparing(
+    Returns returns, Owner owner, Layout layout, strand, site, bint may_wait
+):
     """The pool would take back all that has been freed. A loop with results of two sizes would
     then go to it for each, so the latest few small blocks are kept out of its sight."""
     cdef list spared = []
@@ -115,42 +116,47 @@ cdef Lease allocate_sparing(Returns returns, Owner owner, Layout layout, strand,
             break
         spared.append(lease)
     try:
-        return owner.pool.allocate(layout, strand, site)
+        return owner.pool.allocate(layout, strand, site, may_wait)
     except MemoryError:
         if not spared:
             raise
     finally:
         for lease in reversed(spared):
             give_back(lease)
-    return owner.pool.allocate(layout, strand, site)
+    return owner.pool.allocate(layout, strand, site, may_wait)
 
 
-cdef Lease reuse(
-    Returns returns, Owner owner, Layout layout, Py_ssize_t size, strand, site, bint *is_varying
+cdef Lease take_fitting(
+    Returns returns, Layout layout, Py_ssize_t size, bint may_wait, bint *is_varying
 ):
-    """A lease on memory that was freed a moment ago, or None.
+    """A lease that was freed a moment ago, or None.
 
     It sets `is_varying` if it sees one of nearly this length, as when slices keep growing.
     In a chain of kernels, what was freed last is what is wanted next. Handing it on needs no lock
     of the pool's: whoever takes a lease from the returns has it alone, and the books don't change.
     """
-    cdef Lease lease = None
+    cdef Lease later = None
     cdef int depth = 1
     lock()
     cdef Lease freed = returns.latest
-    while freed is not None and not fits(freed, layout, size, is_varying):
-        lease, depth = freed, depth + 1
+    while freed is not None:
+        if fits(freed, layout, size, is_varying) and (may_wait or freed.storage.is_idle()):
+            if later is None:
+                returns.latest = freed.earlier
+            else:
+                later.earlier = freed.earlier
+            freed.earlier, freed.is_returned = None, False
+            break
+        later, depth = freed, depth + 1
         freed = freed.earlier if depth <= MOST_SEARCHED_RETURNS else None
-    if freed is not None:
-        if lease is None:
-            returns.latest = freed.earlier
-        else:
-            lease.earlier = freed.earlier
-        freed.earlier, freed.is_returned = None, False
     unlock()
-    if freed is None:
-        return None
+    return freed
+
+
+cdef Lease renewed(Lease freed, Owner owner, Layout layout, strand, site):
+    """A lease on the same memory. None if a task that is not on `strand` may still use that."""
     cdef BaseBlock block = freed.block
+    cdef Lease lease = freed
     users = None
     # A write implies the block's earlier users. Without one, they must have ended.
     if block is not None and (freed.storage.writer is not None or have_ended(block.users)):
@@ -158,11 +164,12 @@ cdef Lease reuse(
     if users is None:
         give_back(freed)
         return None
-    block.users, block.site, freed.block = users, site, None
-    lease = Lease.__new__(Lease)
-    lease.owner, lease.returns, lease.block, lease.storage = owner, returns, block, freed.storage
-    lease.base, lease.known_address, lease.settled = freed.base, freed.known_address, True
-    lease.least, lease.most = freed.least, freed.most
+    if not freed.is_orphan:  # Its buffers must stay freed, and a finalizer runs only once.
+        lease = Lease.__new__(Lease)
+        lease.returns, lease.block, lease.storage = freed.returns, block, freed.storage
+        lease.base, lease.known_address, lease.settled = freed.base, freed.known_address, True
+        lease.least, lease.most, freed.block = freed.least, freed.most, None
+    block.users, block.site, lease.owner, lease.is_orphan = users, site, owner, False
     if lease.storage.layout is not layout:
         lease.relabel(layout)
     return lease

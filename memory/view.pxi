@@ -14,8 +14,15 @@ cdef extern from *:
         return PyWeakref_GetRef(reference, &found) ? found : Py_NewRef(Py_None);
     #endif
     }
+
+    #ifdef Py_GIL_DISABLED /* Other threads change the count in two places, so it can't be read. */
+    #define ms_has_one_holder(value) 0
+    #else
+    #define ms_has_one_holder(value) (Py_REFCNT(value) == 1)
+    #endif
     """
     object referent "ms_referent"(object reference)
+    bint has_one_holder "ms_has_one_holder"(PyObject *value)
 
 cdef frozenset NUMBERS = frozenset({float, int, np.float32, np.float64, np.int64})
 cdef object ELEMENT = ELEMENT_IS_READ_ONLY
@@ -23,7 +30,14 @@ cdef object ELEMENT = ELEMENT_IS_READ_ONLY
 
 cdef class View:
     def __init__(self, Lease lease not None, Layout layout, Py_ssize_t offset=0):
-        place(self, lease, layout, offset)
+        put_in(self, lease, layout, offset)
+
+    def __dealloc__(self):
+        # Its finalizer would return the lease too, but it could then never serve another result.
+        if self.lease is not None and has_one_holder(<PyObject *>self.lease):
+            if self.lease.owner is not None and self.lease.settled:
+                self.lease.is_orphan = True
+                give_back(self.lease)
 
     @property
     def region(self):
@@ -37,6 +51,18 @@ cdef class View:
         self.get_owner()
         return self.view_at(layout, offset)
 
+    cpdef place(self):
+        cdef Pending pending = self.pending
+        if pending is not None:
+            return pending
+        cdef Owner owner = self.lease.owner
+        if owner is None or self.lease.block is None:
+            return Placed(self.layout, self.offset, self.known_array)
+        cdef Placed made = placed_in(self.lease, owner.allocator, self.layout, self.offset)
+        # A GPU's array is made on this thread, and is the same as the buffer's other tasks get.
+        made.known_array = self.known_array if made.address else self.get_array()
+        return made
+
     def settle(self, Layout layout not None, Py_ssize_t offset, array):
         self.offset, self.known_array, self.known_region = offset, array, None
         self.scalar = self.scalar and not layout.ndim
@@ -49,6 +75,8 @@ cdef class View:
         if self.layout is not None and not self.scalar:
             chosen = index_plainly(self.layout, key, &moved)
         if chosen is None:
+            if has_axes(key):
+                return GETITEM.native(self.get_owner()).apply((self, key), None)
             return self.select(key)
         cdef Owner owner = self.get_owner()
         owner.check_caller()
@@ -69,7 +97,10 @@ cdef class View:
                 values = int(values)  # As in NumPy, so that NaN and what is too large raise.
             chosen = index_plainly(self.layout, key, &moved)
         if chosen is None:
-            self.assign(key, values)
+            if has_axes(key):
+                ASSIGN.native(self.get_owner()).apply((self, key, values), None)
+            else:
+                self.assign(key, values)
             return
         cdef Owner owner = self.get_owner()
         owner.check_caller()
@@ -79,7 +110,7 @@ cdef class View:
             given = <View>values
             if given.lease is self.lease and given.layout is chosen and given.offset == moved:
                 return
-        (<Operator?>owner.get_op("copyto")).assign(self.view_at(chosen, moved), values)
+        COPYTO.native(owner).assign(self.view_at(chosen, moved), values)
 
     @property
     def T(self):
@@ -101,14 +132,14 @@ cdef class View:
         cdef Owner owner = self.get_owner()
         op = None if keywords or method != "__call__" else op_for(owner, ufunc, inputs)
         if op is None:
-            return owner.get_op("_array_ufunc")(ufunc, method, inputs, keywords)
+            return ARRAY_UFUNC.find(owner)(ufunc, method, inputs, keywords)
         return (<Operator?>op).apply(inputs, None)
 
     def __array_function__(self, function, types, args, keywords):
         cdef Owner owner = self.get_owner()
         op = None if keywords else op_for(owner, function, args)
         if op is None:
-            return owner.get_op("_array_function")(self, function, types, args, keywords)
+            return ARRAY_FUNCTION.find(owner)(self, function, types, args, keywords)
         return (<Operator?>op).apply(args, None)
 
     cdef Owner get_owner(self):
@@ -153,9 +184,16 @@ cdef class View:
         return array
 
 
+cdef inline bint has_axes(key) except -1:
+    """Whether it is a buffer that is sure to have some, so that to index by it makes a copy."""
+    if not isinstance(key, View):
+        return False
+    return (<View>key).layout.ndim > 0 if (<View>key).layout else bool(key.outline().ndim)
+
+
 cdef op_for(Owner owner, function, tuple args):
     """The op that takes this call of NumPy's just as it is, if there is one."""
-    cdef Operator op = (<dict?>owner.get_op("_by_numpys")).get(function)
+    cdef Operator op = (<dict?>BY_NUMPYS.find(owner)).get(function)
     if op is None or op.arity != len(args):
         return None
     for each in args:
@@ -164,7 +202,7 @@ cdef op_for(Owner owner, function, tuple args):
     return op
 
 
-cdef int place(View view, Lease lease, Layout layout, Py_ssize_t offset) except -1:
+cdef int put_in(View view, Lease lease, Layout layout, Py_ssize_t offset) except -1:
     view.lease, view.layout, view.offset = lease, layout, offset
     view.known_region = view.known_array = None
     if lease.buffers is not None:
@@ -174,7 +212,7 @@ cdef int place(View view, Lease lease, Layout layout, Py_ssize_t offset) except 
 
 cdef View new_view(kind, Lease lease, Layout layout, Py_ssize_t offset):
     cdef View view = <View>new_instance(kind)
-    place(view, lease, layout, offset)
+    put_in(view, lease, layout, offset)
     return view
 
 
@@ -244,59 +282,5 @@ cdef class Owner:
             self.loaded_ops = self.load_ops()
         return self.loaded_ops
 
-    cdef get_op(self, str name):
-        if self.ops_by_name is None:
-            self.ops_by_name = vars(self.get_ops())
-        return self.ops_by_name[name]
-
     cdef int check_caller(self) except -1:
         raise NotImplementedError
-
-
-cdef class Operator:
-    cdef apply(self, tuple operands, out):
-        raise NotImplementedError
-
-    cdef assign(self, View target, values):
-        raise NotImplementedError
-
-
-cdef inline bint is_real(operand) noexcept:
-    if isinstance(operand, View):
-        return (<View>operand).layout is not None and (<View>operand).layout.kind != b"c"
-    return type(operand) is float or type(operand) in NUMBERS
-
-
-cdef operate(View view, str name, tuple operands, out):
-    op = view.get_owner().get_op(name)
-    # Arithmetic on a real scalar has the bits of the ufunc. For any other, `op` has to choose.
-    if isinstance(op, Operator) and not (
-        view.scalar and not (is_real(operands[0]) and is_real(operands[-1]))
-    ):
-        return (<Operator>op).apply(operands, out)
-    return view.op(name)(*operands) if out is None else view.op(name)(*operands, out=out)
-
-
-def unary_operator(str name):
-    def apply(View self not None):
-        return operate(self, name, (self,), None)
-
-    return apply
-
-
-def binary_operators(str name):
-    def forward(View self not None, other):
-        return operate(self, name, (self, other), None)
-
-    def reflected(View self not None, other):
-        return operate(self, name, (other, self), None)
-
-    def in_place(View self not None, other):
-        if self.layout is not None and self.scalar:
-            return operate(self, name, (self, other), None)
-        if self.scalar or self.read_only is not None:
-            return self.update(name, other)
-        operate(self, name, (self, other), self)
-        return self
-
-    return forward, reflected, in_place

@@ -12,7 +12,8 @@ from millstream.streams.context import DeviceContext
 from millstream.streams.copies import host
 from millstream.streams.copies.transfers import Download, Transfer, Upload, check_fits
 from millstream.streams.core import BaseStream
-from millstream.streams.dynamic_output import DynamicOutput, ResultUpload
+from millstream.memory.core import DynamicOutput
+from millstream.streams.copies.results import ResultUpload
 from millstream.streams.engine.core import Node, Outcome
 from millstream.streams.engine.work import Kind, Placement, Work, marker
 from millstream.tracing.record.records import Label
@@ -135,8 +136,8 @@ def _directly(
 ) -> Buffer:
     target, layout, output = stream.context, buffer.layout, None
     if layout is None:
-        output = DynamicOutput(target.pool, buffer.outline())
-        landing = output.buffer()
+        output = DynamicOutput(target, buffer.outline())
+        landing = Buffer.of_output(output)
     elif (
         out is not None and out.layout is layout_like(layout) and not out.lease.storage.unfinished()
     ):

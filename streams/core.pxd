@@ -1,4 +1,4 @@
-from millstream.memory.core cimport Owner, Returns
+from millstream.memory.core cimport Owner
 from millstream.streams.engine.core cimport Lane, Node, Outcome, Roster, Scheduler
 
 cdef class BaseStream
@@ -8,7 +8,6 @@ cdef class BaseContext(Owner):
     cdef public BaseStream default_stream
     cdef public object sink
     cdef object known_plans  # A subclass's `plans`, once a launch has asked for them.
-    cdef public Returns reusable
     cpdef BaseStream current_stream(self)
     cdef int admit(
         self, Node node, Lane lane, site, after, Outcome outcome, BaseStream stream

@@ -6,7 +6,7 @@ from cpython.dict cimport PyDict_Next
 from cpython.object cimport PyObject
 
 from millstream.base.native cimport caller, lock, new_instance, thread_id, unlock
-from millstream.memory.core cimport Lent, View, watch
+from millstream.memory.core cimport Lent, Pending, View, watch
 from millstream.streams.engine.core cimport node_for
 
 import functools
@@ -19,7 +19,6 @@ import numpy as np
 import sniffio
 
 from millstream.memory.buffer import Writes
-from millstream.memory.pending import Pending
 from millstream.streams.calls.containers import rewrite
 from millstream.streams.calls.continuation import Continuation
 from millstream.streams.calls.opaque import Opaque

@@ -11,11 +11,11 @@ from millstream.kernels.collectives.request import CollectiveRequest, Role, chec
 from millstream.memory.allocator import Allocator
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout, layout_of
-from millstream.memory.pending import Outline, Pending, Placed
+from millstream.memory.core import DynamicOutput, Pending, Placed
+from millstream.memory.outline import Outline
 from millstream.memory.spec import DType
 from millstream.streams.copies.transfers import CHEAP_BYTES
 from millstream.streams.core import BaseStream
-from millstream.streams.dynamic_output import DynamicOutput
 from millstream.streams.engine.work import Placement
 from millstream.tracing.record.records import Label
 
@@ -59,8 +59,8 @@ class CollectivePlan:
             if role.sends:
                 dtypes = [foresee_dtype(each, role.op) for each in operands]
             if role.receives:
-                late += [DynamicOutput(pool, Outline(dtype)) for dtype in dtypes]
-                return [output.buffer() for output in late]
+                late += [DynamicOutput(stream.context, Outline(dtype)) for dtype in dtypes]
+                return [Buffer.of_output(output) for output in late]
             # Empty, yet written by the task, so that any rank can await it and learn of a failure.
             layouts = [layout_of((0,), np.dtype(dtype)) for dtype in dtypes]
         lane = stream.reuse_strand

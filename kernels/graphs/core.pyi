@@ -12,7 +12,7 @@ from millstream.kernels.loops.machine import Recipe, Routine
 from millstream.memory.buffer import Buffer
 from millstream.memory.core import Dependents, Lease, Owner
 from millstream.memory.layout import Layout
-from millstream.memory.pending import Pending
+from millstream.memory.core import Pending
 from millstream.streams.core import BaseStream
 from millstream.streams.engine.core import Gate
 from millstream.tracing.record.records import Label

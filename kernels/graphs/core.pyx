@@ -1,25 +1,34 @@
 """A graph's steps, and the work that is done for each. `core.pyi` says what each name does."""
 
 cimport cython
-from cpython.contextvars cimport PyContext_CopyCurrent
+from cpython.contextvars cimport PyContext_CopyCurrent, PyContext_Enter, PyContext_Exit
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 
 from millstream.base.native cimport array_data
-from millstream.kernels.launch.core cimport Binding
+from millstream.kernels.launch.core cimport (
+    BaseDynamicCall,
+    Binding,
+    DynamicLaunch,
+    new_dynamic_launch,
+)
 from millstream.kernels.loops.machine cimport MOST_ARRAYS, SCRATCH, Recipe, Routine, Sketch
 from millstream.memory.core cimport (
     Dependents,
+    DynamicOutput,
     Layout,
     Lease,
     Owner,
+    Pending,
+    Placed,
     Returns,
     Storage,
     gcd,
     lie_apart,
     magnitude,
     new_view,
+    watch,
 )
 from millstream.memory.core cimport View as Buffer
 from millstream.streams.core cimport BaseStream
@@ -46,3 +55,4 @@ include "passes/survey.pxi"
 include "passes/repeats.pxi"
 include "passes/arena.pxi"
 include "replay/listing.pxi"
+include "replay/dynamic.pxi"

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import attrs
 
 from millstream.kernels.graphs.core import Base, GraphStep, KernelStep, View, rename, renamed
+from millstream.kernels.launch.core import Binding
 from millstream.kernels.launch.dynamic_call import DynamicCall
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
-from millstream.memory.pending import Outline
+from millstream.memory.outline import Outline
 from millstream.tracing.record.records import Label
 
 LaneName = tuple[str, int, int]
@@ -37,9 +38,13 @@ class DynamicStep(GraphStep):
 
     late = True
 
-    def __init__(self, call: DynamicCall, **common: Any) -> None:
-        super().__init__(label=call.label, gates=call.kernel.gates, **common)
-        self.call, self.kernel = call, call.kernel
+    def __init__(
+        self, call: DynamicCall, binding: Binding | None, operands: Sequence[object], **common: Any
+    ) -> None:
+        """It has a binding if that depends on no shape or value that is to come."""
+        label = total_label(call.name, [each for each in operands if type(each) is View])
+        super().__init__(label=label, gates=call.gates, operands=operands, **common)
+        self.call, self.binding, self.kernel = call, binding, call.kernel
 
     @property
     def lent(self) -> list[View]:

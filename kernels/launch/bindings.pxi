@@ -2,6 +2,7 @@
 
 cdef enum:
     RECENT_PLANS = 509
+    MOST_DYNAMIC_CALLS = 1024
     BRIEF_BYTES = 1 << 20  # An op on no more takes a GPU as long as its launch takes the host.
     FEW_ELEMENTS = 1024  # An op on no more takes a few microseconds: less than queueing it would.
 
@@ -92,14 +93,9 @@ cdef class Binding:
 
 
 cdef class PlanIndex:
-    cdef readonly dict by_key
-    cdef readonly long long hits
-    cdef long long ticks
-    cdef dict by_family
-    cdef list recent  # Found without making a key.
-
     def __cinit__(self):
         self.by_key, self.by_family, self.recent = {}, {}, [None] * RECENT_PLANS
+        self.dynamic_calls = {}
 
     @property
     def families(self):
@@ -127,8 +123,16 @@ cdef class PlanIndex:
         if like is not None and like.outputs == binding.outputs:
             self.by_family[family] = like
 
+    def remember(self, BaseDynamicCall call not None, tuple operands not None, bint has_out):
+        key = outline_key(call.kernel, operands, has_out, call.options)
+        if len(self.dynamic_calls) >= MOST_DYNAMIC_CALLS:
+            self.dynamic_calls.clear()
+        if key is not None:
+            self.dynamic_calls[key] = call
+
     def forget_families(self):
         self.by_family.clear()
+        self.dynamic_calls.clear()
         for place in range(RECENT_PLANS):
             self.recent[place] = None
 
@@ -164,7 +168,9 @@ cdef class PlanIndex:
 
 
 cdef inline form_of(operand):
-    return (<View>operand).layout if is_view(operand) else type(operand)
+    if is_view(operand):
+        return (<View>operand).layout
+    return (<Placed>operand).layout if type(operand) is Placed else type(operand)
 
 
 cdef inline void put(tuple items, Py_ssize_t at, value) noexcept:

@@ -1,8 +1,9 @@
 # cython: boundscheck=False, wraparound=False
 """Launching a kernel. `core.pyi` says what each name does.
 
-Every launch of known shapes is made by `start`. A call that is new, or unusual, is first checked
-and planned by `Kernel._request`. One that has been made before finds its plan in the cache instead.
+Every launch is made by `start`, or if a shape is dynamic by `start_dynamic`. A call that is new, or
+unusual, is first checked and planned by `Kernel._request`. One that has been made before finds its
+plan in the cache instead.
 """
 
 cimport cython
@@ -11,16 +12,26 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.math cimport signbit
 
-from millstream.base.native cimport caller, enter, inside, leave, lock, raise_held, unlock
+from millstream.base.native cimport caller, enter, insist, leave, lock, raise_held, unlock
 from millstream.kernels.loops.machine cimport (
     ABSOLUTE,
     ALL_ERRORS,
     MOST_ARRAYS,
+    Place,
     Routine,
     Sketch,
     run_sketch,
 )
-from millstream.memory.core cimport Lease, Operator, View, new_view, obtain_lease, watch
+from millstream.memory.core cimport (
+    DynamicOutput,
+    Lease,
+    Pending,
+    Placed,
+    View,
+    new_view,
+    obtain_lease,
+    watch,
+)
 from millstream.streams.core cimport BaseContext, BaseStream, new_task, set_running
 from millstream.streams.engine.core cimport SUCCEEDED, Node, Outcome, let_catch_up
 
@@ -50,14 +61,10 @@ cdef enum:
 
 include "bindings.pxi"
 include "spellings.pxi"
+include "dynamic.pxi"
 
 
 cdef class Launcher(Operator):
-    cdef public object token, arguments, view
-    cdef public dict spellings
-    cdef public bint plain, pure, may_alias, scalars, reads_lengths
-    cdef tuple assigning  # The dtype that `assign` last had, and the options for it.
-
     def __call__(self, /, *args, out=None, stream=None, **attributes):
         """Submit the kernel, and return its output."""
         return self.launch(args, out, stream, attributes, caller(), None, None)
@@ -140,25 +147,27 @@ cdef relaunch(
     """
     cdef View view
     cdef Layout out_layout = None
-    cdef bint has_buffer = False, has_scalar = False
+    cdef bint has_buffer = False, has_scalar = False, is_dynamic = kernel.bounded
     owner = None
-    if not kernel.plain or not (out is None or is_view(out)):
+    if not (kernel.plain or kernel.bounded) or not (out is None or is_view(out)):
         return None
     if out is not None:
         view = <View>out
         owner, out_layout, has_buffer = view.lease.owner, view.layout, True
-        if out_layout is None or view.read_only is not None:
+        is_dynamic |= out_layout is None
+        if view.read_only is not None:
             return None
     for operand in operands:
         if is_view(operand):
             view = <View>operand
-            if view.layout is None or (has_buffer and view.lease.owner is not owner):
+            if has_buffer and view.lease.owner is not owner:
                 return None
             if out is not None and not kernel.may_alias:
                 if view.lease.storage is (<View>out).lease.storage:
                     return None
             owner, has_buffer = view.lease.owner, True
             has_scalar |= view.scalar
+            is_dynamic |= view.layout is None
         elif type(operand) not in SCALARS:
             return None
     if not (given is None or isinstance(given, BaseStream)) or (has_buffer and owner is None):
@@ -180,6 +189,8 @@ cdef relaunch(
         if context.known_plans is None:
             context.known_plans = context.plans
         plans = <PlanIndex>context.known_plans
+    if is_dynamic:
+        return relaunch_dynamic(kernel, operands, out, stream, options, site, plans, outcome)
     cdef Binding binding = plans.look_up(kernel, operands, out_layout, options)
     if binding is None:
         return None
@@ -209,7 +220,7 @@ cpdef start(
         made = allocate_one(stream, binding.outputs[0], site, kernel.scalars)
 
     cdef Sketch sketch
-    cdef bint is_laid = binding.has_eager_recipe and lay(binding, operands, <View>made, &sketch)
+    cdef bint is_laid = binding.has_eager_recipe and lay(binding, operands, made, &sketch)
     cdef bint is_quick = binding.placement is SPOT or (
         is_laid and sketch.nanoseconds < AT_ONCE_NS and not binding.is_shared
     )
@@ -269,9 +280,7 @@ cdef tuple allocate(BaseStream stream, tuple layouts, site, bint scalars):
 
 
 cdef View allocate_one(BaseStream stream, Layout layout, site, bint scalars):
-    cdef BaseContext context = stream.context
-    returns = None if inside() else context.reusable
-    cdef Lease lease = obtain_lease(returns, context, layout, stream.reuse_strand, site)
+    cdef Lease lease = obtain_lease(stream.context, layout, stream.reuse_strand, site, True)
     cdef View made = new_view(Buffer, lease, layout, 0)
     made.scalar = scalars and not layout.ndim
     return made
@@ -283,7 +292,9 @@ cdef inline bint is_view(operand) noexcept:
 
 
 cdef inline array_of(operand):
-    return (<View>operand).get_array() if is_view(operand) else operand
+    if is_view(operand):
+        return (<View>operand).get_array()
+    return (<Placed>operand).get_array() if type(operand) is Placed else operand
 
 
 cdef tuple arrays_of(tuple operands):
@@ -307,24 +318,38 @@ cdef tuple regions_of(tuple operands):
     return regions
 
 
-cdef bint lay(Binding binding, tuple operands, View out, Sketch *sketch) except -1:
+cdef inline bint lay(Binding binding, tuple operands, out, Sketch *sketch) except -1:
     """Lay its loops on raw memory, since a new view's array takes longer to make than to use."""
-    cdef Py_ssize_t at
-    cdef char *address
-    if len(operands) >= MOST_ARRAYS:
+    if not (locate(operands, sketch) and locate_one(out, &sketch.places[len(operands)])):
         return False
     sketch.is_tile, sketch.count, sketch.nanoseconds = False, 0, 0
-    for at in range(len(operands) + 1):
-        operand = operands[at] if at < len(operands) else out
-        sketch.places[at].layout = NULL
-        if is_view(operand):
-            address = (<View>operand).lease.address()
-            if address is NULL:
-                return False
-            sketch.places[at].layout = <PyObject *>(<View>operand).layout
-            sketch.places[at].origin, sketch.places[at].alignment = ABSOLUTE, 0
-            sketch.places[at].offset = <Py_ssize_t>address + (<View>operand).offset
     return binding.recipe.lay(operands, sketch)
+
+
+cdef inline bint locate(tuple operands, Sketch *sketch) except -1:
+    """Fill in the operands' places. False if one has no address."""
+    cdef Py_ssize_t at, count = len(operands)
+    if count >= MOST_ARRAYS:
+        return False
+    for at in range(count):
+        if not locate_one(operands[at], &sketch.places[at]):
+            return False
+    return True
+
+
+cdef inline bint locate_one(operand, Place *place) except -1:
+    cdef char *address
+    if is_view(operand):
+        address, place.layout = (<View>operand).lease.address(), <PyObject *>(<View>operand).layout
+        place.offset = <Py_ssize_t>address + (<View>operand).offset
+    elif type(operand) is Placed:
+        address, place.layout = (<Placed>operand).address, <PyObject *>(<Placed>operand).layout
+        place.offset = <Py_ssize_t>address
+    else:
+        place.layout = NULL
+        return True
+    place.origin, place.alignment = ABSOLUTE, 0
+    return address is not NULL
 
 
 cdef segments_of(tuple operands, View out):

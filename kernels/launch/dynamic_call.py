@@ -1,4 +1,4 @@
-"""A kernel call of dynamic shape: all of it but its memory, so that a graph can launch it again."""
+"""A kernel call of dynamic shape: all of it but its memory and its lengths."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,59 +7,61 @@ import numpy as np
 
 from millstream.kernels.axis_order import arranged
 from millstream.kernels.launch.call import KernelCall
-from millstream.kernels.launch.core import Binding
+from millstream.kernels.launch.core import BaseDynamicCall, Binding
+from millstream.kernels.launch.general_run import GeneralRun
 from millstream.kernels.launch.outlines import outlines
 from millstream.kernels.plans.binding import obtain
 from millstream.kernels.plans.cache import PlanCache
 from millstream.kernels.plans.context import context_of
 from millstream.kernels.signature import Form, Signature, attributes_key, keep_attributes, spec_of
 from millstream.memory.buffer import Buffer
+from millstream.memory.core import Aliases, DynamicOutput, Pending, Placed
 from millstream.memory.layout import Layout, layout_of
-from millstream.memory.pending import Outline, Pending, Placed
-from millstream.tracing.record.records import Label
+from millstream.memory.outline import Outline
+
+_FEW_BYTES = 256  # Of attributes. A call with more is not remembered.
 
 
-class DynamicCall:
-    """Making it raises all that can be told at submit. It never changes afterwards.
+class DynamicCall(BaseDynamicCall):
+    """It never changes once `check` has returned it, so any number of launches can share it."""
 
-    If the result is sure to be one number, it gives the call an `out=` for that. So what is
-    computed from a reduction of a dynamic shape has a known shape again.
-    """
-
-    outlines: Sequence[Outline] = ()
-    """What is certain of each output that a launch allocates. With `out=`, there are none."""
-
-    _in_order: tuple[Layout, ...] | None = None  # The outputs of a binding that is made at submit.
-
-    def __init__(self, call: KernelCall, plans: PlanCache | None, *, aliased: bool) -> None:
-        kernel = self.kernel = call.kernel
-        known = [buffer.layout for buffer in call.buffers if buffer.layout is not None]
-        self.label = Label(kernel.name, "kernel", known, sum(layout.nbytes for layout in known))
-        self.context, self.written = context_of(call.stream), call.written
+    def __init__(self, request: KernelCall, plans: PlanCache | None, aliased: bool) -> None:
+        kernel = self.kernel = request.kernel
+        self.name, self.gates = kernel.name, kernel.gates
+        self.context, self.written = context_of(request.stream), request.written
         self.writes_out = kernel.infer is not None and not kernel.bounded
-        self._plans, self._value_positions = plans, call.value_positions
-        self._adds, self._aliased = call.adds, aliased and self.writes_out
-        self._attributes = keep_attributes(call.attributes)
-        self._options = attributes_key(self._attributes)
-        kernel.check_call(len(call.operands), call.attributes)
+        self._own_plans, self._value_positions = plans, request.value_positions
+        self._adds, self._aliased = request.adds, aliased and self.writes_out
+        self._attributes = keep_attributes(request.attributes)
+        self._key = attributes_key(self._attributes)
+        self.plans = self.context.plans if plans is None else plans
+        self.options = tuple(self._key.items) or None
+        is_odd = self.written or self._adds or self._aliased or self._key.unknown
+        self.is_usual = kernel.pure and (kernel.plain or kernel.bounded) and not is_odd
+        self.outlines, self.several = (), request.outs is not None and len(request.outs) > 1
 
-        self.binding: Binding | None = None  # If it depends on no shape or value that is to come.
-        operands = places_of(call.operands)
-        outs = None if call.outs is None else places_of(call.outs)
+    @classmethod
+    def check(
+        cls, request: KernelCall, plans: PlanCache | None, *, aliased: bool
+    ) -> tuple["DynamicCall", Binding | None]:
+        """Raise all that can be told at submit. The binding is None if it has to be made later."""
+        call, kernel, binding = cls(request, plans, aliased), request.kernel, None
+        kernel.check_call(len(request.operands), request.attributes)
+        operands = _places_of(request.operands)
+        outs = None if request.outs is None else _places_of(request.outs)
         unknown = any(type(each) is Pending for each in (*operands, *(outs or ())))
-        if not (unknown or any(type(operands[at]) is Placed for at in self._value_positions)):
-            self.binding = self.bind(operands, outs)
-            self._in_order = self.in_order(operands, self.binding.outputs)
-        if call.outs is None:
-            self.outlines, self.several = self._foresee(call, operands)
-        else:
-            self.several = len(call.outs) > 1
-        if kernel.pure and kernel.plain and self.outlines and not self.several:
-            dtype, ndim, _ = self.outlines[0]
+        if not (unknown or any(type(operands[at]) is Placed for at in call._value_positions)):
+            binding, call.binds_at_submit = call.bind(operands, outs), True
+        if outs is None:
+            call.outlines, call.several = call._foresee(request, operands, binding)
+        if kernel.pure and kernel.plain and call.outlines and not call.several:
+            dtype, ndim, _ = call.outlines[0]
             if ndim == 0 and dtype is not None:
-                strand = call.stream.reuse_strand
-                out = self.context.allocate(layout_of((), dtype), strand, call.site)
-                call.outs, self.outlines = (self.result(out),), ()
+                call.number, call.outlines = layout_of((), dtype), ()
+        is_light = not call._key.identified and call._key.nbytes <= _FEW_BYTES
+        if call.is_usual and is_light and len(outs or ()) <= 1:
+            call.plans.remember(call, tuple(request.operands), outs is not None)
+        return call, binding
 
     def bind(self, operands: Sequence[Any], outs: Sequence[Placed] | None) -> Binding:
         """The operands are scalars, and the places of known shapes."""
@@ -72,31 +74,35 @@ class DynamicCall:
             self._aliased,
             {at: self._value(operands[at]) for at in self._value_positions},
         )
-        return obtain(self.kernel, self.context, signature, self._options, self._plans)
+        return obtain(self.kernel, self.context, signature, self._key, self._own_plans)
+
+    def general_run(
+        self, binding: Binding, outputs: Sequence[DynamicOutput], watches: Sequence[Aliases | None]
+    ) -> GeneralRun:
+        return GeneralRun(self, binding, outputs, watches)
 
     def in_order(self, operands: Sequence[Any], results: tuple[Layout, ...]) -> tuple[Layout, ...]:
         """A bounded op fills its outputs in C order, and they are rearranged afterwards."""
-        if self._in_order is not None:
-            return self._in_order
         if not self.kernel.bounded:
             return results
         return arranged(self.kernel, [*map(_form, operands)], self._attributes, results)
 
-    def _foresee(self, call: KernelCall, operands: list[Any]) -> tuple[list[Outline], bool]:
+    def _foresee(
+        self, request: KernelCall, operands: list[Any], binding: Binding | None
+    ) -> tuple[tuple[Outline, ...], bool]:
         """The outlines, and whether the outputs are a tuple."""
-        kernel, binding = self.kernel, self.binding
+        kernel = self.kernel
         if binding is None or kernel.infer is None:
             count, several = self._declared(operands)
             if kernel.pure:
-                found = outlines(kernel, call.operands, self._attributes, self._options, count)
-                return found, several
-            return [Outline(contiguous=kernel.infer is not None)] * count, several
+                return outlines(kernel, request.operands, self._attributes, count), several
+            return (Outline(contiguous=kernel.infer is not None),) * count, several
         # A user's bounded kernel may return a shape with any number of axes.
         ranked = kernel.pure or not kernel.bounded
-        return [
+        return tuple(
             Outline(each.dtype, len(each.shape) if ranked else None, each.contiguous)
             for each in self.in_order(operands, binding.outputs)
-        ], binding.several
+        ), binding.several
 
     def _declared(self, operands: list[Any]) -> tuple[int, bool]:
         declared = self.kernel.outputs
@@ -110,13 +116,8 @@ class DynamicCall:
             return operand
         return np.array(self.context.allocator.to_host(operand.array))[()]
 
-    def result(self, out: Buffer) -> Buffer:
-        """Mark a new output as a scalar, if it is one or may turn out to be."""
-        out.scalar = self.kernel.scalars and not out.outline().ndim
-        return out
 
-
-def places_of(operands: Sequence[object]) -> list[Any]:
+def _places_of(operands: Sequence[object]) -> list[Any]:
     return [each.place() if isinstance(each, Buffer) else each for each in operands]
 
 

@@ -16,30 +16,33 @@ from millstream.kernels.signature import spec_of
 from millstream.kernels.values import Key
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout, layout_of
-from millstream.memory.pending import Outline
+from millstream.memory.outline import Outline
 
 _LENGTH = 64
-_MOST_KEPT = 1024
-_kept: dict[Hashable, list[Outline]] = {}
 
 
 def outlines(
-    kernel: Definition,
-    operands: Sequence[object],
-    attributes: Mapping[str, object],
-    options: Key,
-    count: int,
-) -> list[Outline]:
+    kernel: Definition, operands: Sequence[object], attributes: Mapping[str, object], count: int
+) -> tuple[Outline, ...]:
     """Of a built-in op's `count` results. Its operands are buffers and scalars."""
-    forms = tuple(_form(each) for each in operands)
-    if options.unknown or options.identified or options.nbytes > 256:
-        return _outlines(kernel, forms, attributes, count)
-    key = kernel.token, forms, tuple(options.items)
-    if (found := _kept.get(key)) is None:
-        if len(_kept) >= _MOST_KEPT:
-            _kept.clear()
-        found = _kept[key] = _outlines(kernel, forms, attributes, count)
-    return found
+    forms = [_form(each) for each in operands]
+    arrays = [each for each in forms if isinstance(each, Outline)]
+    ordered = all(each.contiguous for each in arrays)
+    known = [each.ndim for each in arrays if each.ndim is not None]
+    # What holds both with few axes and with many holds with any number.
+    guesses = [1] if len(known) == len(arrays) else [1, max(known, default=0) + 3]
+    trials = [_trial(kernel, forms, attributes, ndim) for ndim in guesses]
+    if any(len(each) != count for each in trials):
+        return (Outline(contiguous=kernel.model is None),) * count
+    typed = all(each.dtype is not None for each in arrays)
+    found = []
+    for results in zip(*trials, strict=True):
+        ranks = {len(each.shape) for each in results}
+        ndim = ranks.pop() if len(ranks) == 1 and not kernel.squeezes else None
+        in_order = ordered and all(each.contiguous for each in results)
+        contiguous = in_order or ndim in (0, 1) or kernel.model is None
+        found.append(Outline(results[0].dtype if typed else None, ndim, contiguous))
+    return tuple(found)
 
 
 def _form(operand: object) -> Outline | type:
@@ -49,31 +52,6 @@ def _form(operand: object) -> Outline | type:
     dtype, ndim, contiguous = operand.outline()
     layout = operand.layout
     return Outline(dtype, ndim, layout.row_major if layout else contiguous or ndim in (0, 1))
-
-
-def _outlines(
-    kernel: Definition,
-    forms: Sequence[Outline | type],
-    attributes: Mapping[str, object],
-    count: int,
-) -> list[Outline]:
-    arrays = [each for each in forms if isinstance(each, Outline)]
-    ordered = all(each.contiguous for each in arrays)
-    known = [each.ndim for each in arrays if each.ndim is not None]
-    # What holds both with few axes and with many holds with any number.
-    guesses = [1] if len(known) == len(arrays) else [1, max(known, default=0) + 3]
-    trials = [_trial(kernel, forms, attributes, ndim) for ndim in guesses]
-    if any(len(each) != count for each in trials):
-        return [Outline(contiguous=kernel.model is None)] * count
-    typed = all(each.dtype is not None for each in arrays)
-    found = []
-    for results in zip(*trials, strict=True):
-        ranks = {len(each.shape) for each in results}
-        ndim = ranks.pop() if len(ranks) == 1 and not kernel.squeezes else None
-        in_order = ordered and all(each.contiguous for each in results)
-        contiguous = in_order or ndim in (0, 1) or kernel.model is None
-        found.append(Outline(results[0].dtype if typed else None, ndim, contiguous))
-    return found
 
 
 def _trial(

@@ -1,8 +1,8 @@
 """A launch that has to be checked and planned first, or that a graph is to record."""
 
 from millstream.kernels.launch.call import KernelCall, pack
-from millstream.kernels.launch.core import start
-from millstream.kernels.launch.dynamic import launch_dynamic
+from millstream.kernels.launch.core import start, start_dynamic
+from millstream.kernels.launch.dynamic_call import DynamicCall
 from millstream.kernels.plans.binding import obtain
 from millstream.kernels.plans.cache import PlanCache
 from millstream.kernels.plans.context import context_of
@@ -20,12 +20,14 @@ class LaunchRequest:
 
     def submit(self) -> Task:
         call, outcome = self.call, Outcome()
+        operands, stream, site = tuple(call.operands), call.stream, call.site
         if call.is_dynamic:
-            return launch_dynamic(call, self.plans)
+            dynamic, known = DynamicCall.check(call, self.plans, aliased=call.is_aliased())
+            out = start_dynamic(dynamic, known, stream, operands, call.outs, site, outcome, call)
+            return Task.giving(outcome, out)
         signature = call.signature(call.is_aliased())
         options = attributes_key(call.attributes)
-        binding = obtain(call.kernel, context_of(call.stream), signature, options, self.plans)
-        operands = tuple(call.operands)
+        binding = obtain(call.kernel, context_of(stream), signature, options, self.plans)
         given = pack(call.outs, binding.several) if call.outs else None
-        out = start(call.kernel, binding, call.stream, operands, given, call.site, outcome, call)
+        out = start(call.kernel, binding, stream, operands, given, site, outcome, call)
         return Task.giving(outcome, out)

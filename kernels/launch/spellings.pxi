@@ -58,8 +58,9 @@ cdef Resolved resolved(Launcher op, tuple args, out, dict keywords, list buffers
     call = Resolved.__new__(Resolved)
     call.kernel, call.operands, call.out, call.attributes = op.resolve(args, out, keywords)
     call.options = options_of(call.attributes) if call.attributes else None
-    if spelling is not None and call.options is not False:
-        if (known := call.without(buffers)) is not None:
+    # If the op has asked for a dynamic shape and has got it, the call is now spelled otherwise.
+    if spelling is not None and spelling == spelling_of(op, args, out, keywords, []):
+        if call.options is not False and (known := call.without(buffers)) is not None:
             if len(op.spellings) >= MOST_SPELLINGS:
                 op.spellings.clear()
             op.spellings[spelling] = known
@@ -87,10 +88,12 @@ cdef bint spell(Launcher op, value, list items, list buffers) except -1:
     elif kind is int or kind is bool or kind is str or kind is type or kind is NumpyInt:
         items += (kind, value)
     elif is_view(value):
+        traits = (<View>value).scalar << 2
         if (layout := (<View>value).layout) is None:
-            return False
-        traits = layout.row_major | layout.is_inline << 1 | (<View>value).scalar << 2
-        items.append(layout if op.reads_lengths else layout.kin())
+            items.append((<View>value).pending.outline)
+        else:
+            traits |= layout.row_major | layout.is_inline << 1
+            items.append(layout if op.reads_lengths else layout.kin())
         items.append(traits | (place_in(buffers, value) + 1) << 3)
         buffers.append(value)
     elif kind is tuple or kind is list:

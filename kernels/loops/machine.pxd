@@ -81,6 +81,7 @@ cdef class Loop:
 cdef class Recipe:
     cdef readonly bint is_eager
     cdef Layout infer(self, tuple forms, Layout out, dtype)
+    cdef Layout measure(self, Sketch *sketch)
     cdef bint lay(self, tuple operands, Sketch *sketch) except -1
 
 @cython.final

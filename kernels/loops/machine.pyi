@@ -69,6 +69,11 @@ class Indexed(Recipe):
         """
 
 @final
+class Masked(Recipe):
+    def __init__(self, dtype: DType, assigns: bool) -> None:
+        """Its operands are `(x, mask)`, or if it assigns, `(values, mask, x)`."""
+
+@final
 class Origins:
     """The addresses of the arrays that a table has in these slots."""
 

@@ -33,6 +33,11 @@ cdef extern from "moves.h" nogil:
     InnerLoop ms_casts[11][11]
 
 
+cdef extern from "masks.h" nogil:
+    InnerLoop ms_select, ms_assign
+    Py_ssize_t ms_count_true(char *mask, Py_ssize_t length, Py_ssize_t stride)
+
+
 cdef extern from "processor.h" nogil:
     int ms_take_errors()
     void *ms_this_thread()
@@ -61,4 +66,5 @@ CAST_TYPES = tuple(map(np.dtype, MS_CAST_TYPES.decode("ascii").split()))
 include "loop.pxi"
 include "nest.pxi"
 include "recipes.pxi"
+include "masked.pxi"
 include "routine.pxi"

@@ -1,5 +1,7 @@
 /* The loops that NumPy doesn't hand out: copies, casts, choices and a scalar's power. */
 
+#pragma once
+
 #include <Python.h>
 #include <math.h>
 #include <stdint.h>

@@ -12,6 +12,10 @@ cdef class Recipe:
         """
         return None
 
+    cdef Layout measure(self, Sketch *sketch):
+        """For a bounded op: the layout of the result, found by reading the operands, or None."""
+        return None
+
     cdef bint lay(self, tuple operands, Sketch *sketch) except -1:
         """Add its nests. False if only a call of NumPy is sure to do what NumPy does."""
         return False

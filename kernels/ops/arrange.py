@@ -11,7 +11,7 @@ from millstream.kernels.ops.computed import computed
 from millstream.memory import views
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout, layout_of
-from millstream.memory.pending import Outline
+from millstream.memory.outline import Outline
 from millstream.memory.read_only import AS_IN_NUMPY
 from millstream.memory.spec import Shape, Spec, as_integers, as_shape
 

@@ -93,8 +93,8 @@ def op(
     """Make an op of a plan step. Operands after the first `required` may be None.
 
     `kind` is its class, which is needed if it doesn't return one buffer. See `Definition` for
-    `model`, `shape`, `scalars`, `can_fail` and `casts_out`. If the op is `plain`, what
-    `arguments` makes of a call is remembered, so it must not look at a buffer's lengths.
+    `model`, `shape`, `scalars`, `can_fail` and `casts_out`. If the op is `plain` or
+    bounded, what `arguments` makes of a call is remembered, so it must not look at a buffer's lengths.
     """
 
     def make(planner: Callable[..., Any]) -> Op[Any]:
@@ -119,7 +119,7 @@ def op(
         made = kind(title, infer=checked, arguments=arguments, inline=inline, **options)
         made.pure, made.scalars = True, scalars
         made.can_fail, made.casts_out = can_fail, casts_out
-        made.spellings = {} if made.plain else None
+        made.spellings = {} if made.plain or made.bounded else None
         made.model = model or (axis_order.elementwise if made.elementwise else None)
         made.shape = shape or (infer if made.elementwise else None)
         made.planner(contiguous=contiguous)(

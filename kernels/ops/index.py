@@ -6,18 +6,17 @@ import numpy as np
 
 from millstream.base.errors import BoundsError, DTypeError, ShapeError
 from millstream.kernels.launch.core import CHEAP_ELEMENTS
-from millstream.kernels.ops import keys, rules
+from millstream.kernels.ops import keys, recipes, rules
 from millstream.kernels.ops.builders import Call, Route, Routed, op
 from millstream.kernels.ops.choose import where
 from millstream.kernels.ops.keys import Pattern
 from millstream.kernels.ops.search import fill_leading
 from millstream.kernels.plans.cache import Plan
 from millstream.memory.buffer import Buffer, Writes
-from millstream.memory.spec import Shape, Spec
+from millstream.memory.spec import Spec
 
 __all__ = ["getitem", "setitem", "take", "take_along_axis"]
 
-_SAMPLE, _SHORT_RUN = 512, 16
 _ALL = slice(None)
 _KINDS_THAT_TAKE: dict[type, str] = {bool: "biuf", int: "iuf", float: "f"}
 
@@ -120,26 +119,13 @@ def gather(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Plan:
     return Plan(lambda x, *arrays, out: np.copyto(out, np.asarray(x)[keys.join(key, arrays)]))
 
 
-@op(_as_given, _infer_getitem, bounded=True, can_fail=True, **_GETITEM)
+@op(_as_given, _infer_getitem, shape=_infer_getitem, bounded=True, can_fail=True, **_GETITEM)
 def select(x: Spec, *arrays: Spec, out: Spec, key: Pattern) -> Plan:
     """`x[key]`, for a key that may hold masks."""
-
-    def run(x: Any, *arrays: Any, out: Any) -> Shape:
-        x, mask = np.asarray(x), np.asarray(arrays[0])
-        if key != (keys.ARRAY,) or not (x.flags.c_contiguous and _is_scattered(mask)):
-            return fill_leading(out, x[keys.join(key, arrays)])
-        chosen, rows = np.flatnonzero(mask), x.reshape(mask.size, *x.shape[mask.ndim :])
-        return rows.take(chosen, 0, out[: len(chosen)], "clip").shape  # type: ignore[no-any-return]
-
-    return Plan(run)
+    return Plan(lambda x, *arrays, out: fill_leading(out, np.asarray(x)[keys.join(key, arrays)]))
 
 
-def _is_scattered(mask: Any) -> bool:
-    """NumPy copies a mask's elements run by run, which for short runs is slower than by index."""
-    if mask.dtype.kind != "b" or mask.size <= CHEAP_ELEMENTS or not mask.flags.c_contiguous:
-        return False
-    sample = mask.reshape(-1)[mask.size // 2 :][:_SAMPLE]
-    return bool(np.count_nonzero(sample[1:] != sample[:-1]) > _SAMPLE // _SHORT_RUN)
+select.recipe = recipes.selection
 
 
 @Routed

@@ -12,7 +12,7 @@ import numpy as np
 
 from millstream.kernels.definition import Definition
 from millstream.kernels.loops import lookup
-from millstream.kernels.loops.machine import Elementwise, Indexed, Product, Recipe, Reduction
+from millstream.kernels.loops.machine import Elementwise, Indexed, Masked, Product, Recipe, Reduction
 from millstream.kernels.ops.blas_turns import THREADED_PRODUCTS
 from millstream.kernels.ops.keys import ARRAY, Pattern
 from millstream.kernels.signature import Form
@@ -137,11 +137,22 @@ def _scatter_add(values: Form, ids: Form, *, out: Layout, size: int) -> Recipe |
     return Indexed(loop, 0, table=2, picked=0b101) if loop and loop.exact else None
 
 
+def selection(x: Form, *arrays: Form, out: Layout, key: Pattern) -> Recipe | None:
+    is_plain = isinstance(x, Layout) and lookup.cast(x.dtype, x.dtype) and key == (ARRAY,)
+    return Masked(out.dtype, assigns=False) if is_plain and _is_mask(arrays[0]) else None
+
+
 def _setitem(values: Form, *others: Form, out: Layout, key: Pattern) -> Recipe | None:
-    if not (isinstance(values, Layout) and values.dtype == out.dtype and _is_index(others[0])):
+    if not (isinstance(values, Layout) and values.dtype == out.dtype and key == (ARRAY,)):
         return None
-    loop = lookup.cast(out.dtype, out.dtype) if key == (ARRAY,) else None
-    return loop and Indexed(loop, 0, table=3, picked=0b10)
+    loop = lookup.cast(out.dtype, out.dtype)
+    if loop and _is_mask(others[0]):
+        return Masked(out.dtype, assigns=True)
+    return Indexed(loop, 0, table=3, picked=0b10) if loop and _is_index(others[0]) else None
+
+
+def _is_mask(form: Form) -> bool:
+    return isinstance(form, Layout) and form.dtype.kind == "b"
 
 
 def _is_index(form: Form) -> bool:

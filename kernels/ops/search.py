@@ -1,5 +1,6 @@
 """Ops that sort, or find elements."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -116,13 +117,17 @@ def nonzero(x: Spec, *, out: tuple[Spec, ...], ndim: int) -> Plan:
     return Plan(lambda x, *, out: list(map(fill_leading, out, x.nonzero())))
 
 
-@op(one_operand, lambda x: Spec((x.size,), rules.INDEX), bounded=True, casting="same_kind")
+def _finding(bound: Callable[[Spec], Spec]) -> Callable[[Callable[..., Plan]], Op[Buffer]]:
+    return op(one_operand, bound, shape=bound, bounded=True, casting="same_kind")
+
+
+@_finding(lambda x: Spec((x.size,), rules.INDEX))
 def flatnonzero(x: Spec, *, out: Spec) -> Plan:
     """The indices, in the flattened array, of the elements that are not zero."""
     return Plan(lambda x, *, out: fill_leading(out, np.flatnonzero(x)))
 
 
-@op(one_operand, lambda x: Spec((x.size, x.ndim), rules.INDEX), bounded=True, casting="same_kind")
+@_finding(lambda x: Spec((x.size, x.ndim), rules.INDEX))
 def argwhere(x: Spec, *, out: Spec) -> Plan:
     """The indices of the elements that are not zero, one row for each."""
     return Plan(lambda x, *, out: fill_leading(out, np.argwhere(x)))

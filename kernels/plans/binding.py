@@ -254,7 +254,7 @@ def _assemble(
     if is_own and len(outputs) == 1 and outputs[0].dtype == results[0].dtype:
         if kernel.recipe is not None and kernel.inline:
             recipe = kernel.recipe(*signature.operands, out=outputs[0], **signature.attributes)
-        if kernel.shape is not None and kernel.plain:
+        if kernel.shape is not None and (kernel.plain or kernel.bounded):
             contiguous = choice.implementation.contiguous
             family = Family(kernel, signature, outputs[0].dtype, contiguous=contiguous)
     return Binding(

@@ -55,7 +55,9 @@ class Family:
         if result.nbytes > _MOST_BYTES:
             return None
         is_a_line = result.size in shape or not shape
-        return result if is_a_line or self._kernel.model is None else self._in_order(forms, result)
+        if is_a_line or self._kernel.model is None or self._kernel.bounded:
+            return result
+        return self._in_order(forms, result)
 
     def _in_order(self, forms: tuple[Form, ...], result: Layout) -> Layout:
         key = result.arrangement, *[each.arrangement for each in forms if type(each) is Layout]

@@ -19,7 +19,7 @@ import numpy as np
 from millstream.base.errors import OutOfMemoryError
 from millstream.base.native import Lock, inside
 from millstream.base.sites import Site
-from millstream.memory.allocator import Allocator, Array, Wait
+from millstream.memory.allocator import Allocator, Wait
 from millstream.memory.core import Lease, Returns, Storage, User
 from millstream.memory.history.footprints import Footprint
 from millstream.memory.layout import Layout, layout_of
@@ -90,20 +90,8 @@ class Pool:
         lease.settled = True
         return lease
 
-    def lease_unsized(self) -> Lease:
-        """A lease whose size is yet to be known."""
-        return Lease(self._owner, self.returns, None, Storage(None))
-
-    def fill(self, lease: Lease, layout: Layout, site: Site) -> tuple[Any, int, Array]:
-        """Give an unsized lease idle memory. Returns its segment, offset and array."""
-        lease.storage.layout = layout
-        segment, offset = self._provide(lease, layout, None, site, False).segment, lease.base
-        if lease.owner is None:
-            lease.return_again()  # It was freed when there was nothing to return.
-        return segment, offset, self.allocator.array(segment, offset, layout)
-
     def shrink(self, lease: Lease, layout: Layout) -> None:
-        """Take back the end of a filled lease, which its producer didn't need."""
+        """Take back the end of a lease, which its producer didn't need."""
         self._lock.call(self._shrink, lease, layout)
 
     def carve(self, lease: Lease, spans: Sequence[tuple[int, int]]) -> list[Lease]:

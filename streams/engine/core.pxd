@@ -68,7 +68,7 @@ cdef class Node(User):
     cdef readonly dict callbacks  # Only the loop's thread changes what is in it.
 
     # These belong to the thread that has it in hand.
-    cdef object context, later_label
+    cdef object context
     cdef readonly object failure, detail
     cdef public object notes
     cdef Stage bound_for

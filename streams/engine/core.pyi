@@ -160,9 +160,6 @@ class Node(User):
     def tell(self) -> Detail:
         """Where a timed task's work, or the engine, adds what a trace is to show."""
 
-    def relabel(self, work: Work, label: Label) -> None:
-        """From work that has learnt its shapes. Ignored if that is only a step of the task."""
-
     def hand_over(self, work: Work) -> None:
         """Have this take the place of its work, to be interrupted and released."""
 

@@ -156,7 +156,7 @@ cdef class Node(User):
 
     @property
     def label(self):
-        return self.describe() if self.later_label is None else self.later_label
+        return self.describe()
 
     @property
     def state(self):
@@ -255,10 +255,6 @@ cdef class Node(User):
         if self.detail is None:
             self.detail = Detail()
         return self.detail
-
-    def relabel(self, work, label):
-        if work is self.strategy and self.later_label is None:
-            self.later_label = label
 
     def hand_over(self, work):
         lock()

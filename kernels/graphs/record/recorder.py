@@ -29,6 +29,7 @@ from millstream.kernels.graphs.record.placeholders import (
     refusal,
 )
 from millstream.kernels.launch.call import KernelCall, pack
+from millstream.kernels.launch.core import Binding
 from millstream.kernels.launch.dynamic_call import DynamicCall
 from millstream.kernels.launch.request import LaunchRequest
 from millstream.kernels.plans.binding import obtain
@@ -38,9 +39,9 @@ from millstream.kernels.signature import attributes_key, keep_attributes
 from millstream.kernels.values import Key, keep
 from millstream.memory.allocator import HostArray
 from millstream.memory.buffer import Buffer
-from millstream.memory.core import Lease
+from millstream.memory.core import Lease, Pending
 from millstream.memory.layout import Layout, layout_of
-from millstream.memory.pending import DynamicShape, Outline, Pending
+from millstream.memory.outline import Outline
 from millstream.memory.read_only import ReadOnly
 from millstream.streams import ambient
 from millstream.streams.copies.transfers import CleanRequest, CopyAsideRequest, UploadRequest
@@ -147,6 +148,13 @@ class Recorder(Tape):
             case Participation():
                 return self._communicate(request.collective, *request.check(), request.keywords)
         return request.submit()  # Which is refused.
+
+    def launch_dynamic(self, *arguments: Any) -> Any:
+        """Record a built-in op whose call has been checked before, and return its output."""
+        self.context.check_thread()
+        step, out = self._dynamic_step(*arguments)
+        self.add(step)
+        return out
 
     def task(self, out: object = None) -> Task:
         return RecordedTask.of(self.name, out)
@@ -303,20 +311,37 @@ class Recorder(Tape):
     def _dynamic_launch(
         self, request: KernelCall, plans: PlanCache | None
     ) -> tuple[DynamicStep, Any]:
-        call = DynamicCall(request, plans, aliased=request.is_aliased(self._overlap))
-        buffers = request.outs or [call.result(self._dynamic(each)) for each in call.outlines]
+        call, binding = DynamicCall.check(request, plans, aliased=request.is_aliased(self._overlap))
+        operands, site = request.operands, request.site
+        return self._dynamic_step(call, binding, request.stream, operands, request.outs, site)
+
+    def _dynamic_step(
+        self,
+        call: DynamicCall,
+        binding: Binding | None,
+        stream: BaseStream,
+        operands: Sequence[object],
+        outs: Sequence[Buffer] | None,
+        site: Site,
+    ) -> tuple[DynamicStep, Any]:
+        if call.number is not None:
+            outs = [self.result(call.kernel, call.number)]
+        elif outs is None:
+            outs = [self._dynamic(outline) for outline in call.outlines]
+            for out, outline in zip(outs, call.outlines, strict=True):
+                out.scalar = call.kernel.scalars and not outline.ndim
         step = DynamicStep(
             call,
-            operands=[self.view(e) if isinstance(e, Buffer) else e for e in request.operands],
-            outs=[self.view(buffer) for buffer in buffers],
+            binding,
+            [self.view(each) if isinstance(each, Buffer) else each for each in operands],
+            outs=[self.view(buffer) for buffer in outs],
             settings=self.settings(),
-            **self._origin(request.stream, request.site),
+            **self._origin(stream, site),
         )
-        return step, pack(buffers, call.several)
+        return step, pack(outs, call.several)
 
     def _unknown(self, base: Base, outline: Outline) -> Buffer:
-        pending = Pending(DynamicShape(self.context.allocator), outline)
-        return Placeholder.awaiting(self.lease_for(base), pending)
+        return Placeholder.awaiting(self.lease_for(base), Pending(outline))
 
     def capture(self, buffer: Buffer) -> Base:
         lease, pending, block = buffer.lease, buffer.pending, buffer.lease.block

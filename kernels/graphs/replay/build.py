@@ -1,20 +1,21 @@
 """Optimising a program and compiling it, which for a long one is a part of its first replay."""
 
+import functools
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from millstream.base.errors import OutOfMemoryError
 from millstream.kernels.graphs import passes
-from millstream.kernels.graphs.core import Base, GraphStep, survey
-from millstream.kernels.graphs.program import Anchor, CollectiveStep, Program
-from millstream.kernels.graphs.replay import dynamic_steps
+from millstream.kernels.graphs.core import Base, GraphStep, LateStep, survey
+from millstream.kernels.graphs.program import Anchor, CollectiveStep, DynamicStep, Program, UploadStep
 from millstream.kernels.graphs.replay.interpreter import Code, Run
 from millstream.kernels.graphs.replay.table import ArrayTable, Roots
 from millstream.memory.allocator import Allocator
 from millstream.memory.buffer import Buffer
-from millstream.memory.core import watch
+from millstream.memory.core import Placed, watch
 from millstream.streams.context import DeviceContext
+from millstream.streams.copies.transfers import check_fits
 from millstream.streams.engine.core import Gate, Node
 from millstream.streams.engine.work import Placement
 from millstream.tracing.record.records import Label
@@ -47,7 +48,8 @@ class Build:
 
         def late(step: GraphStep) -> Any:
             freed = spent.get(step, []) if frees_early else None
-            return dynamic_steps.compiled(step, self.table, self.lent, freed)
+            fill = None if type(step) is DynamicStep else functools.partial(_fill, step, allocator)
+            return LateStep(step, self.table, self.lent, freed, fill)
 
         self.by_segment = {
             segment: Code(name, segment.steps, self.table, late)
@@ -58,6 +60,16 @@ class Build:
         self.code = [*self.by_segment.values()]
         if not program.segments:
             self.code = [Code(name, program.steps, self.table, late)]
+
+
+def _fill(step: GraphStep, allocator: Allocator, outs: Sequence[Placed]) -> None:
+    """An upload or a clean, of dynamic shapes."""
+    for out in outs:
+        if isinstance(step, UploadStep):
+            check_fits(step.values, out.layout)
+            allocator.from_host(out.array, step.values)
+        else:
+            allocator.zero(out.array)
 
 
 class Builder:

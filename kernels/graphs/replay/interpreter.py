@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import length_hint
 from typing import Any
 
-from millstream.kernels.graphs.core import Base, GraphStep, KernelStep, Listing, View
+from millstream.kernels.graphs.core import Base, DynamicBases, GraphStep, KernelStep, Listing, View
 from millstream.kernels.graphs.program import Anchor, CleanStep, CopyStep, FusedStep, UploadStep
-from millstream.kernels.graphs.replay.dynamic_steps import DynamicBases
 from millstream.kernels.graphs.replay.fused import Fused
 from millstream.kernels.graphs.replay.table import ArrayTable, Watches, lending
-from millstream.kernels.launch.core import placement_of, takes_out_by_position
-from millstream.kernels.launch.dynamic import DynamicLaunch
+from millstream.kernels.launch.core import DynamicLaunch, placement_of, takes_out_by_position
 from millstream.kernels.loops import lookup
 from millstream.kernels.loops.machine import Elementwise, Recipe, Routine
 from millstream.memory.layout import layout_of
@@ -208,7 +206,7 @@ class Run(Work):
         self.gates = gates
         self._code: Sequence[Code] = ()
         self._parts: list[tuple[Label, int, int]] | None = None
-        self.launches: list[DynamicLaunch] = []
+        self.launches: list[DynamicLaunch] = []  # Those whose memory the device may still be using.
 
     def load(self, code: Sequence[Code], table: list[Any], watches: Watches) -> None:
         self._code, self._table, self.watches = code, table, watches
@@ -284,7 +282,7 @@ class Run(Work):
             if code.unsized:
                 self.dynamic.release(code.unsized)
         while self.launches:
-            self.launches.pop().release()
+            self.launches.pop().let_go()
         vars(self).pop("dynamic", None)
         self._code = ()
         self._table = []

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from millstream.kernels.graphs.call import Call
-from millstream.kernels.graphs.core import Base, GraphStep, View, declared
+from millstream.kernels.graphs.core import Base, DynamicBases, GraphStep, View, declared
 from millstream.kernels.graphs.program import (
     CollectiveStep,
     LaneName,
@@ -17,7 +17,6 @@ from millstream.kernels.graphs.program import (
 from millstream.kernels.graphs.record.results import Returned
 from millstream.kernels.graphs.replay.branch_streams import Branch
 from millstream.kernels.graphs.replay.build import Build, Builder, FirstRun
-from millstream.kernels.graphs.replay.dynamic_steps import DynamicBases
 from millstream.kernels.graphs.replay.interpreter import Code, Run, gates_of
 from millstream.kernels.graphs.replay.table import Roots, Watches, buffer_of, region_of
 from millstream.memory.buffer import Buffer
@@ -153,13 +152,13 @@ class Recording:
     def _allocate(self, bases: Sequence[Base], intake: Operands, roots: Roots) -> DynamicBases:
         """Add a buffer for each of these to the arguments."""
         context, lane = intake.stream.context, intake.stream.reuse_strand
-        dynamic = DynamicBases(context.pool)
+        dynamic = DynamicBases(context)
         for base in self._arguments:
             if base.layout is None:
                 dynamic.adopt(base, roots[base])
         for base in bases:
             if base.layout is None:
-                roots[base] = dynamic.output(base, self._outlines[base]).buffer()
+                roots[base] = Buffer.of_output(dynamic.output(base, self._outlines[base]))
             else:
                 roots[base] = context.allocate(base.layout, lane, intake.site)
         return dynamic

@@ -16,7 +16,7 @@ from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
 from millstream.memory.core import Aliases, Lending, Region
 from millstream.memory.layout import Layout, layout_of
-from millstream.memory.pending import Pending
+from millstream.memory.core import Pending
 from millstream.memory.spec import ALIGNMENT
 from millstream.streams.engine.core import Node
 
