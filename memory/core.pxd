@@ -12,6 +12,7 @@ cdef class Layout:
     cdef Py_ssize_t ndim, itemsize, alignment
     cdef char kind  # Its dtype's.
     cdef Layout known_kin, known_element
+    cdef tuple key  # By which it is interned.
     # The rest holds only if it `is_inline`: not empty, not huge, and with few axes.
     cdef bint is_inline
     cdef Py_ssize_t count, lowest, highest  # Its `size`, `low` and `high`.

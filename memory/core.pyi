@@ -16,9 +16,12 @@ from millstream.memory.history.byteset import ByteSet
 from millstream.memory.history.extents import Extents
 from millstream.memory.history.footprints import Footprint
 from millstream.memory.history.marks import Mark
+from millstream.memory.outline import Outline
 from millstream.memory.pool.blocks import Block
+from millstream.memory.pool.pool import Pool
 from millstream.memory.read_only import Mirror, ReadOnly
 from millstream.memory.spec import DType, Shape, Spec
+from millstream.memory.views import Step
 
 _Some = TypeVar("_Some")
 
@@ -136,7 +139,7 @@ class Lease:
     base: int  # The storage's place in the block's segment.
     storage: Storage
     aliases: Aliases | None
-    settled: bool  # Whether it had its size from the start, and so no task changes it.
+    settled: bool  # Whether it has its size, which no task is going to change.
     buffers: list[weakref.ref[Any]] | None  # If it is a list, each new buffer is added to it.
     def __init__(
         self, owner: Owner, returns: Returns | None, block: Block | None, storage: Storage
@@ -144,8 +147,6 @@ class Lease:
         """Once freed, it joins its pool's `returns`. Wrapped memory has none."""
 
     def free(self) -> None: ...
-    def return_again(self) -> None:
-        """It was freed before it had a block."""
 
 class BaseBlock:
     """Holds the fields of a `Block` that a launch uses."""
@@ -163,6 +164,45 @@ class Returns:
 
     def take(self) -> Lease | None:
         """The latest, which then is the caller's alone."""
+
+@final
+class Placed:
+    """Where the elements of a known shape are. A task that holds it doesn't keep them allocated."""
+
+    layout: Layout
+    offset: int  # From the start of its storage.
+    def __init__(self, layout: Layout, offset: int, array: Array) -> None: ...
+    @property
+    def array(self) -> Array: ...
+    def resolve(self) -> Placed: ...
+
+@final
+class Pending:
+    """The place of an output of unknown shape, or of a view of one."""
+
+    outline: Outline
+    def __init__(self, outline: Outline, place: Placed | None = None) -> None:
+        """With a place, it is published already."""
+    @property
+    def is_published(self) -> bool:
+        """Whether the output's producer has made its shape known, just before it ended."""
+    def view(self, step: Step, outline: Outline) -> Pending: ...
+    def steps(self) -> list[tuple[Step, Outline]]:
+        """The views that lead here from the output, in order."""
+    def resolve(self) -> Placed:
+        """Apply the views to the published shape. Raises ShapeError if one doesn't fit it."""
+
+@final
+class DynamicOutput:
+    """The producer's side of a buffer of unknown shape: `allocate`, write, then `publish`."""
+
+    lease: Lease
+    pending: Pending
+    def __init__(self, owner: Owner, outline: Outline) -> None: ...
+    def allocate(self, layout: Layout, site: Site) -> Array:
+        """From the running task, which can't wait for memory. Raises OutOfMemoryError."""
+    def publish(self, smaller: Layout | None = None) -> None:
+        """Make the shape known: the one allocated, or a smaller one of its leading elements."""
 
 class View:
     """A place in a lease. It indexes itself by ints and slices. A subclass does the rest."""
@@ -184,6 +224,7 @@ class View:
     def array(self) -> Array:
         """The device's own array, which is made when it is first asked for."""
 
+    def place(self) -> Placed | Pending: ...
     def region_of(self, layout: Layout, offset: int) -> Region: ...
     def at(self, layout: Layout, offset: int) -> Self:
         """Another view of the same allocation."""
@@ -222,6 +263,8 @@ class Owner:
     """What a buffer asks of its device."""
 
     allocator: Allocator
+    pool: Pool  # The device sets these two as it opens.
+    reusable: Returns | None  # The pool's returns, if a launch may take from them.
     device: object  # As programs know it.
     dependents: Dependents
     @property

@@ -66,7 +66,8 @@ cdef inline bint is_inside(Layout layout, Py_ssize_t axis, Py_ssize_t other) noe
 cdef dict interned = {}
 cdef object interning = threading.RLock()
 cdef object acquire_interning = interning.acquire, release_interning = interning.release
-cdef object by_age = deque()
+cdef list in_turn = []  # The same layouts, for the sweep to go round.
+cdef Py_ssize_t hand = 0  # Where it has come to.
 cdef Py_ssize_t alignment = ALIGNMENT
 
 
@@ -94,7 +95,8 @@ cdef Layout interned_layout(tuple shape, dtype, tuple strides, bint contiguous):
             made = new_layout(shape, dtype, strides, contiguous)
             found = interned.setdefault(key, made)
             if found is made:
-                by_age.append(made)
+                (<Layout>made).key = key
+                in_turn.append(made)
                 sweep_layouts()
         return found
     finally:
@@ -102,17 +104,19 @@ cdef Layout interned_layout(tuple shape, dtype, tuple strides, bint contiguous):
 
 
 cdef int sweep_layouts() except -1:
-    """Look at the oldest few, and forget up to two that nothing else holds."""
-    cdef Py_ssize_t least = max(<Py_ssize_t>SPARE_LAYOUTS, len(interned) - 2)
+    """Look at the next few, and forget up to two that nothing else holds."""
+    global hand
+    cdef Py_ssize_t least = max(<Py_ssize_t>SPARE_LAYOUTS, len(in_turn) - 2)
     cdef Layout layout
     for _ in range(16):
-        if len(interned) <= least:
+        if len(in_turn) <= least:
             break
-        layout = by_age.popleft()
-        if Py_REFCNT(<PyObject *>layout) == 2:
-            del interned[layout.shape, layout.dtype, layout.strides, type(layout.dtype)]
-        else:
-            by_age.append(layout)
+        hand = (hand + 1) % len(in_turn)
+        layout = <Layout>in_turn[hand]
+        if Py_REFCNT(<PyObject *>layout) == 3:  # The two collections, and this function.
+            in_turn[hand] = in_turn[len(in_turn) - 1]
+            in_turn.pop()
+            del interned[layout.key]
     return 0
 
 
@@ -148,7 +152,7 @@ cdef Layout new_layout(tuple shape, dtype, tuple strides, bint contiguous):
 
 
 def patterned(pattern):
-    cdef Layout made = new_layout((int(pattern.edges[len(pattern.edges) - 1]),), np.dtype("uint8"), (1,), False)
+    cdef Layout made = new_layout((int(pattern.edges.max()),), np.dtype("uint8"), (1,), False)
     made.pattern, made.nbytes, made.is_inline = pattern, len(pattern), False
     return made
 

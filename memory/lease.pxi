@@ -4,7 +4,8 @@ cdef enum:
     MOST_SEARCHED_RETURNS = 8
     MOST_SPARED = 6
     LEAST_ROOM = 1 << 10  # These two bound the blocks for results whose length keeps changing.
-    MOST_ROOM = 256 << 10
+    MOST_ROOM = 1 << 20
+    SLACK = 64  # A block serves a result that is smaller by one part in this many.
 
 cdef type ndarray = np.ndarray
 cdef object BYTE = np.dtype("uint8")
@@ -87,7 +88,8 @@ cdef Lease obtain_lease(Owner owner, Layout layout, strand, site, bint may_wait)
         lease = take_fitting(returns, layout, size, may_wait, &is_varying)
     if lease is not None and (lease := renewed(lease, owner, layout, strand, site)) is not None:
         return lease
-    if is_varying and owner.pool.has_room_to_spare():
+    cdef bint may_waste = returns is not None and owner.pool.has_room_to_spare()
+    if is_varying and may_waste:
         # It gets room for the next lengths too, which are then spared the pool.
         room = max(<Py_ssize_t>LEAST_ROOM, 2 * size)
         roomy = packed_layout(BYTE, 1, &room)
@@ -97,7 +99,7 @@ cdef Lease obtain_lease(Owner owner, Layout layout, strand, site, bint may_wait)
         owner.pool.note_roomy(lease.block)
     else:
         lease = allocate_sparing(returns, owner, layout, strand, site, may_wait)
-        lease.least = lease.most = size
+        lease.least, lease.most = size - size // SLACK * may_waste, size
     return lease
 
 
@@ -111,7 +113,7 @@ cdef Lease allocate_sparing(
         lease = returns.take()
         if lease is None:
             break
-        if not 0 < (<Lease>lease).most <= MOST_ROOM or (<Lease>lease).most == layout.padded:
+        if not 0 < (<Lease>lease).most <= MOST_ROOM:
             give_back(lease)
             break
         spared.append(lease)
@@ -178,7 +180,7 @@ cdef Lease renewed(Lease freed, Owner owner, Layout layout, strand, site):
 cdef inline bint fits(Lease freed, Layout layout, Py_ssize_t size, bint *is_varying) noexcept:
     if not freed.settled or freed.aliases is not None:
         return False
-    if freed.storage.layout is layout:
+    if freed.storage.layout is layout or 0 < size == freed.most:
         return True
     if not (size and freed.most and freed.storage.layout.ndim == layout.ndim):
         return False

@@ -1,4 +1,6 @@
-# From a buffer's operators to the ops.
+# From a buffer's operators, and from NumPy's functions, to the ops.
+
+cdef frozenset NUMBERS = frozenset({float, int, np.float32, np.float64, np.int64})
 
 
 cdef class Operator:
@@ -33,6 +35,21 @@ cdef class Named:
 cdef Named COPYTO = Named("copyto"), GETITEM = Named("getitem"), ASSIGN = Named("_assign")
 cdef Named ARRAY_UFUNC = Named("_array_ufunc"), ARRAY_FUNCTION = Named("_array_function")
 cdef Named BY_NUMPYS = Named("_by_numpys")
+
+
+cdef Operator op_for(Owner owner, function, tuple args, dict keywords):
+    """The op that takes this call of NumPy's just as it is, if there is one."""
+    cdef tuple found = (<dict?>BY_NUMPYS.find(owner)).get(function)
+    if found is None or <Py_ssize_t>found[1] != len(args):
+        return None
+    for each in args:
+        if not (isinstance(each, View) or type(each) in NUMBERS):
+            return None
+    if keywords:
+        for name, value in keywords.items():
+            if name not in found[2] or not (value is None or isinstance(value, (int, tuple))):
+                return None
+    return <Operator?>found[0]
 
 
 cdef inline bint is_real(operand) noexcept:

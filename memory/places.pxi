@@ -2,6 +2,7 @@
 
 
 @cython.final
+@cython.no_gc
 cdef class Placed:
     def __init__(self, Layout layout not None, Py_ssize_t offset, array):
         self.layout, self.offset, self.known_array = layout, offset, array

@@ -24,7 +24,6 @@ cdef extern from *:
     object referent "ms_referent"(object reference)
     bint has_one_holder "ms_has_one_holder"(PyObject *value)
 
-cdef frozenset NUMBERS = frozenset({float, int, np.float32, np.float64, np.int64})
 cdef object ELEMENT = ELEMENT_IS_READ_ONLY
 
 
@@ -130,17 +129,17 @@ cdef class View:
 
     def __array_ufunc__(self, ufunc, method, /, *inputs, **keywords):
         cdef Owner owner = self.get_owner()
-        op = None if keywords or method != "__call__" else op_for(owner, ufunc, inputs)
+        op = None if keywords or method != "__call__" else op_for(owner, ufunc, inputs, keywords)
         if op is None:
             return ARRAY_UFUNC.find(owner)(ufunc, method, inputs, keywords)
-        return (<Operator?>op).apply(inputs, None)
+        return (<Operator>op).apply(inputs, None)
 
     def __array_function__(self, function, types, args, keywords):
         cdef Owner owner = self.get_owner()
-        op = None if keywords else op_for(owner, function, args)
+        cdef Operator op = op_for(owner, function, args, keywords)
         if op is None:
             return ARRAY_FUNCTION.find(owner)(self, function, types, args, keywords)
-        return (<Operator?>op).apply(args, None)
+        return op(*args, **keywords) if keywords else op.apply(args, None)
 
     cdef Owner get_owner(self):
         cdef Owner owner = self.lease.owner
@@ -189,17 +188,6 @@ cdef inline bint has_axes(key) except -1:
     if not isinstance(key, View):
         return False
     return (<View>key).layout.ndim > 0 if (<View>key).layout else bool(key.outline().ndim)
-
-
-cdef op_for(Owner owner, function, tuple args):
-    """The op that takes this call of NumPy's just as it is, if there is one."""
-    cdef Operator op = (<dict?>BY_NUMPYS.find(owner)).get(function)
-    if op is None or op.arity != len(args):
-        return None
-    for each in args:
-        if not (isinstance(each, View) or type(each) in NUMBERS):
-            return None
-    return op
 
 
 cdef int put_in(View view, Lease lease, Layout layout, Py_ssize_t offset) except -1:

@@ -7,13 +7,13 @@ from millstream.base.sites import Site
 from millstream.kernels import ops
 from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
+from millstream.memory.core import DynamicOutput
 from millstream.memory.layout import Layout, layout_like
 from millstream.streams.context import DeviceContext
 from millstream.streams.copies import host
+from millstream.streams.copies.results import ResultUpload
 from millstream.streams.copies.transfers import Download, Transfer, Upload, check_fits
 from millstream.streams.core import BaseStream
-from millstream.memory.core import DynamicOutput
-from millstream.streams.copies.results import ResultUpload
 from millstream.streams.engine.core import Node, Outcome
 from millstream.streams.engine.work import Kind, Placement, Work, marker
 from millstream.tracing.record.records import Label

@@ -9,6 +9,7 @@ from millstream.scheduler.backends.kinds import make_backend
 from millstream.scheduler.device import Device
 from millstream.scheduler.options import MAX_TASKS, Options
 from millstream.streams.ambient import current_device
+from millstream.streams.core import entered
 from millstream.streams.loop.current import current_bridge
 from millstream.streams.loop.interrupts import uninterrupted
 
@@ -32,6 +33,8 @@ class Opening:
         device = self.make()
         self._outer = current_device.get()
         current_device.set(device.context)
+        # Each launch reads this one, and Python caches a variable only where it has been set.
+        entered.set(entered.get())
         return device
 
     @uninterrupted

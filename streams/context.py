@@ -9,7 +9,6 @@ from millstream.memory.allocator import Allocator
 from millstream.memory.buffer import Buffer
 from millstream.memory.core import Strand
 from millstream.memory.layout import Layout
-from millstream.memory.pool.pool import Pool
 from millstream.memory.read_only import Mirror
 from millstream.streams.checks.blocked_workers import wait_on_worker
 from millstream.streams.core import BaseContext
@@ -24,7 +23,6 @@ from millstream.streams.task import Task
 class DeviceContext(BaseContext):
     """What a device is made of. It is the `Owner` of the device's buffers."""
 
-    pool: Pool  # The device sets it as it opens.
     dependents: Dependents  # While a graph is being recorded, they are the recording's own.
 
     def __init__(self, device: object, engine: Engine, allocator: Allocator) -> None:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from millstream.base.sites import Site
 from millstream.memory.allocator import HostArray
-from millstream.memory.core import Owner, Region, Returns, Strand
+from millstream.memory.core import Owner, Region, Strand
 from millstream.memory.layout import Layout
 from millstream.streams.context import DeviceContext
 from millstream.streams.engine.core import Lane, Node, Outcome, Roster
@@ -27,7 +27,6 @@ class BaseContext(Owner):
     engine: Engine
     default_stream: BaseStream
     sink: Sink | None  # Set while a graph is being recorded.
-    reusable: Returns | None  # The pool's returns, if a launch may take from them.
     def current_stream(self) -> BaseStream:
         """The ambient stream if it is on this device, else the default stream."""
 

@@ -10,8 +10,8 @@ from millstream.kernels.collectives.calls import BARRIER, Call, is_small, result
 from millstream.kernels.collectives.request import CollectiveRequest, Role, check_room
 from millstream.memory.allocator import Allocator
 from millstream.memory.buffer import Buffer
-from millstream.memory.layout import Layout, layout_of
 from millstream.memory.core import DynamicOutput, Pending, Placed
+from millstream.memory.layout import Layout, layout_of
 from millstream.memory.outline import Outline
 from millstream.memory.spec import DType
 from millstream.streams.copies.transfers import CHEAP_BYTES

@@ -1,18 +1,20 @@
 """A graph's steps, and the work that is done for each of them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, final
 
 from millstream.base.sites import Site
 from millstream.kernels.definition import Definition
 from millstream.kernels.graphs.ambient import Settings
 from millstream.kernels.graphs.program import Anchor, LaneName
+from millstream.kernels.graphs.replay.interpreter import Run
+from millstream.kernels.graphs.replay.table import ArrayTable
 from millstream.kernels.launch.core import Binding
 from millstream.kernels.loops.machine import Recipe, Routine
 from millstream.memory.buffer import Buffer
-from millstream.memory.core import Dependents, Lease, Owner
+from millstream.memory.core import Dependents, DynamicOutput, Lease, Owner, Pending, Placed
 from millstream.memory.layout import Layout
-from millstream.memory.core import Pending
+from millstream.memory.outline import Outline
 from millstream.streams.core import BaseStream
 from millstream.streams.engine.core import Gate
 from millstream.tracing.record.records import Label
@@ -224,3 +226,34 @@ class Listing:
         is_tile: bool,
     ) -> bool:
         """False if the recipe has declined."""
+
+@final
+class DynamicBases:
+    """Where one replay has its bases of dynamic shape.
+
+    Only those that something outside its task will use have to exist when it is submitted.
+    """
+
+    def __init__(self, owner: Owner) -> None: ...
+    def adopt(self, base: Base, buffer: Buffer) -> None:
+        """The base is a buffer that something else fills."""
+    def output(self, base: Base, outline: Outline) -> DynamicOutput: ...
+    def release(self, bases: Iterable[Base]) -> None: ...
+
+@final
+class LateStep:
+    """A step of dynamic shape, in the form that a replay calls."""
+
+    def __init__(
+        self,
+        step: GraphStep,
+        table: ArrayTable,
+        lent: Collection[Base],
+        spent: Sequence[Base] | None,
+        fill: Callable[[Sequence[Placed]], None] | None = None,
+    ) -> None:
+        """`spent` has the bases that no later step uses. It is None if nothing is to be freed yet.
+
+        A step that is no kernel has a `fill`, which gets the places of its outputs.
+        """
+    def __call__(self, arrays: list[Any], run: Run) -> None: ...

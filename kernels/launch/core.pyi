@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, final
 
 from millstream.base.sites import Site
+from millstream.kernels.definition import Definition
 from millstream.kernels.launch.call import KernelCall
 from millstream.kernels.loops.machine import Recipe
 from millstream.kernels.plans.cache import PlanCache
@@ -13,6 +14,7 @@ from millstream.kernels.plans.ties import Tie
 from millstream.memory.buffer import Buffer
 from millstream.memory.core import Operator
 from millstream.memory.layout import Layout
+from millstream.memory.outline import Outline
 from millstream.streams.core import BaseStream
 from millstream.streams.engine.core import Gate, Outcome
 from millstream.streams.engine.work import Placement
@@ -100,7 +102,12 @@ class PlanIndex:
     def found_family(self, binding: Binding) -> None:
         """Let an op's cached binding serve its family, if it can."""
 
-    def forget_families(self) -> None: ...
+    def remember(self, call: BaseDynamicCall, operands: tuple[Any, ...], has_out: bool) -> None:
+        """Let it serve later calls whose operands have the same outlines, if it suits them all."""
+
+    def forget_families(self) -> None:
+        """And the dynamic calls."""
+
     def fit(self, key: Hashable) -> Binding | None:
         """A new binding for this key, if its family has one."""
 
@@ -113,13 +120,14 @@ class Launcher(Operator):
     """What `resolve` has made of earlier calls, if that may be remembered.
 
     It then goes only by a buffer's dtype and number of axes, and by whether it is a scalar, empty
-    or in C order. With `reads_lengths`, it may go by all of the layout.
+    or in C order, or else by its outline. With `reads_lengths`, it may go by all of the layout.
     """
     reads_lengths: bool
     view: Callable[..., Buffer | None] | None
     """Gives what a call with no `out=` returns in place of a launch's output, or else None."""
     may_alias: bool  # Whether its plan copes with an output that overlaps an operand.
     plain: bool  # Whether a launch needs nothing but a cached plan and its one output.
+    bounded: bool  # Whether its plan gives only an upper bound of each output.
     pure: bool  # Whether it is known only to compute its outputs, and to keep no array.
     scalars: bool  # Whether a new output with no axes is a scalar.
     def __call__(
@@ -150,3 +158,39 @@ def start(
     """Allocate unless it is `made`, submit, and return the output.
 
     `call` has whatever else the launch needs."""
+
+class BaseDynamicCall:
+    """What a launch of dynamic shape reads of its call. A subclass has `bind` and `general_run`."""
+
+    kernel: Definition
+    plans: PlanCache
+    name: str
+    options: Hashable  # Its attributes, as they stand in a plan's key.
+    gates: tuple[Gate, ...]
+    several: bool  # Whether the outputs come as a tuple.
+    is_usual: bool  # Whether it is a built-in op's, and its plan goes only by its layouts.
+    binds_at_submit: bool  # Whether its plan depends on no shape or value that is to come.
+    outlines: tuple[Outline, ...]
+    """What is certain of each output that a launch allocates. With `out=`, there are none."""
+    number: Layout | None
+    """Set, in place of an outline, if the result is sure to be one number. It is then allocated at
+    submit, so that what is computed from a reduction of a dynamic shape has a known shape again."""
+
+@final
+class DynamicLaunch:
+    """A task, or a step of a replay, that finds its plan and its memory when it runs."""
+
+    def let_go(self) -> None:
+        """Of its memory and its plan, as a task does when it ends."""
+
+def start_dynamic(
+    call: BaseDynamicCall,
+    binding: Binding | None,
+    stream: BaseStream,
+    operands: tuple[Any, ...],
+    outs: tuple[Buffer, ...] | None,
+    site: Site,
+    outcome: Outcome | None,
+    request: KernelCall | None = None,
+) -> Any:
+    """As `start`. It has a binding if the call `binds_at_submit`."""

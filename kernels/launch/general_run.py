@@ -78,7 +78,7 @@ class GeneralRun:
                 output.publish()
 
     def _caller(self, count: int, targets: int, staged: int) -> Callable[..., Any]:
-        """For `count` operands. The first `staged` temporaries are outputs, and the rest scratch."""
+        """For `count` operands. The first `staged` temporaries stand for the outputs."""
         if self._kernel.pure:
             return self._binding.call  # type: ignore[no-any-return]
         own = [watch(lease) for lease in self._leases]

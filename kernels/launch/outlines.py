@@ -4,7 +4,7 @@ The number of axes says whether a result is a scalar, and programs ask for it an
 the op's own `infer` is asked about stand-ins, whose lengths are made up.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from millstream.base.errors import MillstreamError
 from millstream.kernels.axis_order import arranged
 from millstream.kernels.definition import Definition
 from millstream.kernels.signature import spec_of
-from millstream.kernels.values import Key
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import Layout, layout_of
 from millstream.memory.outline import Outline

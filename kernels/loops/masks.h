@@ -14,8 +14,9 @@ static Py_ssize_t ms_count_true(const char *mask, Py_ssize_t n, Py_ssize_t step)
 }
 
 /* Between the rows of `x` that the mask holds for, and the first `count` of `list`.
-   Eight false in a row are passed over, and eight true are one move. The rest is a move for each
-   row, to be overwritten or thrown away if it was not wanted, since a branch would be mispredicted. */
+   Eight false in a row are passed over, and eight true are one move. Otherwise each small row is
+   moved, to be overwritten or thrown away if it is unwanted, since a branch would be mispredicted.
+*/
 static inline void move_masked(char *const *args, Py_ssize_t n, Py_ssize_t count,
                                const Py_ssize_t *strides, size_t size, int assigns) {
     char *x = args[0], *list = args[2], unwanted[16];
@@ -25,13 +26,12 @@ static inline void move_masked(char *const *args, Py_ssize_t n, Py_ssize_t count
     while (i < n && j < count) {
         Py_ssize_t stop = i + 8 < n ? i + 8 : n;
         if (mask_step == 1 && i + 8 <= n) {
-            uint64_t eight;
-            memcpy(&eight, mask + i, 8);
+            uint64_t eight = load_eight(mask + i);
             if (!eight) {
                 i += 8;
                 continue;
             }
-            if (eight == 0x0101010101010101 && is_packed && j + 8 <= count) {
+            if (eight == EIGHT_TRUE && is_packed && j + 8 <= count) {
                 char *row = x + i * size, *item = list + j * size;
                 memcpy(assigns ? row : item, assigns ? item : row, 8 * size);
                 i += 8, j += 8;
@@ -68,8 +68,8 @@ LOOP(ms_assign) {
     Py_ssize_t count = ms_count_true(args[1], lengths[0], strides[1]);
     if (strides[2] && count != lengths[2]) {
         PyGILState_STATE state = PyGILState_Ensure();
-        PyErr_Format(PyExc_ValueError, "Can't assign %zd values to the %zd places where the mask is true.",
-                     lengths[2], count);
+        PyErr_Format(PyExc_ValueError, "Can't assign %zd values to the %zd places where the mask "
+                     "is true. Give one for each, or one for them all.", lengths[2], count);
         PyGILState_Release(state);
         return -1;
     }

@@ -26,13 +26,34 @@ static inline void copy_each(char *const *args, Py_ssize_t n, const Py_ssize_t *
     }
 }
 
+#define EIGHT_TRUE 0x0101010101010101
+
+static inline uint64_t load_eight(const char *mask) {
+    uint64_t eight;
+    memcpy(&eight, mask, 8);
+    return eight;
+}
+
+/* Eight that are all true or all false are a plain copy, or nothing if they are there already. */
 static inline void choose_each(char *const *args, Py_ssize_t n, const Py_ssize_t *strides, size_t size) {
     const char *condition = args[0], *choices[2] = {args[2], args[1]};
     char *to = args[3];
     Py_ssize_t condition_step = strides[0], steps[2] = {strides[2], strides[1]}, to_step = strides[3];
-    for (Py_ssize_t i = 0; i < n; i++) {
-        int holds = condition[i * condition_step] != 0; /* As an index, it costs no branch. */
-        memmove(to + i * to_step, choices[holds] + i * steps[holds], size);
+    for (Py_ssize_t i = 0; i < n;) {
+        Py_ssize_t stop = i + 8 < n ? i + 8 : n;
+        uint64_t eight = condition_step == 1 && i + 8 <= n ? load_eight(condition + i) : 2;
+        if (eight == 0 || eight == EIGHT_TRUE) {
+            const char *from = choices[eight & 1] + i * steps[eight & 1];
+            Py_ssize_t from_step = steps[eight & 1];
+            for (int j = from == to + i * to_step && from_step == to_step ? 8 : 0; j < 8; j++) {
+                memmove(to + (i + j) * to_step, from + j * from_step, size);
+            }
+            i = stop;
+        }
+        for (; i < stop; i++) {
+            int holds = condition[i * condition_step] != 0; /* As an index, it costs no branch. */
+            memmove(to + i * to_step, choices[holds] + i * steps[holds], size);
+        }
     }
 }
 

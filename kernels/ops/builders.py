@@ -93,8 +93,8 @@ def op(
     """Make an op of a plan step. Operands after the first `required` may be None.
 
     `kind` is its class, which is needed if it doesn't return one buffer. See `Definition` for
-    `model`, `shape`, `scalars`, `can_fail` and `casts_out`. If the op is `plain` or
-    bounded, what `arguments` makes of a call is remembered, so it must not look at a buffer's lengths.
+    `model`, `shape`, `scalars`, `can_fail` and `casts_out`. If the op is `plain` or `bounded`, what
+    `arguments` makes of a call is remembered, so it must not look at a buffer's lengths.
     """
 
     def make(planner: Callable[..., Any]) -> Op[Any]:

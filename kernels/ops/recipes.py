@@ -12,7 +12,14 @@ import numpy as np
 
 from millstream.kernels.definition import Definition
 from millstream.kernels.loops import lookup
-from millstream.kernels.loops.machine import Elementwise, Indexed, Masked, Product, Recipe, Reduction
+from millstream.kernels.loops.machine import (
+    Elementwise,
+    Indexed,
+    Masked,
+    Product,
+    Recipe,
+    Reduction,
+)
 from millstream.kernels.ops.blas_turns import THREADED_PRODUCTS
 from millstream.kernels.ops.keys import ARRAY, Pattern
 from millstream.kernels.signature import Form

@@ -38,7 +38,7 @@ _Waits: TypeAlias = list[tuple[Sequence[User], Callable[[], None] | None]] | Non
 _SEGMENT = 2 << 20  # The least that is asked of the system.
 _SPARE = 64 << 20  # Cache that may be kept beyond twice the peak.
 _MOST_BINS = 256
-_LIMIT_PER_ROOMY = 256 << 20  # A thousand times the largest block that has room to spare.
+_LIMIT_PER_ROOMY = 256 << 20  # 256 times the largest block that has room to spare.
 _BYTE = np.dtype("uint8")
 _size = operator.attrgetter("size")
 

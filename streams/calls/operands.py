@@ -6,9 +6,9 @@ uploaded only by `commit`, so that a call which is refused leaves nothing behind
 
 from millstream.base.sites import Site
 from millstream.memory.buffer import Buffer, Writes
+from millstream.streams.copies.results import ResultUpload
 from millstream.streams.copies.transfers import UploadRequest
 from millstream.streams.core import BaseStream
-from millstream.streams.copies.results import ResultUpload
 from millstream.streams.engine.core import Node, Outcome
 from millstream.streams.engine.work import Work
 from millstream.streams.task import Task

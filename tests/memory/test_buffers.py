@@ -311,6 +311,22 @@ async def test_a_freed_part_is_reused_while_its_neighbour_is_still_in_use(device
     hold.release()
 
 
+async def test_a_freed_result_stays_freed_when_its_memory_serves_the_next():
+    async with ms.open_device() as device:
+        x = device.default_stream.upload([1.0, 2.0])
+        for _ in range(3):
+            x + 1
+            freed = x + 2
+            view = freed[1:]
+            freed.free()
+            later = x + 3
+            with pytest.raises(ms.ClosedError):
+                view + 1
+            del freed, view
+            x + 4
+            assert (await later.numpy()).tolist() == [4, 5]
+
+
 async def test_a_buffer_keeps_its_own_dtype_of_two_that_are_equal():
     async with ms.open_device() as device:
         for kind in (np.longlong, np.long, np.longlong):

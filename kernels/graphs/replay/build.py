@@ -8,7 +8,13 @@ from typing import Any
 from millstream.base.errors import OutOfMemoryError
 from millstream.kernels.graphs import passes
 from millstream.kernels.graphs.core import Base, GraphStep, LateStep, survey
-from millstream.kernels.graphs.program import Anchor, CollectiveStep, DynamicStep, Program, UploadStep
+from millstream.kernels.graphs.program import (
+    Anchor,
+    CollectiveStep,
+    DynamicStep,
+    Program,
+    UploadStep,
+)
 from millstream.kernels.graphs.replay.interpreter import Code, Run
 from millstream.kernels.graphs.replay.table import ArrayTable, Roots
 from millstream.memory.allocator import Allocator

@@ -14,9 +14,8 @@ from millstream.kernels.graphs.program import (
 from millstream.kernels.loops.machine import Origins
 from millstream.memory.allocator import Allocator, Array
 from millstream.memory.buffer import Buffer
-from millstream.memory.core import Aliases, Lending, Region
+from millstream.memory.core import Aliases, Lending, Pending, Region
 from millstream.memory.layout import Layout, layout_of
-from millstream.memory.core import Pending
 from millstream.memory.spec import ALIGNMENT
 from millstream.streams.engine.core import Node
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from millstream.base.errors import UsageError
 from millstream.kernels.launch.call import stream_for
+from millstream.kernels.ops import reductions
 from millstream.kernels.ops.builders import Op
 from millstream.kernels.ops.protocols.refusals import (
     array_written,
@@ -43,14 +44,17 @@ _UPLOADED = (*_CONVERTING, np.eye, np.identity, np.tri)
 _RENAMED = {"newshape": "shape"}  # NumPy dropped the older name in 2.4.
 
 
-def as_they_are(ops: Mapping[str, Any]) -> dict[Function, Op[Any]]:
-    """NumPy's functions and ufuncs whose ops need nothing respelled, if given just the operands."""
+def as_they_are(ops: Mapping[str, Any]) -> dict[Function, tuple[Op[Any], int, Collection[str]]]:
+    """NumPy's functions and ufuncs whose ops need nothing respelled in their commonest calls.
+
+    Each has its op, its number of operands, and the keywords that may come with those.
+    """
     return {
-        function: op
+        function: (op, op.arity, ())
         for name, op in ops.items()
         if isinstance(op, Op) and op.arity > 0 and callable(function := vars(np).get(name))
         if function is not np.outer
-    }
+    } | {vars(np)[name]: (ops[name], 1, ("axis", "keepdims")) for name in reductions.__all__}
 
 
 class Functions:

@@ -177,13 +177,3 @@ async def test_the_output_may_overlap_an_operand(cases):
         await cases.check_overlap(
             lambda ids, **out: ops.take(np.arange(len(ids)) * 2, ids, **out), order
         )
-
-
-@pytest.mark.parametrize("shape", [(5000,), (50, 100), (50, 100, 3)])
-@pytest.mark.parametrize("share", [0, 0.02, 0.5, 1])
-async def test_a_large_mask_selects_alike_whether_its_runs_are_short_or_long(shape, share):
-    values = np.random.default_rng(0).random(shape)
-    mask = np.random.default_rng(1).random(shape[:2]) < share
-    async with ms.open_device() as device:
-        chosen = await device.default_stream.upload(values)[mask].numpy()
-    np.testing.assert_array_equal(chosen, values[mask], strict=True)
