@@ -6,7 +6,7 @@ import warnings
 
 import numba
 from harness import Row, duration, interleave, median_round
-from programs import LARGE, STEPWISE
+from programs import LARGE, SELECTING, STEPWISE
 
 import millstream as ms
 
@@ -65,18 +65,25 @@ async def measure(device, function, given, ways=tuple(FLOORS), rounds=9):
 
 
 async def rows():
-    ratios = {way: [] for way in FLOORS}
     async with ms.open_device() as device:
-        for function, make in (LARGE | STEPWISE).items():
-            times = await measure(device, function, make())
-            for way, (ours, theirs) in times.items():
-                ratios[way].append(theirs / ours)
-            others = [f"{way} {ratios[way][-1]:.2g}x" for way in times if way != "a replay"]
-            detail = ", ".join([f"NumPy {duration(times['a replay'][1])}", *others])
-            yield Row(
-                f"{function.__name__}, a replay", ratios["a replay"][-1], "x NumPy", detail, 1
-            )
-    for way, found in ratios.items():
-        detail = f"{len(found)} programs, from {min(found):.2g}x to {max(found):.2g}x"
-        mean = statistics.geometric_mean(found)
-        yield Row(f"the geometric mean, {way}", mean, "x NumPy", detail, FLOORS[way])
+        for group, floors, kind in ((LARGE | STEPWISE, FLOORS, ""), (SELECTING, {}, " with masks")):
+            ratios = {way: [] for way in FLOORS}
+            for function, make in group.items():
+                yield program_row(
+                    function.__name__, await measure(device, function, make()), ratios
+                )
+            for way, found in ratios.items():
+                detail = f"{len(found)} programs, from {min(found):.2g}x to {max(found):.2g}x"
+                mean = statistics.geometric_mean(found)
+                yield Row(
+                    f"the geometric mean{kind}, {way}", mean, "x NumPy", detail, floors.get(way)
+                )
+
+
+def program_row(name, times, ratios):
+    """It adds the program's ratio for each way to `ratios`."""
+    for way, (ours, theirs) in times.items():
+        ratios[way].append(theirs / ours)
+    others = [f"{way} {ratios[way][-1]:.2g}x" for way in times if way != "a replay"]
+    detail = ", ".join([f"NumPy {duration(times['a replay'][1])}", *others])
+    return Row(f"{name}, a replay", ratios["a replay"][-1], "x NumPy", detail, 1)

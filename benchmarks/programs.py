@@ -1,12 +1,12 @@
 """Numerical programs in plain NumPy, each with a function that makes its arguments.
 
-Half work on large arrays, and half take thousands of steps on rows, columns and elements. Each
-returns its result or leaves it in its arguments.
+Half work on large arrays, and half take thousands of steps on rows, columns and elements. A third
+group selects by masks. Each returns its result or leaves it in its arguments.
 """
 
 import numpy as np
 
-LARGE, STEPWISE = {}, {}
+LARGE, STEPWISE, SELECTING = {}, {}, {}
 
 
 def program(group, make):
@@ -173,3 +173,30 @@ def relaxation(u):
         u[i, 1:-1] = u[i - 1, 1:-1] + u[i + 1, 1:-1] + u[i, 2:]
         for j in range(1, len(u) - 1):
             u[i, j] = (u[i, j] + u[i, j - 1]) / 4.0
+
+
+def plane(random):
+    points = np.linspace(-2, 0.5, 200) + 1j * np.linspace(-1.2, 1.2, 200)[:, None]
+    return [points, np.zeros_like(points), np.zeros(points.shape, int)]
+
+
+@program(SELECTING, plane)
+def mandelbrot(points, orbits, counts):
+    for turn in range(60):
+        near = np.abs(orbits) < 2.0
+        counts[near] = turn
+        orbits[near] = orbits[near] ** 2 + points[near]
+
+
+@program(SELECTING, uniform(100_000, 100_000, 100))
+def ring_averages(values, radii, averages):
+    width = radii.max() / len(averages)
+    for ring in range(len(averages)):
+        averages[ring] = values[(ring * width <= radii) & (radii < (ring + 1) * width)].mean()
+
+
+@program(SELECTING, uniform((1500, 60), 1500))
+def tail_energies(rows, energies):
+    for at in range(len(rows)):
+        tail = rows[at][rows[at] > 0.5]
+        energies[at] = (tail * tail).sum()

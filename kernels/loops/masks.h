@@ -1,6 +1,7 @@
 /* The loops of `x[mask]` and `x[mask] = values`, which move whole rows of `x`. */
 
 #include "moves.h"
+#include "processor.h"
 
 static Py_ssize_t ms_count_true(const char *mask, Py_ssize_t n, Py_ssize_t step) {
     Py_ssize_t count = 0, i = 0;
@@ -13,44 +14,44 @@ static Py_ssize_t ms_count_true(const char *mask, Py_ssize_t n, Py_ssize_t step)
     return count;
 }
 
-/* Between the rows of `x` that the mask holds for, and the first `count` of `list`.
-   Eight false in a row are passed over, and eight true are one move. Otherwise each small row is
-   moved, to be overwritten or thrown away if it is unwanted, since a branch would be mispredicted.
-*/
+/* A bit for each of up to 64 elements of a mask. */
+static inline uint64_t bits_of(const char *mask, Py_ssize_t n, Py_ssize_t step) {
+    const uint64_t low = 0x7f7f7f7f7f7f7f7f;
+    uint64_t bits = 0;
+    int i = 0;
+    for (; PY_LITTLE_ENDIAN && step == 1 && i + 8 <= n; i += 8) {
+        uint64_t eight = load_eight(mask + i), tops = (((eight & low) + low) | eight) & ~low;
+        bits |= tops * 0x0002040810204081 >> 56 << i; /* The product gathers the top bits. */
+    }
+    for (; i < n; i++) bits |= (uint64_t)(mask[i * step] != 0) << i;
+    return bits;
+}
+
+/* Between the rows of `x` that the mask holds for, and the first `count` of the list. It goes by
+   the bits that are set, since a branch for each element would be mispredicted. */
 static inline void move_masked(char *const *args, Py_ssize_t n, Py_ssize_t count,
                                const Py_ssize_t *strides, size_t size, int assigns) {
-    char *x = args[0], *list = args[2], unwanted[16];
-    const char *mask = args[1];
-    Py_ssize_t x_step = strides[0], mask_step = strides[1], list_step = strides[2], i = 0, j = 0;
+    Py_ssize_t x_step = strides[0], list_step = strides[2];
     int is_packed = x_step == (Py_ssize_t)size && list_step == (Py_ssize_t)size;
-    while (i < n && j < count) {
-        Py_ssize_t stop = i + 8 < n ? i + 8 : n;
-        if (mask_step == 1 && i + 8 <= n) {
-            uint64_t eight = load_eight(mask + i);
-            if (!eight) {
-                i += 8;
-                continue;
-            }
-            if (eight == EIGHT_TRUE && is_packed && j + 8 <= count) {
-                char *row = x + i * size, *item = list + j * size;
-                memcpy(assigns ? row : item, assigns ? item : row, 8 * size);
-                i += 8, j += 8;
-                continue;
-            }
+    char *item = args[2];
+    for (Py_ssize_t i = 0; i < n && count; i += 64) {
+        uint64_t bits = bits_of(args[1] + i * strides[1], n - i < 64 ? n - i : 64, strides[1]);
+        char *first = args[0] + i * x_step;
+        if (!~bits && is_packed && count >= 64) {
+            memcpy(assigns ? first : item, assigns ? item : first, 64 * size);
+            item += 64 * size, count -= 64;
+            continue;
         }
-        for (; i < stop && j < count; i++) {
-            int holds = mask[i * mask_step] != 0;
-            char *row = x + i * x_step, *item = list + j * list_step, *targets[2] = {unwanted, row};
-            if (holds | (size <= sizeof unwanted)) {
-                memcpy(assigns ? targets[holds] : item, assigns ? item : row, size);
-            }
-            j += holds;
+        for (; bits && count; bits &= bits - 1, item += list_step, count--) {
+            char *row = first + ms_lowest_bit(bits) * x_step;
+            memcpy(assigns ? row : item, assigns ? item : row, size);
         }
     }
 }
 
 #define MOVE_MASKED(count, assigns)                                                    \
     switch (lengths[1]) {                                                              \
+        case 1: move_masked(args, lengths[0], count, strides, 1, assigns); break;      \
         case 4: move_masked(args, lengths[0], count, strides, 4, assigns); break;      \
         case 8: move_masked(args, lengths[0], count, strides, 8, assigns); break;      \
         case 16: move_masked(args, lengths[0], count, strides, 16, assigns); break;    \

@@ -1,7 +1,10 @@
 /* What a loop's runner asks of the processor and of its thread, without the GIL. */
 
+#pragma once
+
 #include <Python.h>
 #include <fenv.h>
+#include <stdint.h>
 
 #define MS_ERRORS (FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID)
 
@@ -26,6 +29,8 @@ static inline int ms_take_errors(void) {
 
 #ifdef __GNUC__
 #define ms_prefetch(address) __builtin_prefetch(address, 0, 2)
+#define ms_lowest_bit __builtin_ctzll
 #else
 #define ms_prefetch(address)
+static inline int ms_lowest_bit(uint64_t bits) { return bits & 1 ? 0 : 1 + ms_lowest_bit(bits >> 1); }
 #endif

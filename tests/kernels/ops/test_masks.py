@@ -25,7 +25,7 @@ def masks(shape):
     random, size = np.random.default_rng(0), int(np.prod(shape))
     for share in (0, 0.03, 0.5, 0.97, 1):
         yield random.random(shape) < share
-    yield (np.arange(size) % 40 < 21).reshape(shape)
+    yield (np.arange(size) % 150 < 131).reshape(shape)
     yield (random.integers(0, 3, shape, "uint8") * 127).view(bool)
     yield (np.arange(size) == size - 1).reshape(shape)
 
