@@ -58,10 +58,18 @@ class DynamicCall(BaseDynamicCall):
             dtype, ndim, _ = call.outlines[0]
             if ndim == 0 and dtype is not None:
                 call.number, call.outlines = layout_of((), dtype), ()
-        is_light = not call._key.identified and call._key.nbytes <= _FEW_BYTES
-        if call.is_usual and is_light and len(outs or ()) <= 1:
+        if call.is_usual and len(outs or ()) <= 1 and call._suits_others(binding):
             call.plans.remember(call, tuple(request.operands), outs is not None)
         return call, binding
+
+    def _suits_others(self, binding: Binding | None) -> bool:
+        """Whether it may be kept for later calls whose operands have other lengths."""
+        if self._key.identified or self._key.nbytes > _FEW_BYTES:
+            return False
+        if binding is None or binding.recipe is not None or self.kernel.model is None:
+            return True
+        # Whether the result is in C order may depend on which of its axes have length 1.
+        return all(outline.ndim in (0, 1) for outline in self.outlines)
 
     def bind(self, operands: Sequence[Any], outs: Sequence[Placed] | None) -> Binding:
         """The operands are scalars, and the places of known shapes."""

@@ -127,3 +127,12 @@ async def test_selections_that_are_kept_or_still_read_keep_their_values_while_ot
         rows = [row for number, row in enumerate(values) if number % 3 < 2]
         for found, row in zip(kept, rows, strict=True):
             np.testing.assert_array_equal(await found.numpy(), row[row > 0.5] * 2)
+
+
+async def test_the_order_of_a_selections_axes_does_not_go_by_an_earlier_call():
+    async with ms.open_device() as device:
+        for rows in (1, 4, 1):
+            values = np.arange(rows * 6.0).reshape(rows, 6)
+            x = device.default_stream.upload(values)
+            found = await x[:, x[0] > 1].reshape(-1).numpy()
+            np.testing.assert_array_equal(found, values[:, values[0] > 1].reshape(-1))
