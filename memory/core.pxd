@@ -117,6 +117,7 @@ cdef class BaseBlock:
 @cython.final
 cdef class Returns:
     cdef Lease latest
+    cdef void remove(self, Lease lease, Lease later) noexcept
 
 cdef class Lease:
     cdef public Owner owner

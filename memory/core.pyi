@@ -162,8 +162,11 @@ class BaseBlock:
 class Returns:
     """Leases that have been freed, and that their pool has yet to collect. From any thread."""
 
-    def take(self) -> Lease | None:
-        """The latest, which then is the caller's alone."""
+    def take(self, spared_size: int = 0) -> Lease | None:
+        """The latest, which then is the caller's alone.
+
+        It passes over the latest few results of launches, if they are no larger than `spared_size`.
+        """
 
 @final
 class Placed:

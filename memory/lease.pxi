@@ -3,9 +3,10 @@
 cdef enum:
     MOST_SEARCHED_RETURNS = 8
     MOST_SPARED = 6
-    LEAST_ROOM = 1 << 10  # These two bound the blocks for results whose length keeps changing.
-    MOST_ROOM = 1 << 20
     SLACK = 64  # A block serves a result that is smaller by one part in this many.
+    LEAST_ROOM = 1 << 10  # These bound the blocks for results whose length keeps changing.
+    MOST_ROOM = 256 << 10
+    MOST_DYNAMIC_ROOM = 1 << 20  # A running task's visit to the pool holds up its stream.
 
 cdef type ndarray = np.ndarray
 cdef object BYTE = np.dtype("uint8")
@@ -19,13 +20,27 @@ cdef class BaseBlock:
 cdef class Returns:
     """A stack that is linked through the leases. Under the mutex."""
 
-    def take(self):
+    def take(self, Py_ssize_t spared_size=0):
+        cdef Lease later = None
+        cdef int spared = 0
         lock()
         cdef Lease lease = self.latest
+        while lease is not None and spared < MOST_SPARED and 0 < lease.most <= spared_size:
+            if lease.most > MOST_ROOM and lease.storage.is_idle():
+                break  # It has been passed over already, and would only raise the peak.
+            later, lease, spared = lease, lease.earlier, spared + 1
         if lease is not None:
-            self.latest, lease.earlier, lease.is_returned = lease.earlier, None, False
+            self.remove(lease, later)
         unlock()
         return lease
+
+    cdef void remove(self, Lease lease, Lease later) noexcept:
+        """`later` is the one above it, if there is one."""
+        if later is None:
+            self.latest = lease.earlier
+        else:
+            later.earlier = lease.earlier
+        lease.earlier, lease.is_returned = None, False
 
 
 @cython.trashcan(True)
@@ -81,51 +96,28 @@ cdef Lease obtain_lease(Owner owner, Layout layout, strand, site, bint may_wait)
     """For a launch's result. The arguments are as for `Pool.allocate`."""
     cdef Returns returns = None if inside() else owner.reusable
     cdef Py_ssize_t size = layout.padded if layout.is_inline and layout.kind != b"V" else 0
-    cdef Py_ssize_t room
+    cdef Py_ssize_t room, most_room = MOST_ROOM if may_wait else MOST_DYNAMIC_ROOM
     cdef bint is_varying = False
     cdef Lease lease = None
     if returns is not None:
         lease = take_fitting(returns, layout, size, may_wait, &is_varying)
     if lease is not None and (lease := renewed(lease, owner, layout, strand, site)) is not None:
         return lease
-    cdef bint may_waste = returns is not None and owner.pool.has_room_to_spare()
-    if is_varying and may_waste:
+    if returns is None or not owner.pool.has_room_to_spare(layout):
+        lease = owner.pool.allocate(layout, strand, site, may_wait)
+        lease.least = lease.most = size
+    elif is_varying and 2 * size <= most_room:
         # It gets room for the next lengths too, which are then spared the pool.
         room = max(<Py_ssize_t>LEAST_ROOM, 2 * size)
         roomy = packed_layout(BYTE, 1, &room)
-        lease = allocate_sparing(returns, owner, roomy, strand, site, may_wait)
+        lease = owner.pool.allocate(roomy, strand, site, may_wait, most_room)
         lease.least, lease.most = 1 if room == LEAST_ROOM else room // 4, room
         lease.relabel(layout)
         owner.pool.note_roomy(lease.block)
     else:
-        lease = allocate_sparing(returns, owner, layout, strand, site, may_wait)
-        lease.least, lease.most = size - size // SLACK * may_waste, size
+        lease = owner.pool.allocate(layout, strand, site, may_wait, most_room)
+        lease.least, lease.most = size - size // SLACK, size
     return lease
-
-
-cdef Lease allocate_sparing(
-    Returns returns, Owner owner, Layout layout, strand, site, bint may_wait
-):
-    """The pool would take back all that has been freed. A loop with results of two sizes would
-    then go to it for each, so the latest few small blocks are kept out of its sight."""
-    cdef list spared = []
-    while returns is not None and len(spared) < MOST_SPARED:
-        lease = returns.take()
-        if lease is None:
-            break
-        if not 0 < (<Lease>lease).most <= MOST_ROOM:
-            give_back(lease)
-            break
-        spared.append(lease)
-    try:
-        return owner.pool.allocate(layout, strand, site, may_wait)
-    except MemoryError:
-        if not spared:
-            raise
-    finally:
-        for lease in reversed(spared):
-            give_back(lease)
-    return owner.pool.allocate(layout, strand, site, may_wait)
 
 
 cdef Lease take_fitting(
@@ -143,11 +135,7 @@ cdef Lease take_fitting(
     cdef Lease freed = returns.latest
     while freed is not None:
         if fits(freed, layout, size, is_varying) and (may_wait or freed.storage.is_idle()):
-            if later is None:
-                returns.latest = freed.earlier
-            else:
-                later.earlier = freed.earlier
-            freed.earlier, freed.is_returned = None, False
+            returns.remove(freed, later)
             break
         later, depth = freed, depth + 1
         freed = freed.earlier if depth <= MOST_SEARCHED_RETURNS else None
@@ -187,7 +175,7 @@ cdef inline bint fits(Lease freed, Layout layout, Py_ssize_t size, bint *is_vary
     if freed.least <= size <= freed.most:
         return True
     cdef Py_ssize_t count = freed.storage.layout.count
-    if 2 * size <= MOST_ROOM and 0 < 8 * magnitude(count - layout.count) <= count:
+    if 0 < 8 * magnitude(count - layout.count) <= count:
         is_varying[0] = True
     return False
 

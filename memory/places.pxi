@@ -21,7 +21,7 @@ cdef class Placed:
         return self.known_array
 
     cdef Placed moved(self, Layout layout, Py_ssize_t distance):
-        """Another view of the same memory."""
+        """Another view of the same memory. Only for one that `placed_in` has made."""
         cdef Placed made = Placed.__new__(Placed)
         made.layout, made.allocator, made.segment = layout, self.allocator, self.segment
         made.offset, made.start = self.offset + distance, self.start + distance

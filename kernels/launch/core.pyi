@@ -103,7 +103,7 @@ class PlanIndex:
         """Let an op's cached binding serve its family, if it can."""
 
     def remember(self, call: BaseDynamicCall, operands: tuple[Any, ...], has_out: bool) -> None:
-        """Let it serve later calls whose operands have the same outlines, if it suits them all."""
+        """Let it serve later calls whose operands have the same outlines. It must suit them all."""
 
     def forget_families(self) -> None:
         """And the dynamic calls."""

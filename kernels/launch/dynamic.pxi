@@ -6,7 +6,7 @@ cdef class BaseDynamicCall:
 
 
 cdef tuple outline_key(Launcher kernel, tuple operands, bint has_out, options):
-    """All that a `DynamicCall` of a built-in op depends on. None if that includes the lengths."""
+    """The key of a remembered `DynamicCall`, which has no lengths. None if it would need them."""
     cdef list items = [kernel.token, options, has_out]
     cdef bint is_known = True, is_row_major = True
     cdef View view

@@ -1,4 +1,4 @@
-"""A kernel call of dynamic shape: all of it but its memory and its lengths."""
+"""A kernel call of dynamic shape: all of it but its memory and its plan."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -15,7 +15,8 @@ cdef class Masked(Recipe):
         self.assigns, self.is_eager = assigns, True
 
     cdef Layout infer(self, tuple forms, Layout out, dtype):
-        cdef Layout x = <Layout>forms[5 if self.assigns else 3], mask = <Layout>forms[4]
+        cdef tuple operands = forms[3:]  # See `Recipe.infer`.
+        cdef Layout x = <Layout>operands[2 if self.assigns else 0], mask = <Layout>operands[1]
         if not covers(mask, x):
             return None
         if self.assigns:

@@ -117,8 +117,8 @@ def nonzero(x: Spec, *, out: tuple[Spec, ...], ndim: int) -> Plan:
     return Plan(lambda x, *, out: list(map(fill_leading, out, x.nonzero())))
 
 
-def _finding(bound: Callable[[Spec], Spec]) -> Callable[[Callable[..., Plan]], Op[Buffer]]:
-    return op(one_operand, bound, shape=bound, bounded=True, casting="same_kind")
+def _finding(bound: Callable[[Spec], Spec], model: Any = None) -> Callable[[Any], Op[Buffer]]:
+    return op(one_operand, bound, shape=bound, model=model, bounded=True, casting="same_kind")
 
 
 @_finding(lambda x: Spec((x.size,), rules.INDEX))
@@ -127,7 +127,7 @@ def flatnonzero(x: Spec, *, out: Spec) -> Plan:
     return Plan(lambda x, *, out: fill_leading(out, np.flatnonzero(x)))
 
 
-@_finding(lambda x: Spec((x.size, x.ndim), rules.INDEX))
+@_finding(lambda x: Spec((x.size, x.ndim), rules.INDEX), lambda x: np.argwhere(np.ones(x.shape)))
 def argwhere(x: Spec, *, out: Spec) -> Plan:
     """The indices of the elements that are not zero, one row for each."""
     return Plan(lambda x, *, out: fill_leading(out, np.argwhere(x)))

@@ -80,13 +80,18 @@ class Pool:
         self._in_use = self._reserved = self._peak = 0
         self._refusal: MemoryError | None = None  # The system's, of the latest segment asked for.
 
-    def allocate(self, layout: Layout, strand: Hashable, site: Site, wait: bool = True) -> Lease:
+    def allocate(
+        self, layout: Layout, strand: Hashable, site: Site, wait: bool = True, spared_size: int = 0
+    ) -> Lease:
         """Memory whose first user is to be a write of all of it on `strand`, if that isn't None.
 
         Unless `wait` is false, the memory may come with a wait for its last users.
+
+        A few freed results of up to `spared_size` bytes are left in `returns`. Otherwise a loop
+        with results of two sizes would come here for each. Pass it only with room to spare.
         """
         lease = Lease(self._owner, self.returns, None, Storage(layout))
-        self._provide(lease, layout, strand, site, wait)
+        self._provide(lease, layout, strand, site, wait, spared_size)
         lease.settled = True
         return lease
 
@@ -100,9 +105,9 @@ class Pool:
         lease.free()
         return parts
 
-    def has_room_to_spare(self) -> bool:
-        """Whether one more buffer may have a larger block than it needs."""
-        return len(self._roomy) < (self.limit - self._in_use) // _LIMIT_PER_ROOMY
+    def has_room_to_spare(self, layout: Layout) -> bool:
+        """Whether the limit is so far off that this buffer may have more memory than it needs."""
+        return len(self._roomy) < (self.limit - self._in_use - layout.padded) // _LIMIT_PER_ROOMY
 
     def note_roomy(self, block: Block) -> None:
         self._roomy.add(block)
@@ -124,7 +129,7 @@ class Pool:
         return sorted(self._live.copy(), key=_size, reverse=True)[:count]
 
     def _provide(
-        self, lease: Lease, layout: Layout, strand: Hashable, site: Site, wait: bool
+        self, lease: Lease, layout: Layout, strand: Hashable, site: Site, wait: bool, spared: int
     ) -> Block:
         if inside():
             # This is a finalizer or a signal handler, and the books may be in mid-change.
@@ -133,13 +138,13 @@ class Pool:
             self._await_segment(fresh, site, None)
             return self._assign(lease, fresh, layout)
         waits: _Waits = [] if wait else None
-        block = self._lock.call(self._take, lease, layout, strand, site, waits)
+        block = self._lock.call(self._take, lease, layout, strand, site, waits, spared)
         if block is None:
             self._refusal = None
             if layout.padded <= self.limit:
                 gc.collect()
                 self.trim()
-                block = self._lock.call(self._take, lease, layout, strand, site, waits)
+                block = self._lock.call(self._take, lease, layout, strand, site, waits, 0)
         if block is None:
             raise OutOfMemoryError(self._lock.call(self._report, layout, wait)) from self._refusal
         self._await_segment(block, site, waits)
@@ -176,9 +181,9 @@ class Pool:
     # All below runs under the lock.
 
     def _take(
-        self, lease: Lease, layout: Layout, strand: Hashable, site: Site, waits: _Waits
+        self, lease: Lease, layout: Layout, strand: Hashable, site: Site, waits: _Waits, spared: int
     ) -> Block | None:
-        self._collect_returns()
+        self._collect_returns(spared)
         size = layout.padded
         block = (
             self._take_binned(strand, size)
@@ -279,8 +284,8 @@ class Pool:
         for log in records.active:
             log.memory.append((self._origin, self._now(), self._in_use, self._reserved))
 
-    def _collect_returns(self) -> None:
-        while (lease := self.returns.take()) is not None:
+    def _collect_returns(self, spared_size: int = 0) -> None:
+        while (lease := self.returns.take(spared_size)) is not None:
             if lease.storage.shared:  # Its history is still in use, for the other parts.
                 self._returned_parts.append(lease)
             else:

@@ -39,10 +39,10 @@ class GarbagePool(Pool):
     reuses = False
 
     def _provide(
-        self, lease: Lease, layout: Layout, strand: object, site: Site, wait: bool
+        self, lease: Lease, layout: Layout, strand: object, site: Site, wait: bool, spared: int
     ) -> Block:
         self.allocator.world.allocating(site)
-        block = super()._provide(lease, layout, strand, site, wait)
+        block = super()._provide(lease, layout, strand, site, wait, spared)
         if has_padding(layout.dtype):  # It is to be wiped.
             return block
         spoil = functools.partial(_spoil, block.segment, block.offset, block.size)

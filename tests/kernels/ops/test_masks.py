@@ -1,12 +1,13 @@
 """`x[mask]` and `x[mask] = values` have loops of their own, which must do just what NumPy's do."""
 
+import gc
 import itertools
 
 import numpy as np
 import pytest
 
 import millstream as ms
-from support import Hold
+from support import Hold, conformance
 
 VIEWS = {
     "all": lambda x: x,
@@ -136,3 +137,29 @@ async def test_the_order_of_a_selections_axes_does_not_go_by_an_earlier_call():
             x = device.default_stream.upload(values)
             found = await x[:, x[0] > 1].reshape(-1).numpy()
             np.testing.assert_array_equal(found, values[:, values[0] > 1].reshape(-1))
+
+
+@conformance
+async def test_an_empty_selection_can_be_assigned_to_itself(device):
+    x = device.default_stream.upload(np.arange(4.0))
+    for empty in (x[x > 9], x[:0].copy()):
+        empty[empty > 0] = empty
+        assert (await empty.numpy()).shape == (0,)
+
+
+async def test_near_the_limit_freed_results_are_taken_back_without_collecting_garbage(monkeypatch):
+    random = np.random.default_rng(0)
+    async with ms.open_device(memory_limit=3 << 20) as device:
+        x = device.default_stream.upload(random.random(100_000))
+        monkeypatch.setattr(gc, "collect", lambda: pytest.fail("The pool found no room."))
+        for _ in range(30):
+            await (x[x > random.random() * 0.8] * 2).sum().numpy()
+            await (x[: random.integers(40_000, 100_000)] * 2).sum().numpy()
+        assert device.statistics().memory.peak < 3.2 * x.nbytes
+
+
+async def test_argwhere_lays_its_result_out_by_columns_as_numpy_does():
+    values = np.arange(12).reshape(3, 4) % 3
+    async with ms.open_device() as device:
+        found = await np.argwhere(device.default_stream.upload(values)).numpy()
+    assert found.tobytes("A") == np.argwhere(values).tobytes("A")

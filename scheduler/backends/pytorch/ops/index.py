@@ -130,7 +130,7 @@ def _setitem(values: Spec, *operands: Spec, out: Spec, key: Pattern) -> Run | No
 
 
 def _apart(operand: Any, x: Any) -> Any:
-    shared = isinstance(operand, torch.Tensor) and may_overlap(operand, x)
+    shared = isinstance(operand, torch.Tensor) and (operand is x or may_overlap(operand, x))
     return operand.clone() if shared else operand
 
 
