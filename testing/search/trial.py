@@ -1,5 +1,6 @@
 """One run in which a policy chooses every step."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -111,11 +112,18 @@ class Trial(Stage):
 
     def run(self, program: Program, *, quiet: bool = True) -> "Trial":
         listening = self._audit.listening(quiet=quiet)
-        with self.surrounding(program), collecting_only_on_demand(), listening:
+        with self.surrounding(program), self._as_it_was(), collecting_only_on_demand(), listening:
             self.perform(program)
         if self.error is None:
             self.error = self._lost = self._audit.lost()
         return self
+
+    def _as_it_was(self) -> contextlib.AbstractContextManager[None]:
+        if self.version >= 4:
+            return contextlib.nullcontext()
+        from millstream.testing.run.version3 import old_ops  # It is slow to import.
+
+        return old_ops.by(True, self.loop.has_this_thread)
 
     @property
     def failed(self) -> bool:

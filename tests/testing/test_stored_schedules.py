@@ -3,6 +3,7 @@
 import functools
 import json
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import anyio
@@ -15,6 +16,8 @@ HERE = Path(__file__).parent
 GALLERY = json.loads((HERE / "fixtures/gallery-version-1.json").read_text())
 CORE = json.loads((HERE / "fixtures/core-version-1.json").read_text())
 PROCESSES = json.loads((HERE / "fixtures/processes-version-3.json").read_text())
+OPS = json.loads((HERE / "fixtures/ops-version-3.json").read_text())
+OPS_PROGRAMS = runpy.run_path(str(HERE / "fixtures/ops_programs.py"))
 OPTIONS = json.loads((HERE / "fixtures/options-version-4.json").read_text())
 
 
@@ -55,6 +58,38 @@ def test_a_running_call_in_a_process_is_still_not_cancelled():
         return " ".join(map(str, log))
 
     assert {each: ms.testing.replay(program, each) for each in PROCESSES} == PROCESSES
+
+
+@pytest.mark.parametrize("name", OPS_PROGRAMS["CALLS"])
+def test_a_call_that_is_now_other_tasks_fails_as_it_did(name):
+    program = functools.partial(OPS_PROGRAMS["racing"], OPS_PROGRAMS["CALLS"][name])
+    for schedule in OPS[name]:
+        with pytest.raises(AssertionError, match="overtaken"):
+            ms.testing.replay(program, schedule)
+
+
+def test_a_change_from_one_op_to_another_still_diverges():
+    program = functools.partial(OPS_PROGRAMS["racing"], lambda x: ms.ops.square(x))
+    with pytest.raises(ms.testing.ReplayDiverged):
+        ms.testing.replay(program, OPS["square"][0])
+
+
+def test_only_the_replay_gets_the_old_ops():
+    async def flatten_is_a_view():
+        async with ms.open_device() as device:
+            x = device.zeros(1)
+            x.flatten().fill(1)
+            return bool(await x.numpy())
+
+    def call(x):
+        with ThreadPoolExecutor(1) as outside:
+            found.append(outside.submit(anyio.run, flatten_is_a_view).result())
+        return x.flatten()
+
+    found = []
+    with pytest.raises(AssertionError, match="overtaken"):
+        ms.testing.replay(functools.partial(OPS_PROGRAMS["racing"], call), OPS["flatten"][0])
+    assert [*found, anyio.run(flatten_is_a_view)] == [False, False]
 
 
 @pytest.mark.parametrize("key", OPTIONS)
