@@ -86,9 +86,9 @@ def _numpys(now: Any, x: Buffer, function: Any, types: Any, args: Any, options: 
         return getattr(ops, function.__name__)(x)
     if function in _CONVERSIONS and isinstance(args[0], Buffer):
         layout, dtype = args[0].layout, args[1] if args[1:] else options.get("dtype")
-        fits = layout and (layout.contiguous or function is not np.ascontiguousarray)
-        if fits and (dtype is None or dtype == layout.dtype) and not options.get("copy"):
-            return args[0]
+        if layout and (dtype is None or dtype == layout.dtype) and not options.get("copy"):
+            is_strided = function is np.ascontiguousarray and not layout.contiguous
+            return ops.copy(args[0]) if is_strided else args[0]
     return now(x, function, types, args, options)
 
 
