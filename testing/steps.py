@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from millstream.scheduler.backends.simulator.world import Move
 from millstream.streams.checks import deadlock
 from millstream.testing.causality import Footprint
-from millstream.testing.loops.protocol import Delay, Loop, Turn
+from millstream.testing.loops.protocol import Chance, Delay, Loop, Turn
 from millstream.testing.places import cite, whereabouts
 
 LOOP, CLOCK = 0, 1
@@ -112,12 +112,6 @@ class TimerStep(Step):
 
 Place: TypeAlias = tuple[int, int]
 """An actor, and how many questions it has had. Other actors' steps seldom change that."""
-
-
-class Chance:
-    """For an option that may be taken only in a run like an earlier one, which passed it by."""
-
-    is_open = True  # Until the rest of that run shows that it must not be taken.
 
 
 class Question(NamedTuple):

@@ -52,6 +52,13 @@ class Delay:
     at_most: float = math.inf  # The most seconds that the clock may go on while it lasts.
 
 
+@attrs.define(eq=False)
+class Chance:
+    """For an option that may be taken only in a run like an earlier one, which passed it by."""
+
+    is_open: bool  # The rest of that run may show that it must not be taken, or that it matters.
+
+
 class Director(Protocol):
     seconds: float
     """What the loop's clock shows."""
@@ -78,7 +85,14 @@ class Director(Protocol):
     def withdraw(self, delay: Delay) -> None:
         """Nothing waits for it any more. It may have ended already."""
 
-    def choose(self, count: int, describe: Callable[[int], str], *, rare: bool = False) -> int:
+    def choose(
+        self,
+        count: int,
+        describe: Callable[[int], str],
+        *,
+        rare: bool = False,
+        chance: Chance | None = None,
+    ) -> int:
         """Which of `count` alternatives happens, in the middle of a step. The plainest is 0.
 
         `describe` puts any other in words. A random search takes each as often as the next, unless

@@ -26,11 +26,10 @@ from millstream.streams.engine.engine import Engine
 from millstream.streams.loop.bridge import Bridge
 from millstream.testing.interrupts import deferring_interrupts
 from millstream.testing.loops.asyncio.loop import AsyncioLoop
-from millstream.testing.loops.protocol import PATIENCE, VERSION, Delay, Loop, LoopName, Turn
+from millstream.testing.loops.protocol import PATIENCE, VERSION, Chance, Delay, Loop, LoopName, Turn
 from millstream.testing.loops.trio_loop import TrioLoop
 from millstream.testing.report.tasks import standstill
 from millstream.testing.run.clocks import virtual_time
-from millstream.testing.steps import Chance
 
 T = TypeVar("T")
 Program: TypeAlias = Callable[[], Awaitable[Any]]

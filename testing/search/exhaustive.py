@@ -12,7 +12,8 @@ import attrs
 
 from millstream.testing.causality import Footprint
 from millstream.testing.errors import ReplayDiverged
-from millstream.testing.steps import Chance, Option, Step, TimerStep
+from millstream.testing.loops.protocol import Chance
+from millstream.testing.steps import Option, Step, TimerStep
 
 
 @attrs.define

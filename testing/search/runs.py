@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -40,7 +40,7 @@ class Search:
         self.chances = dict.fromkeys(KINDS, 0)  # The most that any run has had.
         self._base = base
         self._leads: set[int] = set()
-        self._stalls: list[tuple[Place, int]] = []  # Answers that would add one to the latest run.
+        self._sequels: list[Mapping[Place, int]] = []  # Those of the latest run.
         self._strategy = strategy
         self._random = random.Random(f"{seed}").random
         self.faults = faults
@@ -54,7 +54,7 @@ class Search:
             self._base = attrs.evolve(self._base, delays=True)
         if not trial.clock.lead and isinstance(self._strategy, str):
             self._leads |= trial.clock.leads
-        self._stalls = [(at, pick) for chance, at, pick in trial.choices.chances if chance.is_open]
+        self._sequels = trial.choices.sequels()
 
     def _kinds(self) -> list[Fault]:
         """Those of the faults that have found something to strike."""
@@ -90,9 +90,9 @@ class Search:
                 choices=Seeded(seed, horizon, isinstance(policy, Lags), policy.span),
             )
             yield Attempt(policy, schedule)
-            while self._stalls and self._below(2):
-                place, answer = self._stalls[self._below(len(self._stalls))]
-                schedule = attrs.evolve(schedule, answers={**schedule.answers, place: answer})
+            while self._sequels and self._below(2):
+                answers = self._sequels[self._below(len(self._sequels))]
+                schedule = attrs.evolve(schedule, answers=answers)
                 yield Attempt(schedule.policy(), schedule)
 
     def _incidents(self) -> Iterator[Incident]:

@@ -57,7 +57,7 @@ class Schedule:
     lead: int = 0  # A wait may end so many nanoseconds before a deadline, as well as just before.
     incidents: frozenset[Incident] = frozenset()
     choices: Mapping[int, int] | Seeded = attrs.field(factory=dict)
-    answers: Mapping[Place, int] = attrs.field(factory=dict)  # Beside a seed, only the stalls.
+    answers: Mapping[Place, int] = attrs.field(factory=dict)  # Beside a seed, only the chances.
     fingerprint: int = 0  # Of the steps that the run took.
     digest: int = 0  # Of the program, if it failed.
 

@@ -9,9 +9,8 @@ from collections.abc import Callable
 
 import attrs
 
-from millstream.testing.loops.protocol import BRINK, LAG
+from millstream.testing.loops.protocol import BRINK, LAG, Chance
 from millstream.testing.run.stage import Stage
-from millstream.testing.steps import Chance
 
 
 @attrs.define(eq=False)
@@ -49,7 +48,7 @@ class Stalls:
         due = [each for each in self.timeouts if each.deadline <= reach and not each.exempt]
         if not 0 < sum(deadline <= reach for deadline in ahead) <= len(due):
             return None
-        chance, times = Chance(), [now, first]
+        chance, times = Chance(is_open=True), [now, first]
         for each in due:
             each.chances.append(chance)
         # If it ends just short of the timeout, other timers may come on either side of that.

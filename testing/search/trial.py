@@ -16,7 +16,7 @@ from millstream.scheduler.backends.simulator.world import Fault, Move
 from millstream.scheduler.options import MAX_TASKS, Options
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
-from millstream.testing.loops.protocol import LAG, Delay, Turn
+from millstream.testing.loops.protocol import LAG, Chance, Delay, Turn
 from millstream.testing.report.story import Story
 from millstream.testing.run.audit import Audit, leak
 from millstream.testing.run.footprints import Footprints
@@ -32,7 +32,6 @@ from millstream.testing.steps import (
     CLOCK,
     LOOP,
     CallbackStep,
-    Chance,
     DelayStep,
     DeviceStep,
     Lineup,

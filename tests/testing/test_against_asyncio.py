@@ -25,10 +25,10 @@ from support.exploring import outcomes_of
 
 PROGRAMS = int(os.environ.get("MILLSTREAM_TEST_PROGRAMS", "0"))
 # Each of these programs is quick to search, and has a timeout and something that takes time.
-SEEDS = range(PROGRAMS) or (190, 232, 236, 313, 357, 395, 436, 1268)
+SEEDS = range(PROGRAMS) or (117, 156, 190, 232, 236, 313, 357, 436)
 MOST_RUNS, REAL_RUNS = (1500, 600) if PROGRAMS else (400, 60)
 UNIT = 1 / 32  # A program's timers come to no more than a thread may lag.
-LONG = 1.75 * UNIT  # Unlike a timeout of one unit, this is too long for a stall.
+LONG = 2 * UNIT  # Unlike a timeout of one unit, this is too long for a stall.
 ROUND = 1e-7  # What a round of the real loop takes.
 WORKER = concurrent.futures.ThreadPoolExecutor(1)
 
@@ -43,10 +43,8 @@ class Script:
             guard = draw.choice([None, "timeout", "timeout", "wait_for"])
             kinds = ["io", "io", "yield", "yield", "thread", "set", "put", "cancel", "soon"]
             kinds += ["get", "take"] if guard else []  # These may wait for ever.
-            kinds += [
-                "sleep",
-                "nap",
-            ] * name  # Without jitter, two tasks' sleeps would keep in step.
+            # Without jitter, two tasks' sleeps would keep in step.
+            kinds += ["sleep", "nap"] * name
             steps = [draw.choice(kinds) for _ in range(draw.choice([2, 3, 3, 4]))]
             self.tasks.append((guard, draw.choice([UNIT, LONG]), steps))
 
@@ -170,12 +168,6 @@ class RandomDelays(RealLoop):
         return timer
 
     def between_turns(self):
-        # Once a round has been drawn up, its first turn begins at once.
-        if self.has_begun:
-            self.end_some()
-        self.has_begun = True
-
-    def end_some(self):
         while self.pending and self.draw.random() < 0.1:
             self.pending.pop(self.draw.randrange(len(self.pending)))()
 
@@ -193,8 +185,7 @@ class RandomDelays(RealLoop):
             self.now = max(self.now, deadline)
         elif short and draw.random() < 0.15:
             self.now = max(self.now, draw.choice(short) + draw.uniform(-3, 3) * ROUND)
-        self.end_some()
-        self.has_begun = False
+        self.between_turns()
 
 
 class Steered(RealLoop):

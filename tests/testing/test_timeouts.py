@@ -282,6 +282,68 @@ def test_only_timers_that_share_a_deadline_go_off_in_any_order(timeout, orders):
     assert every_outcome(program, loop="asyncio") == orders
 
 
+async def order_after_a_round():
+    """A timer is due in the round in which a task has a turn, and a thread calls at any time."""
+    loop, log = asyncio.get_running_loop(), []
+    call = loop.run_in_executor(None, loop.call_soon_threadsafe, log.append, "thread")
+    loop.call_later(0, log.append, "timer")
+    await asyncio.sleep(0)
+    loop.call_soon(log.append, "task")
+    await call
+    await asyncio.sleep(0)
+    return " ".join(log)
+
+
+def test_a_wake_up_may_come_between_the_drawing_up_of_a_round_and_its_first_turn():
+    orders = {"thread timer task", "timer thread task", "timer task thread"}
+    assert every_outcome(order_after_a_round, loop="asyncio") == orders
+
+
+async def stall_and_sleep(seconds, order=1):
+    """How it ends if a short timeout and then a sleep add up to another task's timeout."""
+    done, log = asyncio.Event(), []
+
+    async def short():
+        if await checkpoints_passed(seconds, nothing, 1) != "all":
+            log.append("stalled")
+            await asyncio.sleep(seconds)
+        done.set()
+
+    async def long():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2 * seconds):
+                await done.wait()
+                log.append("in time")
+
+    await asyncio.gather(*(each() for each in (short, long)[::order]))
+    return " ".join(log)
+
+
+@pytest.mark.parametrize("seconds", [1 / 32, 0.03])
+def test_a_stall_and_a_sleep_may_beat_a_timeout_of_their_sum_only_if_it_was_set_later(seconds):
+    later, earlier = (functools.partial(stall_and_sleep, seconds, order) for order in (1, -1))
+    assert every_outcome(later, loop="asyncio") == {"in time", "stalled", "stalled in time"}
+    assert every_outcome(earlier, loop="asyncio") == {"in time", "stalled"}
+
+
+@pytest.mark.parametrize(
+    ("body", "outcome", "told"),
+    [
+        (order_after_a_round, "timer thread task", "just too late for the round"),
+        (functools.partial(stall_and_sleep, 0.03), "stalled in time", "takes a moment"),
+    ],
+    ids=["wake-up", "sum"],
+)
+def test_the_default_strategy_finds_those_too_and_they_replay(body, outcome, told):
+    async def program():
+        assert await body() != outcome
+
+    failure = failure_of(program, loop="asyncio", runs=1000)
+    assert told in str(failure)
+    with pytest.raises(AssertionError):
+        replay(program, failure.schedule)
+
+
 @each_loop
 def test_no_sleep_seems_to_end_early(loop):
     async def program():

@@ -3,6 +3,10 @@
 As on asyncio's own, callbacks run first in, first out, in rounds. Each round begins by taking in
 what devices have posted, and then the timers that are due. So the loop has only ever one turn to
 offer, and what the director chooses is when other things end.
+
+What wakes a task just before a round may be in time for that round, or may come once it has been
+drawn up. Callbacks have the same order either way. That changes only the places at which timers and
+arrivals can join them, so the second way is a `Chance`, which opens if any does.
 """
 
 import asyncio
@@ -24,7 +28,7 @@ from millstream.testing.loops.asyncio.tasks import Tasks, task_of
 from millstream.testing.loops.asyncio.threads import Threads
 from millstream.testing.loops.asyncio.timers import END_OF_SLEEP, Timers
 from millstream.testing.loops.asyncio.world import World
-from millstream.testing.loops.protocol import Abandoned, Delay, Director, Loop, unwind
+from millstream.testing.loops.protocol import Abandoned, Chance, Delay, Director, Loop, unwind
 from millstream.testing.places import whereabouts
 
 Ts = TypeVarTuple("Ts")
@@ -67,6 +71,7 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         self._polled = 0  # How many came from outside to end an idle wait, until their round.
         self._arrivals: deque[_Handle] = deque()  # For the next round. Any thread appends.
         self._engaged = False  # Whether the director has a turn of ours, or one is being taken.
+        self._chances: list[Chance] = []  # Those since the loop last had nothing to run.
         self._doomed: set[object] = set()  # Tasks to cancel just before their next turns.
         self._swept: dict[int, int] = {}  # See `cancel_in_order`.
         self._generators = weakref.WeakKeyDictionary[AsyncGenerator[Any], None]()
@@ -165,12 +170,14 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         ready = self._ready
         while not self._engaged:
             if not ready:
+                if self._chances:
+                    self._chances = []
                 self._poll()
                 if not ready:
                     return
                 self._polled = len(ready) if self._director.version >= 4 else 0
             # A round must open with a turn, for the director to move the clock before it.
-            if ready[0].cancelled() and (self._left or self._director.version < 4):
+            if (self._left or self._director.version < 4) and ready[0].cancelled():
                 self._pop()
             else:
                 self._engaged, self.opens_round = True, not self._left
@@ -186,9 +193,19 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         ready = self._ready
         # On a real loop, no task that I/O wakes has its turn behind the timers of the same round.
         late = [ready.pop() for _ in range(len(ready) - self._polled)] if self._polled else ()
+        waiting = len(ready) if self._chances else math.inf
         self._poll()
-        self._left, self._polled = len(ready), 0
+        self._left, self._polled, self.opens_round = len(ready), 0, False
+        while self._left > waiting and self._chances:
+            self._chances.pop().is_open = True
         ready.extend(reversed(late))
+
+    def _perhaps_begin_round(self) -> None:
+        """A callback that comes from outside the loop's turns may be too late for this round."""
+        if self._engaged and not self._polled:
+            self._chances.append(chance := Chance(is_open=False))
+            if self._director.choose(2, _describe_late_wake_up, chance=chance):
+                self._begin_round()
 
     def _poll(self) -> None:
         ready: deque[Any] = self._ready
@@ -221,7 +238,8 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         except (KeyboardInterrupt, SystemExit) as error:
             self._director.stop(error)
         self._engaged = False
-        self._swept.clear()
+        if self._swept:
+            self._swept.clear()
         if task is not None:
             handle._callback = None  # The director may keep the turn, and must not keep the task.
             if task.done():
@@ -300,6 +318,8 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         if self.lockstep.posts:
             self.lockstep.take_posts()
         handle = _Handle(callback, args, self, context)
+        if self.opens_round:
+            self._perhaps_begin_round()
         self._ready.append(handle)
         if not self._engaged:
             self._offer()
@@ -315,6 +335,8 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
         return handle
 
     def _append(self, handle: _Handle) -> None:
+        if self.opens_round:
+            self._perhaps_begin_round()
         self._ready.append(handle)
         self._offer()
 
@@ -342,3 +364,7 @@ class AsyncioLoop(Failures, Threads, Tasks, Sets, Timers, World, Loop):
 
     def is_closed(self) -> bool:
         return self._closed
+
+
+def _describe_late_wake_up(_: int) -> str:
+    return "a wake-up comes just too late for the round that the loop has drawn up"

@@ -3,6 +3,10 @@
 On a real loop, timers that were each given a delay are never due at quite the same time, since the
 clock has moved between them. So they go off in the order that they were set, though perhaps not in
 one round. Those that were given one and the same deadline go off together, in any order.
+
+Delays may also add up to the deadline of an older timeout. The newer timer then comes first only if
+the loop took some time before it set the timeout. That is a `Chance`, which opens if two such
+timers meet.
 """
 
 import asyncio
@@ -12,7 +16,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVarTuple
 
-from millstream.testing.loops.protocol import Delay, Director, is_short
+from millstream.testing.loops.protocol import BRINK, Chance, Delay, Director, is_short
 
 Ts = TypeVarTuple("Ts")
 
@@ -24,9 +28,11 @@ _CHECKS = frozenset({"Timeout.reschedule", "CancelScope._timeout"})
 
 
 class Timer(asyncio.TimerHandle):
-    __slots__ = ("delay", "serial", "sleeper", "turn")
+    __slots__ = ("began", "chance", "delay", "serial", "sleeper", "turn")
 
     serial: int
+    began: float  # When it was set.
+    chance: Chance | None  # To have set it a moment later than the timers before it.
     sleeper: Any  # The task, if this ends its sleep.
     delay: Delay | None  # Once it has overrun.
     turn: int | None  # That in which the clock was read for its deadline, if it was.
@@ -44,17 +50,30 @@ class Timers(asyncio.AbstractEventLoop):
         self.timers: list[tuple[float, int, Timer]] = []  # A heap.
         self._overdue = 0  # How many timers in a row have been set for a time already reached.
         self._read_in: int | None = None  # The turn of a reading that no timer has used.
+        self._set_in, self._set_at = math.inf, 0.0  # The turn and the time of the latest timer.
+        self._chance: Chance | None = None  # The latest to take a moment, if it was at that time.
 
     def time(self) -> float:
         caller = sys._getframe().f_back
         if caller is None or caller.f_code.co_qualname not in _CHECKS:
             self._read_in = self.turns
+            if self._set_in < self.turns and self._set_at == self._director.seconds:
+                self._perhaps_take_a_moment()
         return self._director.seconds
+
+    def _perhaps_take_a_moment(self) -> None:
+        """The clock is read, as for a timeout, and has not moved since another turn set a timer."""
+        if asyncio._get_running_loop() is self:
+            self._set_in, self._chance = math.inf, Chance(is_open=False)
+            if self._director.choose(2, _describe_moment, chance=self._chance):
+                self._director.block_until(self._set_at + BRINK)
 
     def call_later(
         self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: object = None
     ) -> asyncio.TimerHandle:
         self._read_in = self.turns
+        if callback is not END_OF_SLEEP:
+            self.time()
         return self.call_at(self._director.seconds + delay, callback, *args, context=context)
 
     def call_at(
@@ -66,7 +85,10 @@ class Timers(asyncio.AbstractEventLoop):
         self._overdue = self._overdue + 1 if when <= now else 0
         due = _a_hair_after(now) if self._overdue > _MOST_OVERDUE else when
         timer = Timer(when, callback, args, self, context)
-        timer.serial, timer.delay = self._next_serial(), None
+        timer.serial, timer.delay, timer.began = self._next_serial(), None, now
+        self._chance = self._chance if self._set_at == now else None
+        self._set_in, self._set_at = self.turns, now
+        timer.chance = None if callback is END_OF_SLEEP else self._chance
         timer.sleeper = asyncio.current_task(self) if callback is END_OF_SLEEP else None
         timer.turn, self._read_in = self.turns if self._read_in == self.turns else None, None
         if when <= now and timer.turn is not None:
@@ -96,6 +118,9 @@ class Timers(asyncio.AbstractEventLoop):
         due: list[Timer] = []
         while timers and timers[0][0] <= now:
             due.append(heapq.heappop(timers)[2])
+        for timer in due:
+            if timer.chance and not timer.cancelled() and self._meets_a_newer(timer, due):
+                timer.chance.is_open = True
         if len(due) > 1 and self._director.version >= 4:
             due = [timer for timer in due if not timer.cancelled()]
             if any(timer.turn is None for timer in due):
@@ -103,6 +128,15 @@ class Timers(asyncio.AbstractEventLoop):
             if not all(timer.sleeper for timer in due):
                 self._put_off_some(due)
         return due
+
+    def _meets_a_newer(self, timer: Timer, due: list[Timer]) -> bool:
+        """Rounding may have put the newer one a hair later, so that it is not due yet."""
+        near = [*due, self.timers[0][2]] if self.next_deadline() < math.inf else due
+        return any(
+            each.began > timer.began and abs(each.when() - timer.when()) < BRINK / 2
+            for each in near
+            if not each.cancelled()
+        )
 
     def _shuffle_ties(self, due: list[Timer]) -> None:
         for first, timer in enumerate(due):
@@ -138,6 +172,10 @@ def _a_hair_after(seconds: float) -> float:
 
 def _describe_tie(pick: int) -> str:
     return f"of the timers that share a deadline, the next to go off overtakes {pick} older"
+
+
+def _describe_moment(_: int) -> str:
+    return "the loop takes a moment between setting two timers"
 
 
 def _describe_lateness(_: int) -> str:
