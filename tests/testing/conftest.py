@@ -6,6 +6,17 @@ import textwrap
 
 import pytest
 
+# Much of a short session's time would go on collecting garbage among the modules that it imports,
+# and on Hypothesis, which pytest-trio imports if it can.
+PYTEST = """
+import gc, sys
+gc.set_threshold(1_000_000)
+sys.modules["hypothesis"] = None
+import pytest
+pytest.main()
+gc.freeze()
+"""
+
 
 @pytest.fixture(autouse=True)
 def traces_go_to_tmp_path(tmp_path, monkeypatch):
@@ -21,16 +32,8 @@ def project(tmp_path, monkeypatch):
     def run(files, *arguments):
         for name, text in {"pytest.ini": "[pytest]\ntrio_mode = true", **files}.items():
             (tmp_path / name).write_text(textwrap.dedent(text))
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-v",
-            "--assert=plain",
-            *arguments,
-            "-p",
-            "millstream",
-        ]
+        options = "-v", "--assert=plain", *arguments, "-p", "millstream"
+        command = [sys.executable, "-c", PYTEST, *options]
         output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
         return re.findall(r"(?m)^\S+::(\w+)\S* ([A-Z]+)", output), output
 

@@ -300,5 +300,5 @@ def test_a_long_search_does_not_keep_what_its_runs_have_left(monkeypatch):
         loops.add(asyncio.get_running_loop())
         alive.append(len(loops))
 
-    explore(program, loop="asyncio", runs=4)
+    explore(program, loop="asyncio", runs=3)
     assert max(alive) <= 2

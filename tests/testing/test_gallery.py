@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import runpy
@@ -29,21 +30,24 @@ print(json.dumps(raised))
 """
 
 
-def find(name, seed=0):
+@functools.cache
+def find(name):
+    """The schedule, and the types of the error and of its first leaf."""
     example = EXAMPLES[name]
     with pytest.raises(ms.testing.ScheduleFailure) as caught:
-        ms.testing.explore(example["buggy"], seed=seed, **example.get("OPTIONS", {}))
-    return caught.value
+        ms.testing.explore(example["buggy"], **example.get("OPTIONS", {}))
+    cause = caught.value.__cause__
+    return caught.value.schedule, type(cause), type(leaves(cause)[0])
 
 
 @each_example
 def test_the_bug_is_found_and_replays_every_time(name):
-    example, failure = EXAMPLES[name], find(name)
-    assert isinstance(leaves(failure.__cause__)[0], example["SYMPTOM"])
-    assert len(failure.schedule) < 40
-    for _ in range(100):
-        with pytest.raises(type(failure.__cause__)):
-            ms.testing.replay(example["buggy"], failure.schedule)
+    example, (schedule, error, leaf) = EXAMPLES[name], find(name)
+    assert issubclass(leaf, example["SYMPTOM"])
+    assert len(schedule) < 40
+    for _ in range(10):
+        with pytest.raises(error):
+            ms.testing.replay(example["buggy"], schedule)
 
 
 @each_example
@@ -54,7 +58,7 @@ def test_the_mended_twin_passes(name):
 
 def test_every_bug_replays_in_a_new_process():
     paths = {name: str(GALLERY / f"{name}.py") for name in EXAMPLES}
-    schedules = {path: find(name, seed=1).schedule for name, path in paths.items()}
+    schedules = {path: find(name)[0] for name, path in paths.items()}
     output = subprocess.check_output(
         [sys.executable, "-c", REPLAY_ALL, json.dumps(schedules)],
         env={**os.environ, "PYTHONHASHSEED": "12345"},

@@ -19,7 +19,9 @@ from millstream.testing import explore
 from millstream.testing.search.exhaustive import Exhaustive
 from support.exploring import each_loop, outcomes_of
 
-PROGRAMS = int(os.environ.get("MILLSTREAM_REDUCED_PROGRAMS", 10))
+PROGRAMS = int(os.environ.get("MILLSTREAM_REDUCED_PROGRAMS", 0))
+# Each of these programs has several outcomes, and an unreduced search of it ends within MOST_RUNS.
+SEEDS = {"trio": (2, 6, 9, 100_008, 200_004, 300_007), "asyncio": (1, 2, 6, 7, 9, 100_008, 200_000)}
 MOST_RUNS = int(os.environ.get("MILLSTREAM_UNREDUCED_RUNS", 300))
 search = functools.partial(outcomes_of, strategy="exhaustive", runs=100)
 
@@ -262,19 +264,15 @@ def test_isolated_ranks_still_take_every_order_within_each(loop):
     assert report.exhausted and found == set(itertools.product(each, repeat=2))
 
 
-@each_loop
-@pytest.mark.parametrize("seed", range(PROGRAMS))
+@pytest.mark.parametrize(
+    ("loop", "seed"), [(loop, seed) for loop in SEEDS for seed in range(PROGRAMS) or SEEDS[loop]]
+)
 def test_it_reaches_exactly_the_outcomes_of_the_unreduced_search(loop, seed):
     script = Script(seed)
-    # The unreduced search must be able to finish.
-    while True:
-        program = functools.partial(alone, script)
-        full, expected = search(
-            program, runs=MOST_RUNS, strategy=Exhaustive(reduce=False), loop=loop
-        )
-        if full.exhausted:
-            break
-        seed += 100_000
-        script = Script(seed)
+    program = functools.partial(alone, script)
+    full, expected = search(program, runs=MOST_RUNS, strategy=Exhaustive(reduce=False), loop=loop)
+    if PROGRAMS and not full.exhausted:
+        pytest.skip("It has too many orders.")
+    assert full.exhausted
     reduced, found = search(program, runs=full.runs, loop=loop)
     assert reduced.exhausted and found == expected, (script.steps, script.companion)

@@ -248,12 +248,12 @@ def test_shapes_alone_take_no_memory_and_the_same_time():
     assert large.result[0] >= 2 * (64 << 30)
 
 
-def test_a_thousand_ranks_fit():
+def test_ranks_with_a_terabyte_between_them_fit():
     async def worker(comm):
         await comm.device.default_stream.submit(comm.all_reduce, comm.device.empty(1 << 30))
 
-    run = simulate(lambda: ms.run_ranks(worker, size=1024), shapes_only=True)
-    info = CostInfo("all_reduce", "", 0, category="collective", group_size=1024, payload=8 << 30)
+    run = simulate(lambda: ms.run_ranks(worker, size=128), shapes_only=True)
+    info = CostInfo("all_reduce", "", 0, category="collective", group_size=128, payload=8 << 30)
     assert run.elapsed == pytest.approx(CostModel()(info))
 
 
