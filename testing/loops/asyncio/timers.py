@@ -119,8 +119,9 @@ class Timers(asyncio.AbstractEventLoop):
         while timers and timers[0][0] <= now:
             due.append(heapq.heappop(timers)[2])
         for timer in due:
-            if timer.chance and not timer.cancelled() and self._meets_a_newer(timer, due):
-                timer.chance.is_open = True
+            if timer.chance:
+                self._open_chances(due)
+                break
         if len(due) > 1 and self._director.version >= 4:
             due = [timer for timer in due if not timer.cancelled()]
             if any(timer.turn is None for timer in due):
@@ -129,14 +130,15 @@ class Timers(asyncio.AbstractEventLoop):
                 self._put_off_some(due)
         return due
 
-    def _meets_a_newer(self, timer: Timer, due: list[Timer]) -> bool:
-        """Rounding may have put the newer one a hair later, so that it is not due yet."""
-        near = [*due, self.timers[0][2]] if self.next_deadline() < math.inf else due
-        return any(
-            each.began > timer.began and abs(each.when() - timer.when()) < BRINK / 2
-            for each in near
-            if not each.cancelled()
-        )
+    def _open_chances(self, due: list[Timer]) -> None:
+        """Those of the timeouts that meet a newer timer, which rounding may put a hair later."""
+        near = [timer for timer in due if not timer.cancelled()]
+        near += [self.timers[0][2]] if self.next_deadline() < math.inf else []
+        oldest = min((timer.began for timer in near), default=0)
+        newer = [timer for timer in near if timer.began > oldest]
+        for timer in near:
+            if timer.chance and any(_meets(each, timer) for each in newer):
+                timer.chance.is_open = True
 
     def _shuffle_ties(self, due: list[Timer]) -> None:
         for first, timer in enumerate(due):
@@ -164,6 +166,10 @@ class Timers(asyncio.AbstractEventLoop):
 
 def _ties(timer: Timer, other: Timer) -> bool:
     return timer.when() == other.when()
+
+
+def _meets(newer: Timer, older: Timer) -> bool:
+    return newer.began > older.began and abs(newer.when() - older.when()) < BRINK / 2
 
 
 def _a_hair_after(seconds: float) -> float:
