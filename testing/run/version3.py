@@ -110,6 +110,10 @@ def _binding(now: Any, name: str, *args: Any, built_in: bool, **options: Any) ->
     return now(name, *args, built_in=built_in and name not in ("setitem", "linalg.norm"), **options)
 
 
+def _is_complex(x: Buffer) -> bool:
+    return x.layout is not None and x.dtype.kind == "c"
+
+
 def _submit(now: Any, op: Viewing, *args: Any) -> Any:
     return now(ops.copy if op is ops.ascontiguousarray else op, *args)
 
@@ -131,6 +135,7 @@ old_ops: Takeover[bool] = Takeover(
     _then(Viewing, "submit_to", _submit),
     _then(Buffer, "__array_function__", _numpys),
     _then(Buffer, "real", lambda now, x: now(x) if x.layout else ops.real(x)),
+    _then(Buffer, "imag", lambda now, x: now(x) if _is_complex(x) else ops.imag(x)),
     *(
         _then(Buffer, name, lambda now, *args, **options: ops.conj(*args, **options))
         for name in ("conj", "conjugate")
