@@ -1,5 +1,6 @@
 """One run in which a policy chooses every step."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -15,7 +16,7 @@ from millstream.scheduler.backends.simulator.world import Fault, Move
 from millstream.scheduler.options import MAX_TASKS, Options
 from millstream.streams.engine.core import Node
 from millstream.streams.engine.engine import Engine
-from millstream.testing.loops.protocol import LAG, Delay, Turn
+from millstream.testing.loops.protocol import LAG, Chance, Delay, Turn
 from millstream.testing.report.story import Story
 from millstream.testing.run.audit import Audit, leak
 from millstream.testing.run.footprints import Footprints
@@ -31,7 +32,6 @@ from millstream.testing.steps import (
     CLOCK,
     LOOP,
     CallbackStep,
-    Chance,
     DelayStep,
     DeviceStep,
     Lineup,
@@ -111,11 +111,18 @@ class Trial(Stage):
 
     def run(self, program: Program, *, quiet: bool = True) -> "Trial":
         listening = self._audit.listening(quiet=quiet)
-        with self.surrounding(program), collecting_only_on_demand(), listening:
+        with self.surrounding(program), self._as_it_was(), collecting_only_on_demand(), listening:
             self.perform(program)
         if self.error is None:
             self.error = self._lost = self._audit.lost()
         return self
+
+    def _as_it_was(self) -> contextlib.AbstractContextManager[None]:
+        if self.version >= 4:
+            return contextlib.nullcontext()
+        from millstream.testing.run.version3 import old_ops  # It is slow to import.
+
+        return old_ops.by(True, self.loop.has_this_thread)
 
     @property
     def failed(self) -> bool:
