@@ -12,14 +12,14 @@ import attrs
 import numpy as np
 
 from millstream.kernels import ops
-from millstream.kernels.launch.dynamic_call import DynamicCall
+from millstream.kernels.launch import dynamic_call
 from millstream.kernels.ops import keys, rules
 from millstream.kernels.ops.builders import Routed, Viewing
 from millstream.kernels.ops.protocols import functions, ufuncs
 from millstream.kernels.plans import binding
 from millstream.memory.buffer import Buffer
 from millstream.memory.layout import layout_of
-from millstream.memory.pending import Outline
+from millstream.memory.outline import Outline
 from millstream.streams.copies import transfers
 from millstream.streams.engine.core import Node, Observer
 from millstream.streams.remote.jobs import Job
@@ -80,6 +80,11 @@ def _item(now: Any, x: Buffer, key: object) -> Buffer:
     return item
 
 
+def _set_item(now: Any, x: Buffer, key: object, values: object) -> None:
+    """Today's doesn't ask `Buffer.op` if the key is a buffer."""
+    (Buffer.assign if isinstance(key, Buffer) else now)(x, key, values)
+
+
 def _numpys(now: Any, x: Buffer, function: Any, types: Any, args: Any, options: Any) -> Any:
     """A diagonal was a task, and a conversion that changes nothing was none."""
     if function in (np.diag, np.diagonal) and len(args) == 1 and not options:
@@ -92,10 +97,10 @@ def _numpys(now: Any, x: Buffer, function: Any, types: Any, args: Any, options: 
     return now(x, function, types, args, options)
 
 
-def _foresee(now: Any, *args: Any) -> tuple[list[Outline], bool]:
+def _foresee(now: Any, *args: Any) -> tuple[tuple[Outline, ...], bool]:
     """A dynamic shape's number of axes was unknown, so a reduction of it was dynamic too."""
     outlines, several = now(*args)
-    return [Outline(each.dtype, contiguous=True) for each in outlines], several
+    return tuple(Outline(each.dtype, contiguous=True) for each in outlines), several
 
 
 def _assemble(now: Any, kernel: Any, context: Any, call: Any, choice: Any, *args: Any) -> Any:
@@ -120,8 +125,9 @@ def _submit(now: Any, op: Viewing, *args: Any) -> Any:
 
 old_ops: Takeover[bool] = Takeover(
     _then(Buffer, "op", _op),
+    _then(Buffer, "__setitem__", _set_item),
     _then(Routed, "__call__", _route),
-    _then(DynamicCall, "_foresee", _foresee),
+    _then(dynamic_call.DynamicCall, "_foresee", _foresee),
     _then(binding, "_assemble", _assemble),
     _then(binding, "Binding", _binding),
     # An outer product had an op of its own.
@@ -142,6 +148,6 @@ old_ops: Takeover[bool] = Takeover(
     ),
     # These were views wherever they could be, and every result was in C order.
     *(_then(Buffer, name, lambda now, x: x.reshape(-1)) for name in ("flatten", "ravel")),
-    _then(binding, "arranged", lambda now, kernel, operands, attributes, results: results),
+    *(_then(each, "arranged", lambda now, *args: args[-1]) for each in (binding, dynamic_call)),
     _then(transfers, "layout_like", lambda now, array: layout_of(array.shape, array.dtype)),
 )
