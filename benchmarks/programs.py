@@ -176,7 +176,7 @@ def relaxation(u):
 
 
 def plane(random):
-    points = np.linspace(-2, 0.5, 200) + 1j * np.linspace(-1.2, 1.2, 200)[:, None]
+    points = np.add.outer(1j * np.linspace(-1.2, 1.2, 200), np.linspace(-2, 0.5, 200)).ravel()
     return [points, np.zeros_like(points), np.zeros(points.shape, int)]
 
 

@@ -14,21 +14,31 @@ static Py_ssize_t ms_count_true(const char *mask, Py_ssize_t n, Py_ssize_t step)
     return count;
 }
 
-/* A bit for each of up to 64 elements of a mask. */
+/* A bit for each of eight elements of a mask that are side by side. */
+static inline uint64_t eight_bits(const char *mask) {
+    const uint64_t low = 0x7f7f7f7f7f7f7f7f, eight = load_eight(mask);
+    uint64_t tops = (((eight & low) + low) | eight) & ~low;
+    return tops * 0x0002040810204081 >> 56; /* The product gathers the top bits of the bytes. */
+}
+
+/* A bit for each of up to 64 elements. */
 static inline uint64_t bits_of(const char *mask, Py_ssize_t n, Py_ssize_t step) {
-    const uint64_t low = 0x7f7f7f7f7f7f7f7f;
     uint64_t bits = 0;
-    int i = 0;
-    for (; PY_LITTLE_ENDIAN && step == 1 && i + 8 <= n; i += 8) {
-        uint64_t eight = load_eight(mask + i), tops = (((eight & low) + low) | eight) & ~low;
-        bits |= tops * 0x0002040810204081 >> 56 << i; /* The product gathers the top bits. */
+    if (PY_LITTLE_ENDIAN && step == 1 && n == 64) {
+        for (int i = 56; i >= 0; i -= 8) bits = bits << 8 | eight_bits(mask + i);
+    } else {
+        for (int i = 0; i < n; i++) bits |= (uint64_t)(mask[i * step] != 0) << i;
     }
-    for (; i < n; i++) bits |= (uint64_t)(mask[i * step] != 0) << i;
     return bits;
 }
 
+static inline int has_sixteen_in_a_row(uint64_t bits) {
+    for (int shift = 1; shift < 16; shift *= 2) bits &= bits >> shift;
+    return bits != 0;
+}
+
 /* Between the rows of `x` that the mask holds for, and the first `count` of the list. It goes by
-   the bits that are set, since a branch for each element would be mispredicted. */
+   the bits that are set, or by their runs, since a branch for each would be mispredicted. */
 static inline void move_masked(char *const *args, Py_ssize_t n, Py_ssize_t count,
                                const Py_ssize_t *strides, size_t size, int assigns) {
     Py_ssize_t x_step = strides[0], list_step = strides[2];
@@ -36,14 +46,17 @@ static inline void move_masked(char *const *args, Py_ssize_t n, Py_ssize_t count
     char *item = args[2];
     for (Py_ssize_t i = 0; i < n && count; i += 64) {
         uint64_t bits = bits_of(args[1] + i * strides[1], n - i < 64 ? n - i : 64, strides[1]);
-        char *first = args[0] + i * x_step;
-        if (!~bits && is_packed && count >= 64) {
-            memcpy(assigns ? first : item, assigns ? item : first, 64 * size);
-            item += 64 * size, count -= 64;
-            continue;
+        int by_runs = is_packed && count >= 64 && has_sixteen_in_a_row(bits);
+        while (by_runs && bits) {
+            int start = ms_lowest_bit(bits);
+            bits += (uint64_t)1 << start; /* The carry clears the run, and sets the bit after it. */
+            int length = (bits ? ms_lowest_bit(bits) : 64) - start;
+            char *row = args[0] + (i + start) * size;
+            memcpy(assigns ? row : item, assigns ? item : row, length * size);
+            bits &= bits - 1, item += length * size, count -= length;
         }
         for (; bits && count; bits &= bits - 1, item += list_step, count--) {
-            char *row = first + ms_lowest_bit(bits) * x_step;
+            char *row = args[0] + (i + ms_lowest_bit(bits)) * x_step;
             memcpy(assigns ? row : item, assigns ? item : row, size);
         }
     }
