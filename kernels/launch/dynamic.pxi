@@ -80,6 +80,8 @@ cpdef start_dynamic(
         request.submit_prerequisites(node, ())
         node.inputs = tuple(request.intake.inputs)
     stream.push(node, site, (), outcome)
+    if request is None and outcome is None:
+        let_catch_up(stream.context.engine, stream.lane)
     return outs if call.several else outs[0] if outs else None
 
 

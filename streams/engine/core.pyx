@@ -56,7 +56,7 @@ cdef extern from *:
     void PyObject_GC_Track(void *value)
     void PyObject_GC_UnTrack(void *value)
 
-cdef object PENDING = STILL_PENDING, HOLD = Kind.HOLD
+cdef object PENDING = STILL_PENDING, HOLD = Kind.HOLD, KERNEL = Kind.KERNEL
 cdef object SPOT = Placement.SPOT, LOOP = Placement.LOOP, WORKER = Placement.WORKER
 cdef bint HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 cdef tuple STATES = (None, *State)

@@ -23,7 +23,7 @@ cdef extern from * nogil:
 cdef long long QUICK_NS = 100_000  # The longest that either thread polls.
 cdef long long SUBMIT_NS = 10_000  # From a submit to the wait that follows it, at most.
 cdef int QUICK_STREAK = 8  # So many waits in a row must have been quick.
-cdef int LEAST_SMALL = 16, MOST_VAIN_OFFERS = 4  # See `let_catch_up`.
+cdef int LEAST_SMALL = 16, LEAST_DYNAMIC = 64, MOST_VAIN_OFFERS = 4  # See `let_catch_up`.
 
 
 cdef inline bint is_in_quick_streak(Scheduler engine) noexcept:
@@ -70,20 +70,22 @@ cdef void park(Scheduler engine, PyThread_type_lock bell) noexcept:
 
 
 cdef void let_catch_up(Scheduler engine, Lane lane) noexcept:
-    """On the loop, after it has queued a kernel that it would have run at once on an idle device.
+    """On the loop, after it has queued a built-in op that is small, or of dynamic shape.
 
     A loop that submits without pause leaves a worker the GIL only every few milliseconds. One
     large op would so have all the small ones after it queued too, at several times the cost.
+    Those of dynamic shape are always queued, and a long queue of them costs garbage collections.
     """
     engine.queued_small += 1
     if engine.queued_small < LEAST_SMALL << engine.vain_offers:
         return
     engine.queued_small = 0
     lock()
-    cdef bint may_end_soon = lane.oldest is not None and (
-        lane.oldest.placement is not WORKER and lane.oldest.blocker is None
-    )
     cdef long long unfinished = engine.unfinished_count
+    cdef bint may_end_soon = lane.oldest is not None and lane.oldest.blocker is None and (
+        lane.oldest.placement is not WORKER
+        or (lane.oldest.kind is KERNEL and unfinished >= LEAST_DYNAMIC)
+    )
     unlock()
     if may_end_soon and engine.executor.has_threads and not (engine.observers or inside()):
         poll_for_worker(engine)
