@@ -21,15 +21,6 @@ def k_means(points, k=8, rounds=5):
     return centres
 
 
-def mandelbrot(points, rounds=40):
-    z, counts = np.zeros_like(points), np.zeros_like(points, int)
-    for count in range(rounds):
-        near = abs(z) < 2
-        counts[near] = count
-        z[near] = z[near] ** 2 + points[near]
-    return counts
-
-
 async def rows():
     async with ms.open_device() as device:
         x = device.zeros((4, 4), "float32")
@@ -48,15 +39,11 @@ async def rows():
             yield await cost(work, *pair, baseline_name=f"of `ops.{name}`", per=CALLS)
 
         cloud = np.random.default_rng(0).normal(size=(10_000, 8))
-        plane = np.linspace(-2, 1, 250) + 1j * np.linspace(-1, 1, 250)[:, None]
-        for name, function, points in [
-            ("an unchanged k-means on 10,000 points", k_means, cloud),
-            ("a Mandelbrot set of 250x250 by masks", mandelbrot, plane),
-        ]:
-            buffer = device.default_stream.upload(points)
-            for form, run in [("eagerly", function), ("as a graph", ms.graph(function))]:
-                pair = partial(_awaited, run, buffer), partial(function, points)
-                yield await cost(f"{name}, {form}", *pair, baseline_name="on arrays")
+        buffer = device.default_stream.upload(cloud)
+        for form, run in [("eagerly", k_means), ("as a graph", ms.graph(k_means))]:
+            pair = partial(_awaited, run, buffer), partial(k_means, cloud)
+            work = f"an unchanged k-means on 10,000 points, {form}"
+            yield await cost(work, *pair, baseline_name="on arrays")
 
 
 def _awaited(run, buffer):
