@@ -31,9 +31,8 @@ from millstream.streams.task import Task
 Function = TypeVar("Function", bound=Callable[..., Any])
 DTypes = DTypeLike | Iterable[DTypeLike | tuple[DTypeLike, ...]]
 
-_NATIVE_FIELDS = (
-    *("arguments", "arity", "bounded", "may_alias", "plain", "pure", "scalars", "token", "view"),
-)
+_NATIVE_FLAGS = ("bounded", "may_alias", "plain", "pure", "scalars")
+_NATIVE_FIELDS = ("arguments", "arity", "token", "view", *_NATIVE_FLAGS)
 
 
 class Kernel(Definition, Launchable, metaclass=Public):

@@ -27,7 +27,7 @@ cdef class Returns:
         cdef Lease lease = self.latest
         while lease is not None and spared < MOST_SPARED and 0 < lease.most <= spared_size:
             if lease.most > MOST_ROOM and lease.storage.is_idle():
-                break  # It has been passed over already, and would only raise the peak.
+                break  # A large one is spared only while a task uses it, lest it raise the peak.
             later, lease, spared = lease, lease.earlier, spared + 1
         if lease is not None:
             self.remove(lease, later)

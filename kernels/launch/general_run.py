@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from millstream.base.errors import DTypeError, ShapeError, UsageError
 from millstream.base.sites import Site
+from millstream.kernels.definition import Definition
 from millstream.kernels.launch.call import pack
 from millstream.kernels.launch.core import Binding
 from millstream.kernels.plans.binding import check_out
+from millstream.kernels.plans.context import KernelContext
 from millstream.memory.allocator import Array
 from millstream.memory.core import Aliases, DynamicOutput, Lending, Placed, watch
 from millstream.memory.layout import Layout, dense, layout_like, layout_of, memory_order
@@ -19,10 +21,20 @@ from millstream.memory.subclasses import check_plain
 from millstream.streams.engine.core import Node
 from millstream.tracing.record.records import Label
 
-if TYPE_CHECKING:
-    from millstream.kernels.launch.dynamic_call import DynamicCall
-
 _CLEAN = Label("atomic_clean", "kernel")
+
+
+class Call(Protocol):
+    """A `DynamicCall`."""
+
+    kernel: Definition
+    context: KernelContext
+    written: tuple[int, ...]
+    writes_out: bool
+
+    def in_order(
+        self, operands: Sequence[Any], results: tuple[Layout, ...]
+    ) -> tuple[Layout, ...]: ...
 
 
 class GeneralRun:
@@ -30,7 +42,7 @@ class GeneralRun:
 
     def __init__(
         self,
-        call: "DynamicCall",
+        call: Call,
         binding: Binding,
         outputs: Sequence[DynamicOutput],
         watches: Sequence[Aliases | None],
