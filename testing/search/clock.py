@@ -51,6 +51,8 @@ class Clock:
         if delay.at_most < math.inf:
             # A timeout around a pause may have lost time to a stall already.
             lost = self.stalls.seconds if delay.kind == "pause" else 0
+            if delay.kind == "pause":
+                self.stalls.note_bound()
             self._limits[delay] = step.began + max(delay.at_most - lost, 0)
         return step
 

@@ -344,6 +344,74 @@ def test_the_default_strategy_finds_those_too_and_they_replay(body, outcome, tol
         replay(program, failure.schedule)
 
 
+def test_a_short_timeout_may_land_though_a_long_timer_is_due_before_it():
+    async def program(bound=None):
+        asyncio.get_running_loop().call_later(1, int)
+        if bound:
+            await pause(at_most=0)
+        await asyncio.sleep(0.98)
+        return await checkpoints_passed(0.03, nothing, 1) == "all"
+
+    assert every_outcome(program, loop="asyncio") == {True, False}
+    assert every_outcome(functools.partial(program, True), loop="asyncio") == {True}
+
+
+def test_a_timeout_and_a_timer_of_one_turn_may_go_off_in_different_rounds():
+    async def program():
+        log = []
+        try:
+            async with asyncio.timeout(1):
+                asyncio.get_running_loop().call_later(1, log.append, "callback")
+                await asyncio.Event().wait()
+        except TimeoutError:
+            log.append("timeout")
+        await asyncio.sleep(0.5)
+        return " ".join(log)
+
+    assert every_outcome(program, loop="asyncio") == {"callback timeout", "timeout callback"}
+
+
+def test_delays_may_beat_a_timer_of_their_sum_that_was_set_later_in_the_same_turn():
+    async def program():
+        loop, log = asyncio.get_running_loop(), []
+        loop.call_later(1, loop.call_later, 1, log.append, "sum")
+        loop.call_later(2, log.append, "timer")
+        await asyncio.sleep(3)
+        return log[0]
+
+    assert every_outcome(program, loop="asyncio") == {"sum", "timer"}
+
+
+def test_a_sleep_may_end_between_two_timeouts_of_one_length():
+    async def timed(name, log, *waits):
+        try:
+            async with asyncio.timeout(1):
+                for wait in waits:
+                    await wait()
+            log.append(f"{name} ends")
+        except TimeoutError:
+            log.append(f"{name} times out")
+
+    async def program():
+        log, nap = [], functools.partial(asyncio.sleep, 0.5)
+        await asyncio.gather(timed("a", log, asyncio.Event().wait), timed("b", log, pause, nap))
+        return ", ".join(log)
+
+    assert "a times out, b ends" in every_outcome(program, loop="asyncio")
+
+
+def test_the_last_timeouts_may_go_off_while_a_thread_still_sleeps():
+    async def wait(seconds):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.Event().wait(), seconds)
+        return "timed out"
+
+    async def program():
+        return tuple(await asyncio.gather(wait(0.1), wait(0.2), asyncio.to_thread(time.sleep, 0.3)))
+
+    assert every_outcome(program, loop="asyncio") == {("timed out", "timed out", None)}
+
+
 @each_loop
 def test_no_sleep_seems_to_end_early(loop):
     async def program():

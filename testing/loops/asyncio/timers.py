@@ -23,6 +23,7 @@ Ts = TypeVarTuple("Ts")
 END_OF_SLEEP = vars(asyncio.futures)["_set_result_unless_cancelled"]
 _MOST_OVERDUE = 100
 _MOST_OPTIONS = 16
+_MOMENT = 1.5 * BRINK  # A wait may end so that a newer timer is due a `BRINK` after an older.
 # These read the clock only to see whether a deadline that they were given has passed.
 _CHECKS = frozenset({"Timeout.reschedule", "CancelScope._timeout"})
 
@@ -50,23 +51,24 @@ class Timers(asyncio.AbstractEventLoop):
         self.timers: list[tuple[float, int, Timer]] = []  # A heap.
         self._overdue = 0  # How many timers in a row have been set for a time already reached.
         self._read_in: int | None = None  # The turn of a reading that no timer has used.
-        self._set_in, self._set_at = math.inf, 0.0  # The turn and the time of the latest timer.
+        self._set_at = 0.0  # When the latest timer was set.
+        self._may_take_a_moment = False  # Once after each timer.
         self._chance: Chance | None = None  # The latest to take a moment, if it was at that time.
 
     def time(self) -> float:
         caller = sys._getframe().f_back
         if caller is None or caller.f_code.co_qualname not in _CHECKS:
             self._read_in = self.turns
-            if self._set_in < self.turns and self._set_at == self._director.seconds:
+            if self._may_take_a_moment and self._set_at == self._director.seconds:
                 self._perhaps_take_a_moment()
         return self._director.seconds
 
     def _perhaps_take_a_moment(self) -> None:
-        """The clock is read, as for a timeout, and has not moved since another turn set a timer."""
+        """The clock is read, as for a timeout, and has not moved since a timer was set."""
         if asyncio._get_running_loop() is self:
-            self._set_in, self._chance = math.inf, Chance(is_open=False)
+            self._may_take_a_moment, self._chance = False, Chance(is_open=False)
             if self._director.choose(2, _describe_moment, chance=self._chance):
-                self._director.block_until(self._set_at + BRINK)
+                self._director.block_until(self._set_at + _MOMENT)
 
     def call_later(
         self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: object = None
@@ -87,7 +89,7 @@ class Timers(asyncio.AbstractEventLoop):
         timer = Timer(when, callback, args, self, context)
         timer.serial, timer.delay, timer.began = self._next_serial(), None, now
         self._chance = self._chance if self._set_at == now else None
-        self._set_in, self._set_at = self.turns, now
+        self._may_take_a_moment, self._set_at = True, now
         timer.chance = None if callback is END_OF_SLEEP else self._chance
         timer.sleeper = asyncio.current_task(self) if callback is END_OF_SLEEP else None
         timer.turn, self._read_in = self.turns if self._read_in == self.turns else None, None
@@ -104,10 +106,13 @@ class Timers(asyncio.AbstractEventLoop):
         handle.sleeper = handle.delay = None
 
     def next_deadline(self) -> float:
+        self._drop_cancelled()
+        return self.timers[0][0] if self.timers else math.inf
+
+    def _drop_cancelled(self) -> None:
         timers = self.timers
         while timers and timers[0][2].cancelled():
             heapq.heappop(timers)
-        return timers[0][0] if timers else math.inf
 
     def timeouts(self) -> list[float]:
         return [due for due, _, each in self.timers if not (each.sleeper or each.cancelled())]
@@ -131,9 +136,10 @@ class Timers(asyncio.AbstractEventLoop):
         return due
 
     def _open_chances(self, due: list[Timer]) -> None:
-        """Those of the timeouts that meet a newer timer, which rounding may put a hair later."""
+        """Those of the timeouts that meet a newer timer, which may be due a moment later."""
+        self._drop_cancelled()
         near = [timer for timer in due if not timer.cancelled()]
-        near += [self.timers[0][2]] if self.next_deadline() < math.inf else []
+        near += [timer for _, _, timer in self.timers[:1]]
         oldest = min((timer.began for timer in near), default=0)
         newer = [timer for timer in near if timer.began > oldest]
         for timer in near:
@@ -152,7 +158,7 @@ class Timers(asyncio.AbstractEventLoop):
         for at in range(1, len(due)):
             before, timer = due[at - 1], due[at]
             if (
-                0 <= (before.turn or -1) < (timer.turn or -1)
+                0 <= (before.turn or -1) <= (timer.turn or -1)
                 and not (before.sleeper and timer.sleeper)
                 and all(each.turn is not None for each in due[at:])
                 and self._director.choose(2, _describe_lateness, rare=True)
@@ -169,7 +175,8 @@ def _ties(timer: Timer, other: Timer) -> bool:
 
 
 def _meets(newer: Timer, older: Timer) -> bool:
-    return newer.began > older.began and abs(newer.when() - older.when()) < BRINK / 2
+    """Whether it would overtake the older one, had that been set a moment later."""
+    return newer.began > older.began and -BRINK / 2 < newer.when() - older.when() < 1.25 * BRINK
 
 
 def _a_hair_after(seconds: float) -> float:
