@@ -7,12 +7,12 @@ import millstream as ms
 
 
 async def test_the_pipeline_stores_every_item_and_holds_only_those_in_flight(monkeypatch):
-    monkeypatch.setattr(pipeline, "IN_FLIGHT", 32)
+    monkeypatch.setattr(pipeline, "IN_FLIGHT", 8)
     store, objects = pipeline.Store(), {}
 
     def numbers():
         for number in range(1500):
-            assert number - store.items <= 32
+            assert number - store.items <= 8
             if number in (300, 1499):
                 gc.collect()
                 objects[number] = len(gc.get_objects())
