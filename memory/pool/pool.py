@@ -38,6 +38,7 @@ _Waits: TypeAlias = list[tuple[Sequence[User], Callable[[], None] | None]] | Non
 _SEGMENT = 2 << 20  # The least that is asked of the system.
 _SPARE = 64 << 20  # Cache that may be kept beyond twice the peak.
 _MOST_BINS = 256
+_FEW_WITHHELD = 32
 _LIMIT_PER_ROOMY = 256 << 20  # 256 times the largest block that has room to spare.
 _BYTE = np.dtype("uint8")
 _size = operator.attrgetter("size")
@@ -76,6 +77,7 @@ class Pool:
         self._bins: dict[tuple[Hashable, int], list[Block]] = {}
         self._parked = Parked()
         self._withheld: list[Block] = []
+        self._most_withheld = _FEW_WITHHELD  # With more, they are looked at again.
         self._free = FreeList()
         self._in_use = self._reserved = self._peak = 0
         self._refusal: MemoryError | None = None  # The system's, of the latest segment asked for.
@@ -324,6 +326,7 @@ class Pool:
         withheld, self._withheld = self._withheld, []
         for block in withheld:
             self._bin(block, block.users)
+        self._most_withheld = _FEW_WITHHELD + 2 * len(self._withheld)
         bins, self._bins = self._bins, {}
         for blocks in (*bins.values(), self._parked.take_stirred()):
             for block in blocks:
@@ -333,7 +336,8 @@ class Pool:
     def _find(self, size: int, waits: _Waits) -> Block | None:
         # A segment that can only go back whole is spared much smaller buffers, which would pin it.
         most = None if self.allocator.can_discard else max(_SEGMENT, 2 * size)
-        if len(self._bins) <= _MOST_BINS and (block := self._free.take(size, most)):
+        is_tidy = len(self._bins) <= _MOST_BINS and len(self._withheld) <= self._most_withheld
+        if is_tidy and (block := self._free.take(size, most)):
             return block
         self._merge_bins()
         if block := self._free.take(size, most) or self._grow(size) or self._free.take(size, None):

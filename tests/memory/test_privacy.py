@@ -145,3 +145,13 @@ async def test_the_padding_of_a_structured_dtype_is_clean(make):
         await serve_others(device)
         async with MAKERS[make](device, x).borrow() as array:
             assert not array.view("u1").any()
+
+
+async def test_blocks_that_were_withheld_for_a_moment_do_not_pile_up():
+    kept = []
+    async with ms.open_device() as device:
+        for _ in range(300):
+            await device.default_stream.submit(kept.append, device.zeros(1))
+            device.statistics()  # The pool takes the block back while its array is still kept.
+            kept.clear()
+        assert len(device.context.pool._withheld) < 50
