@@ -183,6 +183,9 @@ class DynamicLaunch:
     def let_go(self) -> None:
         """Of its memory and its plan, as a task does when it ends."""
 
+def places_of(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Each buffer's place, and each number as it is."""
+
 def start_dynamic(
     call: BaseDynamicCall,
     binding: Binding | None,

@@ -85,7 +85,7 @@ cpdef start_dynamic(
     return outs if call.several else outs[0] if outs else None
 
 
-cdef tuple places_of(tuple operands):
+cpdef tuple places_of(tuple operands):
     return tuple([View.place(<View>each) if is_view(each) else each for each in operands])
 
 

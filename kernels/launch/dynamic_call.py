@@ -7,14 +7,13 @@ import numpy as np
 
 from millstream.kernels.axis_order import arranged
 from millstream.kernels.launch.call import KernelCall
-from millstream.kernels.launch.core import BaseDynamicCall, Binding
+from millstream.kernels.launch.core import BaseDynamicCall, Binding, places_of
 from millstream.kernels.launch.general_run import GeneralRun
 from millstream.kernels.launch.outlines import outlines
 from millstream.kernels.plans.binding import obtain
 from millstream.kernels.plans.cache import PlanCache
 from millstream.kernels.plans.context import context_of
 from millstream.kernels.signature import Form, Signature, attributes_key, keep_attributes, spec_of
-from millstream.memory.buffer import Buffer
 from millstream.memory.core import Aliases, DynamicOutput, Pending, Placed
 from millstream.memory.layout import Layout, layout_of
 from millstream.memory.outline import Outline
@@ -47,8 +46,8 @@ class DynamicCall(BaseDynamicCall):
         """Raise all that can be told at submit. The binding is None if it has to be made later."""
         call, kernel, binding = cls(request, plans, aliased), request.kernel, None
         kernel.check_call(len(request.operands), request.attributes)
-        operands = _places_of(request.operands)
-        outs = None if request.outs is None else _places_of(request.outs)
+        operands = places_of(tuple(request.operands))
+        outs = None if request.outs is None else places_of(request.outs)
         unknown = any(type(each) is Pending for each in (*operands, *(outs or ())))
         if not (unknown or any(type(operands[at]) is Placed for at in call._value_positions)):
             binding, call.binds_at_submit = call.bind(operands, outs), True
@@ -96,7 +95,7 @@ class DynamicCall(BaseDynamicCall):
         return arranged(self.kernel, [*map(_form, operands)], self._attributes, results)
 
     def _foresee(
-        self, request: KernelCall, operands: list[Any], binding: Binding | None
+        self, request: KernelCall, operands: Sequence[Any], binding: Binding | None
     ) -> tuple[tuple[Outline, ...], bool]:
         """The outlines, and whether the outputs are a tuple."""
         kernel = self.kernel
@@ -112,7 +111,7 @@ class DynamicCall(BaseDynamicCall):
             for each in self.in_order(operands, binding.outputs)
         ), binding.several
 
-    def _declared(self, operands: list[Any]) -> tuple[int, bool]:
+    def _declared(self, operands: Sequence[Any]) -> tuple[int, bool]:
         declared = self.kernel.outputs
         if callable(declared):
             specs = [None if type(each) is Pending else spec_of(_form(each)) for each in operands]
@@ -123,10 +122,6 @@ class DynamicCall(BaseDynamicCall):
         if type(operand) is not Placed:
             return operand
         return np.array(self.context.allocator.to_host(operand.array))[()]
-
-
-def _places_of(operands: Sequence[object]) -> list[Any]:
-    return [each.place() if isinstance(each, Buffer) else each for each in operands]
 
 
 def _form(operand: object) -> Form:

@@ -41,12 +41,13 @@ static inline void choose_each(char *const *args, Py_ssize_t n, const Py_ssize_t
     Py_ssize_t condition_step = strides[0], steps[2] = {strides[2], strides[1]}, to_step = strides[3];
     for (Py_ssize_t i = 0; i < n;) {
         Py_ssize_t stop = i + 8 < n ? i + 8 : n;
-        uint64_t eight = condition_step == 1 && i + 8 <= n ? load_eight(condition + i) : 2;
-        if (eight == 0 || eight == EIGHT_TRUE) {
-            const char *from = choices[eight & 1] + i * steps[eight & 1];
-            Py_ssize_t from_step = steps[eight & 1];
-            for (int j = from == to + i * to_step && from_step == to_step ? 8 : 0; j < 8; j++) {
-                memmove(to + (i + j) * to_step, from + j * from_step, size);
+        int has_eight = condition_step == 1 && i + 8 <= n;
+        uint64_t eight = has_eight ? load_eight(condition + i) : 0;
+        if (has_eight && (eight == 0 || eight == EIGHT_TRUE)) {
+            Py_ssize_t from_step = steps[eight != 0];
+            const char *from = choices[eight != 0] + i * from_step;
+            if (from != to + i * to_step || from_step != to_step) {
+                for (int j = 0; j < 8; j++) memmove(to + (i + j) * to_step, from + j * from_step, size);
             }
             i = stop;
         }

@@ -49,10 +49,10 @@ class Clock:
         step = self.delays[delay] = DelayStep(delay, self._stage.seconds)
         self.waits += delay.kind != "thread"
         if delay.at_most < math.inf:
-            # A timeout around a pause may have lost time to a stall already.
-            lost = self.stalls.seconds if delay.kind == "pause" else 0
+            lost = 0.0
             if delay.kind == "pause":
                 self.stalls.note_bound()
+                lost = self.stalls.seconds  # A timeout around it may have lost that already.
             self._limits[delay] = step.began + max(delay.at_most - lost, 0)
         return step
 
