@@ -1,6 +1,7 @@
 """Questions for a page that is open in a tab. `page` in a script is the viewer's own object."""
 
 MIDDLE_OF = """name => {
+    page.draw();
     const task = page.model.search(name).next(0);
     const time = (page.model.start[task] + page.model.end[task]) / 2;
     return [page.view.x(time), page.canvas.getBoundingClientRect().top + page.painter.middle(task)];
@@ -57,3 +58,20 @@ def rows(tab, panel):
 def reload(tab):
     tab.reload()
     tab.wait_for_selector("body[data-ready]")
+
+
+def band_point(tab, name):
+    """Where on the screen the middle of a step's or a span's band is."""
+    script = """name => {
+        page.draw();
+        const { row, start, end } = page.model.bands.find(band => band.name === name);
+        const y = Math.floor(row.top + row.height / 2) - page.view.scroll;
+        return [page.view.x((start + end) / 2), page.canvas.getBoundingClientRect().top + y];
+    }"""
+    return tab.evaluate(script, name)
+
+
+def is_on_screen(tab, point):
+    """Whether a point is at a height where the drawing shows, below its axis."""
+    box = tab.locator("#lanes").bounding_box()
+    return box["y"] + 26 < point[1] < box["y"] + box["height"]

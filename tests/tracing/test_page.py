@@ -159,6 +159,20 @@ def test_a_failure_and_the_tasks_that_it_spoilt_link_to_each_other(show):
         assert selected(tab) == name
 
 
+@pytest.mark.parametrize("error", ["x" * 3000, "a line\n" * 100], ids=["wide", "tall"])
+def test_a_long_error_leaves_the_wait_and_the_line_in_sight(show, error):
+    script = Script()
+    upload = script.task(script.stream("copy"), "upload", 0, 10)
+    more = {"after": [(upload, "data")], "state": "failed", "error": f"ValueError: {error}"}
+    script.task(script.stream("main"), "broken", 10, 20, **more)
+    tab = show(script.trace, size=(1280, 720))
+    tab.evaluate("page.lanes.style.height = '100vh'")  # As with many streams.
+    tab.locator("#findings a").first.click()
+    for term in ("error", "waited", "source", "after"):
+        box = tab.locator(f"#details dt:text-is('{term}')").bounding_box()
+        assert box["y"] + box["height"] <= 720
+
+
 def test_the_unfinished_count_lists_those_tasks(show):
     tab = show(eventful())
     tab.locator("#figures").get_by_role("link", name="2 unfinished").click()

@@ -4,7 +4,16 @@ from urllib.parse import quote
 
 import pytest
 
-from support.pages import MIDDLE_OF, drag_on_axis, picture, reload, rows, selected, window
+from support.pages import (
+    MIDDLE_OF,
+    drag_on_axis,
+    is_on_screen,
+    picture,
+    reload,
+    rows,
+    selected,
+    window,
+)
 from support.traces import Script, eventful
 
 
@@ -41,6 +50,22 @@ def test_a_view_of_everything_is_kept_though_its_task_is_too_small_to_see(show):
     tab.keyboard.press("0")
     reload(tab)
     assert (selected(tab), window(tab)) == ("tiny", [0, 100_000_000])
+
+
+def test_an_address_from_a_taller_window_shows_its_selection(show):
+    script = Script()
+    for number in range(20):
+        script.task(script.stream(f"stream {number}"), f"task {number}", 0, 10)
+    tab = show(script.trace, size=(1200, 1200))
+    tab.mouse.click(*tab.evaluate(MIDDLE_OF, "task 19"))
+    tab.set_viewport_size({"width": 1200, "height": 600})
+    reload(tab)
+    assert is_on_screen(tab, tab.evaluate(MIDDLE_OF, "task 19"))
+
+    # In the same window, a selection that was scrolled away from stays away.
+    tab.evaluate("page.act(() => page.lanes.scrollTop = 0)")
+    reload(tab)
+    assert tab.evaluate("page.lanes.scrollTop") == 0
 
 
 def test_the_wheel_and_a_folded_device_reach_the_address(show):

@@ -14,7 +14,8 @@ from support.pages import (
     selected,
     window,
 )
-from support.traces import Script, eventful, kernel, write_events
+from support.traces import Script, eventful, kernel, launched, write_events
+from support.traces import profile as profile_of
 
 # From the top of the drawing, in a trace whose first device has steps and spans.
 STEPS_Y, SPANS_Y = 58, 78
@@ -153,6 +154,20 @@ def test_a_range_sums_the_parts_of_tasks_that_are_in_it(show):
     assert work == [("gradient", "40.0 µs"), ("all_reduce", "20.0 µs"), ("matmul", "10.0 µs")]
 
 
+@pytest.mark.parametrize(
+    "scope, starts",
+    [("band=2", [0.2]), ("range=120000,310000", [0.1, 0.2, 0.3])],
+)
+def test_a_row_of_kernels_lists_the_tasks_that_it_counted(show, scope, starts):
+    tab = show(training())
+    tab.goto(f"{tab.url}#{scope}&tab=kernels")
+    reload(tab)
+    assert {row[0]: row[1] for row in rows(tab, "kernels")}["matmul"] == str(len(starts))
+    tab.locator("#kernels").get_by_role("link", name="matmul").click()
+    reload(tab)
+    assert [row[2] for row in rows(tab, "found")] == [f"{start:.4f} ms" for start in starts]
+
+
 def test_a_kernel_tells_who_launched_it(show, profile):
     tab = show(profile)
     tab.mouse.click(*tab.evaluate(MIDDLE_OF, "name:gemm"))
@@ -205,6 +220,37 @@ def test_the_critical_path_is_walked_from_its_end(show, by):
     assert selected(tab) == path[1]
 
 
+def test_walking_the_critical_path_shows_each_task_whole(show):
+    script = Script()
+    main = script.stream("main")
+    script.task(main, "long", 0, 252_000)
+    script.task(main, "brief", 252_000, 252_025)
+    tab = show(script.trace)
+    tab.keyboard.press("p")
+    assert window(tab)[0] > 250_000_000
+    tab.keyboard.press("p")
+    start, end = window(tab)
+    assert (selected(tab), start) == ("long", 0) and end >= 252_000_000
+
+
+def test_previous_stays_under_the_pointer(show, tmp_path):
+    events = [
+        launched("first", 0, 10, 100),
+        launched("a name that takes several lines " * 5, 2, 110, 500),
+        launched("after an inferred wait", 4, 612, 200, stream=8),
+        launched("last", 6, 812, 100, stream=8),
+    ]
+    tab = show(profile_of(tmp_path, *events), size=(700, 720))
+    tab.keyboard.press("p")
+    box = tab.get_by_role("link", name="previous").bounding_box()
+    tags = 0
+    for _ in events[1:]:
+        assert tab.get_by_role("link", name="previous").bounding_box() == box
+        tags += tab.locator("#details .tag").count()
+        tab.mouse.click(box["x"] + 5, box["y"] + 5)
+    assert (selected(tab), tags) == ("first", 1)
+
+
 def test_matches_are_listed_and_stepped_through_by_duration(show, tmp_path):
     lengths = [(number * 37) % 250 + 100 for number in range(250)]
     events = [kernel("k", 400 * number, length) for number, length in enumerate(lengths)]
@@ -228,6 +274,14 @@ def test_search_knows_categories_ranks_streams_and_whole_numbers(show):
     assert counts(show(training()), expected) == expected
     expected = {"rank 1": 3, "rank 1 collective": 1, "rank 10": 0, "unfinished": 2}
     assert counts(show(eventful()), expected) == expected
+
+
+@pytest.mark.parametrize("query", ["all-reduce", "allreduce", "All_Reduce", "communication"])
+def test_search_finds_a_collective_however_it_is_spelt(show, profile, query):
+    for trace, found in [(training(), "12 found"), (profile, "ncclAllReduce")]:
+        tab = show(trace)
+        tab.fill("#search", query)
+        assert found in tab.text_content("#found")
 
 
 def test_a_prediction_says_that_it_is_one(show):

@@ -13,7 +13,7 @@ from millstream.tracing.text import printable
 # They run as one script, in this order.
 _SCRIPTS = (
     *("format", "widgets"),  # Text and elements.
-    *("model", "search", "measure", "view"),  # The trace, and what is shown of it.
+    *("model", "search", "measure", "pile", "view"),  # The trace, and what is shown of it.
     *("brush", "overlays", "painter"),  # The canvas.
     *("header", "details", "tabs"),  # The panels.
     *("address", "input", "main"),

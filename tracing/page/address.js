@@ -19,6 +19,16 @@ function parseStretch(text) {
 const formatStretch = (from, to) => `${Math.round(from)},${Math.round(to)}`;
 const oneOf = (options, text) => (Object.hasOwn(options, text) ? text : Object.keys(options)[0]);
 
+/** A key that lists the numbers of the parts that are not as they first were: `open`, or not. */
+const foldingKey = (partsOf, open) => ({
+  read: ({ view }) => partsOf(view).flatMap((part, at) => (part.open === open ? [] : at)).join(),
+  apply(page, text) {
+    const listed = new Set(text.split(","));
+    partsOf(page.view).forEach((part, at) => (part.open = open !== listed.has(String(at))));
+    page.rearrange();
+  },
+});
+
 // How each key is read from the page, and how it is applied. A key that reads as "" is left out.
 // They are applied in this order, so that the view that was saved wins over the one that selecting
 // a task would choose.
@@ -39,10 +49,8 @@ const ADDRESS_KEYS = {
     read: (page) => (page.subject === "kernels" ? "" : page.subject),
     apply: (page, text) => page.compareBy(oneOf(SUBJECTS, text)),
   },
-  folded: {
-    read: ({ view }) => view.groups.flatMap((group, index) => (group.open ? [] : index)).join(),
-    apply: (page, text) => page.fold(new Set(text.split(","))),
-  },
+  folded: foldingKey((view) => view.groups, true),
+  unfolded: foldingKey((view) => view.crowded, false),
   range: {
     read: ({ view }) => (view.range ? formatStretch(...view.range) : ""),
     apply: (page, text) => page.measure(parseStretch(text)),
@@ -74,9 +82,15 @@ const ADDRESS_KEYS = {
       else view.open();
     },
   },
+  // The top and the bottom of what was in view. In a window of another height, the same top may
+  // leave the selection out.
   scroll: {
-    read: ({ lanes }) => Math.round(lanes.scrollTop),
-    apply: ({ lanes }, text) => (lanes.scrollTop = Number(text)),
+    read: ({ lanes }) => formatStretch(lanes.scrollTop, lanes.scrollTop + lanes.clientHeight),
+    apply(page, text) {
+      const [top, bottom] = parseStretch(text) ?? [0, 0];
+      page.lanes.scrollTop = top;
+      if (bottom - top !== page.lanes.clientHeight) page.scrollToSelection();
+    },
   },
 };
 

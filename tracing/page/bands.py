@@ -22,7 +22,6 @@ from millstream.tracing.model.columns import (
 from millstream.tracing.model.timeline import Category, Nesting, SpanPath, Timeline
 
 _DEEPEST_SPAN = 2
-_MOST_LEVELS = 3
 
 
 @attrs.frozen(eq=False)
@@ -32,32 +31,27 @@ class Bands(Table):
     step: Column = attrs.field(metadata=holding(np.int64, NO_INDEX))  # For a step, its id.
     parent: Column = attrs.field(metadata=holding(np.int64, NO_INDEX))  # For a span, a band.
     start: Column = attrs.field(metadata=holding(np.int64))
-    drawn_from: Column = attrs.field(metadata=holding(np.int64))
     end: Column = attrs.field(metadata=holding(np.int64))
 
 
 class Banding(NamedTuple):
-    bands: Bands  # Row by row. Those of one row are in order, and are drawn without overlap.
-    rows: list[dict[str, object]]
+    bands: Bands  # Row by row. Those of one row are in order, and don't overlap.
+    piles: list[dict[str, object]]  # Each has a rank's steps, or its spans of one depth, in rows.
     innermost: Column  # For each task, its band.
 
 
 def find_bands(timeline: Timeline, ranks: Sequence[RankSummary], texts: Numbering[str]) -> Banding:
     tasks = timeline.tasks
     tables: list[Bands] = []
-    rows: list[dict[str, object]] = []
+    piles: list[dict[str, object]] = []
 
     def add(bands: Bands, caption: str) -> Column:
-        """Lays the bands out in rows below the others, and returns the numbers that they get."""
+        """Piles the bands up below the others, and returns the numbers that they get."""
         numbers = np.empty(len(bands), np.int64)
-        taken = sum(map(len, tables))
-        for rank, level, own in _rows(bands):
-            numbers[own] = np.arange(taken, taken + len(own))
-            taken += len(own)
-            row = bands[own]
-            drawn_from = np.maximum(row.start, np.r_[row.start[0], row.end[:-1]])
-            tables.append(attrs.evolve(row, drawn_from=drawn_from))
-            rows.append({"rank": rank, "name": "" if level else caption, "count": len(own)})
+        for rank, own, counts in _piles(bands):
+            numbers[own] = sum(map(len, tables)) + np.arange(len(own))
+            tables.append(bands[own])
+            piles.append({"rank": rank, "name": caption, "counts": counts})
         return numbers
 
     steps = _steps(ranks, texts)
@@ -74,12 +68,9 @@ def find_bands(timeline: Timeline, ranks: Sequence[RankSummary], texts: Numberin
             start=np.minimum.reduceat(tasks.start[members], firsts),
             end=np.maximum.reduceat(tasks.end[members], firsts),
         )
-        rows_before = len(rows)
         numbers = add(spans, "" if depth else "spans")
         innermost[members] = np.repeat(numbers, np.diff(firsts, append=len(members)))
-        if len(rows) - rows_before > len(ranks):
-            break  # These overlap and took several rows, so those inside them would be a thicket.
-    return Banding(Bands.joined_from(tables), rows, innermost)
+    return Banding(Bands.joined_from(tables), piles, innermost)
 
 
 def _steps(ranks: Sequence[RankSummary], texts: Numbering[str]) -> Bands:
@@ -91,7 +82,7 @@ def _steps(ranks: Sequence[RankSummary], texts: Numbering[str]) -> Bands:
                 round(step.start_us * 1000),
                 round((step.start_us + step.duration_us) * 1000),
             )
-            rows.append((texts[step.name], rank.rank, step.id, NO_INDEX, start, start, end))
+            rows.append((texts[step.name], rank.rank, step.id, NO_INDEX, start, end))
     return Bands.from_rows(rows)
 
 
@@ -153,21 +144,12 @@ def _spans_within(step: str, span: SpanPath, op: str, drawn: set[str]) -> Nestin
     return tuple(level for level in ranges if level[0] not in drawn)
 
 
-def _rows(bands: Bands) -> Iterator[tuple[int, int, Column]]:
-    """Each rank's rows of bands, with their levels.
-
-    The steps of a pipeline overlap but keep their order, and so share a row, in which each is drawn
-    from where the one before ends. Others that overlap get a few more rows, if a few are enough.
-    """
+def _piles(bands: Bands) -> Iterator[tuple[int, Column, list[int]]]:
+    """Each rank, its bands row by row, and the length of each row."""
     if not len(bands):
         return
     order = np.lexsort((bands.end, bands.start, bands.rank))
     for own in np.split(order, np.flatnonzero(np.diff(bands.rank[order])) + 1):
-        levels = np.zeros(len(own), np.int32)
-        if (np.diff(bands.end[own]) < 0).any():
-            stacked = layout.stack(bands.start[own], bands.end[own])
-            if stacked.max() < _MOST_LEVELS:
-                levels += stacked
-        for level in range(levels.max() + 1):
-            row = own[levels == level]
-            yield int(bands.rank[own[0]]), level, row[np.argsort(bands.end[row], kind="stable")]
+        levels = layout.stack(bands.start[own], bands.end[own])
+        by_row = own[np.argsort(levels, kind="stable")]
+        yield int(bands.rank[own[0]]), by_row, np.bincount(levels).tolist()

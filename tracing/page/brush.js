@@ -33,7 +33,10 @@ class Brush {
   /** A slice, with a gap after it and round corners where it is wide enough for them. */
   box(colour, x, y, width, height, alpha = 1) {
     const { context } = this;
-    if (width < 6) return this.fill(colour, x, y, width > 3 ? width - 0.5 : width, height, alpha);
+    if (width < 6 || height < 6) {
+      const gap = width >= 6 ? 1 : width > 3 ? 0.5 : 0;
+      return this.fill(colour, x, y, width - gap, height, alpha);
+    }
     context.globalAlpha = alpha;
     context.fillStyle = this.colour(colour);
     context.beginPath();

@@ -2,8 +2,15 @@
 
 const MOST_LINKS = 6;
 const MOST_DEVICES = 16;
+const BRIEF_LENGTH = 72;
 
 const code = (text) => text && element("span.code", text);
+
+/** The start of a text's first line. A text that this cuts is given in full below all the rest. */
+function opening(text) {
+  const [line] = text.slice(0, BRIEF_LENGTH).split("\n");
+  return line === text ? text : `${line}…`;
+}
 
 /** A link to a task, which says where it ran if that isn't the lane `from`. */
 function taskLink(model, task, from, remark = "") {
@@ -70,42 +77,45 @@ function describeTask(model, task, complete) {
 
   const entries = [
     ["state", state !== "ok" && element("b.trouble", state)],
-    ["error", label.error && element("span.trouble.error", limited(label.error))],
+    ["error", label.error && element("span.trouble", opening(label.error))],
     ["waits for", model.absentees(task)],
     ["took", !model.neverStarted(task) && took],
     ["waited", lines(waits)],
-    ["op", label.op !== label.name && searchFor("op", fitted(label.op))],
-    ["source", searchFor("source", code(limited(label.source)))],
-    ["shapes", code(limited(label.shapes))],
+    ["source", searchFor("source", code(shorten(label.source, BRIEF_LENGTH)))],
     ...(complete ? relatives(model, task, lane) : []),
+    ["op", label.op !== label.name && searchFor("op", fitted(label.op))],
+    ["shapes", code(limited(label.shapes))],
     ["step", complete && step && link({ band: step.index }, fitted(step.name))],
     ["span", label.span !== step?.name && limited(label.span)],
     ["submitted", depth && `${moment(submitted)}, queue depth ${depth}`],
     ["bytes", complete && label.bytes && formatBytes(label.bytes)],
     ["note", limited(label.note)],
     ["full name", complete && shorten(label.brief, 100) !== label.name && code(label.name)],
+    ["full source", complete && label.source.length > BRIEF_LENGTH && code(label.source)],
+    ["full error", complete && opening(label.error) !== label.error &&
+      element("span.trouble.error", label.error)],
   ];
   const place = model.described.ranked ? `${lane.name}, rank ${lane.rank}` : lane.name;
   return [
+    complete && walkLinks(model, task),
     element("h3", swatch(label.category), shorten(label.brief, 100)),
     element("div.muted", `${label.category} on ${place}`),
-    complete && walkLinks(model, task),
     definitions(entries),
   ];
 }
 
-/** For a task on the critical path, its place there and links to its neighbours. */
+/**
+ * For a task on the critical path, links to its neighbours and its place there. The links come
+ * before anything that differs between tasks, so that they stay under the pointer.
+ */
 function walkLinks({ path, placeOnPath, columns }, task) {
   const place = placeOnPath[task];
+  const to = (task, text) => (task === undefined ? element("span.end", text) : link({ task }, text));
   return place !== NONE && element(
     "p.walk",
+    element("span.choice", to(path[place - 1], "← previous"), to(path[place + 1], "next →")),
     muted(`critical path, ${formatCount(place + 1)} of ${formatCount(path.length)}`),
     columns.pathInferred[place] === 1 && element("span.tag", "inferred"),
-    element(
-      "span.choice",
-      place > 0 && link({ task: path[place - 1] }, "← previous"),
-      place < path.length - 1 && link({ task: path[place + 1] }, "next →"),
-    ),
   );
 }
 
@@ -135,7 +145,7 @@ function describeStretch(from, to) {
 
 function describeBand(model, { name, row, step, start, end }) {
   const kind = step ? "step" : "span";
-  const rank = model.described.ranked ? ` of rank ${row.rank}` : "";
+  const rank = model.described.ranked ? ` of rank ${row.owner.rank}` : "";
   return [
     element("h3", swatch("accent"), shorten(name, 200)),
     element("div.muted", `${kind}${rank}, ${describeStretch(start, end)}`),

@@ -73,8 +73,8 @@ class Pointer {
 
   onClick({ offsetX: x, offsetY: y }) {
     const { view, page } = this;
-    const [group, band, task] = [view.stripAt(y)?.group, view.bandAt(x, y), view.taskAt(x, y)];
-    if (group) page.toggle(group);
+    const [fold, band, task] = [view.foldAt(x, y), view.bandAt(x, y), view.taskAt(x, y)];
+    if (fold) page.toggle(fold);
     else if (band) page.goToBand(band);
     else if (task === NONE) page.measure(null);
     else page.pick(task);
@@ -96,7 +96,8 @@ class Pointer {
     const { offsetX: x, offsetY: y } = event;
     const [strip, band] = [view.stripAt(y), view.bandAt(x, y)];
     view.hovered = view.taskAt(x, y);
-    const isClickable = view.hovered !== NONE || band || strip?.group;
+    view.hoveredBand = band;
+    const isClickable = view.hovered !== NONE || band || view.foldAt(x, y);
     page.canvas.style.cursor = this.isOnAxis(event) ? "col-resize" : isClickable ? "pointer" : "";
 
     let parts = [];

@@ -56,11 +56,13 @@ class Page {
       [canvas.width, canvas.height] = [width * this.ratio, height * this.ratio].map(Math.round);
       Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
     }
+    view.squeeze();
     if (width > view.gutter && height) this.painter.paint();
   }
 
   endHover() {
     this.view.hovered = NONE;
+    this.view.hoveredBand = null;
     byId("tooltip").hidden = true;
     this.redraw();
   }
@@ -70,22 +72,19 @@ class Page {
     byId("extent").style.height = `${this.view.extent}px`;
   }
 
-  toggle(group) {
-    group.open = !group.open;
+  /** Folds or unfolds a device or a crowded pile. */
+  toggle(part) {
+    part.open = !part.open;
     this.rearrange();
   }
 
-  /** Folds the devices with these numbers, and opens the rest. */
-  fold(numbers) {
-    this.view.groups.forEach((group, index) => (group.open = !numbers.has(String(index))));
-    this.rearrange();
-  }
-
-  /** Opens a device, and scrolls if the stretch of it that `locate` then gives is out of view. */
-  scrollTo(group, locate) {
-    const { lanes } = this;
-    if (!group.open) this.toggle(group);
-    const [top, bottom] = locate();
+  /** Opens the selection's device, and scrolls if the selection is then out of view. */
+  scrollToSelection() {
+    const { lanes, view, model } = this;
+    const owner = view.selected === NONE ? view.band?.row.owner : model.row(view.selected).lane;
+    if (!owner) return;
+    if (!owner.group.open) this.toggle(owner.group);
+    const [top, bottom] = view.selectionPlace();
     const height = lanes.clientHeight - AXIS_HEIGHT;
     const first = lanes.scrollTop + AXIS_HEIGHT;
     if (top >= first && bottom <= first + height) return;
@@ -114,8 +113,7 @@ class Page {
   goTo(task) {
     this.select(task);
     if (task === NONE) return;
-    const row = this.model.row(task);
-    this.scrollTo(row.lane.group, () => [row.top, row.top + row.height]);
+    this.scrollToSelection();
     this.view.reveal(task);
   }
 
@@ -123,8 +121,11 @@ class Page {
   setScope(band, range) {
     const { view, model } = this;
     const changed = band || range || view.scope;
-    Object.assign(view, { band, range });
+    Object.assign(view, { band, range, bandTasks: band && tasksOf(model, band) });
     if (changed) fillWith("kernels", kernelsTab(model, view, this.grouping));
+    if (changed && this.query.includes(IN_SELECTION)) this.listMatches();
+    const isListed = byId("steps").querySelector(`[data-place="band ${band?.index}"]`);
+    if (band?.step && !isListed) fillWith("steps", stepsTab(model, this.order, band));
     this.emphasise();
     this.select(NONE);
   }
@@ -135,16 +136,15 @@ class Page {
   }
 
   goToBand(band) {
-    const { group } = band.row;
     this.setScope(band, null);
-    this.scrollTo(group, () => [group.top, group.lanes.at(-1).rows[0].top]);
+    this.scrollToSelection();
     this.view.focus();
   }
 
   /** Search results stand out, or else the band's work among the rest of its rank's. */
   emphasise() {
     const { view, model, matches } = this;
-    view.emphasised = matches?.tally ?? (view.band && emphasisOn(model, view.band));
+    view.emphasised = matches?.tally ?? (view.band && emphasisOn(model, view.band, view.bandTasks));
   }
 
   step(direction) {
@@ -174,8 +174,9 @@ class Page {
   }
 
   listMatches() {
-    const { model, query, order } = this;
-    const matches = (this.matches = query ? new Matches(model, query, order) : null);
+    const { model, view, query, order } = this;
+    this.matches = query ? new Matches(model, model.search(query, view.scope), order) : null;
+    const { matches } = this;
     byId("matches").textContent = matches ? `${formatCount(matches.length)} found` : "";
     fillWith("found", matches ? matchesTab(model, matches, order) : []);
     this.markSelectedRow();
@@ -195,7 +196,7 @@ class Page {
   orderBy(order) {
     if (order === this.order) return;
     this.order = order;
-    fillWith("steps", stepsTab(this.model, order));
+    fillWith("steps", stepsTab(this.model, order, this.view.band));
     this.listMatches();
   }
 

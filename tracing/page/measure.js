@@ -8,9 +8,12 @@ function rangeScope(from, to) {
   return { from, to, has: everyTask };
 }
 
-function bandScope(model, band) {
-  const { start, end } = model.described;
-  return { from: start, to: end, has: (task) => model.isInBand(task, band) };
+function wholeScope({ described: { start, end } }) {
+  return rangeScope(start, end);
+}
+
+function bandScope(model, own) {
+  return { ...wholeScope(model), has: (task) => own.has(task) };
 }
 
 /** Calls `visit(task, start, end)` for the work of a row that is in the scope, in order of time. */
@@ -126,15 +129,34 @@ function groupWork(model, scope, field) {
   return [...groups.values()].sort((a, b) => b.time - a.time);
 }
 
+/** A tally of the tasks that a band launched, with the parts of its graphs. */
+function tasksOf(model, band) {
+  return new Tally(model.count, (task) => {
+    const { isWork, category } = model.label(task);
+    return (isWork || category === "part") && model.isInBand(task, band);
+  });
+}
+
 /** A tally of all tasks but the work on a band's rank that is not the band's own. */
-function emphasisOn(model, band) {
+function emphasisOn(model, band, own) {
   const standsOut = new Uint8Array(model.count).fill(1);
   for (const { lane, first, last } of model.rows) {
-    if (lane.rank !== band.row.rank) continue;
+    if (lane.rank !== band.row.owner.rank) continue;
     for (let task = first; task < last; task++) {
       const { isWork, category } = model.label(task);
-      if (isWork || category === "part") standsOut[task] = model.isInBand(task, band);
+      if (isWork || category === "part") standsOut[task] = own.has(task);
     }
   }
   return new Tally(model.count, (task) => standsOut[task]);
+}
+
+/** From a band's start or its first task's, to its end or its last task's. */
+function extentWithTasks(model, band, own) {
+  let [from, to] = [band.start, band.end];
+  for (const { first, last } of model.rows) {
+    if (!own.over(first, last)) continue;
+    from = Math.min(from, model.start[own.next(first)]);
+    to = Math.max(to, model.end[own.previous(last)]);
+  }
+  return [from, to];
 }

@@ -70,6 +70,11 @@ class Tally {
     const passed = this.before[task] < this.total ? this.before[task] : 0;
     return firstAbove(this.before, passed) - 1;
   }
+
+  /** The last task before `task` that counts, where each counts for one. */
+  previous(task) {
+    return firstAbove(this.before, this.before[task] - 1) - 1;
+  }
 }
 
 /** Each distinct text is sent once, and labels refer to it by its number. */
@@ -91,29 +96,38 @@ function unpackLabels({ texts, categories }, columns) {
   return labels;
 }
 
-/** Steps and spans. Each is drawn from `drawnFrom`, and lasts from `start` to `end`. */
-function unpackBands({ texts, bandRows, summary }, columns) {
+/** Steps and spans. Each of `bandPiles` is given its rows, which are runs of these. */
+function unpackBands({ texts, bandPiles, summary }, columns) {
   const steps = new Map(summary.ranks.flatMap((rank) => rank.steps).map((step) => [step.id, step]));
   const bands = [];
-  for (const row of bandRows) {
-    row.first = bands.length;
-    row.last = row.first + row.count;
-    for (let index = row.first; index < row.last; index++) {
-      const parent = bands[columns.bandParent[index]];
-      bands.push({
-        index,
-        row,
-        parent,
-        outermost: parent?.outermost ?? index,
-        name: texts[columns.bandName[index]],
-        step: steps.get(columns.bandStep[index]), // Its figures, if it is a step.
-        start: columns.bandStart[index],
-        drawnFrom: columns.bandDrawnFrom[index],
-        end: columns.bandEnd[index],
-      });
-    }
+  const add = (row) => {
+    const index = bands.length;
+    const parent = bands[columns.bandParent[index]];
+    bands.push({
+      index,
+      row,
+      parent,
+      outermost: parent?.outermost ?? index,
+      name: texts[columns.bandName[index]],
+      step: steps.get(columns.bandStep[index]), // Its figures, if it is a step.
+      start: columns.bandStart[index],
+      end: columns.bandEnd[index],
+    });
+  };
+  for (const owner of bandPiles) {
+    owner.rows = owner.counts.map((count) => {
+      const row = { owner, tier: "band", first: bands.length, last: bands.length + count };
+      while (bands.length < row.last) add(row);
+      return row;
+    });
   }
   return bands;
+}
+
+/** Whether a band is `outer`, or a span within it. */
+function isInside(band, outer) {
+  while (band && band !== outer) band = band.parent;
+  return band === outer;
 }
 
 class Model {
@@ -189,9 +203,7 @@ class Model {
   }
 
   isInBand(task, band) {
-    let own = this.bands[this.columns.band[task]];
-    while (own && own !== band) own = own.parent;
-    return own === band;
+    return isInside(this.bands[this.columns.band[task]], band);
   }
 
   submitted(task) {
@@ -281,7 +293,7 @@ class Model {
     return lane.depth;
   }
 
-  search(query) {
-    return findTasks(this, query);
+  search(query, scope = null) {
+    return findTasks(this, query, scope);
   }
 }

@@ -17,7 +17,7 @@ class Painter extends Brush {
     for (const strip of strips) {
       const top = strip.top - view.scroll;
       if (strip.lane) this.lane(strip.lane);
-      else if (strip.bandRow) this.bands(strip.bandRow, top);
+      else if (strip.bands) for (const row of this.visible(strip.pile)) this.bands(row);
       else if (strip.curve) this.memory(strip.curve, top);
     }
     this.fill("paper", 0, 0, view.gutter, view.height);
@@ -77,7 +77,7 @@ class Painter extends Brush {
     this.text("paper", text, x + 7, 13);
   }
 
-  caption({ group, bandRow, lane, curve, height }, top) {
+  caption({ group, bands, lane, curve, pile, height }, top) {
     const { view } = this;
     const room = view.gutter - 34;
     this.font("12px");
@@ -89,44 +89,58 @@ class Painter extends Brush {
       const taken = this.text("ink", title, 28, top + 12, view.width - 40);
       this.font("12px");
       if (title !== group.device) this.text("muted", group.device, 36 + taken, top + 12);
-    } else if (lane) {
-      // The name of a tall lane stays in view while the lane does.
-      const row = lane.rows.find((each) => each.tier === "task") ?? lane.rows[0];
-      const y = Math.max(view.y(row) + row.height / 2 + 1, AXIS_HEIGHT + 10);
-      const colour = lane.kind === "other" ? "muted" : "ink";
-      const name = this.fits(lane.name, room) ? lane.name : briefLane(lane.name);
-      this.text(colour, name, 28, Math.min(y, top + height - 9), room);
     } else {
-      const name = curve ? `memory ≤ ${formatBytes(curve.peak)}` : bandRow.name;
+      // The name of a tall strip stays in view while the strip does.
+      const row = !pile?.isCrowded && (lane?.rows.find((each) => each.tier === "task") ?? lane?.rows[0]);
+      const level = row ? view.y(row) + row.height / 2 : top + Math.min(height, MEMORY_HEIGHT) / 2;
+      const y = Math.min(Math.max(level + 1, AXIS_HEIGHT + 10), top + height - 9);
+      if (pile?.isCrowded) this.text("muted", pile.open ? "▾" : "▸", 14, y - 1);
+      if (lane) {
+        const name = this.fits(lane.name, room) ? lane.name : briefLane(lane.name);
+        this.text(lane.kind === "other" ? "muted" : "ink", name, 28, y, room);
+      }
       this.font("11px");
-      this.text("muted", name, 28, top + height / 2 + 1, room + 4);
+      const name = curve ? `memory ≤ ${formatBytes(curve.peak)}` : bands?.name;
+      if (name) this.text("muted", name, 28, y, room + 4);
+      if (pile?.isCrowded && y + 24 < top + height) {
+        this.text("muted", `up to ${formatCount(pile.rows.length)} at once`, 28, y + 16, room + 4);
+      }
     }
     this.font("11px");
-    if (!bandRow) this.fill(group ? "line" : "grid", 0, top + height - 1, view.width, 1);
+    if (!bands || pile.isCrowded) this.fill(group ? "line" : "grid", 0, top + height - 1, view.width, 1);
     if (!group) this.fill("line", view.gutter - 1, top, 1, height);
   }
 
-  bands(row, top) {
+  /** A pile's rows that are on the canvas. */
+  visible({ rows }) {
+    const { scroll, height } = this.view;
+    return rows.filter((row) => row.height && row.floor > scroll && row.top < scroll + height);
+  }
+
+  bands(row) {
     const { model, view } = this;
-    const ends = model.columns.bandEnd;
-    const [y, height] = [top + 2, BAND_HEIGHT - 4];
-    let index = firstAbove(ends, view.time(view.gutter), row.first, row.last);
+    const { pile } = row.owner;
+    const [y, height] = [row.top - view.scroll, row.height];
+    const plain = height < LEAST_TEXT_HEIGHT ? "thin-band" : "band";
+    let index = firstAbove(pile.ends, view.time(view.gutter), row.first, row.last);
     while (index < row.last) {
       const band = model.bands[index];
-      const x = this.x(band.drawnFrom);
+      const x = this.x(band.start);
       if (x > view.width) break;
       const width = Math.max(this.x(band.end) - x, 1);
       const isSelected = band === view.band;
-      this.box(isSelected ? "accent" : "band", x, y, width, height);
+      const isFaint = view.band && pile.isCrowded && !isInside(band, view.band);
+      const isLit = isSelected || (band === view.hoveredBand && height < LEAST_TEXT_HEIGHT);
+      this.box(isLit ? "accent" : plain, x, y, width, height, isFaint && !isLit ? 0.45 : 1);
       const from = Math.max(x, view.gutter) + 5;
       const room = x + width - from - 4;
-      if (room > 8) {
+      if (room > 8 && height >= LEAST_TEXT_HEIGHT) {
         // Where a step's name doesn't fit, its number says the most.
         const number = band.step && !this.fits(band.name, room) && /\d{1,9}$/.exec(band.name)?.[0];
-        this.text(isSelected ? "paper" : "ink", number || band.name, from, y + 9, room);
+        this.text(isSelected ? "paper" : "ink", number || band.name, from, y + height / 2 + 1, room);
       }
       // The others that end within this pixel are left out.
-      index = firstAbove(ends, view.time(x + 1), index + 1, row.last);
+      index = firstAbove(pile.ends, view.time(x + 1), index + 1, row.last);
     }
   }
 
@@ -134,10 +148,7 @@ class Painter extends Brush {
     const { view } = this;
     const working = lane.rows.find((row) => row.tier === "task");
     if (working) this.depth(lane, view.y(working) - 1);
-    for (const row of lane.rows) {
-      const y = view.y(row);
-      if (y + row.height > 0 && y < view.height) this.row(row, y);
-    }
+    for (const row of this.visible(lane.pile)) this.row(row, view.y(row));
   }
 
   /** The tasks queued behind the first, as a low silhouette above the lane. */
@@ -160,12 +171,13 @@ class Painter extends Brush {
     const { model, view } = this;
     const { height } = row;
     const [left, right] = [view.time(view.gutter), view.time(view.width)];
+    const isThin = height < LEAST_TEXT_HEIGHT;
     const marked = [];
     let task = firstAbove(model.end, left, row.first, row.last);
     while (task < row.last) {
       const free = task > row.first ? model.end[task - 1] : left;
       const x = this.x(model.start[task]);
-      const hasRoom = row.tier === "task" && x - this.x(free) >= 2;
+      const hasRoom = row.tier === "task" && !isThin && x - this.x(free) >= 2;
       if (hasRoom) this.waitsBefore(task, row.lane, free, y + height / 2);
       if (model.start[task] > right) break;
 
@@ -181,7 +193,7 @@ class Painter extends Brush {
         const alpha = (0.6 + 0.4 * busy) * this.emphasis(task, next);
         this.fill(model.label((task + next) >>> 1).category, Math.floor(x), y, 1, height, alpha);
       }
-      if (view.showsPath && model.critical.over(task, next)) {
+      if (view.showsPath && !isThin && model.critical.over(task, next)) {
         const from = width === 1 ? Math.floor(x) : this.x(model.workStart(task));
         this.fill("critical", from, y + height + 1, Math.max(x + width - from, 1), 2, 0.85);
       }
@@ -210,7 +222,7 @@ class Painter extends Brush {
     const { brief, category } = model.label(task);
     const alpha = this.emphasis(task, task + 1);
     this.box(model.failed.has(task) ? "failed" : category, x, y, width, height, alpha);
-    if (width < 6) return;
+    if (width < 6 || height < LEAST_TEXT_HEIGHT) return;
 
     // The part of a collective that is spent waiting for peers is hollow.
     const working = this.x(model.workStart(task));

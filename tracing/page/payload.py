@@ -30,7 +30,7 @@ def payload(timeline: Timeline) -> tuple[dict[str, object], str]:
     path = critical_path(timeline)
     summary = summarise(timeline, path)
     texts = Numbering[str]()
-    bands, band_rows, innermost = find_bands(timeline, summary.ranks, texts)
+    bands, band_piles, innermost = find_bands(timeline, summary.ranks, texts)
 
     contents, packed = _pack(
         {
@@ -47,7 +47,6 @@ def payload(timeline: Timeline) -> tuple[dict[str, object], str]:
             "bandStep": bands.step,
             "bandParent": bands.parent,
             "bandStart": bands.start,
-            "bandDrawnFrom": bands.drawn_from,
             "bandEnd": bands.end,
             **_label_columns(timeline, order, texts),
             **_memory_columns(timeline),
@@ -64,7 +63,7 @@ def payload(timeline: Timeline) -> tuple[dict[str, object], str]:
         "reasons": [reason.word for reason in Reason],
         "texts": list(texts),
         "lanes": lanes,
-        "bandRows": band_rows,
+        "bandPiles": band_piles,
         "memory": [{"rank": curve.rank, "device": curve.device} for curve in timeline.memory],
         "summary": summary.to_dict(),
         "taskById": {row: position.item(row) for row in mentioned},

@@ -1,6 +1,14 @@
 // Finds tasks by what is said about them, and puts the matches in order.
 
 const MOST_TERMS = 16;
+const IN_SELECTION = "in:selection";
+// The other words that the page and the summary have for a category.
+const CATEGORY_WORDS = {
+  kernel: "kernels",
+  function: "functions",
+  copy: "copies",
+  collective: "collectives communication comm comms",
+};
 const EXACT_FIELDS = ["name", "op", "source", "state"];
 
 // A term is an optional `field:`, then a quoted phrase, or a word with the number after it, if any.
@@ -20,6 +28,17 @@ function unquote(quoted) {
   }
 }
 
+/**
+ * The source of a regular expression that finds a text. A number matches only as a whole, so
+ * "step 1" finds "ProfilerStep#1" but not "step 10".
+ */
+function patternFor(text, isPhrase) {
+  let pattern = text.slice(0, 1000).replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  // Libraries spell one thing "all_reduce", "all-reduce" and "AllReduce".
+  if (!isPhrase) pattern = pattern.replace(/(?<=[a-z])[-_]?(?=[a-z])/gi, "[-_]?");
+  return pattern.replace(/\s+(?=\d)/g, "[\\s#_]*").replace(/^\d/, "(?<!\\d)$&");
+}
+
 /** A term's tests of a label, of a lane, of a state and of a step's name. One has to pass. */
 function testsOf([, field, quoted, word]) {
   const text = quoted ? unquote(quoted) : word;
@@ -28,14 +47,13 @@ function testsOf([, field, quoted, word]) {
   if (field === "state") return { state: isState };
   if (field) return { label: (label) => label[field] === text };
 
-  // A number matches only as a whole, so "step 1" finds "ProfilerStep#1" but not "step 10".
-  const escaped = text.slice(0, 1000).replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
-  const pattern = escaped.replace(/\s+(?=\d)/g, "[\\s#_]*").replace(/^\d/, "(?<!\\d)$&");
+  const pattern = patternFor(text, Boolean(quoted));
   const inside = new RegExp(pattern.replace(/\d$/, "$&(?!\\d)"), "i");
   const whole = new RegExp(`(?<!\\w)${pattern}(?!\\w)`, "i");
   return {
     label: (label) =>
-      whole.test(label.category) || LABEL_TEXTS.some((each) => inside.test(label[each])),
+      whole.test(`${label.category} ${CATEGORY_WORDS[label.category] ?? ""}`) ||
+      LABEL_TEXTS.some((each) => inside.test(label[each])),
     lane: (lane) =>
       whole.test(lane.name) || (/\d/.test(text) && whole.test(lane.device)) ||
       text.toLowerCase().replace(/\s+/, " ") === `rank ${lane.rank}`,
@@ -44,9 +62,10 @@ function testsOf([, field, quoted, word]) {
   };
 }
 
-/** The tasks that match every term of the query. */
-function findTasks(model, query) {
-  const terms = [...query.matchAll(TERM)].slice(0, MOST_TERMS).map(testsOf);
+/** The tasks that match every term of the query. `scope` is what IN_SELECTION stands for. */
+function findTasks(model, query, scope) {
+  const written = [...query.matchAll(TERM)].slice(0, MOST_TERMS);
+  const terms = written.filter(([term]) => term !== IN_SELECTION).map(testsOf);
   // Each distinct label, lane, state and band is tested once, and gets a bit for each term.
   const bits = (kind) => (item) =>
     terms.reduce((passed, tests, bit) => passed | (tests[kind]?.(item) ? 1 << bit : 0), 0);
@@ -64,13 +83,19 @@ function findTasks(model, query) {
       found[task] = passed === (1 << terms.length) - 1;
     }
   }
-  return new Tally(model.count, (task) => found[task]);
+  if (terms.length === written.length) return new Tally(model.count, (task) => found[task]);
+
+  const counted = new Uint8Array(model.count);
+  for (const row of model.rows) {
+    forWorkIn(model, row, scope ?? wholeScope(model), (task) => (counted[task] = found[task]));
+  }
+  return new Tally(model.count, (task) => counted[task]);
 }
 
-/** A query's matches, by "time" or by "duration". There may be millions, so none are sorted. */
+/** A tally's tasks, by "time" or by "duration". There may be millions, so none are sorted. */
 class Matches {
-  constructor(model, query, order) {
-    this.tally = model.search(query);
+  constructor(model, tally, order) {
+    this.tally = tally;
     this.tasks = new Int32Array(this.tally.total);
     this.duration = 0;
     for (let task = 0, count = 0; count < this.tasks.length; task++) {

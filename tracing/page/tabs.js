@@ -11,7 +11,6 @@ const TABS = {
 const ORDERS = { time: "by time", duration: "by duration" };
 const GROUPINGS = { name: "by name", op: "by op", source: "by line" };
 const SUBJECTS = { kernels: "kernels", steps: "steps", waits: "waits", totals: "totals" };
-const HOPS_A_PAGE = 80;
 
 const lead = (...parts) => element("p.lead", ...parts);
 
@@ -34,7 +33,7 @@ function stepBar(step, longest) {
   return timeBar(work, idle, longest);
 }
 
-function stepsTab(model, order) {
+function stepsTab(model, order, selected) {
   const { summary } = model.described;
   const bands = model.bands.filter((band) => band.step);
   if (!bands.length) return [];
@@ -52,7 +51,7 @@ function stepsTab(model, order) {
   };
   const columns = [
     ["step", "name.short", name],
-    summary.ranks.length > 1 && ["rank", "number", ({ row }) => String(row.rank)],
+    summary.ranks.length > 1 && ["rank", "number", ({ row }) => String(row.owner.rank)],
     ["took", "number", time("duration_us")],
     ["compute", "number", time("compute_us")],
     bands.some(({ step }) => step.exposed_communication_us) &&
@@ -63,7 +62,7 @@ function stepsTab(model, order) {
   ];
   return [
     lead(muted("Work counts in the step that launched it."), choice("order", ORDERS, order)),
-    table(columns, bands, (band) => `band ${band.index}`),
+    table(columns, bands, (band) => `band ${band.index}`, bands.indexOf(selected)),
   ];
 }
 
@@ -113,11 +112,11 @@ function threadsTable({ ranks, duration_us: whole }) {
 
 /** The work in the view's band or range, or in the whole trace, by name, op or line. */
 function kernelsTab(model, view, grouping) {
-  const { start, end } = model.described;
-  const groups = groupWork(model, view.scope ?? rangeScope(start, end), grouping);
+  const groups = groupWork(model, view.scope ?? wholeScope(model), grouping);
+  const within = view.scope ? ` ${IN_SELECTION}` : "";
   const name = ({ key, label }) => {
     if (!key) return muted("not recorded");
-    const place = { q: exactQuery(grouping, key), order: "duration" };
+    const place = { q: exactQuery(grouping, key) + within, order: "duration" };
     return link(place, fitted(grouping === "name" ? label.brief : key, key));
   };
   const whole = sumOf(groups, "time");
@@ -138,17 +137,15 @@ function kernelsTab(model, view, grouping) {
   ];
 }
 
-/** The critical path backwards, from its end, or from the page of it that has the selected task. */
+/** The critical path backwards, from its end. */
 function pathTab(model, selected) {
   const { path, placeOnPath } = model;
   if (!path.length) return [];
   const place = placeOnPath[selected] ?? NONE;
-  const pagesBack = place === NONE ? 0 : Math.floor((path.length - 1 - place) / HOPS_A_PAGE);
-  const top = path.length - 1 - pagesBack * HOPS_A_PAGE;
+  const last = path.length - 1;
   const hops = {
-    length: top + 1,
-    slice: (from, to) =>
-      Array.from({ length: Math.min(to, top + 1) - from }, (_, row) => model.hop(top - from - row)),
+    length: path.length,
+    slice: (from, to) => Array.from({ length: to - from }, (_, row) => model.hop(last - from - row)),
   };
   const columns = [
     ["", "number", (hop) => muted(formatCount(hop.place + 1))],
@@ -167,7 +164,7 @@ function pathTab(model, selected) {
   );
   return [
     lead(muted(`${counted(path.length, "task")} from the last back${remark}`), ends),
-    table(columns, hops, ({ task }) => `task ${task}`),
+    table(columns, hops, ({ task }) => `task ${task}`, place === NONE ? NONE : last - place),
   ];
 }
 

@@ -4,51 +4,57 @@
 const MARGIN = 14;
 const AXIS_HEIGHT = 26;
 const HEADING_HEIGHT = 22;
-const BAND_HEIGHT = 20;
+const LEAST_LANE_HEIGHT = 20;
 const MEMORY_HEIGHT = 28;
 const NARROWEST_SPAN = 20;
 const MARK_RADIUS = 7;
 
-// By tier: a slice's height, and the room above and below it for the queue and the critical path.
-const ROW_SHAPES = {
-  annotation: { above: 2, height: 15, below: 0 },
-  task: { above: 5, height: 18, below: 4 },
-  overlap: { above: 0, height: 14, below: 4 },
-  detail: { above: 0, height: 14, below: 1 },
-  host: { above: 1, height: 16, below: 0 },
-};
+// The most height that a strip takes until it is unfolded, however many rows it has.
+const PILE_LIMITS = { steps: 125, spans: 60, queue: 108 };
 
 class View {
   constructor(model) {
     this.model = model;
     this.width = this.height = this.scroll = 0;
     this.selected = this.hovered = NONE;
+    this.hoveredBand = null;
     this.band = null; // The selected step or span.
+    this.bandTasks = null; // A tally of the tasks that it launched.
     this.range = null; // The measured `[from, to]`. There is never both a band and a range.
     this.emphasised = null; // A tally of the tasks that stand out, while the others are faint.
     this.marks = []; // Where the last frame drew the round marks.
     this.showsPath = model.path.length > 0;
     this.groups = this.groupByDevice();
-    this.arrange();
+    this.crowded = this.groups
+      .flatMap((group) => [...group.bands, ...group.lanes].map((each) => each.pile))
+      .filter((pile) => pile.isCrowded);
     this.fit();
+    this.arrange();
   }
 
   groupByDevice() {
+    const { model } = this;
     const groups = new Map();
     const groupOf = ({ rank, device }) => {
       const key = `${rank} ${device}`;
       if (!groups.has(key)) {
-        groups.set(key, { rank, device, bandRows: [], lanes: [], curves: [], open: true });
+        groups.set(key, { rank, device, bands: [], lanes: [], curves: [], open: true });
       }
       return groups.get(key);
     };
-    for (const lane of this.model.lanes) (lane.group = groupOf(lane)).lanes.push(lane);
-    for (const curve of this.model.memory) groupOf(curve).curves.push(curve);
-    const ordered = [...groups.values()].sort((a, b) => a.rank - b.rank);
-    for (const row of this.model.described.bandRows) {
-      (row.group = ordered.find((group) => group.rank === row.rank)).bandRows.push(row);
+    for (const lane of model.lanes) {
+      (lane.group = groupOf(lane)).lanes.push(lane);
+      lane.pile = new Pile(lane.rows, model.start, model.end, PILE_LIMITS[lane.kind] ?? Infinity);
     }
-    return ordered;
+    for (const curve of model.memory) groupOf(curve).curves.push(curve);
+    const { bandStart, bandEnd } = model.columns;
+    for (const bands of model.described.bandPiles) {
+      const { rank, rows, name } = bands;
+      const first = [...groups.values()].find((group) => group.rank === rank);
+      (bands.group = first ?? groupOf({ rank, device: "host" })).bands.push(bands);
+      bands.pile = new Pile(rows, bandStart, bandEnd, PILE_LIMITS[name] ?? PILE_LIMITS.spans);
+    }
+    return [...groups.values()].sort((a, b) => a.rank - b.rank);
   }
 
   arrange() {
@@ -58,24 +64,58 @@ class View {
       this.strips.push({ ...strip, top, height });
       top += height;
     };
+    const addPile = (strip, pile, padding) => {
+      pile.top = top + padding;
+      pile.placeInFull();
+      add({ ...strip, pile }, Math.max(pile.height + 3 * padding, LEAST_LANE_HEIGHT));
+    };
     for (const group of this.groups) {
       group.top = top;
       add({ group }, HEADING_HEIGHT);
       if (!group.open) continue;
-      for (const bandRow of group.bandRows) add({ bandRow }, BAND_HEIGHT);
-      for (const lane of group.lanes) {
-        let bottom = top + 1;
-        for (const row of lane.rows) {
-          const { above, height, below } = ROW_SHAPES[row.tier];
-          [row.top, row.height] = [bottom + above, height];
-          bottom += above + height + below;
-        }
-        add({ lane }, Math.max(bottom + 2 - top, BAND_HEIGHT));
-      }
+      for (const bands of group.bands) addPile({ bands }, bands.pile, 0);
+      for (const lane of group.lanes) addPile({ lane }, lane.pile, 1);
       for (const curve of group.curves) add({ curve }, MEMORY_HEIGHT);
     }
     this.stripEnds = this.strips.map((strip) => strip.top + strip.height);
     this.extent = top;
+    this.squeeze();
+  }
+
+  /** Fits crowded piles to the visible time and to the selection. No strip moves. */
+  squeeze() {
+    for (const pile of this.crowded) {
+      if (pile.isSqueezed) pile.squeeze(this.from, this.to, (row) => this.holdsSelection(row));
+    }
+  }
+
+  /** Whether a row has the selected task, or the selected band or something inside it. */
+  holdsSelection(row) {
+    const { model, selected, band, bandTasks } = this;
+    if (row.lane) {
+      return (selected >= row.first && selected < row.last) || bandTasks?.over(row.first, row.last);
+    }
+    if (!band) return false;
+    for (let index = firstAbove(model.columns.bandEnd, band.start - 1, row.first, row.last); ; ) {
+      const other = model.bands[index++];
+      if (index > row.last || other.start > band.end) return false;
+      if (isInside(other, band)) return true;
+    }
+  }
+
+  /** The top and the bottom of the selected task, or of the selected band and its tasks. */
+  selectionPlace() {
+    const { model, selected, band, bandTasks } = this;
+    // The rows of a squeezed pile move, so the whole pile stands for each.
+    const placeOf = (row) => {
+      const { pile } = row.lane ?? row.owner;
+      return pile.isSqueezed ? [pile.top, pile.top + pile.height] : [row.top, row.top + row.height];
+    };
+    if (selected !== NONE) return placeOf(model.row(selected));
+    if (!band) return null;
+    const isOwn = (row) => row.lane.group.open && bandTasks.over(row.first, row.last);
+    const bottoms = [band.row, ...model.rows.filter(isOwn)].map((row) => placeOf(row)[1]);
+    return [placeOf(band.row)[0], bottoms.reduce((a, b) => Math.max(a, b))];
   }
 
   /** The width of the column of names. */
@@ -89,7 +129,7 @@ class View {
 
   /** What the panels sum, or null for the whole trace. */
   get scope() {
-    if (this.band) return bandScope(this.model, this.band);
+    if (this.band) return bandScope(this.model, this.bandTasks);
     return this.range && rangeScope(...this.range);
   }
 
@@ -151,7 +191,7 @@ class View {
       const room = Math.max((to - from) * 0.6, 500);
       this.show(from - room, to + room);
     } else if (band) {
-      this.show(band.drawnFrom, band.end);
+      this.show(...extentWithTasks(model, band, this.bandTasks));
     } else if (range) {
       this.show(...range);
     } else {
@@ -159,27 +199,37 @@ class View {
     }
   }
 
-  /** Brings a task into view at a size that can be seen, moving no more than that takes. */
+  /** Brings the whole of a task into view at a size that can be seen, if it isn't so already. */
   reveal(task) {
     const [start, end] = [this.model.start[task], this.model.end[task]];
-    const middle = (start + end) / 2;
-    let half = (this.to - this.from) / 2;
-    const tooSmall = end > start && (end - start) * this.scale < 2;
-    if (tooSmall) half = (end - start) * 20;
-    if (tooSmall || end < this.from || start > this.to) this.show(middle - half, middle + half);
+    const [middle, length] = [(start + end) / 2, end - start];
+    const tooSmall = length > 0 && length * this.scale < 2;
+    if (!tooSmall && start >= this.from && end <= this.to) return;
+    const half = tooSmall ? length * 20 : Math.max((this.to - this.from) / 2, length);
+    this.show(middle - half, middle + half);
   }
 
   stripAt(y) {
     return y < AXIS_HEIGHT ? undefined : this.strips[firstAbove(this.stripEnds, y + this.scroll)];
   }
 
+  /** The device whose heading is under a point, or the crowded pile whose name is. */
+  foldAt(x, y) {
+    const { group, pile } = this.stripAt(y) ?? {};
+    return group ?? (x < this.gutter && pile?.isCrowded ? pile : null);
+  }
+
   /** The step or span under a point. */
   bandAt(x, y) {
-    const row = this.stripAt(y)?.bandRow;
-    if (!row || x < this.gutter) return null;
-    const index = firstAbove(this.model.columns.bandEnd, this.time(x), row.first, row.last);
-    const band = this.model.bands[index];
-    return index < row.last && this.x(band.drawnFrom) <= x + 2 ? band : null;
+    const pile = this.stripAt(y)?.bands?.pile;
+    if (!pile || x < this.gutter) return null;
+    for (const { first, last } of pile.rowsAt(y + this.scroll)) {
+      // One that is too brief to see is still drawn a pixel wide.
+      const near = [x, x - 2].map((at) => firstAbove(pile.ends, this.time(at), first, last));
+      const index = near.find((each) => each < last && this.x(pile.starts[each]) <= x + 2);
+      if (index !== undefined) return this.model.bands[index];
+    }
+    return null;
   }
 
   /** The task whose mark is under a point, or that is there or nearly, or whose wait is there. */
@@ -188,8 +238,11 @@ class View {
     if (!lane || x < this.gutter) return NONE;
     const mark = this.marks.find((each) => Math.hypot(each.x - x, each.y - y) <= MARK_RADIUS + 1);
     if (mark) return mark.task;
+    const found = lane.pile.rowsAt(y + this.scroll).map((row) => this.taskIn(row, x));
+    return found.find((task) => task !== NONE) ?? NONE;
+  }
 
-    const row = lane.rows.findLast((each) => this.y(each) - 2 <= y) ?? lane.rows[0];
+  taskIn(row, x) {
     const { start, end } = this.model;
     const time = this.time(x);
     const next = firstAbove(end, time, row.first, row.last);

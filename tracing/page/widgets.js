@@ -92,8 +92,9 @@ function timeBar(work, idle, whole) {
  * A table with a row for each item, made a hundred at a time. An item that is an element is a
  * subheading. A column is `[heading, style, cell]`, where `cell` gives an item's content, or is
  * false to be left out. `placeOf` names what a row stands for, by which it is shown as selected.
+ * The first hundred to be made are those that include the item at the index `wanted`.
  */
-function table(columns, items, placeOf = () => "") {
+function table(columns, items, placeOf = () => "", wanted = NONE) {
   columns = columns.filter(Boolean);
   const headings = columns.map(([heading, style]) => element(`th.${style}`, heading));
   const wide = (tag, content) => {
@@ -108,16 +109,23 @@ function table(columns, items, placeOf = () => "") {
     return row;
   };
 
-  const body = element("tbody");
-  const more = element("button");
-  const foot = element("tfoot", wide("td", more));
-  const extend = () => {
-    body.append(...items.slice(body.rows.length, body.rows.length + ROWS_AT_ONCE).map(rowOf));
-    more.textContent = `${formatCount(items.length - body.rows.length)} more`;
-    if (body.rows.length === items.length) foot.remove();
+  const [body, earlier, more] = ["tbody", "button", "button"].map((tag) => element(tag));
+  const [head, foot] = [element("caption", earlier), element("tfoot", wide("td", more))];
+  let first = Math.floor(Math.max(wanted, 0) / ROWS_AT_ONCE) * ROWS_AT_ONCE;
+  let last = first;
+  const extend = (from, to) => {
+    to = Math.min(to, items.length);
+    if (from < first) body.prepend(...items.slice(from, first).map(rowOf));
+    if (to > last) body.append(...items.slice(last, to).map(rowOf));
+    [first, last] = [from, to];
+    earlier.textContent = `${formatCount(first)} before these`;
+    more.textContent = `${formatCount(items.length - last)} more`;
+    if (!first) head.remove();
+    if (last === items.length) foot.remove();
   };
-  more.addEventListener("click", extend);
-  const node = element("table", element("thead", element("tr", ...headings)), body, foot);
-  extend();
+  earlier.addEventListener("click", () => extend(first - ROWS_AT_ONCE, last));
+  more.addEventListener("click", () => extend(first, last + ROWS_AT_ONCE));
+  const node = element("table", head, element("thead", element("tr", ...headings)), body, foot);
+  extend(first, last + ROWS_AT_ONCE);
   return node;
 }
