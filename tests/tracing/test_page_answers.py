@@ -168,6 +168,13 @@ def test_a_row_of_kernels_lists_the_tasks_that_it_counted(show, scope, starts):
     assert [row[2] for row in rows(tab, "found")] == [f"{start:.4f} ms" for start in starts]
 
 
+def test_a_row_of_kernels_leaves_out_the_hosts_slices_of_that_name(show, tmp_path):
+    tab = show(profile_of(tmp_path, on_host("fusion", "cpu_op", 0, 5), kernel("fusion", 5, 10)))
+    tab.get_by_role("link", name="Kernels").click()
+    tab.locator("#kernels").get_by_role("link", name="fusion").click()
+    assert [row[-1] for row in rows(tab, "found")] == ["10.0 µs"]
+
+
 def test_a_kernel_tells_who_launched_it(show, profile):
     tab = show(profile)
     tab.mouse.click(*tab.evaluate(MIDDLE_OF, "name:gemm"))

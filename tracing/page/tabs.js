@@ -113,9 +113,11 @@ function threadsTable({ ranks, duration_us: whole }) {
 /** The work in the view's band or range, or in the whole trace, by name, op or line. */
 function kernelsTab(model, view, grouping) {
   const groups = groupWork(model, view.scope ?? wholeScope(model), grouping);
-  const within = view.scope ? ` ${IN_SELECTION}` : "";
+  // A host's slice can have the name of a kernel, and is not counted either.
+  const shared = new Set(model.labels.flatMap((label) => (label.isWork ? [] : label[grouping])));
   const name = ({ key, label }) => {
     if (!key) return muted("not recorded");
+    const within = view.scope || shared.has(key) ? ` ${IN_SELECTION}` : "";
     const place = { q: exactQuery(grouping, key) + within, order: "duration" };
     return link(place, fitted(grouping === "name" ? label.brief : key, key));
   };
