@@ -46,6 +46,7 @@ class Trace:
         """Writes Chrome trace JSON (`.json`, `.json.gz`) or a page (`.html`), atomically.
 
         With `{rank}` in the path, each rank gets a file of its own. Returns the files written.
+        In a job, a file that another rank has saved is kept, and this rank's name gets its number.
         With `before`, a page also shows what changed since that trace.
         """
         changes = None if before is None else before.diff(self).to_dict()

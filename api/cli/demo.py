@@ -7,7 +7,6 @@ import sys
 import textwrap
 import time
 from pathlib import Path
-from typing import Final
 
 from millstream.base.errors import UsageError
 from millstream.tracing.text import printable
@@ -38,9 +37,10 @@ def run(args: argparse.Namespace) -> int:
     import millstream as ms
     from millstream.demo.corpus import Corpus, default_text, read_text
     from millstream.demo.training import TOTAL_BATCH, TrainingResult, train
-    from millstream.tracing.record.capture import launcher_rank, under_torchrun
+    from millstream.tracing.launcher import launch
 
-    launched = launcher_rank() is not None
+    transport = job.transport if (job := launch()) else None
+    launched = transport is not None
     ranks_here = 1 if launched else args.ranks or 2
     if args.ranks and args.ranks > TOTAL_BATCH:
         raise UsageError(f"--ranks can be at most {TOTAL_BATCH}, the size of a batch.")
@@ -57,8 +57,7 @@ def run(args: argparse.Namespace) -> int:
 
     async def main() -> dict[int, TrainingResult]:
         # The ranks share the cores, so threads of BLAS's own would only get in their way.
-        if launched:
-            transport: Final = "torch" if under_torchrun() else "mpi"
+        if transport:
             return await ms.run_ranks(worker, size=args.ranks, transport=transport, blas_threads=1)
         return await ms.run_ranks(worker, size=ranks_here, blas_threads=1)
 
@@ -67,9 +66,7 @@ def run(args: argparse.Namespace) -> int:
         trace = tracing.enter_context(ms.trace(last=_TRACED_TASKS * ranks_here))
         outcome = trio.run(main).get(0)
     seconds = time.perf_counter() - start
-    # Among processes, a file that is not named by rank is rank 0's.
-    ours = [path for path in paths if outcome is not None or "{rank}" in path]
-    written = [str(file) for path in ours for file in trace.save(path)]
+    written = [str(file) for path in paths for file in trace.save(path)]
     if outcome is None:
         return 0
 
@@ -92,10 +89,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _trace_paths(given: str | None, launched: bool) -> list[str]:
+    from millstream.tracing.formats.rank_files import own_name
     from millstream.tracing.formats.save import check_destination
 
     stem = "millstream-demo.rank{rank}" if launched else "millstream-demo"
-    paths = [f"{stem}.json", f"{stem}.html"] if given is None else [given]
+    names = [f"{stem}.json", f"{stem}.html"] if given is None else [given]
+    paths = [own_name(name) for name in names]
     for path in paths:
         check_destination(path)  # Now, rather than after the training.
     return paths

@@ -15,7 +15,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trace",
         metavar="FILE",
-        help="a .json, .json.gz or .html file (default: trace.json, or trace-{rank}.json in a job)",
+        help="a .json, .json.gz or .html file (default: trace.json); "
+        "in a job, each rank adds its number, as in trace-0.json",
     )
     parser.add_argument("--last", type=int, metavar="N", help="keep only the last N tasks")
     parser.add_argument("script", metavar="SCRIPT")
@@ -25,15 +26,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from millstream.tracing.formats.rank_files import own_name
     from millstream.tracing.formats.save import check_destination
-    from millstream.tracing.record.capture import launcher_rank
+    from millstream.tracing.launcher import launcher_rank
     from millstream.tracing.trace import trace
 
-    default = "trace.json" if launcher_rank() is None else "trace-{rank}.json"
-    check_destination(args.trace or default)
+    rank = launcher_rank()
+    name = own_name(args.trace or ("trace.json" if rank is None else f"trace-{rank}.json"))
+    check_destination(name)
     source = Path(args.script).read_bytes()
     # The script may change directory, or fork.
-    destination, process = os.path.abspath(args.trace or default), os.getpid()
+    destination, process = os.path.abspath(name), os.getpid()
 
     def save() -> None:
         if os.getpid() == process:

@@ -1,7 +1,6 @@
 """Turns the runtime's live records into a timeline, working out what each task waited for."""
 
 import collections
-import os
 import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import attrs
 import numpy as np
 
 from millstream.base.sites import Site, quote
+from millstream.tracing.launcher import launcher_rank
 from millstream.tracing.model.columns import NEVER, NO_INDEX, NO_TIME, Numbering
 from millstream.tracing.model.peers import with_peer_flows
 from millstream.tracing.model.ring import whole_stretch
@@ -35,21 +35,9 @@ _CATEGORIES = {category.word: category for category in Category}
 _STATES = {state.word: int(state) for state in SliceState}
 _REASONS = {reason.word: int(reason) for reason in Reason}
 _NO_DETAIL = records.Detail()
-_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 
 _NOT_YET = NEVER
 """The end of an unfinished task, until the end of the trace is known."""
-
-
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def launcher_rank() -> int | None:
-    """This process's rank, if `mpiexec` or `torchrun` started it."""
-    names = ("RANK",) if under_torchrun() else _RANK_VARIABLES
-    values = (os.environ.get(name, "") for name in names)
-    return next((int(value) for value in values if value.isdecimal()), None)
 
 
 def capture(log: Log, opened: int) -> Timeline:
