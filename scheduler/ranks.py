@@ -20,7 +20,7 @@ from millstream.scheduler.transports.local import Hub
 from millstream.scheduler.transports.mpi import job as mpi
 from millstream.scheduler.transports.reports import is_effect
 from millstream.streams.core import entered
-from millstream.streams.engine.failure import add_note, summary
+from millstream.streams.engine.failure import add_note, record_crash, summary
 from millstream.streams.engine.work import Kind
 from millstream.streams.loop.bridge import Bridge
 from millstream.streams.loop.current import current_bridge
@@ -204,6 +204,8 @@ class Crew:
         self.cancel()
 
     def _record(self, rank: int, error: BaseException) -> None:
+        if rank not in self.errors and rank in self._devices and not is_effect(error):
+            record_crash("worker", rank, self._devices[rank].engine.now(), error)
         self._job.fail(rank, self.errors.setdefault(rank, error))
 
     def _ended(self, rank: int, result: object, error: BaseException | None, stopped: bool) -> None:

@@ -1,7 +1,9 @@
 """What surrounds a call: the device, stream, scope, span and task of its context."""
 
+import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from threading import get_ident
 
 from millstream.base import host
 from millstream.base.contexts import bracket
@@ -9,7 +11,9 @@ from millstream.base.errors import UsageError
 from millstream.streams.context import DeviceContext
 from millstream.streams.core import BaseStream, entered
 from millstream.streams.engine.core import current_body, current_owner, running
+from millstream.streams.loop.current import current_bridge
 from millstream.streams.observers import current_span
+from millstream.tracing.record import records
 from millstream.tracing.record.spans import Span
 
 current_device: ContextVar[DeviceContext | None] = ContextVar("millstream device", default=None)
@@ -70,12 +74,26 @@ def clear() -> None:
 @bracket
 def span(name: str) -> Iterator[None]:
     """Label the tasks submitted inside, for traces. Nested spans join as `outer/inner`."""
-    outer = current_span.get()
-    inner = Span(str(name), outer)
+    outer, context = current_span.get(), current_device.get()
+    if context is None:
+        inner = Span(str(name), outer)
+    else:
+        inner = Span(str(name), outer, context.engine.origin.rank, context.engine.executor.clock)
+    if records.active:
+        inner.mark_caller()
+        watch_this_loop()
+        for log in records.active:
+            log.spans.append(inner)
     current_span.set(inner)
     yield
     inner.close()
     current_span.set(outer)
+
+
+def watch_this_loop() -> None:
+    """Have the traces record the stalls of the event loop that is running this code, if any is."""
+    with contextlib.suppress(UsageError):
+        current_bridge().watch_for_stalls(get_ident())
 
 
 def cancel_requested() -> bool:

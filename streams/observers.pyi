@@ -9,9 +9,9 @@ from typing import final
 from millstream.memory.core import Strand
 from millstream.streams.engine.core import Node, Observer
 from millstream.streams.engine.engine import Engine
-from millstream.tracing.record.spans import Span
+from millstream.tracing.record.spans import Batch, Span
 
-current_span: ContextVar[Span | None]
+current_span: ContextVar[Span | Batch | None]
 
 @final
 class Tracer(Observer):

@@ -12,7 +12,7 @@ cdef class TaskRecord:
 
     cdef Node node
     cdef readonly long long submitted
-    cdef readonly object span, causes
+    cdef readonly object within, causes
 
     @property
     def id(self):
@@ -64,12 +64,13 @@ cdef class Tracer(Observer):
         self.engine.traced = recording
         if recording:
             self.engine.attach(self)
+            self.engine.bridge.watch_for_stalls(self.engine.home)
 
     cpdef submitted(self, Node node, list earlier, after):
         cdef TaskRecord record = TaskRecord.__new__(TaskRecord)
         node.timed = True
         record.node, record.submitted = node, self.engine.read_clock()
-        record.span, record.causes = get_value(span_variable), ()
+        record.within, record.causes = get_value(span_variable), ()
         if earlier or after:
             record.causes = causes_of(node, earlier or [], after)
             if node.lane.fork is not None and after[0].kind is HOLD:

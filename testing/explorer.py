@@ -31,7 +31,7 @@ from millstream.testing.search.runs import STRATEGIES, Search
 from millstream.testing.search.schedules import MAX_STEPS, Schedule, Seeded
 from millstream.testing.search.shrink import Shrinker, symptom
 from millstream.testing.search.trial import Trial
-from millstream.tracing.trace import Trace, trace
+from millstream.tracing.trace import Trace, recording
 
 T = TypeVar("T")
 
@@ -203,7 +203,7 @@ def _failure(
         schedule = attrs.evolve(found.taken, choices=planned.choices, answers=planned.answers)
     schedule = attrs.evolve(schedule, digest=digest(program))
     story = Story()
-    with trace(last=_MOST_TRACED) as recorded:
+    with recording(_MOST_TRACED) as recorded:
         again = Trial(schedule, schedule.policy(), story).run(program)
     recurs = symptom(again) == symptom(found) and again.fingerprint == schedule.fingerprint
     error = again.error if recurs and not is_tainted else found.error

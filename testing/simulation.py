@@ -14,7 +14,7 @@ from millstream.scheduler.backends.simulator.world import Agenda, Move
 from millstream.streams.engine.core import Node
 from millstream.testing.loops.protocol import Delay, LoopName, Turn
 from millstream.testing.run.stage import Stage, check_loop, check_program, off_loop
-from millstream.tracing.trace import Trace, trace
+from millstream.tracing.trace import Trace, recording
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def simulate(
         raise UsageError(f"cost must be a function from a CostInfo to seconds, not {cost!r}.")
     stage = _Timed(check_loop(loop), CostModel() if cost is None else cost, shapes_only)
     stage.workers = None if workers is None else at_least(1, "workers", workers)
-    with trace() as recorded:
+    with recording() as recorded:
         off_loop(lambda: stage.perform(program))
     if stage.error is not None:
         raise stage.error

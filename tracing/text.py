@@ -2,7 +2,23 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-_REASONS = {"worker": "no free worker", "host": "nothing submitted", "backlog": "behind other work"}
+_REASONS = {
+    "worker": "no free worker",
+    "host": "nothing submitted",
+    "backlog": "behind other work",
+    "batch": "batch filling",
+    "loop_blocked": "loop blocked",
+    "awaits": "other awaits",
+}
+_CAUSES = {
+    "work": "its own work",
+    "queue": "waiting in a queue",
+    "batch": "waiting for a batch to fill",
+    "loop_blocked": "a blocked loop",
+    "awaits": "other awaits",
+    "communication": "exposed communication",
+    "peers": "waiting for peers",
+}
 
 
 def printable(text: str) -> str:
@@ -51,6 +67,11 @@ def change(before: float, after: float) -> str:
 
 def reason_named(word: str) -> str:
     return _REASONS.get(word, word)
+
+
+def cause_named(word: str) -> str:
+    """One of a step's `causes_us`, as it reads after "more of"."""
+    return _CAUSES.get(word) or f"idle time ({reason_named(word)})"
 
 
 def by_reason(times: Mapping[str, float]) -> str:

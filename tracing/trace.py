@@ -1,8 +1,7 @@
-"""`trace`, `load_trace`, and the `Trace` that both give."""
+"""`recording`, `load_trace`, and the `Trace` that both give."""
 
 import math
 import os
-import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -111,36 +110,36 @@ class Trace:
 
 class _Recording:
     def __init__(self, last: int | None) -> None:
-        # One task more shows whether any were dropped. As a rule, a task allocates and frees once,
-        # and is awaited no more than a few times.
+        # One more shows whether any were dropped. As a rule, a task allocates and frees once, and
+        # has no more than a few awaits, spans or items.
         self.log = Log(
             tasks=deque(maxlen=last and last + 1),
             memory=deque(maxlen=last and 2 * last),
             awaits=deque(maxlen=last and 4 * last),
+            spans=deque(maxlen=last and 4 * last + 1),
+            items=deque(maxlen=last and 4 * last + 1),
+            stalls=deque(maxlen=last),
+            crashes=deque(maxlen=last),
         )
-        self._opened = time.perf_counter_ns()
         self._final: Timeline | None = None
 
     def read(self) -> Timeline:
         if self._final is not None:
             return self._final
-        stopped = self.log not in records.active
-        timeline = capture(self.log, self._opened)
-        if stopped and not timeline.tasks.unfinished().any():
+        stopped = self.log.closed is not None
+        timeline = capture(self.log)
+        if stopped and not (timeline.tasks.unfinished() & timeline.work()).any():
             self._final = timeline
         return timeline
 
 
 @bracket
-def trace(*, last: int | None = None) -> Iterator[Trace]:
-    """Records the tasks that are submitted inside the block, on every device in the process.
-
-    With `last`, only that many of the latest are kept, so that a server can record for ever.
-    """
-    recording = _Recording(None if last is None else at_least(1, "last", last))
-    records.start(recording.log)
-    yield Trace(recording.read)
-    records.stop(recording.log)
+def recording(last: int | None = None) -> Iterator[Trace]:
+    """`ms.trace`, except that it watches a loop only once that has a device or a span."""
+    recorder = _Recording(None if last is None else at_least(1, "last", last))
+    records.start(recorder.log)
+    yield Trace(recorder.read)
+    records.stop(recorder.log)
 
 
 def load_trace(

@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     from millstream.tracing.formats.rank_files import own_name
     from millstream.tracing.formats.save import check_destination
     from millstream.tracing.launcher import launcher_rank
-    from millstream.tracing.trace import trace
+    from millstream.tracing.trace import recording
 
     rank = launcher_rank()
     name = own_name(args.trace or ("trace.json" if rank is None else f"trace-{rank}.json"))
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
             for path in recorded.save(destination):
                 print(f"millstream: saved {printable(str(path))}", file=sys.stderr)
 
-    with trace(last=args.last) as recorded:
+    with recording(args.last) as recorded:
         _before_being_killed(save)
         try:
             return _execute(args.script, source, args.arguments)
@@ -76,7 +77,10 @@ def _execute(script: str, source: bytes, arguments: list[str]) -> int:
     try:
         exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
     except Exception as error:
+        from millstream.streams.engine.failure import record_crash
+
         frames = error.__traceback__ and error.__traceback__.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
+        record_crash("script", None, time.perf_counter_ns(), error)
         return 1
     return 0

@@ -31,6 +31,8 @@ class Continuation(Work):
     def run(self, node: Node) -> object:
         """It takes the place of the task's work. From any thread, perhaps twice."""
         node.hand_over(self)
+        if node.timed:
+            node.tell().on_loop = True
         node.engine.bridge.post(self._spawn, contextvars.copy_context())
         return PENDING
 

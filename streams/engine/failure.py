@@ -5,10 +5,12 @@ An exception may be frozen, or falsy. So nothing here assigns to one, or asks fo
 
 import contextlib
 from collections.abc import Callable
+from typing import Literal
 
 from millstream.base.errors import TaskCancelled
 from millstream.base.sites import locate, quote, where
 from millstream.streams.engine.core import Node, Owner
+from millstream.tracing.record import records
 
 _MOST_NOTES = 16  # One exception object can be raised by any number of tasks.
 
@@ -80,6 +82,17 @@ def add_note(error: BaseException, note: str) -> None:
         notes = getattr(error, "__notes__", ())
         if note not in notes and len(notes) < _MOST_NOTES:
             error.add_note(note)
+
+
+def record_crash(
+    what: Literal["worker", "script"], rank: int | None, when: int, error: BaseException
+) -> None:
+    """Tell the traces of the exception that has ended a rank's worker, or the script."""
+    for log in records.active:
+        from millstream.tracing.record.stacks import stack_of_error
+
+        stack = stack_of_error(error.__traceback__)
+        log.crashes.append(records.Crash(what, rank, when, summary(error), stack))
 
 
 def summary(error: BaseException) -> str:

@@ -24,10 +24,12 @@ from millstream.streams.calls.opaque import Opaque
 from millstream.streams.checks.awaits import awaiting
 from millstream.streams.core import BaseStream, new_call, new_task, submit_at, weigh
 from millstream.streams.engine.core import current_body, current_owner, running
-from millstream.streams.engine.failure import Failure
+from millstream.streams.engine.failure import Failure, summary
 from millstream.streams.flow.abandon import abandon, disown
 from millstream.streams.loop.bridge import Flag
+from millstream.streams.observers import current_span
 from millstream.streams.task import Task
+from millstream.tracing.record import records, spans
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -36,7 +38,7 @@ Result = TypeVar("Result")
 class _Call:
     """One item, and who waits for it."""
 
-    __slots__ = ("batch", "failure", "item", "result", "sleep")
+    __slots__ = ("batch", "failure", "item", "record", "result", "sleep")
 
     def __init__(self, item: object, sleep: Flag) -> None:
         self.item = item
@@ -44,18 +46,20 @@ class _Call:
         self.batch: _Batch | None = None
         self.result: Any = None
         self.failure: Failure | None = None
+        self.record: spans.Item | None = None  # For traces.
 
 
 class _Batch(Opaque):
     """As the function's argument, it becomes the list of items."""
 
-    __slots__ = ("_take", "calls", "task", "wanted")
+    __slots__ = ("_take", "calls", "record", "task", "wanted")
 
     task: Task
 
     def __init__(self, take: Callable[["_Batch"], None]) -> None:
         self._take = take
         self.calls: list[_Call] = []
+        self.record: spans.Batch | None = None  # For traces.
         self.wanted = 0  # By how many of its calls, once any has been cancelled.
 
     def unwrap(self) -> list[Any]:
@@ -71,6 +75,7 @@ class _Timer(NamedTuple):
     stop: Callable[[], object]
     over: Flag
     batches: dict[_Batch, None]  # Those that were promised when it ended.
+    records: list[spans.Item]  # Of the traced items that wait for it.
 
 
 class Batcher(Generic[Item, Result]):
@@ -96,7 +101,7 @@ class Batcher(Generic[Item, Result]):
         self._site = site
         # A batch serves many callers, so it is in none of their scopes and contexts.
         self._context = contextvars.copy_context()
-        for variable in (current_owner, current_body, running):
+        for variable in (current_owner, current_body, current_span, running):
             self._context.run(variable.set, None)
         self._timer: _Timer | None = None
         self._lock = Lock()  # For these two, which a batch changes from its thread as it starts.
@@ -119,17 +124,23 @@ class Batcher(Generic[Item, Result]):
             raise UsageError("A batcher can be awaited only in the event loop of its device.")
         call = _Call(item, sleep)
         del item
+        awaited_since = self._begin_record(call) if self._engine.traced else None
         try:
             self._lock.call(self._waiting.__setitem__, call, None)
             # A batch that is starting can only make this true in error, which does no harm.
             if len(self._waiting) > len(self._promised) * self._max_size:
                 self._plan()
+                if call.record is not None and self._timer is not None:
+                    call.record.due = None
+                    self._timer.records.append(call.record)
             if current_body.get() is not None:
                 await self._refuse_deadlock(call)
             await sleep.wait()
         except BaseException:
             self._withdraw(call)
             raise
+        if awaited_since is not None:
+            self._engine.await_ends(awaited_since)
         if call.failure is None:
             result: Result = call.result
             return result
@@ -137,6 +148,13 @@ class Batcher(Generic[Item, Result]):
             raise call.failure.retrieve()
         finally:
             del call  # The traceback holds this frame.
+
+    def _begin_record(self, call: _Call) -> int:
+        now = self._engine.now()
+        call.record = spans.Item(current_span.get(), self._engine.origin.rank, now, due=now)
+        for log in records.active:
+            log.items.append(call.record)
+        return self._engine.await_begins()
 
     async def _refuse_deadlock(self, call: _Call) -> None:
         """Inside a task: raise if a batch that may take the call comes after that task."""
@@ -170,7 +188,7 @@ class Batcher(Generic[Item, Result]):
         elif self._timer is None:
             self._stream.context.before_close[self._flush] = None
             stop = self._bridge.spawn(self._time, self._context.copy(), _ignore)
-            self._timer = _Timer(stop, self._bridge.flag(), {})
+            self._timer = _Timer(stop, self._bridge.flag(), {}, [])
 
     async def _time(self) -> None:
         await self._bridge.sleep(self._max_wait)
@@ -180,6 +198,8 @@ class Batcher(Generic[Item, Result]):
         if (timer := self._timer) is not None:
             timer.stop()
             timer.over.set()
+            for record in timer.records:
+                record.due = self._engine.now()
             self._timer = None
             self._stream.context.before_close.pop(self._flush, None)
 
@@ -201,12 +221,19 @@ class Batcher(Generic[Item, Result]):
             timer.batches.update(self._promised.copy())
 
     def _submit(self, batch: _Batch) -> None:
+        if self._engine.traced:
+            batch.record = spans.Batch()
+            current_span.set(batch.record)
         batch.task = submit_at(self._stream, self._function, (batch,), {}, self._site)
+        if batch.record is not None:
+            batch.record.task = batch.task.node.id
         batch.task.add_done_callback(lambda _: self._on_done(batch))
 
     def _withdraw(self, call: _Call) -> None:
         surplus = self._lock.call(self._remove, call)
         call.sleep = None
+        if (record := call.record) is not None and record.ended is None:
+            record.ended, record.is_cancelled = self._engine.now(), True
         if surplus is not None and hasattr(surplus, "task"):
             surplus.task.cancel()
         if self._uncovered() <= 0:
@@ -231,10 +258,14 @@ class Batcher(Generic[Item, Result]):
         if failure is None:
             try:
                 results = self._listed(results, len(calls))
-            except Exception as error:
-                failure = Failure(error)
+            except Exception as refusal:
+                failure = Failure(refusal)
         for call, result in zip(calls, calls if failure is not None else results, strict=True):
             call.batch = None
+            if (record := call.record) is not None:
+                error = result if failure is None else failure.error
+                record.error = summary(error) if isinstance(error, BaseException) else ""
+                record.ended = self._engine.now()
             if call.sleep is None or call.sleep.abandoned:
                 continue
             if failure is not None:
@@ -291,6 +322,17 @@ class Batcher(Generic[Item, Result]):
             for call in batch.calls:
                 call.batch = batch
                 del self._waiting[call]
+            if batch.record is not None or self._engine.traced:
+                self._record_items(batch)
+
+    def _record_items(self, batch: _Batch) -> None:
+        now = self._engine.now()
+        for call in batch.calls:
+            # An item from before the trace began still counts towards the size.
+            call.record = call.record or spans.Item(None, self._engine.origin.rank, now)
+            call.record.taken, call.record.batch = now, batch.record
+            if batch.record is not None:
+                batch.record.items.append(call.record)
 
 
 def batch_item(item: object) -> object:

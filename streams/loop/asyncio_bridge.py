@@ -8,11 +8,16 @@ import signal
 import sys
 import weakref
 from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
 from millstream.streams.loop import doorbell
 from millstream.streams.loop.asyncio_ties import AsyncioBody
 from millstream.streams.loop.bridge import Body, Bridge, Flag, OnExit
 from millstream.streams.loop.inbox import AsyncioFlag
+from millstream.tracing.record.records import PULSE
+
+if TYPE_CHECKING:
+    from millstream.tracing.record.watch import Watch
 
 _NEVER = 1e9  # Seconds.
 _running_loop = asyncio._get_running_loop
@@ -120,6 +125,26 @@ class AsyncioBridge(Bridge):
         reader = functools.partial(self.answer_after, callback, self.answer_and_resume)
         contextvars.Context().run(self._loop.add_reader, descriptor, reader)
         return lambda: self._loop.remove_reader(descriptor)
+
+    def report_turns(self, watch: "Watch") -> None:
+        """asyncio tells nobody of its turns, so a timer has to come round."""
+        self._loop.call_soon_threadsafe(self._beat, watch, context=contextvars.Context())
+
+    def _beat(self, watch: "Watch") -> None:
+        if watch.is_on:
+            watch.turn()
+            self._loop.call_later(PULSE / 1e9, self._beat, watch)
+
+    def prompt(self, watch: "Watch") -> None:
+        """A timer runs last in its turn, which would make two slow turns look like one stall."""
+        loop = self._loop_ref()
+        if loop is None or loop.is_closed():
+            watch.stop()
+        elif not loop.is_running():
+            watch.excuse()
+        else:
+            with contextlib.suppress(RuntimeError):  # It has closed since.
+                loop.call_soon_threadsafe(watch.turn)
 
     def call_when_closed(self, function: Callable[[], object]) -> Callable[[], None]:
         # A loop tells nobody that it has closed, but it lets go of its timers' arguments.

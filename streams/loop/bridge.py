@@ -5,9 +5,13 @@ import asyncio
 import contextvars
 import sys
 from collections.abc import Awaitable, Callable
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from millstream.streams.loop.inbox import Inbox
+from millstream.tracing.record import records
+
+if TYPE_CHECKING:
+    from millstream.tracing.record.watch import Watch
 
 OnExit: TypeAlias = Callable[[object, BaseException | None, bool], None]
 """Takes an async function's result, its error, and whether it was cancelled."""
@@ -36,7 +40,7 @@ class Body(Protocol):
 
 
 class Bridge(Inbox, abc.ABC):
-    """One event loop. Only `post` may be called from other threads."""
+    """One event loop. Only `post`, and what concerns stalls, may be called from other threads."""
 
     check_cancelled: Callable[[], Awaitable[None]] | None = None
     """Raises if the current task is cancelled. Under asyncio, one that is running never is."""
@@ -81,6 +85,20 @@ class Bridge(Inbox, abc.ABC):
     @abc.abstractmethod
     def watch(self, descriptor: int, callback: Callable[[], object]) -> Callable[[], object]:
         """Call `callback` whenever the descriptor is readable. Returns what stops that."""
+
+    def watch_for_stalls(self, thread: int) -> None:
+        """Until no trace is on. `thread` is the loop's."""
+        if self not in records.watches:
+            from millstream.tracing.record.watch import Watch
+
+            Watch(self, thread).start()
+
+    @abc.abstractmethod
+    def report_turns(self, watch: "Watch") -> None:
+        """Have the loop call `watch.turn` for as long as `watch.is_on`."""
+
+    def prompt(self, watch: "Watch") -> None:
+        """A turn is overdue. If the loop doesn't report them all, have it report its next."""
 
     def call_when_closed(self, function: Callable[[], object]) -> Callable[[], None]:
         """Call `function` if the loop is closed without being wound down. Returns what stops that.

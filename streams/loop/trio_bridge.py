@@ -3,6 +3,7 @@
 import contextvars
 import weakref
 from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -10,6 +11,9 @@ from millstream.base.log import log_error
 from millstream.streams.loop import doorbell
 from millstream.streams.loop.bridge import Body, Bridge, Flag, OnExit, Tie, always
 from millstream.streams.loop.interrupts import protect_with, uninterrupted
+
+if TYPE_CHECKING:
+    from millstream.tracing.record.watch import Watch
 
 protect_with(trio.lowlevel.enable_ki_protection)
 
@@ -79,6 +83,26 @@ class _Flag:
         self._tasks.remove(task)
         self.abandoned = True
         return trio.lowlevel.Abort.SUCCEEDED
+
+
+class _Turns(trio.abc.Instrument):
+    """Unlike a timer, this leaves an idle run idle, as a test's virtual clock needs."""
+
+    def __init__(self, watch: "Watch") -> None:
+        self._watch = watch
+
+    def before_io_wait(self, timeout: float) -> None:
+        self._watch.turn(timeout > 0)
+        if not self._watch.is_on:
+            trio.lowlevel.remove_instrument(self)
+
+    def after_io_wait(self, timeout: float) -> None:
+        if timeout > 0:
+            self._watch.turn()
+
+    def after_run(self) -> None:
+        self._watch.turn(True)
+        self._watch.stop()
 
 
 class TrioBridge(Bridge):
@@ -174,6 +198,12 @@ class TrioBridge(Bridge):
 
         cancel = self.spawn(read, contextvars.Context(), on_exit)
         return stop
+
+    def report_turns(self, watch: "Watch") -> None:
+        if self.flag_if_current() is None:
+            self._token.run_sync_soon(trio.lowlevel.add_instrument, _Turns(watch))
+        else:
+            trio.lowlevel.add_instrument(_Turns(watch))
 
     def spawn(
         self,

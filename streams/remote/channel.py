@@ -16,6 +16,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable
+from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 from millstream.streams.remote.arena import Arena, copy, current_core
@@ -24,7 +25,8 @@ from millstream.streams.remote.pickles import LARGE
 _ALIGNMENT = 64
 _MOST_KEPT = 256 << 20  # A larger arena serves one message.
 
-_HEADER = struct.Struct("<QiBB")  # The size of what follows, the sender's core, a tag, and flags:
+# The size of what follows, the time, the sender's core, a tag, and flags:
+_HEADER = struct.Struct("<QqiBB")
 _IN_ARENA = 1  # What follows only says where the message is.
 _MAY_REUSE = 2  # The sender has the receiver's arena, and no longer looks at what is in it.
 _IS_PLAIN = 4
@@ -83,6 +85,7 @@ class Frame(NamedTuple):
     flags: int
     data: bytes
     arena: Arena | None
+    sent: int  # By `perf_counter_ns`, which all of a machine's processes share.
 
     def is_quick(self) -> bool:
         return self.flags & (_IS_PLAIN | _IN_ARENA) == _IS_PLAIN
@@ -175,11 +178,11 @@ class Channel:
         unread = self._unread
         if len(unread) < _HEADER.size:
             return None
-        size, self.their_core, tag, flags = _HEADER.unpack_from(unread)
+        size, sent, self.their_core, tag, flags = _HEADER.unpack_from(unread)
         if len(unread) < (end := _HEADER.size + size):
             return None
         arena = self._theirs if flags & _IN_ARENA else None
-        frame = Frame(tag, flags, bytes(unread[_HEADER.size : end]), arena)
+        frame = Frame(tag, flags, bytes(unread[_HEADER.size : end]), arena, sent)
         del unread[:end]
         if arena is not None and arena.size > _MOST_KEPT:
             self._theirs = None
@@ -261,7 +264,7 @@ class Channel:
 
 
 def _framed(tag: int, flags: int, data: bytes) -> bytes:
-    return _HEADER.pack(len(data), current_core(), tag, flags) + data
+    return _HEADER.pack(len(data), perf_counter_ns(), current_core(), tag, flags) + data
 
 
 def _shortage(text: str) -> Exception:

@@ -123,6 +123,10 @@ class Job(FunctionWork):
     def begin(self) -> None:
         self.node.started = self.node.engine.now()
 
+    def note_reply(self, sent: int) -> None:
+        if self.node.timed:
+            self.node.tell().returned = sent
+
     def result_of(self, how: int, load: Callable[[], object]) -> object:
         return result_of(self.label.name, how, load)
 

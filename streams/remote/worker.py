@@ -210,6 +210,7 @@ class Worker:
 
     def _outcome(self, job: Job, frame: Frame) -> tuple[object, BaseException | None]:
         try:
+            job.note_reply(frame.sent)
             job.write_back()
             if job.is_cancelled:
                 return None, None

@@ -46,6 +46,9 @@ class _Bridge(TrioBridge):
     def wake_loop(self) -> None:
         self._director.soon(functools.partial(self._director.add_callbacks, self.answer))
 
+    def watch_for_stalls(self, thread: int) -> None:
+        """Virtual time doesn't pass within a turn."""
+
 
 class _Deadlines(Deadlines):
     """Tells the director of short timeouts."""

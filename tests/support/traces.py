@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import threading
 import types
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pytest
 
 import millstream as ms
 from millstream.tracing.record import records
+from millstream.tracing.record.spans import Batch, Item, Span
+from millstream.tracing.record.stacks import Stack
 
 SHARED = Path(__file__).parents[3] / "shared"
 
@@ -31,7 +34,7 @@ class Script:
         with ms.trace(**options) as self.trace:
             self._log = records.active[-1]
         self._ids = itertools.count(1)
-        self._origins = {}
+        self._origins, self._named = {}, {}
 
     def stream(self, name, rank=None, concurrent=False):
         origin = self._origins.setdefault(rank, records.Origin("cpu", rank))
@@ -46,21 +49,65 @@ class Script:
             track=track,
             label=records.Label(name, category, more.get("shapes", ())),
             site=(_submitting_line.__code__, 0),
-            span=more.get("span"),
+            within=self._within(more.get("span")),
             state=more.get("state", state),
             submitted=_nanoseconds(submitted),
             started=_nanoseconds(start),
             ended=_nanoseconds(end),
             detail=records.Detail(
-                more.get("error", ""),
-                _nanoseconds(joined),
-                more.get("meeting", ""),
-                [(records.Label(n, "kernel"), *map(_nanoseconds, span)) for n, *span in parts],
+                error=more.get("error", ""),
+                on_loop=more.get("on_loop", False),
+                joined=_nanoseconds(joined),
+                meeting=more.get("meeting", ""),
+                parts=[
+                    (records.Label(n, "kernel"), *map(_nanoseconds, span)) for n, *span in parts
+                ],
             ),
             causes=[(cause.id, reason) for cause, reason in after],
         )
         self._log.tasks.append(record)
         return record
+
+    def _within(self, span):
+        """A span that is given as `outer/inner` has no times, like those of an old file."""
+        if not isinstance(span, str):
+            return span
+        if span not in self._named:
+            outer, _, name = span.rpartition("/")
+            self._named[span] = Span(name, self._within(outer or None))
+        return self._named[span]
+
+    def span(self, name, opened, closed=None, within=None, rank=None):
+        times = iter([opened, closed])
+        span = Span(name, within, rank, lambda: _nanoseconds(next(times)))
+        span.close()
+        self._log.spans.append(span)
+        return span
+
+    def item(self, span, added, due=None, error=""):
+        item = Item(span, None, _nanoseconds(added), _nanoseconds(added if due is None else due))
+        item.error = error
+        self._log.items.append(item)
+        return item
+
+    def batch(self, track, name, start, end, items, **more):
+        """Returns what the tasks that its function submits take as their `span`."""
+        batch = Batch(items=list(items))
+        more = {"submitted": max(item.due for item in items) / 1000, **more}
+        batch.task = self.task(track, name, start, end, category="function", span=batch, **more).id
+        for item in items:
+            item.batch, item.taken, item.ended = batch, _nanoseconds(start), _nanoseconds(end)
+        return batch
+
+    def stall(self, since, until, *holders, span=None, thread=None):
+        """The loop is seen in each of these functions in turn, for equal times."""
+        since, until = _nanoseconds(since), _nanoseconds(until)
+        looks = []
+        for number, holder in enumerate(holders or [_submitting_line], 1):
+            site = holder.__code__, 0
+            when = since + (until - since) * number // max(len(holders), 1)
+            looks.append(records.Look(when, 0, Stack((site,), site), span, Stack()))
+        self._log.stalls.append(records.Stall(thread or threading.get_ident(), since, until, looks))
 
     def awaited(self, track, since, until):
         self._log.awaits.append((track.origin, _nanoseconds(since), _nanoseconds(until)))

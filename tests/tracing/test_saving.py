@@ -54,7 +54,7 @@ def test_launchers_inferred_waits_and_predictions_survive_saving(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"version": 3}, "upgrade"), ({"lanes": 3}, "damaged")]
+    ("change", "message"), [({"version": 4}, "upgrade"), ({"lanes": 3}, "damaged")]
 )
 def test_a_newer_or_damaged_header_is_refused(tmp_path, change, message):
     document = json.loads((FIXTURES / "version-1.json").read_text())

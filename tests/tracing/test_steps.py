@@ -3,7 +3,6 @@ import time
 import trio
 
 import millstream as ms
-from millstream.tracing.record.spans import Span
 from support import conformance
 from support.traces import Script, findings, kernel, launched, on_host, profile
 
@@ -91,9 +90,9 @@ def test_each_entry_into_a_span_is_a_step_from_its_opening_to_its_close():
     stream = script.stream("s")
     script.task(script.stream("other"), "around both", 0, 200)
     for opened in (10, 100):
-        outer = Span("GET /embed")
-        outer.opened, outer.closed = opened * 1000, (opened + 60) * 1000
-        when = {"submitted": opened + 30, "span": Span("model", outer)}
+        outer = script.span("GET /embed", opened, opened + 60)
+        inner = script.span("model", opened + 20, opened + 55, outer)
+        when = {"submitted": opened + 30, "span": inner}
         script.task(stream, "work", opened + 30, opened + 50, **when)
     steps = [
         (s.name, s.start_us, s.duration_us, s.idle_by_reason_us) for s in steps_of(script.trace)
@@ -177,8 +176,8 @@ def run_ahead(*lengths, names=None):
 def test_the_step_that_stands_out_is_named_with_the_cause():
     trace = run_ahead(100, 100, 300, 100, 100)
     finding = findings(trace)["slow_step"]
-    assert finding.text.startswith("step 2 stands out: it took 301.0 us, 3.0 times the median")
-    assert finding.text.endswith("200.0 us more of compute.")
+    assert finding.text.startswith("step 2 stands out: it took 300.0 us, 3.0 times the median")
+    assert finding.text.endswith("200.0 us more of compute, above all in work on compute.")
     assert finding.step == steps_of(trace)[2].id
     assert "step 2  *" in str(trace.summary())
 

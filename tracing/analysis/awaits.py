@@ -48,7 +48,7 @@ def blocking_calls(timeline: Timeline) -> Awaits:
     """The calls that synchronize, and the copies to the host that return only when done."""
     tasks, rank, category = timeline.tasks, timeline.task_ranks(), timeline.categories()
     blocks = timeline.named(_BLOCKS.match, category == Category.HOST)
-    launched = np.flatnonzero(tasks.submitted != NO_TIME)
+    launched = np.flatnonzero((tasks.submitted != NO_TIME) & (category != Category.ITEM))
     copies = launched[timeline.named(_TO_HOST.search, category == Category.COPY)[launched]]
     copies = copies[tasks.end[copies] <= lookup(tasks.end, tasks.launcher[copies], NO_TIME)]
     blocks[tasks.launcher[copies]] = True
@@ -68,7 +68,7 @@ def blocking_calls(timeline: Timeline) -> Awaits:
 def _full_queues(timeline: Timeline) -> Awaits:
     """The launch calls that waited for room, since the host was as far ahead as it may be."""
     tasks = timeline.tasks
-    rows = np.flatnonzero(tasks.launcher != NO_INDEX)
+    rows = np.flatnonzero((tasks.launcher != NO_INDEX) & timeline.is_foreign())
     if len(rows) < _FULL_QUEUE:
         return Awaits.of(0)
     rows = rows[np.lexsort((tasks.start[rows], tasks.lane[rows]))]

@@ -42,6 +42,7 @@ class StepChange:
     rank: int
     tasks: Sequence[int]
     duration_us: Times
+    pace_us: Times
     busy_us: Times
     exposed_communication_us: Times
 
@@ -80,7 +81,7 @@ def compare(before: Timeline, after: Timeline) -> Diff:
         communication_us=of_all_ranks("communication_us"),
         exposed_communication_us=of_all_ranks("exposed_communication_us"),
         kernels=sorted(_kernels(before, after), key=lambda each: -_size(each.total_us)),
-        steps=sorted(_steps(*sides), key=lambda each: -_size(each.duration_us)),
+        steps=sorted(_steps(*sides), key=lambda each: -_size(each.pace_us)),
         waits=sorted(_waits(sides), key=lambda each: -_size(each.idle_us)),
     )
 
@@ -111,6 +112,7 @@ def _steps(before: Sequence[RankSummary], after: Sequence[RankSummary]) -> Itera
                 rank=rank,
                 tasks=_pair("tasks", both),
                 duration_us=_pair("duration_us", both),
+                pace_us=_pair("pace_us", both),
                 busy_us=_pair("busy_us", both),
                 exposed_communication_us=_pair("exposed_communication_us", both),
             )
@@ -154,7 +156,7 @@ def _sections(diff: Diff) -> Iterator[Sequence[str]]:
     yield _changes("In all", "figure", list(totals.items()))
     several_ranks = len({step.rank for step in diff.steps}) > 1
     steps = [
-        (f"rank {each.rank}: " * several_ranks + shortened(each.name), each.duration_us)
+        (f"rank {each.rank}: " * several_ranks + shortened(each.name), each.pace_us)
         for each in diff.steps
     ]
     yield _changes("Steps", "step", steps)

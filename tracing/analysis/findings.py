@@ -1,27 +1,24 @@
 """The few sentences that a reader should see first."""
 
-import collections
-import re
-import statistics
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from millstream.tracing.analysis.delays import Delays
-from millstream.tracing.analysis.results import Finding, RankSummary, StepSummary
-from millstream.tracing.model.columns import NO_INDEX, NO_TIME
-from millstream.tracing.model.kernel_names import without_noise
-from millstream.tracing.model.peers import missing_ranks
+from millstream.tracing.analysis.division import its_task
+from millstream.tracing.analysis.results import Finding, RankSummary
+from millstream.tracing.analysis.slow_steps import slowest_step
+from millstream.tracing.analysis.stalls import longest_stall
+from millstream.tracing.analysis.tasks import task_named
+from millstream.tracing.model.columns import NO_INDEX, NO_TIME, Column
+from millstream.tracing.model.peers import missing_ranks, stranded_parts
 from millstream.tracing.model.timeline import Category, Reason, SliceState, Timeline
-from millstream.tracing.text import counted, duration, ranks_named, reason_named, shortened
+from millstream.tracing.text import counted, duration, ranks_named, shortened
 
-_STANDS_OUT = 1.2  # Times the median step.
 # A task is stuck after a second, or if nothing has ended for this share of the trace.
 _STUCK, _QUIET_SHARE = 10**9, 0.1
 # A launch is slow if it takes over a millisecond, and over this share of the trace.
 _SLOW_LAUNCH, _SLOW_LAUNCH_SHARE = 10**6, 0.02
-_NUMBERS = re.compile(r"\d+")
 
 
 def findings(
@@ -30,19 +27,17 @@ def findings(
     """The gravest first."""
     return [
         *_prediction(timeline),
-        *(list(_missing_peers(timeline)) or _stall(timeline)),
-        *_failure(timeline),
+        *(list(_missing_peers(timeline)) or _stuck(timeline)),
+        *_failures(timeline),
         *_straggler(delays),
-        *_slowest_step(ranks),
+        *_lost_time(timeline, ranks),
         *_slow_launch(timeline),
     ]
 
 
 def _about(timeline: Timeline, row: int) -> tuple[str, int]:
     """A task's name and place in words, and its rank."""
-    tasks = timeline.tasks
-    lane, label = timeline.lanes[tasks.lane[row]], timeline.labels[tasks.label[row]]
-    where = f"{shortened(without_noise(label.name), 48)} on {shortened(lane.name, 32)}"
+    lane, where = timeline.lanes[timeline.tasks.lane[row]], task_named(timeline, row)
     return f"{where} of rank {lane.rank}" if len(timeline.ranks) > 1 else where, lane.rank
 
 
@@ -72,7 +67,7 @@ def _missing_peers(timeline: Timeline) -> Iterator[Finding]:
     present = sorted(
         int(rank[other]) for other in missing if tasks.meeting[other] == tasks.meeting[row]
     )
-    name = shortened(timeline.labels[tasks.label[row]].name)
+    name = shortened(_name(timeline, row))
     absent, time = ranks_named(missing[row]), duration((tasks.end[row] - tasks.start[row]) / 1000)
     if tasks.state[row] == SliceState.RUNNING:
         text = f"{name} on {ranks_named(present)} waits for {absent}, still absent after {time}."
@@ -81,7 +76,7 @@ def _missing_peers(timeline: Timeline) -> Iterator[Finding]:
     yield Finding(kind="hang", text=text, rank=missing[row][0], task=row)
 
 
-def _stall(timeline: Timeline) -> Iterator[Finding]:
+def _stuck(timeline: Timeline) -> Iterator[Finding]:
     """The task that the others wait behind, if it has been unfinished for long.
 
     A live program always has some tasks unfinished, and that alone is no hang.
@@ -113,19 +108,54 @@ def _stall(timeline: Timeline) -> Iterator[Finding]:
     yield Finding(kind="hang", text=f"{text}.", rank=rank, task=row)
 
 
-def _failure(timeline: Timeline) -> Iterator[Finding]:
+def _failures(timeline: Timeline) -> Iterator[Finding]:
+    """The exception that ended a rank or the script, and the first task to fail before that."""
     tasks = timeline.tasks
     failed = np.flatnonzero(timeline.stream_tasks() & (tasks.state == SliceState.FAILED))
+    if len(crashes := timeline.rows_of(Category.CRASH)):
+        # Every rank's script ends with the error of the first worker to fail.
+        row = min(
+            crashes.tolist(), key=lambda row: (_name(timeline, row) == "script", tasks.end[row])
+        )
+        failed = failed[(tasks.end[failed] <= tasks.end[row]) & ~stranded_parts(timeline)[failed]]
+        if not (
+            len(failed) and _error(timeline, row) == _error(timeline, _first(timeline, failed))
+        ):
+            yield _crash(timeline, row)
     if not len(failed):
-        return
-    row = int(failed[tasks.end[failed].argmin()])
-    what, rank = _about(timeline, row)
-    error = timeline.labels[tasks.label[row]].error.strip().partition("\n")[0]
-    text = f"{what} failed"
-    if len(failed) > 1:
-        text += f", the first of {len(failed):,} that did"
-    text += f": {shortened(error, 160).rstrip('.:')}." if error else "."
-    yield Finding(kind="failure", text=text, rank=rank, task=row)
+        failed = np.flatnonzero((tasks.batch != NO_INDEX) & (tasks.state == SliceState.FAILED))
+        failed = failed[: 0 if len(crashes) else None]
+    if len(failed):
+        row = _first(timeline, failed)
+        task = its_task(timeline, np.array([row])).item()
+        what, rank = _about(timeline, task)
+        text = f"{what} failed" if task == row else f"An item of {what} failed"
+        if len(failed) > 1:
+            text += f", the first of {len(failed):,} that did"
+        text += f": {error}." if (error := _error(timeline, row)) else "."
+        yield Finding(kind="failure", text=text, rank=rank, task=task)
+
+
+def _crash(timeline: Timeline, row: int) -> Finding:
+    tasks = timeline.tasks
+    label, rank = timeline.labels[tasks.label[row]], timeline.lanes[tasks.lane[row]].rank
+    is_one_script = label.name == "script" and len(timeline.ranks) == 1
+    where = f" at {shortened(label.source.partition('  ')[0])}" if label.source else ""
+    text = f"{'The script' if is_one_script else f'Rank {rank}'} failed{where}: "
+    return Finding(kind="failure", text=f"{text}{_error(timeline, row)}.", rank=rank, task=row)
+
+
+def _first(timeline: Timeline, rows: Column) -> int:
+    return int(rows[timeline.tasks.end[rows].argmin()])
+
+
+def _name(timeline: Timeline, row: int) -> str:
+    return timeline.labels[timeline.tasks.label[row]].name
+
+
+def _error(timeline: Timeline, row: int) -> str:
+    first_line = timeline.labels[timeline.tasks.label[row]].error.strip().partition("\n")[0]
+    return shortened(first_line, 160).rstrip(".:")
 
 
 def _straggler(delays: Delays | None) -> Iterator[Finding]:
@@ -135,71 +165,11 @@ def _straggler(delays: Delays | None) -> Iterator[Finding]:
         yield Finding(kind="straggler", text=text, rank=rank, task=delays.worst)
 
 
-class _Slowest(NamedTuple):
-    """The slowest of a series of steps."""
-
-    rank: int
-    step: StepSummary
-    series: Sequence[StepSummary]
-    median_us: float
-
-    def weight(self) -> float:
-        """A step is as slow on the ranks that wait as on the one to blame, which should win."""
-        excess = self.step.duration_us - self.median_us
-        return excess - min(self.step.exposed_communication_us, excess) / 2
-
-
-def _slowest_of_each_series(rank: RankSummary) -> Iterator[_Slowest]:
-    """A series is the steps whose names differ only in their numbers or, failing any, all steps."""
-    alike = collections.defaultdict(list)
-    for step in rank.steps:
-        alike[_NUMBERS.sub("", step.name)].append(step)
-    for series in alike.values() if len(alike) < len(rank.steps) else [rank.steps]:
-        if len(series) > 1:
-            median = statistics.median_low(step.duration_us for step in series)
-            yield _Slowest(rank.rank, max(series, key=lambda it: it.duration_us), series, median)
-
-
-def _slowest_step(ranks: Sequence[RankSummary]) -> Iterator[Finding]:
-    candidates = [slowest for rank in ranks for slowest in _slowest_of_each_series(rank)]
-    if not candidates:
-        return
-    rank, step, series, median = max(candidates, key=_Slowest.weight)
-    name = shortened(step.name, 48) + (f" of rank {rank}" if len(ranks) > 1 else "")
-    took = duration(step.duration_us)
-    if step.duration_us > _STANDS_OUT * median > 0:
-        part, extra = _largest_excess(step, series)
-        text = (
-            f"{name} stands out: it took {took}, {step.duration_us / median:.1f} times the median "
-            f"of {duration(median)}, with {duration(extra)} more of {part}."
-        )
-        yield Finding(kind="slow_step", text=text, rank=rank, step=step.id)
-    else:
-        text = (
-            f"No step stands out. The slowest of {len(series):,} is {name}, "
-            f"which took {took} against a median of {duration(median)}."
-        )
-        yield Finding(kind="steps", text=text, rank=rank, step=step.id)
-
-
-def _largest_excess(step: StepSummary, steps: Sequence[StepSummary]) -> tuple[str, float]:
-    """The part of a step that exceeds its median by most, and by how much."""
-
-    def parts(step: StepSummary) -> dict[str, float]:
-        idle = dict(step.idle_by_reason_us)
-        peers = idle.get(Reason.PEERS.word, 0)  # It is communication time too.
-        exposed = max(step.exposed_communication_us - peers, 0)
-        work = {"compute": step.compute_us, "exposed communication": exposed}
-        work["copies"] = max(step.busy_us - sum(work.values()), 0)
-        return work | {f"idle time ({reason_named(why)})": time for why, time in idle.items()}
-
-    others = [parts(each) for each in steps[:: len(steps) // 1000 + 1]]
-    excess = {
-        part: time - statistics.median_low(each.get(part, 0) for each in others)
-        for part, time in parts(step).items()
-    }
-    part = max(excess, key=excess.__getitem__)
-    return part, max(excess[part], 0)
+def _lost_time(timeline: Timeline, ranks: Sequence[RankSummary]) -> list[Finding]:
+    """The longest stall comes before the slowest step, unless it is small beside that."""
+    stalls = [(finding, 2 * length) for finding, length in longest_stall(timeline)]
+    both = [*stalls, *slowest_step(timeline, ranks)]
+    return [finding for finding, _ in sorted(both, key=lambda each: -each[1])]
 
 
 def _slow_launch(timeline: Timeline) -> Iterator[Finding]:
@@ -209,7 +179,7 @@ def _slow_launch(timeline: Timeline) -> Iterator[Finding]:
     slow = max(_SLOW_LAUNCH, _SLOW_LAUNCH_SHARE * (timeline.end - timeline.start))
     if waited.max(initial=0) > slow:
         row = int(rows[waited.argmax()])
-        call = shortened(timeline.labels[tasks.label[tasks.launcher[row]]].name)
+        call = shortened(_name(timeline, tasks.launcher[row]))
         what, rank = _about(timeline, row)
         text = f"The host spent {duration(waited.max() / 1000)} inside one {call}, for {what}."
         yield Finding(kind="slow_launch", text=text, rank=rank, task=row)

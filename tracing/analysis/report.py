@@ -12,12 +12,15 @@ from millstream.tracing.analysis.results import (
     KernelSummary,
     RankSummary,
     Report,
+    SeriesSummary,
+    StallSummary,
     StepSummary,
     TaskInfo,
 )
 from millstream.tracing.model.kernel_names import told_apart
 from millstream.tracing.text import (
     by_reason,
+    cause_named,
     counted,
     duration,
     paragraphs,
@@ -29,6 +32,7 @@ from millstream.tracing.text import (
 
 _LANES_SHOWN = 40
 _STEPS_SHOWN = 12
+_FRAMES_SHOWN = 12
 
 
 @attrs.frozen(kw_only=True)
@@ -59,7 +63,12 @@ def _sections(summary: Summary) -> Iterator[Sequence[str]]:
         if rank.streams or rank.threads:
             lanes = _streams if rank.streams else _threads
             yield [_rank_heading(rank), *lanes(rank, summary.duration_us)]
-            yield list(_steps(rank.steps, standing_out))
+        yield list(_series(rank.series))
+        for series in rank.series:
+            if series.slowest in standing_out:
+                yield list(_beside_typical(series, rank.steps))
+        yield list(_steps(rank.steps, standing_out))
+        yield list(_stalls(rank.stalls))
     if summary.unfinished:
         yield ["Unfinished", *map(_unfinished, summary.unfinished)]
     # Our own kernels are their own ops, and the work of a host is nothing but ops.
@@ -124,20 +133,70 @@ def _threads(rank: RankSummary, window_us: float) -> Iterator[str]:
     yield from _more(len(rank.threads) - len(threads), "less busy thread")
 
 
+def _series(series: Sequence[SeriesSummary]) -> Iterator[str]:
+    rows = [["steps", "count", "median", "p99", "max"]]
+    for each in series[:_STEPS_SHOWN]:
+        times = map(duration, (each.median_us, each.p99_us, each.max_us))
+        rows.append([shortened(each.name, 40), f"{each.count:,}", *times])
+    yield from table(rows, "<>>>>") if series else ()
+    yield from _more(len(series) - _STEPS_SHOWN, "other kind")
+
+
+def _beside_typical(series: SeriesSummary, steps: Sequence[StepSummary]) -> Iterator[str]:
+    by_id = {step.id: step for step in steps}
+    slowest, typical = by_id[series.slowest], by_id[series.typical]
+    rows = [["time spent on", shortened(slowest.name, 40), "the median step"]]
+    for cause in {**slowest.causes_us, **typical.causes_us}:
+        times = (step.causes_us.get(cause, 0) for step in (slowest, typical))
+        rows.append([cause_named(cause), *map(duration, times)])
+    rows.append(["in all", duration(slowest.pace_us), duration(typical.pace_us)])
+    return table(rows, "<>>")
+
+
 def _steps(steps: Sequence[StepSummary], standing_out: set[int | None]) -> Iterator[str]:
     if not steps:
         return
     longest = heapq.nlargest(
-        _STEPS_SHOWN, steps, lambda step: math.inf if step.id in standing_out else step.duration_us
+        _STEPS_SHOWN, steps, lambda step: math.inf if step.id in standing_out else step.pace_us
     )
-    rows = [["step", "", "took", "tasks", "busy", "compute", "exposed comm", "idle", "why idle"]]
-    for step in sorted(longest, key=lambda step: step.start_us):
-        name = shortened(step.name, 40), "*" if step.id in standing_out else ""
-        times = step.busy_us, step.compute_us, step.exposed_communication_us, step.idle_us
-        figures = duration(step.duration_us), f"{step.tasks:,}", *map(duration, times)
-        rows.append([*name, *figures, by_reason(step.idle_by_reason_us)])
-    yield from table(rows, "<<>>>>>><")
+    longest.sort(key=lambda step: step.start_us)
+    columns = {
+        "step": [shortened(step.name, 40) for step in longest],
+        "": ["*" if step.id in standing_out else "" for step in longest],
+        "took": [">" * step.partial + duration(step.duration_us) for step in longest],
+        "pace": [duration(step.pace_us) for step in longest],
+        "tasks": [f"{step.tasks:,}" for step in longest],
+        "busy": [duration(step.busy_us) for step in longest],
+        "compute": [duration(step.compute_us) for step in longest],
+        "exposed comm": [duration(step.exposed_communication_us) for step in longest],
+        "idle": [duration(step.idle_us) for step in longest],
+        "waits": [by_reason(_waits(step)) for step in longest],
+    }
+    if all(step.pace_us == step.duration_us for step in longest):
+        del columns["pace"]
+    if not any(step.communication_us for step in longest):
+        del columns["exposed comm"]
+    rows = [list(columns), *zip(*columns.values(), strict=True)]
+    yield from table(rows, f"<<{'>' * (len(columns) - 3)}<")
     yield from _more(len(steps) - _STEPS_SHOWN, "shorter step")
+
+
+def _waits(step: StepSummary) -> dict[str, float]:
+    return {why: us for why, us in step.causes_us.items() if why not in ("work", "communication")}
+
+
+def _stalls(lines: Sequence[StallSummary]) -> Iterator[str]:
+    if not lines:
+        return
+    rows = [["loop blocked", "stalls", "longest", "by"]]
+    for line in lines[:_STEPS_SHOWN]:
+        held_by = ": ".join(filter(None, [line.note, shortened(line.source, 96)]))
+        rows.append([duration(line.total_us), f"{line.stalls:,}", duration(line.max_us), held_by])
+    yield from table(rows, ">>><")
+    yield from _more(len(lines) - _STEPS_SHOWN, "other line")
+    if stack := max(lines, key=lambda line: line.max_us).stack:
+        yield "  The stack of the longest, with the innermost call last:"
+        yield from (f"    {shortened(frame, 120)}" for frame in stack[-_FRAMES_SHOWN:])
 
 
 def _more(count: int, noun: str) -> list[str]:

@@ -22,6 +22,16 @@ class Report:
 
 
 @attrs.frozen(kw_only=True)
+class ItemInfo:
+    """One item of a batch."""
+
+    span: str  # This and the step are its caller's.
+    step: str
+    state: str  # "ok", "failed", "cancelled" or "running".
+    error: str
+
+
+@attrs.frozen(kw_only=True)
 class TaskInfo:
     """One task. A time is None if it has not come, or if the profiler didn't record it."""
 
@@ -45,6 +55,7 @@ class TaskInfo:
     span: str
     step: str
     error: str
+    items: Sequence[ItemInfo]  # Those of a batch, in order. Any other task has none.
 
 
 @attrs.frozen(kw_only=True)
@@ -73,15 +84,45 @@ class StepSummary:
 
     id: int
     name: str
-    start_us: float  # When it was opened or, if the host ran ahead, when the device got to it.
-    duration_us: float  # Until it was closed and its work was done.
     tasks: int
+    start_us: float
+    duration_us: float  # Until it was closed and its work was done. It is `busy_us` and `idle_us`.
+    pace_us: float  # The end of that which is compared: less, if the host ran ahead or prefetched.
     busy_us: float
     compute_us: float
     communication_us: float
     exposed_communication_us: float
     idle_us: float
     idle_by_reason_us: Mapping[str, float]
+    causes_us: Mapping[str, float]  # They add up to `pace_us`.
+    partial: bool  # It is not over, or the trace's window cuts it.
+
+
+@attrs.frozen(kw_only=True)
+class SeriesSummary:
+    """Steps whose names differ only in their numbers. Its times are those of their pace."""
+
+    name: str
+    count: int
+    median_us: float
+    p99_us: float
+    max_us: float
+    typical: int  # The id of the median step.
+    slowest: int
+    steps: Sequence[int]  # The ids of them all, from the quickest.
+
+
+@attrs.frozen(kw_only=True)
+class StallSummary:
+    """The stalls of an event loop at one line."""
+
+    source: str  # Empty if no line is known.
+    note: str  # Set if the loop was in no code of its own, as when it waited for the GIL.
+    stalls: int
+    total_us: float
+    max_us: float
+    longest: int  # That stall's id.
+    stack: Sequence[str]  # Its stack, from the outermost frame.
 
 
 @attrs.frozen(kw_only=True)
@@ -95,6 +136,8 @@ class RankSummary:
     streams: Sequence[StreamSummary]
     threads: Sequence[ThreadSummary]  # The host's, if the rank has no streams.
     steps: Sequence[StepSummary]
+    series: Sequence[SeriesSummary]
+    stalls: Sequence[StallSummary]
 
 
 @attrs.frozen(kw_only=True)
@@ -119,11 +162,21 @@ class CriticalPath:
 class Finding:
     """One sentence about what matters most, and what it is about."""
 
-    kind: Literal["what_if", "hang", "failure", "straggler", "slow_step", "steps", "slow_launch"]
+    kind: Literal[
+        "what_if",
+        "hang",
+        "failure",
+        "straggler",
+        "loop_blocked",
+        "slow_step",
+        "steps",
+        "slow_launch",
+    ]
     text: str
     rank: int | None = None
     task: int | None = None  # A task's id.
     step: int | None = None  # A step's id.
+    stall: int | None = None  # A stall's id.
 
 
 def by_word(times: Mapping[Reason, int]) -> dict[str, float]:

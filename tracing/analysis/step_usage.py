@@ -1,132 +1,120 @@
 """How each step spent its time."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from millstream.tracing.analysis.coverage import Coverage
-from millstream.tracing.analysis.results import StepSummary
-from millstream.tracing.model.columns import (
-    NEVER,
-    NO_INDEX,
-    NO_TIME,
-    Column,
-    Mask,
-    distinct,
-    largest,
-    lookup,
-    smallest,
-    total,
-)
-from millstream.tracing.model.timeline import Category, Reason, Tasks, Timeline
-from millstream.tracing.model.waits import stream_predecessors
+from millstream.tracing.analysis.division import Division, divide, its_task
+from millstream.tracing.analysis.extents import Extents, step_extents
+from millstream.tracing.analysis.results import SeriesSummary, StepSummary
+from millstream.tracing.analysis.series import describe_series, find_series
+from millstream.tracing.model.columns import Column, Mask, distinct
+from millstream.tracing.model.steps import work_of_steps
+from millstream.tracing.model.timeline import Reason, Timeline
+
+_IN_LINE = Reason.WORKER, Reason.BACKLOG
+_DEPENDENCIES = Reason.DATA, Reason.EVENT, Reason.POOL
 
 
-def summarise_steps(timeline: Timeline, computing: Coverage) -> Mapping[int, Sequence[StepSummary]]:
-    """Each rank's steps in order. `computing` is when each device computed, for whichever step."""
-    by_rank: dict[int, list[StepSummary]] = collections.defaultdict(list)
+class Steps(NamedTuple):
+    """Those of one rank."""
+
+    steps: list[StepSummary]  # In order of their start.
+    series: list[SeriesSummary]  # The one that took most time comes first.
+
+
+def summarise_steps(timeline: Timeline, computing: Coverage) -> Mapping[int, Steps]:
+    """`computing` is when each device computed, for whichever step."""
+    by_rank: dict[int, Steps] = collections.defaultdict(lambda: Steps([], []))
     if not timeline.steps:
         return by_rank
-    count, window = len(timeline.steps), (timeline.start, timeline.end)
-    rows = np.flatnonzero(timeline.work() & (timeline.tasks.step != NO_INDEX))
-    own = timeline.tasks[rows]
-    tasks = np.bincount(own.step[timeline.in_window()[rows]], minlength=count)
-    busy = Coverage(count, *window).add(own.step, own.work_start(), own.end)
-    start, end = _extents(timeline, rows, own, busy)
-    idle = _idle(timeline, own, timeline.is_foreign()[rows], start, end)
+    rows, step = work_of_steps(timeline)
+    names, series = find_series(timeline.steps)
+    extents = step_extents(timeline, rows, step, series)
+    start, paced_from, end = extents[:3]
+    whole = divide(timeline, rows, step, start, end, computing)
+    causes = _causes(whole, extents.is_foreign)
+    if (is_paced := paced_from > start).any():
+        own = is_paced[step]
+        paced = divide(timeline, rows[own], step[own], paced_from, end, computing)
+        for cause, time in _causes(paced, extents.is_foreign).items():
+            causes[cause] = np.where(is_paced, time, causes[cause])
 
-    order = np.argsort(start, kind="stable")
-    order = order[((end > start) | (tasks > 0))[order]]
-    reasons: list[dict[str, float]] = [{} for _ in range(len(order))]
-    for reason, time in idle.items():
-        word, idled = reason.word, np.flatnonzero(time[order])
-        for place, us in zip(idled.tolist(), (time[order[idled]] / 1000).tolist(), strict=True):
-            reasons[place][word] = us
-
-    # There may be tens of thousands of steps, so their fields are given as columns, in order.
-    times = start, end - start, busy, *_overlap(timeline, rows, own, computing), sum(idle.values())
-    begins, lasts, *parts = (np.stack(times)[:, order] / 1000).tolist()
+    tasks = _count_tasks(timeline, rows, step)
+    order = _in_order(extents, tasks)
     steps = [timeline.steps[index] for index in order.tolist()]
-    columns = order.tolist(), [step.name for step in steps], begins, lasts, tasks[order].tolist()
-    for step, summary in zip(steps, map(StepSummary, *columns, *parts, reasons), strict=True):
-        by_rank[step.rank].append(summary)
+    # There may be tens of thousands of steps, so their fields are given as columns, in order.
+    times = start, end - start, end - paced_from, whole.busy, *whole[2:], sum(whole.idle.values())
+    summaries = map(
+        StepSummary,
+        order.tolist(),
+        [each.name for each in steps],
+        tasks[order].tolist(),
+        *(np.stack(times)[:, order] / 1000).tolist(),
+        _as_mappings({reason.word: time for reason, time in whole.idle.items()}, order),
+        _as_mappings(causes, order),
+        extents.is_partial[order].tolist(),
+    )
+
+    # A profiler opens one more step as it stops. A request may well need no task, though.
+    is_compared = ((tasks > 0) | ~extents.is_foreign)[order].tolist()
+    alike: dict[tuple[int, int], list[StepSummary]] = collections.defaultdict(list)
+    for each, summary, number, counts in zip(
+        steps, summaries, series[order].tolist(), is_compared, strict=True
+    ):
+        by_rank[each.rank].steps.append(summary)
+        if counts:
+            alike[each.rank, number].append(summary)
+    for (rank, number), members in sorted(
+        alike.items(), key=lambda item: -sum(each.pace_us for each in item[1])
+    ):
+        if described := describe_series(names[number], members):
+            by_rank[rank].series.append(described)
     return by_rank
 
 
-def _extents(timeline: Timeline, rows: Column, own: Tasks, busy: Column) -> tuple[Column, Column]:
-    """When each step began and ended.
-
-    A host may run many steps ahead, and the time that a step then spends in line is not its own.
-    So it begins no earlier than the end of what came before it on the stream where it works most.
-    """
-    tasks, count = timeline.tasks, len(timeline.steps)
-    opened, closed = np.array([step[2:] for step in timeline.steps], np.int64).T
-    launched = np.where(own.submitted == NO_TIME, own.start, own.submitted)
-    opened = np.where(opened == NO_TIME, smallest(count, own.step, launched), opened)
-    end = np.maximum(closed, largest(count, own.step, own.end))
-
-    # A share is one step's work on one lane.
-    examples, share = distinct(own.step, own.lane)
-    work, step = total(len(examples), share, own.end - own.work_start()), own.step[examples]
-    in_main_share = (work == largest(count, step, work)[step])[share]
-    is_first = own.start == smallest(len(examples), share, own.start)[share]
-    all_work = np.flatnonzero(timeline.stream_tasks())
-    free = np.full(len(tasks), NO_TIME)
-    free[all_work] = lookup(tasks.end, stream_predecessors(timeline, all_work), NO_TIME)
-    chosen = in_main_share & is_first
-    turn = smallest(count, own.step[chosen], free[rows[chosen]])
-
-    end = end.clip(timeline.start, timeline.end)
-    start = np.maximum(opened, np.where(turn == NEVER, NO_TIME, turn))
-    return np.minimum(start, end - busy).clip(timeline.start), end
+def _in_order(extents: Extents, tasks: Column) -> Column:
+    """The steps that have any time or task in the window."""
+    order = np.lexsort((extents.paced_from, extents.start))
+    return order[((extents.end > extents.start) | (tasks > 0))[order]]
 
 
-def _overlap(
-    timeline: Timeline, rows: Column, own: Tasks, computing: Coverage
-) -> tuple[Column, Column, Column]:
-    """Each step's compute, its communication, and how much of that no compute hid."""
-    count, category = len(timeline.steps), timeline.categories()[rows]
-    device = timeline.task_devices()[rows]
-    examples, share = distinct(own.step, device)  # One step's work on one device.
-    step = own.step[examples]
-
-    def cover(which: Mask) -> tuple[Coverage, Column]:
-        coverage = Coverage(len(examples), timeline.start, timeline.end)
-        times = coverage.add(share[which], own.start[which], own.end[which])
-        return coverage, total(count, step, times)
-
-    _, compute = cover(category <= Category.FUNCTION)
-    talking, communication = cover(category == Category.COLLECTIVE)
-    talker, start, end = talking.intervals()
-    hidden = total(count, step[talker], computing.within(device[examples][talker], start, end))
-    return compute, communication, communication - hidden
+def _count_tasks(timeline: Timeline, rows: Column, step: Column) -> Column:
+    """A batch counts once, however many of a step's items are in it."""
+    rows = its_task(timeline, rows)
+    counted = (timeline.work() & timeline.in_window())[rows]
+    rows, step = rows[counted], step[counted]
+    if timeline.tasks.batch.max(initial=-1) >= 0:
+        step = step[distinct(rows, step)[0]]
+    return np.bincount(step, minlength=len(timeline.steps))
 
 
-def _idle(
-    timeline: Timeline, own: Tasks, foreign: Mask, start: Column, end: Column
-) -> dict[Reason, Column]:
-    """The time in each step during which none of its work ran, by reason.
-
-    Its tasks wait for one another, so where several reasons hold, the one nearest to work counts.
-    """
-    coverage = Coverage(len(start), timeline.start, timeline.end)
-
-    def cover(which: Mask, since: Column, until: Column) -> Column:
-        which = which & (since != NO_TIME) & (until > since)
-        step = own.step[which]
-        return coverage.add(step, since[which].clip(start[step]), until[which])
-
-    every = np.ones(len(own), bool)
-    ready = np.where(own.ready == NO_TIME, own.start, own.ready)
-    busy = cover(every, own.work_start(), own.end)
-    idle = {Reason.PEERS: cover(every, own.start, own.joined)}
-    idle[Reason.WORKER] = cover(~foreign, ready, own.start)
-    idle[Reason.UNKNOWN] = cover(foreign, ready, own.start)
-    for reason in (Reason.DATA, Reason.EVENT, Reason.POOL):
-        idle[reason] = cover(own.reason == reason, own.head, ready)
-    idle[Reason.BACKLOG] = cover(
-        every, own.submitted, np.where(own.head == NO_TIME, own.start, own.head)
+def _causes(division: Division, is_foreign: Mask) -> dict[str, Column]:
+    """The same time, in the words of whoever asks why a step was slow."""
+    idle = division.idle
+    communication = (division.exposed - idle[Reason.PEERS]).clip(0, division.busy)
+    causes = {"work": division.busy - communication, "communication": communication}
+    causes["queue"] = sum((idle[reason] for reason in _IN_LINE), np.zeros_like(division.busy))
+    causes |= {why.word: time for why, time in idle.items() if why not in _IN_LINE}
+    # A request that waits for another's task stands in line too, and its host is never just idle.
+    for reason in _DEPENDENCIES:
+        causes["queue"] += idle[reason] * ~is_foreign
+        causes[reason.word] = idle[reason] * is_foreign
+    causes["awaits"], causes["host"] = (
+        idle[Reason.HOST] * ~is_foreign,
+        idle[Reason.HOST] * is_foreign,
     )
-    idle[Reason.HOST] = end - start - busy - np.sum(list(idle.values()), axis=0)
-    return idle
+    return causes
+
+
+def _as_mappings(columns: Mapping[str, Column], order: Column) -> list[dict[str, float]]:
+    """For each of these steps, the microseconds that it has in the columns."""
+    mappings: list[dict[str, float]] = [{} for _ in range(len(order))]
+    for word, time in columns.items():
+        some = np.flatnonzero(time[order])
+        for place, us in zip(some.tolist(), (time[order[some]] / 1000).tolist(), strict=True):
+            mappings[place][word] = us
+    return mappings

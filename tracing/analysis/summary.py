@@ -19,6 +19,7 @@ from millstream.tracing.analysis.results import (
     ThreadSummary,
     by_word,
 )
+from millstream.tracing.analysis.stalls import stalls_by_line
 from millstream.tracing.analysis.step_usage import summarise_steps
 from millstream.tracing.analysis.tasks import describe_tasks
 from millstream.tracing.analysis.totals import Totals
@@ -56,6 +57,7 @@ def summarise_ranks(timeline: Timeline, delays: Delays | None = None) -> list[Ra
     computing, compute = usage.compute_by_device(timeline)
     streams, steps = _streams(timeline), summarise_steps(timeline, computing)
     threads = _threads(timeline, [rank for rank in timeline.ranks if not streams[rank]])
+    stalls = stalls_by_line(timeline)
     return [
         RankSummary(
             rank=rank,
@@ -66,7 +68,9 @@ def summarise_ranks(timeline: Timeline, delays: Delays | None = None) -> list[Ra
             kept_waiting_us=None if delays is None else delays.by_rank[rank] / 1000,
             streams=streams[rank],
             threads=threads[rank],
-            steps=steps[rank],
+            steps=steps[rank].steps,
+            series=steps[rank].series,
+            stalls=stalls[rank],
         )
         for rank, time in usage.overlap_by_rank(timeline, computing, compute).items()
     ]
@@ -107,6 +111,7 @@ def _threads(timeline: Timeline, ranks: list[int]) -> Mapping[int, Sequence[Thre
     if not ranks:
         return threads
     tasks, shown = timeline.tasks, np.isin(timeline.task_ranks(), ranks)
+    shown &= timeline.categories() <= Category.HOST
     works = shown & timeline.work()
     own = tasks[works if works.any() else shown]
     busy = Coverage(len(timeline.lanes), timeline.start, timeline.end).add(

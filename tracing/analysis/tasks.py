@@ -7,10 +7,19 @@ import attrs
 import numpy as np
 
 from millstream.tracing.analysis.critical import Path
-from millstream.tracing.analysis.results import TaskInfo, by_word
+from millstream.tracing.analysis.results import ItemInfo, TaskInfo, by_word
 from millstream.tracing.model.columns import NO_INDEX, NO_TIME, Column
+from millstream.tracing.model.kernel_names import without_noise
 from millstream.tracing.model.peers import missing_ranks
 from millstream.tracing.model.timeline import Reason, SliceState, Timeline
+from millstream.tracing.text import shortened
+
+
+def task_named(timeline: Timeline, row: int) -> str:
+    """As in "matmul on compute"."""
+    tasks = timeline.tasks
+    name, lane = timeline.labels[tasks.label[row]].name, timeline.lanes[tasks.lane[row]]
+    return f"{shortened(without_noise(name), 48)} on {shortened(lane.name, 32)}"
 
 
 def describe_path(timeline: Timeline, path: Path) -> list[TaskInfo]:
@@ -34,12 +43,12 @@ def describe_tasks(timeline: Timeline, rows: Column) -> Iterator[TaskInfo]:
         after[target][source] = Reason(why).word
         if is_inferred:
             inferred[target].append(source)
-    missing = missing_ranks(timeline)
+    missing, items = missing_ranks(timeline), _items(timeline, rows)
 
     chosen = timeline.tasks[rows]
     columns = (rows.tolist(), chosen.never_started().tolist(), *chosen.lists())
     for row, never_started, *fields in zip(*columns, strict=True):
-        lane_number, label_number, state, reason, _, step, span, _, *times = fields
+        lane_number, label_number, state, reason, _, step, span, _, _, *times = fields
         submitted, head, ready, start, joined, end = times
         lane, label = timeline.lanes[lane_number], timeline.labels[label_number]
         waits = collections.Counter[Reason]()
@@ -70,6 +79,27 @@ def describe_tasks(timeline: Timeline, rows: Column) -> Iterator[TaskInfo]:
             shapes=label.shapes,
             source=label.source,
             span=timeline.span_at(span).text,
-            step="" if step == NO_INDEX else timeline.steps[step].name,
+            step=_step_name(timeline, step),
             error=label.error,
+            items=items.get(row, []),
         )
+
+
+def _items(timeline: Timeline, batches: Column) -> dict[int, list[ItemInfo]]:
+    items = collections.defaultdict(list)
+    own = timeline.tasks[np.isin(timeline.tasks.batch, batches)]
+    columns = (own.batch, own.span, own.step, own.state, own.label)
+    for batch, span, step, state, label in zip(*(it.tolist() for it in columns), strict=True):
+        items[batch].append(
+            ItemInfo(
+                span=timeline.span_at(span).text,
+                step=_step_name(timeline, step),
+                state=SliceState(state).word,
+                error=timeline.labels[label].error,
+            )
+        )
+    return items
+
+
+def _step_name(timeline: Timeline, step: int) -> str:
+    return "" if step == NO_INDEX else timeline.steps[step].name

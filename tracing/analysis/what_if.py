@@ -125,7 +125,7 @@ def _moved(timeline: Timeline, rows: Column, schedule: NewTimes) -> Tasks:
     start[rows], end[rows] = schedule.start, schedule.end
     joined[rows] = np.where(joined[rows] == NO_TIME, NO_TIME, schedule.work_start)
 
-    on_host = np.flatnonzero(timeline.categories() == Category.HOST)
+    on_host = np.flatnonzero(timeline.categories() >= Category.HOST)
     start[on_host] = host.moved(rank[on_host], start[on_host])
     end[on_host] = host.moved(rank[on_host], end[on_host])
     others = np.flatnonzero(np.isin(timeline.categories(), [Category.WAIT, Category.ANNOTATION]))
@@ -145,6 +145,12 @@ def _moved(timeline: Timeline, rows: Column, schedule: NewTimes) -> Tasks:
     launch = tasks.ready - tasks.submitted
     ready = np.where(tasks.reason == Reason.HOST, submitted + launch, tasks.ready)
     head = np.where(tasks.head == NO_TIME, NO_TIME, tasks.head + start - tasks.start)
+    # An item waits as long as it did for its batch to fill, and then runs when that does.
+    items = np.flatnonzero(tasks.batch != NO_INDEX)
+    start[items], end[items] = start[tasks.batch[items]], end[tasks.batch[items]]
+    items = timeline.rows_of(Category.ITEM)
+    submitted[items] = head[items] = np.minimum(submitted[items], start[items])
+    ready[items] = np.minimum(submitted[items] + launch[items], start[items])
     return attrs.evolve(
         tasks, submitted=submitted, head=head, ready=ready, start=start, joined=joined, end=end
     )

@@ -106,8 +106,11 @@ class _OwnArgs(msgspec.Struct, frozen=True, gc=False):
     nesting: Nesting = ()
     error: str = ""
     op: str = ""
+    stack: str = ""
+    on_loop: bool = False
     step: _Index = NO_INDEX
     launcher: _Index = NO_INDEX
+    batch: _Index = NO_INDEX
     after: _Index = NO_INDEX
     inferred: bool = False
     in_use: _Count = 0
@@ -168,7 +171,9 @@ def read(document: Document, communication: Sequence[re.Pattern[str]]) -> Timeli
         meetings=list(meetings)[1:],
         steps=[StepRange(*msgspec.structs.astuple(step)) for step in header.steps],
         spans=[SpanPath(*span) for span in spans][1:],
-        tasks=attrs.evolve(all_tasks, step=step, launcher=row_of(all_tasks.launcher)),
+        tasks=attrs.evolve(
+            all_tasks, step=step, launcher=row_of(all_tasks.launcher), batch=row_of(all_tasks.batch)
+        ),
         flows=links[(links.source != NO_INDEX) & (links.target != NO_INDEX)],
         memory=[
             Memory(each.rank, each.device, all_samples[curve == index])
@@ -239,6 +244,7 @@ def _tasks(
         step=[each.step for each in args],
         span=spans.column(map(_SPAN, args)) - 1,
         launcher=[each.launcher for each in args],
+        batch=[each.batch for each in args],
         submitted=nanoseconds([each.submitted for each in args]),
         head=nanoseconds([each.head for each in args]),
         ready=nanoseconds([each.ready for each in args]),

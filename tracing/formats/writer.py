@@ -13,6 +13,7 @@ import numpy as np
 from millstream.tracing.model import layout
 from millstream.tracing.model.columns import NO_INDEX, NO_TIME, Numbering
 from millstream.tracing.model.timeline import (
+    Category,
     Prediction,
     Reason,
     SliceLabel,
@@ -22,7 +23,7 @@ from millstream.tracing.model.timeline import (
     Timeline,
 )
 
-VERSION = 2
+VERSION = 3
 
 _BATCH = 8192
 _DEPTH_POINTS = 2000
@@ -126,9 +127,11 @@ class _Events:
             yield _metadata("process_sort_index", pid, 0, sort_index=pid)
 
         # Perfetto takes a tid of 0, or one equal to a pid, for a process's main thread.
-        first_tid = len(self._processes) + 1
+        first_tid, categories = len(self._processes) + 1, timeline.categories()
         for _, lane, rows in self._lanes:
-            arrange = layout.stack if lane.kind == "queue" else layout.nest
+            # One request that lies within another's time is no part of it.
+            are_apart = lane.kind == "queue" or (categories[rows[:1]] >= Category.SPAN).any()
+            arrange = layout.stack if are_apart else layout.nest
             levels = arrange(tasks.start[rows], tasks.end[rows])
             pid, count = self._process(lane.rank, lane.device), int(levels.max(initial=0)) + 1
             self._tid[rows] = first_tid + levels
@@ -150,8 +153,8 @@ class _Events:
             batch = slice(first, first + _BATCH)
             numbers = range(len(timeline.tasks))[batch]
             rows = zip(numbers, *timeline.tasks[batch].lists(), strict=True)
-            for row, lane, label, state, reason, meeting, step, span, launcher, *times in rows:
-                submitted, head, ready, start, joined, end = times
+            for row, lane, label, state, reason, meeting, step, span, *rest in rows:
+                launcher, its_batch, submitted, head, ready, start, joined, end = rest
                 opening, closing = shared[label]
                 args = f'"id":{row},"stream":{lane},"state":"{_STATES[state]}"'
                 if submitted != NO_TIME:
@@ -174,6 +177,8 @@ class _Events:
                     args += spans[span]
                 if launcher != NO_INDEX:
                     args += f',"launcher":{launcher}'
+                if its_batch != NO_INDEX:
+                    args += f',"batch":{its_batch}'
                 when = f'"ts":{start / 1000},"dur":{(end - start) / 1000}'
                 yield f'{opening},{self._track(row)},{when},"args":{{{args}{closing}'
                 while flow is not None and flow[0] == row:

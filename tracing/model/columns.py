@@ -102,6 +102,13 @@ def total(groups: int, group: Column, values: Column) -> Column:
     return result
 
 
+def pairs(first: Column, stop: Column) -> tuple[Column, Column]:
+    """Each index `n`, with each of the numbers in `range(first[n], stop[n])`."""
+    lengths = np.maximum(stop - first, 0)
+    index = np.repeat(np.arange(len(first)), lengths)
+    return index, np.arange(len(index)) + (first + lengths - np.cumsum(lengths))[index]
+
+
 def _by_group(group: Column) -> Column:
     """A stable order. NumPy finds it in linear time for integers of 16 bits."""
     is_small = np.abs(group).max(initial=0) < 2**15

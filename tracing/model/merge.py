@@ -107,6 +107,7 @@ def _join(timelines: Sequence[Timeline]) -> Timeline:
         lane = lanes.column((each, next(namesakes[each])) for each in timeline.lanes)
         label = labels.column(timeline.labels)
         own, links = timeline.tasks, timeline.flows
+        row = np.arange(len(own)) + rows_before
         tasks.append(
             attrs.evolve(
                 own,
@@ -115,7 +116,8 @@ def _join(timelines: Sequence[Timeline]) -> Timeline:
                 meeting=lookup(meetings.column(timeline.meetings), own.meeting),
                 step=lookup(np.arange(len(timeline.steps)) + len(steps), own.step),
                 span=lookup(spans.column(timeline.spans), own.span),
-                launcher=lookup(np.arange(len(own)) + rows_before, own.launcher),
+                launcher=lookup(row, own.launcher),
+                batch=lookup(row, own.batch),
             )
         )
         source, target = links.source + rows_before, links.target + rows_before

@@ -3,22 +3,24 @@
 import attrs
 import numpy as np
 
-from millstream.tracing.model.columns import NO_INDEX, largest, lookup, total
+from millstream.tracing.model.columns import NO_INDEX, NO_TIME, largest, lookup, total
 from millstream.tracing.model.timeline import Timeline
 
 DROPPED = "Older tasks were dropped, so the figures begin where the trace is whole on every rank."
 
 
-def whole_stretch(timeline: Timeline) -> Timeline:
+def whole_stretch(timeline: Timeline, lost_tasks: bool, since: int) -> Timeline:
     """The timeline with its window, and its steps, narrowed to what is whole on every rank.
 
     Tasks are dropped in the order of submission, and a host may submit far ahead. So dropped
     tasks may have run well into the time of those that are kept, where they would look like idling.
+    Spans and items are whole from `since`.
     """
-    if not timeline.work().any():
-        return timeline.noting(DROPPED)
-    timeline = attrs.evolve(timeline, start=min(_whole_from(timeline), timeline.end))
-    return _without_partial_steps(timeline).noting(DROPPED)
+    if lost_tasks and timeline.work().any():
+        start = min(_whole_from(timeline), timeline.end)
+        timeline = _without_partial_steps(timeline, start)
+        since = max(since, start)
+    return attrs.evolve(timeline, start=since).noting(DROPPED)
 
 
 def _whole_from(timeline: Timeline) -> int:
@@ -37,18 +39,21 @@ def _whole_from(timeline: Timeline) -> int:
     return int(tasks.start[np.r_[first_of_rank, first[waited > age]]].max(initial=timeline.start))
 
 
-def _without_partial_steps(timeline: Timeline) -> Timeline:
+def _without_partial_steps(timeline: Timeline, start: int) -> Timeline:
     """Each rank's oldest step may have lost tasks. It goes, with what other ranks did by then."""
     tasks, count = timeline.tasks, len(timeline.steps)
     work = np.flatnonzero(timeline.work())
     oldest = tasks.step[work[np.unique(timeline.task_ranks()[work], return_index=True)[1]]]
     own = tasks[work[tasks.step[work] != NO_INDEX]]
-    cut = own.end[np.isin(own.step, oldest)].max(initial=timeline.start)
+    cut = own.end[np.isin(own.step, oldest)].max(initial=start)
 
     # Ranks don't end a step at quite the same time, so a step goes by where most of its work is.
     length = own.end - own.start + 1
     after_cut = total(count, own.step, np.where(own.end > cut, length, -length)) > 0
-    if not after_cut.any():
+    # Of requests that overlap, any that was open before the oldest task may have lost some too.
+    opened = np.array([step.opened for step in timeline.steps], np.int64)
+    is_whole = (opened >= start) | after_cut & ((opened == NO_TIME) | (opened >= timeline.start))
+    if not is_whole.any():
         return timeline
-    step = lookup(np.where(after_cut, np.arange(count), NO_INDEX), tasks.step)
+    step = lookup(np.where(is_whole, np.arange(count), NO_INDEX), tasks.step)
     return attrs.evolve(timeline, tasks=attrs.evolve(tasks, step=step))

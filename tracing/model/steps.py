@@ -13,13 +13,47 @@ from millstream.tracing.model.columns import (
     Column,
     Mask,
     Numbering,
+    distinct,
     largest,
     lookup,
     outermost,
+    pairs,
 )
-from millstream.tracing.model.timeline import Category, Nesting, SpanPath, StepRange, Timeline
+from millstream.tracing.model.timeline import (
+    Category,
+    Nesting,
+    SliceState,
+    SpanPath,
+    StepRange,
+    Timeline,
+)
 
 _PROFILER_STEP = re.compile(r"^ProfilerStep")
+_DEEPEST_BATCH = 16  # Only in a damaged file could batches be inside each other for ever.
+
+
+def work_of_steps(timeline: Timeline) -> tuple[Column, Column]:
+    """Pairs of a row, and a step that it counts for. A batch serves many steps.
+
+    A step has its own tasks, its items, and all that the functions of their batches submitted.
+    """
+    tasks = timeline.tasks
+    counts = timeline.work() | (timeline.categories() == Category.ITEM)
+    rows = np.flatnonzero(counts & (tasks.step != NO_INDEX))
+    found: list[tuple[Column, Column]] = [(rows, tasks.step[rows])]
+    for _ in range(_DEEPEST_BATCH):
+        rows, step = found[-1]
+        items = np.flatnonzero(tasks.batch[rows] != NO_INDEX)
+        if not len(items):
+            break
+        items = items[distinct(tasks.batch[rows[items]], step[items])[0]]
+        inner = np.flatnonzero(counts & (tasks.launcher != NO_INDEX))
+        inner = inner[np.argsort(tasks.launcher[inner], kind="stable")]
+        batch, launchers = tasks.batch[rows[items]], tasks.launcher[inner]
+        item, place = pairs(launchers.searchsorted(batch), launchers.searchsorted(batch, "right"))
+        found.append((inner[place], step[items[item]]))
+    rows, step = map(np.concatenate, zip(*found, strict=True))
+    return rows, step
 
 
 def with_steps(timeline: Timeline, pattern: re.Pattern[str] | None = None) -> Timeline:
@@ -54,14 +88,22 @@ def _from_spans(
     columns = path[rows], timeline.task_ranks()[rows], tasks.step[rows]
     keys = Numbering[tuple[int, ...]]()
     step = keys.column(zip(*(column.tolist() for column in columns), strict=True))
-    names = [SpanPath.of(nesting).text for nesting in paths]
+    nestings = list(paths)
+    names = [SpanPath.of(nesting).text for nesting in nestings]
 
     def step_range(number: int, rank: int, former: int) -> StepRange:
         """One that was a step already keeps the times at which it was opened and closed."""
         is_same = former != NO_INDEX and timeline.steps[former].name == names[number]
         return timeline.steps[former] if is_same else StepRange(names[number], rank)
 
-    return [step_range(*key) for key in keys], rows, step
+    steps = [step_range(*key) for key in keys]
+    is_span = timeline.categories()[rows] == Category.SPAN
+    for row, own_step in zip(rows[is_span].tolist(), step[is_span].tolist(), strict=True):
+        is_itself = timeline.span_at(tasks.span[row]).nesting() == nestings[path[row]]
+        if is_itself and steps[own_step].opened == NO_TIME:
+            closed = tasks.end.item(row) if tasks.state[row] == SliceState.OK else NO_TIME
+            steps[own_step] = steps[own_step]._replace(opened=tasks.start.item(row), closed=closed)
+    return steps, rows, step
 
 
 def _from_ranges(

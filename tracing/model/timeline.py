@@ -42,6 +42,10 @@ class Category(Named):
     WAIT = 5  # Another profiler's record of a stream that waits.
     ANNOTATION = 6
     HOST = 7
+    SPAN = 8  # One entry into a span of our own.
+    ITEM = 9  # An item of a batch, which makes that batch the work of the item's step.
+    STALL = 10  # The event loop took no turn. It shares its device with that loop's spans.
+    CRASH = 11  # The exception that ended a rank's worker, or the script.
 
 
 class SliceState(Named):
@@ -64,7 +68,10 @@ class Reason(Named):
     WORKER = 4
     UNKNOWN = 5
     HOST = 6
-    BACKLOG = 7  # Only of a step, whose stream is still busy with work from outside it.
+    # The rest are only of steps.
+    BACKLOG = 7  # Its stream is still busy with work from outside it.
+    BATCH = 8  # Its item waits for a batch to fill.
+    LOOP_BLOCKED = 9
 
 
 class SliceLabel(NamedTuple):
@@ -78,12 +85,14 @@ class SliceLabel(NamedTuple):
     source: str = ""
     error: str = ""
     op: str = ""  # The framework's operator that launched another profiler's task.
+    stack: str = ""  # Of a stall or a crash: a line for each frame, from the outermost.
+    on_loop: bool = False  # It is an async function, which gets on only when the event loop does.
 
 
 Nesting: TypeAlias = tuple[tuple[str, int], ...]
 """Spans from the outermost: each one's name, and how many of that name came before it in its outer.
 
-An outermost span always has 0, since its entries are told apart as steps.
+A span that is a step always has 0, since its entries are told apart as steps.
 """
 
 
@@ -154,8 +163,10 @@ class Tasks(Table):
     meeting: Column = attrs.field(metadata=_INDICES)
     step: Column = attrs.field(metadata=_INDICES)
     span: Column = attrs.field(metadata=_INDICES)
-    # The row of the host's call that launched it. Only other profilers record such calls.
+    # The row of the call that launched it, in another profiler's trace. In ours, it is that of the
+    # batch whose function submitted it.
     launcher: Column = attrs.field(metadata=_INDICES)
+    batch: Column = attrs.field(metadata=_INDICES)  # For an item, the row of its batch.
     submitted: Column = attrs.field(metadata=_TIMES)
     head: Column = attrs.field(metadata=_TIMES)  # Nothing on its own stream is before it any more.
     ready: Column = attrs.field(metadata=_TIMES)  # Nor on any other.
@@ -253,6 +264,9 @@ class Timeline:
         """Which slices are work. Some is on no stream, such as the ops of a CPU-only profile."""
         return self.categories() <= Category.COLLECTIVE
 
+    def rows_of(self, category: Category) -> Column:
+        return np.flatnonzero(self.categories() == category)
+
     def stream_tasks(self) -> Mask:
         """Which slices are tasks of a stream or queue, and so count as its work."""
         on_stream: Mask = self.by_lane(lambda lane: lane.kind != "other") == 1
@@ -320,7 +334,6 @@ class Timeline:
         spans, span = _still_used(self.spans, tasks.span)
         flows = self.flows[keep[self.flows.source] & keep[self.flows.target]]
         moved_to = np.where(keep, np.cumsum(keep) - 1, NO_INDEX)
-        launcher = lookup(moved_to, tasks.launcher)
         return attrs.evolve(
             self,
             lanes=lanes,
@@ -335,7 +348,8 @@ class Timeline:
                 meeting=meeting,
                 step=step,
                 span=span,
-                launcher=launcher,
+                launcher=lookup(moved_to, tasks.launcher),
+                batch=lookup(moved_to, tasks.batch),
             ),
             flows=attrs.evolve(flows, source=moved_to[flows.source], target=moved_to[flows.target]),
         )

@@ -4,14 +4,20 @@ Recording must cost next to nothing, so the runtime appends a view of each of it
 submit. These go on changing as the tasks run, and are read only when a trace is asked for.
 """
 
+import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
 import attrs
 
 from millstream.base.sites import Site
+from millstream.tracing.record.spans import Batch, Item, Span
+
+if TYPE_CHECKING:
+    from millstream.tracing.record.stacks import Stack
 
 Category: TypeAlias = Literal["kernel", "function", "copy", "collective", "marker", "annotation"]
 """A marker does no work: it is a recorded event, a wait for one, or a wait that the pool added.
@@ -51,11 +57,13 @@ class Track:
     concurrent: bool = False
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, kw_only=True)
 class Detail:
     """What only some tasks have to tell."""
 
     error: str = ""
+    on_loop: bool = False  # It is an async function, which gets on only when the event loop does.
+    returned: int | None = None  # When its process replied, which a busy loop hears only later.
     joined: int | None = None  # When the last peer reached this collective.
     meeting: str = ""  # The same on every rank's part in one collective or transfer.
     parts: Sequence[tuple[Label, int, int]] = ()  # The kernels inside a replay: start and end.
@@ -75,7 +83,7 @@ class Record(Protocol):
     @property
     def site(self) -> Site: ...
     @property
-    def span(self) -> str | None: ...
+    def within(self) -> Span | Batch | None: ...
     @property
     def state(self) -> State: ...
     @property
@@ -98,17 +106,68 @@ Await: TypeAlias = tuple[Origin, int, int]
 """A device, when the program began to await something of it, and when the program went on."""
 
 
+BLOCKED = 5 * 10**7
+"""A loop that takes no turn for this many nanoseconds is stalled."""
+
+PULSE = 10**7
+"""How often a loop that can't report every turn reports one, and a stalled loop is looked at."""
+
+
+class Look(NamedTuple):
+    """What the thread that watches a loop saw at one moment of a stall."""
+
+    time: int
+    late: int  # How long it was kept from looking, as a rule by whoever had the GIL.
+    stack: "Stack"
+    span: Span | None
+    rival: "Stack"  # If it was kept for long, that of the one other thread that was busy.
+
+
+class Stall(NamedTuple):
+    """A stretch in which the event loop on a thread took no turn."""
+
+    thread: int
+    since: int
+    until: int
+    looks: Sequence[Look]
+    lacks_gil: bool = False  # Whether the loop was only waiting for another thread's GIL.
+
+
+class Crash(NamedTuple):
+    """The exception that ended a rank's worker, or the whole script."""
+
+    what: Literal["worker", "script"]
+    rank: int | None
+    time: int
+    error: str
+    stack: "Stack"
+
+
+class Watch(Protocol):
+    def stall(self, now: int) -> Stall | None: ...
+    def stop(self) -> None: ...
+
+
 @attrs.define(eq=False)
 class Log:
     """Where the runtime appends, from any thread."""
 
-    tasks: deque[Record] = attrs.field(factory=deque)
-    memory: deque[MemorySample] = attrs.field(factory=deque)
-    awaits: deque[Await] = attrs.field(factory=deque)
+    tasks: deque[Record]
+    memory: deque[MemorySample]
+    awaits: deque[Await]
+    spans: deque[Span]
+    items: deque[Item]
+    stalls: deque[Stall]
+    crashes: deque[Crash]
+    opened: int = attrs.field(factory=lambda: time.perf_counter_ns())
+    closed: int | None = None
 
 
 active: list[Log] = []
 """The logs now recording. Changed in place, since the runtime keeps a reference to the list."""
+
+watches: dict[object, Watch] = {}
+"""By the loop that each watches. There are none while no log is recording."""
 
 _subscribers: list[Callable[[bool], None]] = []
 _changing = threading.RLock()
@@ -123,9 +182,30 @@ def start(log: Log) -> None:
 
 def stop(log: Log) -> None:
     with _changing:
+        log.stalls.extend(present_stalls())
         active.remove(log)
+        log.closed = time.perf_counter_ns()
         if not active:
             _announce()
+            for watch in list(watches.values()):
+                watch.stop()
+
+
+def present_stalls() -> list[Stall]:
+    """Those that are going on, and so are in no log yet."""
+    now = time.perf_counter_ns()
+    return [stall for watch in list(watches.values()) if (stall := watch.stall(now))]
+
+
+def add_watch(loop: object, watch: Watch) -> bool:
+    """False if the loop has one, or needs none any more."""
+    with _changing:
+        return bool(active) and watches.setdefault(loop, watch) is watch
+
+
+def remove_watch(loop: object, watch: Watch) -> bool:
+    with _changing:
+        return watches.get(loop) is watch and watches.pop(loop) is watch
 
 
 def subscribe(subscriber: Callable[[bool], None]) -> None:
@@ -142,3 +222,7 @@ def unsubscribe(subscriber: Callable[[bool], None]) -> None:
 def _announce() -> None:
     for subscriber in _subscribers.copy():
         subscriber(bool(active))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=watches.clear)  # It has neither the loops nor the threads.

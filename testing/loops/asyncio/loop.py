@@ -53,6 +53,9 @@ class _Bridge(AsyncioBridge):
         """The waiters resume in turns of their own, so that a schedule decides their order."""
         self._loop.arrive(_Handle(self.answer, (), self._loop_ref(), None))  # type: ignore[arg-type]
 
+    def watch_for_stalls(self, thread: int) -> None:
+        """Virtual time doesn't pass within a turn."""
+
     def call_when_closed(self, function: Callable[[], object]) -> Callable[[], None]:
         return lambda: None  # This loop is always wound down.
 

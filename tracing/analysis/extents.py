@@ -1,0 +1,86 @@
+"""When each step began and ended."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from millstream.tracing.analysis.series import runs_ahead
+from millstream.tracing.model.columns import (
+    NEVER,
+    NO_INDEX,
+    NO_TIME,
+    Column,
+    Mask,
+    distinct,
+    largest,
+    lookup,
+    smallest,
+    total,
+)
+from millstream.tracing.model.timeline import Category, SliceState, Timeline
+from millstream.tracing.model.waits import stream_predecessors
+
+
+class Extents(NamedTuple):
+    """For each step. The times lie in the timeline's window."""
+
+    start: Column
+    paced_from: Column  # Later than the start if the host ran ahead, or the step prefetched.
+    end: Column
+    is_partial: Mask  # It is not over, or the window cuts it.
+    is_foreign: Mask
+
+
+def step_extents(timeline: Timeline, rows: Column, step: Column, series: Column) -> Extents:
+    """`rows` and `step` are as `work_of_steps` gives them."""
+    tasks, count, own = timeline.tasks, len(timeline.steps), timeline.tasks[rows]
+    is_foreign = _any_of_step(timeline, timeline.is_foreign())
+    launched = np.where(own.submitted == NO_TIME, own.start, own.submitted)
+    opened, closed = np.array([each[2:] for each in timeline.steps], np.int64).T
+    opened = np.where(opened == NO_TIME, smallest(count, step, launched), opened)
+
+    # A task that was dropped is drawn where its turn came, but nobody waited for that.
+    ran = ~own.never_started() | own.unfinished()
+    done = largest(count, step[ran], own.end[ran])
+    is_span = timeline.categories() == Category.SPAN
+    is_open = _any_of_step(timeline, is_span & (tasks.state == SliceState.RUNNING))
+    is_open &= closed == NO_TIME  # Otherwise it is only a span inside it that is open.
+    closed = np.where(closed == NO_TIME, largest(count, step, launched), closed)
+    closed[is_open] = timeline.end
+    end = np.maximum(closed, done)
+
+    is_paced = is_foreign | runs_ahead(series, opened, closed, done)
+    paced_from = opened
+    if is_paced.any():
+        paced_from = np.where(is_paced, np.maximum(opened, _turns(timeline, rows, step)), opened)
+    first_work = smallest(count, step[ran], own.start[ran])
+    start = np.minimum(np.where(is_foreign, paced_from, opened), first_work)
+
+    window = timeline.start, timeline.end
+    is_partial = is_open | (np.bincount(step, own.unfinished(), count) > 0)
+    is_partial |= (paced_from < timeline.start) | (end > timeline.end)
+    end = end.clip(*window)
+    start = start.clip(timeline.start, end)
+    return Extents(start, paced_from.clip(start, end), end, is_partial, is_foreign)
+
+
+def _any_of_step(timeline: Timeline, which: Mask) -> Mask:
+    """For each step, whether any of its slices is among these."""
+    steps = timeline.tasks.step[which]
+    found: Mask = np.bincount(steps[steps != NO_INDEX], minlength=len(timeline.steps)) > 0
+    return found
+
+
+def _turns(timeline: Timeline, rows: Column, step: Column) -> Column:
+    """When the stream on which each step works most was done with what came before the step."""
+    tasks, count, own = timeline.tasks, len(timeline.steps), timeline.tasks[rows]
+    examples, share = distinct(step, own.lane)  # A share is one step's work on one lane.
+    work, owner = total(len(examples), share, own.end - own.work_start()), step[examples]
+    in_main_share = (work == largest(count, owner, work)[owner])[share]
+    is_first = own.start == smallest(len(examples), share, own.start)[share]
+    all_work = np.flatnonzero(timeline.stream_tasks())
+    free = np.full(len(tasks), NO_TIME)
+    free[all_work] = lookup(tasks.end, stream_predecessors(timeline, all_work), NO_TIME)
+    chosen = in_main_share & is_first
+    turn = smallest(count, step[chosen], free[rows[chosen]])
+    return np.where(turn == NEVER, NO_TIME, turn)

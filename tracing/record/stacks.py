@@ -1,0 +1,72 @@
+"""The stack of a stall or a crash, and which of its lines to blame."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType, TracebackType
+from typing import NamedTuple
+
+from millstream.base.sites import Site, quote
+
+_DEEPEST = 64
+_LOOPS = frozenset({"asyncio", "trio", "uvloop"})
+_LOOP_RUNNERS = frozenset({"_run", "_run_once", "run", "unrolled_run"})
+_MACHINERY = sys.stdlib_module_names | _LOOPS | {"anyio", "millstream"}
+_WAITS = frozenset({"get_events", "select", "wait", "_wait_for_tstate_lock", "_worker"})
+
+
+class Stack(NamedTuple):
+    sites: tuple[Site, ...] = ()  # From the outermost.
+    blamed: Site | None = None
+
+    def source(self) -> str:
+        return "" if self.blamed is None else quote(self.blamed)
+
+    def text(self) -> str:
+        return "\n".join(map(quote, self.sites))
+
+
+def stack_of(frame: FrameType | None) -> Stack:
+    """What a thread is running, without the event loop that called it. Empty if it only waits."""
+    if frame is None or (frame.f_code.co_name in _WAITS and _only_machinery(frame)):
+        return Stack()
+    return _stack((each, each.f_lasti) for each in _outwards(frame))
+
+
+def stack_of_error(traceback: TracebackType | None) -> Stack:
+    entries = []
+    while traceback is not None:
+        entries.append((traceback.tb_frame, traceback.tb_lasti))
+        traceback = traceback.tb_next
+    return _stack(reversed(entries))
+
+
+def _stack(outwards: Iterable[tuple[FrameType, int]]) -> Stack:
+    entries = [(_distance(frame), (frame.f_code, offset)) for frame, offset in outwards]
+    _, blamed = min(entries, key=lambda entry: entry[0], default=(0, None))
+    sites = [site for _, site in entries if not site[0].co_filename.startswith("<frozen importlib")]
+    if len(sites) > _DEEPEST:
+        del sites[_DEEPEST // 2 : -_DEEPEST // 2]
+    return Stack(tuple(reversed(sites)), blamed)
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        if frame.f_code.co_name in _LOOP_RUNNERS and _package(frame) in _LOOPS:
+            return
+        yield frame
+        frame = frame.f_back
+
+
+def _only_machinery(frame: FrameType) -> bool:
+    return all(_package(each) in _MACHINERY for each in _outwards(frame))
+
+
+def _distance(frame: FrameType) -> int:
+    """How far a frame is from what its reader can change: 0 is the program, and 1 a library."""
+    if _package(frame) in _MACHINERY:
+        return 2
+    return int("-packages" in frame.f_code.co_filename)
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
