@@ -106,6 +106,7 @@ def test_a_truncated_file_is_a_warning(tmp_path, capsys):
         (["view", "t.json.gz", "-o", "t.json.gz"], "one of the traces"),
         (["view", "t.json.gz", "-o", "notes.txt/page.html"], "notes.txt/page.html: "),
         (["summary", "t.json.gz", "--what-if", "a=-1"], "must be a number from 0 up"),
+        (["summary", "t.json.gz", "--what-if", "MatMul=2"], "nearest names are 'matmul'"),
         (["summary", "t.json.gz", "--step", "("], "not a regular expression"),
         (["diff", "t.json.gz", "absent.json"], "absent.json: No such file"),
         (["diff", "t.json.gz", "t.json.gz", "-o", "changes.json"], "end the name in .html"),

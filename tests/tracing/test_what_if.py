@@ -228,12 +228,10 @@ def test_a_host_without_a_device_waits_for_its_ops_and_collectives(tmp_path):
 
 def test_predictions_add_up_and_leave_the_recording_alone():
     trace = host_loop(awaits=[0, 40, 80])
-    twice = trace.what_if({"work": 2}).what_if({"work": 2, "typo": 0})
+    twice = trace.what_if({"work": 2}).what_if({"work": 2})
     assert findings(twice)["what_if"].text == (
-        "With work=4, typo=0, the run would take 180.0 us "
-        "instead of the recorded 90.0 us (+100.0%)."
+        "With work=4, the run would take 180.0 us instead of the recorded 90.0 us (+100.0%)."
     )
-    assert "No task's name or category matches 'typo'" in str(twice.summary())
     assert duration(trace) == 90
 
 
@@ -257,3 +255,35 @@ def test_unfinished_and_absent_tasks_can_be_predicted():
 def test_bad_factors_are_refused(factors, message):
     with pytest.raises(ms.UsageError, match=message):
         eventful().what_if(factors)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "offer"),
+    [
+        ("NCCL", r"'\(\?i\)NCCL'\. The nearest names are 'ncclDevKernel_AllReduce',"),
+        ("all-reduce", "nearest names are 'ncclDevKernel_AllReduce',"),
+        ("sotfmax", "nearest names are 'at::native::softmax_forward',"),
+        ("communication", "categories are collective, kernel"),
+        ("scale(float*)", r"is written scale\\\(float\\\*\\\)"),
+        ("aten::mm", "only slices that are not work"),
+    ],
+)
+def test_a_pattern_that_matches_no_task_is_refused_with_the_nearest_names(tmp_path, pattern, offer):
+    names = (
+        "gemm",
+        "scale(float*)",
+        "ncclDevKernel_AllReduce",
+        "void at::native::softmax_forward<8>()",
+    )
+    kernels = (launched(name, n, 10 * n + 5, 10) for n, name in enumerate(names))
+    trace = profile(tmp_path, on_host("aten::mm", 0, 9), *kernels)
+    with pytest.raises(ms.UsageError, match=offer):
+        trace.what_if({"gemm": 2, pattern: 0.5})
+
+
+def test_only_the_work_of_a_profile_without_a_device_can_be_changed(tmp_path):
+    trace = profile(tmp_path, on_host("aten::linear", 0, 9), on_host("aten::addmm", 1, 5))
+    with pytest.raises(ms.UsageError, match="nearest names are 'aten::linear'"):
+        trace.what_if({"addmm": 0.5})
+    with pytest.raises(ms.UsageError, match="has no kernels, functions or copies"):
+        profile(tmp_path, on_host("paint", 0, 9, "browser")).what_if({"paint": 0.5})

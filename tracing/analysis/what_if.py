@@ -29,11 +29,11 @@ from millstream.tracing.model.timeline import (
     Timeline,
 )
 from millstream.tracing.model.waits import with_waits
-from millstream.tracing.patterns import compile_pattern
+from millstream.tracing.patterns import compile_pattern, no_task_matches
 
 
 def what_if(timeline: Timeline, factors: Mapping[str, float]) -> Timeline:
-    factor, notes = _factor_of_each_task(timeline, factors)
+    factor = _factor_of_each_task(timeline, factors)
     tasks, rows = timeline.tasks, np.flatnonzero(timeline.work())
     parts, replay = _parts_of_replays(timeline, rows)
     # A replay that matches takes its parts along. Otherwise it changes as its parts do.
@@ -59,7 +59,7 @@ def what_if(timeline: Timeline, factors: Mapping[str, float]) -> Timeline:
     )
     waiting = rows[tasks.ready[rows] != NO_TIME]
     predicted = with_peer_flows(with_waits(predicted, waiting, moved.issued()[waiting]))
-    return predicted.noting(*notes, *_caveats(timeline))
+    return predicted.noting(*_caveats(timeline))
 
 
 def _caveats(timeline: Timeline) -> Iterator[str]:
@@ -75,10 +75,7 @@ def _caveats(timeline: Timeline) -> Iterator[str]:
         )
 
 
-def _factor_of_each_task(
-    timeline: Timeline, factors: Mapping[str, float]
-) -> tuple[NDArray[np.float64], list[str]]:
-    """Also a note for each pattern that matches nothing."""
+def _factor_of_each_task(timeline: Timeline, factors: Mapping[str, float]) -> NDArray[np.float64]:
     if not isinstance(factors, Mapping):
         raise UsageError(
             f'what_if takes factors by pattern, as in {{"matmul": 0.5}}, not {factors!r}'
@@ -86,24 +83,26 @@ def _factor_of_each_task(
     kinds = Numbering[tuple[str, Category]]()
     kind = timeline.by_label(lambda label: kinds[label.name, label.category])
     by_kind = np.ones(len(kinds))
-    notes: list[str] = []
+    listed = list(kinds)
+    used = {listed[number]: number for number in np.flatnonzero(np.bincount(kind)).tolist()}
     for pattern, factor in factors.items():
         if not (isinstance(factor, numbers.Real) and 0 <= factor < math.inf):
             raise UsageError(
                 f"the factor for {pattern!r} must be a number from 0 up, "
                 f"such as 0.5 for twice as fast, not {factor!r}"
             )
-        search = compile_pattern(pattern).search
+        compiled = compile_pattern(pattern)
+        search = compiled.search
         matching = [
             number
-            for (name, category), number in kinds.items()
+            for (name, category), number in used.items()
             if (category <= Category.PART and search(name))
             or (category <= Category.COLLECTIVE and search(category.word))
         ]
         by_kind[matching] = (by_kind[matching] * float(min(factor, NEVER))).clip(max=NEVER)
-        if not matching:
-            notes.append(f"No task's name or category matches {pattern!r}, so it changed nothing.")
-    return by_kind[kind], notes
+        if used and not matching:
+            raise no_task_matches(compiled, used)
+    return by_kind[kind]
 
 
 def _parts_of_replays(timeline: Timeline, rows: Column) -> tuple[Column, Column]:

@@ -12,8 +12,8 @@ _COMMUNICATION = re.compile(
     # The all-reduces of symmetric memory and of serving stacks.
     | multimem_(all|reduce|one_shot|broadcast) | (one|two)_?shot_?(all_?reduce|all_?gather)
     | cross_device_reduce | allreduce_fusion_kernel | quickreduce::
-    # DeepEP. Elsewhere, these two words also name compute kernels.
-    | (deep_ep|dpsk::ep)::(\w+::)*(cached_)?(notify_)?(dispatch|combine)
+    # All of DeepEP, but for the kernel that works out the layout and for its copy of CUB.
+    | \b(deep_ep|dpsk::ep|hybrid_ep)::(?!(\w+::)*(get_dispatch_layout|cub(_\w+)?::))
     """,
     re.IGNORECASE | re.VERBOSE,
 )
@@ -22,6 +22,16 @@ _LIKE_COMMUNICATION = re.compile(
     r"|(?-i:All(Reduce|Gather|To[Aa]ll)|ReduceScatter|SendRecv)"
 )
 _COPY = re.compile(r"(?i)mem(cpy|set)|Copy(Device|Host|Buffer)|Fill(Buffer|Memory)|dma")
+
+# Some accelerators record a stream's waits and events among its kernels, as in `event_wait`,
+# `StreamWaitEvent` or `NOTIFY_RECORD`. These match a whole name without its separators.
+_SIGNAL = "(event|stream|notify|device|context|queue|semaphore|value)"
+_MARKERS = {
+    Category.WAIT: re.compile(
+        rf"(?i)wait{_SIGNAL}?|[a-z]{{0,5}}{_SIGNAL}{{1,2}}(wait|sync|synchronize){_SIGNAL}?"
+    ),
+    Category.ANNOTATION: re.compile(rf"(?i)record{_SIGNAL}|[a-z]{{0,5}}{_SIGNAL}record{_SIGNAL}?"),
+}
 
 _XLA_OPS = {
     Category.COLLECTIVE: re.compile(
@@ -39,15 +49,23 @@ _BRACKETS = re.compile(r"([<>()])")
 
 
 def is_communication(name: str) -> bool:
-    return bool(_COMMUNICATION.search(_function(name)))
+    return bool(_COMMUNICATION.search(function_name(name)))
 
 
 def looks_like_communication(name: str) -> bool:
-    return bool(_LIKE_COMMUNICATION.search(name) and _LIKE_COMMUNICATION.search(_function(name)))
+    return bool(
+        _LIKE_COMMUNICATION.search(name) and _LIKE_COMMUNICATION.search(function_name(name))
+    )
 
 
 def is_copy(name: str) -> bool:
     return bool(_COPY.match(name))
+
+
+def marker_category(name: str) -> Category | None:
+    """The category of a slice on a stream that only waits or records an event. Otherwise None."""
+    letters = re.sub(r"[-_ ]", "", name)
+    return next((kind for kind, names in _MARKERS.items() if names.fullmatch(letters)), None)
 
 
 def xla_category(op: str) -> Category:
@@ -81,7 +99,7 @@ def _shared_length(first: str, second: str) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def _function(name: str) -> str:
+def function_name(name: str) -> str:
     """A C++ kernel's name without template arguments and parameters, which name other things."""
     outside, depth = [], 0
     for piece in _BRACKETS.split(without_noise(name)):
