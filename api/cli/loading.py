@@ -47,7 +47,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "traces",
         nargs="+",
         metavar="TRACE",
-        help="a trace of millstream, PyTorch, Nsight, MindSpore, JAX or Chrome; one for each rank",
+        help="a trace of millstream, PyTorch, Nsight, rocprofv3, MindSpore, JAX or Chrome; "
+        "one for each rank",
     )
     parser.add_argument(
         "--start", type=time, metavar="TIME", help="leave out what comes before, as in 40ms"

@@ -48,6 +48,7 @@ def test_real_profiles_give_the_known_steps_and_communication():
             for figure in ("compute_us", "communication_us", "exposed_communication_us"):
                 assert getattr(rank, figure) == pytest.approx(known[figure]), name
             assert {step.name: step.busy_us for step in rank.steps} == known.get("step_busy_us", {})
+        assert "Left out" not in str(summary), name
         assert summary.duration_us <= expected.get("duration_us_at_most", math.inf), name
         assert trace.what_if({".": 1}).summary().duration_us == summary.duration_us, name
 
@@ -66,6 +67,11 @@ def test_the_profilers_own_span_is_no_part_of_the_run(load):
         ("nvshmemi_proxy_rma_entrypoint", "collective"),
         ("void deep_ep::intranode::dispatch<8, 768>(int4*)", "collective"),
         ("void dpsk::ep::internode::combine_ll<3>(void*)", "collective"),
+        ("void dpsk::ep::internode::cached_notify<false>(int, int)", "collective"),
+        ("void deep_ep::intranode::barrier<8>(int**, int)", "collective"),
+        ("deep_ep::internode_ll::clean_low_latency_buffer<256>(int*)", "collective"),
+        ("void dpsk::ep::cuda::get_dispatch_layout<256, 32, 8>(long const*)", "kernel"),
+        ("void cdpsk::ep::CUB_200200::DeviceScanKernel<int>(int*)", "kernel"),
         ("void deep_ep::layout::get_dispatch_layout<256>(long const*)", "kernel"),
         ("void moe::dispatch_and_combine<float>(ncclDevComm, nvshmem_team_t)", "kernel"),
         ("void at::native::vectorized_gather_kernel<16>(char*)", "kernel"),
@@ -144,6 +150,27 @@ def test_other_accelerators_are_known_by_their_stream(load):
     )
     categories = {name: task.category for name, task in by_name(trace).items()}
     assert categories == {"job": "kernel", "dma_request": "copy", "update": "kernel"}
+
+
+@pytest.mark.parametrize("category", ["mtia_ccp_events", "kernel"])
+@pytest.mark.parametrize(
+    ("wait", "record"),
+    [
+        ("event_wait", "event_record"),
+        ("StreamWaitEvent", "RecordEvent"),
+        ("NOTIFY_WAIT", "NOTIFY_RECORD"),
+    ],
+)
+def test_an_accelerators_waits_are_idle_time(load, category, wait, record):
+    trace = load(
+        kernel("wait_and_add", 0, 80, 1, category),
+        kernel(record, 80, 1, 1, category),
+        kernel(wait, 0, 81, 2, category),
+        kernel("pe_exe", 81, 10, 2, category),
+    )
+    assert list(by_name(trace)) == ["wait_and_add", "pe_exe"]
+    assert trace.summary().ranks[0].compute_us == 90
+    assert streams_of(trace)["stream 2"].idle_by_reason_us == {"event": 81}
 
 
 def test_communication_patterns_can_be_added(load):

@@ -68,6 +68,70 @@ def test_an_older_profile_has_the_stack_in_its_ops(tmp_path):
     assert trace.tasks()[0].source == "net.py(9): forward"
 
 
+def numbered(name, start, length, number, thread=99, backward=False, **args):
+    args |= {"Sequence number": number, "Fwd thread id": int(backward)}
+    return on_host(name, start, length, thread=thread, **args)
+
+
+def backward_op(start, number):
+    """The engine's slice around an op, each of which launches a kernel."""
+    return (
+        numbered("autograd::engine::evaluate_function: MmBackward0", start, 20, number, 100, True),
+        numbered("MmBackward0", start + 1, 10, number, 100, True),
+        *launched(f"gradient {start}", start + 2, start + 5, 1, thread=100),
+        *launched(f"sum {start}", start + 15, start + 18, 1, thread=100),
+    )
+
+
+def lines_of(trace):
+    return {name: task.source for name, task in by_name(trace).items()}
+
+
+def test_a_backward_kernel_has_the_line_of_the_last_forward_op_with_its_number(tmp_path):
+    trace = profile(
+        tmp_path,
+        (frame("net.py(1): prepare", 0, 9), numbered("aten::detach", 1, 5, 0)),
+        (frame("net.py(2): first", 10, 9), numbered("aten::mm", 11, 5, 0)),
+        numbered("aten::mm", 21, 5, 1, **{"Call stack": "net.py(3): second"}),
+        *(backward_op(start, number) for start, number in [(100, 1), (200, 0), (300, 7)]),
+    )
+    assert lines_of(trace) == {
+        "gradient 100": "net.py(3): second", "sum 100": "net.py(3): second",
+        "gradient 200": "net.py(2): first", "sum 200": "net.py(2): first",
+        "gradient 300": "", "sum 300": "",
+    }  # fmt: skip
+    assert [op.name for op in trace.summary().top_ops if "Backward" not in op.name] == []
+
+
+@pytest.mark.parametrize(("has_flow", "line"), [(True, "net.py(2): first"), (False, "")])
+def test_only_a_flow_tells_apart_the_numbers_of_two_threads(tmp_path, has_flow, line):
+    flow = {"cat": "fwdbwd", "name": "fwdbwd", "id": 1, "pid": 99}
+    trace = profile(
+        tmp_path,
+        (frame("net.py(2): first", 10, 9), numbered("aten::mm", 11, 5, 4)),
+        on_host("load.py(5): other", 20, 9, "python_function", thread=98),
+        numbered("aten::mul", 21, 5, 4, thread=98),
+        backward_op(100, 4),
+        ({**flow, "ph": "f", "tid": 100, "ts": 101}, {**flow, "ph": "s", "tid": 99, "ts": 11})
+        * has_flow,
+    )
+    assert lines_of(trace) == {"gradient 100": line, "sum 100": line}
+
+
+def test_the_users_own_backward_function_keeps_its_line(tmp_path):
+    trace = profile(
+        tmp_path,
+        (frame("net.py(2): forward", 10, 9), numbered("Mine", 11, 5, 0)),
+        on_host("train.py(9): main", 90, 50, "python_function", thread=100),
+        on_host("net.py(6): backward", 102, 5, "python_function", thread=100),
+        backward_op(100, 0),
+    )
+    assert lines_of(trace) == {
+        "gradient 100": "net.py(6): backward",
+        "sum 100": "net.py(2): forward",
+    }
+
+
 def test_time_inside_a_launch_call_is_the_hosts(tmp_path):
     trace = profile(
         tmp_path, launched("first", 0, 1, 9), launched("conv", 20, 9000, 10, taking=8990)

@@ -8,6 +8,7 @@ import millstream as ms
 from support.traces import by_name
 
 STRINGS = {1: "gemm", 2: "ncclDevKernel_AllReduce", 3: "cudaLaunchKernel_v7000", 4: "iteration"}
+STRINGS[5] = "cudaStreamWaitEvent_v3020"
 
 
 def process(pid):
@@ -86,6 +87,25 @@ def test_kernels_copies_launches_and_ranges_are_read(run):
     assert (step.tasks, step.busy_us, step.exposed_communication_us) == (2, 68, 28)
 
 
+@pytest.mark.parametrize(
+    "waits",
+    [
+        {"synchronization": [on_gpu(6, 7, 3, stream=8, eventId=9, syncType=2)]},
+        {"runtime": [on_thread(6, 7, correlationId=3, nameId=5)]},
+    ],
+)
+def test_waits_without_event_records_get_a_note_that_names_the_option(run, tmp_path, waits):
+    path = export(tmp_path / "t.sqlite", kernel=[on_gpu(10, 50, 1, demangledName=1)], **waits)
+    assert "--cuda-event-trace=true" in str(ms.load_trace(path).summary())
+    assert "--cuda-event-trace" not in str(ms.load_trace(run).summary())
+
+
+def test_a_kernel_without_times_is_left_out_with_a_note(tmp_path):
+    kernels = [on_gpu(900, 950, 1, demangledName=1), on_gpu(0, 0, 2, demangledName=1)]
+    summary = ms.load_trace(export(tmp_path / "t.sqlite", kernel=kernels)).summary()
+    assert summary.duration_us == 50 and "failed to record" in str(summary)
+
+
 def test_the_file_is_only_read(run):
     before = run.read_bytes(), run.stat().st_mtime_ns
     ms.load_trace(run)
@@ -122,7 +142,7 @@ def test_an_export_without_usable_events_says_what_to_do(tmp_path, tables, messa
 
 def test_a_truncated_export_and_another_database_are_refused(run, tmp_path):
     run.write_bytes(run.read_bytes()[:5000])
-    with pytest.raises(ms.TraceError, match="damaged"):
+    with pytest.raises(ms.TraceError, match=r"damaged.*--force-overwrite true"):
         ms.load_trace(run)
     with contextlib.closing(sqlite3.connect(tmp_path / "shop.db")) as database:
         database.execute("CREATE TABLE orders (id)")

@@ -76,7 +76,7 @@ def test_a_command_adds_the_rank_to_a_name_that_lacks_it(become, given, own):
 def test_run_and_demo_leave_a_file_for_each_process_of_a_job(tmp_path, launcher):
     # The script is the demo, so that one job tries both commands.
     demo = ["demo", "--steps", "2", "--trace", str(tmp_path / "demo.json")]
-    Path("script.py").write_text(f"from millstream.cli import main; main({demo!r})")
+    Path("script.py").write_text(f"from millstream.cli import main; assert not main({demo!r})")
     run = ["run", "--trace", tmp_path / "t.json.gz", tmp_path / "script.py"]
     job = LAUNCHERS[launcher](2, "-m", "millstream", *run)
     assert job.returncode == 0, job.stderr

@@ -141,6 +141,9 @@ def test_a_list_of_objects_in_the_arguments_is_not_a_list_of_events(load):
     [
         ("my run.nsys-rep", "nsys export --type sqlite '.*my run.nsys-rep'"),
         ("host.xplane.pb", "pip install xprof.*trace_viewer.*host.xplane.pb > trace.json"),
+        # Only double quotes hold a program together in cmd.exe.
+        ("a.xplane.pb", 'python -c "[^"]*TF_PROFILER_TRACE_VIEWER_MAX_EVENTS[^"]*" '),
+        ("7_results.pftrace", "rocprofv3 .*--output-format rocpd"),
     ],
 )
 def test_a_format_that_needs_converting_gets_the_command(tmp_path, name, command):

@@ -21,6 +21,7 @@ from millstream.tracing.model.timeline import NO_SPAN, SliceLabel, SpanPath, Tas
 
 _MODULE = "nn.Module: "
 _LONGEST_SPAN = 2000  # Ranges that are never closed would otherwise nest without end.
+_HIGHEST_DERIVATIVE = 4
 _LINE = re.compile(r"\(\d+\): ")  # A frame is named as in `model.py(41): forward`.
 _FRAMEWORK = re.compile(r"(^|[/\\])(torch|triton|torchinductor_\w+)[/\\]|^(<|contextlib\.py)")
 
@@ -50,9 +51,12 @@ def users_line(frames: Iterable[str]) -> str:
 
 
 def with_callers(
-    timeline: Timeline, role: Column, detail: Column, details: Sequence[Details]
+    timeline: Timeline, role: Column, detail: Column, details: Sequence[Details], forward: Column
 ) -> Timeline:
-    """Gives the work its `span`, `source`, `shapes` and `op`. Work on the host is its own call."""
+    """Gives the work its `span`, `source`, `shapes` and `op`. Work on the host is its own call.
+
+    `forward` has the forward op of each op in a backward pass, whose line that op takes.
+    """
     tasks, names = timeline.tasks, [label.name for label in timeline.labels]
     on_host = timeline.work() & (role != HostRole.NONE)
     call = np.where(on_host, np.arange(len(tasks)), tasks.launcher)
@@ -61,26 +65,32 @@ def with_callers(
         return timeline
     call = call[rows]
 
-    stacks = _Stacks(tasks, role != HostRole.NONE, call[call != NO_INDEX])
     is_frame = role == HostRole.FRAME
+    if not (is_frame.any() or any(each.source for each in details)):
+        forward = np.full_like(forward, NO_INDEX)  # There are no lines to find.
+    asked = np.r_[call, forward]
+    stacks = _Stacks(tasks, role != HostRole.NONE, asked[asked != NO_INDEX])
     is_module = timeline.named(lambda name: name.startswith(_MODULE), is_frame)
     is_line = timeline.named(_LINE.search, is_frame)
     is_users = is_line & ~timeline.named(_FRAMEWORK.search, is_line)
-    op, line = stacks.around(role == HostRole.OP, call), stacks.around(is_users, call)
-    line = np.where(line == NO_INDEX, stacks.around(is_line, call), line)
+    op, written = stacks.around(role == HostRole.OP, call), stacks.origins(call, forward, is_users)
+    line = stacks.around(is_users, written)
+    line = np.where(line == NO_INDEX, stacks.around(is_line, written), line)
     in_span = is_module | (role == HostRole.OP) | (role == HostRole.RANGE)
     spans, path = stacks.paths(in_span, call, [name.removeprefix(_MODULE) for name in names])
 
     told = np.where(detail[rows] != 0, detail[rows], lookup(detail, op, 0))
-    columns = tasks.label[rows], lookup(tasks.label, op), lookup(tasks.label, line), told
+    stack = np.where(written == call, told, detail[written])
+    columns = tasks.label[rows], lookup(tasks.label, op), lookup(tasks.label, line), told, stack
     examples, number = distinct(*columns)
     labels, names = list(timeline.labels), [*names, ""]  # NO_INDEX finds the last.
-    for own, op_name, frame, given in zip(
+    for own, op_name, frame, given, stack_given in zip(
         *(column[examples].tolist() for column in columns), strict=True
     ):
         shapes, source, own_op = details[given]
         name, category = labels[own][:2]
-        source, op_text = names[frame] or source, names[op_name] or own_op
+        source = names[frame] or details[stack_given].source or source
+        op_text = names[op_name] or own_op
         labels.append(SliceLabel(name, category, shapes, source=source, op=op_text))
 
     # A kernel of XLA names its own op, which stands in where no range is around its launch.
@@ -124,6 +134,21 @@ class _Stacks:
         while not np.array_equal(further := found[found[own]], found[own]):
             found[own] = further
         return lookup(found[:-1], self._parent[rows])
+
+    def origins(self, calls: Column, forward: Column, is_users: Mask) -> Column:
+        """For each call, the slice that has its line: the forward op if it is in a backward one.
+
+        A call keeps its own line if the user's code runs inside the backward op.
+        """
+        is_backward = forward != NO_INDEX
+        # A gradient of a gradient leads to a forward op that is in a backward one itself.
+        for _ in range(_HIGHEST_DERIVATIVE if is_backward.any() else 0):
+            inside = self.around(is_backward | is_users, calls)
+            source = lookup(forward, np.where(lookup(forward, calls) == NO_INDEX, inside, calls))
+            if (source == NO_INDEX).all():
+                break
+            calls = np.where(source == NO_INDEX, calls, source)
+        return calls
 
     def paths(self, wanted: Mask, rows: Column, names: list[str]) -> tuple[list[SpanPath], Column]:
         """The distinct paths of wanted slices, and the index of the one around each row."""

@@ -150,6 +150,8 @@ def _torch(place: Place, thread: str, label: str) -> Meaning | None:
         return Meaning(Category.ANNOTATION, device, lane) if on_device else None
     if has_stream and re.search("memcpy|memset", category):
         return Meaning(Category.COPY, device, lane, on_stream=True)
+    if has_stream and "wait" in category:
+        return Meaning(Category.WAIT, device, lane, on_stream=True)
     if has_stream:
         return Meaning(Category.KERNEL, device, lane, on_stream=True, by_name=_kernel_or_copy)
     return None

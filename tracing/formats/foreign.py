@@ -13,11 +13,13 @@ import msgspec
 import numpy as np
 
 from millstream.base.errors import TraceError
+from millstream.tracing.formats.backward import OpStart
 from millstream.tracing.formats.callers import Details, describe_shapes, users_line
 from millstream.tracing.formats.dialects import Names, Place, Scalar
 from millstream.tracing.formats.document import Document
 from millstream.tracing.formats.launches import StreamWait
-from millstream.tracing.formats.profile import Profile, Slices
+from millstream.tracing.formats.profile import Profile
+from millstream.tracing.formats.slices import Slices
 from millstream.tracing.formats.times import nanoseconds, parse_nanoseconds
 from millstream.tracing.model.columns import NO_TIME, Numbering
 from millstream.tracing.model.timeline import Samples, SliceState
@@ -37,6 +39,8 @@ class _ForeignArgs(msgspec.Struct, frozen=True, gc=False):
     stack: msgspec.Raw = msgspec.field(name="Call stack", default=_ABSENT)
     layout: msgspec.Raw = msgspec.field(name="shape_with_layout", default=_ABSENT)
     op: msgspec.Raw = msgspec.field(name="hlo_op", default=_ABSENT)
+    sequence: Scalar = msgspec.field(name="Sequence number", default=None)
+    forward_thread: Scalar = msgspec.field(name="Fwd thread id", default=None)
     name: Any = None
     labels: Any = None
     wait_on_stream: Scalar = None
@@ -55,6 +59,7 @@ class _ForeignEvent(msgspec.Struct, gc=False):
     tid: Scalar = None
     ts: msgspec.Raw = msgspec.Raw(b"null")
     dur: float | None = None
+    id: msgspec.Raw = _ABSENT
     args: _ForeignArgs = _ForeignArgs()
 
 
@@ -63,6 +68,7 @@ class _Distributed(msgspec.Struct):
 
 
 _SLICE_PHASES = frozenset("XBE")
+_AUTOGRAD_FLOWS = frozenset(["fwdbwd", "forward_backward"])
 _PLACE = operator.attrgetter(
     "ph", "cat", "pid", "tid", "args.stream", "args.task_type", "args.type", "args.hlo_category"
 )
@@ -78,6 +84,7 @@ class _Gathered:
         self.slices: list[Slices] = []
         self.waits: list[StreamWait] = []
         self.memory: dict[str, list[Samples]] = collections.defaultdict(list)
+        self.flow_ends: dict[tuple[Scalar, bytes], OpStart] = {}  # By phase and id.
         self.has_events = False
 
     def add(self, batch: list[_ForeignEvent]) -> None:
@@ -87,6 +94,7 @@ class _Gathered:
             for event in [event for event in batch if event.ph == "M"]:
                 self._add_name(event)
             self._add_memory([event for event in batch if event.args.allocated is not None])
+            self._add_flow_ends([event for event in batch if event.cat in _AUTOGRAD_FLOWS])
         args = [event.args for event in slices]
         for event in [event for event in slices if event.name == "Stream Wait Event"]:
             self._add_wait(event)
@@ -104,6 +112,7 @@ class _Gathered:
                 start=parse_nanoseconds([event.ts for event in slices]),
                 duration=nanoseconds([event.dur for event in slices]),
                 correlation=correlations,
+                sequence=[0 if each.sequence is None else _sequence(each) for each in args],
             )
         )
 
@@ -126,6 +135,13 @@ class _Gathered:
         if isinstance(args.recorded_by, int) and args.recorded_by >= 0:
             calls = hash(args.correlation), hash(args.recorded_by)
             self.waits.append(StreamWait(waiting, (str(event.pid), awaited), *calls))
+
+    def _add_flow_ends(self, events: list[_ForeignEvent]) -> None:
+        times = parse_nanoseconds([event.ts for event in events]).tolist()
+        for event, time in zip(events, times, strict=True):
+            if time != NO_TIME:
+                thread = str(event.pid), str(event.tid)
+                self.flow_ends[event.ph, bytes(event.id)] = OpStart(thread, time)
 
     def _add_memory(self, events: list[_ForeignEvent]) -> None:
         by_device = collections.defaultdict(list)
@@ -154,7 +170,7 @@ def read(document: Document) -> Profile:
         document.skipped += int((~timed).sum())
         slices = slices[timed]
 
-    info = document.field("distributedInfo", _Distributed)
+    info, ends = document.field("distributedInfo", _Distributed), gathered.flow_ends
     return Profile(
         slices=_pair_begins_with_ends(slices, places),
         places=places,
@@ -162,10 +178,22 @@ def read(document: Document) -> Profile:
         details=[_details(key) for key in gathered.details],
         names=gathered.names,
         waits=gathered.waits,
+        autograd=[
+            (start, ends["f", flow])
+            for (phase, flow), start in ends.items()
+            if phase == "s" and ("f", flow) in ends
+        ],
         memory={device: Samples.joined_from(parts) for device, parts in gathered.memory.items()},
         rank=info.rank if info and 0 <= info.rank < 2**31 else None,
         epoch=document.field("baseTimeNanoseconds", int) or 0,
     )
+
+
+def _sequence(args: _ForeignArgs) -> int:
+    """Only an op of the backward pass names the thread of a forward one."""
+    if type(args.sequence) is not int or not 0 <= args.sequence < 2**62:
+        return 0
+    return -args.sequence - 1 if args.forward_thread else args.sequence + 1
 
 
 def _details(key: _DetailKey) -> Details:

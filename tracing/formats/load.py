@@ -3,14 +3,14 @@
 import io
 import os
 import re
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from millstream.base.errors import TraceError
-from millstream.tracing.formats import foreign, native, nsight
+from millstream.tracing.formats import database, foreign, native, nsight, rocprof
+from millstream.tracing.formats.conversions import RECORD_WITH_ROCPROF, how_to_convert
 from millstream.tracing.formats.document import Document
-from millstream.tracing.formats.profile import to_timeline
+from millstream.tracing.formats.profile import Profile, to_timeline
 from millstream.tracing.formats.source import Source
 from millstream.tracing.model.timeline import Timeline
 from millstream.tracing.text import counted
@@ -22,19 +22,39 @@ def load(
     """The timelines in the file, and a warning for each way in which that is not all of it."""
     name = os.fsdecode(path)
     with open(path, "rb") as file:
+        source = Source(file, max_bytes)
         try:
-            if file.peek().startswith(nsight.MAGIC):
-                return [to_timeline(each, communication) for each in nsight.read(Path(name))], []
-            timeline, problems = _load_json(file, communication, max_bytes)
+            if file.peek().startswith(database.MAGIC):
+                return [to_timeline(each, communication) for each in _read_database(name)], []
+            timeline, problems = _load_json(file, source, communication)
         except TraceError as error:
-            raise TraceError(f"{name}: {_how_to_convert(name) or error}") from None
+            raise TraceError(f"{name}: {how_to_convert(name, source.head) or error}") from None
     return [timeline], [f"{name}: {problem}" for problem in problems]
 
 
+def _read_database(name: str) -> list[Profile]:
+    is_rocpd = name.lower().endswith("_results.db")  # The name must do if no table can be read.
+    try:
+        with database.open_database(Path(name)) as opened:
+            if is_rocpd := rocprof.is_rocpd(opened):
+                return rocprof.read(opened)
+            if nsight.is_export(opened):
+                return nsight.read(opened)
+    except database.DAMAGE as error:
+        if is_rocpd:
+            raise TraceError(
+                f"is a damaged or unknown rocprofv3 database ({error}); {RECORD_WITH_ROCPROF}"
+            ) from None
+        raise TraceError(
+            f"is a damaged or unknown Nsight Systems export ({error}); export it again with "
+            "`nsys export --type sqlite --force-overwrite true REPORT.nsys-rep`"
+        ) from None
+    raise TraceError("is an SQLite database, but not an export of Nsight Systems or of rocprofv3")
+
+
 def _load_json(
-    file: io.BufferedReader, communication: Sequence[re.Pattern[str]], max_bytes: int
+    file: io.BufferedReader, source: Source, communication: Sequence[re.Pattern[str]]
 ) -> tuple[Timeline, list[str]]:
-    source = Source(file, max_bytes)
     try:
         document = Document(source.chunks())
         if "millstream" in document.fields:
@@ -61,25 +81,3 @@ def _load_json(
     if document.skipped:
         problems.append(f"skipped {counted(document.skipped, 'unreadable event')}")
     return timeline, problems
-
-
-def _how_to_convert(name: str) -> str | None:
-    """For a format that only its own profiler can read, the command that gives one that we can."""
-    quoted = shlex.quote(name)
-    if name.lower().endswith((".nsys-rep", ".qdrep")):
-        return (
-            "is a report that only Nsight Systems can read; "
-            f"convert it with `nsys export --type sqlite {quoted}`, and load the .sqlite file"
-        )
-    if name.lower().endswith(".xplane.pb"):
-        program = (
-            "import sys; from xprof.convert import raw_to_tool_data as x; "
-            'print(x.xspace_to_tool_data(sys.argv[1:], "trace_viewer", {})[0])'
-        )
-        return (
-            "is a profile that only XProf can read; after `pip install xprof`, "
-            f"convert it with `python -c '{program}' {quoted} > trace.json`, and load that"
-        )
-    if name.lower().endswith(".sqlite.gz"):
-        return f"is a compressed database; unpack it with `gunzip --keep {quoted}`"
-    return None

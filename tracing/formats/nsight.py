@@ -1,53 +1,44 @@
-"""Reads the SQLite export of Nsight Systems, in PyTorch's terms, as one profile for each process.
-
-Tables and columns come and go between versions, and a table without rows is often left out.
-"""
+"""Reads the SQLite export of Nsight Systems, in PyTorch's terms, as a profile for each process."""
 
 import collections
-import contextlib
-import itertools
 import json
 import re
-import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from millstream.base.errors import TraceError
 from millstream.tracing.formats.callers import Details, describe_shapes
+from millstream.tracing.formats.database import Database
 from millstream.tracing.formats.dialects import Names, Place, Scalar
 from millstream.tracing.formats.launches import StreamWait
-from millstream.tracing.formats.profile import Profile, Slices
+from millstream.tracing.formats.profile import Profile
+from millstream.tracing.formats.slices import Slices
 from millstream.tracing.model.columns import NEVER, Column, Numbering
 
-MAGIC = b"SQLite format 3\0"
-
-_BATCH = 1 << 16
 _ID_BITS = 24  # A global id ends in this many bits of pid, and as many of tid.
 _COPY_KINDS = {1: "HtoD", 2: "DtoH", 8: "DtoD", 9: "HtoH", 10: "PtoP", 11: "HtoD", 12: "DtoH"}
 _STREAM_WAIT = 2  # Among the kinds of synchronization.
+_WAIT_CALL = re.compile(r"cu(da)?StreamWaitEvent")
 _API_VERSION = re.compile(r"_v\d{4,}$")
 # What PyTorch's `emit_nvtx` appends to a name.
 _NVTX_SUFFIX = re.compile(r", (?:seq|stashed seq|op_id|sizes|input_op_ids) ?= ?")
 _NVTX_SIZES = re.compile(r", sizes = (\[[\d\[\], ]*\])")
 _NVTX_OP = re.compile(r"\w+::\w+$|autograd::|\w+Backward\d*$")
+_NO_EVENT_RECORDS = (
+    "Streams waited for events that this export doesn't record, so what they waited for can only "
+    "be inferred. Record with `nsys profile --cuda-event-trace=true`."
+)
 
 
-def read(path: Path) -> list[Profile]:
+def is_export(database: Database) -> bool:
+    return "StringIds" in database.tables
+
+
+def read(database: Database) -> list[Profile]:
     """The processes that used a GPU, in the order of their GPUs. Failing those, all of them."""
-    # `immutable` keeps SQLite from locking the file, or writing a journal beside it.
-    address = f"{path.resolve().as_uri()}?mode=ro&immutable=1"
-    try:
-        with contextlib.closing(sqlite3.connect(address, uri=True)) as connection:
-            connection.text_factory = lambda text: text.decode(errors="replace")
-            return _Export(connection).profiles()
-    except (sqlite3.Error, TypeError, ValueError, OverflowError) as error:
-        raise TraceError(
-            f"is a damaged or unknown Nsight Systems export ({error}); "
-            "export it again with `nsys export --type sqlite`"
-        ) from None
+    return _Export(database).profiles()
 
 
 class _Process:
@@ -59,16 +50,13 @@ class _Process:
 
 
 class _Export:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
-        tables = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
-        self._tables = {name for (name,) in tables}
-        if "StringIds" not in self._tables:
-            raise TraceError("is an SQLite database, but not an export of Nsight Systems")
+    def __init__(self, database: Database) -> None:
+        self._rows, self._slices = database.rows, database.slices
         self._strings = dict(self._rows("StringIds", "id", "value"))
         self._processes: dict[int, _Process] = collections.defaultdict(_Process)
         self._names = Numbering[Scalar]()
         self._details = Numbering[str]({"": 0})
+        self._notes: list[str] = []
 
     def profiles(self) -> list[Profile]:
         self._read_tasks()
@@ -95,6 +83,7 @@ class _Export:
                 details=details,
                 names=Names(threads=threads),
                 waits=process.waits,
+                notes=self._notes,
                 epoch=int(starts[0][0] or 0) if starts else 0,
             )
             for process in with_devices or self._processes.values()
@@ -148,7 +137,10 @@ class _Export:
         records = self._rows("CUPTI_ACTIVITY_KIND_CUDA_EVENT", *columns)
         syncs = self._rows("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", *columns, "syncType")
         calls = [(*row, False) for row in records]
-        calls += [(*row[:-1], True) for row in syncs if row[-1] == _STREAM_WAIT]
+        stream_waits = [(*row[:-1], True) for row in syncs if row[-1] == _STREAM_WAIT]
+        if not calls and (stream_waits or any(map(_WAIT_CALL.match, map(str, self._names)))):
+            self._notes.append(_NO_EVENT_RECORDS)
+        calls += stream_waits
         recorded = {}
         for call, owner, event, device, stream, waits in sorted(calls, key=lambda row: row[0] or 0):
             key = str(device), str(stream)
@@ -193,20 +185,8 @@ class _Export:
         return np.fromiter(map(numbers.__getitem__, keys), np.int32)
 
     def _batches(self, table: str, *columns: str) -> Iterator[list[tuple[Any, ...]]]:
-        """The columns `start`, `end`, `correlationId` and those given, of rows with an end."""
-        rows = (
-            row for row in self._rows(table, "start", "end", "correlationId", *columns) if row[1]
-        )
-        while batch := list(itertools.islice(rows, _BATCH)):
-            yield list(zip(*batch, strict=True))
-
-    def _rows(self, table: str, *columns: str) -> Iterator[tuple[Any, ...]]:
-        """A column that this export lacks is None, and a table that it lacks has no rows."""
-        if table not in self._tables:
-            return iter(())
-        present = {row[1] for row in self._connection.execute(f"PRAGMA table_info({table})")}
-        chosen = ", ".join(f'"{column}"' if column in present else "NULL" for column in columns)
-        return self._connection.execute(f"SELECT {chosen} FROM {table}")
+        """The columns `start`, `end`, `correlationId` and those given."""
+        return self._slices(table, "correlationId", *columns)
 
 
 def _pid(global_id: int | None) -> int:

@@ -9,19 +9,14 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
+from millstream.tracing.formats.backward import OpStart, forward_ops
 from millstream.tracing.formats.callers import Details, with_callers
 from millstream.tracing.formats.dialects import Dialects, HostRole, Meaning, Names, Place, Scalar
+from millstream.tracing.formats.impossible import without_impossible_times
 from millstream.tracing.formats.launches import StreamWait, with_launches_and_waits
+from millstream.tracing.formats.slices import Slices
 from millstream.tracing.model import kernel_names
-from millstream.tracing.model.columns import (
-    NEVER,
-    Column,
-    Numbering,
-    Table,
-    distinct,
-    holding,
-    outermost,
-)
+from millstream.tracing.model.columns import NEVER, Column, Numbering, distinct, outermost
 from millstream.tracing.model.steps import with_steps
 from millstream.tracing.model.timeline import (
     Category,
@@ -29,25 +24,12 @@ from millstream.tracing.model.timeline import (
     Memory,
     Samples,
     SliceLabel,
-    SliceState,
     Tasks,
     Timeline,
     TraceLane,
 )
 
 _HOST_COLLECTIVE = re.compile(r"(gloo|mpi|ucc):\w")
-
-
-@attrs.frozen(eq=False)
-class Slices(Table):
-    place: Column = attrs.field(metadata=holding(np.int32))
-    name: Column = attrs.field(metadata=holding(np.int32))
-    details: Column = attrs.field(metadata=holding(np.int32))
-    state: Column = attrs.field(metadata=holding(np.int8, SliceState.OK))
-    start: Column = attrs.field(metadata=holding(np.int64))
-    duration: Column = attrs.field(metadata=holding(np.int64))
-    # Shared by a task and the host's call that launched it. Zero if there is none.
-    correlation: Column = attrs.field(metadata=holding(np.int64))
 
 
 @attrs.frozen(kw_only=True)
@@ -61,6 +43,9 @@ class Profile:
     names: Names
     waits: Sequence[StreamWait] = ()
     memory: dict[str, Samples] = attrs.field(factory=dict)  # By device.
+    # From each forward op to its op in the backward pass.
+    autograd: Sequence[tuple[OpStart, OpStart]] = ()
+    notes: Sequence[str] = ()
     rank: int | None = None
     epoch: int = 0
 
@@ -72,11 +57,20 @@ def to_timeline(profile: Profile, communication: Sequence[re.Pattern[str]]) -> T
     slices = profile.slices
     if HostRole.PROFILER in role:
         slices = slices[role[slices.place] != HostRole.PROFILER]
-    role = role[slices.place]
 
     lanes, lane_of_place = _lanes(places, meanings, rank)
     lane = np.array(lane_of_place, np.int32)[slices.place]
     labels, label = _labels(slices, meanings, profile.slice_names, communication)
+    category = np.array([each.category for each in labels], np.int8)[label]
+    on_stream = np.array([meaning.on_stream for meaning in meanings], bool)[slices.place]
+    is_task = on_stream & (category <= Category.COLLECTIVE)
+    slices, keep, notes = without_impossible_times(
+        slices, lane, category, is_task, lambda row: labels[label[row]].name
+    )
+    if notes:
+        slices, lane, label = slices[keep], lane[keep], label[keep]
+    role = role[slices.place]
+
     origin = int(slices.start.min()) if len(slices) else 0
     start = slices.start - origin
     end = start + slices.duration.clip(0, NEVER - 1 - start)
@@ -92,6 +86,7 @@ def to_timeline(profile: Profile, communication: Sequence[re.Pattern[str]]) -> T
         ranked=profile.rank is not None,
         end=int(end.max(initial=0)),
         epoch=origin + profile.epoch,
+        notes=[*profile.notes, *notes],
     )
 
     streams = {
@@ -103,7 +98,13 @@ def to_timeline(profile: Profile, communication: Sequence[re.Pattern[str]]) -> T
         timeline = with_launches_and_waits(timeline, slices.correlation, profile.waits, streams)
     else:
         timeline = _with_host_work(timeline, role, communication)
-    return with_steps(with_callers(timeline, role, slices.details, profile.details))
+    threads = {
+        (str(place.pid), str(place.tid)): index
+        for place, index in zip(places, lane_of_place, strict=True)
+    }
+    is_op = role == HostRole.OP
+    forward = forward_ops(timeline, is_op, slices.sequence, profile.autograd, threads, origin)
+    return with_steps(with_callers(timeline, role, slices.details, profile.details, forward))
 
 
 def _curve(rank: int, device: str, samples: Samples, origin: int) -> Memory:
@@ -148,10 +149,11 @@ def _labels(
     for name, number in zip(slices.name[examples].tolist(), kind[examples].tolist(), strict=True):
         text, meaning = str(names[name]), kind_list[number]
         category = meaning.by_name(text) if meaning.by_name else meaning.category
-        if (meaning.on_stream and category < Category.COLLECTIVE) and (
-            kernel_names.is_communication(text) or _matches(communication, text)
-        ):
-            category = Category.COLLECTIVE
+        if meaning.on_stream and category < Category.COLLECTIVE:
+            if kernel_names.is_communication(text) or _matches(communication, text):
+                category = Category.COLLECTIVE
+            elif (marker := kernel_names.marker_category(text)) is not None:
+                category = marker
         labels.append(SliceLabel(text, category))
     return labels, label
 

@@ -25,10 +25,11 @@ class Source:
         self._file = file
         self._max_bytes = max_bytes
         self.damaged = False  # The compressed data failed its check, or could not be unpacked.
+        self.head = b""  # The beginning of the unpacked file, once it has been read.
 
     def chunks(self) -> Iterator[bytes]:
         chunks = self._bytes()
-        first = next(chunks, b"")
+        self.head = first = next(chunks, b"")
         encoding = json.detect_encoding(first)
         chunks = itertools.chain([first], chunks)
         if encoding == "utf-8":
