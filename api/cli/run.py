@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -15,7 +16,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trace",
         metavar="FILE",
-        help="a .json, .json.gz or .html file (default: trace.json, or trace-{rank}.json in a job)",
+        help="a .json, .json.gz or .html file (default: trace.json); "
+        "in a job, each rank adds its number, as in trace-0.json",
     )
     parser.add_argument("--last", type=int, metavar="N", help="keep only the last N tasks")
     parser.add_argument("script", metavar="SCRIPT")
@@ -25,22 +27,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from millstream.tracing.formats.rank_files import own_name
     from millstream.tracing.formats.save import check_destination
-    from millstream.tracing.record.capture import launcher_rank
-    from millstream.tracing.trace import trace
+    from millstream.tracing.launcher import launcher_rank
+    from millstream.tracing.trace import recording
 
-    default = "trace.json" if launcher_rank() is None else "trace-{rank}.json"
-    check_destination(args.trace or default)
+    rank = launcher_rank()
+    name = own_name(args.trace or ("trace.json" if rank is None else f"trace-{rank}.json"))
+    check_destination(name)
     source = Path(args.script).read_bytes()
     # The script may change directory, or fork.
-    destination, process = os.path.abspath(args.trace or default), os.getpid()
+    destination, process = os.path.abspath(name), os.getpid()
 
     def save() -> None:
         if os.getpid() == process:
             for path in recorded.save(destination):
                 print(f"millstream: saved {printable(str(path))}", file=sys.stderr)
 
-    with trace(last=args.last) as recorded:
+    with recording(args.last) as recorded:
         _before_being_killed(save)
         try:
             return _execute(args.script, source, args.arguments)
@@ -73,7 +77,10 @@ def _execute(script: str, source: bytes, arguments: list[str]) -> int:
     try:
         exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
     except Exception as error:
+        from millstream.streams.engine.failure import record_crash
+
         frames = error.__traceback__ and error.__traceback__.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
+        record_crash("script", None, time.perf_counter_ns(), error)
         return 1
     return 0
