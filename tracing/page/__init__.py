@@ -13,9 +13,16 @@ from millstream.tracing.text import printable
 # They run as one script, in this order.
 _SCRIPTS = (
     *("format", "widgets"),  # Text and elements.
-    *("model", "search", "measure", "pile", "view"),  # The trace, and what is shown of it.
+    *(
+        "model",
+        "batches",
+        "search",
+        "measure",
+        "pile",
+        "view",
+    ),  # The trace and its view.
     *("brush", "overlays", "painter"),  # The canvas.
-    *("header", "details", "tabs"),  # The panels.
+    *("header", "details", "causes", "tabs", "steps"),  # The panels.
     *("address", "input", "main"),
 )
 

@@ -41,6 +41,10 @@ const ADDRESS_KEYS = {
     read: (page) => (page.order === "time" ? "" : page.order),
     apply: (page, text) => page.orderBy(oneOf(ORDERS, text)),
   },
+  bar: {
+    read: (page) => (page.bar === NONE ? "" : page.bar),
+    apply: (page, text) => page.listBar(parseIndex(text, page.model.series.length * BARS)),
+  },
   by: {
     read: (page) => (page.grouping === "name" ? "" : page.grouping),
     apply: (page, text) => page.groupBy(oneOf(GROUPINGS, text)),
@@ -67,8 +71,8 @@ const ADDRESS_KEYS = {
     apply: (page, text) => page.goTo(parseIndex(text, page.model.count)),
   },
   path: {
-    read: ({ view, model }) => (view.showsPath || !model.path.length ? "" : "off"),
-    apply: (page, text) => page.showPath(text !== "off"),
+    read: ({ view }) => (view.showsPath === view.showsPathAtFirst ? "" : view.showsPath ? "on" : "off"),
+    apply: (page, text) => page.showPath(page.view.showsPathAtFirst ? text !== "off" : text === "on"),
   },
   tab: {
     read: (page) => page.tab,

@@ -10,7 +10,9 @@ import numpy as np
 from millstream.tracing.analysis.results import RankSummary
 from millstream.tracing.model import layout
 from millstream.tracing.model.columns import (
+    NEVER,
     NO_INDEX,
+    NO_TIME,
     Column,
     Mask,
     Numbering,
@@ -38,6 +40,7 @@ class Banding(NamedTuple):
     bands: Bands  # Row by row. Those of one row are in order, and don't overlap.
     piles: list[dict[str, object]]  # Each has a rank's steps, or its spans of one depth, in rows.
     innermost: Column  # For each task, its band.
+    of_step: Column  # For each step, its band.
 
 
 def find_bands(timeline: Timeline, ranks: Sequence[RankSummary], texts: Numbering[str]) -> Banding:
@@ -60,30 +63,41 @@ def find_bands(timeline: Timeline, ranks: Sequence[RankSummary], texts: Numberin
     innermost = lookup(band_of_step, tasks.step)
 
     for depth, (members, names, firsts) in enumerate(_span_runs(timeline, texts)):
+        start, end = _extents(timeline, members, firsts)
         spans = Bands.of(
             len(firsts),
             name=names[firsts],
             rank=timeline.task_ranks()[members[firsts]],
             parent=innermost[members[firsts]],
-            start=np.minimum.reduceat(tasks.start[members], firsts),
-            end=np.maximum.reduceat(tasks.end[members], firsts),
+            start=start,
+            end=end,
         )
         numbers = add(spans, "" if depth else "spans")
         innermost[members] = np.repeat(numbers, np.diff(firsts, append=len(members)))
-    return Banding(Bands.joined_from(tables), piles, innermost)
+    return Banding(Bands.joined_from(tables), piles, innermost, band_of_step)
 
 
 def _steps(ranks: Sequence[RankSummary], texts: Numbering[str]) -> Bands:
-    """A step's band is the stretch that the table of steps gives for it."""
+    """A step's band is the stretch by which it is compared with others."""
     rows = []
     for rank in ranks:
         for step in rank.steps:
-            start, end = (
-                round(step.start_us * 1000),
-                round((step.start_us + step.duration_us) * 1000),
-            )
+            end = round((step.start_us + step.duration_us) * 1000)
+            start = end - round(step.pace_us * 1000)
             rows.append((texts[step.name], rank.rank, step.id, NO_INDEX, start, end))
     return Bands.from_rows(rows)
+
+
+def _extents(timeline: Timeline, members: Column, firsts: Column) -> tuple[Column, Column]:
+    """A span that awaited its work is drawn for as long as it was open, and any other over its work."""
+    own, category = timeline.tasks[members], timeline.categories()[members]
+    is_span = category == Category.SPAN
+    begins = np.where(category == Category.ITEM, own.submitted, own.start)
+    done = np.maximum.reduceat(np.where(is_span, NO_TIME, own.end), firsts)
+    end = np.maximum.reduceat(own.end, firsts)
+    awaited = np.maximum.reduceat(np.where(is_span, own.end, NO_TIME), firsts) >= done
+    first_work = np.minimum.reduceat(np.where(is_span, NEVER, begins), firsts)
+    return np.where(awaited, np.minimum.reduceat(begins, firsts), first_work), end
 
 
 def _span_runs(
@@ -91,12 +105,16 @@ def _span_runs(
 ) -> Iterator[tuple[Column, Column, Column]]:
     """For each depth: the tasks in a span, that span's name, and where each span's tasks begin.
 
-    A span is a run of tasks that were submitted one after the other under its name.
+    Its items and its own slice count as tasks here. Where a trace has no slices for spans, a span is
+    a run of tasks that were submitted one after the other under its name.
     """
     tasks, rank = timeline.tasks, timeline.task_ranks()
     # Each of our own outermost spans is a step, unless the trace has too little of it.
     banded = timeline.is_foreign() | (tasks.step != NO_INDEX)
-    members = np.flatnonzero(timeline.stream_tasks() & banded & (tasks.end >= timeline.start))
+    counts = timeline.stream_tasks() | np.isin(
+        timeline.categories(), (Category.SPAN, Category.ITEM)
+    )
+    members = np.flatnonzero(counts & banded & (tasks.end >= timeline.start))
     # The ranges that a profiler put on a stream are drawn there, and need no band as well.
     drawn = {each.name for each in timeline.labels if each.category == Category.ANNOTATION}
     columns = tasks.step[members], tasks.span[members], tasks.label[members]
@@ -108,15 +126,21 @@ def _span_runs(
     ]
     if not any(paths):
         return
-    order = np.lexsort([each[members] for each in (tasks.start, tasks.submitted, tasks.step, rank)])
-    members, path = members[order], path[order]
-    begins = _changes(tasks.step[members]) | _changes(rank[members])
+    levels = []  # For each depth, every member's name and repeat there.
     for depth in range(min(max(map(len, paths)), _DEEPEST_SPAN)):
-        levels = [
+        entries = [
             (texts[each[depth][0]], each[depth][1]) if depth < len(each) else (NO_INDEX, 0)
             for each in paths
         ]
-        names, repeats = np.array(levels)[path].T
+        levels.append(np.array(entries)[path].T)
+    has_slices = ~timeline.is_foreign()[members] & bool(len(timeline.rows_of(Category.SPAN)))
+    by_entry = np.concatenate(levels)[::-1] * has_slices
+    own = tasks[members]
+    order = np.lexsort([own.start, own.submitted, *by_entry, own.step, rank[members]])
+    members = members[order]
+    begins = _changes(tasks.step[members]) | _changes(rank[members])
+    for level in levels:
+        names, repeats = level[:, order]
         begins |= _changes(names) | _changes(repeats)
         inside = names != NO_INDEX
         yield members[inside], names[inside], np.flatnonzero(begins[inside])

@@ -28,9 +28,9 @@ function someLinks(items, linkTo) {
 }
 
 /** What the details panel says while nothing is selected. */
-function overview(model) {
+function overview(model, { showsPathAtFirst }) {
   const { summary, taskById } = model.described;
-  const path = summary.critical_path;
+  const path = showsPathAtFirst && summary.critical_path;
   const stuck = summary.unfinished.map((task) => {
     const [why] = longestFirst(task.waits_us)[0] ?? [];
     const waiting = why && (task.state === "queued" || why === "peers");
@@ -53,6 +53,7 @@ function overview(model) {
     ]),
     element("h2", "Notes"),
     ...summary.notes.map((note) => element("p.muted", note)),
+    model.bandOfStep.size > 0 && element("p.muted", "Click a step to see where its time went."),
     element("p.muted", "Click a task to see what it waited for, or drag on the axis to measure."),
   ];
 }
@@ -72,6 +73,7 @@ function describeTask(model, task, complete) {
   const step = model.bands[band?.outermost]?.step && model.bands[band.outermost];
   const submitted = complete ? model.submitted(task) : null;
   const depth = submitted !== null && formatCount(model.depthOf(lane).at(submitted));
+  const isBatch = model.batches.itemsOf(task).length > 0;
   const searchFor = (field, text) =>
     label[field] && link({ q: exactQuery(field, label[field]) }, text);
 
@@ -79,19 +81,22 @@ function describeTask(model, task, complete) {
     ["state", state !== "ok" && element("b.trouble", state)],
     ["error", label.error && element("span.trouble", opening(label.error))],
     ["waits for", model.absentees(task)],
-    ["took", !model.neverStarted(task) && took],
+    ["took", !model.neverStarted(task) && label.category !== "crash" && took],
     ["waited", lines(waits)],
     ["source", searchFor("source", code(shorten(label.source, BRIEF_LENGTH)))],
+    ["items", complete && itemLines(model, task)],
     ...(complete ? relatives(model, task, lane) : []),
     ["op", label.op !== label.name && searchFor("op", fitted(label.op))],
     ["shapes", code(limited(label.shapes))],
-    ["step", complete && step && link({ band: step.index }, fitted(step.name))],
+    [label.category === "stall" ? "held by" : "step", complete && step && link({ band: step.index }, fitted(step.name))],
     ["span", label.span !== step?.name && limited(label.span)],
     ["submitted", depth && `${moment(submitted)}, queue depth ${depth}`],
     ["bytes", complete && label.bytes && formatBytes(label.bytes)],
-    ["note", limited(label.note)],
+    ["note", !isBatch && limited(label.note)],
+    ["stack", complete && label.stack && stackLines(label)],
     ["full name", complete && shorten(label.brief, 100) !== label.name && code(label.name)],
-    ["full source", complete && label.source.length > BRIEF_LENGTH && code(label.source)],
+    ["full source", complete && !label.stack && label.source.length > BRIEF_LENGTH &&
+      code(label.source)],
     ["full error", complete && opening(label.error) !== label.error &&
       element("span.trouble.error", label.error)],
   ];
@@ -99,7 +104,7 @@ function describeTask(model, task, complete) {
   return [
     complete && walkLinks(model, task),
     element("h3", swatch(label.category), shorten(label.brief, 100)),
-    element("div.muted", `${label.category} on ${place}`),
+    element("div.muted", `${(isBatch && label.note) || label.category} on ${place}`),
     definitions(entries),
   ];
 }
@@ -119,6 +124,12 @@ function walkLinks({ path, placeOnPath, columns }, task) {
   );
 }
 
+/** The frames of a stall or a crash, with the one that is blamed in bold. */
+function stackLines({ stack, source }) {
+  const frame = (line) => element(line === source ? "b.code" : "span.code.muted", line);
+  return lines(stack.split("\n").map(frame));
+}
+
 /** Entries that link to the tasks that a task followed, launched, held up or spoilt. */
 function relatives(model, task, lane) {
   const { launcher } = model.columns;
@@ -131,7 +142,7 @@ function relatives(model, task, lane) {
   return [
     ["because of", state === "skipped" && to(model.failureBefore(task))],
     ["skipped", skipsNext && to(task + 1)],
-    ["launched by", launcher[task] !== NONE && taskLink(model, launcher[task])],
+    [lane.foreign ? "launched by" : "in batch", launcher[task] !== NONE && taskLink(model, launcher[task])],
     ["launched", someLinks(indicesOf(launcher, task), to)],
     ["after", someLinks(model.causes(task), along)],
     ["before", someLinks(model.followers(task), along)],
@@ -143,16 +154,19 @@ function describeStretch(from, to) {
   return `from ${moment(from)} to ${moment(to)}`;
 }
 
-function describeBand(model, { name, row, step, start, end }) {
-  const kind = step ? "step" : "span";
+/** With `own`, the tally of its tasks, a step's causes are links. */
+function describeBand(model, band, own) {
+  const { name, row, step, start, end } = band;
+  const outer = model.bands[band.outermost];
   const rank = model.described.ranked ? ` of rank ${row.owner.rank}` : "";
+  const whole = step?.partial ? ", not all in the trace" : "";
   return [
     element("h3", swatch("accent"), shorten(name, 200)),
-    element("div.muted", `${kind}${rank}, ${describeStretch(start, end)}`),
-    definitions([
+    element("div.muted", `${step ? "step" : "span"}${rank}, ${describeStretch(start, end)}${whole}`),
+    ...(step ? describeCauses(model, band, own) : [definitions([
       ["took", formatDuration(end - start)],
-      ["idle", step && waitKeys(step.idle_by_reason_us)],
-    ]),
+      ["step", outer.step && link({ band: outer.index }, fitted(outer.name))],
+    ])]),
   ];
 }
 
@@ -161,6 +175,12 @@ function describeRange([from, to]) {
     element("h3", swatch("accent"), `A range of ${formatDuration(to - from)}`),
     element("div.muted", describeStretch(from, to)),
   ];
+}
+
+/** The selected band or range, and the work in it. */
+function describeScope(model, view) {
+  const { band, bandTasks, range } = view;
+  return [...(band ? describeBand(model, band, bandTasks) : describeRange(range)), sums(model, view)];
 }
 
 function deviceName(model, { rank, device }) {

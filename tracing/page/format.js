@@ -2,11 +2,7 @@
 
 const TIME_UNITS = [["s", 1e9], ["ms", 1e6], ["µs", 1e3], ["ns", 1]];
 const BYTE_UNITS = [["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10], ["B", 1]];
-const REASON_WORDS = {
-  worker: "no free worker",
-  host: "nothing submitted",
-  backlog: "behind other work",
-};
+const REASON_WORDS = { worker: "no free worker", host: "nothing submitted" };
 
 function unitFor(value, units) {
   return units.find(([, size]) => Math.abs(value) >= size) ?? units.at(-1);

@@ -6,26 +6,30 @@ const allStreams = (summary) => summary.ranks.flatMap((rank) => rank.streams);
 const sumOf = (items, field) => items.reduce((sum, item) => sum + item[field], 0);
 
 function showHeader(model) {
+  // A bar of a step's work has the colour of its tasks.
+  const work = model.labels.some((label) => label.category === "kernel") ? "kernel" : "function";
+  document.body.style.setProperty("--work", `var(--${work})`);
   fillWith("figures", figures(model));
   fillWith("findings", findingLinks(model).slice(0, HEADLINES));
   fillWith("legend", legend(model));
 }
 
-function figures({ described: { summary }, count, lanes }) {
+function figures({ described: { summary }, count, lanes, stalls }) {
   const streams = allStreams(summary);
   const figure = (number, noun) => element("span", element("b", formatCount(number)), ` ${noun}`);
   const counts = streams.length
     ? { task: sumOf(streams, "tasks"), stream: streams.length }
     : { slice: count, thread: lanes.length };
-  const trouble = (state) => {
-    const node = link({ q: `state:${state}` }, figure(sumOf(streams, state), state));
+  const trouble = (place, number, noun) => {
+    const node = link(place, figure(number, noun));
     node.classList.add("trouble");
-    return node;
+    return number > 0 && node;
   };
   return [
     element("b", formatMicroseconds(summary.duration_us)),
     ...Object.entries(counts).map(([noun, number]) => figure(number, plural(number, noun))),
-    ...["failed", "unfinished"].filter((state) => sumOf(streams, state)).map(trouble),
+    ...["failed", "unfinished"].map((it) => trouble({ q: `state:${it}` }, sumOf(streams, it), it)),
+    trouble({ tab: "stalls" }, stalls.length, plural(stalls.length, "stall")),
   ];
 }
 
@@ -33,21 +37,35 @@ function figures({ described: { summary }, count, lanes }) {
 function findingLinks(model) {
   const { summary, changes } = model.described;
   const found = summary.findings.map((finding) => {
-    const node = link(placeOf(model, finding), finding.text.replace(/(?<=\d) us\b/g, " µs"));
+    const text = finding.text.replace(/(?<=\d) us\b/g, " µs");
+    const node = element("span.finding", link(placeOf(model, finding), text), blameLink(model, finding));
     node.classList.toggle("trouble", finding.kind === "hang" || finding.kind === "failure");
     return node;
   });
-  if (changes) found.unshift(link({ tab: "changes" }, describeChanges(changes)));
+  const plain = (node) => element("span.finding", node);
+  if (changes) found.unshift(plain(link({ tab: "changes" }, describeChanges(changes))));
   const isCalm = !found.some((node) => node.matches(".trouble"));
   const room = isCalm ? Math.max(HEADLINES - found.length, 0) : 0;
-  return [...found, ...plainFacts(model).slice(0, room)];
+  return [...found, ...plainFacts(model).slice(0, room).map(plain)];
 }
 
-function placeOf({ described, bands, path, columns }, { kind, task, step }) {
-  if (kind === "slow_launch") return { task: columns.launcher[described.taskById[task]] };
-  if (task !== null) return { task: described.taskById[task] };
-  if (step === null) return { tab: path.length ? "path" : "kernels" };
-  return { band: bands.findIndex((band) => band.step?.id === step), tab: "steps" };
+function placeOf({ described: { taskById }, bandOfStep, path, columns }, finding) {
+  const { kind, task, step, stall } = finding;
+  if (kind === "slow_launch") return { task: columns.launcher[taskById[task]] };
+  if (kind === "loop_blocked") return { task: taskById[stall], tab: "stalls" };
+  if (step !== null) return { band: bandOfStep.get(step).index, tab: "steps" };
+  if (task !== null) return { task: taskById[task] };
+  return { tab: path.length ? "path" : "kernels" };
+}
+
+/** After the finding of a slow step, a link to the task, the batch or the stall that it blames. */
+function blameLink(model, finding) {
+  const task = model.described.taskById[finding.stall ?? finding.task];
+  if (finding.kind !== "slow_step" || task === undefined) return null;
+  const noun = finding.stall !== null ? "stall" : model.batches.itemsOf(task).length ? "batch" : "task";
+  const node = link({ ...placeOf(model, finding), task }, `Show the ${noun}`);
+  node.classList.add("blamed");
+  return node;
 }
 
 function describeChanges({ duration_us: duration, kernels: [kernel] }) {
@@ -87,7 +105,7 @@ function plainFacts({ described: { summary } }) {
 function legend({ described: { summary, categories, reasons, states }, labels, columns, path }) {
   const used = new Set(labels.map((label) => label.category));
   const waits = new Set(allStreams(summary).flatMap((each) => Object.keys(each.idle_by_reason_us)));
-  const kinds = categories.filter((kind) => used.has(kind));
+  const kinds = categories.filter((kind) => used.has(kind) && kind !== "crash");
   const whys = reasons.filter((why) => waits.has(why));
   const markKey = (state) => {
     const mark = swatch(markColour(state), "span.swatch.mark");
@@ -96,7 +114,7 @@ function legend({ described: { summary, categories, reasons, states }, labels, c
   };
   const isInferred = columns.flowInferred.includes(1) || columns.pathInferred.includes(1);
   return [
-    ...kinds.map((kind) => element("span", swatch(kind), kind)),
+    ...kinds.map((kind) => element("span", swatch(kind), kind === "stall" ? "loop blocked" : kind)),
     path.length > 0 && lineKey("critical", "critical path"),
     isInferred && element("span", element("span.swatch.dashed"), "inferred wait"),
     ...whys.map((why) => lineKey(`why-${why}`, formatReason(why))),

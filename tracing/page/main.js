@@ -11,6 +11,7 @@ class Page {
     this.query = "";
     this.matches = null;
     this.order = "time";
+    this.bar = NONE; // The bar of a histogram whose steps are listed.
     this.grouping = "name";
     this.subject = "kernels";
     this.tab = "";
@@ -29,7 +30,8 @@ class Page {
 
   fillTabs() {
     const { model } = this;
-    fillWith("steps", stepsTab(model, this.order));
+    this.listSteps();
+    fillWith("stalls", stallsTab(model));
     fillWith("streams", streamsTab(model));
     fillWith("kernels", kernelsTab(model, this.view, this.grouping));
   }
@@ -95,9 +97,8 @@ class Page {
     const { view, model } = this;
     view.selected = task;
     if (task !== NONE) fillWith("details", describeTask(model, task, true));
-    else if (view.band) fillWith("details", [...describeBand(model, view.band), sums(model, view)]);
-    else if (view.range) fillWith("details", [...describeRange(view.range), sums(model, view)]);
-    else fillWith("details", overview(model));
+    else if (view.scope) fillWith("details", describeScope(model, view));
+    else fillWith("details", overview(model, view));
     byId("details").scrollTop = 0;
     fillWith("path", pathTab(model, task));
     this.markSelectedRow();
@@ -125,7 +126,7 @@ class Page {
     if (changed) fillWith("kernels", kernelsTab(model, view, this.grouping));
     if (changed && this.query.includes(IN_SELECTION)) this.listMatches();
     const isListed = byId("steps").querySelector(`[data-place="band ${band?.index}"]`);
-    if (band?.step && !isListed) fillWith("steps", stepsTab(model, this.order, band));
+    if (band?.step && !isListed) this.listSteps();
     this.emphasise();
     this.select(NONE);
   }
@@ -196,8 +197,18 @@ class Page {
   orderBy(order) {
     if (order === this.order) return;
     this.order = order;
-    fillWith("steps", stepsTab(this.model, order, this.view.band));
+    this.listSteps();
     this.listMatches();
+  }
+
+  listSteps() {
+    fillWith("steps", stepsTab(this.model, this.order, this.bar, this.view.band));
+  }
+
+  listBar(bar) {
+    if (bar === this.bar) return;
+    this.bar = stepsOfBar(this.model, bar).length ? bar : NONE;
+    this.listSteps();
   }
 
   groupBy(grouping) {

@@ -129,11 +129,12 @@ function groupWork(model, scope, field) {
   return [...groups.values()].sort((a, b) => b.time - a.time);
 }
 
-/** A tally of the tasks that a band launched, with the parts of its graphs. */
+/** A tally of the tasks that a band launched, with its batches and the parts of its graphs. */
 function tasksOf(model, band) {
+  const serves = model.batches.servedBits((other) => isInside(other, band));
   return new Tally(model.count, (task) => {
     const { isWork, category } = model.label(task);
-    return (isWork || category === "part") && model.isInBand(task, band);
+    return (isWork || category === "part") && (serves(task) > 0 || model.isInBand(task, band));
   });
 }
 

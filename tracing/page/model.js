@@ -3,7 +3,8 @@
 const ARRAY_TYPES = { i1: Int8Array, i2: Int16Array, i4: Int32Array, f8: Float64Array };
 const NONE = -1;
 const WORK_CATEGORIES = ["kernel", "function", "copy", "collective"];
-const LABEL_TEXTS = ["name", "op", "span", "source", "shapes", "error", "note"];
+const LABEL_TEXTS = ["name", "op", "span", "source", "shapes", "error", "note", "stack"];
+const INCIDENTS = ["stall", "crash"];
 
 const isUnfinished = (state) => state === "queued" || state === "running";
 
@@ -91,7 +92,7 @@ function unpackLabels({ texts, categories }, columns) {
   const briefs = briefNames(labels.map((label) => label.name));
   for (const label of labels) {
     label.brief = briefs.get(label.name);
-    label.isWork ||= !hasWork;
+    label.isWork ||= !hasWork && !INCIDENTS.includes(label.category);
   }
   return labels;
 }
@@ -139,6 +140,13 @@ class Model {
     this.end = this.start.map((start, task) => start + columns.duration[task]);
     this.labels = unpackLabels(described, columns);
     this.bands = unpackBands(described, columns);
+    this.bandOfStep = new Map(this.bands.filter((band) => band.step).map((it) => [it.step.id, it]));
+    this.series = described.summary.ranks.flatMap(({ rank, series }) =>
+      series.map((each) => ({ ...each, rank })));
+    for (const series of this.series) {
+      for (const id of series.steps) this.bandOfStep.get(id).series = series;
+    }
+    this.batches = new Batches(this);
 
     // A row is the run of tasks [first, last) on one level of a lane. They don't overlap.
     this.rows = [];
@@ -153,6 +161,9 @@ class Model {
       return lane;
     });
     this.rowEnds = this.rows.map((row) => row.last);
+    this.stalls = this.rows
+      .filter((row) => this.label(row.first).category === "stall")
+      .flatMap(({ first, last }) => Array.from({ length: last - first }, (_, at) => first + at));
 
     this.memory = described.memory.map((device, index) => {
       const [inUse, reserved] = [columns[`inUse${index}`], columns[`reserved${index}`]];

@@ -1,4 +1,4 @@
-// What is drawn over the slices: marks, outlines, arrows, and the critical path's links.
+// What is drawn across the rows: marks, outlines, arrows, stalls and the critical path's links.
 
 const STATE_MARKS = { failed: "✕", running: "▶", queued: "○", skipped: "–", cancelled: "⊘" };
 const MOST_ARROWS = 200;
@@ -42,6 +42,22 @@ function paintMarks(brush) {
     brush.text("paper", STATE_MARKS[state], x, y + 0.5);
   }
   context.textAlign = "start";
+}
+
+/** Tints a rank's rows for as long as its loop was blocked, since that held up all its requests. */
+function paintStallShadows(brush) {
+  const { model, view } = brush;
+  view.groups.forEach(({ open, incidents, top }, index) => {
+    const height = (view.groups[index + 1]?.top ?? view.extent) - top;
+    for (const { first, last } of open ? incidents.flatMap((lane) => lane.rows) : []) {
+      let stall = firstAbove(model.end, view.time(view.gutter), first, last);
+      while (stall < last && view.x(model.start[stall]) < view.width) {
+        const [from, to] = [brush.x(model.start[stall]), brush.x(model.end[stall])];
+        brush.fill("stall", from, top - view.scroll, to - from, height, 0.14);
+        stall = firstAbove(model.end, view.time(from + 1), stall + 1, last);
+      }
+    }
+  });
 }
 
 function paintOutline(brush, task, thickness) {

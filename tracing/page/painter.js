@@ -14,6 +14,7 @@ class Painter extends Brush {
     const strips = view.strips.slice(first, last + 1);
     const ticks = this.ticks();
     for (const { x } of ticks) this.fill("grid", x, 0, 1, view.height);
+    paintStallShadows(this);
     for (const strip of strips) {
       const top = strip.top - view.scroll;
       if (strip.lane) this.lane(strip.lane);

@@ -11,32 +11,35 @@ import numpy as np
 from millstream.tracing.analysis.critical import critical_path
 from millstream.tracing.analysis.summary import summarise
 from millstream.tracing.model import layout
-from millstream.tracing.model.columns import NO_TIME, Column, Numbering, distinct, lookup
+from millstream.tracing.model.columns import NO_INDEX, NO_TIME, Column, Numbering, distinct, lookup
 from millstream.tracing.model.peers import missing_ranks
+from millstream.tracing.model.steps import work_of_steps
 from millstream.tracing.model.timeline import Category, Reason, SliceState, Tasks, Timeline
-from millstream.tracing.page.bands import find_bands
+from millstream.tracing.page.bands import Banding, find_bands
 from millstream.tracing.page.rows import arrange
+from millstream.tracing.text import cause_named
 
 _MEMORY_POINTS = 200_000
-_LABEL_TEXTS = ("name", "shapes", "note", "source", "error")
+_LABEL_TEXTS = ("name", "shapes", "note", "source", "error", "stack")
 
 
 def payload(timeline: Timeline) -> tuple[dict[str, object], str]:
     lanes, order = arrange(timeline)
-    position = np.empty_like(order)
+    position = np.full(len(timeline.tasks), NO_INDEX)
     position[order] = np.arange(len(order))
     tasks = timeline.tasks[order]
     flows = timeline.flows[np.argsort(position[timeline.flows.target], kind="stable")]
     path = critical_path(timeline)
     summary = summarise(timeline, path)
     texts = Numbering[str]()
-    bands, band_piles, innermost = find_bands(timeline, summary.ranks, texts)
+    banding = find_bands(timeline, summary.ranks, texts)
+    bands = banding.bands
 
     contents, packed = _pack(
         {
             **_task_columns(tasks),
             "launcher": lookup(position, tasks.launcher),
-            "band": innermost[order],
+            "band": banding.innermost[order],
             "flowSource": position[flows.source],
             "flowTarget": position[flows.target],
             "flowReason": flows.reason,
@@ -49,11 +52,14 @@ def payload(timeline: Timeline) -> tuple[dict[str, object], str]:
             "bandStart": bands.start,
             "bandEnd": bands.end,
             **_label_columns(timeline, order, texts),
+            **_batch_columns(timeline, position, banding, texts),
             **_memory_columns(timeline),
         }
     )
-    mentioned = [each.task for each in summary.findings if each.task is not None]
+    mentioned = [row for it in summary.findings for row in (it.task, it.stall) if row is not None]
+    mentioned += [line.longest for rank in summary.ranks for line in rank.stalls]
     mentioned += [task.id for task in summary.unfinished]
+    causes = {cause for rank in summary.ranks for step in rank.steps for cause in step.causes_us}
     return {
         "start": timeline.start,
         "end": timeline.end,
@@ -61,9 +67,10 @@ def payload(timeline: Timeline) -> tuple[dict[str, object], str]:
         "categories": [category.word for category in Category],
         "states": [state.word for state in SliceState],
         "reasons": [reason.word for reason in Reason],
+        "causes": {cause: cause_named(cause) for cause in sorted(causes)},
         "texts": list(texts),
         "lanes": lanes,
-        "bandPiles": band_piles,
+        "bandPiles": banding.piles,
         "memory": [{"rank": curve.rank, "device": curve.device} for curve in timeline.memory],
         "summary": summary.to_dict(),
         "taskById": {row: position.item(row) for row in mentioned},
@@ -103,10 +110,35 @@ def _label_columns(timeline: Timeline, order: Column, texts: Numbering[str]) -> 
     fields["category"] = np.array([label.category for label in labels], np.int8)
     fields["bytes"] = np.array([min(label.nbytes, 2**62) for label in labels], np.int64)
 
-    examples, pair = distinct(tasks.label, tasks.span)
+    examples, pair = distinct(tasks.label[order], tasks.span[order])
+    examples = order[examples]
     spans = texts.column(timeline.span_at(span).text for span in tasks.span[examples].tolist())
     columns = {f"label.{field}": values[tasks.label[examples]] for field, values in fields.items()}
-    return columns | {"label.span": spans, "label": pair[order]}
+    return columns | {"label.span": spans, "label": pair}
+
+
+def _batch_columns(
+    timeline: Timeline, position: Column, banding: Banding, texts: Numbering[str]
+) -> dict[str, Column]:
+    """The items, batch by batch, and each pair of a batch and a band that it worked for."""
+    tasks = timeline.tasks
+    rows = np.flatnonzero(tasks.batch != NO_INDEX)
+    rows = rows[np.lexsort((tasks.submitted[rows], position[tasks.batch[rows]]))]
+    items = tasks[rows]
+    # An item that another batch's function added has no band, but serves that batch's steps.
+    served, step = work_of_steps(timeline) if len(rows) else (rows, rows)
+    band = np.where(tasks.step[served] == step, banding.innermost[served], banding.of_step[step])
+    is_item = (tasks.batch[served] != NO_INDEX) & (band != NO_INDEX)
+    return {
+        "itemBatch": position[items.batch],
+        "itemBand": banding.innermost[rows],
+        "itemState": items.state,
+        "itemError": texts.column(timeline.labels[each].error for each in items.label.tolist()),
+        "itemAdded": items.submitted,
+        "itemDue": items.ready,
+        "servedBatch": position[tasks.batch[served[is_item]]],
+        "servedBand": band[is_item],
+    }
 
 
 def _memory_columns(timeline: Timeline) -> dict[str, Column]:

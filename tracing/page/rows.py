@@ -9,7 +9,10 @@ from millstream.tracing.model.timeline import Category, Timeline, TraceLane
 
 
 def arrange(timeline: Timeline) -> tuple[list[dict[str, object]], Column]:
-    """The lanes, each with the tier and the length of its rows, and the tasks in that order."""
+    """The lanes, each with the tier and the length of its rows, and the tasks in that order.
+
+    Spans and the items of batches are left out, since the page has bands and lists for them.
+    """
     tasks = timeline.tasks
     lanes = []
     order: list[Column] = [np.zeros(0, np.int64)]
@@ -27,11 +30,13 @@ def arrange(timeline: Timeline) -> tuple[list[dict[str, object]], Column]:
 
 
 def _lanes(timeline: Timeline) -> list[tuple[TraceLane, Column]]:
-    """The lanes that have tasks. Our own are in the same order on every rank.
+    """The lanes that have slices to draw. Our own are in the same order on every rank.
 
     A stream such as "compute/comm", which a graph made for itself, comes after "compute".
     """
-    lanes = [(lane, rows) for _, lane, rows in layout.lanes_in_order(timeline) if len(rows)]
+    is_drawn = ~np.isin(timeline.categories(), (Category.SPAN, Category.ITEM))
+    lanes = [(lane, rows[is_drawn[rows]]) for _, lane, rows in layout.lanes_in_order(timeline)]
+    lanes = [(lane, rows) for lane, rows in lanes if len(rows)]
     devices, families = Numbering[tuple[int, str]](), Numbering[str]()
 
     def place(lane: TraceLane) -> tuple[int, int, str]:

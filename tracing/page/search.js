@@ -7,6 +7,7 @@ const CATEGORY_WORDS = {
   kernel: "kernels",
   function: "functions",
   copy: "copies",
+  stall: "stalls",
   collective: "collectives communication comm comms",
 };
 const EXACT_FIELDS = ["name", "op", "source", "state"];
@@ -39,7 +40,7 @@ function patternFor(text, isPhrase) {
   return pattern.replace(/\s+(?=\d)/g, "[\\s#_]*").replace(/^\d/, "(?<!\\d)$&");
 }
 
-/** A term's tests of a label, of a lane, of a state and of a step's name. One has to pass. */
+/** A term's tests of a label, of a lane, of a state and of any other text. One has to pass. */
 function testsOf([, field, quoted, word]) {
   const text = quoted ? unquote(quoted) : word;
   const isState = (state) =>
@@ -58,7 +59,7 @@ function testsOf([, field, quoted, word]) {
       whole.test(lane.name) || (/\d/.test(text) && whole.test(lane.device)) ||
       text.toLowerCase().replace(/\s+/, " ") === `rank ${lane.rank}`,
     state: isState,
-    band: (name) => inside.test(name),
+    text: (text) => inside.test(text),
   };
 }
 
@@ -71,15 +72,22 @@ function findTasks(model, query, scope) {
     terms.reduce((passed, tests, bit) => passed | (tests[kind]?.(item) ? 1 << bit : 0), 0);
   const byLabel = model.labels.map(bits("label"));
   const byState = model.described.states.map(bits("state"));
-  const byBand = model.bands.map((band) => band.name).map(bits("band"));
-  const { label, state, band } = model.columns;
+  const byBand = model.bands.map((band) => band.name).map(bits("text"));
+  const { label, state, band, itemBatch, itemError } = model.columns;
+  const byServed = model.batches.servedBits((served) => byBand[served.outermost]);
+  const byItems = new Int32Array(itemBatch.length && model.count);
+  itemBatch.forEach((batch, item) => {
+    const error = model.described.texts[itemError[item]];
+    if (error) byItems[batch] |= bits("text")(error);
+  });
 
   const found = new Uint8Array(model.count);
   for (const { lane, first, last } of model.rows) {
     const byLane = bits("lane")(lane);
     for (let task = first; task < last; task++) {
       const byStep = band[task] === NONE ? 0 : byBand[model.bands[band[task]].outermost];
-      const passed = byLane | byStep | byLabel[label[task]] | byState[state[task]];
+      const asBatch = itemBatch.length && byServed(task) | byItems[task];
+      const passed = byLane | asBatch | byStep | byLabel[label[task]] | byState[state[task]];
       found[task] = passed === (1 << terms.length) - 1;
     }
   }

@@ -3,6 +3,7 @@
 const TABS = {
   changes: "Changes",
   steps: "Steps",
+  stalls: "Stalls",
   streams: "Streams",
   kernels: "Kernels",
   path: "Path",
@@ -20,49 +21,27 @@ function mainReason(idle) {
   return why && element("span", `${formatReason(why)} `, muted(formatMicroseconds(time)));
 }
 
-function stepBar(step, longest) {
-  // Exposed communication includes the wait for peers, which the bar shows as idle time.
-  const idle = step.idle_by_reason_us;
-  const rest = step.busy_us - step.compute_us;
-  const talking = Math.max(0, Math.min(step.exposed_communication_us - (idle.peers ?? 0), rest));
-  const work = [
-    ["kernel", "compute", step.compute_us],
-    ["collective", "exposed communication", talking],
-    ["copy", "other work", rest - talking],
-  ];
-  return timeBar(work, idle, longest);
-}
-
-function stepsTab(model, order, selected) {
-  const { summary } = model.described;
-  const bands = model.bands.filter((band) => band.step);
-  if (!bands.length) return [];
-  // By time, the ranks' parts in one step stand together.
-  const turns = new Map(summary.ranks.flatMap(({ steps }) => steps.map((step, at) => [step, at])));
-  const key = order === "duration" ? (step) => -step.duration_us : (step) => turns.get(step);
-  bands.sort((a, b) => key(a.step) - key(b.step));
-  const longest = bands.reduce((most, { step }) => Math.max(most, step.duration_us), 0);
-  const outlier = summary.findings.find((each) => each.kind === "slow_step");
-  const time = (field) => ({ step }) => formatMicroseconds(step[field]);
-  const name = (band) => {
-    const node = link({ band: band.index }, fitted(band.name));
-    node.classList.toggle("outlier", band.step.id === outlier?.step);
-    return node;
+/** The stalls of the event loop, summed by the line that held it. */
+function stallsTab({ described: { summary, taskById } }) {
+  const all = summary.ranks.flatMap(({ rank, stalls }) => stalls.map((line) => ({ ...line, rank })));
+  if (!all.length) return [];
+  const longest = (line, content) => link({ task: taskById[line.longest] }, content);
+  const name = (line) => {
+    const words = [line.note, line.source].filter(Boolean).join(line.note ? ", held at " : "");
+    return longest(line, fitted(words || "no known line"));
   };
+  const each = ({ source, stalls }) =>
+    link({ q: `stalls ${exactQuery("source", source)}`, order: "duration" }, formatCount(stalls));
   const columns = [
-    ["step", "name.short", name],
-    summary.ranks.length > 1 && ["rank", "number", ({ row }) => String(row.owner.rank)],
-    ["took", "number", time("duration_us")],
-    ["compute", "number", time("compute_us")],
-    bands.some(({ step }) => step.exposed_communication_us) &&
-      ["exposed comm.", "number", time("exposed_communication_us")],
-    ["idle", "number", time("idle_us")],
-    ["", "chart.wide", ({ step }) => stepBar(step, longest)],
-    ["mostly idle for", "left.optional", ({ step }) => mainReason(step.idle_by_reason_us)],
+    ["line", "name", name],
+    summary.ranks.length > 1 && ["rank", "number", ({ rank }) => String(rank)],
+    ["stalls", "number", each],
+    ["in all", "number", (line) => formatMicroseconds(line.total_us)],
+    ["longest", "number", (line) => longest(line, formatMicroseconds(line.max_us))],
   ];
   return [
-    lead(muted("Work counts in the step that launched it."), choice("order", ORDERS, order)),
-    table(columns, bands, (band) => `band ${band.index}`, bands.indexOf(selected)),
+    lead(muted("While these lines held the event loop, nothing else on it could go on.")),
+    table(columns, all.sort((a, b) => b.total_us - a.total_us)),
   ];
 }
 
@@ -166,7 +145,10 @@ function pathTab(model, selected) {
   );
   return [
     lead(muted(`${counted(path.length, "task")} from the last back${remark}`), ends),
-    table(columns, hops, ({ task }) => `task ${task}`, place === NONE ? NONE : last - place),
+    table(columns, hops, {
+      placeOf: ({ task }) => `task ${task}`,
+      wanted: place === NONE ? NONE : last - place,
+    }),
   ];
 }
 
@@ -189,7 +171,7 @@ function matchesTab(model, matches, order) {
   const total = `${formatCount(matches.length)} found, ${formatDuration(matches.duration)} in all`;
   return [
     lead(muted(total), choice("order", ORDERS, order)),
-    matches.length > 0 && table(columns, matches, (task) => `task ${task}`),
+    matches.length > 0 && table(columns, matches, { placeOf: (task) => `task ${task}` }),
   ];
 }
 
@@ -209,7 +191,7 @@ function changesTab({ described: { changes } }, subject) {
   }));
   const [items, nameOf, field] = {
     kernels: [changes.kernels, kernelName, "total_us"],
-    steps: [changes.steps, stepName, "duration_us"],
+    steps: [changes.steps, stepName, "pace_us"],
     waits: [changes.waits, (wait) => formatReason(wait.reason), "idle_us"],
     totals: [totals, (total) => total.name, "times"],
   }[subject];

@@ -10,7 +10,7 @@ const NARROWEST_SPAN = 20;
 const MARK_RADIUS = 7;
 
 // The most height that a strip takes until it is unfolded, however many rows it has.
-const PILE_LIMITS = { steps: 125, spans: 60, queue: 108 };
+const PILE_LIMITS = { steps: 125, spans: 60, queue: 108, other: 56 };
 
 class View {
   constructor(model) {
@@ -23,11 +23,13 @@ class View {
     this.range = null; // The measured `[from, to]`. There is never both a band and a range.
     this.emphasised = null; // A tally of the tasks that stand out, while the others are faint.
     this.marks = []; // Where the last frame drew the round marks.
-    this.showsPath = model.path.length > 0;
     this.groups = this.groupByDevice();
     this.crowded = this.groups
       .flatMap((group) => [...group.bands, ...group.lanes].map((each) => each.pile))
       .filter((pile) => pile.isCrowded);
+    // The path through many requests that overlap explains none of them, so it starts out unmarked.
+    const isService = model.batches.exist || this.crowded.some((pile) => pile.rows[0].tier === "band");
+    this.showsPath = this.showsPathAtFirst = model.path.length > 0 && !isService;
     this.fit();
     this.arrange();
   }
@@ -38,20 +40,29 @@ class View {
     const groupOf = ({ rank, device }) => {
       const key = `${rank} ${device}`;
       if (!groups.has(key)) {
-        groups.set(key, { rank, device, bands: [], lanes: [], curves: [], open: true });
+        groups.set(key, { rank, device, incidents: [], bands: [], lanes: [], curves: [], open: true });
       }
       return groups.get(key);
     };
+    const firstOf = (rank) =>
+      [...groups.values()].find((group) => group.rank === rank) ?? groupOf({ rank, device: "host" });
+    const hasIncidents = (lane) => INCIDENTS.includes(model.label(lane.rows[0].first).category);
     for (const lane of model.lanes) {
-      (lane.group = groupOf(lane)).lanes.push(lane);
-      lane.pile = new Pile(lane.rows, model.start, model.end, PILE_LIMITS[lane.kind] ?? Infinity);
+      // The rows of another profiler's thread are the depths of its calls, and are read as a whole.
+      const limit = lane.foreign ? Infinity : (PILE_LIMITS[lane.kind] ?? Infinity);
+      lane.pile = new Pile(lane.rows, model.start, model.end, limit);
+      if (!hasIncidents(lane)) (lane.group = groupOf(lane)).lanes.push(lane);
+    }
+    // Stalls and crashes go above everything else of their rank. A second loop keeps its number.
+    for (const lane of model.lanes.filter(hasIncidents)) {
+      (lane.group = firstOf(lane.rank)).incidents.push(lane);
+      lane.name += / #\d+$/.exec(lane.device)?.[0] ?? "";
     }
     for (const curve of model.memory) groupOf(curve).curves.push(curve);
     const { bandStart, bandEnd } = model.columns;
     for (const bands of model.described.bandPiles) {
       const { rank, rows, name } = bands;
-      const first = [...groups.values()].find((group) => group.rank === rank);
-      (bands.group = first ?? groupOf({ rank, device: "host" })).bands.push(bands);
+      (bands.group = firstOf(rank)).bands.push(bands);
       bands.pile = new Pile(rows, bandStart, bandEnd, PILE_LIMITS[name] ?? PILE_LIMITS.spans);
     }
     return [...groups.values()].sort((a, b) => a.rank - b.rank);
@@ -73,6 +84,7 @@ class View {
       group.top = top;
       add({ group }, HEADING_HEIGHT);
       if (!group.open) continue;
+      for (const lane of group.incidents) addPile({ lane }, lane.pile, 1);
       for (const bands of group.bands) addPile({ bands }, bands.pile, 0);
       for (const lane of group.lanes) addPile({ lane }, lane.pile, 1);
       for (const curve of group.curves) add({ curve }, MEMORY_HEIGHT);
@@ -115,7 +127,9 @@ class View {
     if (!band) return null;
     const isOwn = (row) => row.lane.group.open && bandTasks.over(row.first, row.last);
     const bottoms = [band.row, ...model.rows.filter(isOwn)].map((row) => placeOf(row)[1]);
-    return [placeOf(band.row)[0], bottoms.reduce((a, b) => Math.max(a, b))];
+    const { top, incidents } = band.row.owner.group;
+    const showsStalls = incidents.length > 0 && !band.row.owner.pile.open;
+    return [showsStalls ? top + HEADING_HEIGHT : placeOf(band.row)[0], bottoms.reduce((a, b) => Math.max(a, b))];
   }
 
   /** The width of the column of names. */
@@ -169,7 +183,8 @@ class View {
       [from, to] = [Math.min(from, model.start[first]), Math.max(to, model.end[last - 1])];
     }
     const isBrief = from < to && to - from < (end - start) / 4;
-    if (isBrief && !model.unsuccessful.total) this.show(from - (to - from) / 10, to + (to - from) / 10);
+    const room = (to - from) / 10;
+    if (isBrief && !model.unsuccessful.total && !model.stalls.length) this.show(from - room, to + room);
     else this.fit();
   }
 

@@ -1,0 +1,82 @@
+// Why a step took as long as it did: its time by cause, beside that of the typical step.
+
+// In the order in which they are drawn. Any other cause has the colour of the reason of its name.
+const CAUSE_COLOURS = {
+  work: "work",
+  communication: "collective",
+  queue: "why-worker",
+  batch: "why-batch",
+  loop_blocked: "stall",
+  awaits: "why-unknown",
+};
+
+const causeColour = (cause) => CAUSE_COLOURS[cause] ?? `why-${cause}`;
+
+/** A step's causes end to end, in a bar whose full width stands for `whole`. */
+function causeBar({ described }, step, whole) {
+  const causes = new Set([...Object.keys(CAUSE_COLOURS), ...Object.keys(step.causes_us)]);
+  const part = (cause) => [causeColour(cause), described.causes[cause], step.causes_us[cause]];
+  return timeBar([...causes].map(part), {}, whole);
+}
+
+/** For each cause that has one, the task, batch or stall that took most of a step's time so. */
+function culprits(model, band, own) {
+  const most = {};
+  const consider = (cause, task, from, to) => {
+    const time = Math.min(to, band.end) - Math.max(from, band.start);
+    if (time > (most[cause]?.time ?? 0)) most[cause] = { task, time };
+  };
+  for (let task = 0; task < model.count; task++) {
+    if (!own.has(task) || !model.label(task).isWork) continue;
+    const [start, working] = [model.start[task], model.workStart(task)];
+    const talks = model.label(task).category === "collective";
+    consider(talks ? "communication" : "work", task, working, model.end[task]);
+    consider("peers", task, start, working);
+    consider("queue", task, model.submitted(task) ?? start, start);
+    for (const item of model.batches.itemsOf(task)) {
+      if (!isInside(item.band, band)) continue;
+      consider("batch", task, item.added, item.due);
+      consider("queue", task, item.due, start);
+    }
+  }
+  for (const stall of model.stalls) {
+    const isOwnRank = model.row(stall).lane.rank === band.row.owner.rank;
+    if (isOwnRank) consider("loop_blocked", stall, model.start[stall], model.end[stall]);
+  }
+  return most;
+}
+
+/** A step's time and the typical one's. With `own`, the tally of its tasks, causes are links. */
+function describeCauses(model, band, own) {
+  const { step } = band;
+  const typical = band.series && model.bandOfStep.get(band.series.typical);
+  const usual = typical?.step.causes_us ?? {};
+  const whole = Math.max(step.pace_us, typical?.step.pace_us ?? 0);
+  const timed = (each, time) => element("div.timed", time, causeBar(model, each, whole));
+  const took = (step.partial ? "≥ " : "") + formatMicroseconds(step.pace_us);
+
+  const blamed = own ? culprits(model, band, own) : {};
+  const name = (cause) => {
+    const words = model.described.causes[cause];
+    const task = step.causes_us[cause] && blamed[cause]?.task;
+    return element("span.cause", swatch(causeColour(cause)), task >= 0 ? link({ task }, words) : words);
+  };
+  const columns = [
+    ["", "name", name],
+    [typical ? "this" : "", "number", (cause) => formatMicroseconds(step.causes_us[cause] ?? 0)],
+    typical && ["typical", "number", (cause) => muted(formatMicroseconds(usual[cause] ?? 0))],
+  ];
+  const causes = [...new Set([step.causes_us, usual].flatMap(longestFirst).map(([cause]) => cause))];
+  return [
+    definitions([
+      ["took", timed(step, element("b", took))],
+      ["typical", typical &&
+        timed(typical.step, link({ band: typical.index }, formatMicroseconds(typical.step.pace_us)))],
+    ]),
+    causes.length > 0 && table(columns, causes),
+    step.duration_us > step.pace_us && element(
+      "p.muted",
+      `It lasted ${formatMicroseconds(step.duration_us)} in all, but began during earlier steps.`,
+    ),
+  ];
+}
