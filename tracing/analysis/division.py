@@ -40,7 +40,7 @@ def divide(
     """`rows` and `step` are as `work_of_steps` gives them. `computing` is when each device did."""
     own, count = timeline.tasks[rows], len(timeline.steps)
     coverage = Coverage(count, timeline.start, timeline.end)
-    idle = dict.fromkeys(Reason, np.zeros(count, np.int64))
+    idle: dict[Reason, Column] = dict.fromkeys(Reason, np.zeros(count, np.int64))
 
     def cover(owner: Column, since: Column, until: Column) -> Column:
         some = (since != NO_TIME) & (until > since)
@@ -79,10 +79,12 @@ def divide(
     cover_waits(own.start)
     filling = own.reason == Reason.BATCH
     idle[Reason.BATCH] = cover(step[filling], head[filling], ready[filling])
-    idle[Reason.HOST] = end - start - busy - sum(idle.values())
+    idle[Reason.HOST] = end - start - busy - np.sum(list(idle.values()), axis=0)
 
     rows, step = rows[~on_loop], step[~on_loop]
-    compute, communication, exposed = _overlap(timeline, rows, step, start[step], computing)
+    compute, communication, exposed = _overlap(
+        timeline, rows, step, (start[step], end[step]), computing
+    )
     return Division(busy, idle, compute + on_the_loop, communication, exposed)
 
 
@@ -121,11 +123,15 @@ def _lane_busy_until(timeline: Timeline, rows: Column, is_async: Mask) -> Column
 
 
 def _overlap(
-    timeline: Timeline, rows: Column, step: Column, since: Column, computing: Coverage
+    timeline: Timeline,
+    rows: Column,
+    step: Column,
+    bounds: tuple[Column, Column],
+    computing: Coverage,
 ) -> tuple[Column, Column, Column]:
     """Each step's compute, its communication, and how much of that no compute hid."""
     count, category = len(timeline.steps), timeline.categories()[rows]
-    start, end = timeline.tasks.start[rows].clip(since), timeline.tasks.end[rows]
+    start, end = timeline.tasks.start[rows].clip(*bounds), timeline.tasks.end[rows].clip(*bounds)
     device = timeline.task_devices()[its_task(timeline, rows)]
     examples, share = distinct(step, device)  # One step's work on one device.
     owner = step[examples]

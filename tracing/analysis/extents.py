@@ -25,8 +25,10 @@ class Extents(NamedTuple):
     """For each step. The times lie in the timeline's window."""
 
     start: Column
-    paced_from: Column  # Later than the start if the host ran ahead, or the step prefetched.
     end: Column
+    # The part of that which sets the pace. If the host runs ahead, it is that of the main stream.
+    paced_from: Column
+    paced_until: Column
     is_partial: Mask  # It is not over, or the window cuts it.
     is_foreign: Mask
 
@@ -50,18 +52,23 @@ def step_extents(timeline: Timeline, rows: Column, step: Column, series: Column)
     end = np.maximum(closed, done)
 
     is_paced = is_foreign | runs_ahead(series, opened, closed, done)
-    paced_from = opened
+    paced_from, paced_until = opened, end
     if is_paced.any():
-        paced_from = np.where(is_paced, np.maximum(opened, _turns(timeline, rows, step)), opened)
+        turn, main_done = _on_main_stream(timeline, rows[ran], step[ran])
+        paced_from = np.where(is_paced, np.maximum(opened, turn), opened)
+        paced_until = np.where(is_paced, np.maximum(closed, main_done), end)
     first_work = smallest(count, step[ran], own.start[ran])
     start = np.minimum(np.where(is_foreign, paced_from, opened), first_work)
 
     window = timeline.start, timeline.end
     is_partial = is_open | (np.bincount(step, own.unfinished(), count) > 0)
-    is_partial |= (paced_from < timeline.start) | (end > timeline.end)
+    is_partial |= (paced_from < timeline.start) | (paced_until > timeline.end)
     end = end.clip(*window)
     start = start.clip(timeline.start, end)
-    return Extents(start, paced_from.clip(start, end), end, is_partial, is_foreign)
+    paced_from = paced_from.clip(start, end)
+    return Extents(
+        start, end, paced_from, paced_until.clip(paced_from, end), is_partial, is_foreign
+    )
 
 
 def _any_of_step(timeline: Timeline, which: Mask) -> Mask:
@@ -71,8 +78,8 @@ def _any_of_step(timeline: Timeline, which: Mask) -> Mask:
     return found
 
 
-def _turns(timeline: Timeline, rows: Column, step: Column) -> Column:
-    """When the stream on which each step works most was done with what came before the step."""
+def _on_main_stream(timeline: Timeline, rows: Column, step: Column) -> tuple[Column, Column]:
+    """When the stream on which each step works most got to the step, and when it was done."""
     tasks, count, own = timeline.tasks, len(timeline.steps), timeline.tasks[rows]
     examples, share = distinct(step, own.lane)  # A share is one step's work on one lane.
     work, owner = total(len(examples), share, own.end - own.work_start()), step[examples]
@@ -83,4 +90,5 @@ def _turns(timeline: Timeline, rows: Column, step: Column) -> Column:
     free[all_work] = lookup(tasks.end, stream_predecessors(timeline, all_work), NO_TIME)
     chosen = in_main_share & is_first
     turn = smallest(count, step[chosen], free[rows[chosen]])
-    return np.where(turn == NEVER, NO_TIME, turn)
+    done = largest(count, step[in_main_share], own.end[in_main_share])
+    return np.where(turn == NEVER, NO_TIME, turn), done

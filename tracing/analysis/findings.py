@@ -150,7 +150,7 @@ def _first(timeline: Timeline, rows: Column) -> int:
 
 
 def _name(timeline: Timeline, row: int) -> str:
-    return timeline.labels[timeline.tasks.label[row]].name
+    return timeline.labels[timeline.tasks.label.item(row)].name
 
 
 def _error(timeline: Timeline, row: int) -> str:

@@ -87,7 +87,9 @@ class StepSummary:
     tasks: int
     start_us: float
     duration_us: float  # Until it was closed and its work was done. It is `busy_us` and `idle_us`.
-    pace_us: float  # The end of that which is compared: less, if the host ran ahead or prefetched.
+    # The part of that by which it is compared: all of it, unless the host ran ahead or prefetched.
+    pace_start_us: float
+    pace_us: float
     busy_us: float
     compute_us: float
     communication_us: float

@@ -91,8 +91,8 @@ class _Suspects:
         self._timeline, self._tasks, self._step = timeline, timeline.tasks, step.id
         rows, owner = work_of_steps(timeline)
         self._rows, self._usual_rows = rows[owner == step.id], rows[owner == typical.id]
-        self._until = round((step.start_us + step.duration_us) * 1000)
-        self._since = self._until - round(step.pace_us * 1000)
+        self._since = round(step.pace_start_us * 1000)
+        self._until = self._since + round(step.pace_us * 1000)
 
     def blame(self, cause: str) -> _Blame:
         tasks, rows, words = self._tasks, self._rows, cause_named(cause)
@@ -169,10 +169,10 @@ class _Suspects:
         return np.where(since == NO_TIME, 0, until.clip(*bounds) - since.clip(*bounds))
 
     def _name(self, row: int) -> str:
-        return self._timeline.labels[self._tasks.label[row]].name
+        return self._timeline.labels[self._tasks.label.item(row)].name
 
     def _is_async(self, row: int) -> bool:
-        return self._timeline.labels[self._tasks.label[row]].on_loop
+        return self._timeline.labels[self._tasks.label.item(row)].on_loop
 
     def _described(self, row: int) -> str:
         """As in "embed on model (a batch of 8)"."""

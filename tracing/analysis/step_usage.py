@@ -34,12 +34,12 @@ def summarise_steps(timeline: Timeline, computing: Coverage) -> Mapping[int, Ste
     rows, step = work_of_steps(timeline)
     names, series = find_series(timeline.steps)
     extents = step_extents(timeline, rows, step, series)
-    start, paced_from, end = extents[:3]
+    start, end, paced_from, paced_until = extents[:4]
     whole = divide(timeline, rows, step, start, end, computing)
     causes = _causes(whole, extents.is_foreign)
-    if (is_paced := paced_from > start).any():
+    if (is_paced := paced_until - paced_from < end - start).any():
         own = is_paced[step]
-        paced = divide(timeline, rows[own], step[own], paced_from, end, computing)
+        paced = divide(timeline, rows[own], step[own], paced_from, paced_until, computing)
         for cause, time in _causes(paced, extents.is_foreign).items():
             causes[cause] = np.where(is_paced, time, causes[cause])
 
@@ -47,7 +47,8 @@ def summarise_steps(timeline: Timeline, computing: Coverage) -> Mapping[int, Ste
     order = _in_order(extents, tasks)
     steps = [timeline.steps[index] for index in order.tolist()]
     # There may be tens of thousands of steps, so their fields are given as columns, in order.
-    times = start, end - start, end - paced_from, whole.busy, *whole[2:], sum(whole.idle.values())
+    times = [start, end - start, paced_from, paced_until - paced_from, whole.busy]
+    times += [whole.compute, whole.communication, whole.exposed, end - start - whole.busy]
     summaries = map(
         StepSummary,
         order.tolist(),

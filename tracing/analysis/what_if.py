@@ -145,8 +145,8 @@ def _moved(timeline: Timeline, rows: Column, schedule: NewTimes) -> Tasks:
     ready = np.where(tasks.reason == Reason.HOST, submitted + launch, tasks.ready)
     head = np.where(tasks.head == NO_TIME, NO_TIME, tasks.head + start - tasks.start)
     # An item waits as long as it did for its batch to fill, and then runs when that does.
-    items = np.flatnonzero(tasks.batch != NO_INDEX)
-    start[items], end[items] = start[tasks.batch[items]], end[tasks.batch[items]]
+    taken = tasks.batch != NO_INDEX
+    start[taken], end[taken] = start[tasks.batch[taken]], end[tasks.batch[taken]]
     items = timeline.rows_of(Category.ITEM)
     submitted[items] = head[items] = np.minimum(submitted[items], start[items])
     ready[items] = np.minimum(submitted[items] + launch[items], start[items])

@@ -39,7 +39,7 @@ def work_of_steps(timeline: Timeline) -> tuple[Column, Column]:
     """
     tasks = timeline.tasks
     counts = timeline.work() | (timeline.categories() == Category.ITEM)
-    rows = np.flatnonzero(counts & (tasks.step != NO_INDEX))
+    rows: Column = np.flatnonzero(counts & (tasks.step != NO_INDEX))
     found: list[tuple[Column, Column]] = [(rows, tasks.step[rows])]
     for _ in range(_DEEPEST_BATCH):
         rows, step = found[-1]

@@ -18,7 +18,7 @@ from millstream.tracing.record import records
 from millstream.tracing.record.entries import Entries
 from millstream.tracing.record.host import HostSlices
 from millstream.tracing.record.records import Log
-from millstream.tracing.record.spans import Span
+from millstream.tracing.record.spans import Item, Span
 from millstream.tracing.record.stalls import holds
 from millstream.tracing.record.task_rows import NOT_YET, TaskRows
 
@@ -34,8 +34,8 @@ def capture(log: Log) -> Timeline:
     stalls = [*(records.present_stalls() if log.closed is None else ()), *list(log.stalls)]
 
     origins = dict.fromkeys([each.track.origin for each in logged] + [each[0] for each in samples])
-    named = (origins, spans, items, crashes)
-    ranks = {each.rank for each in itertools.chain(*named) if each.rank is not None}
+    named: list[records.Origin | Span | Item | records.Crash] = [*origins, *spans, *items, *crashes]
+    ranks = {each.rank for each in named if each.rank is not None}
     if len(ranks) > 1:
         ranks.update(range(max(ranks)))  # A rank may have done nothing at all.
     own_rank = min(ranks, default=launcher_rank())

@@ -139,8 +139,11 @@ class HostSlices:
         rows = []
         for what, rank, when, error, stack in crashes:
             lane = self._lane(TraceLane(self._entries.rank(rank), "host", "errors", "other"))
-            described = {"source": stack.source(), "error": error, "stack": stack.text()}
-            label = self._label(SliceLabel(what, Category.CRASH)._replace(**described))
+            label = self._label(
+                SliceLabel(
+                    what, Category.CRASH, source=stack.source(), error=error, stack=stack.text()
+                )
+            )
             rows.append((lane, label, SliceState.FAILED, when, when))
         self._add(("lane", "label", "state", "start", "end"), rows)
 
