@@ -1,6 +1,7 @@
 """The HTTP side: a Starlette app, for any ASGI server on asyncio or trio."""
 
 import contextlib
+import itertools
 import math
 import os
 from typing import Annotated
@@ -14,6 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
+import millstream as ms
 from embeddings.batching import Batcher
 from embeddings.checkpoint import DEFAULT_MODEL
 from embeddings.engine import open_engine
@@ -44,6 +46,7 @@ class Service:
         self._settings = settings
         self._open_engine = open_engine
         self._pending = self._refused = self._timed_out = 0
+        self._numbers = itertools.count(1)
 
     @contextlib.asynccontextmanager
     async def lifespan(self, app):
@@ -59,7 +62,7 @@ class Service:
             raise HTTPException(503, "Overloaded. Try again soon.", {"Retry-After": "1"})
         self._pending += len(texts)
         try:
-            with anyio.move_on_after(seconds):
+            with ms.span(f"request {next(self._numbers)}"), anyio.move_on_after(seconds):
                 return await _unless_client_leaves(request, self._answer, texts)
         finally:
             self._pending -= len(texts)

@@ -32,6 +32,7 @@ def findings(
         *_straggler(delays),
         *_lost_time(timeline, ranks),
         *_slow_launch(timeline),
+        *_failed_items(timeline),
     ]
 
 
@@ -68,12 +69,17 @@ def _missing_peers(timeline: Timeline) -> Iterator[Finding]:
         int(rank[other]) for other in missing if tasks.meeting[other] == tasks.meeting[row]
     )
     name = shortened(_name(timeline, row))
-    absent, time = ranks_named(missing[row]), duration((tasks.end[row] - tasks.start[row]) / 1000)
+    # A rank may have come after this part gave up, which is not what it waited for.
+    never_came = [peer for peer in missing[row] if peer not in present]
+    present = [peer for peer in present if never_came or peer not in missing[row]]
+    culprits = never_came or missing[row]
+    absent, time = ranks_named(culprits), duration((tasks.end[row] - tasks.start[row]) / 1000)
     if tasks.state[row] == SliceState.RUNNING:
         text = f"{name} on {ranks_named(present)} waits for {absent}, still absent after {time}."
     else:
-        text = f"{name} on {ranks_named(present)} waited {time} for {absent}, which never came."
-    yield Finding(kind="hang", text=text, rank=missing[row][0], task=row)
+        text = f"{name} on {ranks_named(present)} waited {time} for {absent}, which "
+        text += "never came." if never_came else "came too late."
+    yield Finding(kind="hang", text=text, rank=culprits[0], task=row)
 
 
 def _stuck(timeline: Timeline) -> Iterator[Finding]:
@@ -122,18 +128,28 @@ def _failures(timeline: Timeline) -> Iterator[Finding]:
             len(failed) and _error(timeline, row) == _error(timeline, _first(timeline, failed))
         ):
             yield _crash(timeline, row)
+    yield from _first_failure(timeline, failed, "{} failed")
+
+
+def _failed_items(timeline: Timeline) -> Iterator[Finding]:
+    """Those that a batch gave an error of their own."""
+    tasks = timeline.tasks
+    failed = np.flatnonzero((tasks.batch != NO_INDEX) & (tasks.state == SliceState.FAILED))
+    failed = failed[tasks.state[tasks.batch[failed]] == SliceState.OK]
+    return _first_failure(timeline, failed, "An item of {} failed")
+
+
+def _first_failure(timeline: Timeline, failed: Column, sentence: str) -> Iterator[Finding]:
     if not len(failed):
-        failed = np.flatnonzero((tasks.batch != NO_INDEX) & (tasks.state == SliceState.FAILED))
-        failed = failed[: 0 if len(crashes) else None]
-    if len(failed):
-        row = _first(timeline, failed)
-        task = its_task(timeline, np.array([row])).item()
-        what, rank = _about(timeline, task)
-        text = f"{what} failed" if task == row else f"An item of {what} failed"
-        if len(failed) > 1:
-            text += f", the first of {len(failed):,} that did"
-        text += f": {error}." if (error := _error(timeline, row)) else "."
-        yield Finding(kind="failure", text=text, rank=rank, task=task)
+        return
+    row = _first(timeline, failed)
+    task = its_task(timeline, np.array([row])).item()
+    what, rank = _about(timeline, task)
+    text = sentence.format(what)
+    if len(failed) > 1:
+        text += f", the first of {len(failed):,} that did"
+    text += f": {error}." if (error := _error(timeline, row)) else "."
+    yield Finding(kind="failure", text=text, rank=rank, task=task)
 
 
 def _crash(timeline: Timeline, row: int) -> Finding:

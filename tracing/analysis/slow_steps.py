@@ -98,6 +98,8 @@ class _Suspects:
         tasks, rows, words = self._tasks, self._rows, cause_named(cause)
         if cause in ("work", "communication"):
             return self._work(cause)
+        if cause == "awaits":
+            return _Blame(f"{words}, or its own code between them")
         if cause == "queue":
             return self._queue(words)
         if cause == Reason.LOOP_BLOCKED.word:

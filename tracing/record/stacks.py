@@ -8,10 +8,11 @@ from typing import NamedTuple
 from millstream.base.sites import Site, quote
 
 _DEEPEST = 64
+_FARTHEST = 2
 _LOOPS = frozenset({"asyncio", "trio", "uvloop"})
 _LOOP_RUNNERS = frozenset({"_run", "_run_once", "run", "unrolled_run"})
 _MACHINERY = sys.stdlib_module_names | _LOOPS | {"anyio", "millstream"}
-_WAITS = frozenset({"get_events", "select", "wait", "_wait_for_tstate_lock", "_worker"})
+_WAITS = frozenset({"get_events", "select", "wait", "_wait_for_tstate_lock"})
 
 
 class Stack(NamedTuple):
@@ -32,6 +33,11 @@ def stack_of(frame: FrameType | None) -> Stack:
     return _stack((each, each.f_lasti) for each in _outwards(frame))
 
 
+def is_busy(frame: FrameType) -> bool:
+    """Whether a thread is in the program's code, and not just waiting there."""
+    return frame.f_code.co_name not in _WAITS and not _only_machinery(frame)
+
+
 def stack_of_error(traceback: TracebackType | None) -> Stack:
     entries = []
     while traceback is not None:
@@ -42,7 +48,9 @@ def stack_of_error(traceback: TracebackType | None) -> Stack:
 
 def _stack(outwards: Iterable[tuple[FrameType, int]]) -> Stack:
     entries = [(_distance(frame), (frame.f_code, offset)) for frame, offset in outwards]
-    _, blamed = min(entries, key=lambda entry: entry[0], default=(0, None))
+    nearest, blamed = min(entries, key=lambda entry: entry[0], default=(_FARTHEST, None))
+    while nearest < _FARTHEST == entries[-1][0]:
+        entries.pop()  # What called the program is no part of it.
     sites = [site for _, site in entries if not site[0].co_filename.startswith("<frozen importlib")]
     if len(sites) > _DEEPEST:
         del sites[_DEEPEST // 2 : -_DEEPEST // 2]
@@ -64,7 +72,7 @@ def _only_machinery(frame: FrameType) -> bool:
 def _distance(frame: FrameType) -> int:
     """How far a frame is from what its reader can change: 0 is the program, and 1 a library."""
     if _package(frame) in _MACHINERY:
-        return 2
+        return _FARTHEST
     return int("-packages" in frame.f_code.co_filename)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from millstream.tracing.record import records
 from millstream.tracing.record.records import BLOCKED, PULSE, Look, Stall
 from millstream.tracing.record.spans import span_around
-from millstream.tracing.record.stacks import Stack, stack_of
+from millstream.tracing.record.stacks import Stack, is_busy, stack_of
 
 _OVERDUE = 2 * PULSE
 _STUCK = 4  # A loop that is seen at one place so often is not just waiting for the GIL there.
@@ -132,6 +132,6 @@ class Watch:
         frame = frames.pop(self._thread, None)
         late, rival = max(now - self._alarm, 0), Stack()
         if late >= _OVERDUE:  # Whoever kept the GIL from this thread has only just let go of it.
-            busy = [stack for stack in map(stack_of, frames.values()) if stack.sites]
-            rival = busy[0] if len(busy) == 1 else rival
+            busy = list(filter(is_busy, frames.values()))
+            rival = stack_of(busy[0]) if len(busy) == 1 else rival
         return Look(now, late, stack_of(frame), span_around(frame), rival)
