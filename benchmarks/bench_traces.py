@@ -64,7 +64,10 @@ async def rows():
         async for row in predicting(Path(folder)):
             yield row
         if shutil.which("chromium"):
-            for row in await trio.to_thread.run_sync(viewing, Path(folder)):
+            path = Path(folder, "million.json")
+            write_events(path, itertools.islice(bare_events(), MILLION), math.inf)
+            million = Path(folder), ms.load_trace(path), "a million tasks"
+            for row in await trio.to_thread.run_sync(viewing, *million):
                 yield row
 
 
@@ -139,11 +142,10 @@ async def predicting(folder):
         )
 
 
-def viewing(folder):
+def viewing(folder, trace, what):
     from playwright.sync_api import sync_playwright
 
-    write_events(folder / "million.json", itertools.islice(bare_events(), MILLION), math.inf)
-    [page_file] = ms.load_trace(folder / "million.json").save(folder / "million.html")
+    [page_file] = trace.save(folder / "page.html")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         tab = browser.new_page(viewport={"width": 1440, "height": 900})
@@ -155,7 +157,7 @@ def viewing(folder):
     size = f"a page of {page_file.stat().st_size / 1e6:.1f} MB"
     slowest = f"the slowest took {max(frames):.0f} ms"
     return [
-        Row("opening a million tasks in Chromium", opened, "s", size, ceiling=5),
+        Row(f"opening {what} in Chromium", opened, "s", size, ceiling=5),
         Row("a frame while zooming into them", float(np.median(frames)), "ms", slowest, ceiling=33),
     ]
 

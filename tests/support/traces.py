@@ -144,6 +144,31 @@ def eventful():
     return script.trace
 
 
+def service():
+    """Quick requests, and two that share a slow batch and then wait out a stall. One item fails."""
+    script = Script()
+    model = script.stream("model")
+    for number in range(3):
+        opened = 2000 * number
+        item = script.item(script.span(f"request {number}", opened, opened + 1100), opened)
+        script.batch(model, "embed", opened, opened + 1000, [item])
+    slow, other = (
+        script.span("request 9", 10_000, 910_000),
+        script.span("request 10", 30_000, 901_000),
+    )
+    items = (
+        script.item(slow, 15_000, 35_000),
+        script.item(other, 30_000, 35_000, "ValueError: empty"),
+    )
+    script.batch(model, "embed", 40_000, 840_000, items)
+    script.stall(840_000, 900_000, span=other)
+    return script.trace
+
+
+def steps_of(trace, rank=0):
+    return trace.summary().ranks[rank].steps
+
+
 def by_name(trace):
     return {task.name: task for task in trace.tasks()}
 

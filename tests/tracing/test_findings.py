@@ -1,4 +1,7 @@
 import json
+import re
+import subprocess
+import sys
 
 import pytest
 import trio
@@ -118,3 +121,49 @@ def test_long_names_keep_their_ends_and_lose_what_all_kernels_share():
         script.task(script.stream(ending), f"void at::{'long_' * 30}<{ending}>", 0, 10)
     text = str(script.trace.summary())
     assert "<Add>" in text and "<Mul>" in text and "void" not in text
+
+
+async def test_the_rank_that_raised_is_named_with_its_error_and_its_peers_are_not(tmp_path):
+    async def worker(comm):
+        if comm.rank == 2:
+            await eventually(lambda: sum(bool(task.missing_ranks) for task in trace.tasks()) == 3)
+            raise ValueError("bad shard")
+        await comm.device.default_stream.submit(comm.barrier)
+
+    with ms.trace() as trace, pytest.raises(ValueError, match="bad shard"):
+        await ms.run_ranks(worker, size=4)
+    for each in trace, ms.load_trace(*trace.save(tmp_path / "{rank}.json")):
+        [failure] = [found for found in each.summary().findings if found.kind == "failure"]
+        assert re.fullmatch(
+            r"Rank 2 failed at test_findings.py:\d+: ValueError: bad shard\.", failure.text
+        )
+        assert failure.rank == 2
+
+
+@pytest.mark.parametrize(
+    ("statement", "text"),
+    [
+        ("1 / 0", "The script failed at script.py:3: ZeroDivisionError: division by zero."),
+        ("await ms.to_thread(int, 'x')", "int on .* failed: ValueError: invalid literal"),
+    ],
+)
+def test_the_error_that_ended_a_script_is_told_once(tmp_path, statement, text):
+    script = tmp_path / "script.py"
+    script.write_text(
+        f"import asyncio, millstream as ms\nasync def main():\n {statement}\nasyncio.run(main())"
+    )
+    command = [sys.executable, "-m", "millstream", "run", script]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 1
+    found = ms.load_trace(tmp_path / "trace.json").summary().findings
+    [failure] = [each.text for each in found if each.kind == "failure"]
+    assert re.match(text, failure)
+
+
+def test_a_rank_that_came_after_another_gave_up_is_not_said_never_to_have_come():
+    script = Script()
+    for rank, start in (1, 0), (0, 20), (3, 5):
+        stream = script.stream("s", rank)
+        script.task(stream, "sum", start, start + 10, meeting="world#0", state="failed")
+    assert findings(script.trace)["hang"].text == (
+        "sum on ranks 0, 1 and 3 waited 10.0 us for rank 2, which never came."
+    )

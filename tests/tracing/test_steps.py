@@ -1,14 +1,9 @@
-import time
-
+import pytest
 import trio
 
 import millstream as ms
 from support import conformance
-from support.traces import Script, findings, kernel, launched, on_host, profile
-
-
-def steps_of(trace, rank=0):
-    return trace.summary().ranks[rank].steps
+from support.traces import Script, findings, kernel, launched, on_host, profile, shared, steps_of
 
 
 def profiler_step(number, start, length):
@@ -71,18 +66,19 @@ async def test_a_slash_in_a_spans_name_is_not_nesting(device, tmp_path):
         assert steps_of(trace.with_steps("^embed$")) == []
 
 
-def test_a_step_lasts_while_its_span_is_open():
+def test_a_step_lasts_while_its_span_is_open_also_before_and_after_all_tasks():
     async def main():
         async with ms.open_device() as device:
             for _ in range(3):
                 with ms.span("step"):
-                    time.sleep(0.01)
+                    await trio.sleep(1)
                     await device.default_stream.submit(abs, 1)
-                    time.sleep(0.01)
+                    await trio.sleep(2)
 
-    with ms.trace() as trace:
-        trio.run(main)
-    assert steps_of(trace)[1].idle_by_reason_us["host"] >= 20_000
+    trace = ms.testing.simulate(main, cost=lambda task: 4).trace
+    assert [(step.duration_us, step.idle_by_reason_us) for step in steps_of(trace)] == [
+        (7e6, {"host": 3e6})
+    ] * 3
 
 
 def test_each_entry_into_a_span_is_a_step_from_its_opening_to_its_close():
@@ -199,3 +195,44 @@ def test_of_ranks_that_are_slow_together_the_one_that_worked_is_named():
             script.task(stream, "sum", now + own, now + length + 5, **meeting, **common)
         now += length + 5
     assert findings(script.trace)["slow_step"].text.startswith("step 1 of rank 1 stands out")
+
+
+def test_steps_that_prefetch_last_from_their_first_work_and_are_compared_by_their_pace(tmp_path):
+    events = []
+    for number, (fetched, length) in enumerate([(5, 100), (15, 100), (190, 110), (200, 100)]):
+        start = 10 + 100 * number + 10 * (number == 3)
+        events += [
+            profiler_step(number, number, 1),
+            launched("Memcpy HtoD", number, fetched, 5, taking=0.1, stream=8),
+            launched("gemm", number + 0.5, start, length, taking=0.1),
+        ]
+    trace = profile(tmp_path, *events)
+    assert [(step.duration_us, step.busy_us, step.pace_us) for step in steps_of(trace)][1:] == [
+        (195, 105, 100),
+        (130, 115, 110),
+        (220, 105, 100),
+    ]
+
+
+def test_the_slowest_step_of_a_real_run_that_prefetches():
+    summary = ms.load_trace(shared("traces/kineto_diff_after.json.gz")).summary()
+    paces = [step.pace_us / 1000 for step in summary.ranks[0].steps]
+    # The main stream waited 1.5 ms for the first kernel of the fourth, which then took 121.6.
+    assert paces == pytest.approx([118.1, 117.1, 114.8, 123.1, 116.7, 116.1], abs=0.05)
+    assert "The slowest of 6 is ProfilerStep#1012" in summary.findings[0].text
+
+
+def test_a_loop_that_runs_ahead_does_not_blame_the_step_that_awaits_them_all():
+    script = Script()
+    stream = script.stream("compute")
+    for number in range(5):
+        span = script.span(f"step {number}", number, 500 if number == 4 else number + 1)
+        script.task(stream, "work", 100 * number, 100 * number + 100, submitted=number, span=span)
+    assert [step.pace_us for step in steps_of(script.trace)] == [100] * 5
+    assert list(findings(script.trace)) == ["steps"]
+
+
+def test_the_empty_step_that_a_profiler_opens_as_it_stops_is_not_compared(tmp_path):
+    steps = profiler_step(1, 0, 500), profiler_step(2, 500, 4)
+    trace = profile(tmp_path, *steps, launched("gemm", 1, 2, 490))
+    assert (len(steps_of(trace)), findings(trace)) == (2, {})

@@ -7,8 +7,7 @@ overdue, and then looks at the loop's stack every few milliseconds until the loo
 import _thread
 import collections
 import sys
-import time
-from time import perf_counter_ns
+from time import perf_counter_ns, process_time_ns, thread_time_ns
 from typing import NamedTuple, Protocol
 
 from millstream.tracing.record import records
@@ -71,7 +70,7 @@ class Watch:
             self._publish(now)
         self._last_turn = now, waits
         if now - self._usage.time >= PULSE:
-            self._usage = _Usage(now, time.thread_time_ns(), time.process_time_ns())
+            self._usage = _Usage(now, thread_time_ns(), process_time_ns())
 
     def excuse(self) -> None:
         """The loop is not running, as between two calls of `run_until_complete`."""
@@ -99,8 +98,8 @@ class Watch:
         """Whether it was other threads that used the processor, and not the loop's."""
         if not (self._usage.time and (waits or _thread.get_ident() == self._thread)):
             return False
-        by_loop = 0 if waits else time.thread_time_ns() - self._usage.by_loop
-        by_others = time.process_time_ns() - self._usage.by_process - by_loop
+        by_loop = 0 if waits else thread_time_ns() - self._usage.by_loop
+        by_others = process_time_ns() - self._usage.by_process - by_loop
         return by_loop < length / 10 < by_others
 
     def _publish(self, now: int) -> None:
