@@ -7,14 +7,13 @@ overdue, and then looks at the loop's stack every few milliseconds until the loo
 import _thread
 import collections
 import sys
-import time
-from time import perf_counter_ns
+from time import perf_counter_ns, process_time_ns, thread_time_ns
 from typing import NamedTuple, Protocol
 
 from millstream.tracing.record import records
 from millstream.tracing.record.records import BLOCKED, PULSE, Look, Stall
 from millstream.tracing.record.spans import span_around
-from millstream.tracing.record.stacks import Stack, stack_of
+from millstream.tracing.record.stacks import Stack, is_busy, stack_of
 
 _OVERDUE = 2 * PULSE
 _STUCK = 4  # A loop that is seen at one place so often is not just waiting for the GIL there.
@@ -71,7 +70,7 @@ class Watch:
             self._publish(now)
         self._last_turn = now, waits
         if now - self._usage.time >= PULSE:
-            self._usage = _Usage(now, time.thread_time_ns(), time.process_time_ns())
+            self._usage = _Usage(now, thread_time_ns(), process_time_ns())
 
     def excuse(self) -> None:
         """The loop is not running, as between two calls of `run_until_complete`."""
@@ -99,8 +98,8 @@ class Watch:
         """Whether it was other threads that used the processor, and not the loop's."""
         if not (self._usage.time and (waits or _thread.get_ident() == self._thread)):
             return False
-        by_loop = 0 if waits else time.thread_time_ns() - self._usage.by_loop
-        by_others = time.process_time_ns() - self._usage.by_process - by_loop
+        by_loop = 0 if waits else thread_time_ns() - self._usage.by_loop
+        by_others = process_time_ns() - self._usage.by_process - by_loop
         return by_loop < length / 10 < by_others
 
     def _publish(self, now: int) -> None:
@@ -132,6 +131,6 @@ class Watch:
         frame = frames.pop(self._thread, None)
         late, rival = max(now - self._alarm, 0), Stack()
         if late >= _OVERDUE:  # Whoever kept the GIL from this thread has only just let go of it.
-            busy = [stack for stack in map(stack_of, frames.values()) if stack.sites]
-            rival = busy[0] if len(busy) == 1 else rival
+            busy = list(filter(is_busy, frames.values()))
+            rival = stack_of(busy[0]) if len(busy) == 1 else rival
         return Look(now, late, stack_of(frame), span_around(frame), rival)
