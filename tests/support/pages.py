@@ -25,6 +25,17 @@ def pixel(tab, x, y):
     return tab.evaluate(script, [x, y])
 
 
+def rectangles(tab):
+    """How many a frame draws. The page can draw nothing after this."""
+    script = """() => {
+        let count = 0;
+        page.painter.context.fillRect = () => count++;
+        page.draw();
+        return count;
+    }"""
+    return tab.evaluate(script)
+
+
 def point_at(tab, microseconds, y):
     """Where on the screen a time is, at `y` pixels from the top of the drawing."""
     script = "([time, y]) => [page.view.x(time), page.canvas.getBoundingClientRect().top + y]"

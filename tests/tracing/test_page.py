@@ -3,7 +3,7 @@
 import pytest
 
 import millstream as ms
-from support.pages import MIDDLE_OF, details, picture, pixel, rows, selected, window
+from support.pages import MIDDLE_OF, details, picture, pixel, rectangles, rows, selected, window
 from support.traces import Script, eventful, kernel, write_events
 
 
@@ -89,13 +89,7 @@ def test_names_stay_text(show):
 def test_a_frame_draws_by_the_pixel_however_many_tasks_there_are(show, tmp_path):
     events = [kernel("k", 2 * start, 1) for start in range(30_000)]
     tab = show(ms.load_trace(write_events(tmp_path / "many.json", events)))
-    count_rectangles = """() => {
-        let count = 0;
-        page.painter.context.fillRect = () => count++;
-        page.draw();
-        return count;
-    }"""
-    assert 1000 < tab.evaluate(count_rectangles) < 3000
+    assert 1000 < rectangles(tab) < 3000
 
 
 def test_an_empty_trace_says_so(show):

@@ -19,6 +19,7 @@ from support.traces import profile as profile_of
 
 # From the top of the drawing, in a trace whose first device has steps and spans.
 STEPS_Y, SPANS_Y = 58, 78
+PASSES = "forward", "backward"
 
 
 def training():
@@ -26,12 +27,13 @@ def training():
     script, now = Script(), 0
     compute, talk = script.stream("compute"), script.stream("talk")
     for number in range(12):
-        step, end = f"step {number}", now + (370 if number == 7 else 70)
-        script.task(compute, "matmul", now, now + 30, submitted=now, span=f"{step}/forward")
-        script.task(compute, "gradient", now + 30, end, submitted=now + 1, span=f"{step}/backward")
-        script.task(
-            talk, "all_reduce", end - 10, end + 30, submitted=now + 2, span=step, meeting=step
-        )
+        end = now + (370 if number == 7 else 70)
+        step = script.span(f"step {number}", now, end + 30)
+        forward, backward = (script.span(name, now, now + 1, step) for name in PASSES)
+        script.task(compute, "matmul", now, now + 30, submitted=now, span=forward)
+        script.task(compute, "gradient", now + 30, end, submitted=now + 1, span=backward)
+        shared = {"span": step, "meeting": step.name}
+        script.task(talk, "all_reduce", end - 10, end + 30, submitted=now + 2, **shared)
         now = end + 30
     return script.trace
 
@@ -96,6 +98,7 @@ def test_a_click_on_a_band_fits_it_and_sums_its_work(show):
     assert (selected(tab), window(tab)) == ("step 2", [200_000, 300_000])
     assert details(tab) == {
         "took": "100 µs",
+        "typical": "100 µs",
         "busy": "100 µs in 3 tasks",
         "compute": "70.0 µs",
         "collectives": "40.0 µs",
@@ -115,6 +118,21 @@ def test_each_entry_into_an_inner_span_is_a_band_whatever_its_name(show):
     tab = show(script.trace)
     tab.mouse.click(*point_at(tab, 75, SPANS_Y))
     assert (selected(tab), window(tab)) == ("read a/b", [50_000, 100_000])
+
+
+def test_steps_that_prefetch_share_a_row_and_a_click_fits_all_their_tasks(show):
+    script = Script()
+    copy, compute = script.stream("copy"), script.stream("compute")
+    for number in range(4):
+        step, now = script.span(f"step {number}", number, number + 1), 100 * number
+        more = {"submitted": number, "span": step}
+        upload = script.task(copy, "upload", max(now - 50, 0), now + 10, **more)
+        script.task(compute, "matmul", now + 10, now + 110, after=[(upload, "data")], **more)
+    tab = show(script.trace)
+    tab.mouse.click(*point_at(tab, 260, STEPS_Y))
+    assert (selected(tab), details(tab)["took"]) == ("step 2", "100 µs")
+    assert window(tab) == [150_000, 310_000]
+    assert tab.evaluate("page.model.bands.every(band => band.row === page.view.band.row)")
 
 
 def test_steps_that_overlap_are_all_drawn(show):

@@ -6,6 +6,7 @@ from support.pages import (
     details,
     is_on_screen,
     pixel,
+    rectangles,
     reload,
     rows,
     selected,
@@ -73,13 +74,7 @@ def test_a_click_on_its_name_unfolds_a_crowded_strip(show):
 
 def test_a_frame_of_many_requests_draws_by_the_pixel(show):
     tab = show(crowd(10_000, 3), size=(700, 720))
-    count_rectangles = """() => {
-        let count = 0;
-        page.painter.context.fillRect = () => count++;
-        page.draw();
-        return count;
-    }"""
-    assert tab.evaluate(count_rectangles) < 10_000  # Of 30,000 requests and tasks.
+    assert rectangles(tab) < 10_000  # Of 30,000 requests and tasks.
     assert len(rows(tab, "steps")) == 100
 
 

@@ -13,14 +13,8 @@ from millstream.tracing.text import printable
 # They run as one script, in this order.
 _SCRIPTS = (
     *("format", "widgets"),  # Text and elements.
-    *(
-        "model",
-        "batches",
-        "search",
-        "measure",
-        "pile",
-        "view",
-    ),  # The trace and its view.
+    *("model", "batches", "search", "measure"),  # The trace.
+    *("pile", "groups", "view"),  # What is shown of it, and where.
     *("brush", "overlays", "painter"),  # The canvas.
     *("header", "details", "causes", "tabs", "steps"),  # The panels.
     *("address", "input", "main"),

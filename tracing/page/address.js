@@ -71,8 +71,10 @@ const ADDRESS_KEYS = {
     apply: (page, text) => page.goTo(parseIndex(text, page.model.count)),
   },
   path: {
-    read: ({ view }) => (view.showsPath === view.showsPathAtFirst ? "" : view.showsPath ? "on" : "off"),
-    apply: (page, text) => page.showPath(page.view.showsPathAtFirst ? text !== "off" : text === "on"),
+    read: ({ view: { showsPath, showsPathAtFirst } }) =>
+      showsPath === showsPathAtFirst ? "" : showsPath ? "on" : "off",
+    apply: (page, text) =>
+      page.showPath(page.view.showsPathAtFirst ? text !== "off" : text === "on"),
   },
   tab: {
     read: (page) => page.tab,

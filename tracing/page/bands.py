@@ -82,14 +82,14 @@ def _steps(ranks: Sequence[RankSummary], texts: Numbering[str]) -> Bands:
     rows = []
     for rank in ranks:
         for step in rank.steps:
-            end = round((step.start_us + step.duration_us) * 1000)
-            start = end - round(step.pace_us * 1000)
+            start = round(step.pace_start_us * 1000)
+            end = start + round(step.pace_us * 1000)
             rows.append((texts[step.name], rank.rank, step.id, NO_INDEX, start, end))
     return Bands.from_rows(rows)
 
 
 def _extents(timeline: Timeline, members: Column, firsts: Column) -> tuple[Column, Column]:
-    """A span that awaited its work is drawn for as long as it was open, and any other over its work."""
+    """A span that awaited its work lasts as long as it was open. Any other lies over its work."""
     own, category = timeline.tasks[members], timeline.categories()[members]
     is_span = category == Category.SPAN
     begins = np.where(category == Category.ITEM, own.submitted, own.start)
@@ -105,15 +105,14 @@ def _span_runs(
 ) -> Iterator[tuple[Column, Column, Column]]:
     """For each depth: the tasks in a span, that span's name, and where each span's tasks begin.
 
-    Its items and its own slice count as tasks here. Where a trace has no slices for spans, a span is
-    a run of tasks that were submitted one after the other under its name.
+    Its items and its own slice count as tasks here. Where a trace has no slices for spans, a span
+    is a run of tasks that were submitted one after the other under its name.
     """
     tasks, rank = timeline.tasks, timeline.task_ranks()
     # Each of our own outermost spans is a step, unless the trace has too little of it.
     banded = timeline.is_foreign() | (tasks.step != NO_INDEX)
-    counts = timeline.stream_tasks() | np.isin(
-        timeline.categories(), (Category.SPAN, Category.ITEM)
-    )
+    counts = np.isin(timeline.categories(), (Category.SPAN, Category.ITEM))
+    counts |= timeline.stream_tasks()
     members = np.flatnonzero(counts & banded & (tasks.end >= timeline.start))
     # The ranges that a profiler put on a stream are drawn there, and need no band as well.
     drawn = {each.name for each in timeline.labels if each.category == Category.ANNOTATION}

@@ -27,8 +27,9 @@ class Batches {
     const { columns, bands, count } = this.model;
     if (!this.exist) return () => 0;
     const bits = new Int32Array(count);
-    columns.servedBatch.forEach((batch, at) => (bits[batch] |= bitsOf(bands[columns.servedBand[at]])));
-    return (task) => bits[task] | (columns.launcher[task] === NONE ? 0 : bits[columns.launcher[task]]);
+    const { servedBatch, servedBand, launcher } = columns;
+    servedBatch.forEach((batch, at) => (bits[batch] |= bitsOf(bands[servedBand[at]])));
+    return (task) => bits[task] | (launcher[task] === NONE ? 0 : bits[launcher[task]]);
   }
 }
 
@@ -37,17 +38,16 @@ function itemLines(model, task) {
   const alike = new Map();
   for (const { band, state, error } of model.batches.itemsOf(task)) {
     const key = `${band?.outermost} ${state} ${error}`;
-    if (!alike.has(key)) alike.set(key, { step: model.bands[band?.outermost], state, error, count: 0 });
+    const step = model.bands[band?.outermost];
+    if (!alike.has(key)) alike.set(key, { step, state, error, count: 0 });
     alike.get(key).count++;
   }
   const failuresFirst = (a, b) => (b.state === "failed") - (a.state === "failed");
   return lines([...alike.values()].sort(failuresFirst).map(({ step, state, error, count }) => {
     const remarks = [count > 1 && counted(count, "item"), state === "cancelled" && state];
     const remark = muted(remarks.map((text) => (text ? ` · ${text}` : "")).join(""));
-    return element(
-      "div",
-      step ? link({ band: step.index }, fitted(step.name), remark) : element("span", "in no step", remark),
-      error && element("div.trouble.error", shorten(error, 1000)),
-    );
+    const caller = step ? link({ band: step.index }, fitted(step.name), remark) : "in no step";
+    const failure = error && element("div.trouble.error", shorten(error, 1000));
+    return element("div", caller, !step && remark, failure);
   }));
 }

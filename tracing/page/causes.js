@@ -11,6 +11,7 @@ const CAUSE_COLOURS = {
 };
 
 const causeColour = (cause) => CAUSE_COLOURS[cause] ?? `why-${cause}`;
+const formatPace = (step) => (step.partial ? "≥ " : "") + formatMicroseconds(step.pace_us);
 
 /** A step's causes end to end, in a bar whose full width stands for `whole`. */
 function causeBar({ described }, step, whole) {
@@ -19,12 +20,13 @@ function causeBar({ described }, step, whole) {
   return timeBar([...causes].map(part), {}, whole);
 }
 
-/** For each cause that has one, the task, batch or stall that took most of a step's time so. */
-function culprits(model, band, own) {
+/** For each cause, the task, batch or stall that took most of a step's time so, and when. */
+function findCulprits(model, band, own) {
   const most = {};
   const consider = (cause, task, from, to) => {
+    if (!band.step.causes_us[cause]) return;
     const time = Math.min(to, band.end) - Math.max(from, band.start);
-    if (time > (most[cause]?.time ?? 0)) most[cause] = { task, time };
+    if (time > (most[cause]?.time ?? 0)) most[cause] = { task, time, from, to };
   };
   for (let task = 0; task < model.count; task++) {
     if (!own.has(task) || !model.label(task).isWork) continue;
@@ -46,37 +48,35 @@ function culprits(model, band, own) {
   return most;
 }
 
-/** A step's time and the typical one's. With `own`, the tally of its tasks, causes are links. */
-function describeCauses(model, band, own) {
+/** A step's time and the typical one's. A cause that has a culprit is a link to that. */
+function describeCauses(model, band, culprits = {}) {
   const { step } = band;
   const typical = band.series && model.bandOfStep.get(band.series.typical);
   const usual = typical?.step.causes_us ?? {};
   const whole = Math.max(step.pace_us, typical?.step.pace_us ?? 0);
   const timed = (each, time) => element("div.timed", time, causeBar(model, each, whole));
-  const took = (step.partial ? "≥ " : "") + formatMicroseconds(step.pace_us);
 
-  const blamed = own ? culprits(model, band, own) : {};
   const name = (cause) => {
     const words = model.described.causes[cause];
-    const task = step.causes_us[cause] && blamed[cause]?.task;
-    return element("span.cause", swatch(causeColour(cause)), task >= 0 ? link({ task }, words) : words);
+    const culprit = culprits[cause] && link({ task: culprits[cause].task }, words);
+    return element("span.cause", swatch(causeColour(cause)), culprit ?? words);
   };
   const columns = [
     ["", "name", name],
     [typical ? "this" : "", "number", (cause) => formatMicroseconds(step.causes_us[cause] ?? 0)],
     typical && ["typical", "number", (cause) => muted(formatMicroseconds(usual[cause] ?? 0))],
   ];
-  const causes = [...new Set([step.causes_us, usual].flatMap(longestFirst).map(([cause]) => cause))];
+  const causes = new Set([step.causes_us, usual].flatMap(longestFirst).map(([cause]) => cause));
   return [
     definitions([
-      ["took", timed(step, element("b", took))],
+      ["took", timed(step, element("b", formatPace(step)))],
       ["typical", typical &&
-        timed(typical.step, link({ band: typical.index }, formatMicroseconds(typical.step.pace_us)))],
+        timed(typical.step, link({ band: typical.index }, formatPace(typical.step)))],
     ]),
-    causes.length > 0 && table(columns, causes),
+    causes.size > 0 && table(columns, [...causes]),
     step.duration_us > step.pace_us && element(
       "p.muted",
-      `It lasted ${formatMicroseconds(step.duration_us)} in all, but began during earlier steps.`,
+      `It lasted ${formatMicroseconds(step.duration_us)} in all, some of it beside other steps.`,
     ),
   ];
 }

@@ -28,9 +28,9 @@ function someLinks(items, linkTo) {
 }
 
 /** What the details panel says while nothing is selected. */
-function overview(model, { showsPathAtFirst }) {
+function overview(model) {
   const { summary, taskById } = model.described;
-  const path = showsPathAtFirst && summary.critical_path;
+  const path = !model.isService && summary.critical_path;
   const stuck = summary.unfinished.map((task) => {
     const [why] = longestFirst(task.waits_us)[0] ?? [];
     const waiting = why && (task.state === "queued" || why === "peers");
@@ -45,6 +45,7 @@ function overview(model, { showsPathAtFirst }) {
     ...further,
     stuck.length > 0 && element("h2", "Unfinished"),
     ...stuck,
+    ...(model.isService && model.outlier ? describeOutlier(model) : []),
     path && element("h2", "Critical path"),
     path && definitions([
       ["work", `${formatMicroseconds(path.work_us)} in ${counted(path.tasks, "task")}`],
@@ -56,6 +57,12 @@ function overview(model, { showsPathAtFirst }) {
     model.bandOfStep.size > 0 && element("p.muted", "Click a step to see where its time went."),
     element("p.muted", "Click a task to see what it waited for, or drag on the axis to measure."),
   ];
+}
+
+function describeOutlier(model) {
+  const band = model.outlier;
+  const heading = element("h2", "Slowest: ", link({ band: band.index }, shorten(band.name, 40)));
+  return [heading, ...describeCauses(model, band)];
 }
 
 /** A task's details: all of them with their links, or those that suit a tooltip. */
@@ -88,12 +95,12 @@ function describeTask(model, task, complete) {
     ...(complete ? relatives(model, task, lane) : []),
     ["op", label.op !== label.name && searchFor("op", fitted(label.op))],
     ["shapes", code(limited(label.shapes))],
-    [label.category === "stall" ? "held by" : "step", complete && step && link({ band: step.index }, fitted(step.name))],
+    [label.category === "stall" ? "held by" : "step", complete && step &&
+      link({ band: step.index }, fitted(step.name))],
     ["span", label.span !== step?.name && limited(label.span)],
     ["submitted", depth && `${moment(submitted)}, queue depth ${depth}`],
     ["bytes", complete && label.bytes && formatBytes(label.bytes)],
     ["note", !isBatch && limited(label.note)],
-    ["stack", complete && label.stack && stackLines(label)],
     ["full name", complete && shorten(label.brief, 100) !== label.name && code(label.name)],
     ["full source", complete && !label.stack && label.source.length > BRIEF_LENGTH &&
       code(label.source)],
@@ -106,6 +113,7 @@ function describeTask(model, task, complete) {
     element("h3", swatch(label.category), shorten(label.brief, 100)),
     element("div.muted", `${(isBatch && label.note) || label.category} on ${place}`),
     definitions(entries),
+    ...(complete && label.stack ? describeStack(label) : []),
   ];
 }
 
@@ -115,7 +123,7 @@ function describeTask(model, task, complete) {
  */
 function walkLinks({ path, placeOnPath, columns }, task) {
   const place = placeOnPath[task];
-  const to = (task, text) => (task === undefined ? element("span.end", text) : link({ task }, text));
+  const to = (task, text) => (task >= 0 ? link({ task }, text) : element("span.end", text));
   return place !== NONE && element(
     "p.walk",
     element("span.choice", to(path[place - 1], "← previous"), to(path[place + 1], "next →")),
@@ -124,10 +132,11 @@ function walkLinks({ path, placeOnPath, columns }, task) {
   );
 }
 
-/** The frames of a stall or a crash, with the one that is blamed in bold. */
-function stackLines({ stack, source }) {
-  const frame = (line) => element(line === source ? "b.code" : "span.code.muted", line);
-  return lines(stack.split("\n").map(frame));
+/** The frames of a stall or a crash, from the innermost. The one that is blamed stands out. */
+function describeStack({ stack, source }) {
+  const frames = stack.split("\n").reverse().map((line) =>
+    Object.assign(element(line === source ? "div.blamed" : "div.muted", line), { title: line }));
+  return [element("h2", "Stack, innermost first"), element("div.stack.code", ...frames)];
 }
 
 /** Entries that link to the tasks that a task followed, launched, held up or spoilt. */
@@ -142,7 +151,8 @@ function relatives(model, task, lane) {
   return [
     ["because of", state === "skipped" && to(model.failureBefore(task))],
     ["skipped", skipsNext && to(task + 1)],
-    [lane.foreign ? "launched by" : "in batch", launcher[task] !== NONE && taskLink(model, launcher[task])],
+    [lane.foreign ? "launched by" : "in batch", launcher[task] !== NONE &&
+      taskLink(model, launcher[task])],
     ["launched", someLinks(indicesOf(launcher, task), to)],
     ["after", someLinks(model.causes(task), along)],
     ["before", someLinks(model.followers(task), along)],
@@ -154,16 +164,16 @@ function describeStretch(from, to) {
   return `from ${moment(from)} to ${moment(to)}`;
 }
 
-/** With `own`, the tally of its tasks, a step's causes are links. */
-function describeBand(model, band, own) {
+function describeBand(model, band, culprits) {
   const { name, row, step, start, end } = band;
   const outer = model.bands[band.outermost];
+  const kind = step ? "step" : "span";
   const rank = model.described.ranked ? ` of rank ${row.owner.rank}` : "";
   const whole = step?.partial ? ", not all in the trace" : "";
   return [
     element("h3", swatch("accent"), shorten(name, 200)),
-    element("div.muted", `${step ? "step" : "span"}${rank}, ${describeStretch(start, end)}${whole}`),
-    ...(step ? describeCauses(model, band, own) : [definitions([
+    element("div.muted", `${kind}${rank}, ${describeStretch(start, end)}${whole}`),
+    ...(step ? describeCauses(model, band, culprits) : [definitions([
       ["took", formatDuration(end - start)],
       ["step", outer.step && link({ band: outer.index }, fitted(outer.name))],
     ])]),
@@ -179,8 +189,9 @@ function describeRange([from, to]) {
 
 /** The selected band or range, and the work in it. */
 function describeScope(model, view) {
-  const { band, bandTasks, range } = view;
-  return [...(band ? describeBand(model, band, bandTasks) : describeRange(range)), sums(model, view)];
+  const { band, culprits, range } = view;
+  const parts = band ? describeBand(model, band, culprits) : describeRange(range);
+  return [...parts, sums(model, view)];
 }
 
 function deviceName(model, { rank, device }) {

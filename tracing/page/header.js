@@ -7,14 +7,17 @@ const sumOf = (items, field) => items.reduce((sum, item) => sum + item[field], 0
 
 function showHeader(model) {
   // A bar of a step's work has the colour of its tasks.
-  const work = model.labels.some((label) => label.category === "kernel") ? "kernel" : "function";
+  const hasKernels = model.labels.some((label) => label.category === "kernel");
+  const work = hasKernels && !model.isService ? "kernel" : "function";
   document.body.style.setProperty("--work", `var(--${work})`);
   fillWith("figures", figures(model));
   fillWith("findings", findingLinks(model).slice(0, HEADLINES));
   fillWith("legend", legend(model));
 }
 
-function figures({ described: { summary }, count, lanes, stalls }) {
+function figures({ described: { summary }, count, lanes, stalls, start, end }) {
+  // Slices that lie end to end are the parts of one stall.
+  const blocked = stalls.filter((task, at) => start[task] !== end[stalls[at - 1]]).length;
   const streams = allStreams(summary);
   const figure = (number, noun) => element("span", element("b", formatCount(number)), ` ${noun}`);
   const counts = streams.length
@@ -29,7 +32,7 @@ function figures({ described: { summary }, count, lanes, stalls }) {
     element("b", formatMicroseconds(summary.duration_us)),
     ...Object.entries(counts).map(([noun, number]) => figure(number, plural(number, noun))),
     ...["failed", "unfinished"].map((it) => trouble({ q: `state:${it}` }, sumOf(streams, it), it)),
-    trouble({ tab: "stalls" }, stalls.length, plural(stalls.length, "stall")),
+    trouble({ tab: "stalls" }, blocked, plural(blocked, "stall")),
   ];
 }
 
@@ -38,7 +41,8 @@ function findingLinks(model) {
   const { summary, changes } = model.described;
   const found = summary.findings.map((finding) => {
     const text = finding.text.replace(/(?<=\d) us\b/g, " µs");
-    const node = element("span.finding", link(placeOf(model, finding), text), blameLink(model, finding));
+    const sentence = link(placeOf(model, finding), text);
+    const node = element("span.finding", sentence, blameLink(model, finding));
     node.classList.toggle("trouble", finding.kind === "hang" || finding.kind === "failure");
     return node;
   });
@@ -62,7 +66,8 @@ function placeOf({ described: { taskById }, bandOfStep, path, columns }, finding
 function blameLink(model, finding) {
   const task = model.described.taskById[finding.stall ?? finding.task];
   if (finding.kind !== "slow_step" || task === undefined) return null;
-  const noun = finding.stall !== null ? "stall" : model.batches.itemsOf(task).length ? "batch" : "task";
+  const isBatch = model.batches.itemsOf(task).length > 0;
+  const noun = finding.stall !== null ? "stall" : isBatch ? "batch" : "task";
   const node = link({ ...placeOf(model, finding), task }, `Show the ${noun}`);
   node.classList.add("blamed");
   return node;
@@ -102,7 +107,8 @@ function plainFacts({ described: { summary } }) {
   return facts;
 }
 
-function legend({ described: { summary, categories, reasons, states }, labels, columns, path }) {
+function legend({ described, labels, columns, path, outlier }) {
+  const { summary, categories, reasons, states } = described;
   const used = new Set(labels.map((label) => label.category));
   const waits = new Set(allStreams(summary).flatMap((each) => Object.keys(each.idle_by_reason_us)));
   const kinds = categories.filter((kind) => used.has(kind) && kind !== "crash");
@@ -114,7 +120,8 @@ function legend({ described: { summary, categories, reasons, states }, labels, c
   };
   const isInferred = columns.flowInferred.includes(1) || columns.pathInferred.includes(1);
   return [
-    ...kinds.map((kind) => element("span", swatch(kind), kind === "stall" ? "loop blocked" : kind)),
+    ...kinds.map((it) => element("span", swatch(it), it === "stall" ? "loop blocked" : it)),
+    outlier && element("span", swatch("outlier"), "slowest step"),
     path.length > 0 && lineKey("critical", "critical path"),
     isInferred && element("span", element("span.swatch.dashed"), "inferred wait"),
     ...whys.map((why) => lineKey(`why-${why}`, formatReason(why))),

@@ -98,7 +98,7 @@ class Page {
     view.selected = task;
     if (task !== NONE) fillWith("details", describeTask(model, task, true));
     else if (view.scope) fillWith("details", describeScope(model, view));
-    else fillWith("details", overview(model, view));
+    else fillWith("details", overview(model));
     byId("details").scrollTop = 0;
     fillWith("path", pathTab(model, task));
     this.markSelectedRow();
@@ -123,6 +123,7 @@ class Page {
     const { view, model } = this;
     const changed = band || range || view.scope;
     Object.assign(view, { band, range, bandTasks: band && tasksOf(model, band) });
+    view.culprits = band?.step ? findCulprits(model, band, view.bandTasks) : {};
     if (changed) fillWith("kernels", kernelsTab(model, view, this.grouping));
     if (changed && this.query.includes(IN_SELECTION)) this.listMatches();
     const isListed = byId("steps").querySelector(`[data-place="band ${band?.index}"]`);
@@ -145,7 +146,8 @@ class Page {
   /** Search results stand out, or else the band's work among the rest of its rank's. */
   emphasise() {
     const { view, model, matches } = this;
-    view.emphasised = matches?.tally ?? (view.band && emphasisOn(model, view.band, view.bandTasks));
+    const { band, bandTasks } = view;
+    view.emphasised = matches?.tally ?? (band && emphasisOn(model, band, bandTasks));
   }
 
   step(direction) {

@@ -146,7 +146,12 @@ class Model {
     for (const series of this.series) {
       for (const id of series.steps) this.bandOfStep.get(id).series = series;
     }
+    const slow = described.summary.findings.find((finding) => finding.kind === "slow_step");
+    this.outlier = this.bandOfStep.get(slow?.step); // The band of the step that stands out, if any.
     this.batches = new Batches(this);
+    // A service's steps are requests, which overlap or share batches. A loop's follow each other.
+    const overlap = ({ name, counts }) => name === "steps" && counts.length > 3;
+    this.isService = this.batches.exist || described.bandPiles.some(overlap);
 
     // A row is the run of tasks [first, last) on one level of a lane. They don't overlap.
     this.rows = [];

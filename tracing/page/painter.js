@@ -29,6 +29,7 @@ class Painter extends Brush {
     context.rect(view.gutter, 0, view.width, view.height);
     context.clip();
     if (view.showsPath) paintPathLinks(this);
+    if (this.model.isService) this.longestWaits();
     paintOutline(this, view.hovered, 1);
     paintOutline(this, view.selected, 2);
     paintMarks(this);
@@ -92,8 +93,9 @@ class Painter extends Brush {
       if (title !== group.device) this.text("muted", group.device, 36 + taken, top + 12);
     } else {
       // The name of a tall strip stays in view while the strip does.
-      const row = !pile?.isCrowded && (lane?.rows.find((each) => each.tier === "task") ?? lane?.rows[0]);
-      const level = row ? view.y(row) + row.height / 2 : top + Math.min(height, MEMORY_HEIGHT) / 2;
+      const rows = !pile || pile.isCrowded ? [] : pile.rows;
+      const row = rows.find((each) => each.tier === "task") ?? rows[0];
+      const level = row ? row.top - view.scroll + row.height / 2 : top + MEMORY_HEIGHT / 2;
       const y = Math.min(Math.max(level + 1, AXIS_HEIGHT + 10), top + height - 9);
       if (pile?.isCrowded) this.text("muted", pile.open ? "▾" : "▸", 14, y - 1);
       if (lane) {
@@ -108,7 +110,8 @@ class Painter extends Brush {
       }
     }
     this.font("11px");
-    if (!bands || pile.isCrowded) this.fill(group ? "line" : "grid", 0, top + height - 1, view.width, 1);
+    const isRuled = !bands || pile.isCrowded;
+    if (isRuled) this.fill(group ? "line" : "grid", 0, top + height - 1, view.width, 1);
     if (!group) this.fill("line", view.gutter - 1, top, 1, height);
   }
 
@@ -122,6 +125,7 @@ class Painter extends Brush {
     const { model, view } = this;
     const { pile } = row.owner;
     const [y, height] = [row.top - view.scroll, row.height];
+    const middle = y + height / 2 + 1;
     const plain = height < LEAST_TEXT_HEIGHT ? "thin-band" : "band";
     let index = firstAbove(pile.ends, view.time(view.gutter), row.first, row.last);
     while (index < row.last) {
@@ -132,13 +136,14 @@ class Painter extends Brush {
       const isSelected = band === view.band;
       const isFaint = view.band && pile.isCrowded && !isInside(band, view.band);
       const isLit = isSelected || (band === view.hoveredBand && height < LEAST_TEXT_HEIGHT);
-      this.box(isLit ? "accent" : plain, x, y, width, height, isFaint && !isLit ? 0.45 : 1);
+      const colour = isLit ? "accent" : band === model.outlier ? "outlier" : plain;
+      this.box(colour, x, y, width, height, isFaint && !isLit ? 0.45 : 1);
       const from = Math.max(x, view.gutter) + 5;
       const room = x + width - from - 4;
       if (room > 8 && height >= LEAST_TEXT_HEIGHT) {
         // Where a step's name doesn't fit, its number says the most.
         const number = band.step && !this.fits(band.name, room) && /\d{1,9}$/.exec(band.name)?.[0];
-        this.text(isSelected ? "paper" : "ink", number || band.name, from, y + height / 2 + 1, room);
+        this.text(isSelected ? "paper" : "ink", number || band.name, from, middle, room);
       }
       // The others that end within this pixel are left out.
       index = firstAbove(pile.ends, view.time(x + 1), index + 1, row.last);
@@ -214,13 +219,14 @@ class Painter extends Brush {
   }
 
   emphasis(first, last) {
-    const { emphasised } = this.view;
-    return !emphasised || emphasised.over(first, last) ? 1 : 0.2;
+    const { emphasised, selected } = this.view;
+    const hasSelected = selected >= first && selected < last;
+    return !emphasised || hasSelected || emphasised.over(first, last) ? 1 : 0.2;
   }
 
   slice(task, x, y, width, height) {
     const { model, view } = this;
-    const { brief, category } = model.label(task);
+    const { name, brief, category, source, note } = model.label(task);
     const alpha = this.emphasis(task, task + 1);
     this.box(model.failed.has(task) ? "failed" : category, x, y, width, height, alpha);
     if (width < 6 || height < LEAST_TEXT_HEIGHT) return;
@@ -233,27 +239,46 @@ class Painter extends Brush {
       const onHollow = hollow > width / 2;
       const from = Math.max(onHollow ? x : working, view.gutter) + 4;
       const awaited = model.absentees(task) || "peers";
-      const text = onHollow && hollow > 150 ? `${brief} · waits for ${awaited}` : brief;
+      let text = onHollow && hollow > 150 ? `${brief} · waits for ${awaited}` : brief;
+      if (category === "stall") text = note || source.split("  ")[0] || name;
       const room = x + width - from - 4;
       this.text(onHollow ? "ink" : "on-slice", text, from, y + height / 2 + 1, room);
     }
   }
 
   waitsBefore(task, lane, free, y) {
-    const { context, model } = this;
+    const { model } = this;
+    const alpha = this.emphasis(task, task + 1);
     for (const { reason, start, end } of model.waits(task, lane)) {
-      const [from, to] = [this.x(Math.max(start, free)), this.x(end)];
-      if (start >= model.start[task] || to <= from) continue;
+      if (start >= model.start[task]) continue;
       const colour = `why-${reason}`;
-      this.fill(colour, from, y - 1, to - from, 2, 0.7 * this.emphasis(task, task + 1));
-      const text = formatWait(reason);
-      const width = to - from > 40 ? context.measureText(text).width : Infinity;
-      if (to - from > width + 20 && this.emphasis(task, task + 1) === 1) {
-        const x = (from + to - width) / 2;
-        this.fill("paper", x - 4, y - 6, width + 8, 12);
-        this.text(["worker", "unknown", "host"].includes(reason) ? "muted" : colour, text, x, y);
-      }
+      const ink = ["worker", "unknown", "host"].includes(reason) ? "muted" : colour;
+      const text = alpha === 1 ? formatWait(reason) : "";
+      this.wait(Math.max(start, free), end, y, { colour, alpha: 0.7 * alpha, text, ink });
     }
+  }
+
+  /** The selected request's longest waits for a batch and in a queue, over others' tasks. */
+  longestWaits() {
+    const { model, view } = this;
+    for (const cause of ["batch", "queue"]) {
+      const { task, from, to } = view.culprits[cause] ?? {};
+      if (task === undefined || !model.row(task).lane.group.open) continue;
+      const style = { colour: causeColour(cause), text: model.described.causes[cause], ink: "ink" };
+      this.wait(from, to, this.middle(task), style);
+    }
+  }
+
+  /** A thin line between two times, with the text on it if that fits. */
+  wait(start, end, y, { colour, alpha, text, ink }) {
+    const [from, to] = [this.x(start), this.x(end)];
+    if (to <= from) return;
+    this.fill(colour, from, y - 1, to - from, 2, alpha);
+    const width = text && to - from > 40 ? this.context.measureText(text).width : Infinity;
+    if (to - from <= width + 20) return;
+    const x = (from + to - width) / 2;
+    this.fill("paper", x - 4, y - 6, width + 8, 12);
+    this.text(ink, text, x, y);
   }
 
   memory({ time, inUse, reserved, top: highest }, top) {

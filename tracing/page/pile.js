@@ -70,11 +70,13 @@ class Pile {
 
     let top = this.top + SQUEEZED_PADDING;
     rows.forEach((row, level) => {
-      const slot = level < used.length ? fullHeight([row]) * (tall.has(row) ? tallScale : scale) : 0;
+      const share = tall.has(row) ? tallScale : scale;
+      const slot = level < used.length ? fullHeight([row]) * share : 0;
       // Edges on whole pixels are sharp, and leave a gap even between thin rows.
       const [upper, lower] = [Math.round(top), Math.round((top += slot))];
-      const gap = slot < 2.4 ? 0 : slot < 16 ? 1 : 4;
-      const height = slot && Math.max(Math.min(lower - upper - gap, ROW_SHAPES[row.tier].height), 1);
+      const gap = slot < 2 ? 0 : slot < 16 ? 1 : 4;
+      const most = ROW_SHAPES[row.tier].height;
+      const height = slot && Math.max(Math.min(lower - upper - gap, most), 1);
       Object.assign(row, { top: upper + (gap >> 1), height, floor: top });
     });
   }

@@ -2,7 +2,7 @@
 
 const BARS = 24;
 const FEWEST_TO_SPREAD = 10;
-const SERIES_AT_ONCE = 2;
+const SERIES_SHOWN = 2;
 
 /** A series' steps in bars by length. Each bar is a constant factor longer than the last. */
 function histogramOf(model, series) {
@@ -44,28 +44,35 @@ function histogram(model, series, chosen) {
     return node;
   });
   const ends = [bars.flat()[0].step.pace_us, series.max_us].map(formatMicroseconds);
-  const [least, longest] = ends.map((text) => element("small.muted.wide", text));
+  const [least, longest] = ends.map((text) => element("small.muted", text));
   return element("div.spread", least, element("div.histogram", ...nodes), longest);
 }
 
-/** A row for each series of many steps. Its figures are links to the steps that they are of. */
-function seriesTable(model, chosen) {
-  const figure = (field) => (series) => {
-    const bands = histogramOf(model, series).flat();
-    const band = bands.find(({ step }) => step.pace_us === series[field]);
-    return link({ band: band.index }, formatMicroseconds(series[field]));
+/** A series' figures, which are links to the steps that they are of, and its histogram. */
+function describeSeries(model, series, chosen) {
+  const bands = histogramOf(model, series).flat();
+  const figure = (word) => {
+    const time = series[`${word}_us`];
+    const { index } = bands.find(({ step }) => step.pace_us === time);
+    return element("span", muted(`${word} `), link({ band: index }, formatMicroseconds(time)));
   };
+  const rank = model.described.summary.ranks.length > 1 && muted(` of rank ${series.rank}`);
+  const count = element("b", `${formatCount(series.count)} × `);
+  const name = element("div", count, shorten(series.name, 40), rank);
+  const figures = element("span.choice", ...["median", "p99", "max"].map(figure));
+  return element("div.series", element("div", name, figures), histogram(model, series, chosen));
+}
+
+/** The series that have many steps. All but the first few are made only when they are asked for. */
+function seriesList(model, chosen) {
   const many = model.series.filter((series) => series.count >= FEWEST_TO_SPREAD);
-  const columns = [
-    ["alike steps", "name", (series) => fitted(series.name)],
-    model.described.summary.ranks.length > 1 && ["rank", "number", ({ rank }) => String(rank)],
-    ["count", "number", (series) => formatCount(series.count)],
-    ["median", "number", figure("median_us")],
-    ["p99", "number", figure("p99_us")],
-    ["max", "number", figure("max_us")],
-    ["", "lengths", (series) => histogram(model, series, chosen)],
-  ];
-  return many.length > 0 && table(columns, many, { atOnce: SERIES_AT_ONCE });
+  const ofChosen = model.series[Math.floor(chosen / BARS)];
+  const isShown = (series, at) => at < SERIES_SHOWN || series === ofChosen;
+  const describe = (series) => describeSeries(model, series, chosen);
+  const rest = many.filter((series, at) => !isShown(series, at));
+  const more = element("button", `${formatCount(rest.length)} more series`);
+  more.addEventListener("click", () => more.replaceWith(...rest.map(describe)));
+  return [...many.filter(isShown).map(describe), rest.length > 0 && more];
 }
 
 /** `bar` is the number of the histogram's bar whose steps are listed, or NONE for all steps. */
@@ -82,10 +89,9 @@ function stepsTab(model, order, bar, selected) {
   bands.sort((a, b) => key(a.step) - key(b.step));
 
   const longest = bands.reduce((most, { step }) => Math.max(most, step.pace_us), 0);
-  const outlier = summary.findings.find((each) => each.kind === "slow_step");
   const name = (band) => {
     const node = link({ band: band.index }, fitted(band.name));
-    node.classList.toggle("outlier", band.step.id === outlier?.step);
+    node.classList.toggle("outlier", band === model.outlier);
     return node;
   };
   const time = (cause) => ({ step }) => formatMicroseconds(step.causes_us[cause] ?? 0);
@@ -93,12 +99,14 @@ function stepsTab(model, order, bar, selected) {
     longestFirst(step.causes_us).filter(([cause]) => cause !== "work" && cause !== "communication");
   const mainWait = (band) => {
     const [cause, us] = waits(band)[0] ?? [];
-    return cause && element("span", swatch(causeColour(cause)), `${causes[cause]} `, muted(formatMicroseconds(us)));
+    if (!cause) return null;
+    const length = muted(formatMicroseconds(us));
+    return element("span", swatch(causeColour(cause)), `${causes[cause]} `, length);
   };
   const columns = [
     ["step", "name.short", name],
     summary.ranks.length > 1 && ["rank", "number", ({ row }) => String(row.owner.rank)],
-    ["took", "number", ({ step }) => (step.partial ? "≥ " : "") + formatMicroseconds(step.pace_us)],
+    ["took", "number", ({ step }) => formatPace(step)],
     ["work", "number", time("work")],
     "communication" in causes && ["exposed comm.", "number", time("communication")],
     ["waits", "number", (band) => formatMicroseconds(sumOf(waits(band), 1))],
@@ -106,8 +114,11 @@ function stepsTab(model, order, bar, selected) {
     ["longest wait", "left.optional", mainWait],
   ];
   return [
-    seriesTable(model, bar),
+    ...seriesList(model, bar),
     lead(remark, choice("order", ORDERS, order)),
-    table(columns, bands, { placeOf: (band) => `band ${band.index}`, wanted: bands.indexOf(selected) }),
+    table(columns, bands, {
+      placeOf: (band) => `band ${band.index}`,
+      wanted: bands.indexOf(selected),
+    }),
   ];
 }

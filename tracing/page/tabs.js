@@ -23,7 +23,7 @@ function mainReason(idle) {
 
 /** The stalls of the event loop, summed by the line that held it. */
 function stallsTab({ described: { summary, taskById } }) {
-  const all = summary.ranks.flatMap(({ rank, stalls }) => stalls.map((line) => ({ ...line, rank })));
+  const all = summary.ranks.flatMap(({ rank, stalls }) => stalls.map((it) => ({ ...it, rank })));
   if (!all.length) return [];
   const longest = (line, content) => link({ task: taskById[line.longest] }, content);
   const name = (line) => {
@@ -126,7 +126,7 @@ function pathTab(model, selected) {
   const last = path.length - 1;
   const hops = {
     length: path.length,
-    slice: (from, to) => Array.from({ length: to - from }, (_, row) => model.hop(last - from - row)),
+    slice: (from, to) => Array.from({ length: to - from }, (_, at) => model.hop(last - from - at)),
   };
   const columns = [
     ["", "number", (hop) => muted(formatCount(hop.place + 1))],

@@ -9,9 +9,6 @@ const MEMORY_HEIGHT = 28;
 const NARROWEST_SPAN = 20;
 const MARK_RADIUS = 7;
 
-// The most height that a strip takes until it is unfolded, however many rows it has.
-const PILE_LIMITS = { steps: 125, spans: 60, queue: 108, other: 56 };
-
 class View {
   constructor(model) {
     this.model = model;
@@ -20,52 +17,18 @@ class View {
     this.hoveredBand = null;
     this.band = null; // The selected step or span.
     this.bandTasks = null; // A tally of the tasks that it launched.
+    this.culprits = {}; // By cause, what took most of its time.
     this.range = null; // The measured `[from, to]`. There is never both a band and a range.
     this.emphasised = null; // A tally of the tasks that stand out, while the others are faint.
     this.marks = []; // Where the last frame drew the round marks.
-    this.groups = this.groupByDevice();
+    this.groups = groupByDevice(model);
     this.crowded = this.groups
       .flatMap((group) => [...group.bands, ...group.lanes].map((each) => each.pile))
       .filter((pile) => pile.isCrowded);
     // The path through many requests that overlap explains none of them, so it starts out unmarked.
-    const isService = model.batches.exist || this.crowded.some((pile) => pile.rows[0].tier === "band");
-    this.showsPath = this.showsPathAtFirst = model.path.length > 0 && !isService;
+    this.showsPath = this.showsPathAtFirst = model.path.length > 0 && !model.isService;
     this.fit();
     this.arrange();
-  }
-
-  groupByDevice() {
-    const { model } = this;
-    const groups = new Map();
-    const groupOf = ({ rank, device }) => {
-      const key = `${rank} ${device}`;
-      if (!groups.has(key)) {
-        groups.set(key, { rank, device, incidents: [], bands: [], lanes: [], curves: [], open: true });
-      }
-      return groups.get(key);
-    };
-    const firstOf = (rank) =>
-      [...groups.values()].find((group) => group.rank === rank) ?? groupOf({ rank, device: "host" });
-    const hasIncidents = (lane) => INCIDENTS.includes(model.label(lane.rows[0].first).category);
-    for (const lane of model.lanes) {
-      // The rows of another profiler's thread are the depths of its calls, and are read as a whole.
-      const limit = lane.foreign ? Infinity : (PILE_LIMITS[lane.kind] ?? Infinity);
-      lane.pile = new Pile(lane.rows, model.start, model.end, limit);
-      if (!hasIncidents(lane)) (lane.group = groupOf(lane)).lanes.push(lane);
-    }
-    // Stalls and crashes go above everything else of their rank. A second loop keeps its number.
-    for (const lane of model.lanes.filter(hasIncidents)) {
-      (lane.group = firstOf(lane.rank)).incidents.push(lane);
-      lane.name += / #\d+$/.exec(lane.device)?.[0] ?? "";
-    }
-    for (const curve of model.memory) groupOf(curve).curves.push(curve);
-    const { bandStart, bandEnd } = model.columns;
-    for (const bands of model.described.bandPiles) {
-      const { rank, rows, name } = bands;
-      (bands.group = firstOf(rank)).bands.push(bands);
-      bands.pile = new Pile(rows, bandStart, bandEnd, PILE_LIMITS[name] ?? PILE_LIMITS.spans);
-    }
-    return [...groups.values()].sort((a, b) => a.rank - b.rank);
   }
 
   arrange() {
@@ -129,7 +92,8 @@ class View {
     const bottoms = [band.row, ...model.rows.filter(isOwn)].map((row) => placeOf(row)[1]);
     const { top, incidents } = band.row.owner.group;
     const showsStalls = incidents.length > 0 && !band.row.owner.pile.open;
-    return [showsStalls ? top + HEADING_HEIGHT : placeOf(band.row)[0], bottoms.reduce((a, b) => Math.max(a, b))];
+    const bottom = bottoms.reduce((a, b) => Math.max(a, b));
+    return [showsStalls ? top + HEADING_HEIGHT : placeOf(band.row)[0], bottom];
   }
 
   /** The width of the column of names. */
@@ -184,7 +148,8 @@ class View {
     }
     const isBrief = from < to && to - from < (end - start) / 4;
     const room = (to - from) / 10;
-    if (isBrief && !model.unsuccessful.total && !model.stalls.length) this.show(from - room, to + room);
+    const isCalm = !model.unsuccessful.total && !model.stalls.length;
+    if (isBrief && isCalm) this.show(from - room, to + room);
     else this.fit();
   }
 

@@ -92,10 +92,10 @@ function timeBar(work, idle, whole) {
  * A table with a row for each item. An item that is an element is a subheading. A column is
  * `[heading, style, cell]`, where `cell` gives an item's content, or is false to be left out.
  *
- * `placeOf` names what a row stands for, by which it is shown as selected. Rows are made `atOnce`
+ * `placeOf` names what a row stands for, by which it is shown as selected. Rows are made a hundred
  * at a time, starting with those that include the item at the index `wanted`.
  */
-function table(columns, items, { placeOf = () => "", wanted = NONE, atOnce = ROWS_AT_ONCE } = {}) {
+function table(columns, items, { placeOf = () => "", wanted = NONE } = {}) {
   columns = columns.filter(Boolean);
   const headings = columns.map(([heading, style]) => element(`th.${style}`, heading));
   const wide = (tag, content) => {
@@ -112,7 +112,7 @@ function table(columns, items, { placeOf = () => "", wanted = NONE, atOnce = ROW
 
   const [body, earlier, more] = ["tbody", "button", "button"].map((tag) => element(tag));
   const [head, foot] = [element("caption", earlier), element("tfoot", wide("td", more))];
-  let first = Math.floor(Math.max(wanted, 0) / atOnce) * atOnce;
+  let first = Math.floor(Math.max(wanted, 0) / ROWS_AT_ONCE) * ROWS_AT_ONCE;
   let last = first;
   const extend = (from, to) => {
     to = Math.min(to, items.length);
@@ -127,6 +127,6 @@ function table(columns, items, { placeOf = () => "", wanted = NONE, atOnce = ROW
   earlier.addEventListener("click", () => extend(first - ROWS_AT_ONCE, last));
   more.addEventListener("click", () => extend(first, last + ROWS_AT_ONCE));
   const node = element("table", head, element("thead", element("tr", ...headings)), body, foot);
-  extend(first, last + atOnce);
+  extend(first, last + ROWS_AT_ONCE);
   return node;
 }
