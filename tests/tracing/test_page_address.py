@@ -101,7 +101,7 @@ def test_a_link_opened_on_its_own_leads_to_the_same_task(show):
 @pytest.mark.parametrize(
     "nonsense",
     [
-        "task=999&band=-1&view=9,1&range=NaN,1&scroll=x",
+        "task=999&band=-1&view=9,1&range=NaN,1&scroll=x&bar=7&unfolded=9",
         "tab=constructor&by=__proto__&order=toString&folded=a,,&task=1.5&%=%",
     ],
 )

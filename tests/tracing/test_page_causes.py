@@ -33,10 +33,10 @@ def batched():
             script.item(span, 1000 * n, start, errors.get(n, ""))
             for n, span in zip(numbers, spans, strict=True)
         ]
-        batch = script.batch(batches, "gather", start, end, items)
+        batch = script.batch(batches, "gather", start, end, items, on_loop=True)
         script.task(model, "embed", start, end, submitted=start, span=batch)
 
-    for number in (*range(7), *range(12, 16)):
+    for number in (*range(7), *range(12, 24)):
         serve([number], 1000 * number + 20, 1000 * number + 90)
     serve([7, 8], 8020, 11_990)
     return script.trace
@@ -130,12 +130,12 @@ def test_a_span_that_only_awaits_is_a_band_as_long_as_it_was_open(show):
 def test_a_bar_of_the_histogram_lists_its_requests(show):
     tab = show(batched())
     figures = " ".join(tab.inner_text(".series").split())
-    assert figures.startswith("13 × request # median 100 µs p99 5.00 ms max 5.00 ms")  # noqa: RUF001
+    assert figures.startswith("21 × request # median 100 µs p99 5.00 ms max 5.00 ms")  # noqa: RUF001
     tab.get_by_role("link", name="1 took 4.00 ms").click()
     reload(tab)
     assert [row[0] for row in rows(tab, "steps")] == ["request 8"]
     tab.get_by_role("link", name="Show all").click()
-    assert len(rows(tab, "steps")) == 13
+    assert len(rows(tab, "steps")) == 21
 
 
 def test_stalls_are_drawn_at_the_top_with_their_stacks(show):

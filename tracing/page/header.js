@@ -96,7 +96,8 @@ function plainFacts({ described: { summary } }) {
     const subject = streams.length > 1 ? `The busiest stream, ${name},` : "The stream";
     const share = formatShare(streams[0].busy_us, summary.duration_us);
     const [why] = longestFirst(streams[0].idle_by_reason_us)[0] ?? [];
-    const rest = why && why !== "unknown" ? `; the rest is mostly “${formatReason(why)}”` : "";
+    const hasRest = why && why !== "unknown" && share !== "100%";
+    const rest = hasRest ? `; the rest is mostly “${formatReason(why)}”` : "";
     facts.push(link({ tab: "streams" }, `${subject} works ${share} of the time${rest}.`));
   }
   if (kernel) {

@@ -140,7 +140,7 @@ class Painter extends Brush {
       this.box(colour, x, y, width, height, isFaint && !isLit ? 0.45 : 1);
       const from = Math.max(x, view.gutter) + 5;
       const room = x + width - from - 4;
-      if (room > 8 && height >= LEAST_TEXT_HEIGHT) {
+      if (room > 8 && height >= LEAST_TEXT_HEIGHT && !isFaint) {
         // Where a step's name doesn't fit, its number says the most.
         const number = band.step && !this.fits(band.name, room) && /\d{1,9}$/.exec(band.name)?.[0];
         this.text(isSelected ? "paper" : "ink", number || band.name, from, middle, room);

@@ -62,7 +62,7 @@ class Pile {
       return item < row.last && starts[item] <= to;
     };
     const used = rows.slice(0, roundedUp(rows.findLastIndex(isInView) + 1));
-    const room = this.limit - SQUEEZED_PADDING;
+    const room = this.limit - SQUEEZED_PADDING - 1; // The last pixel is the line below the strip.
     const tall = new Set(used.filter((row) => standsOut(row) && isInView(row)));
     const [all, wanted] = [fullHeight(used), fullHeight([...tall])];
     const tallScale = Math.min(Math.max((room * TALL_SHARE) / wanted, room / all), 1);

@@ -1,7 +1,7 @@
 // The Steps tab: how the lengths of alike steps are spread, and a row for each step.
 
 const BARS = 24;
-const FEWEST_TO_SPREAD = 10;
+const FEWEST_TO_SPREAD = 20;
 const SERIES_SHOWN = 2;
 
 /** A series' steps in bars by length. Each bar is a constant factor longer than the last. */

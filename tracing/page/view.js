@@ -185,7 +185,7 @@ class View {
     const [middle, length] = [(start + end) / 2, end - start];
     const tooSmall = length > 0 && length * this.scale < 2;
     if (!tooSmall && start >= this.from && end <= this.to) return;
-    const half = tooSmall ? length * 20 : Math.max((this.to - this.from) / 2, length);
+    const half = tooSmall ? length * 20 : Math.max((this.to - this.from) / 2, length * 0.6);
     this.show(middle - half, middle + half);
   }
 
