@@ -85,6 +85,18 @@ def test_the_slowest_request_is_explained_beside_a_typical_one(show):
     assert tab.inner_text("#details > div") == "batch of 2 on batches"
 
 
+def test_a_wait_beside_the_requests_own_work_is_not_the_one_to_blame(show):
+    script = Script()
+    main, request = script.stream("main"), script.span("request", 0, 1000)
+    script.task(main, "of another request", 0, 100)
+    script.task(main, "first", 100, 900, span=request)
+    script.task(main, "second", 900, 1000, span=request)
+    tab = show(script.trace)
+    tab.mouse.click(*band_point(tab, "request"))
+    tab.locator("#details").get_by_role("link", name="waiting in a queue").click()
+    assert selected(tab) == "first"
+
+
 def test_a_finding_links_to_what_it_blames_within_the_request(show):
     tab = show(batched())
     tab.locator("#findings").get_by_role("link", name="Show the task").click()

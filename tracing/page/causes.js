@@ -10,6 +10,8 @@ const CAUSE_COLOURS = {
   awaits: "why-unknown",
 };
 
+const GAPS_SEARCHED = 8;
+
 const causeColour = (cause) => CAUSE_COLOURS[cause] ?? `why-${cause}`;
 const formatPace = (step) => (step.partial ? "≥ " : "") + formatMicroseconds(step.pace_us);
 
@@ -20,6 +22,16 @@ function causeBar({ described }, step, whole) {
   return timeBar([...causes].map(part), {}, whole);
 }
 
+/** The longest stretches of a band in which none of its own work ran, as `[from, to]`. */
+function longestGaps(model, band, own) {
+  const { compute, exchanging, copy } = stretchesOf(model, model.lanes, bandScope(model, own));
+  const { starts, ends } = compute.union(exchanging).union(copy);
+  return [band.start, ...ends]
+    .map((from, at) => [Math.max(from, band.start), Math.min(starts[at] ?? Infinity, band.end)])
+    .sort((a, b) => b[1] - b[0] - (a[1] - a[0]))
+    .slice(0, GAPS_SEARCHED);
+}
+
 /** For each cause, the task, batch or stall that took most of a step's time so, and when. */
 function findCulprits(model, band, own) {
   const most = {};
@@ -28,17 +40,22 @@ function findCulprits(model, band, own) {
     const time = Math.min(to, band.end) - Math.max(from, band.start);
     if (time > (most[cause]?.time ?? 0)) most[cause] = { task, time, from, to };
   };
+  // A wait costs the step nothing while other work of its own runs.
+  const gaps = longestGaps(model, band, own);
+  const considerWait = (cause, task, from, to) => {
+    for (const gap of gaps) consider(cause, task, Math.max(from, gap[0]), Math.min(to, gap[1]));
+  };
   for (let task = 0; task < model.count; task++) {
     if (!own.has(task) || !model.label(task).isWork) continue;
     const [start, working] = [model.start[task], model.workStart(task)];
     const talks = model.label(task).category === "collective";
     consider(talks ? "communication" : "work", task, working, model.end[task]);
-    consider("peers", task, start, working);
-    consider("queue", task, model.submitted(task) ?? start, start);
+    considerWait("peers", task, start, working);
+    considerWait("queue", task, model.submitted(task) ?? start, start);
     for (const item of model.batches.itemsOf(task)) {
       if (!isInside(item.band, band)) continue;
-      consider("batch", task, item.added, item.due);
-      consider("queue", task, item.due, start);
+      considerWait("batch", task, item.added, item.due);
+      considerWait("queue", task, item.due, start);
     }
   }
   for (const stall of model.stalls) {

@@ -77,7 +77,7 @@ class Pile {
       const gap = slot < 2 ? 0 : slot < 16 ? 1 : 4;
       const most = ROW_SHAPES[row.tier].height;
       const height = slot && Math.max(Math.min(lower - upper - gap, most), 1);
-      Object.assign(row, { top: upper + (gap >> 1), height, floor: top });
+      Object.assign(row, { top: upper + (gap >> 1), height, floor: Math.max(lower, upper + 1) });
     });
   }
 
@@ -86,6 +86,6 @@ class Pile {
     const shown = this.rows.filter((row) => row.height);
     const first = shown.findIndex((row) => row.floor > y);
     if (first === NONE) return y < shown.at(-1)?.floor + 3 ? shown.slice(-1) : [];
-    return shown.slice(first).filter((row, index) => !index || row.floor <= y + 1);
+    return shown.filter((row) => row.floor === shown[first].floor);
   }
 }
