@@ -5,6 +5,7 @@ submit those very tasks, under their old names, and have them run where they did
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,13 @@ import attrs
 import numpy as np
 
 from millstream.kernels import ops
+from millstream.kernels.graphs.core import GraphStep, KernelStep
+from millstream.kernels.graphs.passes import branches, dead, fusion
+from millstream.kernels.graphs.program import DynamicStep
+from millstream.kernels.graphs.record.recorder import Recorder
+from millstream.kernels.graphs.replay import interpreter
 from millstream.kernels.launch import dynamic_call
+from millstream.kernels.loops import tiles
 from millstream.kernels.ops import keys, rules
 from millstream.kernels.ops.builders import Routed, Viewing
 from millstream.kernels.ops.protocols import functions, ufuncs
@@ -22,11 +29,14 @@ from millstream.memory.layout import layout_of
 from millstream.memory.outline import Outline
 from millstream.streams.copies import transfers
 from millstream.streams.engine.core import Node, Observer
+from millstream.streams.engine.work import Placement
 from millstream.streams.remote.jobs import Job
 from millstream.testing.takeovers import Patch, Takeover
 
 # Whether helpers could share a large launch, for the ops where that has changed.
 _WAS_SHARED = {"clip": True, "fmax": True, "fmin": True, "power": True, "full": False}
+# In a graph, these were never run on the spot unless they were so outside one.
+_WERE_NOT_COMPILED = "dot", "full", "full_like"
 _CONVERSIONS = np.asarray, np.asanyarray, np.ascontiguousarray
 
 
@@ -123,6 +133,38 @@ def _submit(now: Any, op: Viewing, *args: Any) -> Any:
     return now(ops.copy if op is ops.ascontiguousarray else op, *args)
 
 
+def _added(now: Any, recorder: Recorder, step: GraphStep, out: object) -> Any:
+    """A user's kernel was dropped, merged and put on a branch as a built-in one is."""
+    if isinstance(step, KernelStep | DynamicStep):
+        kernel = step.kernel
+        step.effects = bool(kernel.gates or kernel.per_worker or step.shares or not step.outs)
+    return now(recorder, step, out)
+
+
+def _threads(now: Any, chain: Sequence[KernelStep], program: Any) -> int:
+    """A chain needed as much work to be shared as a single op does."""
+    effort = sum(step.nbytes * step.binding.weight for step in chain)
+    return int(program.threads) if effort >= tiles.SHARED_BYTES else 1
+
+
+def _code(now: Any, code: interpreter.Code, name: str, steps: list[GraphStep], *args: Any) -> None:
+    now(code, name, steps, *args)
+    if code.placement is Placement.SPOT and any(
+        isinstance(step, KernelStep)
+        and step.label.name in _WERE_NOT_COMPILED
+        and step.binding.placement is not Placement.SPOT
+        for step in steps
+    ):
+        code.placement = Placement.BRIEF
+
+
+def _nanoseconds(now: Any, instruction: interpreter.Instruction) -> float:
+    """These two were compiled, and so had a guess at their time."""
+    step, guess = instruction[-1], float(now(instruction))
+    was_compiled = isinstance(step, KernelStep) and step.label.name in ("fmax", "fmin")
+    return step.binding.outputs[0].nbytes / 2 if was_compiled and guess == math.inf else guess
+
+
 old_ops: Takeover[bool] = Takeover(
     _then(Buffer, "op", _op),
     _then(Buffer, "__setitem__", _set_item),
@@ -130,6 +172,12 @@ old_ops: Takeover[bool] = Takeover(
     _then(dynamic_call.DynamicCall, "_foresee", _foresee),
     _then(binding, "_assemble", _assemble),
     _then(binding, "Binding", _binding),
+    _then(Recorder, "_added", _added),
+    _then(dead, "_could_fail", lambda now, step: False),
+    _then(branches, "_may_gain", lambda now, steps: True),
+    _then(fusion, "_threads", _threads),
+    _then(interpreter.Code, "__init__", _code),
+    _then(interpreter, "_nanoseconds", _nanoseconds),
     # An outer product had an op of its own.
     *(_then(each, "are_known", lambda now, *values: False) for each in (functions, ufuncs)),
     # No buffer was a scalar, and no copy followed its source.
