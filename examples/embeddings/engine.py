@@ -59,14 +59,15 @@ async def open_engine(settings):
     opening = ms.open_device(blas_threads=1, workers=settings.lanes + 3, on_error=_log)
     recording = ms.trace(last=TRACED_TASKS) if settings.timeline else contextlib.nullcontext()
     async with opening as device:
+        if settings.processes:
+            model = ModelInProcesses(device, settings.model, settings.lanes)
+        else:
+            model = Model(device, load(settings.model), settings.lanes)
+        await model.warm_up()
+        tokenizer = load_tokenizer(settings.model)
+        gc.freeze()  # Or each full collection would stall the loop to go through the imports.
         with recording as trace:
-            if settings.processes:
-                model = ModelInProcesses(device, settings.model, settings.lanes)
-            else:
-                model = Model(device, load(settings.model), settings.lanes)
-            await model.warm_up()
-            gc.freeze()  # Or each full collection would stall the loop to go through the imports.
-            yield Engine(device, model, load_tokenizer(settings.model), trace)
+            yield Engine(device, model, tokenizer, trace)
 
 
 def _log(error):

@@ -236,3 +236,15 @@ def test_the_empty_step_that_a_profiler_opens_as_it_stops_is_not_compared(tmp_pa
     steps = profiler_step(1, 0, 500), profiler_step(2, 500, 4)
     trace = profile(tmp_path, *steps, launched("gemm", 1, 2, 490))
     assert (len(steps_of(trace)), findings(trace)) == (2, {})
+
+
+def test_work_on_another_stream_that_the_next_step_waits_for_counts_towards_the_pace():
+    script, now = Script(), 0
+    compute, talk = script.stream("compute"), script.stream("talk")
+    for number, exchange in enumerate([10, 10, 60, 10]):
+        more = {"submitted": now, "span": script.span(f"step {number}", now, now + 1)}
+        script.task(compute, "work", now, now + 70, **more)
+        script.task(talk, "sum", now + 70, now + 70 + exchange, meeting=str(number), **more)
+        now += 70 + exchange
+    assert [step.pace_us for step in steps_of(script.trace)] == [80, 80, 130, 80]
+    assert "50.0 us more of exposed communication" in findings(script.trace)["slow_step"].text

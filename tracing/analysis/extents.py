@@ -14,6 +14,7 @@ from millstream.tracing.model.columns import (
     distinct,
     largest,
     lookup,
+    previous,
     smallest,
     total,
 )
@@ -56,7 +57,8 @@ def step_extents(timeline: Timeline, rows: Column, step: Column, series: Column)
     if is_paced.any():
         turn, main_done = _on_main_stream(timeline, rows[ran], step[ran])
         paced_from = np.where(is_paced, np.maximum(opened, turn), opened)
-        paced_until = np.where(is_paced, np.maximum(closed, main_done), end)
+        on_main = np.maximum(closed, main_done)
+        paced_until = np.where(is_paced, on_main + _tails(series, paced_from, on_main, end), end)
     first_work = smallest(count, step[ran], own.start[ran])
     start = np.minimum(np.where(is_foreign, paced_from, opened), first_work)
 
@@ -69,6 +71,19 @@ def step_extents(timeline: Timeline, rows: Column, step: Column, series: Column)
     return Extents(
         start, end, paced_from, paced_until.clip(paced_from, end), is_partial, is_foreign
     )
+
+
+def _tails(series: Column, began: Column, on_main: Column, end: Column) -> Column:
+    """How long each step's other streams went on after its main one, while the next step waited.
+
+    Nothing follows the last step, so that is given no more than the one before it.
+    """
+    earlier = previous(series, began)
+    follows = np.flatnonzero(earlier != NO_INDEX)
+    next_began = np.full(len(series), NEVER)
+    next_began[earlier[follows]] = began[follows]
+    tails = (np.minimum(end, next_began) - on_main).clip(0)
+    return np.where(next_began == NEVER, np.minimum(tails, lookup(tails, earlier, NEVER)), tails)
 
 
 def _any_of_step(timeline: Timeline, which: Mask) -> Mask:

@@ -163,7 +163,7 @@ class TaskRows:
             # A GPU's parts are timed as they are issued, which may be long before their task runs.
             part_start, part_end = (min(max(time, start), end) for time in times)
             label = self._label(part, record.site, _NO_DETAIL, part.note, Category.PART)
-            unknown = (Reason.UNKNOWN, NO_INDEX, step, span, NO_INDEX, NO_INDEX, *[NO_TIME] * 3)
+            unknown = (Reason.UNKNOWN, NO_INDEX, step, span, launcher, NO_INDEX, *[NO_TIME] * 3)
             self.rows.append((lane, label, SliceState.OK, *unknown, part_start, NO_TIME, part_end))
         return _Cause(end, row, lane, reason)
 
