@@ -12,9 +12,8 @@ from millstream.streams.context import DeviceContext
 from millstream.streams.core import BaseStream, entered
 from millstream.streams.engine.core import current_body, current_owner, running
 from millstream.streams.loop.current import current_bridge
-from millstream.streams.observers import current_span
 from millstream.tracing.record import records
-from millstream.tracing.record.spans import Span
+from millstream.tracing.record.spans import Span, current_span
 
 current_device: ContextVar[DeviceContext | None] = ContextVar("millstream device", default=None)
 """For kernels that have no buffer to tell them."""
@@ -83,10 +82,13 @@ def span(name: str) -> Iterator[None]:
         inner.mark_caller()
         watch_this_loop()
         for log in records.active:
-            log.spans.append(inner)
+            log.open_spans[inner] = None
     current_span.set(inner)
     yield
     inner.close()
+    for log in records.active:
+        log.spans.append(inner)
+        log.open_spans.pop(inner, None)
     current_span.set(outer)
 
 

@@ -3,15 +3,11 @@
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import final
 
 from millstream.memory.core import Strand
 from millstream.streams.engine.core import Node, Observer
 from millstream.streams.engine.engine import Engine
-from millstream.tracing.record.spans import Batch, Span
-
-current_span: ContextVar[Span | Batch | None]
 
 @final
 class Tracer(Observer):

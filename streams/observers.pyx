@@ -10,12 +10,13 @@ import bisect
 import operator
 import weakref
 from collections import deque
-from contextvars import ContextVar
 
-from millstream.streams.engine.work import Kind
+from millstream.streams.engine.work import Kind, State
 from millstream.tracing.record import records
+from millstream.tracing.record.spans import current_span
 
 cdef object POOL = Kind.POOL, HOLD = Kind.HOLD, FORK = Kind.FORK
+cdef tuple NEVER_RUN = (State.DROPPED, State.DISCARDED)
 
 include "checks/order.pxi"
 include "tracer.pxi"

@@ -1,8 +1,6 @@
 # The observer that hands a device's tasks to the traces that are recording.
 
-cdef object span_variable = ContextVar("millstream span", default=None)
-current_span = span_variable
-
+cdef object span_variable = current_span
 cdef list logs = records.active
 
 
@@ -36,7 +34,8 @@ cdef class TaskRecord:
 
     @property
     def started(self):
-        return None if self.node.started == NO_TIME else self.node.started
+        has_run = self.node.started != NO_TIME and self.node.state not in NEVER_RUN
+        return self.node.started if has_run else None
 
     @property
     def ended(self):

@@ -16,6 +16,7 @@ _CAUSES = {
     "batch": "waiting for a batch to fill",
     "loop_blocked": "a blocked loop",
     "awaits": "other awaits",
+    "unrecorded": "awaits, or tasks from before the trace begins",
     "communication": "exposed communication",
     "peers": "waiting for peers",
 }

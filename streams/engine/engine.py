@@ -34,6 +34,7 @@ from millstream.streams.engine.work import (
 from millstream.streams.loop.bridge import Bridge
 from millstream.tracing.record import records
 from millstream.tracing.record.records import Origin, Track
+from millstream.tracing.record.spans import current_span
 
 
 class Engine(Scheduler):
@@ -273,7 +274,7 @@ class Engine(Scheduler):
     def await_ends(self, began: int) -> None:
         if began != NOT_YET:
             for log in records.active:
-                log.awaits.append((self.origin, began, self.now()))
+                log.awaits.append((self.origin, began, self.now(), current_span.get()))
 
 
 def _forgo(node: Node, failure: Failure) -> None:

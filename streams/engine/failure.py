@@ -88,6 +88,8 @@ def record_crash(
     what: Literal["worker", "script"], rank: int | None, when: int, error: BaseException
 ) -> None:
     """Tell the traces of the exception that has ended a rank's worker, or the script."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
     for log in records.active:
         from millstream.tracing.record.stacks import stack_of_error
 

@@ -27,9 +27,9 @@ from millstream.streams.engine.core import current_body, current_owner, running
 from millstream.streams.engine.failure import Failure, summary
 from millstream.streams.flow.abandon import abandon, disown
 from millstream.streams.loop.bridge import Flag
-from millstream.streams.observers import current_span
 from millstream.streams.task import Task
 from millstream.tracing.record import records, spans
+from millstream.tracing.record.spans import current_span
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

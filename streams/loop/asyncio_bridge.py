@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import math
 import signal
 import sys
+import time
 import weakref
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from millstream.tracing.record.watch import Watch
 
 _NEVER = 1e9  # Seconds.
+_SLOW_TURN = 0.003
 _running_loop = asyncio._get_running_loop
 
 _bridges = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, "AsyncioBridge"]()
@@ -128,12 +131,17 @@ class AsyncioBridge(Bridge):
 
     def report_turns(self, watch: "Watch") -> None:
         """asyncio tells nobody of its turns, so a timer has to come round."""
-        self._loop.call_soon_threadsafe(self._beat, watch, context=contextvars.Context())
+        self._loop.call_soon_threadsafe(self._beat, watch, math.inf, context=contextvars.Context())
 
-    def _beat(self, watch: "Watch") -> None:
+    def _beat(self, watch: "Watch", due: float) -> None:
+        """While the loop's turns are slow, each is reported, or two could pass for one stall."""
         if watch.is_on:
             watch.turn()
-            self._loop.call_later(PULSE / 1e9, self._beat, watch)
+            now = time.perf_counter()
+            if now - due > _SLOW_TURN:
+                self._loop.call_soon(self._beat, watch, now)
+            else:
+                self._loop.call_later(PULSE / 1e9, self._beat, watch, now + PULSE / 1e9)
 
     def prompt(self, watch: "Watch") -> None:
         """A timer runs last in its turn, which would make two slow turns look like one stall."""

@@ -81,6 +81,7 @@ class Script:
         times = iter([opened, closed])
         span = Span(name, within, rank, lambda: _nanoseconds(next(times)))
         span.close()
+        span.outer = within if isinstance(within, Span) else None  # It was open at that time.
         self._log.spans.append(span)
         return span
 
@@ -110,7 +111,7 @@ class Script:
         self._log.stalls.append(records.Stall(thread or threading.get_ident(), since, until, looks))
 
     def awaited(self, track, since, until):
-        self._log.awaits.append((track.origin, _nanoseconds(since), _nanoseconds(until)))
+        self._log.awaits.append((track.origin, _nanoseconds(since), _nanoseconds(until), None))
 
     def memory(self, track, time, in_use, reserved):
         self._log.memory.append((track.origin, _nanoseconds(time), in_use, reserved))

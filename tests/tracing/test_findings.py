@@ -133,7 +133,8 @@ async def test_the_rank_that_raised_is_named_with_its_error_and_its_peers_are_no
     with ms.trace() as trace, pytest.raises(ValueError, match="bad shard"):
         await ms.run_ranks(worker, size=4)
     for each in trace, ms.load_trace(*trace.save(tmp_path / "{rank}.json")):
-        [failure] = [found for found in each.summary().findings if found.kind == "failure"]
+        failure, *others = each.summary().findings
+        assert "failure" not in [found.kind for found in others]
         assert re.fullmatch(
             r"Rank 2 failed at test_findings.py:\d+: ValueError: bad shard\.", failure.text
         )
@@ -144,6 +145,7 @@ async def test_the_rank_that_raised_is_named_with_its_error_and_its_peers_are_no
     ("statement", "text"),
     [
         ("1 / 0", "The script failed at script.py:3: ZeroDivisionError: division by zero."),
+        ("raise ExceptionGroup('all', [KeyError(1)])", "The script failed: KeyError: 1."),
         ("await ms.to_thread(int, 'x')", "int on .* failed: ValueError: invalid literal"),
     ],
 )
@@ -167,3 +169,15 @@ def test_a_rank_that_came_after_another_gave_up_is_not_said_never_to_have_come()
     assert findings(script.trace)["hang"].text == (
         "sum on ranks 0, 1 and 3 waited 10.0 us for rank 2, which never came."
     )
+
+
+def test_a_stall_that_made_a_straggler_comes_before_it_and_names_its_rank():
+    script = Script()
+    spans = [script.span("step", 0, 100_000, rank=rank) for rank in (0, 1)]
+    for rank, start in enumerate([90_000, 0]):
+        more = {"joined": 90_000, "meeting": "m", "span": spans[rank]}
+        script.task(script.stream("s", rank), "sum", start, 100_000, **more)
+    script.stall(0, 90_000, span=spans[1])
+    first, second = script.trace.summary().findings
+    assert (first.kind, first.rank, second.kind) == ("loop_blocked", 1, "straggler")
+    assert "by step of rank 1" in first.text

@@ -165,6 +165,14 @@ def test_a_stall_comes_first_with_its_length_and_line_and_is_summed_by_line():
     assert (by_parse.stack, by_parse.longest, slow.stall) == ([line], blocked.stall, blocked.stall)
 
 
+def test_names_that_differ_in_their_last_word_are_compared_beside_other_series():
+    script = Script()
+    for name, length in ("ann", 10), ("bob", 10), ("eve", 400):
+        script.span(f"GET /users/{name}", 0, length)
+        script.span("GET /health", 0, 5)
+    assert findings(script.trace)["slow_step"].text.startswith("GET /users/eve stands out")
+
+
 @pytest.mark.parametrize(
     "name", ["GET /users/{}", "job {:032x}", "{:08x}-e29b-41d4-a716-446655440000 embed"]
 )
@@ -195,13 +203,16 @@ def test_inner_spans_keep_their_times_as_steps(tmp_path):
         assert [(step.start_us, step.duration_us) for step in steps] == [(100, 50), (500, 50)]
 
 
-def test_a_ring_leaves_out_every_request_that_has_lost_a_task():
-    script = Script(last=5)
+def test_a_ring_keeps_a_slow_request_whose_tasks_it_has_lost_and_does_not_guess_at_them():
+    script = Script(last=3)
     queue = script.stream("pool", concurrent=True)
-    spans = [script.span(f"request {n}", 10 * n, 10 * n + 35) for n in range(4)]
-    for start, number in sorted((10 * n + late, n) for n in range(4) for late in (1, 25)):
-        script.task(queue, "work", start, start + 5, submitted=start, span=spans[number])
-    assert [(step.name, step.tasks) for step in steps_of(script.trace)] == [("request 3", 2)]
+    script.task(queue, "slow", 0, 900, span=script.span("request 9", 0, 900))
+    for number, start in enumerate([100, 300, 500, 700]):
+        span = script.span(f"request {number}", start, start + 10)
+        script.task(queue, "work", start, start + 10, submitted=start, span=span)
+    assert causes(script.trace)["request 9"] == {"unrecorded": 600}
+    finding = findings(script.trace)["slow_step"]
+    assert finding.text.startswith("request 9 stands out: it took at least 600.0 us")
 
 
 def test_a_ring_of_spans_without_tasks_covers_the_time_of_those_that_it_keeps():
@@ -209,7 +220,7 @@ def test_a_ring_of_spans_without_tasks_covers_the_time_of_those_that_it_keeps():
     for number in range(10):
         script.span(f"request {number}", 10 * number, 10 * number + 5)
     summary = script.trace.summary()
-    assert (summary.duration_us, summary.ranks[0].series[0].count) == (35, 4)
+    assert (summary.duration_us, summary.ranks[0].series[0].count) == (30, 3)
     assert any("dropped" in note for note in summary.notes)
 
 
@@ -259,3 +270,107 @@ def test_a_prediction_moves_requests_with_their_batches(simulated):
     predicted = causes(simulated.what_if({"double": 2}))
     assert predicted["request 0"] == {"batch": 1e6, "work": 20e6}
     assert predicted["request 2"] == {"batch": 5e6, "queue": 14e6, "work": 20e6}
+
+
+def simulation(program, **seconds):
+    def cost(task):
+        return seconds.get(task.name, 0)
+
+    async def with_device():
+        async with ms.open_device() as device:
+            await program(device)
+
+    return ms.testing.simulate(with_device, cost=cost, loop="asyncio").trace
+
+
+async def arriving(device):
+    """Requests come at fixed times, and each also awaits something else."""
+    parsing, batcher = device.queue(concurrency=2), device.stream().batched(list, max_size=1)
+
+    async def request(number):
+        await asyncio.sleep(2 * number)
+        with ms.span(f"request {number}"):
+            if number != 3:
+                await parsing.run(parse)
+                await batcher(number)
+            await asyncio.sleep(3)
+
+    await asyncio.gather(*map(request, range(6)))
+
+
+async def in_turn(device):
+    """Each of two clients sends its next request once it has an answer."""
+    parsing = device.queue(concurrency=2)
+
+    async def client(pause):
+        for _ in range(3):
+            with ms.span("request"):
+                await parsing.run(parse)
+                await asyncio.sleep(pause)
+
+    await asyncio.gather(client(1.5), client(2.25))
+
+
+@pytest.mark.parametrize("program", [arriving, in_turn])
+@pytest.mark.parametrize("factor", [0.25, 1, 1.25])
+def test_a_prediction_moves_each_request_by_its_own_awaits(program, factor):
+    def extents(trace):
+        return sorted((step.start_us, step.duration_us) for step in steps_of(trace))
+
+    predicted = simulation(program, parse=3, list=1).what_if({"parse": factor})
+    assert extents(predicted) == extents(simulation(program, parse=3 * factor, list=1))
+
+
+def test_a_prediction_keeps_the_length_of_a_stall():
+    [stall] = service().what_if({"embed": 0.01}).summary().ranks[0].stalls
+    assert stall.total_us == 60_000
+
+
+def test_a_span_that_opens_after_the_one_around_it_has_closed_is_a_request_of_its_own():
+    async def program(device):
+        async def job(number):
+            with ms.span(f"job {number}"):
+                await asyncio.sleep(1)
+                following = asyncio.create_task(job(number + 1)) if number < 3 else None
+            await (following or asyncio.sleep(0))
+
+        await job(0)
+
+    steps = steps_of(simulation(program))
+    assert [(step.name, step.duration_us) for step in steps] == [
+        (f"job {n}", 1e6) for n in range(4)
+    ]
+
+
+def test_a_request_that_gives_up_in_a_streams_line_ends_then():
+    async def program(device):
+        (stream := device.stream()).submit(parse)
+        with ms.span("request"), pytest.raises(TimeoutError):
+            await asyncio.wait_for(stream.run(render), 1)
+        await device.synchronize()
+
+    assert causes(simulation(program, parse=10)) == {"request": {"queue": 1e6}}
+
+
+def test_an_async_task_that_waits_for_a_batch_to_fill_is_not_working():
+    async def program(device):
+        batcher = device.stream().batched(list, max_size=2, max_wait=5)
+
+        async def handle():
+            await batcher(1)
+
+        with ms.span("request"):
+            await device.queue(concurrency=1).run(handle)
+
+    assert causes(simulation(program, list=1)) == {"request": {"batch": 5e6, "work": 1e6}}
+
+
+def test_requests_that_each_leave_a_little_work_behind_are_no_training_loop():
+    async def program(device):
+        log = device.stream()
+        for number in range(5):
+            with ms.span(f"request {number}"):
+                await asyncio.sleep(10)
+                log.submit(parse)
+
+    assert [step.pace_us for step in steps_of(simulation(program, parse=1))] == [11e6] * 5

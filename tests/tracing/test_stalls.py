@@ -13,8 +13,10 @@ import trio
 import trio.testing
 
 import millstream as ms
+from millstream.streams.loop import asyncio_bridge
 from millstream.streams.loop.current import current_bridge
 from millstream.tracing.record import records, watch
+from millstream.tracing.record.stacks import before_handover
 from support import LOOPS, Blocker, checkpoint, eventually, on_each_loop
 from support.control import PATIENCE
 from support.traces import by_name, findings, steps_of
@@ -62,6 +64,19 @@ async def test_a_stall_has_its_line_its_stack_and_the_request_that_caused_it():
     finding = trace.summary().findings[0]
     assert (finding.kind, finding.step, finding.stall) == ("loop_blocked", step.id, stall.longest)
     assert f"by request 1, at {stall.source}" in finding.text
+
+
+@on_each_loop
+async def test_a_span_that_a_helper_opens_is_found_too():
+    @contextlib.asynccontextmanager
+    async def middleware():
+        with ms.span("request"):
+            yield
+
+    with ms.trace() as trace:
+        async with middleware():
+            block()
+    assert " by request, at " in findings(trace)["loop_blocked"].text
 
 
 @pytest.mark.parametrize("loop", LOOPS)
@@ -128,6 +143,28 @@ async def test_a_call_that_keeps_the_gil_is_blamed_as_it_returns():
     assert "hold_gil(LONG // 1000)" in lines(trace)
 
 
+def test_a_frame_that_has_only_just_begun_is_not_the_one_that_kept_the_gil():
+    blamed = {}
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_name in ("called", "resumed"):
+            blamed[frame.f_code.co_name] = before_handover(frame)
+
+    def called():
+        pass
+
+    async def resumed():
+        pass
+
+    sys.setprofile(note)
+    called()
+    with contextlib.suppress(StopIteration):
+        resumed().send(None)
+    sys.setprofile(None)
+    assert blamed == {"called": sys._getframe(), "resumed": None}
+    assert before_handover(sys._getframe()) is sys._getframe()
+
+
 class Clocks:
     """Stands in for the clocks of a watch, which then needs no thread. Times are milliseconds."""
 
@@ -138,6 +175,7 @@ class Clocks:
         monkeypatch.setattr(
             watch, "process_time_ns", lambda: (self.by_loop + self.by_others) * 10**6
         )
+        monkeypatch.setattr(watch, "_HAS_GIL", True)
         self.watch = watch.Watch(None, threading.get_ident())
 
     def stall(self):
@@ -180,6 +218,27 @@ def test_a_prompt_is_answered_before_the_next_turns_own_work():
 
     asyncio.run(main())
     assert order == ["turn", "next slow step"]
+
+
+def test_each_of_asyncios_turns_is_reported_while_they_are_slow(monkeypatch):
+    turns = []
+
+    class Watch:
+        is_on = True
+
+        def turn(self):
+            turns.append(None)
+
+    async def main():
+        current_bridge().report_turns(Watch())
+        await eventually(lambda: len(turns) > 1)
+        before = len(turns)
+        for _ in range(5):
+            await asyncio.sleep(0)
+        return len(turns) - before
+
+    monkeypatch.setattr(asyncio_bridge, "_SLOW_TURN", -1)
+    assert asyncio.run(main()) == 5
 
 
 def test_a_loop_that_is_not_running_is_not_blocked():

@@ -172,7 +172,7 @@ def run_ahead(*lengths, names=None):
 def test_the_step_that_stands_out_is_named_with_the_cause():
     trace = run_ahead(100, 100, 300, 100, 100)
     finding = findings(trace)["slow_step"]
-    assert finding.text.startswith("step 2 stands out: it took 300.0 us, 3.0 times the median")
+    assert finding.text.startswith("step 2 stands out: it had a pace of 300.0 us, 3.0 times the")
     assert finding.text.endswith("200.0 us more of compute, above all in work on compute.")
     assert finding.step == steps_of(trace)[2].id
     assert "step 2  *" in str(trace.summary())
@@ -248,3 +248,14 @@ def test_work_on_another_stream_that_the_next_step_waits_for_counts_towards_the_
         now += 70 + exchange
     assert [step.pace_us for step in steps_of(script.trace)] == [80, 80, 130, 80]
     assert "50.0 us more of exposed communication" in findings(script.trace)["slow_step"].text
+
+
+def test_a_slow_load_that_prefetching_hides_does_not_change_the_pace():
+    script, loaded = Script(), 0
+    loader, trainer = script.stream("loader"), script.stream("trainer")
+    for number, length in enumerate([1, 1, 1, 20, 1]):
+        more = {"submitted": 0, "span": f"step {number}"}
+        load = script.task(loader, "load", loaded, loaded := loaded + length, **more)
+        start = 1 + 10 * number
+        script.task(trainer, "train", start, start + 10, after=[(load, "data")], **more)
+    assert [step.pace_us for step in steps_of(script.trace)] == [11, 10, 10, 10, 10]

@@ -9,6 +9,7 @@ import re
 import attrs
 import numpy as np
 
+from millstream.tracing.analysis.hosts import task_hosts
 from millstream.tracing.model.columns import (
     NO_INDEX,
     NO_TIME,
@@ -32,8 +33,9 @@ _WAKE_UP_SHARE = 5  # After a long wait it may take longer: up to this share of 
 
 @attrs.frozen(eq=False)
 class Awaits(Table):
-    """From `since` the host had nothing to do but wait for `task`, and by `until` it went on."""
+    """From `since` the `host` had nothing to do but wait for `task`, and by `until` it went on."""
 
+    host: Column = attrs.field(metadata=holding(np.int64))
     task: Column = attrs.field(metadata=holding(np.int64))
     since: Column = attrs.field(metadata=holding(np.int64))
     until: Column = attrs.field(metadata=holding(np.int64))
@@ -46,9 +48,11 @@ def all_awaits(timeline: Timeline) -> Awaits:
 
 def blocking_calls(timeline: Timeline) -> Awaits:
     """The calls that synchronize, and the copies to the host that return only when done."""
-    tasks, rank, category = timeline.tasks, timeline.task_ranks(), timeline.categories()
+    tasks, category = timeline.tasks, timeline.categories()
     blocks = timeline.named(_BLOCKS.match, category == Category.HOST)
-    launched = np.flatnonzero((tasks.submitted != NO_TIME) & (category != Category.ITEM))
+    launched = np.flatnonzero(
+        (tasks.submitted != NO_TIME) & (timeline.work() | (tasks.batch != NO_INDEX))
+    )
     copies = launched[timeline.named(_TO_HOST.search, category == Category.COPY)[launched]]
     copies = copies[tasks.end[copies] <= lookup(tasks.end, tasks.launcher[copies], NO_TIME)]
     blocks[tasks.launcher[copies]] = True
@@ -56,13 +60,15 @@ def blocking_calls(timeline: Timeline) -> Awaits:
     if not len(calls):
         return Awaits.of(0)
 
-    until = tasks.end[calls]
-    task = Chronology(launched, rank[launched], tasks.end[launched]).latest(rank[calls], until)
+    host, until = task_hosts(timeline), tasks.end[calls]
+    task = Chronology(launched, host[launched], tasks.end[launched]).latest(host[calls], until)
     # While other threads or coroutines go on submitting, the host is not standing still.
-    submits = Chronology(launched, rank[launched], tasks.submitted[launched])
-    last_submit = lookup(tasks.submitted, submits.latest(rank[calls], until - 1), NO_TIME)
+    submits = Chronology(launched, host[launched], tasks.submitted[launched])
+    last_submit = lookup(tasks.submitted, submits.latest(host[calls], until - 1), NO_TIME)
     since = np.maximum(tasks.start[calls], last_submit)
-    return Awaits.of(len(calls), task=task, since=since, until=until)[task != NO_INDEX]
+    awaits = Awaits.of(len(calls), host=host[calls], task=task, since=since, until=until)
+    awaits = awaits[task != NO_INDEX]
+    return attrs.evolve(awaits, task=timeline.batch_or_task(awaits.task))
 
 
 def _full_queues(timeline: Timeline) -> Awaits:
@@ -81,7 +87,8 @@ def _full_queues(timeline: Timeline) -> Awaits:
     # A graph's kernels share one call.
     slow = slow[np.unique(tasks.launcher[rows[slow]], return_index=True)[1]]
     task = Chronology(rows, lane, tasks.end[rows]).latest(lane[slow], returned[slow])
-    awaits = Awaits.of(len(slow), task=task, since=called[slow] + usual, until=returned[slow])
+    rank, since = timeline.task_ranks()[rows[slow]], called[slow] + usual
+    awaits = Awaits.of(len(slow), host=rank, task=task, since=since, until=returned[slow])
     return awaits[lookup(tasks.end, task, NO_TIME) > awaits.since]
 
 
@@ -94,7 +101,7 @@ def _host_work(timeline: Timeline) -> Awaits:
     last_op = Chronology(ops, rank[ops], tasks.start[ops]).latest(rank[rows], tasks.end[rows])
     is_op, until = category[rows] == Category.FUNCTION, tasks.end[rows]
     since = np.maximum(tasks.start[rows], np.where(is_op, NO_TIME, lookup(tasks.end, last_op, 0)))
-    return Awaits.of(len(rows), task=rows, since=since, until=until)[since < until]
+    return Awaits.of(len(rows), host=rank[rows], task=rows, since=since, until=until)[since < until]
 
 
 def _guessed(timeline: Timeline) -> Awaits:
@@ -102,7 +109,7 @@ def _guessed(timeline: Timeline) -> Awaits:
 
     It is taken to have if that left the rank with nothing to do, or if it submitted right after.
     """
-    tasks, rank = timeline.tasks, timeline.task_ranks()
+    tasks, rank = timeline.tasks, task_hosts(timeline)
     rows = np.flatnonzero(timeline.stream_tasks() & ~timeline.is_foreign())
     rows = rows[tasks.submitted[rows] != NO_TIME]
     rows = rows[np.lexsort((tasks.submitted[rows], rank[rows]))]
@@ -115,5 +122,5 @@ def _guessed(timeline: Timeline) -> Awaits:
     end = np.maximum(lookup(tasks.end, task, NO_TIME), since)
     blocked, waking = end - since, until - end
     promptly = waking <= np.maximum(blocked // _WAKE_UP_SHARE, np.minimum(blocked, _WAKE_UP))
-    awaits = Awaits.of(len(rows), task=task, since=since, until=until)
+    awaits = Awaits.of(len(rows), host=rank, task=task, since=since, until=until)
     return awaits[(blocked > 0) & (drained | promptly)]

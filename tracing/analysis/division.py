@@ -2,7 +2,7 @@
 
 Where several things hold at once, the one that decided the step's length counts. That is its work
 on a worker, then a wait behind others' work, then a blocked loop. Whatever needs the loop in order
-to get on, such as an async function or a batch's timer, comes only after those.
+to get on, which is a batch's timer or an async function, comes only after those.
 """
 
 from typing import NamedTuple
@@ -74,11 +74,11 @@ def divide(
     idle[Reason.LOOP_BLOCKED] = cover(
         stalled, timeline.tasks.start[stalls], timeline.tasks.end[stalls]
     )
+    filling = own.reason == Reason.BATCH
+    idle[Reason.BATCH] = cover(step[filling], head[filling], ready[filling])
     on_the_loop = cover(step[on_loop], own.start[on_loop], own.end[on_loop])
     busy += on_the_loop
     cover_waits(own.start)
-    filling = own.reason == Reason.BATCH
-    idle[Reason.BATCH] = cover(step[filling], head[filling], ready[filling])
     idle[Reason.HOST] = end - start - busy - np.sum(list(idle.values()), axis=0)
 
     rows, step = rows[~on_loop], step[~on_loop]
@@ -107,18 +107,12 @@ def stalls_of_steps(timeline: Timeline, start: Column, end: Column) -> tuple[Col
     return steps[index], stalls[place]
 
 
-def its_task(timeline: Timeline, rows: Column) -> Column:
-    """The same rows, with each item's batch in its place, if it has one."""
-    batch = timeline.tasks.batch[rows]
-    return np.where(batch == NO_INDEX, rows, batch)
-
-
 def _lane_busy_until(timeline: Timeline, rows: Column, is_async: Mask) -> Column:
     """For each of these, when its stream or queue last ended something on a worker before it."""
     tasks = timeline.tasks
     ran = np.flatnonzero(timeline.stream_tasks() & ~is_async & ~tasks.never_started())
     ends = Chronology(ran, tasks.lane[ran], tasks.end[ran])
-    last = ends.latest(tasks.lane[its_task(timeline, rows)], tasks.start[rows])
+    last = ends.latest(tasks.lane[timeline.batch_or_task(rows)], tasks.start[rows])
     return lookup(tasks.end, last, NO_TIME)
 
 
@@ -132,7 +126,7 @@ def _overlap(
     """Each step's compute, its communication, and how much of that no compute hid."""
     count, category = len(timeline.steps), timeline.categories()[rows]
     start, end = timeline.tasks.start[rows].clip(*bounds), timeline.tasks.end[rows].clip(*bounds)
-    device = timeline.task_devices()[its_task(timeline, rows)]
+    device = timeline.task_devices()[timeline.batch_or_task(rows)]
     examples, share = distinct(step, device)  # One step's work on one device.
     owner = step[examples]
 

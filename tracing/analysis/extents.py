@@ -32,6 +32,7 @@ class Extents(NamedTuple):
     paced_until: Column
     is_partial: Mask  # It is not over, or the window cuts it.
     is_foreign: Mask
+    began_unrecorded: Mask  # It may have tasks that the trace lacks.
 
 
 def step_extents(timeline: Timeline, rows: Column, step: Column, series: Column) -> Extents:
@@ -40,7 +41,8 @@ def step_extents(timeline: Timeline, rows: Column, step: Column, series: Column)
     is_foreign = _any_of_step(timeline, timeline.is_foreign())
     launched = np.where(own.submitted == NO_TIME, own.start, own.submitted)
     opened, closed = np.array([each[2:] for each in timeline.steps], np.int64).T
-    opened = np.where(opened == NO_TIME, smallest(count, step, launched), opened)
+    first_launch = smallest(count, step, launched)
+    opened = np.where(opened == NO_TIME, first_launch, opened)
 
     # A task that was dropped is drawn where its turn came, but nobody waited for that.
     ran = ~own.never_started() | own.unfinished()
@@ -52,10 +54,12 @@ def step_extents(timeline: Timeline, rows: Column, step: Column, series: Column)
     closed[is_open] = timeline.end
     end = np.maximum(closed, done)
 
-    is_paced = is_foreign | runs_ahead(series, opened, closed, done)
     paced_from, paced_until = opened, end
-    if is_paced.any():
-        turn, main_done = _on_main_stream(timeline, rows[ran], step[ran])
+    if (is_paced := is_foreign | runs_ahead(series, opened, closed, closed < done)).any():
+        turn, main_done = _on_main_stream(timeline, rows[ran], step[ran], series)
+        is_paced = is_foreign | runs_ahead(
+            series, opened, closed, (closed < done) & (first_launch < turn)
+        )
         paced_from = np.where(is_paced, np.maximum(opened, turn), opened)
         on_main = np.maximum(closed, main_done)
         paced_until = np.where(is_paced, on_main + _tails(series, paced_from, on_main, end), end)
@@ -63,14 +67,16 @@ def step_extents(timeline: Timeline, rows: Column, step: Column, series: Column)
     start = np.minimum(np.where(is_foreign, paced_from, opened), first_work)
 
     window = timeline.start, timeline.end
-    is_partial = is_open | (np.bincount(step, own.unfinished(), count) > 0)
+    spans = tasks[is_span & (tasks.step != NO_INDEX)]  # Their slices begin with the recording.
+    first_seen = smallest(count, spans.step, spans.start)
+    began_unrecorded = (opened < first_seen) & (first_seen != NEVER)
+    is_partial = is_open | began_unrecorded | (np.bincount(step, own.unfinished(), count) > 0)
     is_partial |= (paced_from < timeline.start) | (paced_until > timeline.end)
     end = end.clip(*window)
     start = start.clip(timeline.start, end)
     paced_from = paced_from.clip(start, end)
-    return Extents(
-        start, end, paced_from, paced_until.clip(paced_from, end), is_partial, is_foreign
-    )
+    paced_until = paced_until.clip(paced_from, end)
+    return Extents(start, end, paced_from, paced_until, is_partial, is_foreign, began_unrecorded)
 
 
 def _tails(series: Column, began: Column, on_main: Column, end: Column) -> Column:
@@ -82,7 +88,7 @@ def _tails(series: Column, began: Column, on_main: Column, end: Column) -> Colum
     follows = np.flatnonzero(earlier != NO_INDEX)
     next_began = np.full(len(series), NEVER)
     next_began[earlier[follows]] = began[follows]
-    tails = (np.minimum(end, next_began) - on_main).clip(0)
+    tails: Column = (np.minimum(end, next_began) - on_main).clip(0)
     return np.where(next_began == NEVER, np.minimum(tails, lookup(tails, earlier, NEVER)), tails)
 
 
@@ -93,11 +99,20 @@ def _any_of_step(timeline: Timeline, which: Mask) -> Mask:
     return found
 
 
-def _on_main_stream(timeline: Timeline, rows: Column, step: Column) -> tuple[Column, Column]:
-    """When the stream on which each step works most got to the step, and when it was done."""
+def _on_main_stream(
+    timeline: Timeline, rows: Column, step: Column, series: Column
+) -> tuple[Column, Column]:
+    """When each step's main stream got to the step, and when it was done.
+
+    Of the streams that a step uses, that is the one on which its whole series works most.
+    """
     tasks, count, own = timeline.tasks, len(timeline.steps), timeline.tasks[rows]
     examples, share = distinct(step, own.lane)  # A share is one step's work on one lane.
-    work, owner = total(len(examples), share, own.end - own.work_start()), step[examples]
+    kinds, kind = distinct(series[step], own.lane)
+    work, owner = (
+        total(len(kinds), kind, own.end - own.work_start())[kind[examples]],
+        step[examples],
+    )
     in_main_share = (work == largest(count, owner, work)[owner])[share]
     is_first = own.start == smallest(len(examples), share, own.start)[share]
     all_work = np.flatnonzero(timeline.stream_tasks())

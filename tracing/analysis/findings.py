@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from millstream.tracing.analysis.delays import Delays
-from millstream.tracing.analysis.division import its_task
 from millstream.tracing.analysis.results import Finding, RankSummary
 from millstream.tracing.analysis.slow_steps import slowest_step
 from millstream.tracing.analysis.stalls import longest_stall
@@ -25,12 +24,14 @@ def findings(
     timeline: Timeline, ranks: Sequence[RankSummary], delays: Delays | None
 ) -> list[Finding]:
     """The gravest first."""
+    hangs = list(_missing_peers(timeline)) or list(_stuck(timeline))
+    crashes, failures = _failures(timeline)
     return [
         *_prediction(timeline),
-        *(list(_missing_peers(timeline)) or _stuck(timeline)),
-        *_failures(timeline),
-        *_straggler(delays),
-        *_lost_time(timeline, ranks),
+        *crashes,  # The other ranks' waits for this one are only its effect.
+        *hangs,
+        *failures,
+        *_lost_time(timeline, ranks, delays),
         *_slow_launch(timeline),
         *_failed_items(timeline),
     ]
@@ -114,10 +115,11 @@ def _stuck(timeline: Timeline) -> Iterator[Finding]:
     yield Finding(kind="hang", text=f"{text}.", rank=rank, task=row)
 
 
-def _failures(timeline: Timeline) -> Iterator[Finding]:
+def _failures(timeline: Timeline) -> tuple[list[Finding], Iterator[Finding]]:
     """The exception that ended a rank or the script, and the first task to fail before that."""
     tasks = timeline.tasks
     failed = np.flatnonzero(timeline.stream_tasks() & (tasks.state == SliceState.FAILED))
+    found = []
     if len(crashes := timeline.rows_of(Category.CRASH)):
         # Every rank's script ends with the error of the first worker to fail.
         row = min(
@@ -127,8 +129,8 @@ def _failures(timeline: Timeline) -> Iterator[Finding]:
         if not (
             len(failed) and _error(timeline, row) == _error(timeline, _first(timeline, failed))
         ):
-            yield _crash(timeline, row)
-    yield from _first_failure(timeline, failed, "{} failed")
+            found.append(_crash(timeline, row))
+    return found, _first_failure(timeline, failed, "{} failed")
 
 
 def _failed_items(timeline: Timeline) -> Iterator[Finding]:
@@ -143,7 +145,7 @@ def _first_failure(timeline: Timeline, failed: Column, sentence: str) -> Iterato
     if not len(failed):
         return
     row = _first(timeline, failed)
-    task = its_task(timeline, np.array([row])).item()
+    task = timeline.batch_or_task(np.array([row])).item()
     what, rank = _about(timeline, task)
     text = sentence.format(what)
     if len(failed) > 1:
@@ -174,18 +176,20 @@ def _error(timeline: Timeline, row: int) -> str:
     return shortened(first_line, 160).rstrip(".:")
 
 
-def _straggler(delays: Delays | None) -> Iterator[Finding]:
+def _lost_time(
+    timeline: Timeline, ranks: Sequence[RankSummary], delays: Delays | None
+) -> list[Finding]:
+    """The straggler and the slowest step. A stall goes before one that it may half explain."""
+    found = list(slowest_step(timeline, ranks))
     if delays is not None and (rank := delays.straggler) is not None:
-        waited = duration(delays.by_rank[rank] / 1000)
-        text = f"Rank {rank} kept the others waiting longest: {waited} in all."
-        yield Finding(kind="straggler", text=text, rank=rank, task=delays.worst)
-
-
-def _lost_time(timeline: Timeline, ranks: Sequence[RankSummary]) -> list[Finding]:
-    """The longest stall comes before the slowest step, unless it is small beside that."""
-    stalls = [(finding, 2 * length) for finding, length in longest_stall(timeline)]
-    both = [*stalls, *slowest_step(timeline, ranks)]
-    return [finding for finding, _ in sorted(both, key=lambda each: -each[1])]
+        waited = delays.by_rank[rank] / 1000
+        text = f"Rank {rank} kept the others waiting longest: {duration(waited)} in all."
+        straggler = Finding(kind="straggler", text=text, rank=rank, task=delays.worst)
+        found.insert(0, (straggler, waited / max(len(ranks) - 1, 1)))
+    for stall, length in longest_stall(timeline):
+        lesser = (place for place, (_, lost) in enumerate(found) if lost <= 2 * length)
+        found.insert(next(lesser, len(found)), (stall, length))
+    return [finding for finding, _ in found]
 
 
 def _slow_launch(timeline: Timeline) -> Iterator[Finding]:

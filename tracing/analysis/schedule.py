@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from millstream.tracing.analysis.awaits import all_awaits
+from millstream.tracing.analysis.hosts import task_hosts
 from millstream.tracing.model.columns import (
     NEVER,
     NO_INDEX,
@@ -34,17 +35,17 @@ _HANDOVER = 10  # A freed worker starts on a task in under this share of the tim
 class HostClock(NamedTuple):
     """How much later than recorded the hosts are, which changes with each task that they await."""
 
-    resumes: Chronology  # Its items index these columns, which are in order of rank and time.
-    rank: Column
+    resumes: Chronology  # Its items index these columns, which are in order of host and time.
+    host: Column
     recorded: Column
     predicted: Column
 
-    def moved(self, rank: Column, time: Column) -> Column:
-        last = self.resumes.latest(rank, time)
+    def moved(self, host: Column, time: Column) -> Column:
+        last = self.resumes.latest(host, time)
         shift = lookup(self.predicted - self.recorded, last, 0)
         # What other threads did during a wait is squeezed into as much of it as is left.
-        following = np.where(last == NO_INDEX, np.searchsorted(self.rank, rank), last + 1)
-        is_own = lookup(self.rank, following) == rank
+        following = np.where(last == NO_INDEX, np.searchsorted(self.host, host), last + 1)
+        is_own = lookup(self.host, following) == host
         limit = np.where(is_own, lookup(self.predicted, following), NEVER)
         return np.where(time == NO_TIME, NO_TIME, np.minimum(time + shift, limit))
 
@@ -55,7 +56,7 @@ class NewTimes(NamedTuple):
     start: Column
     work_start: Column
     end: Column
-    host: HostClock
+    clock: HostClock
 
 
 @attrs.frozen(eq=False)
@@ -70,11 +71,11 @@ class _Edges(Table):
 
 def reschedule(timeline: Timeline, rows: Column, lengths: Column) -> NewTimes:
     """`rows` are all the work, and `lengths` how long each now works."""
-    own, rank = timeline.tasks[rows], timeline.task_ranks()[rows]
+    own, host = timeline.tasks[rows], task_hosts(timeline)
     place = np.full(len(timeline.tasks) + 1, NO_INDEX)  # The last is that of NO_INDEX.
     place[rows] = every = np.arange(len(rows))
     awaits = all_awaits(timeline)
-    awaits = awaits[np.lexsort((awaits.until, rank[place[awaits.task]]))]
+    awaits = awaits[np.lexsort((awaits.until, awaits.host))]
     awaited = place[awaits.task]
     parts, meeting, gathered = _meetings(own)
 
@@ -102,18 +103,22 @@ def reschedule(timeline: Timeline, rows: Column, lengths: Column) -> NewTimes:
         source = lookup(resume, source, beginning)
         return _Edges(source, time - recorded[source], target, time)
 
-    resumes = Chronology(np.arange(len(awaits)), rank[awaited], awaits.until)
+    resumes = Chronology(np.arange(len(awaits)), awaits.host, awaits.until)
     flows = timeline.flows[timeline.flows.reason != Reason.PEERS]
     flows = flows[place[flows.target] != NO_INDEX]
-    launched = np.flatnonzero(own.submitted != NO_TIME)
+    # A batch is submitted for its items, whenever their hosts get that far.
+    launched = np.flatnonzero((own.submitted != NO_TIME) & ~np.isin(rows, timeline.tasks.batch))
     issued = np.maximum(own.issued(), own.submitted)[launched]
+    is_item = place[timeline.tasks.batch] != NO_INDEX
+    items = timeline.tasks[is_item]
     edges = [
+        after_host(resumes.latest(host[is_item], items.submitted), items.ready, place[items.batch]),
         after_end(place[stream_predecessors(timeline, rows)], every),
         after_end(place[flows.source], place[flows.target]),
         after_end(_made_room(timeline, rows, own), every),
         after_end(awaited, resume),
-        after_host(resumes.latest(rank[launched], issued), issued, launched),
-        after_host(previous(rank[awaited], awaits.until), awaits.since, resume),
+        after_host(resumes.latest(host[rows[launched]], issued), issued, launched),
+        after_host(previous(awaits.host, awaits.until), awaits.since, resume),
         _Edges(parts, np.zeros_like(parts), first_meeting + meeting, own.start[parts]),
     ]
 
@@ -122,8 +127,8 @@ def reschedule(timeline: Timeline, rows: Column, lengths: Column) -> NewTimes:
     turn = np.r_[2 * every, 2 * last_part + 1, 2 * awaited + 1, NO_INDEX]
     order = np.lexsort((turn, np.r_[recorded[:-1], NO_TIME]))
     time = _earliest(recorded, order, _Edges.joined_from(edges))
-    host = HostClock(resumes, rank[awaited], awaits.until, time[resume])
-    return NewTimes(time[: len(rows)], time[anchor] + lead, time[anchor] + tail, host)
+    clock = HostClock(resumes, awaits.host, awaits.until, time[resume])
+    return NewTimes(time[: len(rows)], time[anchor] + lead, time[anchor] + tail, clock)
 
 
 def _meetings(own: Tasks) -> tuple[Column, Column, Column]:
@@ -148,7 +153,7 @@ def _made_room(timeline: Timeline, rows: Column, own: Tasks) -> Column:
         end, ready = lookup(own.end, other, NO_TIME), own.ready[late]
         freed = (end - ready) // _HANDOVER > own.start[late] - end
         # Flows don't show what a task of a queue needs from another of the same queue.
-        freed |= in_queue[late] & (end == ready)
+        freed |= in_queue[late] & (end == ready) & (own.lane[other] == own.lane[late])
         found[late[freed]] = other[freed]
     return found
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from millstream.tracing.analysis.results import SeriesSummary, StepSummary
-from millstream.tracing.model.columns import Column, Mask, Numbering
+from millstream.tracing.model.columns import NO_TIME, Column, Mask, Numbering, lookup, previous
 from millstream.tracing.model.timeline import StepRange
 
 # A UUID, an id in hexadecimal, or digits.
@@ -17,31 +17,37 @@ _NUMBER = re.compile(
     r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b(?:0x)?(?=[a-f]*\d)[0-9a-f]{6,}\b|#?\d+",
     re.IGNORECASE,
 )
+_LAST_WORD = re.compile(r"(?<=[ /:=])[^ /:=]+$")
 
 
 def find_series(steps: Sequence[StepRange]) -> tuple[list[str], Column]:
     """The names of the series, and each step's.
 
-    A series is a rank's steps whose names differ only in their numbers or, failing any, all.
+    A series is a rank's steps whose names differ only in their numbers, or else only in their last
+    words. If that leaves every step alone, they are all one series.
     """
     keys = [(step.rank, _NUMBER.sub("#", step.name)) for step in steps]
+    counts = collections.Counter(keys)
+    keys = [key if counts[key] > 1 else (key[0], _LAST_WORD.sub("*", key[1])) for key in keys]
     with_alike = {rank for (rank, _), count in collections.Counter(keys).items() if count > 1}
     numbers = Numbering[tuple[int, str]]()
     series = numbers.column(key if key[0] in with_alike else (key[0], "all steps") for key in keys)
     return [name for _, name in numbers], series
 
 
-def runs_ahead(series: Column, opened: Column, closed: Column, done: Column) -> Mask:
+def runs_ahead(series: Column, opened: Column, closed: Column, is_ahead: Mask) -> Mask:
     """For each step, whether its series is a loop that submits and goes on, as training does.
 
-    Its spans follow one another, and most close before their work is `done`. Requests await theirs.
+    Its spans follow one another, and the host `is_ahead` of the device in most of them.
     """
-    order = np.lexsort((opened, series))
-    earlier, later = order[:-1], order[1:]
-    overlaps = (series[earlier] == series[later]) & (opened[later] < closed[earlier])
-    is_loop: Mask = 2 * np.bincount(series, closed < done) > np.bincount(series)
-    is_loop[series[later[overlaps]]] = False
-    return is_loop[series]
+    mostly_ahead: Mask = 2 * np.bincount(series, is_ahead) > np.bincount(series)
+    return mostly_ahead[series] & ~overlapping(series, opened, closed)
+
+
+def overlapping(series: Column, opened: Column, closed: Column) -> Mask:
+    """For each step, whether its series ever has two spans open at once, as a service does."""
+    overlaps = opened < lookup(closed, previous(series, opened), NO_TIME)
+    return np.isin(series, series[overlaps])
 
 
 def describe_series(name: str, steps: Sequence[StepSummary]) -> SeriesSummary | None:

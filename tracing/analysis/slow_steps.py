@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from millstream.tracing.analysis.division import its_task, stalls_of_steps
+from millstream.tracing.analysis.division import stalls_of_steps
 from millstream.tracing.analysis.results import Finding, RankSummary, SeriesSummary, StepSummary
 from millstream.tracing.analysis.stalls import holder
 from millstream.tracing.analysis.tasks import task_named
@@ -59,14 +59,19 @@ def slowest_step(
     if not candidates:
         return
     outliers = [it for it in candidates if it.step.pace_us > _STANDS_OUT * it.typical.pace_us]
-    slowest = max(outliers or candidates, key=_Slowest.weight)
+    longest = max(candidates, key=lambda it: it.step.pace_us)
+    slowest = max(outliers, key=_Slowest.weight, default=longest)
     rank, series, step, typical = slowest
     name = shortened(step.name, 48) + (f" of rank {rank}" if len(ranks) > 1 else "")
-    took, median = "at least " * step.partial + duration(step.pace_us), duration(typical.pace_us)
+    took = "took" if step.pace_us == step.duration_us else "had a pace of"
+    took += " at least" * step.partial + f" {duration(step.pace_us)}"
+    median = duration(typical.pace_us)
     if not outliers:
+        is_one_kind = all(len(each.steps) <= series.count + 1 for each in ranks)
+        among = "" if is_one_kind else " from those of its kind"
         text = (
-            f"No step stands out. The slowest of {series.count:,} is {name}, "
-            f"which took {took} against a median of {median}."
+            f"No step stands out{among}. The slowest of {series.count:,} is {name}, "
+            f"which {took} against a median of {median}."
         )
         yield Finding(kind="steps", text=text, rank=rank, step=step.id), 0
         return
@@ -75,7 +80,7 @@ def slowest_step(
     blame = _Suspects(timeline, step, typical).blame(cause)
     times = f"{step.pace_us / typical.pace_us:.1f} times" if typical.pace_us else "against"
     text = (
-        f"{name} stands out: it took {took}, {times} the median of {median}, "
+        f"{name} stands out: it {took}, {times} the median of {median}, "
         f"with {duration(most)} more of {blame.words}"
     )
     if others and others[0][1] > _WORTH_NAMING * most:
@@ -118,7 +123,7 @@ class _Suspects:
         growth: dict[str, int] = collections.defaultdict(int)
         own = []
         for sign, rows in (1, self._rows), (-1, self._usual_rows):
-            rows = np.unique(its_task(timeline, rows))
+            rows = np.unique(timeline.batch_or_task(rows))
             rows = rows[(category[rows] == Category.COLLECTIVE) == (cause == "communication")]
             for row in rows[category[rows] != Category.ITEM].tolist():
                 growth[self._name(row)] += sign * int(tasks.end[row] - start[row])
@@ -137,7 +142,7 @@ class _Suspects:
         since = np.where(tasks.reason == Reason.BATCH, tasks.ready, tasks.submitted)
         waited = self._within(since[rows], tasks.start[rows])
         first = rows.item(waited.argmax())
-        row = its_task(self._timeline, np.array([first])).item()
+        row = self._timeline.batch_or_task(np.array([first])).item()
         if self._timeline.categories()[row] == Category.ITEM:  # No batch ever took it.
             return _Blame(words)
         ahead = np.flatnonzero((tasks.lane == tasks.lane[row]) & self._timeline.work())
@@ -146,8 +151,13 @@ class _Suspects:
         if 2 * held.max() >= waited.max() > 0:
             blocker = ahead.item(held.argmax())
             return _Blame(f"{words}, behind {self._described(blocker)}", blocker)
-        behind = f", behind {counted(count, 'task')}" if (count := int((held > 0).sum())) else ""
-        return _Blame(f"{words}{behind}, for {self._described(row)}", row)
+        if count := int((held > 0).sum()):
+            return _Blame(
+                f"{words}, behind {counted(count, 'task')}, for {self._described(row)}", row
+            )
+        if tasks.head[row] < tasks.ready[row]:
+            return _Blame(f"{words}, for the inputs of {self._described(row)}", row)
+        return _Blame(f"{words}, until a worker was up or free for {self._described(row)}", row)
 
     def _stall(self, words: str) -> _Blame:
         tasks, count = self._tasks, len(self._timeline.steps)
@@ -160,7 +170,7 @@ class _Suspects:
 
     def _longest(self, words: str, rows: Column, since: Column, until: Column) -> _Blame:
         longest = rows[[self._within(since[rows], until[rows]).argmax()]]
-        row = its_task(self._timeline, longest).item()
+        row = self._timeline.batch_or_task(longest).item()
         if self._timeline.categories()[row] == Category.ITEM:
             return _Blame(words.rpartition(",")[0])
         return _Blame(f"{words} {self._described(row)}", row)

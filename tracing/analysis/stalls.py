@@ -57,7 +57,9 @@ def longest_stall(timeline: Timeline) -> Iterator[tuple[Finding, float]]:
     is_new = (lane[1:] != lane[:-1]) | (tasks.start[rows[1:]] != tasks.end[rows[:-1]])
     stall = np.cumsum(np.r_[False, is_new])
     lengths = total(len(rows), stall, length)
-    longest = int(lengths.argmax())
+    # Ranks that share a loop each have its stalls, and one of them may know whose code it was.
+    is_placed = np.bincount(stall, tasks.step[rows] != NO_INDEX, len(rows)) > 0
+    longest = int((2 * lengths + is_placed).argmax())
     part = int(np.where(stall == longest, length, 0).argmax())
     row, rank = rows.item(part), timeline.lanes[lane[part]].rank
 
@@ -83,4 +85,6 @@ def holder(timeline: Timeline, row: int) -> str:
         return f" {label.note}" + (f", while another thread was at {line}" if line else "")
     if tasks.step[row] == NO_INDEX:
         return f" at {line}"
-    return f" by {shortened(timeline.steps[tasks.step[row]].name, 48)}, at {line}"
+    step = timeline.steps[tasks.step.item(row)]
+    of_rank = f" of rank {step.rank}" if len(timeline.ranks) > 1 else ""
+    return f" by {shortened(step.name, 48)}{of_rank}, at {line}"

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from millstream.tracing.analysis.coverage import Coverage
-from millstream.tracing.analysis.division import Division, divide, its_task
+from millstream.tracing.analysis.division import Division, divide
 from millstream.tracing.analysis.extents import Extents, step_extents
 from millstream.tracing.analysis.results import SeriesSummary, StepSummary
 from millstream.tracing.analysis.series import describe_series, find_series
-from millstream.tracing.model.columns import Column, Mask, distinct
+from millstream.tracing.model.columns import Column, distinct
 from millstream.tracing.model.steps import work_of_steps
 from millstream.tracing.model.timeline import Reason, Timeline
 
@@ -36,11 +36,11 @@ def summarise_steps(timeline: Timeline, computing: Coverage) -> Mapping[int, Ste
     extents = step_extents(timeline, rows, step, series)
     start, end, paced_from, paced_until = extents[:4]
     whole = divide(timeline, rows, step, start, end, computing)
-    causes = _causes(whole, extents.is_foreign)
+    causes = _causes(whole, extents)
     if (is_paced := paced_until - paced_from < end - start).any():
         own = is_paced[step]
         paced = divide(timeline, rows[own], step[own], paced_from, paced_until, computing)
-        for cause, time in _causes(paced, extents.is_foreign).items():
+        for cause, time in _causes(paced, extents).items():
             causes[cause] = np.where(is_paced, time, causes[cause])
 
     tasks = _count_tasks(timeline, rows, step)
@@ -85,7 +85,7 @@ def _in_order(extents: Extents, tasks: Column) -> Column:
 
 def _count_tasks(timeline: Timeline, rows: Column, step: Column) -> Column:
     """A batch counts once, however many of a step's items are in it."""
-    rows = its_task(timeline, rows)
+    rows = timeline.batch_or_task(rows)
     counted = (timeline.work() & timeline.in_window())[rows]
     rows, step = rows[counted], step[counted]
     if timeline.tasks.batch.max(initial=-1) >= 0:
@@ -93,9 +93,9 @@ def _count_tasks(timeline: Timeline, rows: Column, step: Column) -> Column:
     return np.bincount(step, minlength=len(timeline.steps))
 
 
-def _causes(division: Division, is_foreign: Mask) -> dict[str, Column]:
+def _causes(division: Division, extents: Extents) -> dict[str, Column]:
     """The same time, in the words of whoever asks why a step was slow."""
-    idle = division.idle
+    idle, is_foreign = division.idle, extents.is_foreign
     communication = (division.exposed - idle[Reason.PEERS]).clip(0, division.busy)
     causes = {"work": division.busy - communication, "communication": communication}
     causes["queue"] = sum((idle[reason] for reason in _IN_LINE), np.zeros_like(division.busy))
@@ -104,10 +104,9 @@ def _causes(division: Division, is_foreign: Mask) -> dict[str, Column]:
     for reason in _DEPENDENCIES:
         causes["queue"] += idle[reason] * ~is_foreign
         causes[reason.word] = idle[reason] * is_foreign
-    causes["awaits"], causes["host"] = (
-        idle[Reason.HOST] * ~is_foreign,
-        idle[Reason.HOST] * is_foreign,
-    )
+    causes["host"] = idle[Reason.HOST] * is_foreign
+    causes["unrecorded"] = idle[Reason.HOST] * extents.began_unrecorded
+    causes["awaits"] = idle[Reason.HOST] - causes["host"] - causes["unrecorded"]
     return causes
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from millstream.base.errors import UsageError
+from millstream.tracing.analysis.hosts import step_hosts, task_hosts
 from millstream.tracing.analysis.schedule import HostClock, NewTimes, reschedule
 from millstream.tracing.model.columns import (
     NEVER,
@@ -17,6 +18,7 @@ from millstream.tracing.model.columns import (
     Chronology,
     Column,
     Numbering,
+    largest,
     lookup,
 )
 from millstream.tracing.model.peers import with_peer_flows
@@ -52,7 +54,7 @@ def what_if(timeline: Timeline, factors: Mapping[str, float]) -> Timeline:
     predicted = attrs.evolve(
         timeline,
         tasks=moved,
-        steps=_moved_steps(timeline, schedule.host),
+        steps=_moved_steps(timeline, schedule.clock),
         memory=[],  # A trace doesn't say which task took or freed memory, so it can't be moved.
         end=max(timeline.end + int(later), timeline.start),
         prediction=Prediction({**earlier.factors, **combined}, earlier.recorded),
@@ -119,14 +121,17 @@ def _parts_of_replays(timeline: Timeline, rows: Column) -> tuple[Column, Column]
 
 def _moved(timeline: Timeline, rows: Column, schedule: NewTimes) -> Tasks:
     """The work at its new times. Other slices move with their host, or with their device's work."""
-    tasks, rank, host = timeline.tasks, timeline.task_ranks(), schedule.host
+    tasks, rank = timeline.tasks, timeline.task_ranks()
+    host, clock = task_hosts(timeline), schedule.clock
     start, end, joined = tasks.start.copy(), tasks.end.copy(), tasks.joined.copy()
     start[rows], end[rows] = schedule.start, schedule.end
     joined[rows] = np.where(joined[rows] == NO_TIME, NO_TIME, schedule.work_start)
 
     on_host = np.flatnonzero(timeline.categories() >= Category.HOST)
-    start[on_host] = host.moved(rank[on_host], start[on_host])
-    end[on_host] = host.moved(rank[on_host], end[on_host])
+    start[on_host] = clock.moved(host[on_host], start[on_host])
+    end[on_host] = clock.moved(host[on_host], end[on_host])
+    stalls = timeline.rows_of(Category.STALL)
+    end[stalls] = start[stalls] + tasks.end[stalls] - tasks.start[stalls]
     others = np.flatnonzero(np.isin(timeline.categories(), [Category.WAIT, Category.ANNOTATION]))
     if len(others):
         backwards = Chronology(rows, rank[rows], -tasks.start[rows])
@@ -139,7 +144,7 @@ def _moved(timeline: Timeline, rows: Column, schedule: NewTimes) -> Tasks:
 
     end = end.clip(0)
     start = start.clip(0, end)
-    submitted = np.minimum(host.moved(rank, tasks.submitted), start)
+    submitted = np.minimum(clock.moved(host, tasks.submitted), start)
     # `with_waits` works the rest out, but needs to know how long each slow launch took.
     launch = tasks.ready - tasks.submitted
     ready = np.where(tasks.reason == Reason.HOST, submitted + launch, tasks.ready)
@@ -150,6 +155,8 @@ def _moved(timeline: Timeline, rows: Column, schedule: NewTimes) -> Tasks:
     items = timeline.rows_of(Category.ITEM)
     submitted[items] = head[items] = np.minimum(submitted[items], start[items])
     ready[items] = np.minimum(submitted[items] + launch[items], start[items])
+    batches = tasks.batch[taken]
+    submitted[batches] = largest(len(tasks), batches, ready[taken])[batches]
     return attrs.evolve(
         tasks, submitted=submitted, head=head, ready=ready, start=start, joined=joined, end=end
     )
@@ -169,8 +176,9 @@ def _with_parts(
     return attrs.evolve(new, start=start, end=end)
 
 
-def _moved_steps(timeline: Timeline, host: HostClock) -> list[StepRange]:
-    rank, *times = np.array([step[1:] for step in timeline.steps], np.int64).reshape(-1, 3).T
-    opened, closed = (host.moved(rank, time).tolist() for time in times)
+def _moved_steps(timeline: Timeline, clock: HostClock) -> list[StepRange]:
+    times = np.array([step[2:] for step in timeline.steps], np.int64).reshape(-1, 2).T
+    host = step_hosts(timeline)
+    opened, closed = (clock.moved(host, time).tolist() for time in times)
     moved = zip(timeline.steps, opened, closed, strict=True)
     return [StepRange(step.name, step.rank, *times) for step, *times in moved]

@@ -50,10 +50,11 @@ def _without_partial_steps(timeline: Timeline, start: int) -> Timeline:
     # Ranks don't end a step at quite the same time, so a step goes by where most of its work is.
     length = own.end - own.start + 1
     after_cut = total(count, own.step, np.where(own.end > cut, length, -length)) > 0
-    # Of requests that overlap, any that was open before the oldest task may have lost some too.
-    opened = np.array([step.opened for step in timeline.steps], np.int64)
-    is_whole = (opened >= start) | after_cut & ((opened == NO_TIME) | (opened >= timeline.start))
-    if not is_whole.any():
+    opened, closed = np.array([step[2:] for step in timeline.steps], np.int64).reshape(-1, 2).T
+    stays = after_cut & ((opened == NO_TIME) | (opened >= timeline.start))
+    # A span that is open in the window stays, though it may be partial: the slowest often is.
+    stays |= (opened != NO_TIME) & ((closed == NO_TIME) | (closed >= start))
+    if not stays.any():
         return timeline
-    step = lookup(np.where(is_whole, np.arange(count), NO_INDEX), tasks.step)
+    step = lookup(np.where(stays, np.arange(count), NO_INDEX), tasks.step)
     return attrs.evolve(timeline, tasks=attrs.evolve(tasks, step=step))

@@ -267,6 +267,11 @@ class Timeline:
     def rows_of(self, category: Category) -> Column:
         return np.flatnonzero(self.categories() == category)
 
+    def batch_or_task(self, rows: Column) -> Column:
+        """The same rows, with each item's batch in its place, if it has one."""
+        batch = self.tasks.batch[rows]
+        return np.where(batch == NO_INDEX, rows, batch)
+
     def stream_tasks(self) -> Mask:
         """Which slices are tasks of a stream or queue, and so count as its work."""
         on_stream: Mask = self.by_lane(lambda lane: lane.kind != "other") == 1

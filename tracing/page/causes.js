@@ -8,6 +8,7 @@ const CAUSE_COLOURS = {
   batch: "why-batch",
   loop_blocked: "stall",
   awaits: "why-unknown",
+  unrecorded: "why-host",
 };
 
 const GAPS_SEARCHED = 8;

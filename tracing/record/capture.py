@@ -28,7 +28,9 @@ Entry = TypeVar("Entry")
 def capture(log: Log) -> Timeline:
     """The log as it stands."""
     logged, lost_tasks = _kept(log.tasks)
-    spans, lost_spans = _kept(log.spans)
+    open_spans = log.open_spans.copy()  # First, or one that closes meanwhile would be missed.
+    closed_spans, lost_spans = _kept(log.spans)
+    spans = sorted(dict.fromkeys([*closed_spans, *open_spans]), key=lambda span: span.opened)
     items, lost_items = _kept(log.items)
     samples, awaits, crashes = list(log.memory), list(log.awaits), list(log.crashes)
     stalls = [*(records.present_stalls() if log.closed is None else ()), *list(log.stalls)]
@@ -50,9 +52,9 @@ def capture(log: Log) -> Timeline:
     stalls = [stall for stall in stalls if clock.shows(stall.until)]
 
     times = [
-        *(when for span in spans for when in clock.times(span)),
+        *(clock.clipped(when) for span in spans for when in clock.times(span)),
         *(when for item in items for when in (item.added, item.ended or NO_TIME)),
-        *(max(when, clock.first) for stall in stalls for when in (stall.since, stall.until)),
+        *(clock.clipped(when) for stall in stalls for when in (stall.since, stall.until)),
         *(crash.time for crash in crashes if clock.shows(crash.time)),
         *(sample[1] for sample in samples),
     ]
@@ -88,7 +90,7 @@ def capture(log: Log) -> Timeline:
     host.add_crashes(crashes)
     timeline = host.timeline().rebased()
     if lost_tasks or lost_spans or lost_items:
-        oldest = [clock.times(spans[0])[0]] if lost_spans else []
+        oldest = [clock.times(closed_spans[0])[1]] if lost_spans else []
         oldest += [items[0].added] if lost_items else []
         timeline = whole_stretch(timeline, lost_tasks, max([start, *oldest]) - start)
     return with_peer_flows(timeline.select(np.ones(len(timeline.tasks), bool)))
@@ -105,9 +107,15 @@ class _Clock:
 
     def __init__(self, log: Log, logged: Sequence[records.Record], spans: Sequence[Span]) -> None:
         self._log = log
-        latest = logged[-1].submitted if logged else spans[-1].opened if spans else log.opened
-        self._is_real = latest is not None and self._is_real_time(latest)
-        self.first = log.opened if self._is_real else 0
+        latest = logged[-1].submitted if logged else None
+        if latest is None:
+            self._is_real = all(span.clock is None for span in spans)
+        else:
+            self._is_real = self._is_real_time(latest)
+
+    def clipped(self, when: int) -> int:
+        """The time, or the recording's beginning if that is later."""
+        return max(when, self._log.opened) if self._is_real and when != NO_TIME else when
 
     def shows(self, when: int) -> bool:
         """Whether a time from during the recording is on this clock."""

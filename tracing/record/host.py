@@ -58,13 +58,18 @@ class HostSlices:
             origin: TraceLane(*device, "awaits", "other") for origin, device in devices.items()
         }
         rows = [
-            (self._lane(lanes[origin]), since, until)
-            for origin, since, until in awaits
+            (
+                self._lane(lanes[origin]),
+                since,
+                until,
+                *self._entries.place(span, lanes[origin].rank),
+            )
+            for origin, since, until, span in awaits
             if origin in lanes and self._overlaps(since, until)
         ]
         if rows:
             label = self._label(SliceLabel(AWAIT, Category.HOST))
-            self._add(("lane", "start", "end"), rows, label=[label] * len(rows))
+            self._add(("lane", "start", "end", "step", "span"), rows, label=[label] * len(rows))
 
     def add_items(self, items: Iterable[Item]) -> None:
         """An item has the life of a task, which runs when its batch does."""

@@ -102,8 +102,8 @@ class Record(Protocol):
 MemorySample: TypeAlias = tuple[Origin, int, int, int]
 """A device, a time, and its bytes in use and reserved."""
 
-Await: TypeAlias = tuple[Origin, int, int]
-"""A device, when the program began to await something of it, and when the program went on."""
+Await: TypeAlias = tuple[Origin, int, int, Span | Batch | None]
+"""A device, when the program began to await something of it, when it went on, and in which span."""
 
 
 BLOCKED = 5 * 10**7
@@ -155,10 +155,11 @@ class Log:
     tasks: deque[Record]
     memory: deque[MemorySample]
     awaits: deque[Await]
-    spans: deque[Span]
+    spans: deque[Span]  # As they close.
     items: deque[Item]
     stalls: deque[Stall]
     crashes: deque[Crash]
+    open_spans: dict[Span, None] = attrs.field(factory=dict)
     opened: int = attrs.field(factory=lambda: time.perf_counter_ns())
     closed: int | None = None
 

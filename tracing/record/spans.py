@@ -8,9 +8,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import FrameType
 
 import attrs
+
+current_span: ContextVar["Span | Batch | None"] = ContextVar("millstream span", default=None)
 
 _open_in: dict[FrameType, "Span"] = {}
 """The traced spans that are open, by the coroutine that opened each."""
@@ -30,7 +33,7 @@ class Span:
     ) -> None:
         """`rank` and `clock` are those of the device around it. A real one has no clock."""
         self.name, self.rank, self.clock = name, rank, clock
-        self.outer: Span | None = within if isinstance(within, Span) else None
+        self.outer: Span | None = _still_open(within) if isinstance(within, Span) else None
         self.batch: Batch | None = batch_of(within)
         self.thread = threading.get_ident()
         self.opened = self._now()
@@ -40,7 +43,7 @@ class Span:
     def mark_caller(self) -> None:
         """Note the coroutine that is opening it, so that `span_around` can find it in a stack."""
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None and not frame.f_code.co_flags & inspect.CO_COROUTINE:
+        while frame is not None and not _is_callers_coroutine(frame):
             frame = frame.f_back
         if frame is not None and _open_in.setdefault(frame, self) is self:
             self._frame = frame
@@ -53,6 +56,27 @@ class Span:
 
     def _now(self) -> int:
         return time.perf_counter_ns() if self.clock is None else self.clock()
+
+
+def _still_open(span: Span) -> Span | None:
+    """The innermost of this span and those around it that is open, like all that are around it.
+
+    A context outlives its spans: in a task that a request has started, or in a connection's next
+    request. What opens there later is no part of them.
+    """
+    found: Span | None = span
+    around: Span | None = span
+    while around is not None:
+        if around.closed is not None:
+            found = around.outer
+        around = around.outer
+    return found
+
+
+def _is_callers_coroutine(frame: FrameType) -> bool:
+    """Those of `contextlib` return as soon as they have entered a block for their caller."""
+    is_coroutine = bool(frame.f_code.co_flags & inspect.CO_COROUTINE)
+    return is_coroutine and frame.f_globals.get("__name__") != "contextlib"
 
 
 def span_around(frame: FrameType | None) -> Span | None:

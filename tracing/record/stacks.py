@@ -1,5 +1,7 @@
 """The stack of a stall or a crash, and which of its lines to blame."""
 
+import dis
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
@@ -8,10 +10,12 @@ from typing import NamedTuple
 from millstream.base.sites import Site, quote
 
 _DEEPEST = 64
+_RESUME = dis.opmap["RESUME"]
+_RESUMABLE = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _FARTHEST = 2
-_LOOPS = frozenset({"asyncio", "trio", "uvloop"})
+_LOOPS = frozenset({"anyio", "asyncio", "trio", "uvloop"})
 _LOOP_RUNNERS = frozenset({"_run", "_run_once", "run", "unrolled_run"})
-_MACHINERY = sys.stdlib_module_names | _LOOPS | {"anyio", "millstream"}
+_MACHINERY = sys.stdlib_module_names | _LOOPS | {"millstream"}
 _WAITS = frozenset({"get_events", "select", "wait", "_wait_for_tstate_lock"})
 
 
@@ -34,8 +38,20 @@ def stack_of(frame: FrameType | None) -> Stack:
 
 
 def is_busy(frame: FrameType) -> bool:
-    """Whether a thread is in the program's code, and not just waiting there."""
-    return frame.f_code.co_name not in _WAITS and not _only_machinery(frame)
+    """Whether a thread may be doing more than wait, as far as its innermost frame tells."""
+    return frame.f_code.co_name not in _WAITS and _package(frame) not in ("threading", "millstream")
+
+
+def before_handover(frame: FrameType | None) -> FrameType | None:
+    """The frame that ran last, of a thread that has only just let go of the GIL, if it is there.
+
+    After an operator, such as `x in items`, Python lets go only as it enters or resumes a function.
+    """
+    if frame is None or _package(frame) in _LOOPS:  # It has gone on to another task since.
+        return None
+    if frame.f_code.co_code[max(frame.f_lasti, 0)] != _RESUME:
+        return frame
+    return None if frame.f_code.co_flags & _RESUMABLE else frame.f_back
 
 
 def stack_of_error(traceback: TracebackType | None) -> Stack:

@@ -11,7 +11,7 @@ from millstream.tracing.record.spans import Span
 from millstream.tracing.record.stacks import Stack
 
 _NO_GIL = "waiting for the GIL"
-_NO_CODE = "outside Python code"
+_NO_CODE = "in code that could not be seen"
 
 
 class Hold(NamedTuple):

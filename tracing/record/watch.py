@@ -10,12 +10,15 @@ import sys
 from time import perf_counter_ns, process_time_ns, thread_time_ns
 from typing import NamedTuple, Protocol
 
+from millstream.base.sites import Site
 from millstream.tracing.record import records
 from millstream.tracing.record.records import BLOCKED, PULSE, Look, Stall
 from millstream.tracing.record.spans import span_around
-from millstream.tracing.record.stacks import Stack, is_busy, stack_of
+from millstream.tracing.record.stacks import Stack, before_handover, is_busy, stack_of
 
-_OVERDUE = 2 * PULSE
+_OVERDUE = PULSE * 13 // 10
+_KEPT_WAITING = 2 * PULSE  # Longer than Python lets a thread keep the GIL, between instructions.
+_HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 _STUCK = 4  # A loop that is seen at one place so often is not just waiting for the GIL there.
 
 
@@ -44,6 +47,7 @@ class Watch:
         # The watching thread alone changes these.
         self._alarm = self._last_turn[0]  # When it is to wake.
         self._looks: list[Look] = []
+        self._places: dict[int, Site] = {}  # Where each thread was when it last woke.
         self._asleep = _thread.allocate_lock()
 
     def start(self) -> None:
@@ -88,7 +92,8 @@ class Watch:
         starved = sum(look.late for look in looks) + max(now - alarm, 0)
         seen = collections.Counter(look.stack for look in looks)
         lacks_gil = (
-            starved > (now - since) / 2
+            _HAS_GIL
+            and starved > (now - since) / 2
             and (waits or max(seen.values(), default=0) < _STUCK or Stack() in seen)
             and self._others_ran(now - since, waits)
         )
@@ -116,21 +121,32 @@ class Watch:
             if self._looks and (waits or self._looks[-1].time <= since):
                 self._looks = []
             overdue = now - (max(since, self._alarm) if waits else since)
+            self._look_around(now, overdue >= _OVERDUE)
             if overdue >= _OVERDUE:
-                self._looks.append(self._look(now))
                 if waits:
                     self._publish(now)
                 self._loop.prompt(self)
             # The looks at a long stall grow rarer, so that there are never many.
-            self._alarm = now + max(_OVERDUE - overdue, PULSE, 0 if waits else overdue // 50)
+            self._alarm = now + (
+                _OVERDUE - overdue
+                if overdue < _OVERDUE
+                else max(PULSE, 0 if waits else overdue // 50)
+            )
             self._asleep.acquire(timeout=(self._alarm - now) / 1e9)
 
-    def _look(self, now: int) -> Look:
+    def _look_around(self, now: int, is_overdue: bool) -> None:
+        if not (is_overdue or _HAS_GIL):  # There, a look stops every thread, and none has a rival.
+            return
         frames = sys._current_frames()
         del frames[_thread.get_ident()]
-        frame = frames.pop(self._thread, None)
+        frame, before = frames.pop(self._thread, None), self._places
+        self._places = {thread: (each.f_code, each.f_lasti) for thread, each in frames.items()}
+        if not is_overdue:
+            return
         late, rival = max(now - self._alarm, 0), Stack()
-        if late >= _OVERDUE:  # Whoever kept the GIL from this thread has only just let go of it.
-            busy = list(filter(is_busy, frames.values()))
-            rival = stack_of(busy[0]) if len(busy) == 1 else rival
-        return Look(now, late, stack_of(frame), span_around(frame), rival)
+        if late >= _KEPT_WAITING:  # Whoever kept the GIL from this thread has only just let go.
+            moved = (it for key, it in frames.items() if self._places[key] != before.get(key))
+            if len(busy := list(filter(is_busy, moved))) == 1:
+                rival = stack_of(before_handover(busy[0]))
+            frame = before_handover(frame)
+        self._looks.append(Look(now, late, stack_of(frame), span_around(frame), rival))
