@@ -19,8 +19,7 @@ from harness import Row, cost, duration, interleave, median_round, timed
 import millstream as ms
 from millstream.streams.loop.bridge import Bridge
 
-CLIENTS = 40
-ROUND = 4000  # Requests.
+ROUNDS = {40: 2000, 1: 500}  # The requests in one, by the number of clients.
 BODY = json.dumps({"features": list(range(64))})
 
 
@@ -45,7 +44,7 @@ async def rows():
 
 @contextlib.asynccontextmanager
 async def service():
-    """Gives a function that serves so many small requests: each is parsed, and then batched."""
+    """Gives a function that serves a round of small requests: each is parsed, and then batched."""
     async with ms.open_device() as device:
         parsing, numbers = device.queue("parse", concurrency=2), itertools.count()
         weights = np.ones((64, 8))
@@ -57,10 +56,10 @@ async def service():
                     query = await parsing.run(json.loads, BODY)
                     json.dumps((await score(query["features"])).tolist())
 
-        async def serve(requests):
+        async def serve(clients):
             async with anyio.create_task_group() as group:
-                for _ in range(CLIENTS):
-                    group.start_soon(client, requests // CLIENTS)
+                for _ in range(clients):
+                    group.start_soon(client, ROUNDS[clients] // clients)
 
         yield serve
 
@@ -68,30 +67,32 @@ async def service():
 async def recording(loop):
     async with service() as serve:
 
-        async def plain():
-            await serve(ROUND)
+        def traced(clients, watch=Bridge.watch_for_stalls):
+            async def run():
+                # Both sides are patched, since that alone slows the bridge's methods a little.
+                with mock.patch.object(Bridge, "watch_for_stalls", watch), ms.trace(last=5000):
+                    return await timed(lambda: serve(clients))
 
-        async def traced():
-            with ms.trace(last=5000):
-                return await timed(plain)
+            return run
 
-        async def unwatched():
-            with mock.patch.object(Bridge, "watch_for_stalls", lambda *_: None):
-                return await traced()
-
-        watched, blind = median_round(*await interleave(traced, unwatched, rounds=61))
-        detail = f"{duration(watched, ROUND)} against {duration(blind, ROUND)} a request"
-        lost = 100 * (1 - blind / watched)
-        return [
-            Row(f"watching the loop, {loop}", lost, "% of throughput", detail, ceiling=2),
-            await cost(f"the whole trace, {loop}", traced, plain, baseline_name="off", per=ROUND),
-        ]
+        found = []
+        for clients, requests in ROUNDS.items():
+            both = traced(clients), traced(clients, lambda *_: None)
+            watched, blind = median_round(*await interleave(*both, rounds=101))
+            detail = f"{duration(watched, requests)} against {duration(blind, requests)} a request"
+            work, lost = (
+                f"watching the loop, {loop}, {clients} at once",
+                100 * (1 - blind / watched),
+            )
+            found.append(Row(work, lost, "% of throughput", detail, ceiling=2))
+        work, plain = f"the whole trace, {loop}", lambda: serve(40)
+        return [*found, await cost(work, traced(40), plain, baseline_name="off", per=ROUNDS[40])]
 
 
 async def many_requests():
     async with service() as serve:
         with ms.trace() as trace:
-            await serve(5000)
-            time.sleep(0.1)  # A stall to draw.
-            await serve(5000)
+            for _ in range(5):
+                await serve(40)
+                time.sleep(0.06)  # A stall to draw.
     return trace

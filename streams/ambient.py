@@ -1,6 +1,5 @@
 """What surrounds a call: the device, stream, scope, span and task of its context."""
 
-import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from threading import get_ident
@@ -94,8 +93,11 @@ def span(name: str) -> Iterator[None]:
 
 def watch_this_loop() -> None:
     """Have the traces record the stalls of the event loop that is running this code, if any is."""
-    with contextlib.suppress(UsageError):
-        current_bridge().watch_for_stalls(get_ident())
+    try:
+        bridge = current_bridge()
+    except UsageError:
+        return
+    bridge.watch_for_stalls(get_ident())
 
 
 def cancel_requested() -> bool:

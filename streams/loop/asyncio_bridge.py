@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from millstream.streams.loop import doorbell
 from millstream.streams.loop.asyncio_ties import AsyncioBody
-from millstream.streams.loop.bridge import Body, Bridge, Flag, OnExit
+from millstream.streams.loop.bridge import SLOW_TURN, Body, Bridge, Flag, OnExit
 from millstream.streams.loop.inbox import AsyncioFlag
 from millstream.tracing.record.records import PULSE
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from millstream.tracing.record.watch import Watch
 
 _NEVER = 1e9  # Seconds.
-_SLOW_TURN = 0.003
 _running_loop = asyncio._get_running_loop
 
 _bridges = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, "AsyncioBridge"]()
@@ -65,6 +64,8 @@ class AsyncioBridge(Bridge):
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
         self._runner: Callable[[], asyncio.Runner | None] = lambda: None
         self._doorbell: Callable[[], doorbell.Doorbell | None] = lambda: None
+        if isinstance(loop, asyncio.BaseEventLoop):  # Unlike uvloop, it needs `prompt` in time.
+            self.patience = PULSE * 13 // 10
         if with_doorbell and doorbell.AVAILABLE and isinstance(loop, asyncio.SelectorEventLoop):
             self._doorbell = weakref.ref(bell := doorbell.Doorbell())
             contextvars.Context().run(loop.add_reader, bell.fd, self._on_ring, bell)
@@ -138,7 +139,7 @@ class AsyncioBridge(Bridge):
         if watch.is_on:
             watch.turn()
             now = time.perf_counter()
-            if now - due > _SLOW_TURN:
+            if now - due > SLOW_TURN:
                 self._loop.call_soon(self._beat, watch, now)
             else:
                 self._loop.call_later(PULSE / 1e9, self._beat, watch, now + PULSE / 1e9)

@@ -13,6 +13,9 @@ from millstream.tracing.record import records
 if TYPE_CHECKING:
     from millstream.tracing.record.watch import Watch
 
+SLOW_TURN = 0.003
+"""A watched loop whose turns take so many seconds reports each one."""
+
 OnExit: TypeAlias = Callable[[object, BaseException | None, bool], None]
 """Takes an async function's result, its error, and whether it was cancelled."""
 
@@ -44,6 +47,9 @@ class Bridge(Inbox, abc.ABC):
 
     check_cancelled: Callable[[], Awaitable[None]] | None = None
     """Raises if the current task is cancelled. Under asyncio, one that is running never is."""
+
+    patience = records.PULSE * 23 // 10
+    """The nanoseconds after a turn at which the next is overdue, while the loop is watched."""
 
     @abc.abstractmethod
     def wake_loop(self) -> None:

@@ -1,5 +1,6 @@
 """The bridge to trio."""
 
+import contextlib
 import contextvars
 import weakref
 from collections.abc import Awaitable, Callable
@@ -9,13 +10,17 @@ import trio
 
 from millstream.base.log import log_error
 from millstream.streams.loop import doorbell
-from millstream.streams.loop.bridge import Body, Bridge, Flag, OnExit, Tie, always
+from millstream.streams.loop.bridge import SLOW_TURN, Body, Bridge, Flag, OnExit, Tie, always
 from millstream.streams.loop.interrupts import protect_with, uninterrupted
+from millstream.tracing.record.records import PULSE
 
 if TYPE_CHECKING:
     from millstream.tracing.record.watch import Watch
 
 protect_with(trio.lowlevel.enable_ki_protection)
+
+_MANY_TURNS = 4  # In half a pulse.
+_PULSES_OF_REST = 10
 
 _installed = trio.lowlevel.RunVar["TrioBridge | None"]("millstream bridge", default=None)
 _doorbell = trio.lowlevel.RunVar[doorbell.Doorbell]("millstream doorbell")
@@ -85,11 +90,19 @@ class _Flag:
         return trio.lowlevel.Abort.SUCCEEDED
 
 
+def _has_real_clock() -> bool:
+    return type(trio.lowlevel.current_clock()).__name__ == "SystemClock"
+
+
 class _Turns(trio.abc.Instrument):
-    """Unlike a timer, this leaves an idle run idle, as a test's virtual clock needs."""
+    """Reports a run's turns. Unlike a timer alone, it lets the run fall idle, as tests may need.
+
+    An instrument slows every turn, so while turns come quickly a timer takes its place.
+    """
 
     def __init__(self, watch: "Watch") -> None:
         self._watch = watch
+        self._turns, self._counted_from = 0, 0
 
     def before_io_wait(self, timeout: float) -> None:
         self._watch.turn(timeout > 0)
@@ -97,12 +110,37 @@ class _Turns(trio.abc.Instrument):
             trio.lowlevel.remove_instrument(self)
 
     def after_io_wait(self, timeout: float) -> None:
-        if timeout > 0:
-            self._watch.turn()
+        now = self._watch.turn()
+        if now - self._counted_from > PULSE // 2:
+            self._turns, self._counted_from = 0, now
+        self._turns += 1
+        # A test's clock may stand still, or jump to the timer.
+        if self._turns == _MANY_TURNS and _has_real_clock():
+            with contextlib.suppress(RuntimeError):  # The run has all but ended.
+                trio.lowlevel.spawn_system_task(self._rest, name="millstream watch")
 
     def after_run(self) -> None:
         self._watch.turn(True)
         self._watch.stop()
+
+    async def _rest(self) -> None:
+        """Ends after a while, since the run may have nothing else to do, or if a turn is slow."""
+        if not self._watch.is_on:
+            return
+        trio.lowlevel.remove_instrument(self)
+        try:
+            for _ in range(_PULSES_OF_REST):
+                with trio.move_on_after(PULSE / 1e9) as timer:
+                    await trio.lowlevel.wait_task_rescheduled(self._on_timer)
+                if trio.current_time() - timer.deadline > SLOW_TURN:
+                    return
+        finally:
+            trio.lowlevel.add_instrument(self)
+
+    def _on_timer(self, _: object) -> trio.lowlevel.Abort:
+        """trio calls this before any task of the turn, which the task itself could come after."""
+        self._watch.turn()
+        return trio.lowlevel.Abort.SUCCEEDED
 
 
 class TrioBridge(Bridge):

@@ -237,7 +237,7 @@ def test_each_of_asyncios_turns_is_reported_while_they_are_slow(monkeypatch):
             await asyncio.sleep(0)
         return len(turns) - before
 
-    monkeypatch.setattr(asyncio_bridge, "_SLOW_TURN", -1)
+    monkeypatch.setattr(asyncio_bridge, "SLOW_TURN", -1)
     assert asyncio.run(main()) == 5
 
 
@@ -254,14 +254,30 @@ def test_a_loop_that_is_not_running_is_not_blocked():
         assert not [stall for stall in records.active[0].stalls if stall.until > since + LONG]
 
 
-def test_a_watched_trio_run_still_falls_idle():
+async def many_quick_turns():
+    for _ in range(100):
+        await checkpoint()
+
+
+@on_each_loop
+async def test_a_stall_after_many_quick_turns_is_seen():
+    with ms.trace() as trace:
+        await many_quick_turns()
+        block()
+        await many_quick_turns()
+    assert lines(trace)["opened.wait()"].max_us >= LONG / 1000
+
+
+@pytest.mark.parametrize("threshold", [None, 0])
+def test_a_watched_trio_run_still_falls_idle_and_its_virtual_clock_stays(threshold):
     async def main():
         with ms.trace():
-            await trio.testing.wait_all_tasks_blocked(cushion=0.05)
-            await trio.sleep(3600)
+            await many_quick_turns()
+            await trio.testing.wait_all_tasks_blocked(cushion=0.02)
         return trio.current_time()
 
-    assert trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0.06)) == 3600
+    clock = None if threshold is None else trio.testing.MockClock(autojump_threshold=threshold)
+    assert (trio.run(main, clock=clock) == 0) == (clock is not None)
 
 
 @on_each_loop

@@ -16,13 +16,14 @@ from millstream.tracing.record.records import BLOCKED, PULSE, Look, Stall
 from millstream.tracing.record.spans import span_around
 from millstream.tracing.record.stacks import Stack, before_handover, is_busy, stack_of
 
-_OVERDUE = PULSE * 13 // 10
 _KEPT_WAITING = 2 * PULSE  # Longer than Python lets a thread keep the GIL, between instructions.
 _HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 _STUCK = 4  # A loop that is seen at one place so often is not just waiting for the GIL there.
 
 
 class Loop(Protocol):
+    patience: int
+
     def report_turns(self, watch: "Watch") -> None:
         """From any thread: have the loop call `watch.turn` for as long as `watch.is_on`."""
 
@@ -67,14 +68,15 @@ class Watch:
             self.is_on = False
             self._asleep.release()
 
-    def turn(self, waits: bool = False) -> None:
-        """On the loop. With `waits`, it has nothing to do, and owes no turn until it is woken."""
+    def turn(self, waits: bool = False) -> int:
+        """On the loop. Returns the time. With `waits`, the loop owes no turn until it is woken."""
         now = perf_counter_ns()
         if now - self._last_turn[0] >= BLOCKED:
             self._publish(now)
         self._last_turn = now, waits
         if now - self._usage.time >= PULSE:
             self._usage = _Usage(now, thread_time_ns(), process_time_ns())
+        return now
 
     def excuse(self) -> None:
         """The loop is not running, as between two calls of `run_until_complete`."""
@@ -115,23 +117,22 @@ class Watch:
     # On the watching thread.
 
     def _keep_watch(self) -> None:
+        patience = self._loop.patience
         while self.is_on:
             now = perf_counter_ns()
             since, waits = self._last_turn
             if self._looks and (waits or self._looks[-1].time <= since):
                 self._looks = []
             overdue = now - (max(since, self._alarm) if waits else since)
-            self._look_around(now, overdue >= _OVERDUE)
-            if overdue >= _OVERDUE:
+            self._look_around(now, overdue >= patience)
+            if overdue >= patience:
                 if waits:
                     self._publish(now)
                 self._loop.prompt(self)
-            # The looks at a long stall grow rarer, so that there are never many.
-            self._alarm = now + (
-                _OVERDUE - overdue
-                if overdue < _OVERDUE
-                else max(PULSE, 0 if waits else overdue // 50)
-            )
+            if overdue < patience:
+                self._alarm = now + patience - overdue
+            else:  # The looks at a long stall grow rarer, so that there are never many.
+                self._alarm = now + max(PULSE, 0 if waits else overdue // 50)
             self._asleep.acquire(timeout=(self._alarm - now) / 1e9)
 
     def _look_around(self, now: int, is_overdue: bool) -> None:
