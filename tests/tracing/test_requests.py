@@ -106,6 +106,15 @@ def test_a_request_that_stood_in_line_names_what_was_before_it(ahead, words, bla
     assert finding.task == by_name(trace)[blamed].id
 
 
+def test_a_wait_behind_the_requests_own_task_is_not_the_one_to_blame():
+    script = Script()
+    stream, span = script.stream("model"), script.span("request 9", 0, 1000)
+    script.task(stream, "first", 600, 900, span=span)
+    script.task(stream, "second", 900, 1000, span=span)
+    finding = findings(with_usual_requests(script, stream))["slow_step"]
+    assert "waiting in a queue, until a worker was up or free for first on model" in finding.text
+
+
 def test_a_slow_batch_is_the_first_finding_and_a_lesser_stall_the_second():
     trace = service()
     slow, blocked, failed = trace.summary().findings

@@ -140,6 +140,12 @@ class _Suspects:
         """The task that waited longest, or the one that it spent most of that time behind."""
         tasks, rows = self._tasks, self._rows
         since = np.where(tasks.reason == Reason.BATCH, tasks.ready, tasks.submitted)
+        # A wait costs the step nothing while an earlier task of its own is on a worker.
+        ran = rows[[not self._is_async(row) for row in rows.tolist()]]
+        ran = ran[np.argsort(tasks.start[ran], kind="stable")]
+        begun = tasks.start[ran].searchsorted(tasks.start[rows])
+        busy_until = np.maximum.accumulate(np.r_[NO_TIME, tasks.end[ran]])[begun]
+        since[rows] = np.maximum(since[rows], busy_until).clip(max=tasks.start[rows])
         waited = self._within(since[rows], tasks.start[rows])
         first = rows.item(waited.argmax())
         row = self._timeline.batch_or_task(np.array([first])).item()
@@ -155,7 +161,7 @@ class _Suspects:
             return _Blame(
                 f"{words}, behind {counted(count, 'task')}, for {self._described(row)}", row
             )
-        if tasks.head[row] < tasks.ready[row]:
+        if 2 * (tasks.ready[row] - since[first]) > waited.max():
             return _Blame(f"{words}, for the inputs of {self._described(row)}", row)
         return _Blame(f"{words}, until a worker was up or free for {self._described(row)}", row)
 

@@ -34,7 +34,7 @@ class HostSlices:
     def __init__(self, timeline: Timeline, entries: Entries, rows: Mapping[Batch, int]) -> None:
         """`rows` has the row of each batch's own task."""
         self._timeline, self._entries, self._rows = timeline, entries, rows
-        self._lanes = Numbering[TraceLane]()
+        self._lanes = Numbering[tuple[int, str, str]]()
         self._labels = Numbering[SliceLabel]()
         self._loops = Numbering[int]()
         self._tables = [timeline.tasks]
@@ -43,7 +43,7 @@ class HostSlices:
         timeline = self._timeline
         return attrs.evolve(
             timeline,
-            lanes=[*timeline.lanes, *self._lanes],
+            lanes=[*timeline.lanes, *(TraceLane(*lane, "other") for lane in self._lanes)],
             labels=[*timeline.labels, *self._labels],
             tasks=Tasks.joined_from(self._tables),
             steps=self._entries.steps,
@@ -54,19 +54,12 @@ class HostSlices:
         self, awaits: Iterable[records.Await], devices: Mapping[records.Origin, tuple[int, str]]
     ) -> None:
         """`devices` has each one's rank and name."""
-        lanes = {
-            origin: TraceLane(*device, "awaits", "other") for origin, device in devices.items()
-        }
-        rows = [
-            (
-                self._lane(lanes[origin]),
-                since,
-                until,
-                *self._entries.place(span, lanes[origin].rank),
-            )
-            for origin, since, until, span in awaits
-            if origin in lanes and self._overlaps(since, until)
-        ]
+        rows = []
+        for origin, since, until, span in awaits:
+            if origin in devices and self._overlaps(since, until):
+                rank, device = devices[origin]
+                lane = self._lane(rank, device, "awaits")
+                rows.append((lane, since, until, *self._entries.place(span, rank)))
         if rows:
             label = self._label(SliceLabel(AWAIT, Category.HOST))
             self._add(("lane", "start", "end", "step", "span"), rows, label=[label] * len(rows))
@@ -90,7 +83,7 @@ class HostSlices:
             added = min(item.added, start)
             rows.append(
                 (
-                    self._lane(TraceLane(rank, "host", "items", "other")),
+                    self._lane(rank, "host", "items"),
                     self._label(SliceLabel(name, Category.ITEM, error=item.error, on_loop=on_loop)),
                     SliceState.CANCELLED if item.is_cancelled else state,
                     *self._entries.place(item.within, rank),
@@ -116,7 +109,7 @@ class HostSlices:
             opened, closed = self._entries.times(span)
             until = self._timeline.end if closed == NO_TIME else closed
             if opened != NO_TIME and self._overlaps(opened, until):
-                lane = self._lane(TraceLane(rank, self._host(span.thread), "spans", "other"))
+                lane = self._lane(rank, self._host(span.thread), "spans")
                 label = self._label(SliceLabel(span.name, Category.SPAN))
                 state = SliceState.RUNNING if closed == NO_TIME else SliceState.OK
                 rows.append((lane, label, state, *self._entries.place(span, rank), opened, until))
@@ -129,7 +122,7 @@ class HostSlices:
             ranks[span.thread].add(rank)
         rows = [
             (
-                self._lane(TraceLane(rank, self._host(hold.thread), "event loop", "other")),
+                self._lane(rank, self._host(hold.thread), "event loop"),
                 self._label(hold.label),
                 *self._entries.known_place(hold.span, rank),
                 *(hold.since, hold.until),
@@ -143,7 +136,7 @@ class HostSlices:
     def add_crashes(self, crashes: Iterable[records.Crash]) -> None:
         rows = []
         for what, rank, when, error, stack in crashes:
-            lane = self._lane(TraceLane(self._entries.rank(rank), "host", "errors", "other"))
+            lane = self._lane(self._entries.rank(rank), "host", "errors")
             label = self._label(
                 SliceLabel(
                     what, Category.CRASH, source=stack.source(), error=error, stack=stack.text()
@@ -169,8 +162,8 @@ class HostSlices:
         number = self._loops[thread]
         return f"host #{number + 1}" if number else "host"
 
-    def _lane(self, lane: TraceLane) -> int:
-        return len(self._timeline.lanes) + self._lanes[lane]
+    def _lane(self, rank: int, device: str, name: str) -> int:
+        return len(self._timeline.lanes) + self._lanes[rank, device, name]
 
     def _label(self, label: SliceLabel) -> int:
         return len(self._timeline.labels) + self._labels[label]
