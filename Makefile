@@ -3,7 +3,7 @@ BIN := .venv/bin
 FREE := $(CURDIR)/build/free-threaded
 FOLDERS := api base tracing memory streams kernels scheduler testing
 
-ENGINE_TESTS := tests/streams tests/memory tests/api/test_build.py \
+ENGINE_TESTS := tests/streams tests/memory tests/api/test_build.py tests/tracing/test_stalls.py \
 	$(wildcard tests/kernels/test_*.py) tests/kernels/collectives tests/kernels/graphs \
 	$(filter-out %_mpi.py %_over_torch.py,$(wildcard tests/scheduler/test_*.py))
 # What is slow and the same in every build, and the settings that have no threads of their own.
