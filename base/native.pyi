@@ -7,7 +7,7 @@ section's end by means of `later`.
 """
 
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import TypeVar, TypeVarTuple, final
 
 _T = TypeVar("_T")
@@ -15,6 +15,13 @@ _Args = TypeVarTuple("_Args")
 
 def caller() -> tuple[CodeType, int]:
     """The innermost line on the stack that is the user's rather than the library's."""
+
+def thread_frames() -> dict[int, FrameType]:
+    """`sys._current_frames()`, with garbage collection held off meanwhile.
+
+    Python 3.11 may otherwise collect while it has its list of threads locked. The process then
+    hangs for good if the garbage has a `threading.local`, or if a thread starts.
+    """
 
 def with_site(target: Callable[..., object]) -> FunctionType:
     """Make `run(function, /, *args, **kwargs)`, which is `target(function, args, kwargs, site)`.

@@ -8,9 +8,11 @@ from cpython.pythread cimport (
     PyThread_release_lock,
     PyThread_type_lock,
 )
+from cpython.version cimport PY_VERSION_HEX
 from libc.string cimport memset
 
 import os
+import sys
 import threading
 from collections import deque
 
@@ -83,6 +85,20 @@ cpdef tuple caller():
             break
         frame = frame.f_back
     return site
+
+
+cdef extern from "Python.h":
+    int PyGC_Disable()
+    int PyGC_Enable()
+
+
+def thread_frames():
+    cdef bint was_enabled = PY_VERSION_HEX < 0x030C0000 and PyGC_Disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_enabled:
+            PyGC_Enable()
 
 
 def with_site(target):

@@ -12,7 +12,7 @@ from millstream.streams.core import BaseStream, entered
 from millstream.streams.engine.core import current_body, current_owner, running
 from millstream.streams.loop.current import current_bridge
 from millstream.tracing.record import records
-from millstream.tracing.record.spans import Span, current_span
+from millstream.tracing.record.spans import Span, current_span, still_open
 
 current_device: ContextVar[DeviceContext | None] = ContextVar("millstream device", default=None)
 """For kernels that have no buffer to tell them."""
@@ -73,10 +73,13 @@ def clear() -> None:
 def span(name: str) -> Iterator[None]:
     """Label the tasks submitted inside, for traces. Nested spans join as `outer/inner`."""
     outer, context = current_span.get(), current_device.get()
+    # A task is still the work of its span, even if it runs after that has closed.
+    task = running.get()
+    within = outer if task is not None and not task.done else still_open(outer)
     if context is None:
-        inner = Span(str(name), outer)
+        inner = Span(str(name), within)
     else:
-        inner = Span(str(name), outer, context.engine.origin.rank, context.engine.executor.clock)
+        inner = Span(str(name), within, context.engine.origin.rank, context.engine.executor.clock)
     if records.active:
         inner.mark_caller()
         watch_this_loop()

@@ -17,6 +17,7 @@ from millstream.tracing.record.spans import current_span
 
 cdef object POOL = Kind.POOL, HOLD = Kind.HOLD, FORK = Kind.FORK
 cdef tuple NEVER_RUN = (State.DROPPED, State.DISCARDED)
+cdef tuple UNDER_WAY = (State.RUNNING, State.SUSPENDED, State.ISSUED)
 
 include "checks/order.pxi"
 include "tracer.pxi"

@@ -77,7 +77,10 @@ cdef class Tracer(Observer):
         if node.kind is FORK:
             self.splice(record, node)
         for log in logs:
-            log.tasks.append(record)
+            tasks = log.tasks
+            if len(tasks) == tasks.maxlen and (<TaskRecord?>tasks[0]).node.state in UNDER_WAY:
+                log.stragglers.append(tasks[0])
+            tasks.append(record)
 
     cdef int splice(self, TaskRecord record, Node node) except -1:
         """Put a replay's steps between what it waits for and its end."""

@@ -114,6 +114,7 @@ class _Recording:
         # has no more than a few awaits, spans or items.
         self.log = Log(
             tasks=deque(maxlen=last and last + 1),
+            stragglers=deque(maxlen=last),
             memory=deque(maxlen=last and 2 * last),
             awaits=deque(maxlen=last and 4 * last),
             spans=deque(maxlen=last and 4 * last + 1),

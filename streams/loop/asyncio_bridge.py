@@ -130,6 +130,14 @@ class AsyncioBridge(Bridge):
         contextvars.Context().run(self._loop.add_reader, descriptor, reader)
         return lambda: self._loop.remove_reader(descriptor)
 
+    def watch_for_stalls(self, thread: int) -> None:
+        """Not on a test's virtual clock, which would jump from each beat to the next."""
+        loop = self._loop_ref()
+        if not isinstance(loop, asyncio.BaseEventLoop) or (
+            getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time
+        ):
+            super().watch_for_stalls(thread)
+
     def report_turns(self, watch: "Watch") -> None:
         """asyncio tells nobody of its turns, so a timer has to come round."""
         self._loop.call_soon_threadsafe(self._beat, watch, math.inf, context=contextvars.Context())

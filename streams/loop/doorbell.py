@@ -2,14 +2,13 @@
 
 import os
 import sys
-import weakref
 
-from millstream.streams.loop.inbox import signal_eventfd
+from millstream.streams.loop.inbox import EventFile
 
 AVAILABLE = sys.platform == "linux" and hasattr(os, "eventfd")
 
 
-class Doorbell:
+class Doorbell(EventFile):
     """A file descriptor that is readable from `ring`, on any thread, until `answer`.
 
     It closes when the last reference goes, and so never under a thread that is ringing it. Only its
@@ -17,11 +16,7 @@ class Doorbell:
     """
 
     def __init__(self) -> None:
-        self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        weakref.finalize(self, os.close, self.fd).atexit = False
-
-    def ring(self) -> None:
-        signal_eventfd(self.fd)
+        super().__init__(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
 
     def answer(self) -> None:
         try:

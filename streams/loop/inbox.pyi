@@ -35,8 +35,13 @@ class Inbox:
     def call_as_posted(self, function: Callable[[*_Args], object], *args: *_Args) -> None:
         """Call `function` now, ahead of its turn."""
 
-def signal_eventfd(descriptor: int) -> None:
-    """`os.eventfd_write`, but keeping the GIL, so that a worker goes on with its small tasks."""
+class EventFile:
+    """Owns an eventfd, and closes it without any Python code, in which Ctrl-C would be lost."""
+
+    fd: int
+    def __init__(self, fd: int) -> None: ...
+    def ring(self) -> None:
+        """`os.eventfd_write`, but keeping the GIL, so that a worker goes on with small tasks."""
 
 @final
 class AsyncioFlag:

@@ -14,12 +14,16 @@ cdef extern from *:
     """
     #ifdef __linux__
     #include <sys/eventfd.h>
+    #include <unistd.h>
     #define ms_signal(descriptor) eventfd_write(descriptor, 1)
+    #define ms_close(descriptor) close(descriptor)
     #else
     #define ms_signal(descriptor)
+    #define ms_close(descriptor)
     #endif
     """
     void ms_signal(int descriptor)
+    void ms_close(int descriptor)
     int PyContext_Enter(object context) except -1
     int PyContext_Exit(object context) except -1
 
@@ -111,8 +115,19 @@ cdef class Inbox:
             self.draining = was_draining
 
 
-def signal_eventfd(int descriptor):
-    ms_signal(descriptor)
+cdef class EventFile:
+    cdef readonly int fd
+    cdef bint is_open
+
+    def __init__(self, int fd):
+        self.fd, self.is_open = fd, True
+
+    def __dealloc__(self):
+        if self.is_open:
+            ms_close(self.fd)
+
+    def ring(self):
+        ms_signal(self.fd)
 
 
 def wake_loop(Inbox inbox):

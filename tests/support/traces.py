@@ -81,7 +81,6 @@ class Script:
         times = iter([opened, closed])
         span = Span(name, within, rank, lambda: _nanoseconds(next(times)))
         span.close()
-        span.outer = within if isinstance(within, Span) else None  # It was open at that time.
         self._log.spans.append(span)
         return span
 

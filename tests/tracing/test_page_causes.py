@@ -181,6 +181,7 @@ def test_requests_without_any_task_are_drawn(show):
     script.span("request 1", 0, 100)
     script.span("request 2", 50, 400)
     tab = show(script.trace)
+    assert "2 steps" in tab.inner_text("#figures")
     tab.mouse.click(*band_point(tab, "request 2"))
     assert causes(tab) == [["other awaits", "350 µs", "100 µs"]]
 

@@ -383,3 +383,42 @@ def test_requests_that_each_leave_a_little_work_behind_are_no_training_loop():
                 log.submit(parse)
 
     assert [step.pace_us for step in steps_of(simulation(program, parse=1))] == [11e6] * 5
+
+
+def test_a_ring_keeps_the_old_task_that_is_holding_others_up():
+    traces = []
+
+    async def program(device):
+        slow, quick = device.stream("db"), device.stream()
+        with ms.trace(last=6) as ring:
+            with ms.span("request 99"):
+                held = slow.submit(render)
+            for number in range(20):
+                with ms.span(f"request {number}"):
+                    await quick.run(parse)
+            with ms.span("request 88"):
+                await slow.run(parse)
+        traces.append(ring)
+        await held
+
+    simulation(program, render=100, parse=1)
+    [ring] = traces
+    assert [task.name for task in ring.tasks()] == ["render", *["parse"] * 5]
+    assert causes(ring)["request 88"] == {"queue": 80e6, "work": 1e6}
+    assert ring.summary().duration_us == 85e6
+
+
+def test_a_request_that_happens_to_arrive_as_another_closes_keeps_its_arrival():
+    async def program(device):
+        queue = device.queue(concurrency=9)
+
+        async def request(name, arrival):
+            await asyncio.sleep(arrival)
+            with ms.span(name):
+                await queue.run(parse)
+
+        arrivals = {"get 1": 0, "get 2": 1, "get 3": 4, "get 4": 10, "rare 1": 20, "rare 2": 30}
+        await asyncio.gather(*(request(*each) for each in arrivals.items()))
+
+    predicted = simulation(program, parse=4).what_if({"parse": 0.5})
+    assert [step.start_us / 1e6 for step in steps_of(predicted)] == [0, 1, 4, 10, 20, 30]

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -13,6 +15,7 @@ import trio
 import trio.testing
 
 import millstream as ms
+from millstream.base.native import thread_frames
 from millstream.streams.loop import asyncio_bridge
 from millstream.streams.loop.current import current_bridge
 from millstream.tracing.record import records, watch
@@ -201,7 +204,49 @@ def test_a_loop_is_not_blamed_for_another_threads_gil(monkeypatch, by_loop, by_o
     clocks.now += 100
     clocks.by_loop += by_loop
     clocks.by_others += by_others
-    assert clocks.stall().lacks_gil == lacks_gil
+    assert (clocks.stall().note == records.NO_GIL) == lacks_gil
+
+
+def test_a_stall_with_a_full_collection_says_so(monkeypatch):
+    clocks = Clocks(monkeypatch)
+    clocks.now += 10
+    clocks.watch.turn()
+    gc.collect()
+    clocks.now += 100
+    assert clocks.stall().note == records.COLLECTING
+
+
+def test_a_look_at_the_threads_does_not_hang_on_garbage_that_needs_their_lock(tmp_path):
+    script = """if True:
+        import gc, threading
+        from millstream.base.native import thread_frames
+
+        def look():  # Its frame has no object yet, so the look has to make one.
+            return thread_frames()
+
+        for threshold in range(1, 30):
+            gc.collect()
+            gc.set_threshold(threshold)
+            cycle = [threading.local()]
+            cycle.append(cycle)
+            del cycle
+            for _ in range(30):
+                assert threading.get_ident() in look() and gc.isenabled()
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=PATIENCE, cwd=tmp_path)
+
+
+def test_an_asyncio_loop_with_a_virtual_clock_gets_no_timer():
+    class Loop(asyncio.SelectorEventLoop):
+        def time(self):
+            return 0
+
+    async def main():
+        with ms.trace():
+            return dict(records.watches)
+
+    with asyncio.Runner(loop_factory=Loop) as runner:
+        assert runner.run(main()) == {}
 
 
 def test_a_prompt_is_answered_before_the_next_turns_own_work():
@@ -283,7 +328,7 @@ def test_a_watched_trio_run_still_falls_idle_and_its_virtual_clock_stays(thresho
 @on_each_loop
 async def test_nothing_watches_a_loop_while_no_trace_is_on():
     def watchers():
-        return [it for it in sys._current_frames().values() if it.f_code.co_name == "_keep_watch"]
+        return [it for it in thread_frames().values() if it.f_code.co_name == "_keep_watch"]
 
     async with ms.open_device() as device:
         with ms.trace():

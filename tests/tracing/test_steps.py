@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 import trio
 
@@ -259,3 +261,36 @@ def test_a_slow_load_that_prefetching_hides_does_not_change_the_pace():
         start = 1 + 10 * number
         script.task(trainer, "train", start, start + 10, after=[(load, "data")], **more)
     assert [step.pace_us for step in steps_of(script.trace)] == [11, 10, 10, 10, 10]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "awaited_every", "slow"),
+    [((4, 10), 4, "train"), ((4, 10), 99, "load"), ((30, 10), 99, "train")],
+    ids=["reads its loss", "slow load", "bound by its loader"],
+)
+def test_the_slow_step_of_a_pipeline_is_found_with_its_task(seconds, awaited_every, slow):
+    def load():
+        pass
+
+    def train(_):
+        with ms.span("forward"):
+            pass
+
+    async def program():
+        async with ms.open_device() as device:
+            loader, trainer = device.stream("loader"), device.stream("trainer")
+            for number in range(12):
+                with ms.span(f"step {number}"):
+                    task = trainer.submit(train, loader.submit(load))
+                    if (number + 1) % awaited_every == 0:
+                        await task
+
+    def cost(task):
+        calls[task.name] += 1
+        return 100 if (task.name, calls[task.name]) == (slow, 6) else seconds[task.name == "train"]
+
+    calls = collections.Counter()
+    trace = ms.testing.simulate(program, cost=cost).trace
+    text = findings(trace)["slow_step"].text
+    assert text.startswith("step 5 stands out") and f"above all in {slow} on" in text
+    assert len(steps_of(trace)) == 12

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from millstream.tracing.analysis.series import runs_ahead
+from millstream.tracing.analysis.series import mostly, overlapping
 from millstream.tracing.model.columns import (
     NEVER,
     NO_INDEX,
@@ -14,7 +14,6 @@ from millstream.tracing.model.columns import (
     distinct,
     largest,
     lookup,
-    previous,
     smallest,
     total,
 )
@@ -27,7 +26,7 @@ class Extents(NamedTuple):
 
     start: Column
     end: Column
-    # The part of that which sets the pace. If the host runs ahead, it is that of the main stream.
+    # The part of that which sets the pace. In a loop that runs ahead, that of its last stream.
     paced_from: Column
     paced_until: Column
     is_partial: Mask  # It is not over, or the window cuts it.
@@ -55,14 +54,13 @@ def step_extents(timeline: Timeline, rows: Column, step: Column, series: Column)
     end = np.maximum(closed, done)
 
     paced_from, paced_until = opened, end
-    if (is_paced := is_foreign | runs_ahead(series, opened, closed, closed < done)).any():
-        turn, main_done = _on_main_stream(timeline, rows[ran], step[ran], series)
-        is_paced = is_foreign | runs_ahead(
-            series, opened, closed, (closed < done) & (first_launch < turn)
-        )
+    is_paced = is_foreign | mostly(series, closed < done) & ~overlapping(series, opened, closed)
+    if is_paced.any():
+        in_order = ran & (timeline.by_lane(lambda lane: lane.kind != "queue")[rows] == 1)
+        turn, last_done = _on_last_stream(timeline, rows[in_order], step[in_order], series)
+        is_paced &= is_foreign | mostly(series, first_launch < turn)
         paced_from = np.where(is_paced, np.maximum(opened, turn), opened)
-        on_main = np.maximum(closed, main_done)
-        paced_until = np.where(is_paced, on_main + _tails(series, paced_from, on_main, end), end)
+        paced_until = np.where(is_paced, np.maximum(closed, last_done), end)
     first_work = smallest(count, step[ran], own.start[ran])
     start = np.minimum(np.where(is_foreign, paced_from, opened), first_work)
 
@@ -79,19 +77,6 @@ def step_extents(timeline: Timeline, rows: Column, step: Column, series: Column)
     return Extents(start, end, paced_from, paced_until, is_partial, is_foreign, began_unrecorded)
 
 
-def _tails(series: Column, began: Column, on_main: Column, end: Column) -> Column:
-    """How long each step's other streams went on after its main one, while the next step waited.
-
-    Nothing follows the last step, so that is given no more than the one before it.
-    """
-    earlier = previous(series, began)
-    follows = np.flatnonzero(earlier != NO_INDEX)
-    next_began = np.full(len(series), NEVER)
-    next_began[earlier[follows]] = began[follows]
-    tails: Column = (np.minimum(end, next_began) - on_main).clip(0)
-    return np.where(next_began == NEVER, np.minimum(tails, lookup(tails, earlier, NEVER)), tails)
-
-
 def _any_of_step(timeline: Timeline, which: Mask) -> Mask:
     """For each step, whether any of its slices is among these."""
     steps = timeline.tasks.step[which]
@@ -99,26 +84,23 @@ def _any_of_step(timeline: Timeline, which: Mask) -> Mask:
     return found
 
 
-def _on_main_stream(
+def _on_last_stream(
     timeline: Timeline, rows: Column, step: Column, series: Column
 ) -> tuple[Column, Column]:
-    """When each step's main stream got to the step, and when it was done.
+    """When each step's last stream was done with what came before the step, and with the step.
 
-    Of the streams that a step uses, that is the one on which its whole series works most.
+    Of the streams that a step uses, that is the one on which most steps of its series end.
     """
     tasks, count, own = timeline.tasks, len(timeline.steps), timeline.tasks[rows]
-    examples, share = distinct(step, own.lane)  # A share is one step's work on one lane.
-    kinds, kind = distinct(series[step], own.lane)
-    work, owner = (
-        total(len(kinds), kind, own.end - own.work_start())[kind[examples]],
-        step[examples],
-    )
-    in_main_share = (work == largest(count, owner, work)[owner])[share]
-    is_first = own.start == smallest(len(examples), share, own.start)[share]
+    kinds, kind = distinct(series[step], own.lane)  # One series' work on one lane.
+    endings = np.bincount(kind, own.end == largest(count, step, own.end)[step], len(kinds))
+    work = total(len(kinds), kind, own.end - own.work_start())
+    standing = np.lexsort((work, endings)).argsort()[kind]
+    is_last = standing == largest(count, step, standing)[step]
+    done = largest(count, step[is_last], own.end[is_last])
+
     all_work = np.flatnonzero(timeline.stream_tasks())
     free = np.full(len(tasks), NO_TIME)
     free[all_work] = lookup(tasks.end, stream_predecessors(timeline, all_work), NO_TIME)
-    chosen = in_main_share & is_first
-    turn = smallest(count, step[chosen], free[rows[chosen]])
-    done = largest(count, step[in_main_share], own.end[in_main_share])
+    turn = smallest(count, step[is_last], free[rows[is_last]])
     return np.where(turn == NEVER, NO_TIME, turn), done

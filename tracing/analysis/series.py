@@ -35,13 +35,10 @@ def find_series(steps: Sequence[StepRange]) -> tuple[list[str], Column]:
     return [name for _, name in numbers], series
 
 
-def runs_ahead(series: Column, opened: Column, closed: Column, is_ahead: Mask) -> Mask:
-    """For each step, whether its series is a loop that submits and goes on, as training does.
-
-    Its spans follow one another, and the host `is_ahead` of the device in most of them.
-    """
-    mostly_ahead: Mask = 2 * np.bincount(series, is_ahead) > np.bincount(series)
-    return mostly_ahead[series] & ~overlapping(series, opened, closed)
+def mostly(series: Column, holds: Mask) -> Mask:
+    """For each step, whether something holds for at least half of the steps in its series."""
+    for_series: Mask = 2 * np.bincount(series, holds) >= np.bincount(series)
+    return for_series[series]
 
 
 def overlapping(series: Column, opened: Column, closed: Column) -> Mask:

@@ -89,15 +89,24 @@ def slowest_step(
     yield Finding(kind="slow_step", text=f"{text}.", **links), step.pace_us - typical.pace_us
 
 
+def _paced(step: StepSummary) -> tuple[int, int]:
+    since = round(step.pace_start_us * 1000)
+    return since, since + round(step.pace_us * 1000)
+
+
+def _in_pace(step: StepSummary, since: Column, until: Column) -> Column:
+    """How much of each interval lies in the time by which the step is compared."""
+    return np.where(since == NO_TIME, 0, until.clip(*_paced(step)) - since.clip(*_paced(step)))
+
+
 class _Suspects:
     """The tasks and stalls in a slow step's time."""
 
     def __init__(self, timeline: Timeline, step: StepSummary, typical: StepSummary) -> None:
-        self._timeline, self._tasks, self._step = timeline, timeline.tasks, step.id
+        self._timeline, self._tasks = timeline, timeline.tasks
+        self._step, self._typical = step, typical
         rows, owner = work_of_steps(timeline)
         self._rows, self._usual_rows = rows[owner == step.id], rows[owner == typical.id]
-        self._since = round(step.pace_start_us * 1000)
-        self._until = self._since + round(step.pace_us * 1000)
 
     def blame(self, cause: str) -> _Blame:
         tasks, rows, words = self._tasks, self._rows, cause_named(cause)
@@ -122,11 +131,13 @@ class _Suspects:
         category, start = timeline.categories(), tasks.work_start()
         growth: dict[str, int] = collections.defaultdict(int)
         own = []
-        for sign, rows in (1, self._rows), (-1, self._usual_rows):
+        for sign, rows, step in (1, self._rows, self._step), (-1, self._usual_rows, self._typical):
             rows = np.unique(timeline.batch_or_task(rows))
             rows = rows[(category[rows] == Category.COLLECTIVE) == (cause == "communication")]
-            for row in rows[category[rows] != Category.ITEM].tolist():
-                growth[self._name(row)] += sign * int(tasks.end[row] - start[row])
+            rows = rows[category[rows] != Category.ITEM]
+            times = _in_pace(step, start[rows], tasks.end[rows])
+            for row, time in zip(rows.tolist(), times.tolist(), strict=True):
+                growth[self._name(row)] += sign * time
                 own += [row] if sign == 1 else []
         if not own:
             return _Blame(cause_named(cause))
@@ -146,14 +157,14 @@ class _Suspects:
         begun = tasks.start[ran].searchsorted(tasks.start[rows])
         busy_until = np.maximum.accumulate(np.r_[NO_TIME, tasks.end[ran]])[begun]
         since[rows] = np.maximum(since[rows], busy_until).clip(max=tasks.start[rows])
-        waited = self._within(since[rows], tasks.start[rows])
+        waited = _in_pace(self._step, since[rows], tasks.start[rows])
         first = rows.item(waited.argmax())
         row = self._timeline.batch_or_task(np.array([first])).item()
         if self._timeline.categories()[row] == Category.ITEM:  # No batch ever took it.
             return _Blame(words)
         ahead = np.flatnonzero((tasks.lane == tasks.lane[row]) & self._timeline.work())
         wait = since[first], tasks.start[first]
-        held = self._within(tasks.start[ahead].clip(*wait), tasks.end[ahead].clip(*wait))
+        held = _in_pace(self._step, tasks.start[ahead].clip(*wait), tasks.end[ahead].clip(*wait))
         if 2 * held.max() >= waited.max() > 0:
             blocker = ahead.item(held.argmax())
             return _Blame(f"{words}, behind {self._described(blocker)}", blocker)
@@ -167,24 +178,18 @@ class _Suspects:
 
     def _stall(self, words: str) -> _Blame:
         tasks, count = self._tasks, len(self._timeline.steps)
-        step, stalls = stalls_of_steps(
-            self._timeline, np.full(count, self._since), np.full(count, self._until)
-        )
-        stalls = stalls[step == self._step]
-        row = stalls.item(self._within(tasks.start[stalls], tasks.end[stalls]).argmax())
+        since, until = (np.full(count, time) for time in _paced(self._step))
+        step, stalls = stalls_of_steps(self._timeline, since, until)
+        stalls = stalls[step == self._step.id]
+        row = stalls.item(_in_pace(self._step, tasks.start[stalls], tasks.end[stalls]).argmax())
         return _Blame(f"{words}, held longest{holder(self._timeline, row)}", stall=row)
 
     def _longest(self, words: str, rows: Column, since: Column, until: Column) -> _Blame:
-        longest = rows[[self._within(since[rows], until[rows]).argmax()]]
+        longest = rows[[_in_pace(self._step, since[rows], until[rows]).argmax()]]
         row = self._timeline.batch_or_task(longest).item()
         if self._timeline.categories()[row] == Category.ITEM:
             return _Blame(words.rpartition(",")[0])
         return _Blame(f"{words} {self._described(row)}", row)
-
-    def _within(self, since: Column, until: Column) -> Column:
-        """How much of each interval lies in the step's time."""
-        bounds = self._since, self._until
-        return np.where(since == NO_TIME, 0, until.clip(*bounds) - since.clip(*bounds))
 
     def _name(self, row: int) -> str:
         return self._timeline.labels[self._tasks.label.item(row)].name

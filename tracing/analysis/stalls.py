@@ -82,7 +82,7 @@ def holder(timeline: Timeline, row: int) -> str:
     label = timeline.labels[tasks.label[row]]
     line = shortened(label.source, 96)
     if label.note:
-        return f" {label.note}" + (f", while another thread was at {line}" if line else "")
+        return f" {label.note}" + (f", held at {line}" if line else "")
     if tasks.step[row] == NO_INDEX:
         return f" at {line}"
     step = timeline.steps[tasks.step.item(row)]

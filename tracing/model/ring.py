@@ -26,23 +26,26 @@ def whole_stretch(timeline: Timeline, lost_tasks: bool, since: int) -> Timeline:
 def _whole_from(timeline: Timeline) -> int:
     tasks, flows = timeline.tasks, timeline.flows
     ran = np.flatnonzero(timeline.work() & ~tasks.never_started())
+    is_straggler = tasks.submitted[ran] < timeline.start
+    stragglers, ran = tasks[ran[is_straggler]], ran[~is_straggler]
     ran = ran[np.argsort(tasks.start[ran], kind="stable")]
     first_of_rank = ran[np.unique(timeline.task_ranks()[ran], return_index=True)[1]]
     first = ran[np.unique(tasks.lane[ran], return_index=True)[1]]
+    held_until = largest(len(timeline.lanes), stragglers.lane, stragglers.end)[tasks.lane]
 
     # A stream was still working through dropped tasks if its first one waited for no known task.
     # A short wait of a task that came much later is only a worker waking up.
-    explained = np.maximum(
-        tasks.submitted, largest(len(tasks), flows.target, tasks.end[flows.source])
-    )
+    explained = largest(len(tasks), flows.target, tasks.end[flows.source])
+    explained = np.maximum.reduce([explained, tasks.submitted, held_until])
     waited, age = tasks.start[first] - explained[first], tasks.submitted[first] - timeline.start
+    first_of_rank = first_of_rank[held_until[first_of_rank] == NO_TIME]
     return int(tasks.start[np.r_[first_of_rank, first[waited > age]]].max(initial=timeline.start))
 
 
 def _without_partial_steps(timeline: Timeline, start: int) -> Timeline:
     """Each rank's oldest step may have lost tasks. It goes, with what other ranks did by then."""
     tasks, count = timeline.tasks, len(timeline.steps)
-    work = np.flatnonzero(timeline.work())
+    work = np.flatnonzero(timeline.work() & (tasks.submitted >= timeline.start))
     oldest = tasks.step[work[np.unique(timeline.task_ranks()[work], return_index=True)[1]]]
     own = tasks[work[tasks.step[work] != NO_INDEX]]
     cut = own.end[np.isin(own.step, oldest)].max(initial=start)

@@ -41,11 +41,11 @@ function overview(model) {
   });
   const further = findingLinks(model).slice(HEADLINES).map((node) => element("p", node));
   return [
+    ...(model.isService && model.outlier ? describeOutlier(model) : []),
     further.length > 0 && element("h2", "Also found"),
     ...further,
     stuck.length > 0 && element("h2", "Unfinished"),
     ...stuck,
-    ...(model.isService && model.outlier ? describeOutlier(model) : []),
     path && element("h2", "Critical path"),
     path && definitions([
       ["work", `${formatMicroseconds(path.work_us)} in ${counted(path.tasks, "task")}`],

@@ -15,14 +15,17 @@ function showHeader(model) {
   fillWith("legend", legend(model));
 }
 
-function figures({ described: { summary }, count, lanes, stalls, start, end }) {
-  // Slices that lie end to end are the parts of one stall.
-  const blocked = stalls.filter((task, at) => start[task] !== end[stalls[at - 1]]).length;
+function figures({ described: { summary }, count, lanes, stalls, start, end, bandOfStep }) {
+  // Slices that lie end to end are the parts of one stall, and ranks that share a loop each have it.
+  const firstParts = stalls.filter((task, at) => start[task] !== end[stalls[at - 1]]);
+  const blocked = new Set(firstParts.map((task) => start[task])).size;
   const streams = allStreams(summary);
   const figure = (number, noun) => element("span", element("b", formatCount(number)), ` ${noun}`);
   const counts = streams.length
     ? { task: sumOf(streams, "tasks"), stream: streams.length }
-    : { slice: count, thread: lanes.length };
+    : count === stalls.length
+      ? { step: bandOfStep.size }
+      : { slice: count, thread: lanes.length };
   const trouble = (place, number, noun) => {
     const node = link(place, figure(number, noun));
     node.classList.add("trouble");

@@ -27,7 +27,8 @@ Entry = TypeVar("Entry")
 
 def capture(log: Log) -> Timeline:
     """The log as it stands."""
-    logged, lost_tasks = _kept(log.tasks)
+    logged, whole_from = _kept_tasks(log)
+    lost_tasks = whole_from is not None
     open_spans = log.open_spans.copy()  # First, or one that closes meanwhile would be missed.
     closed_spans, lost_spans = _kept(log.spans)
     spans = sorted(dict.fromkeys([*closed_spans, *open_spans]), key=lambda span: span.opened)
@@ -49,7 +50,12 @@ def capture(log: Log) -> Timeline:
     for record in logged:
         rows.add(record)
     tasks = Tasks.from_rows(rows.rows)
-    stalls = [stall for stall in stalls if clock.shows(stall.until)]
+    stalls = [
+        stall
+        for stall in stalls
+        if clock.shows(stall.until)
+        and clock.clipped(stall.since) <= max(stall.since, stall.until - records.BLOCKED)
+    ]
 
     times = [
         *(clock.clipped(when) for span in spans for when in clock.times(span)),
@@ -60,8 +66,8 @@ def capture(log: Log) -> Timeline:
     ]
     has_open_span = any(clock.is_open(span) for span in spans)
     start, end = clock.window(tasks, times, has_open_span)
-    if lost_tasks:
-        start = tasks.submitted[tasks.submitted != NO_TIME].min(initial=end).item()
+    if whole_from is not None:
+        start = min(whole_from, end)
         samples = [sample for sample in samples if sample[1] >= start]
     timeline = Timeline(
         lanes=[
@@ -88,12 +94,36 @@ def capture(log: Log) -> Timeline:
     host.add_spans()
     host.add_stalls(list(holds(stalls)))
     host.add_crashes(crashes)
-    timeline = host.timeline().rebased()
+    timeline = host.timeline()
     if lost_tasks or lost_spans or lost_items:
         oldest = [clock.times(closed_spans[0])[1]] if lost_spans else []
         oldest += [items[0].added] if lost_items else []
-        timeline = whole_stretch(timeline, lost_tasks, max([start, *oldest]) - start)
+        timeline = whole_stretch(timeline, lost_tasks, max([start, *oldest]))
+    timeline = timeline.shifted(
+        -tasks.submitted[tasks.submitted != NO_TIME].min(initial=start).item()
+    )
     return with_peer_flows(timeline.select(np.ones(len(timeline.tasks), bool)))
+
+
+def _kept_tasks(log: Log) -> tuple[list[records.Record], int | None]:
+    """The tasks to show and, if any were dropped, the time from which none was.
+
+    An older task that runs on for long after that is likely why others are slow, so it stays.
+    """
+    older, entries = list(log.stragglers), list(log.tasks)
+    if len(entries) != log.tasks.maxlen:
+        return entries, None
+    older, latest = [*older, entries[0]], entries[1:]
+    since, present = latest[0].submitted or 0, latest[-1].submitted or 0
+    stragglers = [
+        task
+        for task in {each.id: each for each in older}.values()
+        if task.started is not None
+        and task.label.category not in ("marker", "annotation")
+        and (task.ended or present) > max(since, task.started + records.BLOCKED)
+    ][: len(latest) // 2]
+    latest = latest[len(stragglers) :]
+    return [*stragglers, *latest], latest[0].submitted or 0
 
 
 def _kept(ring: collections.deque[Entry]) -> tuple[list[Entry], bool]:

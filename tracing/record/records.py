@@ -130,7 +130,11 @@ class Stall(NamedTuple):
     since: int
     until: int
     looks: Sequence[Look]
-    lacks_gil: bool = False  # Whether the loop was only waiting for another thread's GIL.
+    note: str = ""  # One of the two below, if that held the loop rather than the code it was in.
+
+
+NO_GIL = "waiting for the GIL"
+COLLECTING = "with a full garbage collection"
 
 
 class Crash(NamedTuple):
@@ -153,6 +157,7 @@ class Log:
     """Where the runtime appends, from any thread."""
 
     tasks: deque[Record]
+    stragglers: deque[Record]  # Those that were still running when `tasks` dropped them.
     memory: deque[MemorySample]
     awaits: deque[Await]
     spans: deque[Span]  # As they close.

@@ -15,6 +15,8 @@ import attrs
 
 current_span: ContextVar["Span | Batch | None"] = ContextVar("millstream span", default=None)
 
+_DEEPEST = 64
+
 _open_in: dict[FrameType, "Span"] = {}
 """The traced spans that are open, by the coroutine that opened each."""
 
@@ -22,7 +24,10 @@ _open_in: dict[FrameType, "Span"] = {}
 class Span:
     """One entry into a span, so that a loop's spans of one name stay apart."""
 
-    __slots__ = ("_frame", "batch", "clock", "closed", "name", "opened", "outer", "rank", "thread")
+    __slots__ = (
+        *("_frame", "batch", "clock", "closed", "depth"),
+        *("name", "opened", "outer", "rank", "thread"),
+    )
 
     def __init__(
         self,
@@ -33,7 +38,10 @@ class Span:
     ) -> None:
         """`rank` and `clock` are those of the device around it. A real one has no clock."""
         self.name, self.rank, self.clock = name, rank, clock
-        self.outer: Span | None = _still_open(within) if isinstance(within, Span) else None
+        self.outer: Span | None = within if isinstance(within, Span) else None
+        self.depth: int = 0 if self.outer is None else self.outer.depth + 1
+        if self.depth == _DEEPEST:  # As when each job starts the next, which would never end.
+            self.outer, self.depth = None, 0
         self.batch: Batch | None = batch_of(within)
         self.thread = threading.get_ident()
         self.opened = self._now()
@@ -58,19 +66,15 @@ class Span:
         return time.perf_counter_ns() if self.clock is None else self.clock()
 
 
-def _still_open(span: Span) -> Span | None:
-    """The innermost of this span and those around it that is open, like all that are around it.
+def still_open(within: "Span | Batch | None") -> "Span | Batch | None":
+    """The innermost of a span and those around it that is open, or else their batch.
 
-    A context outlives its spans: in a task that a request has started, or in a connection's next
-    request. What opens there later is no part of them.
+    A context outlives its spans: in an async task that a request has started, or in a connection's
+    next request. What opens there later is no part of them.
     """
-    found: Span | None = span
-    around: Span | None = span
-    while around is not None:
-        if around.closed is not None:
-            found = around.outer
-        around = around.outer
-    return found
+    while isinstance(within, Span) and within.closed is not None:
+        within = within.outer or within.batch
+    return within
 
 
 def _is_callers_coroutine(frame: FrameType) -> bool:

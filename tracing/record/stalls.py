@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from millstream.tracing.model.timeline import Category, SliceLabel
-from millstream.tracing.record.records import BLOCKED, PULSE, Look, Stall
+from millstream.tracing.record.records import BLOCKED, NO_GIL, PULSE, Look, Stall
 from millstream.tracing.record.spans import Span
 from millstream.tracing.record.stacks import Stack
 
-_NO_GIL = "waiting for the GIL"
 _NO_CODE = "in code that could not be seen"
 
 
@@ -28,9 +27,10 @@ def holds(stalls: Iterable[Stall]) -> Iterator[Hold]:
     # Two threads may have reported one stall.
     by_length = sorted(stalls, key=lambda stall: (stall.since, stall.until))
     for stall in {(stall.thread, stall.since): stall for stall in by_length}.values():
-        if stall.lacks_gil:
+        if stall.note:
             latest = max(stall.looks, key=lambda look: look.late, default=None)
-            label = _label(latest.rival if latest else Stack(), _NO_GIL)
+            stack = latest and (latest.rival if stall.note == NO_GIL else latest.stack)
+            label = _label(stack or Stack(), stall.note)
             yield Hold(stall.thread, stall.since, stall.until, label, None)
             continue
         for since, until, looks in _parts(stall):

@@ -6,13 +6,15 @@ overdue, and then looks at the loop's stack every few milliseconds until the loo
 
 import _thread
 import collections
+import gc
 import sys
 from time import perf_counter_ns, process_time_ns, thread_time_ns
 from typing import NamedTuple, Protocol
 
+from millstream.base.native import thread_frames
 from millstream.base.sites import Site
 from millstream.tracing.record import records
-from millstream.tracing.record.records import BLOCKED, PULSE, Look, Stall
+from millstream.tracing.record.records import BLOCKED, COLLECTING, NO_GIL, PULSE, Look, Stall
 from millstream.tracing.record.spans import span_around
 from millstream.tracing.record.stacks import Stack, before_handover, is_busy, stack_of
 
@@ -32,11 +34,16 @@ class Loop(Protocol):
 
 
 class _Usage(NamedTuple):
-    """The processor time used so far."""
+    """The processor time used so far, and the number of full garbage collections."""
 
     time: int
     by_loop: int
     by_process: int
+    collections: int
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
 
 
 class Watch:
@@ -44,7 +51,7 @@ class Watch:
         self.is_on = True
         self._loop, self._thread = loop, thread
         self._last_turn = perf_counter_ns(), False  # And whether the loop then began to wait.
-        self._usage = _Usage(0, 0, 0)  # Taken at a recent turn.
+        self._usage = _Usage(0, 0, 0, _full_collections())  # Taken at a recent turn.
         # The watching thread alone changes these.
         self._alarm = self._last_turn[0]  # When it is to wake.
         self._looks: list[Look] = []
@@ -75,7 +82,7 @@ class Watch:
             self._publish(now)
         self._last_turn = now, waits
         if now - self._usage.time >= PULSE:
-            self._usage = _Usage(now, thread_time_ns(), process_time_ns())
+            self._usage = _Usage(now, thread_time_ns(), process_time_ns(), _full_collections())
         return now
 
     def excuse(self) -> None:
@@ -91,15 +98,15 @@ class Watch:
         if now - since < BLOCKED:
             return None
         looks = [look for look in self._looks.copy() if since < look.time <= now]
-        starved = sum(look.late for look in looks) + max(now - alarm, 0)
-        seen = collections.Counter(look.stack for look in looks)
-        lacks_gil = (
-            _HAS_GIL
-            and starved > (now - since) / 2
-            and (waits or max(seen.values(), default=0) < _STUCK or Stack() in seen)
-            and self._others_ran(now - since, waits)
-        )
-        return Stall(self._thread, since, now, looks, lacks_gil)
+        note = ""
+        if sum(look.late for look in looks) + max(now - alarm, 0) > (now - since) / 2:
+            seen = collections.Counter(look.stack for look in looks)
+            moves = waits or max(seen.values(), default=0) < _STUCK or Stack() in seen
+            if _HAS_GIL and moves and self._others_ran(now - since, waits):
+                note = NO_GIL
+            elif not waits and _full_collections() > self._usage.collections:
+                note = COLLECTING
+        return Stall(self._thread, since, now, looks, note)
 
     def _others_ran(self, length: int, waits: bool) -> bool:
         """Whether it was other threads that used the processor, and not the loop's."""
@@ -138,7 +145,7 @@ class Watch:
     def _look_around(self, now: int, is_overdue: bool) -> None:
         if not (is_overdue or _HAS_GIL):  # There, a look stops every thread, and none has a rival.
             return
-        frames = sys._current_frames()
+        frames = thread_frames()
         del frames[_thread.get_ident()]
         frame, before = frames.pop(self._thread, None), self._places
         self._places = {thread: (each.f_code, each.f_lasti) for thread, each in frames.items()}
