@@ -132,7 +132,7 @@ class _Turns(trio.abc.Instrument):
             for _ in range(_PULSES_OF_REST):
                 with trio.move_on_after(PULSE / 1e9) as timer:
                     await trio.lowlevel.wait_task_rescheduled(self._on_timer)
-                if trio.current_time() - timer.deadline > SLOW_TURN:
+                if trio.current_time() - timer.deadline > SLOW_TURN or not self._watch.is_on:
                     return
         finally:
             trio.lowlevel.add_instrument(self)

@@ -1,7 +1,7 @@
 """Watches an event loop, while a trace is on, for stretches in which it takes no turn.
 
-The loop reports its own turns, so a stall is never guessed. A thread sleeps until a turn is
-overdue, and then looks at the loop's stack every few milliseconds until the loop goes on.
+The loop reports its own turns, so a thread that merely wakes late can't invent a stall. That thread
+sleeps until a turn is overdue, and then looks at the loop's stack until the loop goes on.
 """
 
 import _thread
@@ -132,18 +132,18 @@ class Watch:
                 self._looks = []
             overdue = now - (max(since, self._alarm) if waits else since)
             self._look_around(now, overdue >= patience)
-            if overdue >= patience:
+            if overdue < patience:
+                self._alarm = now + patience - overdue
+            else:
                 if waits:
                     self._publish(now)
                 self._loop.prompt(self)
-            if overdue < patience:
-                self._alarm = now + patience - overdue
-            else:  # The looks at a long stall grow rarer, so that there are never many.
+                # The looks at a long stall grow rarer, so that there are never many.
                 self._alarm = now + max(PULSE, 0 if waits else overdue // 50)
             self._asleep.acquire(timeout=(self._alarm - now) / 1e9)
 
     def _look_around(self, now: int, is_overdue: bool) -> None:
-        if not (is_overdue or _HAS_GIL):  # There, a look stops every thread, and none has a rival.
+        if not (is_overdue or _HAS_GIL):  # Without a GIL, nobody needs the threads' places.
             return
         frames = thread_frames()
         del frames[_thread.get_ident()]

@@ -5,7 +5,6 @@ No schedule governs them. But the clock waits, in real time, for any that the pr
 
 import concurrent.futures.thread
 import platform
-import sys
 import threading
 import time
 import weakref
@@ -13,6 +12,7 @@ from collections.abc import Callable, Collection
 from types import CodeType, FrameType
 from typing import Literal, TypeAlias
 
+from millstream.base.native import thread_frames
 from millstream.testing.loops.asyncio.runners import Signal
 from millstream.testing.loops.protocol import PATIENCE, Director
 from millstream.testing.places import package
@@ -104,7 +104,7 @@ def _read(thread: threading.Thread, name: str) -> bytes:
 
 
 def _stacks(threads: list[threading.Thread]) -> dict[threading.Thread, _Stack]:
-    frames = sys._current_frames() if threads else {}
+    frames = thread_frames() if threads else {}
     frames.pop(threading.get_ident(), None)  # Or this frame and all the others would be a cycle.
     return {thread: _stack(frames.get(thread.ident or 0)) for thread in threads}
 

@@ -3,12 +3,12 @@
 import contextvars
 import functools
 import math
-import sys
 import threading
 from collections.abc import Callable, Iterator
 
 import attrs
 
+from millstream.base.native import thread_frames
 from millstream.base.sites import Site
 from millstream.testing.loops.asyncio.blocking import really_acquire
 from millstream.testing.loops.protocol import LAG, PATIENCE, Delay
@@ -118,7 +118,7 @@ class Runner:
     def _runs_a_loop(self) -> bool:
         if self.is_call or self.thread is None:
             return False
-        frame = sys._current_frames().get(self.thread.ident or 0)
+        frame = thread_frames().get(self.thread.ident or 0)
         return frame is not None and package(frame) == "selectors"
 
 
