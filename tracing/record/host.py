@@ -80,7 +80,7 @@ class HostSlices:
                 state = SliceState.FAILED if item.error else SliceState.OK
             if not self._overlaps(item.added, end):
                 continue
-            added = min(item.added, start)
+            added, due = min(item.added, start), start if item.due is None else min(item.due, start)
             rows.append(
                 (
                     self._lane(rank, "host", "items"),
@@ -89,13 +89,7 @@ class HostSlices:
                     *self._entries.place(item.within, rank),
                     self._row_of(batch_of(item.within)),
                     batch,
-                    *(
-                        added,
-                        added,
-                        start if item.due is None else min(item.due, start),
-                        start,
-                        end,
-                    ),
+                    *(added, added, due, start, end),
                 )
             )
         names = "lane", "label", "state", "step", "span", "launcher", "batch"
