@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 _REASONS = {
     "worker": "no free worker",
     "host": "nothing submitted",
-    "backlog": "behind other work",
     "batch": "batch filling",
     "loop_blocked": "loop blocked",
     "awaits": "other awaits",

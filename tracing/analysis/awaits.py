@@ -109,18 +109,18 @@ def _guessed(timeline: Timeline) -> Awaits:
 
     It is taken to have if that left the rank with nothing to do, or if it submitted right after.
     """
-    tasks, rank = timeline.tasks, task_hosts(timeline)
+    tasks, host = timeline.tasks, task_hosts(timeline)
     rows = np.flatnonzero(timeline.stream_tasks() & ~timeline.is_foreign())
     rows = rows[tasks.submitted[rows] != NO_TIME]
-    rows = rows[np.lexsort((tasks.submitted[rows], rank[rows]))]
-    rank, until = rank[rows], tasks.submitted[rows]
-    place = np.arange(len(rows)) - np.searchsorted(rank, rank)  # Among its rank's submits.
+    rows = rows[np.lexsort((tasks.submitted[rows], host[rows]))]
+    host, until = host[rows], tasks.submitted[rows]
+    place = np.arange(len(rows)) - np.searchsorted(host, host)  # Among its host's submits.
     since = np.where(place == 0, until, np.roll(until, 1))
 
-    ends = Chronology(rows, rank, tasks.end[rows])
-    task, drained = ends.latest(rank, until), ends.count(rank, until) >= place
+    ends = Chronology(rows, host, tasks.end[rows])
+    task, drained = ends.latest(host, until), ends.count(host, until) >= place
     end = np.maximum(lookup(tasks.end, task, NO_TIME), since)
     blocked, waking = end - since, until - end
     promptly = waking <= np.maximum(blocked // _WAKE_UP_SHARE, np.minimum(blocked, _WAKE_UP))
-    awaits = Awaits.of(len(rows), host=rank, task=task, since=since, until=until)
+    awaits = Awaits.of(len(rows), host=host, task=task, since=since, until=until)
     return awaits[(blocked > 0) & (drained | promptly)]

@@ -39,7 +39,7 @@ def step_extents(timeline: Timeline, rows: Column, step: Column, series: Column)
     tasks, count, own = timeline.tasks, len(timeline.steps), timeline.tasks[rows]
     is_foreign = _any_of_step(timeline, timeline.is_foreign())
     launched = np.where(own.submitted == NO_TIME, own.start, own.submitted)
-    opened, closed = np.array([each[2:] for each in timeline.steps], np.int64).T
+    _, opened, closed = timeline.step_columns()
     first_launch = smallest(count, step, launched)
     opened = np.where(opened == NO_TIME, first_launch, opened)
 

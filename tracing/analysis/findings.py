@@ -69,7 +69,7 @@ def _missing_peers(timeline: Timeline) -> Iterator[Finding]:
     present = sorted(
         int(rank[other]) for other in missing if tasks.meeting[other] == tasks.meeting[row]
     )
-    name = shortened(_name(timeline, row))
+    name = shortened(timeline.label_of(row).name)
     # A rank may have come after this part gave up, which is not what it waited for.
     never_came = [peer for peer in missing[row] if peer not in present]
     present = [peer for peer in present if never_came or peer not in missing[row]]
@@ -123,7 +123,8 @@ def _failures(timeline: Timeline) -> tuple[list[Finding], Iterator[Finding]]:
     if len(crashes := timeline.rows_of(Category.CRASH)):
         # Every rank's script ends with the error of the first worker to fail.
         row = min(
-            crashes.tolist(), key=lambda row: (_name(timeline, row) == "script", tasks.end[row])
+            crashes.tolist(),
+            key=lambda row: (timeline.label_of(row).name == "script", tasks.end[row]),
         )
         failed = failed[(tasks.end[failed] <= tasks.end[row]) & ~stranded_parts(timeline)[failed]]
         if not (
@@ -156,7 +157,7 @@ def _first_failure(timeline: Timeline, failed: Column, sentence: str) -> Iterato
 
 def _crash(timeline: Timeline, row: int) -> Finding:
     tasks = timeline.tasks
-    label, rank = timeline.labels[tasks.label[row]], timeline.lanes[tasks.lane[row]].rank
+    label, rank = timeline.label_of(row), timeline.lanes[tasks.lane[row]].rank
     is_one_script = label.name == "script" and len(timeline.ranks) == 1
     where = f" at {shortened(label.source.partition('  ')[0])}" if label.source else ""
     text = f"{'The script' if is_one_script else f'Rank {rank}'} failed{where}: "
@@ -167,12 +168,8 @@ def _first(timeline: Timeline, rows: Column) -> int:
     return int(rows[timeline.tasks.end[rows].argmin()])
 
 
-def _name(timeline: Timeline, row: int) -> str:
-    return timeline.labels[timeline.tasks.label.item(row)].name
-
-
 def _error(timeline: Timeline, row: int) -> str:
-    first_line = timeline.labels[timeline.tasks.label[row]].error.strip().partition("\n")[0]
+    first_line = timeline.label_of(row).error.strip().partition("\n")[0]
     return shortened(first_line, 160).rstrip(".:")
 
 
@@ -199,7 +196,7 @@ def _slow_launch(timeline: Timeline) -> Iterator[Finding]:
     slow = max(_SLOW_LAUNCH, _SLOW_LAUNCH_SHARE * (timeline.end - timeline.start))
     if waited.max(initial=0) > slow:
         row = int(rows[waited.argmax()])
-        call = shortened(_name(timeline, tasks.launcher[row]))
+        call = shortened(timeline.label_of(tasks.launcher[row]).name)
         what, rank = _about(timeline, row)
         text = f"The host spent {duration(waited.max() / 1000)} inside one {call}, for {what}."
         yield Finding(kind="slow_launch", text=text, rank=rank, task=row)

@@ -23,7 +23,7 @@ def step_hosts(timeline: Timeline) -> Column:
     A request is a host to itself, which arrives when it did. But where most of a series open right
     as another closes, each is taken to be that client's next, and shares its host.
     """
-    rank, opened, closed = np.array([it[1:] for it in timeline.steps], np.int64).reshape(-1, 3).T
+    rank, opened, closed = timeline.step_columns()
     closed = np.where((closed == NO_TIME) & (opened != NO_TIME), NEVER, closed)
     if not (opened < lookup(closed, previous(rank, opened), NO_TIME)).any():
         return rank

@@ -137,12 +137,13 @@ class _Suspects:
             rows = rows[category[rows] != Category.ITEM]
             times = _in_pace(step, start[rows], tasks.end[rows])
             for row, time in zip(rows.tolist(), times.tolist(), strict=True):
-                growth[self._name(row)] += sign * time
+                growth[timeline.label_of(row).name] += sign * time
                 own += [row] if sign == 1 else []
         if not own:
             return _Blame(cause_named(cause))
         # An async function lasts as long as what it awaits, so that is the better answer.
-        grew = {row: growth[self._name(row)] * (1 if self._is_async(row) else 2) for row in own}
+        labels = {row: timeline.label_of(row) for row in own}
+        grew = {row: growth[it.name] * (1 if it.on_loop else 2) for row, it in labels.items()}
         row = max(own, key=lambda row: (grew[row], tasks.end[row] - start[row]))
         words = _KINDS_OF_WORK.get(Category(category[row]), cause_named(cause))
         return _Blame(f"{words}, above all in {self._described(row)}", row)
@@ -152,7 +153,7 @@ class _Suspects:
         tasks, rows = self._tasks, self._rows
         since = np.where(tasks.reason == Reason.BATCH, tasks.ready, tasks.submitted)
         # A wait costs the step nothing while an earlier task of its own is on a worker.
-        ran = rows[[not self._is_async(row) for row in rows.tolist()]]
+        ran = rows[[not self._timeline.label_of(row).on_loop for row in rows.tolist()]]
         ran = ran[np.argsort(tasks.start[ran], kind="stable")]
         begun = tasks.start[ran].searchsorted(tasks.start[rows])
         busy_until = np.maximum.accumulate(np.r_[NO_TIME, tasks.end[ran]])[begun]
@@ -190,12 +191,6 @@ class _Suspects:
         if self._timeline.categories()[row] == Category.ITEM:
             return _Blame(words.rpartition(",")[0])
         return _Blame(f"{words} {self._described(row)}", row)
-
-    def _name(self, row: int) -> str:
-        return self._timeline.labels[self._tasks.label.item(row)].name
-
-    def _is_async(self, row: int) -> bool:
-        return self._timeline.labels[self._tasks.label.item(row)].on_loop
 
     def _described(self, row: int) -> str:
         """As in "embed on model (a batch of 8)"."""

@@ -77,9 +77,9 @@ def longest_stall(timeline: Timeline) -> Iterator[tuple[Finding, float]]:
 
 
 def holder(timeline: Timeline, row: int) -> str:
-    """What held the loop, as in " in request 3, at app.py:12  time.sleep(1)"."""
+    """What held the loop, as in " by request 3, at app.py:12  time.sleep(1)"."""
     tasks = timeline.tasks
-    label = timeline.labels[tasks.label[row]]
+    label = timeline.label_of(row)
     line = shortened(label.source, 96)
     if label.note:
         return f" {label.note}" + (f", held at {line}" if line else "")

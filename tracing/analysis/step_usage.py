@@ -98,7 +98,7 @@ def _causes(division: Division, extents: Extents) -> dict[str, Column]:
     idle, is_foreign = division.idle, extents.is_foreign
     communication = (division.exposed - idle[Reason.PEERS]).clip(0, division.busy)
     causes = {"work": division.busy - communication, "communication": communication}
-    causes["queue"] = sum((idle[reason] for reason in _IN_LINE), np.zeros_like(division.busy))
+    causes["queue"] = idle[Reason.WORKER] + idle[Reason.BACKLOG]
     causes |= {why.word: time for why, time in idle.items() if why not in _IN_LINE}
     # A request that waits for another's task stands in line too, and its host is never just idle.
     for reason in _DEPENDENCIES:

@@ -18,7 +18,7 @@ from millstream.tracing.text import shortened
 def task_named(timeline: Timeline, row: int) -> str:
     """As in "matmul on compute"."""
     tasks = timeline.tasks
-    name, lane = timeline.labels[tasks.label[row]].name, timeline.lanes[tasks.lane[row]]
+    name, lane = timeline.label_of(row).name, timeline.lanes[tasks.lane[row]]
     return f"{shortened(without_noise(name), 48)} on {shortened(lane.name, 32)}"
 
 

@@ -177,7 +177,7 @@ def _with_parts(
 
 
 def _moved_steps(timeline: Timeline, clock: HostClock) -> list[StepRange]:
-    times = np.array([step[2:] for step in timeline.steps], np.int64).reshape(-1, 2).T
+    _, *times = timeline.step_columns()
     host = step_hosts(timeline)
     opened, closed = (clock.moved(host, time).tolist() for time in times)
     moved = zip(timeline.steps, opened, closed, strict=True)

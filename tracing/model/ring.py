@@ -53,7 +53,7 @@ def _without_partial_steps(timeline: Timeline, start: int) -> Timeline:
     # Ranks don't end a step at quite the same time, so a step goes by where most of its work is.
     length = own.end - own.start + 1
     after_cut = total(count, own.step, np.where(own.end > cut, length, -length)) > 0
-    opened, closed = np.array([step[2:] for step in timeline.steps], np.int64).reshape(-1, 2).T
+    _, opened, closed = timeline.step_columns()
     stays = after_cut & ((opened == NO_TIME) | (opened >= timeline.start))
     # A span that is open in the window stays, though it may be partial: the slowest often is.
     stays |= (opened != NO_TIME) & ((closed == NO_TIME) | (closed >= start))

@@ -293,6 +293,16 @@ class Timeline:
         foreign: Mask = self.by_lane(lambda lane: lane.foreign) == 1
         return foreign
 
+    def label_of(self, row: int) -> SliceLabel:
+        return self.labels[self.tasks.label.item(row)]
+
+    def step_columns(self) -> tuple[Column, Column, Column]:
+        """Each step's rank, and when it was opened and closed."""
+        rank, opened, closed = (
+            np.array([each[1:] for each in self.steps], np.int64).reshape(-1, 3).T
+        )
+        return rank, opened, closed
+
     def span_at(self, index: int) -> SpanPath:
         return NO_SPAN if index == NO_INDEX else self.spans[index]
 
@@ -311,10 +321,6 @@ class Timeline:
 
     def by_lane(self, value: Callable[[TraceLane], int]) -> Column:
         return np.array([value(lane) for lane in self.lanes], np.int32)[self.tasks.lane]
-
-    def rebased(self) -> "Timeline":
-        """The same, with time counted from the window's start."""
-        return self.shifted(-self.start)
 
     def shifted(self, offset: int) -> "Timeline":
         if not offset:

@@ -74,7 +74,7 @@ class HostSlices:
             state = SliceState.QUEUED if item.taken is None else SliceState.RUNNING
             if batch != NO_INDEX:
                 start, end = tasks.start.item(batch), tasks.end.item(batch)
-                label = timeline.labels[tasks.label[batch]]
+                label = timeline.label_of(batch)
                 name, on_loop = label.name, label.on_loop
             if item.ended is not None:
                 state = SliceState.FAILED if item.error else SliceState.OK
